@@ -1,0 +1,28 @@
+"""Text generation for Intel Gaudi in which no speed setting changes the answer."""
+
+# This file must parse on old Pythons, so that they reach the version check.
+import sys
+
+if sys.version_info < (3, 10):  # noqa: UP036
+    sys.exit("optimum_gen needs Python 3.10 or newer; this is Python " + sys.version.split()[0] + ".")
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from optimum_gen.errors import InputError
+
+if TYPE_CHECKING:
+    from optimum_gen.engine.params import SamplingParams
+    from optimum_gen.generator import Generator
+    from optimum_gen.results import Completion, Score
+
+__all__ = ["Completion", "Generator", "InputError", "SamplingParams", "Score"]
+
+_HOMES = {"Completion": "results", "Generator": "generator", "SamplingParams": "engine.params", "Score": "results"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: Gaudi reads its environment when torch is imported, and --help should not wait."""
+    if name not in _HOMES:
+        raise AttributeError("module 'optimum_gen' has no attribute " + repr(name))
+    return getattr(importlib.import_module("optimum_gen." + _HOMES[name]), name)

@@ -1,0 +1,5 @@
+import sys
+
+from optimum_gen.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,42 @@
+"""`optimum-gen`: picks a command, and turns what goes wrong into one message and an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+
+from optimum_gen.errors import DeviceMemoryError, InputError
+
+COMMANDS = {
+    "generate": "generate text, with the flags of run_generation.py",
+    "spawn": "run a script on several cards, with the flags of gaudi_spawn.py",
+    "check": "compare this machine's device with the CPU on tiny models",
+}
+
+
+def usage() -> str:
+    rows = [f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()]
+    return "\n".join(["usage: optimum-gen COMMAND [--help] ...", "", "commands:", *rows])
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    if command in ("-h", "--help"):
+        print(usage())
+        return 0
+    if command not in COMMANDS:
+        problem = f"unknown command {command!r}" if command else "a command is needed"
+        print(f"{usage()}\n\nerror: {problem}", file=sys.stderr)
+        return 2
+    try:
+        return importlib.import_module(f"optimum_gen.cli.{command}").main(arguments)
+    except (InputError, DeviceMemoryError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader, such as `head`, has left. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

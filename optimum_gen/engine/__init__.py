@@ -1,0 +1,1 @@
+"""Shapes, slots, sampling and stopping: everything between token ids and the patched model."""

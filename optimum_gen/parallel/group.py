@@ -1,0 +1,33 @@
+"""What the rest of the code knows about other processes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Group:
+    """The ranks that share one model. This base class is the group of one, where nothing needs sending."""
+
+    rank: int = 0
+    size: int = 1
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sum a contiguous device tensor over the ranks, in place."""
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite a contiguous device tensor with rank 0's."""
+
+    def share(self, value: T) -> T:
+        """Rank 0's value, sent from host to host."""
+        return value
+
+    def barrier(self) -> None:
+        """Wait for every rank."""
+
+    def close(self) -> None:
+        """Leave the group."""
