@@ -1,0 +1,202 @@
+"""One host's share of a job: checks the host, starts the launcher, passes events on, and leaves no process behind.
+
+Arguments: the descriptors on which orders arrive and events leave. The orders are lines: the job, then its port,
+then any of `peer-left` and `stop SECONDS`. The end of the orders means that the supervisor has died.
+"""
+
+import contextlib
+import dataclasses
+import ipaddress
+import json
+import math
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from optimum_gen.errors import InputError
+from optimum_gen.parallel import store
+from optimum_gen.parallel.launch import commands, environment
+from optimum_gen.parallel.launch.events import Event
+from optimum_gen.parallel.launch.faults import FAULT_GRACE, SHUTDOWN_GRACE
+from optimum_gen.parallel.launch.hardware import choose_device
+from optimum_gen.parallel.launch.job import Job, JobFolder
+from optimum_gen.parallel.launch.processes import adopt_orphans, is_running, kill_descendants
+
+_FLUSH_TIME = 1.5
+_INTERVAL = 0.05
+
+
+class Uplink:
+    """The connection to the supervisor."""
+
+    def __init__(self, orders: int, events: int) -> None:
+        self.orders: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._events = events
+        self._lock = threading.Lock()
+        threading.Thread(target=self._read_orders, args=[orders], daemon=True).start()
+
+    def send(self, event: Event) -> None:
+        with self._lock, contextlib.suppress(OSError), open(self._events, "wb", closefd=False) as stream:
+            stream.write(event.encode())
+
+    def relay_output(self, output: IO[bytes]) -> None:
+        while data := os.read(output.fileno(), 1 << 16):
+            self.send(Event("output", text=data.decode("latin-1")))
+
+    def _read_orders(self, descriptor: int) -> None:
+        with contextlib.suppress(OSError), open(descriptor, closefd=False) as lines:
+            for line in lines:
+                self.orders.put(line.strip())
+        self.orders.put(f"stop {FAULT_GRACE}")
+
+
+class LocalRanks:
+    """Follows this host's ranks until they have ended or their time is up."""
+
+    def __init__(self, folder: JobFolder, uplink: Uplink) -> None:
+        self._folder = folder
+        self._uplink = uplink
+        self._scripts: dict[int, int] = {}  # rank -> process id, until the rank is gone
+        self._keepers: dict[int, int] = {}
+        self._asked_to_stop: set[int] = set()
+        self._gone = 0
+        self._deadline = math.inf
+        self._read_so_far = 0
+
+    def follow(self, launcher: "subprocess.Popen[bytes]") -> int:
+        while launcher.poll() is None and time.monotonic() < self._deadline:
+            with contextlib.suppress(queue.Empty):
+                self._obey(self._uplink.orders.get(timeout=_INTERVAL))
+            self._pass_events_on()
+            if self._deadline < math.inf:
+                self._ask_to_stop()
+        self._pass_events_on()
+        return launcher.returncode or 0
+
+    def _obey(self, order: str) -> None:
+        if order == "peer-left":
+            Path(self._folder.peer_left).touch()
+        elif order.startswith("stop "):
+            self._end_within(float(order.split()[1]))
+
+    def _end_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    def _ask_to_stop(self) -> None:
+        """Only the scripts get the signal. The launcher stays, because they may still need its store."""
+        for rank in self._scripts.keys() - self._asked_to_stop:
+            self._asked_to_stop.add(rank)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._scripts[rank], signal.SIGTERM)
+        if not self._scripts:
+            self._end_within(_FLUSH_TIME if self._gone else 0)
+
+    def _pass_events_on(self) -> None:
+        # Looked up first, so that a keeper that left in good order has its last event read below.
+        dead_keepers = [rank for rank, keeper in self._keepers.items() if not is_running(keeper)]
+        with open(self._folder.events, "rb") as file:
+            file.seek(self._read_so_far)
+            for line in file:
+                if (event := Event.decode(line)) is None:
+                    break
+                self._read_so_far += len(line)
+                self._note(event)
+                self._uplink.send(event)
+        for rank in dead_keepers:
+            if self._keepers.pop(rank, None) is not None:
+                self._uplink.send(Event("failed", rank, 128 + signal.SIGKILL, "was killed"))
+
+    def _note(self, event: Event) -> None:
+        if event.kind == "started":
+            self._scripts[event.rank] = event.number
+            with contextlib.suppress(psutil.Error):
+                self._keepers[event.rank] = psutil.Process(event.number).ppid()
+        elif event.kind == "gone":
+            self._gone += 1
+            del self._scripts[event.rank]
+            self._keepers.pop(event.rank, None)
+
+
+def _claim_port(job: Job) -> socket.socket:
+    try:
+        address = str(ipaddress.IPv4Address(job.addresses[0]))
+    except ValueError:
+        address = ""  # A name can stand for different addresses here and on the other hosts.
+    return store.listen(address, job.port)
+
+
+def _run(job: Job, uplink: Uplink, folder: JobFolder, relay_stdout: bool) -> int:
+    os.environ.update(job.variables)
+    commands.check_installed(job)
+    if job.program[0] != "-m" and not os.path.exists(job.program[0]):
+        raise InputError(f"cannot find the script {job.program[0]}")
+    listener = _claim_port(job) if job.host_index == 0 else None
+    device = choose_device(job.program, job.local_size)
+    if listener is not None:
+        job = dataclasses.replace(job, port=listener.getsockname()[1])
+    uplink.send(Event("ready", number=job.port, text=commands.announcement(commands.with_program(job, job.program))))
+    order = uplink.orders.get()
+    if not order.isdigit():
+        return 0
+    job = dataclasses.replace(job, port=int(order))
+
+    rank_variables = environment.for_ranks(job, device)
+    Path(folder.job).write_text(job.to_json())
+    Path(folder.rank_variables).write_text(json.dumps(rank_variables))
+    Path(folder.events).touch()
+    descriptors = [] if listener is None else [listener.fileno()]
+    launcher = subprocess.Popen(
+        [
+            *(sys.executable, "-m", "optimum_gen.parallel.launch.launcher", str(descriptors[0] if descriptors else -1)),
+            *commands.with_program(job, ["-m", "optimum_gen.parallel.launch.rank", folder.path]),
+        ],
+        # torchrun and mpirun keep files, which would be left behind when they are killed.
+        env=environment.inherited()
+        | environment.LAUNCHER_ONLY
+        | {"PET_LOG_DIR": folder.path, "OMPI_MCA_orte_tmpdir_base": folder.path},
+        pass_fds=descriptors,
+        stdin=subprocess.DEVNULL if relay_stdout else None,
+        stdout=subprocess.PIPE if relay_stdout else None,
+    )
+    if listener is not None:
+        listener.close()
+    relay = threading.Thread(target=uplink.relay_output, args=[launcher.stdout], daemon=True)
+    if relay_stdout:
+        relay.start()
+    status = LocalRanks(folder, uplink).follow(launcher)
+    kill_descendants()
+    if relay_stdout:
+        relay.join()
+    return status if status >= 0 else 128 - status
+
+
+def main(orders: int, events: int) -> int:
+    adopt_orphans()
+    uplink = Uplink(orders, events)
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda *_: uplink.orders.put(f"stop {SHUTDOWN_GRACE}"))
+    order = uplink.orders.get()
+    if order.startswith("stop "):
+        return 0
+    with tempfile.TemporaryDirectory(prefix="optimum-gen-", ignore_cleanup_errors=True) as path:
+        try:
+            return _run(Job.from_json(order), uplink, JobFolder(path), relay_stdout=events == 1)
+        except InputError as error:
+            uplink.send(Event("refused", text=str(error)))
+            return 2
+        finally:
+            kill_descendants()
+
+
+if __name__ == "__main__":
+    os._exit(main(int(sys.argv[1]), int(sys.argv[2])))  # A normal exit would trip over the thread that reads orders.

@@ -1,0 +1,49 @@
+"""Reads a DeepSpeed hostfile: one `HOST slots=N` a line."""
+
+import codecs
+import re
+from pathlib import Path
+
+from optimum_gen.errors import InputError
+
+# A host never starts with a dash, which ssh would take for an option. Open MPI's max_slots means nothing here.
+_ENTRY = re.compile(r"(\w[\w.@:%-]*)\s+slots\s*=\s*(\d+)(?:\s+max[_-]slots\s*=\s*\d+)?", re.IGNORECASE)
+_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
+
+
+def read_hostfile(path: str) -> dict[str, int]:
+    """The number of ranks on each host, in the file's order."""
+    slots: dict[str, int] = {}
+    first_lines: dict[str, int] = {}
+    for number, line in enumerate(_read_text(path).splitlines(), start=1):
+        entry = line.partition("#")[0].strip()
+        if not entry:
+            continue
+        place = f"hostfile {path}, line {number}"
+        match = _ENTRY.fullmatch(entry)
+        if match is None:
+            raise InputError(f"{place}: expected `HOST slots=N`, such as `node-1 slots=8`, but found {entry[:80]!r}")
+        host, count = match[1], int(match[2])
+        if count == 0:
+            raise InputError(f"{place}: {host} has no slots; give it at least one, or remove the line")
+        if first_lines.setdefault(host.lower(), number) != number:
+            raise InputError(f"{place}: {host} is already listed on line {first_lines[host.lower()]}")
+        slots[host] = count
+    if not slots:
+        raise InputError(f"hostfile {path} lists no hosts; write one `HOST slots=N` a line")
+    return slots
+
+
+def _read_text(path: str) -> str:
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read hostfile {path}: {error.strerror}") from None
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8"
+    # A comment in a legacy encoding does no harm, and a replaced character in an entry fails the pattern.
+    return _INVISIBLE.sub("", data.decode(encoding, errors="replace"))

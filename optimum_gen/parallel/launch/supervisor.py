@@ -1,0 +1,175 @@
+"""Runs a job from the user's process: starts the hosts, stops them at the first fault or signal, and says why."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from optimum_gen.errors import InputError
+from optimum_gen.parallel.launch import commands, environment
+from optimum_gen.parallel.launch.events import Event
+from optimum_gen.parallel.launch.faults import BAD_INPUT, FAULT_GRACE, SHUTDOWN_GRACE, Fault, Witness
+from optimum_gen.parallel.launch.job import Job
+
+_HOST_PROGRAM = [sys.executable, "-m", "optimum_gen.parallel.launch.host"]
+_HOST_CLEANUP_TIME = 2.0
+_INTERVAL = 0.1
+
+
+class HostLink:
+    """The process that runs one host's ranks. It has a session of its own, so Ctrl-C reaches only the supervisor."""
+
+    def __init__(self, job: Job, inbox: "queue.SimpleQueue[tuple[HostLink, Event]]") -> None:
+        self.name = list(job.slots)[job.host_index]
+        self.ready: Event | None = None
+        self.running = True
+        order_reader, self._order_writer = os.pipe()
+        event_reader, event_writer = os.pipe()
+        if job.on_one_host:
+            self.process = subprocess.Popen(
+                [*_HOST_PROGRAM, str(order_reader), str(event_writer)],
+                env=environment.inherited(),
+                pass_fds=[order_reader, event_writer],
+                start_new_session=True,
+            )
+        else:
+            self.process = subprocess.Popen(
+                commands.ssh_command(self.name, [*_HOST_PROGRAM, "0", "1"], job.variables.get("PYTHONPATH", "")),
+                stdin=order_reader,
+                stdout=event_writer,
+                start_new_session=True,
+            )
+        os.close(order_reader)
+        os.close(event_writer)
+        threading.Thread(target=self._listen, args=[event_reader, inbox], daemon=True).start()
+        self.order(job.to_json())
+
+    def order(self, line: str) -> None:
+        with contextlib.suppress(BrokenPipeError), open(self._order_writer, "w", closefd=False) as orders:
+            print(line, file=orders)
+
+    def close(self) -> None:
+        os.close(self._order_writer)
+        # The group outlives its leader if that was killed. Ranks outside it end themselves with their launcher.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def _listen(self, descriptor: int, inbox: "queue.SimpleQueue[tuple[HostLink, Event]]") -> None:
+        with open(descriptor, "rb") as lines:
+            for line in lines:
+                if event := Event.decode(line):
+                    inbox.put((self, event))
+        inbox.put((self, Event("host_ended", number=self.process.wait())))
+
+
+class Supervisor:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._inbox: queue.SimpleQueue[tuple[HostLink, Event]] = queue.SimpleQueue()
+        self._hosts: list[HostLink] = []
+        self._witness = Witness(job.world_size)
+        self._fault: Fault | None = None
+        self._deadline = math.inf
+
+    def run(self) -> Fault | None:
+        with _caught_signals() as signals, contextlib.ExitStack() as cleanup:
+            for index in range(len(self._job.slots)):
+                self._hosts.append(HostLink(dataclasses.replace(self._job, host_index=index), self._inbox))
+                cleanup.callback(self._hosts[-1].close)
+            while any(host.running for host in self._hosts) and time.monotonic() < self._deadline:
+                while signals:
+                    self._on_signal(signals.pop(0))
+                try:
+                    self._on_event(*self._inbox.get(timeout=_INTERVAL))
+                except queue.Empty:
+                    pass
+                except BrokenPipeError:  # The reader, such as `head`, has left.
+                    self._stop(Fault(128 + signal.SIGPIPE, ""), FAULT_GRACE)
+                if self._fault is None and (fault := self._witness.verdict(time.monotonic())):
+                    self._stop(fault, FAULT_GRACE)
+        return self._fault or self._witness.verdict(math.inf)
+
+    def _on_signal(self, received: signal.Signals) -> None:
+        # Whoever presses Ctrl-C twice does not want to wait. `timeout` and others send SIGTERM twice unasked.
+        impatient = self._fault is not None and received == signal.SIGINT
+        fault = Fault(128 + received, f"error: the launcher received {received.name} and stopped every rank")
+        self._stop(fault, 0 if impatient else SHUTDOWN_GRACE)
+
+    def _on_event(self, host: HostLink, event: Event) -> None:
+        place = "" if self._job.on_one_host else f"on {host.name}: "
+        if event.kind == "ready":
+            host.ready = event
+            first = self._hosts[0].ready
+            if first is not None and self._fault is None and all(host.ready for host in self._hosts):
+                print(first.text, flush=True)
+                self._order(str(first.number))
+        elif event.kind == "refused":
+            self._stop(Fault(BAD_INPUT, place + event.text, before_start=True), 0)
+        elif event.kind == "output":
+            sys.stdout.buffer.write(event.text.encode("latin-1"))
+            sys.stdout.buffer.flush()
+        elif event.kind == "host_ended":
+            host.running = False
+            if fault := self._fault_of_ended_host(host, event.number, place):
+                self._stop(fault, FAULT_GRACE)
+        else:
+            self._witness.hear(event, time.monotonic())
+            if event.kind == "finished" and len(self._witness.finished) == 1:
+                self._order("peer-left")
+
+    def _fault_of_ended_host(self, host: HostLink, status: int, place: str) -> Fault | None:
+        if host.ready is None and not self._job.on_one_host:
+            advice = f"It needs ssh without a password, the folder {os.getcwd()}, and optimum_gen in {sys.executable}."
+            return Fault(BAD_INPUT, f"cannot start on {host.name} (status {status}). {advice}", before_start=True)
+        index = self._hosts.index(host)
+        counts = list(self._job.slots.values())
+        ranks = range(sum(counts[:index]), sum(counts[: index + 1]))
+        if status == 0 and self._witness.heard_from.issuperset(ranks):
+            return None
+        what = "the ssh connection was lost" if place and status == 255 else f"the {self._job.launcher} launcher ended"
+        return Fault(max(status, 1), f"error: {place}{what} (status {status})")
+
+    def _stop(self, fault: Fault, grace: float) -> None:
+        self._fault = self._fault or fault
+        self._deadline = min(self._deadline, time.monotonic() + grace + _HOST_CLEANUP_TIME)
+        self._order(f"stop {grace}")
+
+    def _order(self, line: str) -> None:
+        for host in self._hosts:
+            host.order(line)
+
+
+@contextlib.contextmanager
+def _caught_signals() -> Iterator[list[signal.Signals]]:
+    received: list[signal.Signals] = []
+    wanted = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        wanted.append(signal.SIGHUP)
+    previous = {each: signal.signal(each, lambda number, _: received.append(signal.Signals(number))) for each in wanted}
+    try:
+        yield received
+    finally:
+        for each, handler in previous.items():
+            signal.signal(each, handler)
+
+
+def supervise(job: Job) -> int:
+    """Run the job and return its exit status. Nothing of it is left running afterwards."""
+    if not job.on_one_host:
+        job = dataclasses.replace(job, variables=environment.carried_to_other_hosts())
+    fault = Supervisor(job).run()
+    if fault is None:
+        return 0
+    if fault.before_start:
+        raise InputError(fault.message)
+    if fault.message:
+        print(fault.message, file=sys.stderr, flush=True)
+    return fault.status
