@@ -1,0 +1,165 @@
+"""Runs one device op: checks its operands, counts it, runs a CPU kernel on aliases, and records it."""
+
+import torch
+
+from gaudi_standin import execution, host_kernels, op_table, recipes, settings, stats
+from gaudi_standin.execution import state
+from gaudi_standin.tensors import (
+    DISPATCH_KEY,
+    allocation_of,
+    hide_from_dynamo,
+    host_alias,
+    layout_of,
+    on_device,
+    point_at,
+    tensors_in,
+)
+
+_hpu_library = torch.library.Library("hpu", "DEF")
+
+
+def check_device(device):
+    if device is not None and device.index not in (None, 0):
+        raise RuntimeError(f"a process owns one card, which is always hpu:0, not {device}")
+
+
+def new_tensor(host):
+    tensor = on_device(host)
+    if state.recording is not None:
+        state.recording.created.add(allocation_of(tensor))
+    return tensor
+
+
+class DeviceOp:
+    """The device's kernel for `op`. `host_kernel` does the arithmetic, and is the CPU's own by default."""
+
+    def __init__(self, op, host_kernel=None):
+        self.name = str(op)
+        self.short_name = op._schema.name.partition("::")[2].rstrip("_")
+        self.host_kernel = host_kernel or op._op
+        arguments = op._schema.arguments
+        self.written = [(position, arg.name) for position, arg in enumerate(arguments) if arg.is_write]
+        self.is_random = any(arg.name == "generator" for arg in arguments)
+        # torch hands over `x & 3` with a bare 3 in a Tensor argument, but takes that back only for some ops.
+        takes_numbers = torch._C._should_allow_numbers_as_tensors(self.short_name)
+        self.needs_tensor_at = [
+            position
+            for position, arg in enumerate(arguments)
+            if isinstance(arg.type, torch.TensorType) and not arg.kwarg_only and not takes_numbers
+        ]
+        self.syncs = op_table.sync_rule(self.short_name, op.tags)
+        self.falls_back = op_table.cpu_fallback_rule(self.short_name)
+        self.leaves_compiled_graph = op_table.leaves_compiled_graph_rule(self.short_name)
+
+    @hide_from_dynamo
+    def __call__(self, *args, **kwargs):
+        signature = [self.name]
+        host_args = [self._to_host(value, signature) for value in args]
+        host_kwargs = {name: self._to_host(value, signature) for name, value in kwargs.items()}
+        targets = self._targets(args, kwargs)
+        for target in tensors_in(targets):
+            if target.is_cpu:
+                raise self._mixed_devices()
+            execution.note_write(target, self.name)
+        self._count(tuple(signature), args, kwargs)
+
+        for position in self.needs_tensor_at:
+            if isinstance(args[position], (int, float)):
+                dtype = torch.result_type(next(tensors_in(host_args)), args[position])
+                wide = torch.float64 if dtype.is_floating_point else torch.int64
+                host_args[position] = torch.tensor(args[position], dtype=wide, device="cpu").to(dtype)
+        if self.is_random:
+            host_kwargs["generator"] = host_kernels.generator
+        kernel = self.host_kernel
+        if self.short_name in host_kernels.MOVES_BYTES and args[0].dtype in host_kernels.FLOAT8:
+            kernel = host_kernels.through_bytes(kernel, self.short_name, args[0].dtype)
+        result = kernel(*host_args, **host_kwargs)
+        if settings.INTEGERS_ARE_32_BIT:
+            kernel = self._hold_to_int32(kernel, args, result)
+        if state.recording is not None:
+            state.recording.add(kernel, host_args, host_kwargs, None if targets else result, (args, kwargs))
+
+        if not targets:
+            return _to_device(result)
+        _follow_resizes(targets, self._targets(host_args, host_kwargs))
+        if result is None:
+            return None
+        return targets[0] if len(targets) == 1 else tuple(targets)
+
+    def _targets(self, args, kwargs):
+        return [args[position] if position < len(args) else kwargs[name] for position, name in self.written]
+
+    def _mixed_devices(self):
+        return RuntimeError(f"Expected all tensors to be on the same device, but found hpu:0 and cpu in {self.name}")
+
+    def _to_host(self, value, signature):
+        if isinstance(value, torch.Tensor):
+            if value.is_cpu:
+                if value.dim():
+                    raise self._mixed_devices()
+                return value.clone()  # so that a graph freezes it
+            layout = layout_of(value)
+            signature.append((value.dtype, layout))
+            return host_alias(value, layout)
+        if isinstance(value, (list, tuple)):
+            return [self._to_host(item, signature) for item in value]
+        if isinstance(value, torch.device):
+            check_device(value)
+            return torch.device("cpu")
+        if isinstance(value, torch.Generator):
+            raise RuntimeError(f"{self.name}: expected a generator on hpu, but found one on {value.device}")
+        if not isinstance(value, float):  # floats are inputs of a compiled graph, not part of it
+            signature.append(value)
+        return value
+
+    def _count(self, signature, args, kwargs):
+        if self.falls_back(args, kwargs):
+            execution.fall_back_to_cpu(self.name)
+            return
+        if self.short_name != "_local_scalar_dense":  # .item() only reads
+            stats.counts["ops"] += 1
+            if state.compiled_options is None:
+                recipes.add_op(signature)
+            elif self.leaves_compiled_graph(args, kwargs):
+                if not state.compiled_options["use_eager_fallback"]:
+                    raise AssertionError(f"{self.name} would run eagerly, and use_eager_fallback is off")
+                recipes.add_op(signature)
+        if self.syncs(args, kwargs):
+            execution.wait_for_device(self.name)
+
+    def _hold_to_int32(self, kernel, args, result):
+        numbers = [value for value in args if type(value) is int]
+        if numbers and any(tensor.dtype is torch.int64 for tensor in tensors_in(args)):
+            host_kernels.refuse_beyond_int32(numbers, self.name)
+        if any(tensor.dtype is torch.int64 for tensor in tensors_in(result)):
+            host_kernels.check_int32_range(result, self.name)
+            return host_kernels.within_int32(kernel, self.name)
+        return kernel
+
+
+def _to_device(result):
+    if isinstance(result, torch.Tensor):
+        return new_tensor(result)
+    if isinstance(result, (list, tuple)):
+        return type(result)(_to_device(item) for item in result)
+    return result
+
+
+def _follow_resizes(targets, aliases):
+    for target, alias in zip(tensors_in(targets), tensors_in(aliases), strict=True):
+        if target.shape != alias.shape:
+            point_at(target, alias)
+            if state.recording is not None:
+                state.recording.created.add(allocation_of(target))
+
+
+def define_op(schema, host_kernel, fake_kernel):
+    """Add a fused op to torch.ops.hpu. It has no CPU kernel, counts as one op, and is opaque to dynamo."""
+    _hpu_library.define(schema)
+    name = schema.partition("(")[0]
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.hpu, packet), overload or "default")
+    _hpu_library.impl(name, DeviceOp(op, host_kernel), DISPATCH_KEY)
+    _hpu_library.impl(name, fake_kernel, "Meta")
+    _hpu_library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # inference only
+    return op

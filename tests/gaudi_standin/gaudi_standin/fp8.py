@@ -1,0 +1,98 @@
+"""The FP8 casts and matrix product in torch.ops.hpu."""
+
+import torch
+
+from gaudi_standin import settings
+from gaudi_standin.dispatch import define_op
+
+_LARGEST = {torch.float8_e4m3fn: 240.0 if settings.CARD == "GAUDI2" else 448.0, torch.float8_e5m2: 57344.0}
+_HIGH_PRECISION = (torch.float32, torch.bfloat16)
+
+
+def _require_high_precision(dtype, role):
+    if dtype not in _HIGH_PRECISION:
+        raise RuntimeError(f"{role} must be float32 or bfloat16, not {dtype}")
+
+
+def _scaled(values, scale, shape=None):
+    if scale is None:
+        return values
+    scale = torch.as_tensor(scale, dtype=torch.float32)
+    return values * (scale.reshape(shape) if shape else scale).expand(values.shape if values.dim() else scale.shape)
+
+
+def _decode(data):
+    if data.dtype not in _LARGEST:
+        raise RuntimeError(f"expected a float8 tensor, not {data.dtype}")
+    values = data.float()
+    if values.numel() and values.abs().max() > _LARGEST[data.dtype]:
+        raise RuntimeError(f"{data.dtype} ends at {_LARGEST[data.dtype]:g} on {settings.CARD}; rescale this tensor")
+    return values
+
+
+def _cast_to(data, scale=None, stochastic_rounding=False, is_amax=False, dtype=None, scale_shape=None):
+    _require_high_precision(data.dtype, "the input of cast_to_fp8_v2")
+    if dtype not in _LARGEST:
+        raise RuntimeError(f"cast_to_fp8_v2 needs a float8 dtype, not {dtype}")
+    values = data.float()
+    cast = _scaled(values, scale, scale_shape).clamp(-_LARGEST[dtype], _LARGEST[dtype]).to(dtype)
+    return cast.contiguous(), values.abs().max() if is_amax else values.new_empty(0)
+
+
+def _cast_to_fake(data, scale=None, stochastic_rounding=False, is_amax=False, dtype=None, scale_shape=None):
+    return data.new_empty(data.shape, dtype=dtype), data.new_empty(() if is_amax else (0,), dtype=torch.float32)
+
+
+def _cast_from(data, scale, out_dtype, scale_shape=None):
+    _require_high_precision(out_dtype, "the result of cast_from_fp8")
+    return _scaled(_decode(data), scale, scale_shape).to(out_dtype).contiguous()
+
+
+def _cast_from_fake(data, scale, out_dtype, scale_shape=None):
+    return data.new_empty(data.shape, dtype=out_dtype)
+
+
+def _product(a, transpose_a, b, transpose_b):
+    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+
+def _gemm(
+    a, transpose_a, b, transpose_b, addend, dtype, a_scale=None, b_scale=None, bias=None, accumulate=False, shape=None
+):
+    _require_high_precision(dtype, "the result of fp8_gemm_v2")
+    if accumulate and addend is None:
+        raise RuntimeError("fp8_gemm_v2 needs D in order to accumulate")
+    result = _scaled(_scaled(_product(_decode(a), transpose_a, _decode(b), transpose_b), a_scale), b_scale, shape)
+    if bias is not None:
+        result = result + bias
+    return (result + addend if accumulate else result).to(dtype)
+
+
+def _gemm_fake(a, transpose_a, b, transpose_b, addend, dtype, *rest):
+    return _product(a.float(), transpose_a, b.float(), transpose_b).to(dtype)
+
+
+for _overload, _scale, _default in (
+    ("", "Tensor?", "=None"),
+    (".scalar", "float", ""),
+    (".scalar_list", "float[]", ""),
+):
+    define_op(
+        f"cast_to_fp8_v2{_overload}(Tensor input, {_scale} scale{_default}, bool stochastic_rounding=False, "
+        "bool is_amax=False, ScalarType? dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)",
+        _cast_to,
+        _cast_to_fake,
+    )
+    define_op(
+        f"cast_from_fp8{_overload}(Tensor input, {_scale} scale, ScalarType out_dtype, int[]? scale_shape=None) "
+        "-> Tensor",
+        _cast_from,
+        _cast_from_fake,
+    )
+    define_op(
+        f"fp8_gemm_v2{_overload}(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
+        f"{_scale} A_scale_inv{_default}, {_scale} B_scale_inv{_default}, Tensor? bias=None, bool accumulate=False, "
+        "int[]? B_scale_shape=None) -> Tensor",
+        _gemm,
+        _gemm_fake,
+    )

@@ -1,0 +1,59 @@
+"""Adapters that make a CPU kernel behave as the card's. They are recorded with it, so they act on replay too."""
+
+import torch
+
+from gaudi_standin.tensors import tensors_in
+
+FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
+MOVES_BYTES = {"index_copy", "index_select", "index_fill", "masked_fill", "gather", "index", "_index_put_impl"}
+_FILL_VALUE_POSITION = {"index_fill": 3, "masked_fill": 2}
+_INT32 = range(-(2**31), 2**31)
+
+generator = torch.Generator()
+_seed = 0
+
+
+def manual_seed(seed):
+    global _seed
+    _seed = int(seed)
+    generator.manual_seed((_seed + 0x6A09E667) % 2**64)  # a card's samples never match the CPU's
+
+
+def initial_seed():
+    return _seed
+
+
+def through_bytes(kernel, name, dtype):
+    """CPU torch cannot index into float8, but moving the bytes is the same thing."""
+
+    def as_bytes(value):
+        return value.view(torch.uint8) if isinstance(value, torch.Tensor) and value.dtype == dtype else value
+
+    def call(*args, **kwargs):
+        byte_args = [as_bytes(value) for value in args]
+        if position := _FILL_VALUE_POSITION.get(name):
+            byte_args[position] = as_bytes(torch.tensor(float(args[position])).to(dtype)).item()
+        return kernel(*byte_args, **{key: as_bytes(value) for key, value in kwargs.items()}).view(dtype)
+
+    return call
+
+
+def refuse_beyond_int32(numbers, name):
+    for number in numbers:
+        if number not in _INT32:
+            raise RuntimeError(f"{name}: {number} does not fit int32, which is how lazy mode holds int64")
+
+
+def check_int32_range(result, name):
+    for tensor in tensors_in(result):
+        if tensor.dtype is torch.int64 and tensor.numel():
+            refuse_beyond_int32([bound.item() for bound in tensor.aminmax()], name)
+
+
+def within_int32(kernel, name):
+    def call(*args, **kwargs):
+        result = kernel(*args, **kwargs)
+        check_int32_range(result, name)
+        return result
+
+    return call

@@ -1,0 +1,14 @@
+"""Lets torch.profiler accept ProfilerActivity.HPU. The trace holds host activity only."""
+
+import torch
+from torch.profiler import ProfilerActivity
+
+
+class Profile(torch.profiler.profile):
+    def __init__(self, *, activities=None, **options):
+        kept = [activity for activity in activities or () if activity != ProfilerActivity.HPU]
+        super().__init__(activities=kept or [ProfilerActivity.CPU], **options)
+
+
+def install():
+    torch.profiler.profile = Profile

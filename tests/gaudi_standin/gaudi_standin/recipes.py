@@ -1,0 +1,26 @@
+"""Counts the device graphs that a card would have to compile."""
+
+from gaudi_standin import settings, stats
+
+_compiled = set()
+_pending = []
+
+
+def require(recipe, description):
+    if recipe not in _compiled:
+        _compiled.add(recipe)
+        stats.count("compilations", description)
+
+
+def add_op(signature):
+    """`signature` is the op's name, then its operands' layouts and dtypes and its integer arguments."""
+    if settings.LAZY:
+        _pending.append(hash(signature))
+    else:
+        require(signature, signature)
+
+
+def flush():
+    if _pending:
+        require(hash(tuple(_pending)), f"a lazy graph of {len(_pending)} ops")
+        _pending.clear()

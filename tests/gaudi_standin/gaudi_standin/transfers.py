@@ -1,0 +1,55 @@
+"""Copies between the host and the device."""
+
+import torch
+
+from gaudi_standin import execution, host_kernels, settings, stats
+from gaudi_standin.dispatch import DeviceOp, check_device, new_tensor
+from gaudi_standin.execution import state
+from gaudi_standin.tensors import hide_from_dynamo, host_alias, is_view
+
+aten = torch.ops.aten
+_copy_on_device = DeviceOp(aten.copy_.default)
+_cast_on_device = DeviceOp(aten._to_copy.default)
+
+
+def _note_upload(host):
+    settings.refuse_late_changes()
+    if settings.INTEGERS_ARE_32_BIT:
+        host_kernels.check_int32_range(host, "copy to the device")
+    stats.count("uploads", tuple(host.shape))
+
+
+def _freeze_into_graph(target):
+    if state.recording is not None:
+        alias = host_alias(target)
+        state.recording.add(torch.Tensor.copy_, (alias, alias.clone()), {}, None, target)
+
+
+@hide_from_dynamo
+def copy_from(source, target, non_blocking=False):
+    if target.is_cpu:
+        execution.wait_for_device("copy to the host")
+        return target.copy_(host_alias(source))
+    if not source.is_cpu:
+        return _copy_on_device(target, source)
+    if is_view(target):  # a transfer fills a whole buffer, so a slice takes a device op as well
+        return _copy_on_device(target, to_copy(source, dtype=target.dtype, device=target.device))
+    execution.note_write(target, "copy to the device")
+    _note_upload(host_alias(target).copy_(source))
+    _freeze_into_graph(target)
+    return target
+
+
+@hide_from_dynamo
+def to_copy(source, *, device=None, non_blocking=False, pin_memory=None, **options):
+    if device is not None and device.type == "cpu":
+        execution.wait_for_device("copy to the host")
+        return aten._to_copy(host_alias(source), **options)
+    check_device(device)
+    if not source.is_cpu:
+        return _cast_on_device(source, **options)
+    host = aten._to_copy(source.detach(), **options)
+    _note_upload(host)
+    target = new_tensor(host)
+    _freeze_into_graph(target)
+    return target

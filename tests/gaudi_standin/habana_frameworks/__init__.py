@@ -1,0 +1,1 @@
+"""A strict CPU stand-in for the Gaudi PyTorch bridge, for tests. See docs/stand-in.md."""

@@ -1,0 +1,1 @@
+from gaudi_standin.normalization import FusedRMSNorm  # noqa: F401

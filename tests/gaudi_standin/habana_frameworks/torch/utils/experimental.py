@@ -1,0 +1,21 @@
+import enum
+
+from gaudi_standin import settings
+
+
+class synDeviceType(enum.IntEnum):
+    synDeviceGaudi = 2
+    synDeviceGaudi2 = 4
+    synDeviceGaudi3 = 5
+
+
+def _get_device_type():
+    return synDeviceType.synDeviceGaudi2 if settings.CARD == "GAUDI2" else synDeviceType.synDeviceGaudi3
+
+
+def _is_fp16_supported():
+    return True
+
+
+def _set_is_dynamic_quantization(enabled):
+    """Only tunes a card's graph compiler."""
