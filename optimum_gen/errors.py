@@ -1,5 +1,7 @@
 """Errors that reach the user as one message, without a traceback."""
 
+import numbers
+
 
 class InputError(ValueError):
     """Something the user gave is wrong. The commands print the message and exit 2."""
@@ -7,3 +9,15 @@ class InputError(ValueError):
 
 class DeviceMemoryError(MemoryError):
     """The device ran out of memory. The message names the settings to lower."""
+
+
+def require_integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not whole or value < least or (most is not None and value > most):  # type: ignore[operator]
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        raise InputError(f"{name} must be a whole number {bounds}; got {value!r}.")
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, for quoting in a message of ours."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

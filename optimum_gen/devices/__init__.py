@@ -1,0 +1,32 @@
+"""Chooses the device. Nothing here imports torch before the device has set its environment."""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import TYPE_CHECKING
+
+from optimum_gen.devices.hpu import environment as gaudi
+from optimum_gen.options import Options
+
+if TYPE_CHECKING:
+    from optimum_gen.devices.base import Device
+
+
+def open_device(options: Options) -> Device:
+    """The device that `options` names or, without one, the best that is installed."""
+    if options.device == "hpu" or (options.device is None and importlib.util.find_spec("habana_frameworks")):
+        gaudi.prepare(options)
+        from optimum_gen.devices.hpu.device import HpuDevice
+
+        return HpuDevice(options)
+
+    import torch
+
+    if options.device == "cuda" or (options.device is None and torch.cuda.is_available()):
+        from optimum_gen.devices.cuda import CudaDevice
+
+        return CudaDevice(options)
+
+    from optimum_gen.devices.cpu.device import CpuDevice
+
+    return CpuDevice(options)

@@ -1,0 +1,1 @@
+"""Intel Gaudi. Only this package imports `habana_frameworks`."""

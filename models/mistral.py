@@ -1,0 +1,15 @@
+"""Mistral: Llama with a sliding window on every layer."""
+
+from dataclasses import replace
+
+from optimum_gen.config_fields import Config
+from optimum_gen.family import Architecture
+
+from . import llama
+
+
+def architecture(config: Config) -> Architecture:
+    return llama.architecture(config, windows=[config.sliding_window] * config.num_hidden_layers)
+
+
+FAMILY = replace(llama.FAMILY, architecture=architecture)

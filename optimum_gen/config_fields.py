@@ -1,0 +1,76 @@
+"""Reads the config fields that transformers 4.55 and 5.x keep in different places."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from optimum_gen.errors import InputError
+from optimum_gen.layers.rotary import Rope
+
+Config = Any  # a transformers config, whose fields differ by family
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+
+
+def head_dim(config: Config) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def rope_parameters(config: Config) -> dict[str, Any]:
+    """RoPE's settings in 5.x's form. Under 4.55 a checkpoint saved by 5.x still has that field, and it wins."""
+    parameters = dict(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {})
+    parameters.setdefault("rope_type", parameters.get("type", "default"))
+    parameters.setdefault("rope_theta", getattr(config, "rope_theta", 10000.0))
+    return parameters
+
+
+def read_rope(
+    config: Config, parameters: dict[str, Any] | None = None, *, width: int | None = None, interleaved: bool = False
+) -> Rope:
+    """The config's rotary embedding, or that of `parameters`, over the first `width` features of a head."""
+    parameters = parameters or rope_parameters(config)
+    variant, width = parameters["rope_type"], width or head_dim(config)
+    if variant == "default":
+        frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2, device="cpu").float() / width)
+        return Rope(tuple(frequencies.tolist()), interleaved=interleaved)
+    if variant not in ROPE_INIT_FUNCTIONS:
+        raise InputError(f"RoPE scaling {variant!r} is unknown to transformers {transformers.__version__}.")
+    config = _with_rope(config, parameters)
+
+    def compute(length: int | None) -> tuple[tuple[float, ...], float]:
+        frequencies, amplitude = ROPE_INIT_FUNCTIONS[variant](config, torch.device("cpu"), seq_len=length)
+        return tuple(frequencies.tolist()), float(amplitude)
+
+    short, amplitude = compute(None)
+    if variant == "dynamic":
+        return Rope(short, amplitude, interleaved, config.max_position_embeddings, stretch=parameters["factor"])
+    if variant == "longrope":
+        # 4.55 reads this from the config's top level only.
+        fallback = None if IS_TRANSFORMERS_4 else parameters.get("original_max_position_embeddings")
+        trained = getattr(config, "original_max_position_embeddings", fallback) or config.max_position_embeddings
+        return Rope(short, amplitude, interleaved, trained, long_frequencies=compute(trained + 1)[0])
+    return Rope(short, amplitude, interleaved)
+
+
+def context_length(config: Config) -> int:
+    """The longest text that the model takes. Some RoPE scalings stretch the length in the config."""
+    length, parameters = config.max_position_embeddings, rope_parameters(config)
+    factor = parameters.get("factor") or 1
+    if parameters["rope_type"] in ("linear", "dynamic"):
+        return int(length * factor)
+    if parameters["rope_type"] == "yarn":
+        return max(length, int(parameters.get("original_max_position_embeddings", length) * factor))
+    return length
+
+
+def _with_rope(config: Config, parameters: dict[str, Any]) -> Config:
+    config = copy.copy(config)
+    if IS_TRANSFORMERS_4:
+        config.rope_scaling, config.rope_theta = parameters, parameters["rope_theta"]
+        if "partial_rotary_factor" in parameters:
+            config.partial_rotary_factor = parameters["partial_rotary_factor"]
+    else:
+        config.rope_parameters = dict(parameters)
+    return config

@@ -1,0 +1,74 @@
+"""Runs a `Step` through a patched model."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from optimum_gen.devices.base import Device
+from optimum_gen.family import Architecture, AttentionKind, Family, Module
+from optimum_gen.layers.kv_cache import Cache, Pair
+from optimum_gen.layers.rotary import Rotary
+from optimum_gen.layers.row_parallel import SumRanks
+from optimum_gen.layers.step import CacheGrid, Step, with_window
+from optimum_gen.parallel.group import Group
+from optimum_gen.parallel.plan import Shard
+
+
+class Decoder:
+    """Embedding, layers and output head of one rank."""
+
+    def __init__(
+        self, model: Module, family: Family, architecture: Architecture, shard: Shard, device: Device, group: Group
+    ) -> None:
+        self.model, self.family, self.architecture = model, family, architecture
+        self.shard, self.device, self.group = shard, device, group
+        self.vocab_size: int = model.config.vocab_size
+        self.layers = list(model.get_submodule(family.layers))
+        self._final_norm = model.get_submodule(family.final_norm)
+        self._own_vocabulary = shard.share(self.vocab_size)
+        self._ranks = SumRanks(group, device.kernels)
+
+        kinds = list(dict.fromkeys(architecture.layers))
+        self._kind_of_layer = [kinds.index(kind) for kind in architecture.layers]
+        self._kinds = [(kind, Rotary(kind.rope, device.torch_device) if kind.rope else None) for kind in kinds]
+        self._plain = (self._begin, _run_layer, self._finish)
+        self._compiled = (device.compile(self._begin), device.compile(_run_layer), device.compile(self._finish))
+
+    def __call__(self, step: Step, buffers: Sequence[Pair], *, compiled: bool = True) -> Tensor:
+        """Float32 logits [L, vocabulary] at `step.logit_index`. The cache's flat `buffers` are written in place."""
+        begin, run_layer, finish = self._compiled if compiled else self._plain
+        hidden, views = begin(step)
+        steps = [step._replace(mask=mask, causal=causal, rotation=rotation) for mask, causal, rotation in views]
+        for layer, kind, pair in zip(self.layers, self._kind_of_layer, buffers, strict=True):
+            self.device.kernels.cut_queue()
+            hidden = run_layer(layer, hidden, steps[kind], pair)
+        return finish(hidden, step.logit_index)
+
+    def new_cache(self, slots: int, capacity: int) -> Cache:
+        """A cache that is still to be allocated, or to take over existing pairs."""
+        attentions = [layer.get_submodule(self.family.attention) for layer in self.layers]
+        grid = CacheGrid(slots, len(self.shard.own_kv_heads), capacity)
+        return Cache(attentions, grid, self.architecture.head_dim, self.device.dtype, self.device.torch_device)
+
+    def _begin(self, step: Step) -> tuple[Tensor, list[tuple[Tensor, bool, tuple[Tensor, Tensor] | None]]]:
+        return self.family.embed(self.model, step), [self._view(step, kind, rotary) for kind, rotary in self._kinds]
+
+    def _view(
+        self, step: Step, kind: AttentionKind, rotary: Rotary | None
+    ) -> tuple[Tensor, bool, tuple[Tensor, Tensor] | None]:
+        """The fields of the step that differ between kinds of layer."""
+        step = with_window(step, kind.window)
+        return step.mask, step.causal, rotary(step.positions, step.lengths, step.mask.dtype) if rotary else None
+
+    def _finish(self, hidden: Tensor, logit_index: Tensor | None) -> Tensor:
+        hidden = hidden.flatten(0, 1)
+        if logit_index is not None:
+            hidden = hidden.index_select(0, logit_index)
+        # Three axes, which Gaudi's norm kernel needs.
+        logits = self.model.get_output_embeddings()(self._final_norm(hidden[None]))[0]
+        return self._ranks.gather(logits, self._own_vocabulary, self.vocab_size).float()
+
+
+def _run_layer(layer: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
+    """The layer is an argument, so that one compiled graph serves them all."""
+    return layer(hidden, step, pair)

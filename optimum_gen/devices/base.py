@@ -1,0 +1,92 @@
+"""What the engine asks of hardware."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from optimum_gen.devices.kernels import Kernels
+from optimum_gen.errors import DeviceMemoryError, first_line
+from optimum_gen.options import Options
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    in_use: int
+    peak: int
+    total: int
+
+
+class Device(ABC):
+    name: str
+    collective_backend: str
+    read_interval = 8  # steps between reads of the new tokens, each of which makes the host wait
+    default_prefill_chunk = 2048
+    captures = False  # whether `capture` does anything
+    compiles = False  # whether `compile` does
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.kernels = Kernels(options)
+        self.weight_dtype: torch.dtype = getattr(torch, options.dtype)
+        self.dtype = self.weight_dtype  # of activations and the cache
+        if options.sdp_on_bf16:
+            torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # the switch of every device's math path
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device(self.name)
+
+    def tune(self, model: nn.Module) -> None:  # noqa: B027
+        """Rearrange loaded weights for this device's kernels."""
+
+    def should_capture(self, tokens: int, is_decode: bool) -> bool:
+        """Whether a step over this many tokens is worth a graph."""
+        return self.captures and (is_decode or not self.options.limit_hpu_graphs)
+
+    def capture(self, function: Function) -> Function:
+        """`function` as a graph. Every call passes the same tensors, and may return the same tensors refilled."""
+        return function
+
+    def compile(self, function: Function) -> Function:
+        """`function` compiled once per shape. It gets a part of a step, such as one layer."""
+        return function
+
+    def expect_compilations(self, count: int) -> None:  # noqa: B027
+        """Make room for this many more versions of a compiled function."""
+
+    def flush(self) -> None:  # noqa: B027
+        """Send queued work to the device, without waiting for it."""
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the device."""
+
+    @abstractmethod
+    def memory(self) -> Memory: ...
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The hardware, its software and the mode in use, for reports."""
+
+    def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
+        return [torch.profiler.ProfilerActivity.CPU]
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error)
+
+    @contextmanager
+    def explaining_memory(self, doing: str, remedy: str) -> Iterator[None]:
+        """Turn an allocation failure into a message that says what to change."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if isinstance(error, DeviceMemoryError) or not self.is_out_of_memory(error):
+                raise
+            message = f"Out of {self.name} memory while {doing}. {remedy} ({first_line(error)})"
+            raise DeviceMemoryError(message) from error

@@ -1,0 +1,67 @@
+"""Compiles kernels.cpp for this processor, once, and keeps the result on disk."""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from optimum_gen.folders import cache_folder
+
+SOURCE = Path(__file__).with_name("kernels.cpp")
+FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC")
+
+
+class BuildError(Exception):
+    """The kernels cannot be built on this machine."""
+
+
+def load_library() -> ctypes.CDLL:
+    key = hashlib.sha256("\n".join([SOURCE.read_text(), *FLAGS, _processor_features()]).encode()).hexdigest()
+    try:
+        return _load(cache_folder() / f"cpu-kernels-{key[:16]}.so")
+    except OSError:
+        pass  # the cache cannot be written or run from, which costs only a build each time
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            return _load(Path(folder) / "cpu-kernels.so")
+    except OSError as error:
+        raise BuildError(f"The CPU kernels could not be loaded ({error}).") from error
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    if path.exists():
+        try:
+            return ctypes.CDLL(str(path))
+        except OSError:
+            pass  # damaged, so build it again
+    _compile(path)
+    return ctypes.CDLL(str(path))
+
+
+def _compile(target: Path) -> None:
+    candidates = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["c++"], ["clang++"]]
+    compiler = next((command for command in candidates if shutil.which(command[0])), None)
+    if compiler is None:
+        raise BuildError("No C++ compiler was found: install g++, or name one in CXX.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Ranks may build at the same time, so each builds aside and renames.
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        built = Path(folder) / target.name
+        result = subprocess.run([*compiler, *FLAGS, str(SOURCE), "-o", str(built)], capture_output=True, text=True)
+        if result.returncode or not built.exists():
+            errors = [line for line in result.stderr.splitlines() if "error" in line]
+            cause = errors[0] if errors else f"exit status {result.returncode}"
+            raise BuildError(f"The C++ compiler {compiler[0]} could not build the CPU kernels ({cause}).")
+        built.replace(target)
+
+
+def _processor_features() -> str:
+    """A home folder may be shared by machines with different vector units."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    return platform.machine() + next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())

@@ -1,0 +1,68 @@
+"""The CPU. With graphs asked for it takes the tuned path: compiled kernels, and thin steps replayed from a tape."""
+
+import logging
+import os
+import platform
+import resource
+import sys
+from pathlib import Path
+from typing import cast
+
+import psutil
+import torch
+from torch import nn
+
+from optimum_gen.devices.base import Device, Function, Memory
+from optimum_gen.devices.cpu import build
+from optimum_gen.devices.cpu.native import NativeKernels, pack_weights
+from optimum_gen.devices.cpu.tape import Tape
+from optimum_gen.options import Options
+
+logger = logging.getLogger(__name__)
+
+
+class CpuDevice(Device):
+    name = "cpu"
+    collective_backend = "gloo"
+    read_interval = 1  # reading costs nothing here
+    default_prefill_chunk = 256
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.is_tuned = False
+        if options.wants_graphs:
+            try:
+                self.kernels = NativeKernels(options, build.load_library())
+            except build.BuildError as error:
+                logger.warning("%s Running eagerly, without the tuned CPU path.", error)
+            else:
+                self.is_tuned, self.dtype = True, torch.float32
+                # A tape cannot replay collectives, and waiting for them outweighs what it saves.
+                self.captures = int(os.environ.get("WORLD_SIZE", "1")) <= 1
+
+    def tune(self, model: nn.Module) -> None:
+        if isinstance(self.kernels, NativeKernels):
+            pack_weights(model, self.kernels)
+
+    def should_capture(self, tokens: int, is_decode: bool) -> bool:
+        # A tape keeps every intermediate, and a prompt's time goes to arithmetic rather than to Python.
+        return self.captures and is_decode
+
+    def capture(self, function: Function) -> Function:
+        assert isinstance(self.kernels, NativeKernels)
+        return cast(Function, Tape(function, self.kernels))
+
+    def memory(self) -> Memory:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        in_use = psutil.Process().memory_info().rss
+        return Memory(in_use, max(peak, in_use), psutil.virtual_memory().total)
+
+    def describe(self) -> dict[str, str]:
+        mode = "tuned" if self.is_tuned else "eager"
+        return {"device": f"{processor_name()}, {torch.get_num_threads()} threads", "mode": mode}
+
+
+def processor_name() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())

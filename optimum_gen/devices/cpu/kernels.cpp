@@ -1,0 +1,231 @@
+// The tuned CPU path. Activations are float32; weights are bfloat16 or float32.
+// Compiler vector types keep it portable, and with no torch headers it builds in seconds.
+// A row's sums are taken in one order whatever the other rows are, so batching cannot change them.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+using Int = int64_t;
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16, TILE_ROWS = 12;  // a tile's sums fill most of the vector registers
+#elif defined(__AVX__)
+constexpr int LANES = 8, TILE_ROWS = 6;
+#else
+constexpr int LANES = 4, TILE_ROWS = 6;
+#endif
+constexpr int PANEL = 2 * LANES;      // output features that are stored side by side
+constexpr Int PARALLEL_WORK = 32768;  // below this many operations, waking threads costs more than it saves
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
+
+static inline Floats load(const float* from) { return *(const Floats*)from; }
+static inline void store(float* to, Floats value) { *(Floats*)to = value; }
+
+static inline float total(Floats value) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int lane = 0; lane < LANES; lane++) sum += value[lane];
+    return sum;
+}
+
+// exp(x) to float32 precision, written so that loops over it vectorize.
+static inline float exponential(float x) {
+    float clamped = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
+    float power = (clamped * 1.44269504f + 12582912.f) - 12582912.f;  // adding 1.5 * 2^23 rounds to a whole number
+    float r = clamped - power * 0.693359375f + power * 2.12194440e-4f;
+    float series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r / 5040.f))))));
+    int32_t bits = ((int32_t)power + 127) << 23;
+    float scale;
+    std::memcpy(&scale, &bits, 4);
+    return x < -87.f ? 0.f : series * scale;
+}
+
+// One input feature of a panel. A word holds two bfloat16 weights, which a shift and a mask widen.
+static inline void widen(const uint16_t* from, Floats& low, Floats& high) {
+    Words words = *(const Words*)from;
+    low = (Floats)(words << 16), high = (Floats)(words & 0xFFFF0000u);
+}
+static inline void widen(const float* from, Floats& low, Floats& high) { low = load(from), high = load(from + LANES); }
+
+template <typename Weight>
+struct Product {
+    const float* input;
+    const Weight* weight;  // [panels, inputs, PANEL]
+    const float* bias;
+    float* output;
+    Int inputs, outputs;
+
+    // ROWS rows times PANELS panels, with every sum in a register.
+    template <int ROWS, int PANELS>
+    void tile(Int row, Int panel) const {
+        Floats sums[ROWS][PANELS][2] = {};
+        const float* x = input + row * inputs;
+        const Weight* w = weight + panel * inputs * PANEL;
+        for (Int k = 0; k < inputs; k++) {
+#pragma GCC unroll 4
+            for (int p = 0; p < PANELS; p++) {
+                const Weight* from = w + (p * inputs + k) * PANEL;
+                __builtin_prefetch(from + 64 * PANEL);
+                Floats low, high;
+                widen(from, low, high);
+#pragma GCC unroll 12
+                for (int r = 0; r < ROWS; r++) {
+                    sums[r][p][0] += x[r * inputs + k] * low;
+                    sums[r][p][1] += x[r * inputs + k] * high;
+                }
+            }
+        }
+        float results[ROWS][PANELS * PANEL];
+#pragma GCC unroll 12
+        for (int r = 0; r < ROWS; r++)
+#pragma GCC unroll 8
+            for (int half = 0; half < 2 * PANELS; half++) store(results[r] + half * LANES, sums[r][half / 2][half % 2]);
+        Int first = panel * PANEL, count = std::min<Int>(PANELS * PANEL, outputs - first);
+        for (int r = 0; r < ROWS; r++)
+            for (Int n = 0; n < count; n++) output[(row + r) * outputs + first + n] = results[r][n] + (bias ? bias[first + n] : 0.f);
+    }
+
+    // Two panels: together while there are registers for it, which hides the latency of few rows.
+    template <int ROWS = TILE_ROWS>
+    void panel_pair(Int rows, Int row, Int panel) const {
+        if constexpr (ROWS > 1)
+            if (rows < ROWS) return panel_pair<ROWS - 1>(rows, row, panel);
+        if constexpr (2 * ROWS < TILE_ROWS)
+            tile<ROWS, 2>(row, panel);
+        else
+            tile<ROWS, 1>(row, panel), tile<ROWS, 1>(row, panel + 1);
+    }
+
+    void run(Int rows, Int threads) const {
+        Int pairs = (outputs + 2 * PANEL - 1) / (2 * PANEL);
+        Int block = std::max<Int>(1, 49152 / inputs / TILE_ROWS) * TILE_ROWS;  // rows that stay in the L2 cache
+#pragma omp parallel num_threads(threads) if (rows * inputs * outputs > PARALLEL_WORK)
+        for (Int start = 0; start < rows; start += block) {
+            Int count = std::min(block, rows - start), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
+#pragma omp for schedule(static) nowait
+            for (Int pair = 0; pair < pairs; pair++)
+                for (Int t = 0; t < tiles; t++) {
+                    Int from = count * t / tiles, to = count * (t + 1) / tiles;
+                    panel_pair(to - from, start + from, 2 * pair);
+                }
+        }
+    }
+};
+
+static inline float dot(const float* a, const float* b, Int size) {
+    Floats sums = {};
+    Int d = 0;
+    for (; d + LANES <= size; d += LANES) sums += load(a + d) * load(b + d);
+    float sum = total(sums);
+    for (; d < size; d++) sum += a[d] * b[d];
+    return sum;
+}
+
+// output = sum over positions of weights * values, WIDTH vectors of features at a time.
+template <int WIDTH>
+static Int mix(const float* weights, const float* values, float* output, Int first, Int stop, Int size, Int d, float scale) {
+    for (; d + WIDTH * LANES <= size; d += WIDTH * LANES) {
+        Floats sums[WIDTH] = {};
+        for (Int s = first; s < stop; s++)
+#pragma GCC unroll 8
+            for (int v = 0; v < WIDTH; v++) sums[v] += weights[s] * load(values + s * size + d + v * LANES);
+#pragma GCC unroll 8
+        for (int v = 0; v < WIDTH; v++) store(output + d + v * LANES, sums[v] * scale);
+    }
+    return d;
+}
+
+extern "C" {
+
+Int panel_width() { return PANEL; }
+
+void linear(const float* input, const void* weight, const float* bias, float* output, Int rows, Int inputs, Int outputs,
+            Int is_bfloat16, Int threads) {
+    if (is_bfloat16)
+        Product<uint16_t>{input, (const uint16_t*)weight, bias, output, inputs, outputs}.run(rows, threads);
+    else
+        Product<float>{input, (const float*)weight, bias, output, inputs, outputs}.run(rows, threads);
+}
+
+void rms_norm(const float* input, const float* weight, float* output, Int rows, Int size, double eps, Int threads) {
+#pragma omp parallel for num_threads(threads) if (rows * size > PARALLEL_WORK)
+    for (Int row = 0; row < rows; row++) {
+        const float* x = input + row * size;
+        float scale = 1 / std::sqrt(dot(x, x, size) / size + (float)eps);
+        for (Int d = 0; d < size; d++) output[row * size + d] = x[d] * scale * weight[d];
+    }
+}
+
+// Turns the two halves of each head. input is [tokens, heads, size]; cos and sin are [tokens, size].
+void rotate(const float* input, const float* cos, const float* sin, float* __restrict output, Int tokens, Int heads, Int size,
+            Int threads) {
+#pragma omp parallel for num_threads(threads) if (tokens * heads * size > PARALLEL_WORK)
+    for (Int head = 0; head < tokens * heads; head++) {
+        const float *x = input + head * size, *c = cos + head / heads * size, *s = sin + head / heads * size;
+        for (Int d = 0, half = size / 2; d < half; d++) {
+            output[head * size + d] = x[d] * c[d] - x[d + half] * s[d];
+            output[head * size + d + half] = x[d + half] * c[d] + x[d] * s[d];
+        }
+    }
+}
+
+// query and output are [rows, width, heads, size]; mask is [rows, mask_heads, width, prefix].
+// keys and values are [rows, kv_heads, prefix, size], with `stride` numbers from one head to the next.
+void attend(const float* query, const float* keys, const float* values, const float* mask, float* output, Int rows, Int width,
+            Int heads, Int kv_heads, Int mask_heads, Int prefix, Int size, Int stride, double scale, Int threads) {
+#pragma omp parallel num_threads(threads) if (rows * width * heads * prefix * size > PARALLEL_WORK)
+    {
+        std::vector<float> buffer(prefix);
+        float* scores = buffer.data();
+#pragma omp for schedule(static)
+        for (Int task = 0; task < rows * heads * width; task++) {
+            Int row = task / (heads * width), head = task / width % heads, column = task % width;
+            Int at = ((row * width + column) * heads + head) * size, kv = (row * kv_heads + head / (heads / kv_heads)) * stride;
+            const float* bias = mask + ((row * mask_heads + head % mask_heads) * width + column) * prefix;
+            Int first = 0, stop = prefix;  // skip what the mask hides at either end: bucket padding costs nothing
+            while (stop > 1 && bias[stop - 1] <= -1e8f) stop--;
+            while (first < stop - 1 && bias[first] <= -1e8f) first++;
+
+            float best = -INFINITY;
+            for (Int s = first; s < stop; s++) {
+                for (Int d = 0; d < size; d += 16) __builtin_prefetch(values + kv + s * size + d, 0, 2);
+                scores[s] = dot(query + at, keys + kv + s * size, size) * (float)scale + bias[s];
+                best = std::max(best, scores[s]);
+            }
+            float sum = 0;
+#pragma omp simd reduction(+ : sum)
+            for (Int s = first; s < stop; s++) sum += scores[s] = exponential(scores[s] - best);
+
+            Int d = mix<64 / LANES>(scores, values + kv, output + at, first, stop, size, 0, 1 / sum);
+            for (d = mix<1>(scores, values + kv, output + at, first, stop, size, d, 1 / sum); d < size; d++) {
+                float mixed = 0;
+                for (Int s = first; s < stop; s++) mixed += scores[s] * values[kv + s * size + d];
+                output[at + d] = mixed / sum;
+            }
+        }
+    }
+}
+
+// What a tape runs in place of torch's own small operations, whose dispatch costs more than their arithmetic.
+
+void add(const float* a, const float* b, float* output, Int size) {
+    for (Int i = 0; i < size; i++) output[i] = a[i] + b[i];
+}
+
+void multiply(const float* a, const float* b, float* output, Int size) {
+    for (Int i = 0; i < size; i++) output[i] = a[i] * b[i];
+}
+
+void silu(const float* input, float* output, Int size) {
+#pragma omp simd
+    for (Int i = 0; i < size; i++) output[i] = input[i] / (1 + exponential(-input[i]));
+}
+
+void copy_rows(float* target, const Int* index, const float* source, Int rows, Int size) {
+    for (Int row = 0; row < rows; row++) std::memcpy(target + index[row] * size, source + row * size, size * sizeof(float));
+}
+}

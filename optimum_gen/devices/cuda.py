@@ -1,0 +1,57 @@
+"""NVIDIA GPUs. They run the step under CUDA graphs, the nearest relative of HPU graphs."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from optimum_gen.devices.base import Device, Function, Memory
+from optimum_gen.errors import InputError
+from optimum_gen.options import Options
+
+
+class CudaDevice(Device):
+    name = "cuda"
+    collective_backend = "nccl"
+
+    def __init__(self, options: Options) -> None:
+        if not torch.cuda.is_available():
+            raise InputError("Device cuda was asked for, but torch finds no GPU. Use --device cpu.")
+        super().__init__(options)
+        self.captures = options.wants_graphs
+
+    def capture(self, function: Function) -> Function:
+        return cast(Function, _Graph(function))
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def memory(self) -> Memory:
+        return Memory(torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated(), torch.cuda.mem_get_info()[1])
+
+    def describe(self) -> dict[str, str]:
+        mode = "CUDA graphs" if self.captures else "eager"
+        return {"device": torch.cuda.get_device_name(), "CUDA": str(torch.version.cuda), "mode": mode}
+
+    def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
+        return [*super().profiler_activities(), torch.profiler.ProfilerActivity.CUDA]
+
+
+class _Graph:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.outputs: Any = None
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        if self.graph is not None:
+            self.graph.replay()
+            return self.outputs
+        # A CUDA capture runs nothing, so the plain call both does this step and sets up cuBLAS for the capture.
+        results = self.function(*inputs)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            self.outputs = self.function(*inputs)
+        self.graph = graph
+        return results

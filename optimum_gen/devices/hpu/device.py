@@ -1,0 +1,104 @@
+"""Gaudi, in lazy mode with HPU graphs or in eager mode with torch.compile."""
+
+import importlib.metadata
+import logging
+import re
+from typing import cast
+
+import torch
+
+from optimum_gen.devices.base import Device, Function, Memory
+from optimum_gen.devices.hpu.environment import torch_allows_lazy_mode
+from optimum_gen.errors import InputError, first_line
+from optimum_gen.options import Options
+
+try:
+    import habana_frameworks.torch.core as htcore
+    from habana_frameworks.torch import hpu
+    from habana_frameworks.torch.utils.internal import is_lazy
+
+    from optimum_gen.devices.hpu.kernels import HpuKernels
+except (AssertionError, ImportError, OSError) as error:
+    raise InputError(
+        f"Intel's Gaudi software does not load with torch {torch.__version__} ({first_line(error)}). "
+        "If pip replaced Intel's torch, reinstall that; or use --device cpu."
+    ) from error
+
+logger = logging.getLogger(__name__)
+
+OUT_OF_MEMORY = re.compile(r"allocation failed|out of (device )?memory|PT_DEVMEM", re.IGNORECASE)
+
+
+class HpuDevice(Device):
+    name = "hpu"
+    collective_backend = "hccl"
+
+    def __init__(self, options: Options) -> None:
+        if not hpu.is_available():
+            raise InputError("Intel's Gaudi software is installed, but finds no card. Check hl-smi, or use --device cpu.")
+        super().__init__(options)
+        self.is_lazy: bool = is_lazy()
+        if self.is_lazy and options.torch_compile:
+            raise InputError("torch_compile needs eager mode. Unset PT_HPU_LAZY_MODE, or use use_hpu_graphs instead.")
+        self.kernels = HpuKernels(options, self.is_lazy)
+        self.captures = self.is_lazy and options.use_hpu_graphs
+        self.compiles = not self.is_lazy and options.wants_graphs
+        if self.compiles:
+            self._configure_dynamo()
+        if self.compiles and not options.torch_compile:
+            cause = "the bridge runs in eager mode" if torch_allows_lazy_mode() else "this is not Intel's PyTorch build"
+            logger.warning("HPU graphs need lazy mode, but %s. Compiling with hpu_backend instead.", cause)
+
+    def capture(self, function: Function) -> Function:
+        def step(*inputs: torch.Tensor) -> torch.Tensor:  # the bridge wants a plain function, with a name
+            return function(*inputs)
+
+        return cast(Function, hpu.wrap_in_hpu_graph_func(step))
+
+    def compile(self, function: Function) -> Function:
+        if not self.compiles:
+            return function
+        settings = {"keep_input_mutations": True, "force_static_compile": self.options.force_static_compile}
+        return cast(Function, torch.compile(function, backend="hpu_backend", dynamic=False, options=settings))  # type: ignore[arg-type]
+
+    def expect_compilations(self, count: int) -> None:
+        if self.compiles and self.options.cache_size_limit is None:
+            torch._dynamo.config.cache_size_limit += count
+            torch._dynamo.config.accumulated_cache_size_limit += count
+
+    def flush(self) -> None:
+        if self.is_lazy:
+            htcore.mark_step()
+
+    def synchronize(self) -> None:
+        hpu.synchronize()
+
+    def memory(self) -> Memory:
+        stats = hpu.memory_stats()
+        return Memory(stats["InUse"], stats["MaxInUse"], stats["Limit"])
+
+    def describe(self) -> dict[str, str]:
+        try:
+            software = importlib.metadata.version("habana-torch-plugin")
+        except importlib.metadata.PackageNotFoundError:
+            software = "unknown"
+        fast_path = ", HPU graphs" if self.captures else ", hpu_backend" if self.compiles else ""
+        mode = ("lazy" if self.is_lazy else "eager") + fast_path
+        return {"device": hpu.get_device_name(), "Gaudi software": software, "mode": mode}
+
+    def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
+        return [*super().profiler_activities(), torch.profiler.ProfilerActivity.HPU]
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return super().is_out_of_memory(error) or bool(OUT_OF_MEMORY.search(str(error)))
+
+    def _configure_dynamo(self) -> None:
+        import torch._dynamo
+
+        config = torch._dynamo.config
+        config.allow_unspec_int_on_nn_module = True
+        config.specialize_float = config.specialize_float or self.options.dynamo_specialize_float
+        config.fail_on_cache_limit_hit = True  # past the limit, dynamo would quietly run uncompiled
+        if limit := self.options.cache_size_limit:
+            config.cache_size_limit = limit
+            config.accumulated_cache_size_limit = max(config.accumulated_cache_size_limit, limit)

@@ -1,0 +1,49 @@
+"""The operations that a device may do better than plain torch, in plain torch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from optimum_gen.options import Options
+
+
+class Kernels:
+    """Chosen once, when a model is patched, so that no speed flag is an argument of a `forward`."""
+
+    def __init__(self, options: Options) -> None:
+        self.fuses_attention = options.use_flash_attention
+        self.uses_causal_mode = options.flash_attention_causal_mask
+        self.recomputes = options.flash_attention_recompute
+        self.fast_softmax = options.flash_attention_fast_softmax and options.dtype == "bfloat16"
+        self.softmax_in_float32 = not options.attn_softmax_bf16
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = hidden.float()
+        return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(hidden.dtype)
+
+    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        """Rotary embedding of `heads` [R, T, H, D] by tables [R, T, 1, D]."""
+        if interleaved:
+            turned = torch.stack((-heads[..., 1::2], heads[..., ::2]), dim=-1).flatten(-2)
+        else:
+            first, second = heads.chunk(2, dim=-1)
+            turned = torch.cat((-second, first), dim=-1)
+        return heads * cos + turned * sin
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        scale: float,
+        softmax_mode: str,
+        recompute: bool,
+    ) -> Tensor:
+        """Fused attention of `query` [R, H, T, D] over [R, KV heads, S, D]. Without a mask it is causal."""
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
+
+    def cut_queue(self) -> None:
+        """Called between layers and before collectives, where a device that queues work should send it."""

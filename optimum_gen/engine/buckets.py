@@ -1,0 +1,159 @@
+"""The few shapes that steps are padded to. Pure functions of lengths: no tensors, no state."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from optimum_gen.options import Options
+
+LINEAR_BUCKETS = 8  # beyond this many, bucket lengths grow geometrically
+CAPACITY_UNIT = 64  # without buckets, so that similar jobs share a cache and its graphs
+SMALLEST_WIDTH = 8
+SCORE_TOKENS = 128  # the most positions whose full-vocabulary logits exist at once
+
+
+class Shape(NamedTuple):
+    """One graph: `rows` of `width` tokens attend to `prefix` positions of a cache that holds `capacity`."""
+
+    kind: Literal["prefill", "score", "decode"]
+    rows: int
+    width: int
+    prefix: int
+    capacity: int
+    causal: bool = False  # the rows start at position 0 and attend to nothing else
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.rows} x {self.width}, attending {self.prefix} of {self.capacity}"
+
+
+class Span(NamedTuple):
+    """The positions of one chunk of a prompt."""
+
+    start: int
+    stop: int
+    scored: bool = False
+
+
+def ladder(length: int, unit: int) -> int:
+    """The first rung at or above `length`: multiples of `unit` up to 8, then 12, 16, 24, 32, 48 and so on."""
+    count = -(-length // unit)
+    return unit * (count if count <= LINEAR_BUCKETS else _geometric(count))
+
+
+def _geometric(count: int) -> int:
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if count <= power * 3 // 4 else power
+
+
+@dataclass(frozen=True)
+class Buckets:
+    slots: int
+    bucket_size: int  # 0 for none
+    prefill_chunk: int  # the most tokens in one prefill step, over all its rows
+    grows: bool = False
+    max_length: int | None = None
+
+    @classmethod
+    def from_options(cls, options: Options, default_prefill_chunk: int) -> "Buckets":
+        chunk = options.prefill_chunk or default_prefill_chunk
+        return cls(options.batch_size, max(options.bucket_size, 0), chunk, options.grows_cache, options.max_length)
+
+    def capacity(self, length: int) -> int:
+        """The cache that holds a text of `length` tokens. Its last token is never written, so that place is scratch."""
+        unit = self.bucket_size or CAPACITY_UNIT
+        if self.grows:
+            return ladder(length, unit)
+        return -(-max(length, self.max_length or 0) // unit) * unit
+
+    def spans(self, start: int, stop: int, scored: bool = False) -> list[Span]:
+        size = self._budget(scored)
+        return [Span(first, min(first + size, stop), scored) for first in range(start, stop, size)]
+
+    def decode_shape(self, length: int, capacity: int) -> Shape:
+        """The step in which the longest row attends to `length` positions."""
+        whole = self.grows or not self.bucket_size
+        return Shape("decode", self.slots, 1, capacity if whole else min(ladder(length, self.bucket_size), capacity), capacity)
+
+    def prefill_batch(self, spans: Sequence[Span], capacity: int) -> tuple[Shape, list[int]]:
+        """The next step's shape, and which of the waiting chunks it takes: the first, and others like it."""
+        shapes = [self._one_row(span, capacity) for span in spans]
+        alike = [index for index, shape in enumerate(shapes) if shape == shapes[0]]
+        rows = self._row_counts(shapes[0], len(alike))[-1]
+        return shapes[0]._replace(rows=rows), alike[:rows]
+
+    def job_shapes(self, requests: Iterable[tuple[int, int]], capacity: int, stops_early: bool = True) -> list[Shape]:
+        """Every shape that (prompt length, new tokens) requests can reach, in a cache allocated at `capacity`.
+
+        With one batch of requests that cannot stop early, these are exactly the shapes that run.
+        """
+        counts = Counter(requests)
+        one_batch = counts.total() <= self.slots
+        if one_batch and not stops_early:
+            lengths = {
+                max(prompt + made for prompt, new in counts if made < new)
+                for made in range(1, max((new for _, new in counts), default=0))
+            }
+        else:
+            lengths = _union(range(prompt + 1, prompt + new) for prompt, new in counts)
+        prompts = Counter[int]()
+        for (prompt, _), count in counts.items():
+            prompts[prompt] += count
+
+        if not self.grows:
+            shapes = {self.decode_shape(length, capacity) for length in lengths}
+            shapes |= self._batch_prefills(prompts, capacity) if one_batch else self._any_prefills(prompts, capacity)
+        elif one_batch:
+            first = self.capacity(max(prompts, default=0) + 1)
+            shapes = {self.decode_shape(length, max(first, self.capacity(length + 1))) for length in lengths}
+            shapes |= self._batch_prefills(prompts, first)
+        else:
+            shapes = set()
+            for size in {self.capacity(length + 1) for length in lengths | prompts.keys()}:
+                fitting = Counter({prompt: count for prompt, count in prompts.items() if prompt < size})
+                shapes |= self._any_prefills(fitting, size) | {self.decode_shape(size, size)}
+        return sorted(shapes, key=lambda shape: (shape.capacity, -shape.rows * shape.width, -shape.prefix, shape))
+
+    def _budget(self, scored: bool) -> int:
+        return min(self.prefill_chunk, SCORE_TOKENS) if scored else self.prefill_chunk
+
+    def _one_row(self, span: Span, capacity: int) -> Shape:
+        count, budget = span.stop - span.start, self._budget(span.scored)
+        # Powers of two, with a rung between them where padding would cost more.
+        width = _geometric(count) if count > 128 else max(SMALLEST_WIDTH, 1 << (count - 1).bit_length())
+        width = min(width, budget, capacity)
+        prefix = width if span.start == 0 else min(ladder(span.stop, budget), capacity)
+        return Shape("score" if span.scored else "prefill", 1, width, prefix, capacity, causal=span.start == 0)
+
+    def _row_counts(self, shape: Shape, available: int) -> list[int]:
+        """Powers of two, so that no row is padding. Later chunks of long prompts go alone, which saves graphs."""
+        most = min(available, self.slots, self._budget(shape.kind == "score") // shape.width)
+        if shape.kind == "prefill" and not shape.causal:
+            most = 1
+        return [1 << power for power in range(most.bit_length())]
+
+    def _batch_prefills(self, prompts: Counter[int], capacity: int) -> set[Shape]:
+        queues, shapes = [deque(self.spans(0, prompt)) for prompt in prompts.elements()], set()
+        while queues := [queue for queue in queues if queue]:
+            shape, taken = self.prefill_batch([queue[0] for queue in queues], capacity)
+            shapes.add(shape)
+            for index in taken:
+                queues[index].popleft()
+        return shapes
+
+    def _any_prefills(self, prompts: Counter[int], capacity: int) -> set[Shape]:
+        alike = Counter[Shape]()
+        for prompt, count in prompts.items():
+            for span in self.spans(0, prompt):
+                alike[self._one_row(span, capacity)] += count
+        return {shape._replace(rows=rows) for shape, count in alike.items() for rows in self._row_counts(shape, count)}
+
+
+def _union(ranges: Iterable[range]) -> set[int]:
+    """Each number is visited once, however many ranges hold it."""
+    numbers: set[int] = set()
+    reached = 0
+    for run in sorted(ranges, key=lambda run: run.start):
+        numbers.update(range(max(run.start, reached), run.stop))
+        reached = max(reached, run.stop)
+    return numbers

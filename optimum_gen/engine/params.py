@@ -1,0 +1,63 @@
+"""What one prompt asks for."""
+
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from optimum_gen.errors import InputError, require_integer
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Greedy unless `do_sample`. A field left as None takes the checkpoint's generation config, as in transformers."""
+
+    max_new_tokens: int | None = None
+    min_new_tokens: int | None = None
+    do_sample: bool = False
+    temperature: float | None = None
+    top_k: int | None = None  # 0 turns it off
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    end_strings: Sequence[str] = ()
+    include_end_string: bool = False
+    ignore_eos: bool = False
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("max_new_tokens", 1), ("min_new_tokens", 0), ("top_k", 0), ("seed", 0)):
+            if getattr(self, name) is not None:
+                require_integer(name, getattr(self, name), least)
+        require_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+        if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
+            raise InputError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens}).")
+        if self.temperature == 0 and self.do_sample:
+            raise InputError("temperature must be above 0 when sampling. For the likeliest tokens, drop do_sample.")
+        _require_number("temperature", self.temperature, zero_allowed=True)
+        _require_number("top_p", self.top_p, most=1)
+        _require_number("min_p", self.min_p, most=1, zero_allowed=True)
+        _require_number("repetition_penalty", self.repetition_penalty)
+        object.__setattr__(self, "end_strings", _checked_end_strings(self.end_strings))
+
+
+def _require_number(name: str, value: float | None, most: float = math.inf, zero_allowed: bool = False) -> None:
+    if value is None:
+        return
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or value < 0 or value > most or (value == 0 and not zero_allowed):
+        bounds = ("of at least 0" if zero_allowed else "above 0") + (f" and at most {most}" if most < math.inf else "")
+        raise InputError(f"{name} must be a number {bounds}; got {value!r}.")
+
+
+def _checked_end_strings(given: object) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    strings = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise InputError(f"end_strings must be strings that are not empty; got {given!r}.")
+    return strings  # type: ignore[return-value]

@@ -1,0 +1,73 @@
+"""Runs fixed-shape functions on the device, as graphs where the device has them."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from optimum_gen.devices.base import Device
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Program:
+    function: Callable[..., Tensor]
+    inputs: list[Tensor]
+    is_graph: bool
+
+
+class Programs:
+    """One program per key. Its inputs stay on the device and are refilled, so a replay copies nothing else."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.cause = "first use"  # of whatever is built next, for --verbose
+        self.graphs = 0  # now held
+        self.built = Counter[Hashable]()  # how often each key was prepared
+        self._programs: dict[Hashable, _Program] = {}
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._programs
+
+    def run(self, key: Hashable, function: Callable[..., Tensor], *host_inputs: Tensor, capture: bool) -> Tensor:
+        """`function(*inputs)`. The result is valid until the same key runs again."""
+        program = self._programs.get(key)
+        if program is None:
+            return self._build(key, function, host_inputs, capture)
+        return self._launch(program, host_inputs)
+
+    def drop(self, cause: str) -> None:
+        """Forget the graphs, because tensors that they hold have been replaced."""
+        if self.graphs:
+            self.device.synchronize()  # a graph may still be running
+            self.cause = cause
+        self._programs = {key: program for key, program in self._programs.items() if not program.is_graph}
+        self.graphs = 0
+
+    def _launch(self, program: _Program, host_inputs: tuple[Tensor, ...]) -> Tensor:
+        for target, values in zip(program.inputs, host_inputs, strict=True):
+            target.copy_(values)
+        result = program.function(*program.inputs)
+        self.device.flush()
+        return result
+
+    def _build(
+        self, key: Hashable, function: Callable[..., Tensor], host_inputs: tuple[Tensor, ...], capture: bool
+    ) -> Tensor:
+        device, limit = self.device, self.device.options.max_graphs
+        capture = capture and (limit is None or self.graphs < limit)
+        inputs = [values.to(device.torch_device, copy=True) for values in host_inputs]
+        program = _Program(device.capture(function) if capture else function, inputs, capture)
+        started = time.perf_counter()
+        result = self._launch(program, host_inputs)
+        self._programs[key] = program
+        self.graphs += capture
+        self.built[key] += 1
+        action = "Captured" if capture else "Compiled" if device.compiles else "Ran"
+        level = logging.WARNING if device.options.verbose else logging.DEBUG
+        logger.log(level, "%s %s in %.2f s: %s", action, key, time.perf_counter() - started, self.cause)
+        return result

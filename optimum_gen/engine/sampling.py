@@ -1,0 +1,101 @@
+"""Picks tokens from logits. Each row's settings are tensor values, so one graph serves every request."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optimum_gen.engine import noise
+from optimum_gen.engine.params import MAX_TOP_LOGPROBS, SamplingParams
+from optimum_gen.engine.sequence import Sequence
+
+SHORTLIST = 64  # with top_k up to this, the vocabulary need not be sorted
+FLOAT32_SAFE = (1e-20, 1e20)  # divisors and factors in this range leave logits finite
+
+
+class Settings(NamedTuple):
+    """One row per slot. Every field but `keys` is a column, [slots, 1]."""
+
+    temperature: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    penalty: Tensor
+    samples: Tensor
+    bans_eos: Tensor
+    is_live: Tensor
+    top_k: Tensor
+    keys: Tensor
+
+    @classmethod
+    def unpack(cls, numbers: Tensor, integers: Tensor) -> "Settings":
+        temperature, top_p, min_p, penalty = numbers.split(1, dim=1)
+        samples, bans_eos, is_live = (integers[:, :3] > 0).split(1, dim=1)
+        return cls(temperature, top_p, min_p, penalty, samples, bans_eos, is_live, integers[:, 3:4].long(), integers[:, 4:])
+
+
+def pack_settings(sequences: Mapping[int, Sequence], slots: int, vocab_size: int) -> tuple[Tensor, Tensor]:
+    """The host's side of `Settings.unpack`, for sequences by slot."""
+    numbers, integers = [[1.0, 1.0, 0.0, 1.0]] * slots, [[0] * (4 + noise.ROUNDS)] * slots
+    for slot, sequence in sequences.items():
+        params = sequence.params
+        temperature, penalty = _safe(params.temperature or 1.0), _safe(params.repetition_penalty or 1.0)
+        numbers[slot] = [temperature, params.top_p or 1.0, params.min_p or 0.0, penalty]
+        bans_eos = sequence.picked < (params.min_new_tokens or 0)
+        top_k = min(params.top_k or 0, vocab_size) if params.do_sample else 0
+        integers[slot] = [params.do_sample, bans_eos, 1, top_k, *noise.round_keys(params.seed or 0, sequence.picked)]
+    return torch.tensor(numbers, dtype=torch.float32), torch.tensor(integers, dtype=torch.int32)
+
+
+def _safe(value: float) -> float:
+    return min(max(value, FLOAT32_SAFE[0]), FLOAT32_SAFE[1])
+
+
+def candidates_needed(all_params: Iterable[SamplingParams], vocab_size: int) -> int:
+    """How many of the best tokens `pick` must rank for these requests, or 0 if a plain argmax serves them all."""
+    needed = 0
+    for params in all_params:
+        if params.do_sample and (params.top_k > SHORTLIST if params.top_k else (params.top_p or 1.0) < 1.0):
+            return vocab_size
+        changes_logits = params.min_new_tokens or (params.repetition_penalty or 1.0) != 1.0
+        if params.do_sample or changes_logits or params.logprobs or params.top_logprobs:
+            needed = min(SHORTLIST, vocab_size)
+    return needed
+
+
+def pick(logits: Tensor, settings: Settings, seen: Tensor, is_eos: Tensor, halves: Tensor, candidates: int) -> Tensor:
+    """One token per row, by transformers' rules in transformers' order, drawn by Gumbel-max."""
+    logits = penalize(logits, seen, settings.penalty).masked_fill(is_eos & settings.bans_eos, -torch.inf)
+    scaled = (logits - logits.amax(-1, keepdim=True)) / settings.temperature
+    kept = scaled.masked_fill(scaled < _cutoff(scaled, settings, candidates), -torch.inf)
+    return torch.where(settings.samples, kept + noise.gumbel(halves, settings.keys), logits).argmax(-1)
+
+
+def penalize(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def _cutoff(scaled: Tensor, settings: Settings, candidates: int) -> Tensor:
+    """The lowest logit that top_k, top_p and min_p let through, given that the best is 0. Ties all get through."""
+    best = scaled.topk(candidates).values
+    by_rank = best.gather(1, (settings.top_k - 1).clamp(min=0)).masked_fill(settings.top_k == 0, -torch.inf)
+    total = scaled.exp().masked_fill(scaled < by_rank, 0).sum(-1, keepdim=True)
+    shares = best.exp() / total
+    beyond = shares.cumsum(-1) - shares >= settings.top_p
+    by_mass = best.masked_fill(beyond, 0).amin(-1, keepdim=True).masked_fill(settings.top_p >= 1, -torch.inf)
+    return torch.maximum(torch.maximum(by_rank, by_mass), settings.min_p.log())
+
+
+def describe(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Per row: the token's log-probability, whether it is the likeliest, the best ids, then their log-probabilities.
+
+    All in one float32 tensor, which holds ids exactly, so that the host waits only once.
+    """
+    logprobs = logits.log_softmax(-1)
+    best = logprobs.topk(min(MAX_TOP_LOGPROBS, logits.shape[-1]))
+    is_greedy = (logits.argmax(-1) == tokens)[:, None].float()
+    return torch.cat((logprobs.gather(1, tokens[:, None]), is_greedy, best.indices.float(), best.values), dim=1)
+
+
+def description_width(vocab_size: int) -> int:
+    return 2 + 2 * min(MAX_TOP_LOGPROBS, vocab_size)

@@ -1,0 +1,166 @@
+"""A request's real tokens, on the host. Padding exists only in tensors, so it never reaches any of this."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from optimum_gen.engine.buckets import Buckets, Span
+from optimum_gen.engine.detokenizer import Detokenizer
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.engine.stopping import EOS_ALIAS, EndStrings
+from optimum_gen.results import Completion, FinishReason, Score
+
+
+class Chunk(NamedTuple):
+    """Tokens that go into the cache in one row of a prefill step."""
+
+    span: Span
+    tokens: list[int]
+    length: int  # of the whole text that the chunk is part of
+    targets: list[int] | None = None  # when scoring, the token that follows each one
+    continuation: int = 0  # when scoring, whose tokens these are
+
+
+class TokenResult(NamedTuple):
+    """One token as read from the device. `alternatives` lists the likeliest tokens, best first."""
+
+    token: int
+    logprob: float = 0.0
+    alternatives: tuple[tuple[int, float], ...] = ()
+    is_greedy: bool = False
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What sequences need to know about tokens. Without a tokenizer there is no text."""
+
+    tokenizer: Any
+    eos_ids: frozenset[int]
+    special_tokens: Mapping[int, str] = field(default_factory=dict)
+
+
+class Request:
+    """Anything that needs a slot of the cache."""
+
+    def __init__(self, max_length: int) -> None:
+        self.max_length = max_length
+        self.slot: int | None = None
+        self.chunks: deque[Chunk] = deque()
+        self.finished = False
+        self.failure: BaseException | None = None
+
+    def plan(self, buckets: Buckets) -> None:
+        """Fill `chunks`."""
+        raise NotImplementedError
+
+    def _add_chunks(self, buckets: Buckets, tokens: list[int], length: int) -> None:
+        self.chunks += [Chunk(span, tokens[span.start : span.stop], length) for span in buckets.spans(0, len(tokens))]
+
+
+class Sequence(Request):
+    """A prompt that is being continued. Every field of `params` that has a default is filled in."""
+
+    def __init__(self, prompt: list[int], params: SamplingParams, vocabulary: Vocabulary, streams: bool = False):
+        assert params.max_new_tokens is not None
+        super().__init__(len(prompt) + params.max_new_tokens)
+        self.prompt, self.params, self.streams = prompt, params, streams
+        self.max_new_tokens = params.max_new_tokens
+        self.token_ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
+        self.picked = 0  # tokens chosen on the device, including those that the host has yet to read
+        self.finish_reason: FinishReason | None = None
+
+        tokenizer, self._special_tokens = vocabulary.tokenizer, vocabulary.special_tokens
+        self._eos_ids = frozenset[int]() if params.ignore_eos else vocabulary.eos_ids
+        if EOS_ALIAS in params.end_strings:
+            own_eos = getattr(tokenizer, "eos_token_id", None)
+            self._eos_ids |= vocabulary.eos_ids if own_eos is None else {own_eos}
+        strings = [end for end in params.end_strings if end != EOS_ALIAS]
+        self.watches_text = streams or bool(strings)
+        self.may_stop_early = bool(self._eos_ids or strings)
+        self._ends = EndStrings(strings, params.include_end_string, self._special_tokens)
+        self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer is not None else None
+        self._decoded = self._streamed = 0
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + self.picked
+
+    def plan(self, buckets: Buckets) -> None:
+        self._add_chunks(buckets, self.prompt, len(self.prompt))
+
+    def accept(self, result: TokenResult) -> None:
+        """Add the next token, and finish if it ends the text."""
+        self.token_ids.append(result.token)
+        if self.params.logprobs:
+            self.logprobs.append(result.logprob)
+        if self.params.top_logprobs:
+            self.top_logprobs.append(dict(result.alternatives[: self.params.top_logprobs]))
+        is_eos = result.token in self._eos_ids
+        is_last = is_eos or len(self.token_ids) == self.max_new_tokens
+        if self.watches_text or is_last:
+            self._decode(len(self.token_ids) - is_eos, is_last)
+        if self._ends.found or is_last:
+            self.finish_reason = "end_string" if self._ends.found else "eos" if is_eos else "length"
+            self.finished = True
+
+    def take_text(self) -> str:
+        """The text that has become final since the last call."""
+        start, self._streamed = self._streamed, len(self._ends.text) if self.finished else self._ends.settled_length()
+        return self._ends.text[start : self._streamed]
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        return Completion(
+            text=self._ends.text,
+            token_ids=self.token_ids,
+            prompt_token_ids=self.prompt,
+            finish_reason=self.finish_reason,
+            logprobs=self.logprobs if self.params.logprobs else None,
+            top_logprobs=self.top_logprobs if self.params.top_logprobs else None,
+        )
+
+    def _decode(self, count: int, is_last: bool) -> None:
+        if self._detokenizer is None:
+            return
+        tokens, self._decoded = self.token_ids[self._decoded : count], count
+        self._ends.add(self._detokenizer.push([token for token in tokens if token not in self._special_tokens]))
+        if tokens and tokens[-1] in self._special_tokens and not self._ends.found:
+            self._ends.add(self._special_tokens[tokens[-1]], is_special=True)
+        if is_last and not self._ends.found:
+            self._ends.add(self._detokenizer.flush())
+
+
+class Scoring(Request):
+    """Continuations of one context. The context is computed once, and each continuation overwrites the last."""
+
+    def __init__(self, context: list[int], continuations: list[list[int]], top_logprobs: int = 0) -> None:
+        super().__init__(len(context) + max(map(len, continuations)))
+        self.context, self.continuations, self.top_logprobs = context, continuations, top_logprobs
+        self._results: list[list[TokenResult]] = [[] for _ in continuations]
+
+    def plan(self, buckets: Buckets) -> None:
+        shared = len(self.context) - 1  # the context's last token predicts each continuation's first
+        self._add_chunks(buckets, self.context[:shared], self.max_length - 1)
+        for index, continuation in enumerate(self.continuations):
+            text = self.context + continuation
+            for span in buckets.spans(shared, len(text) - 1, scored=True):
+                tokens, targets = text[span.start : span.stop], text[span.start + 1 : span.stop + 1]
+                self.chunks.append(Chunk(span, tokens, len(text) - 1, targets, index))
+
+    def accept(self, chunk: Chunk, results: list[TokenResult]) -> None:
+        self._results[chunk.continuation] += results
+        self.finished = not self.chunks
+
+    def scores(self) -> list[Score]:
+        return [
+            Score(
+                logprob=sum(result.logprob for result in results),
+                is_greedy=all(result.is_greedy for result in results),
+                token_logprobs=[result.logprob for result in results],
+                top_logprobs=[dict(r.alternatives[: self.top_logprobs]) for r in results] if self.top_logprobs else None,
+            )
+            for results in self._results
+        ]

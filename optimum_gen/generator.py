@@ -1,0 +1,160 @@
+"""The front door: text in, text out."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import abc
+from typing import TYPE_CHECKING, Any
+
+from optimum_gen.engine.params import MAX_TOP_LOGPROBS, SamplingParams
+from optimum_gen.engine.sequence import Request, Sequence
+from optimum_gen.errors import InputError, require_integer
+from optimum_gen.options import Options
+from optimum_gen.prompts import Prompt
+from optimum_gen.results import Completion, Score
+from optimum_gen.startup import Startup
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Params = SamplingParams | abc.Iterable[SamplingParams] | None
+
+
+class Generator:
+    """Generates text from one model. Keywords carry the names of the command-line flags.
+
+    `model` is a loaded transformers model. It is left as it is, and shares its weights where it can.
+    """
+
+    def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
+        if isinstance(model, str | os.PathLike):
+            raise InputError("Generator takes a loaded transformers model. For a name, use Generator.from_pretrained.")
+        if hasattr(model, "dtype"):
+            options.setdefault("dtype", model.dtype)
+        self._start(Startup(Options.from_keywords(options), model, tokenizer))
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model_name_or_path: str | os.PathLike[str],
+        *,
+        model_revision: str = "main",
+        token: str | None = None,
+        trust_remote_code: bool = False,
+        trust_remote_code_tokenizer: bool = False,
+        **options: Any,
+    ) -> Generator:
+        """Load a model from the Hub or a folder. Under a launcher, each rank loads its own slices."""
+        startup = Startup(
+            Options.from_keywords(options),
+            os.fspath(model_name_or_path),
+            model_revision=model_revision,
+            token=token,
+            trust_remote_code=trust_remote_code,
+            trust_remote_code_tokenizer=trust_remote_code_tokenizer,
+        )
+        return cls.from_startup(startup)
+
+    @classmethod
+    def from_startup(cls, startup: Startup) -> Generator:
+        """Load the weights, for a caller that wanted to check its prompts first."""
+        generator = cls.__new__(cls)
+        generator._start(startup)
+        return generator
+
+    def _start(self, startup: Startup) -> None:
+        self.options, self.device, self.group = startup.options, startup.device, startup.group
+        self.tokenizer, self.reader = startup.source.tokenizer, startup.reader
+        self.engine = startup.load_engine()
+        self.model = self.engine.decoder.model
+        self._lock = threading.RLock()
+
+    @property
+    def past_key_values(self) -> list[list[Tensor]] | None:
+        """The engine's cache, while it has one. A tensor assigned into a pair is used from the next step on."""
+        cache = self.engine.runner.cache
+        return None if cache is None else cache.pairs
+
+    @past_key_values.setter
+    def past_key_values(self, pairs: abc.Sequence[abc.Sequence[Tensor]]) -> None:
+        if self.past_key_values is None:
+            raise InputError("The engine holds no cache now. It keeps one between calls with reuse_cache=True.")
+        self.past_key_values[:] = [list(pair) for pair in pairs]
+
+    def generate(self, prompts: abc.Iterable[Prompt], params: Params = None) -> list[Completion]:
+        """Continue any number of prompts, with one `SamplingParams` for all or one each. Results come in order."""
+        sequences = self.reader.sequences(prompts, params)
+        for _ in self.run(sequences):
+            pass
+        return [sequence.completion() for sequence in sequences]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.Generator[str, None, None]:
+        """Pieces of text that join to what `generate` gives. No piece holds part of an end string that is cut."""
+        return self.pieces(self.reader.sequence(prompt, params, streams=True))
+
+    def score(self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0) -> list[Score]:
+        """How likely each continuation is after its context. A context that pairs share is computed once."""
+        require_integer("top_logprobs", top_logprobs, 0, MAX_TOP_LOGPROBS)
+        groups = self.reader.scorings(pairs, top_logprobs)
+        for _ in self.run([scoring for scoring, _ in groups]):
+            pass
+        scores = {index: score for scoring, indices in groups for index, score in zip(indices, scoring.scores(), strict=True)}
+        return [scores[index] for index in range(len(scores))]
+
+    def warm_up(self, prompts: abc.Iterable[Prompt] | None = None, params: Params = None, progress: bool = False) -> None:
+        """Build the graphs that this job can reach or, without one, that any prompt within `max_length` can."""
+        from optimum_gen.engine.sampling import SHORTLIST, candidates_needed
+
+        vocab_size, length = self.reader.vocab_size, self.options.max_length
+        if prompts is not None:
+            sequences = self.reader.sequences(prompts, params)
+            lengths = [(len(sequence.prompt), sequence.max_new_tokens) for sequence in sequences]
+            stops_early = any(sequence.may_stop_early for sequence in sequences)
+            samplers = {candidates_needed([sequence.params], vocab_size) for sequence in sequences} - {0}
+        elif length is not None:
+            lengths = [(prompt, length - prompt) for prompt in range(1, length)] * self.options.batch_size
+            stops_early, samplers = True, {min(SHORTLIST, vocab_size), vocab_size}
+        else:
+            raise InputError("warm_up needs prompts, or a Generator with max_length.")
+        with self._lock:
+            if not self.engine.scheduler.idle:
+                raise InputError("warm_up cannot run while a stream is open.")
+            if lengths:
+                self.engine.warm_up(self.engine.job_shapes(lengths, stops_early), sorted(samplers), progress)
+
+    def run(self, requests: abc.Sequence[Request]) -> abc.Generator[list[Request], None, None]:
+        """Step the engine until `requests` are done, yielding each step's news. Leaving early cancels the rest."""
+        try:
+            with self._lock:
+                for request in requests:
+                    self.engine.submit(request)
+            for request in requests:
+                while not request.finished:
+                    yield self._step()
+        finally:
+            with self._lock:
+                for request in requests:
+                    self.engine.cancel(request)
+        if failure := next((request.failure for request in requests if request.failure), None):
+            raise RuntimeError("The request was dropped, because a step that it shared failed.") from failure
+
+    def pieces(self, sequence: Sequence) -> abc.Generator[str, None, None]:
+        """Run a streaming sequence, and yield its text."""
+        steps = self.run([sequence])
+        try:
+            for _ in steps:
+                if piece := self._take_text(sequence):
+                    yield piece
+        finally:
+            steps.close()
+        if piece := self._take_text(sequence):  # another caller's steps may have finished it
+            yield piece
+
+    def _step(self) -> list[Request]:
+        with self._lock:
+            return self.engine.step()
+
+    def _take_text(self, sequence: Sequence) -> str:
+        with self._lock:
+            return sequence.take_text()

@@ -1,0 +1,97 @@
+"""Attention over the cache, for every family.
+
+Products, cache writes and the fused call go through child modules, because Intel Neural Compressor quantizes
+modules by class name. The children are named as in the measurement files that optimum-habana wrote.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optimum_gen.devices.kernels import Kernels
+from optimum_gen.layers.kv_cache import KVCache, Pair
+from optimum_gen.layers.rotary import rotate
+from optimum_gen.layers.step import Step
+
+
+class Matmul(nn.Module):
+    def forward(self, input: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.matmul(input, other) if out is None else torch.matmul(input, other, out=out)
+
+
+class ModuleFusedSDPA(nn.Module):
+    """The device's fused attention, called as Gaudi's FusedSDPA is."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels = kernels
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None,
+        dropout_p: float,
+        is_causal: bool,
+        scale: float,
+        softmax_mode: str,
+        recompute: bool,
+        valid_seq_len: Tensor | None,
+        seq_padding_type: str,
+    ) -> Tensor:
+        return self.kernels.attention(query, key, value, attn_mask, scale, softmax_mode, recompute)
+
+
+def equip(
+    attention: Any, kernels: Kernels, *, head_dim: int, scale: float, softcap: float | None, interleaved: bool
+) -> None:
+    """Give a family's attention module what `attend` needs."""
+    attention.kernels, attention.head_dim = kernels, head_dim
+    attention.score_scale, attention.score_cap, attention.rotates_neighbours = scale, softcap, interleaved
+    attention.k_cache, attention.v_cache = KVCache(), KVCache()
+    attention.is_fused = kernels.fuses_attention and softcap is None  # fused kernels cannot cap scores
+    if attention.is_fused:
+        attention.fused_scaled_dot_product_attention = ModuleFusedSDPA(kernels)
+    else:
+        attention.matmul_qk, attention.matmul_av = Matmul(), Matmul()
+
+
+def attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, step: Step, pair: Pair) -> Tensor:
+    """Rotate, write the cache and attend. The projections are [R, T, heads * D] or [R, T, heads, D]."""
+    rows, width = step.tokens.shape
+    head_dim, prefix = attention.head_dim, step.mask.shape[-1]
+    query, key = query.reshape(rows, width, -1, head_dim), key.reshape(rows, width, -1, head_dim)
+    if step.rotation is not None:
+        query = rotate(attention.kernels, query, step.rotation, attention.rotates_neighbours)
+        key = rotate(attention.kernels, key, step.rotation, attention.rotates_neighbours)
+    keys = attention.k_cache(pair[0], key.reshape(-1, head_dim), 0, step, prefix)
+    values = attention.v_cache(pair[1], value.reshape(-1, head_dim), 0, step, prefix)
+    mix = _fused if attention.is_fused else _products
+    return mix(attention, query.transpose(1, 2), keys, values, step).transpose(1, 2).reshape(rows, width, -1)
+
+
+def _fused(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    kernels, is_prompt = attention.kernels, query.shape[2] > 1
+    # Padding is on the right, where the triangle already hides it from every real token.
+    causal = step.causal and kernels.uses_causal_mode
+    softmax_mode = "fast" if is_prompt and kernels.fast_softmax else "None"
+    mask, recompute = None if causal else step.mask, is_prompt and kernels.recomputes
+    return attention.fused_scaled_dot_product_attention(
+        query, keys, values, mask, 0.0, causal, attention.score_scale, softmax_mode, recompute, None, "None"
+    )
+
+
+def _products(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    rows, heads, width, head_dim = query.shape
+    kv_heads, prefix = keys.shape[1:3]
+    # The query heads of one KV head become rows of one product, so keys and values are not repeated.
+    grouped = query.reshape(rows, kv_heads, -1, head_dim)
+    scores = attention.matmul_qk(grouped, keys.transpose(2, 3)).reshape(rows, heads, width, prefix)
+    scores = scores * attention.score_scale
+    if attention.score_cap is not None:
+        scores = torch.tanh(scores / attention.score_cap) * attention.score_cap
+    softmax_dtype = torch.float32 if attention.kernels.softmax_in_float32 else scores.dtype
+    weights = torch.softmax(scores + step.mask, dim=-1, dtype=softmax_dtype).to(query.dtype)
+    return attention.matmul_av(weights.reshape(rows, kv_heads, -1, prefix), values).reshape(query.shape)

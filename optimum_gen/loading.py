@@ -1,0 +1,145 @@
+"""Checkpoint in, patched module tree out, holding only this rank's slices."""
+
+import copy
+import functools
+import logging
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from optimum_gen import registry
+from optimum_gen.checkpoint import Checkpoint
+from optimum_gen.config_fields import Config
+from optimum_gen.decoder import Decoder
+from optimum_gen.devices.base import Device
+from optimum_gen.direct_call import direct_call
+from optimum_gen.errors import InputError
+from optimum_gen.family import Architecture, Family, Module
+from optimum_gen.parallel.group import Group
+from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, WIDTH, Shard, Split, by_output
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One parameter of the model, and where it comes from."""
+
+    name: str
+    stored_name: str
+    transposed: bool
+    split: Split | None
+
+
+def plan_shard(architecture: Architecture, group: Group) -> Shard:
+    return Shard(architecture.heads, architecture.kv_heads, architecture.head_dim, group.rank, group.size)
+
+
+def load_decoder(
+    config: Config, family: Family, architecture: Architecture, checkpoint: Checkpoint, device: Device, group: Group
+) -> Decoder:
+    shard = plan_shard(architecture, group)
+    model, transposed = build_skeleton(config)
+    registry.patch(model, family, architecture, device.kernels, group)
+    weights = _match_weights(model, family, checkpoint, transposed)
+    remedy = "Use --bf16, or more cards with gaudi_spawn.py."
+    with device.explaining_memory("loading the weights", remedy), torch.no_grad():
+        _fill(model, weights, checkpoint, shard, device)
+        device.tune(model)
+    decoder = Decoder(model, family, architecture, shard, device, group)
+    model.forward = functools.partial(direct_call, decoder)
+    return decoder
+
+
+def build_skeleton(config: Config) -> tuple[Module, set[str]]:
+    """transformers' module tree without weights, and the names of the weights that are stored transposed."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False
+        )
+    transposed = set()
+    for path, module in list(model.named_modules()):
+        for name, _ in list(module.named_buffers(recurse=False)):
+            setattr(module, name, None)  # masks and rotary tables, which the shared layers replace
+        if isinstance(module, Conv1D):
+            model.set_submodule(path, nn.Linear(*module.weight.shape, device="meta"))
+            transposed.add(f"{path}.weight")
+    return model.eval(), transposed
+
+
+def _match_weights(model: Module, family: Family, checkpoint: Checkpoint, transposed: set[str]) -> list[Weight]:
+    """Find every parameter in the checkpoint and check its shape, before any is read."""
+    paths = {module: path for path, module in model.named_modules()}
+    head, embedding = paths[model.get_output_embeddings()], paths[model.get_input_embeddings()]
+    splits = {head: by_output(WIDTH)}
+    for layer in model.get_submodule(family.layers):
+        splits |= {f"{paths[layer]}.{path}": split for path, split in family.splits.items()}
+
+    weights, missing = [], []
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        candidates = family.stored_names(name)
+        if getattr(model.config, "tie_word_embeddings", False) and name in (f"{head}.weight", f"{embedding}.weight"):
+            candidates = [f"{embedding}.weight", f"{head}.weight", *candidates]
+        # A checkpoint of the model without its head has no prefix.
+        candidates += [candidate.removeprefix(f"{model.base_model_prefix}.") for candidate in candidates]
+        stored_name = next((candidate for candidate in candidates if candidate in checkpoint), None)
+        if stored_name is None:
+            missing.append(name)
+            continue
+        _check_stored(checkpoint, stored_name, parameter.shape[::-1] if name in transposed else parameter.shape)
+        weights.append(Weight(name, stored_name, name in transposed, splits.get(name.rpartition(".")[0])))
+    if missing:
+        raise InputError(f"{checkpoint.origin} lacks weights that its config calls for: {_some(missing)}.")
+    used = {weight.stored_name for weight in weights} | {f"{head}.weight"}
+    if unused := [name for name in checkpoint.names() if name.endswith(".weight") and name not in used]:
+        logger.warning("%s holds weights that its config has no place for: %s.", checkpoint.origin, _some(unused))
+    return weights
+
+
+def _check_stored(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
+    stored = checkpoint.tensor(name)
+    if stored.shape != shape:
+        raise InputError(
+            f"{name} in {checkpoint.origin} has shape {list(stored.shape)}, but its config calls for {list(shape)}."
+        )
+    if stored.is_meta:
+        raise InputError(f"{name} in {checkpoint.origin} holds no data: it is on the meta device.")
+    if not stored.is_floating_point() or stored.element_size() < 2:
+        raise InputError(f"{name} in {checkpoint.origin} is quantized ({stored.dtype}). Use the original checkpoint.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _fill(model: Module, weights: list[Weight], checkpoint: Checkpoint, shard: Shard, device: Device) -> None:
+    whole: dict[str, Tensor] = {}  # a tied head shares the embedding's memory
+    for weight in weights:
+        path, _, attribute = weight.name.rpartition(".")
+        module = model.get_submodule(path)
+        stored = whole[weight.stored_name] if weight.stored_name in whole else checkpoint.tensor(weight.stored_name)
+        pieces, axis = _own_pieces(stored.T if weight.transposed else stored, weight.split, shard)
+        if not pieces:
+            setattr(module, attribute, None)
+            continue
+        pieces = [piece.to(dtype=device.weight_dtype).contiguous() for piece in pieces]
+        tensor = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)).to(device.torch_device)
+        if weight.split is None and not weight.transposed:
+            whole[weight.stored_name] = tensor
+        setattr(module, attribute, nn.Parameter(tensor, requires_grad=False))
+        if isinstance(module, nn.Linear) and attribute == "weight":
+            module.out_features, module.in_features = tensor.shape
+    device.flush()
+
+
+def _own_pieces(tensor: Tensor, split: Split | None, shard: Shard) -> tuple[list[Tensor], int]:
+    """Views of this rank's parts of a weight or bias, and the axis to join them on."""
+    if split is None:
+        return [tensor], OUTPUT_AXIS
+    if split.axis == INPUT_AXIS and tensor.dim() == 1:
+        return [tensor] if shard.rank == 0 else [], OUTPUT_AXIS  # the ranks' results are summed
+    runs = split.runs(shard, tensor.shape[split.axis])
+    return [tensor.narrow(split.axis, run.start, len(run)) for run in runs], split.axis

@@ -1,0 +1,193 @@
+"""Checks what the user asks for against the model, and turns it into the engine's requests."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import operator
+import secrets
+from collections import abc
+from typing import TYPE_CHECKING, Any
+
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.engine.sequence import Scoring, Sequence, Vocabulary
+from optimum_gen.engine.stopping import EOS_ALIAS
+from optimum_gen.errors import InputError, first_line
+from optimum_gen.parallel.group import Group
+
+if TYPE_CHECKING:
+    from optimum_gen.source import Source
+
+logger = logging.getLogger(__name__)
+
+Prompt = str | abc.Sequence[int]
+
+DEFAULT_NEW_TOKENS = 100
+# What transformers uses when neither the caller nor the checkpoint sets a value.
+FALLBACKS = {"min_new_tokens": 0, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+# Settings of a generation config that change transformers' answer and are not applied here, with their neutral values.
+NOT_APPLIED = {
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "epsilon_cutoff": 0.0,
+    "eta_cutoff": 0.0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "sequence_bias": None,
+    "stop_strings": None,
+    "suppress_tokens": None,
+    "typical_p": 1.0,
+}
+
+
+class PromptReader:
+    """Needs no weights, so a command can refuse bad prompts before it loads any."""
+
+    def __init__(self, source: Source, max_length: int | None, group: Group) -> None:
+        self.tokenizer, self.vocab_size, self.group = source.tokenizer, source.config.vocab_size, group
+        self._defaults, self._shares_contexts = source.generation_config, not source.architecture.depends_on_length
+        context = source.architecture.context_length
+        if max_length is not None and max_length > context:
+            raise InputError(f"max_length is {max_length}, but the model's context holds {context} tokens.")
+        self.max_length = max_length or context
+        self._limit = f"max_length is {max_length}" if max_length else f"the model's context holds {context}"
+        self.vocabulary = Vocabulary(self.tokenizer, _eos_ids(source), _special_tokens(self.tokenizer))
+        for name, neutral in NOT_APPLIED.items():
+            if getattr(self._defaults, name, None) not in (None, neutral):
+                logger.warning("The checkpoint's generation config sets %s, which is not applied.", name)
+
+    def encode(self, prompt: Prompt, label: str = "The prompt", add_special_tokens: bool = True) -> list[int]:
+        """The token ids of a text, or the given ids, checked."""
+        if isinstance(prompt, str):
+            tokens = self._tokenize(prompt, label, add_special_tokens) if prompt else []
+        else:
+            tokens = _as_ids(prompt, label)
+        if not tokens:
+            raise InputError(f"{label} is empty.")
+        if min(tokens) < 0 or max(tokens) >= self.vocab_size:
+            stray = next(token for token in tokens if not 0 <= token < self.vocab_size)
+            raise InputError(f"{label} has token id {stray}, outside the vocabulary of 0 to {self.vocab_size - 1}.")
+        return tokens
+
+    def encode_chat(self, messages: abc.Sequence[abc.Mapping[str, Any]], label: str = "The chat") -> list[int]:
+        """One conversation in the model's chat template, ready for the assistant's turn."""
+        if not getattr(self.tokenizer, "chat_template", None):
+            raise InputError("This model's tokenizer has no chat template. Give it plain prompts.")
+        try:
+            text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+        except Exception as error:  # templates raise whatever they like
+            raise InputError(f"{label} does not fit the model's chat template: {first_line(error)}") from error
+        return self.encode(text, label, add_special_tokens=False)
+
+    def sequences(
+        self, prompts: abc.Iterable[Prompt], params: SamplingParams | abc.Iterable[SamplingParams] | None
+    ) -> list[Sequence]:
+        """A sequence per prompt. One string counts as one prompt."""
+        prompts = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
+        shared = params is None or isinstance(params, SamplingParams)
+        each = [params] * len(prompts) if shared else _as_list(params, "params")
+        if len(each) != len(prompts):
+            raise InputError(f"There are {len(prompts)} prompts and {len(each)} SamplingParams. Give one, or one each.")
+        labels = [f"Prompt {number + 1}" for number in range(len(prompts))]
+        return list(map(self.sequence, prompts, each, labels))
+
+    def sequence(
+        self, prompt: Prompt, params: SamplingParams | None, label: str = "The prompt", streams: bool = False
+    ) -> Sequence:
+        if not isinstance(params, SamplingParams | None):
+            raise InputError(f"params must be SamplingParams; got {type(params).__name__}.")
+        tokens = self.encode(prompt, label)
+        params = self.resolve(params or SamplingParams(), room=self.max_length - len(tokens))
+        if len(tokens) + (params.max_new_tokens or 0) > self.max_length:
+            raise InputError(
+                f"{label} has {len(tokens)} tokens and asks for {params.max_new_tokens} more, but {self._limit}. "
+                "Shorten it or lower max_new_tokens."
+            )
+        if self.tokenizer is None and (streams or set(params.end_strings) - {EOS_ALIAS}):
+            raise InputError("End strings and streaming need a tokenizer, and this model came without one.")
+        return Sequence(tokens, params, self.vocabulary, streams)
+
+    def resolve(self, params: SamplingParams, room: int) -> SamplingParams:
+        """Fill in what the user left unset. An unset token budget shrinks to the `room` that is left."""
+        filled: dict[str, Any] = {}
+        for name, fallback in FALLBACKS.items():
+            if getattr(params, name) is None:
+                stored = getattr(self._defaults, name, None)
+                filled[name] = fallback if stored is None else stored
+        budget = params.max_new_tokens
+        if budget is None:
+            usual = getattr(self._defaults, "max_new_tokens", None) or DEFAULT_NEW_TOKENS
+            budget = filled["max_new_tokens"] = max(min(usual, room), params.min_new_tokens or 0, 1)
+        if "min_new_tokens" in filled:
+            filled["min_new_tokens"] = min(filled["min_new_tokens"], budget)
+        if params.do_sample and params.seed is None:
+            filled["seed"] = self.group.share(secrets.randbits(63))
+        return dataclasses.replace(params, **filled)
+
+    def scorings(
+        self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0
+    ) -> list[tuple[Scoring, list[int]]]:
+        """A request per distinct context, each with the indices of the pairs that it answers."""
+        groups: dict[tuple[tuple[int, ...], int], list[tuple[int, list[int]]]] = {}
+        for index, pair in enumerate(_as_list(pairs, "pairs")):
+            context, continuation = self._encode_pair(pair, f"pair {index + 1}")
+            variant = 0 if self._shares_contexts else len(continuation)
+            groups.setdefault((tuple(context), variant), []).append((index, continuation))
+        return [
+            (Scoring(list(context), [tokens for _, tokens in members], top_logprobs), [index for index, _ in members])
+            for (context, _), members in groups.items()
+        ]
+
+    def _encode_pair(self, pair: Any, label: str) -> tuple[list[int], list[int]]:
+        if isinstance(pair, str) or not isinstance(pair, abc.Sequence) or len(pair) != 2:
+            raise InputError(f"Give (context, continuation) pairs; {label} is not one.")
+        context = self.encode(pair[0], f"The context of {label}")
+        continuation = self.encode(pair[1], f"The continuation of {label}", add_special_tokens=False)
+        if isinstance(pair[0], str) and isinstance(pair[1], str):
+            # Some tokenizers add a space to the start of a text, so prefer the tokens that it has in context.
+            joined = self.encode(pair[0] + pair[1], f"The text of {label}")
+            if joined[: len(context)] == context and len(joined) > len(context):
+                continuation = joined[len(context) :]
+        total = len(context) + len(continuation)
+        if total - 1 > self.max_length:  # the last token is scored, but never read
+            raise InputError(f"The text of {label} has {total} tokens, but {self._limit}.")
+        return context, continuation
+
+    def _tokenize(self, text: str, label: str, add_special_tokens: bool) -> list[int]:
+        if self.tokenizer is None:
+            raise InputError("This model came without a tokenizer, so its prompts must be lists of token ids.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"{label} is not valid Unicode, at character {error.start + 1}.") from error
+        return list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+
+
+def _as_list(values: Any, name: str) -> list[Any]:
+    if not isinstance(values, abc.Iterable) or isinstance(values, abc.Mapping):
+        raise InputError(f"{name} must be a list; got {type(values).__name__}.")
+    return list(values)
+
+
+def _as_ids(prompt: Any, label: str) -> list[int]:
+    try:
+        if not isinstance(prompt, bytes | abc.Mapping | abc.Set):
+            return [operator.index(token) for token in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
+    except TypeError:
+        pass
+    raise InputError(f"{label} must be a string or a list of token ids; got {prompt!r:.60}.")
+
+
+def _eos_ids(source: Source) -> frozenset[int]:
+    for holder in (source.generation_config, source.config, source.tokenizer):
+        ids = getattr(holder, "eos_token_id", None)
+        if ids is not None:
+            return frozenset([ids] if isinstance(ids, int) else ids)
+    return frozenset()
+
+
+def _special_tokens(tokenizer: Any) -> dict[int, str]:
+    added = getattr(tokenizer, "added_tokens_decoder", {})
+    return {token_id: token.content for token_id, token in added.items() if token.special}

@@ -1,0 +1,64 @@
+"""Finds the family of a `model_type`, and binds its forwards to one model."""
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+from importlib.metadata import entry_points
+
+from torch import Tensor, nn
+
+from optimum_gen.devices.kernels import Kernels
+from optimum_gen.errors import InputError
+from optimum_gen.family import Architecture, Family, Module
+from optimum_gen.layers import attention
+from optimum_gen.layers.norm import RMSNorm
+from optimum_gen.layers.row_parallel import SumRanks
+from optimum_gen.parallel.group import Group
+
+PACKAGE = "optimum_gen.models"  # also the entry-point group through which other packages add families
+
+
+def _modules() -> dict[str, str]:
+    """The module of each `model_type`. An installed package may add a family, or replace one of ours."""
+    files = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
+    built_in = {file.name: f"{PACKAGE}.{file.name}" for file in files if not file.name.startswith("_")}
+    return built_in | {entry.name: entry.module for entry in entry_points(group=PACKAGE)}
+
+
+def model_types() -> list[str]:
+    return sorted(_modules())
+
+
+def find_family(model_type: str) -> Family:
+    modules = _modules()
+    if model_type not in modules:
+        raise InputError(f"Model type {model_type!r} is not supported. These are: {', '.join(sorted(modules))}.")
+    return importlib.import_module(modules[model_type]).FAMILY
+
+
+def patch(model: Module, family: Family, architecture: Architecture, kernels: Kernels, group: Group) -> None:
+    """Make this instance run the family's forwards. transformers' own classes stay as they are."""
+    for path, module in list(model.named_modules()):
+        if type(module).__name__.endswith("RMSNorm"):
+            eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+            model.set_submodule(path, RMSNorm(module.weight, eps, kernels))
+    for layer, kind in zip(model.get_submodule(family.layers), architecture.layers, strict=True):
+        layer.sum_ranks = SumRanks(group, kernels)
+        attention.equip(
+            layer.get_submodule(family.attention),
+            kernels,
+            head_dim=architecture.head_dim,
+            scale=architecture.head_dim**-0.5 if kind.scale is None else kind.scale,
+            softcap=kind.softcap,
+            interleaved=kind.rope is not None and kind.rope.interleaved,
+        )
+        for path, forward in family.forwards.items():
+            module = layer.get_submodule(path)
+            module.__class__ = _with_forward(module.__class__, forward)
+
+
+@functools.cache
+def _with_forward(base: type[nn.Module], forward: Callable[..., Tensor]) -> type[nn.Module]:
+    """One subclass for all layers, so that a compiler sees them as alike. It keeps the name, which FP8 selects by."""
+    return type(base.__name__, (base,), {"forward": forward, "__call__": nn.Module.__call__})

@@ -1,0 +1,28 @@
+"""What `Generator` returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["eos", "end_string", "length"]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One prompt's continuation. Log-probabilities are the model's own, before penalties and temperature."""
+
+    text: str
+    token_ids: list[int]
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a continuation is after its context. The lists have one entry per token of the continuation."""
+
+    logprob: float
+    is_greedy: bool
+    token_logprobs: list[float]
+    top_logprobs: list[dict[int, float]] | None = None

@@ -1,0 +1,46 @@
+"""From options and a model's name to a running engine, in the order that Gaudi and early errors need.
+
+Imports are inside the methods because the device must set its environment before torch is imported.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from optimum_gen.devices import open_device
+from optimum_gen.options import Options
+from optimum_gen.parallel.group import Group
+from optimum_gen.prompts import PromptReader
+
+if TYPE_CHECKING:
+    from optimum_gen.engine.loop import Engine
+
+
+class Startup:
+    """Everything short of the weights: the device, the other ranks, the config and the tokenizer."""
+
+    def __init__(self, options: Options, model: Any, tokenizer: Any = None, group: Group | None = None, **hub: Any):
+        """`model` is a loaded model, or a name to which the keywords of `Source.from_pretrained` apply."""
+        self.options = options
+        self.device = open_device(options)
+
+        from optimum_gen.loading import plan_shard
+        from optimum_gen.parallel.join import join
+        from optimum_gen.source import Source
+
+        self.group = group or join(self.device.collective_backend, use_deepspeed=options.parallel_strategy != "tp")
+        self.source = Source.from_pretrained(model, **hub) if isinstance(model, str) else Source.from_model(model, tokenizer)
+        self.shard = plan_shard(self.source.architecture, self.group)
+        self.reader = PromptReader(self.source, options.max_length, self.group)
+
+    def load_engine(self) -> Engine:
+        import torch
+
+        from optimum_gen.engine.loop import Engine
+        from optimum_gen.loading import load_decoder
+
+        source = self.source
+        with torch.inference_mode(False):
+            checkpoint = source.open_checkpoint()
+            decoder = load_decoder(source.config, source.family, source.architecture, checkpoint, self.device, self.group)
+        return Engine(decoder, self.reader.vocabulary.eos_ids)
