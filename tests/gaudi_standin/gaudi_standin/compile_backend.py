@@ -5,8 +5,8 @@ import itertools
 import torch
 
 from gaudi_standin import recipes, settings
+from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
-from gaudi_standin.tensors import hide_from_dynamo
 
 _DEFAULT_OPTIONS = {
     "keep_input_mutations": True,

@@ -8,6 +8,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 from gaudi_standin import settings, transfers
 from gaudi_standin.dispatch import DeviceOp, check_device, new_tensor
+from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.memory import pool
 from gaudi_standin.tensors import (
     CPU_KEYS,
@@ -15,7 +16,6 @@ from gaudi_standin.tensors import (
     DISPATCH_KEY,
     allocation_of,
     device_storage,
-    hide_from_dynamo,
     host_alias,
 )
 

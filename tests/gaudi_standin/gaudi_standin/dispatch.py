@@ -3,11 +3,11 @@
 import torch
 
 from gaudi_standin import execution, host_kernels, op_table, recipes, settings, stats
+from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
 from gaudi_standin.tensors import (
     DISPATCH_KEY,
     allocation_of,
-    hide_from_dynamo,
     host_alias,
     layout_of,
     on_device,

@@ -5,7 +5,8 @@ import os
 import types
 
 from gaudi_standin import recipes, settings, stats
-from gaudi_standin.tensors import allocation_of, hide_from_dynamo, is_view
+from gaudi_standin.dynamo import hide_from_dynamo
+from gaudi_standin.tensors import allocation_of, is_view
 
 # `recording` is the capture in progress; `compiled_options` are those of the hpu_backend graph now running.
 state = types.SimpleNamespace(recording=None, compiled_options=None)

@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from gaudi_standin import execution, recipes, settings, stats
+from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
-from gaudi_standin.tensors import DEVICE, DISPATCH_KEY, hide_from_dynamo, host_alias, layout_of, tensors_in
+from gaudi_standin.tensors import DEVICE, DISPATCH_KEY, host_alias, layout_of, tensors_in
 
 _library = torch.library.Library("c10d", "IMPL")
 

@@ -3,6 +3,7 @@
 import torch
 
 from gaudi_standin import environment, settings
+from gaudi_standin.dynamo import hide_from_dynamo
 
 _REFUSED_DTYPES = {torch.float64, torch.complex32, torch.complex64, torch.complex128}
 
@@ -68,6 +69,7 @@ class Allocation:
             self.pool.take(self.size)
             self.live = True
 
+    @hide_from_dynamo
     def release(self):
         """Tensors over these bytes become unusable. A graph that recorded them still replays."""
         if self.live:

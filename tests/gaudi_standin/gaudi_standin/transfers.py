@@ -4,8 +4,9 @@ import torch
 
 from gaudi_standin import execution, host_kernels, settings, stats
 from gaudi_standin.dispatch import DeviceOp, check_device, new_tensor
+from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
-from gaudi_standin.tensors import hide_from_dynamo, host_alias, is_view
+from gaudi_standin.tensors import host_alias, is_view
 
 aten = torch.ops.aten
 _copy_on_device = DeviceOp(aten.copy_.default)
