@@ -1,0 +1,106 @@
+"""Eager mode and hpu_backend."""
+
+import habana_frameworks.torch.core as htcore
+import torch
+from gaudi_standin import stats
+from habana_frameworks.torch.hpex.kernels import FusedSDPA, RotaryPosEmbeddingHelperV2
+from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
+from habana_frameworks.torch.utils.internal import is_lazy
+from pytest import raises
+from torch.testing import assert_close
+
+
+def randn(*shape):
+    return torch.randn(shape, device="hpu")
+
+
+def compiled(function, **settings):
+    return torch.compile(function, **{"backend": "hpu_backend", "dynamic": False, "fullgraph": True, **settings})
+
+
+def case_an_unset_mode_is_eager_with_real_int64():
+    with stats.counting() as added:
+        htcore.mark_step()
+    assert (is_lazy(), added["mark_steps"]) == (False, 0)
+    assert (torch.tensor([2**20], device="hpu") ** 2).item() == 2**40
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.projection = torch.nn.Linear(8, 8, device="hpu")
+        self.gamma, self.table, self.cache = randn(8), randn(1, 1, 6, 8), torch.zeros(6, 8, device="hpu")
+        self.experts = [randn(8, 8)]
+
+    def forward(self, hidden, positions):
+        hidden = self.projection(FusedRMSNorm.apply(hidden, self.gamma, 1e-6))
+        query = RotaryPosEmbeddingHelperV2.apply(hidden[None], self.table, self.table, positions[None])
+        self.cache.index_copy_(0, positions, query[0, 0])
+        mask = torch.arange(6, device=hidden.device) <= positions[:, None]
+        keys = self.cache[None, None]
+        hidden = FusedSDPA.apply(query, keys, keys, mask[None, None], 0.0, False, None, "None", True)[0, 0]
+        htcore.mark_step()
+        hidden = torch.ops.hpu.mixture_of_experts(
+            hidden_states=hidden,
+            expert_routing_table=positions[:, None] * 0,
+            router_weights=hidden[:, :1],
+            w1=self.experts,
+            w2=self.experts,
+            w3=self.experts,
+            permuted_weights=True,
+            activation="silu",
+            experts_min=0,
+            experts_max=0,
+        )
+        data, _ = torch.ops.hpu.cast_to_fp8_v2(hidden, 0.5, False, False, torch.float8_e4m3fn)
+        return hidden + torch.ops.hpu.fp8_gemm_v2(data, False, data, True, None, torch.float32, 2.0, 2.0).sum()
+
+
+def case_a_layer_of_fused_kernels_is_one_graph_for_each_shape():
+    for mode in (torch.no_grad, torch.inference_mode):
+        torch._dynamo.reset()
+        layer = Layer()
+        fast = compiled(layer, options={"keep_input_mutations": True})
+        for positions, compilations in (([0, 1], 1), ([2], 1), ([3], 0)):
+            with mode():
+                inputs = randn(1, len(positions), 8), torch.tensor(positions, device="hpu")
+                with stats.counting() as added:
+                    result = fast(*inputs)
+                assert layer.cache[positions[-1]].any().item()
+                assert_close(result.cpu(), layer(*inputs).cpu())
+            assert (added["compilations"], added["syncs"], added["graph_view_writes"]) == (compilations, 0, 0)
+        with mode(), raises(RuntimeError, match="out of range"):
+            fast(randn(1, 1, 8), torch.tensor([6], device="hpu"))
+
+
+def case_dynamo_never_compiles_the_stand_in_after_a_graph_break():
+    @torch.compiler.disable(recursive=False)
+    def uncompiled(x):
+        return (x.view(-1) + torch.ones(1).to("hpu")).clone().cpu().sum().item()
+
+    result = compiled(lambda x: uncompiled(x * 2) + 1, fullgraph=False)(torch.ones(2, 2, device="hpu"))
+    assert result == 13
+    offered = {code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    assert __file__ in offered
+    assert not [name for name in offered if "gaudi_standin" in name]
+
+
+def case_other_backends_dynamic_shapes_and_unknown_options_are_refused():
+    for message, settings in (
+        ("not inductor", {"backend": "inductor"}),
+        ("not eager", {"backend": "eager"}),
+        ("dynamic=True", {"dynamic": True}),
+        ("no option named static", {"options": {"static": True}}),
+    ):
+        with raises(RuntimeError, match=message):
+            compiled(lambda x: x + 1, **settings)(randn(2))
+    assert compiled(lambda x: x + 1, backend="eager")(torch.ones(())).item() == 2
+
+
+def case_tensor_indexing_leaves_the_compiled_graph():
+    table, rows = randn(29, 2), torch.tensor([1], device="hpu")
+    with stats.counting() as added:
+        compiled(lambda: table[rows] + 1)()
+    assert added["compilations"] == 2
+    with raises(AssertionError, match="use_eager_fallback"):
+        compiled(lambda: table[rows] + 2, options={"use_eager_fallback": False})()
