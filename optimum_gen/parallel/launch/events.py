@@ -12,6 +12,7 @@ Kind = Literal[
     "ready",  # a host passed its checks; `number` is the port and `text` the command to show
     "refused",  # a host failed its checks; `text` says why
     "output",  # `text` holds bytes of another host's stdout, as Latin-1
+    "kept",  # `number` is the process id of the rank's keeper
     "started",  # `number` is the process id of the rank's script
     "finished",  # the rank's script ended well
     "failed",  # `number` is the exit status, `summary` says how, and `text` holds the rank's last words

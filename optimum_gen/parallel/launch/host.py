@@ -1,7 +1,8 @@
 """One host's share of a job: checks the host, starts the launcher, passes events on, and leaves no process behind.
 
 Arguments: the descriptors on which orders arrive and events leave. The orders are lines: the job, then its port,
-then any of `peer-left` and `stop SECONDS`. The end of the orders means that the supervisor has died.
+then any of `peer-left` and `stop SECONDS`. The end of the orders means that the supervisor has died. Over ssh,
+`alive` comes every second, because a cut network ends nothing.
 """
 
 import contextlib
@@ -21,8 +22,6 @@ import time
 from pathlib import Path
 from typing import IO
 
-import psutil
-
 from optimum_gen.errors import InputError
 from optimum_gen.parallel import store
 from optimum_gen.parallel.launch import commands, environment
@@ -32,6 +31,7 @@ from optimum_gen.parallel.launch.hardware import choose_device
 from optimum_gen.parallel.launch.job import Job, JobFolder
 from optimum_gen.parallel.launch.processes import adopt_orphans, is_running, kill_descendants
 
+_SILENCE_LIMIT = 8.0
 _FLUSH_TIME = 1.5
 _INTERVAL = 0.05
 
@@ -41,9 +41,14 @@ class Uplink:
 
     def __init__(self, orders: int, events: int) -> None:
         self.orders: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self.over_ssh = events == sys.stdout.fileno()
+        self._last_heard = time.monotonic()
         self._events = events
         self._lock = threading.Lock()
         threading.Thread(target=self._read_orders, args=[orders], daemon=True).start()
+
+    def is_cut_off(self) -> bool:
+        return self.over_ssh and time.monotonic() - self._last_heard > _SILENCE_LIMIT
 
     def send(self, event: Event) -> None:
         with self._lock, contextlib.suppress(OSError), open(self._events, "wb", closefd=False) as stream:
@@ -56,7 +61,9 @@ class Uplink:
     def _read_orders(self, descriptor: int) -> None:
         with contextlib.suppress(OSError), open(descriptor, closefd=False) as lines:
             for line in lines:
-                self.orders.put(line.strip())
+                self._last_heard = time.monotonic()
+                if line != "alive\n":
+                    self.orders.put(line.strip())
         self.orders.put(f"stop {FAULT_GRACE}")
 
 
@@ -78,6 +85,8 @@ class LocalRanks:
             with contextlib.suppress(queue.Empty):
                 self._obey(self._uplink.orders.get(timeout=_INTERVAL))
             self._pass_events_on()
+            if self._uplink.is_cut_off():
+                self._end_within(FAULT_GRACE)
             if self._deadline < math.inf:
                 self._ask_to_stop()
         self._pass_events_on()
@@ -114,13 +123,14 @@ class LocalRanks:
                 self._uplink.send(event)
         for rank in dead_keepers:
             if self._keepers.pop(rank, None) is not None:
+                self._scripts.pop(rank, None)
                 self._uplink.send(Event("failed", rank, 128 + signal.SIGKILL, "was killed"))
 
     def _note(self, event: Event) -> None:
-        if event.kind == "started":
+        if event.kind == "kept":
+            self._keepers[event.rank] = event.number
+        elif event.kind == "started":
             self._scripts[event.rank] = event.number
-            with contextlib.suppress(psutil.Error):
-                self._keepers[event.rank] = psutil.Process(event.number).ppid()
         elif event.kind == "gone":
             self._gone += 1
             del self._scripts[event.rank]
@@ -135,7 +145,7 @@ def _claim_port(job: Job) -> socket.socket:
     return store.listen(address, job.port)
 
 
-def _run(job: Job, uplink: Uplink, folder: JobFolder, relay_stdout: bool) -> int:
+def _run(job: Job, uplink: Uplink, folder: JobFolder) -> int:
     os.environ.update(job.variables)
     commands.check_installed(job)
     if job.program[0] != "-m" and not os.path.exists(job.program[0]):
@@ -165,17 +175,17 @@ def _run(job: Job, uplink: Uplink, folder: JobFolder, relay_stdout: bool) -> int
         | environment.LAUNCHER_ONLY
         | {"PET_LOG_DIR": folder.path, "OMPI_MCA_orte_tmpdir_base": folder.path},
         pass_fds=descriptors,
-        stdin=subprocess.DEVNULL if relay_stdout else None,
-        stdout=subprocess.PIPE if relay_stdout else None,
+        stdin=subprocess.DEVNULL if uplink.over_ssh else None,
+        stdout=subprocess.PIPE if uplink.over_ssh else None,
     )
     if listener is not None:
         listener.close()
     relay = threading.Thread(target=uplink.relay_output, args=[launcher.stdout], daemon=True)
-    if relay_stdout:
+    if uplink.over_ssh:
         relay.start()
     status = LocalRanks(folder, uplink).follow(launcher)
     kill_descendants()
-    if relay_stdout:
+    if uplink.over_ssh:
         relay.join()
     return status if status >= 0 else 128 - status
 
@@ -190,7 +200,7 @@ def main(orders: int, events: int) -> int:
         return 0
     with tempfile.TemporaryDirectory(prefix="optimum-gen-", ignore_cleanup_errors=True) as path:
         try:
-            return _run(Job.from_json(order), uplink, JobFolder(path), relay_stdout=events == 1)
+            return _run(Job.from_json(order), uplink, JobFolder(path))
         except InputError as error:
             uplink.send(Event("refused", text=str(error)))
             return 2

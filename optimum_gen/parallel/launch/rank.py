@@ -52,7 +52,7 @@ class Keeper:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: os.kill(child, number))
         launcher = os.getppid()
-        self._send(Event("started", number=child))
+        self.send(Event("started", number=child))
         while True:
             select.select([self.reports.reader, self.stderr.reader], [], [], _INTERVAL)
             ended, wait_status = os.waitpid(child, os.WNOHANG)
@@ -66,7 +66,7 @@ class Keeper:
             signal.signal(number, signal.SIG_IGN)
         self._conclude(_describe_status(os.waitstatus_to_exitcode(wait_status)))
         self._release(older_than=0)
-        self._send(Event("gone"))
+        self.send(Event("gone"))
 
     def _collect(self) -> None:
         # Reports first: whatever was printed before one is then certain to be in the other pipe.
@@ -86,14 +86,14 @@ class Keeper:
             self._held.clear()
             event = dataclasses.replace(event, text=last_words + event.text)
         self._finished |= event.kind == "finished"
-        self._send(event)
+        self.send(event)
 
     def _release(self, older_than: float) -> None:
         while self._held and time.monotonic() - self._held[0][0] >= older_than:
             with contextlib.suppress(OSError):
                 _write_all(2, self._held.popleft()[1])
 
-    def _send(self, event: Event) -> None:
+    def send(self, event: Event) -> None:
         # One appending write, so that the ranks' lines do not mix.
         with contextlib.suppress(FileNotFoundError), open(self.folder.events, "ab", buffering=0) as file:
             file.write(dataclasses.replace(event, rank=self.rank).encode())
@@ -121,6 +121,7 @@ def main(folder: JobFolder) -> int:
             else:
                 os.environ[name] = value
     keeper = Keeper(folder, read_placement().rank)
+    keeper.send(Event("kept", number=os.getpid()))
     if child := os.fork():
         keeper.watch(child)
         return 0

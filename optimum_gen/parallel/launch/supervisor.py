@@ -30,6 +30,8 @@ class HostLink:
         self.name = list(job.slots)[job.host_index]
         self.ready: Event | None = None
         self.running = True
+        self._closing = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
         order_reader, self._order_writer = os.pipe()
         event_reader, event_writer = os.pipe()
         if job.on_one_host:
@@ -50,17 +52,24 @@ class HostLink:
         os.close(event_writer)
         threading.Thread(target=self._listen, args=[event_reader, inbox], daemon=True).start()
         self.order(job.to_json())
+        self._heartbeat.start()
 
     def order(self, line: str) -> None:
         with contextlib.suppress(BrokenPipeError), open(self._order_writer, "w", closefd=False) as orders:
-            print(line, file=orders)
+            orders.write(line + "\n")
 
     def close(self) -> None:
-        os.close(self._order_writer)
+        self._closing.set()
         # The group outlives its leader if that was killed. Ranks outside it end themselves with their launcher.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        self._heartbeat.join()
+        os.close(self._order_writer)
+
+    def _beat(self) -> None:
+        while not self._closing.wait(1):
+            self.order("alive")
 
     def _listen(self, descriptor: int, inbox: "queue.SimpleQueue[tuple[HostLink, Event]]") -> None:
         with open(descriptor, "rb") as lines:
