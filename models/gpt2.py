@@ -52,4 +52,5 @@ FAMILY = Family(
         "mlp.c_fc": by_output(WIDTH),
         "mlp.c_proj": by_input(WIDTH),
     },
+    variants={"default": {"n_inner": 100}, "scaled_by_depth": {"scale_attn_by_inverse_layer_idx": True}},
 )

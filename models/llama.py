@@ -60,4 +60,8 @@ FAMILY = Family(
         "mlp.up_proj": by_output(WIDTH),
         "mlp.down_proj": by_input(WIDTH),
     },
+    variants={
+        "default": {},
+        "biased": {"attention_bias": True, "mlp_bias": True, "head_dim": 12, "tie_word_embeddings": True},
+    },
 )

@@ -12,4 +12,4 @@ def architecture(config: Config) -> Architecture:
     return llama.architecture(config, windows=[config.sliding_window] * config.num_hidden_layers)
 
 
-FAMILY = replace(llama.FAMILY, architecture=architecture)
+FAMILY = replace(llama.FAMILY, architecture=architecture, variants={"windowed": {"sliding_window": 6}})

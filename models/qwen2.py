@@ -13,4 +13,8 @@ def architecture(config: Config) -> Architecture:
     return llama.architecture(config, windows)
 
 
-FAMILY = replace(llama.FAMILY, architecture=architecture)
+FAMILY = replace(
+    llama.FAMILY,
+    architecture=architecture,
+    variants={"windowed": {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}},
+)

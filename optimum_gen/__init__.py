@@ -7,6 +7,7 @@ if sys.version_info < (3, 10):  # noqa: UP036
     sys.exit("optimum_gen needs Python 3.10 or newer; this is Python " + sys.version.split()[0] + ".")
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen.errors import InputError
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from optimum_gen.engine.params import SamplingParams
     from optimum_gen.generator import Generator
     from optimum_gen.results import Completion, Score
+
+# In a clone, two subpackages lie beside this folder. This finds them even if the clone was never installed.
+_CLONE = os.path.dirname(__path__[0])
+if not os.path.isdir(os.path.join(__path__[0], "models")):
+    __path__.append(_CLONE)
 
 __all__ = ["Completion", "Generator", "InputError", "SamplingParams", "Score"]
 

@@ -53,6 +53,8 @@ class Family:
     forwards: Mapping[str, Callable[..., Tensor]]
     splits: Mapping[str, Split]
     stored_names: Callable[[str], list[str]] = field(default=lambda name: [name])  # where checkpoints keep a weight
+    # Config fields of the tiny models that the tests and `optimum-gen check` run: one variant per code path.
+    variants: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"default": {}})
 
 
 def require(config: Config, **implemented: object) -> None:

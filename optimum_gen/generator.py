@@ -66,6 +66,7 @@ class Generator:
     def _start(self, startup: Startup) -> None:
         self.options, self.device, self.group = startup.options, startup.device, startup.group
         self.tokenizer, self.reader = startup.source.tokenizer, startup.reader
+        self._startup = startup
         self.engine = startup.load_engine()
         self.model = self.engine.decoder.model
         self._lock = threading.RLock()
@@ -99,10 +100,14 @@ class Generator:
         groups = self.reader.scorings(pairs, top_logprobs)
         for _ in self.run([scoring for scoring, _ in groups]):
             pass
-        scores = {index: score for scoring, indices in groups for index, score in zip(indices, scoring.scores(), strict=True)}
+        scores = {
+            index: score for scoring, indices in groups for index, score in zip(indices, scoring.scores(), strict=True)
+        }
         return [scores[index] for index in range(len(scores))]
 
-    def warm_up(self, prompts: abc.Iterable[Prompt] | None = None, params: Params = None, progress: bool = False) -> None:
+    def warm_up(
+        self, prompts: abc.Iterable[Prompt] | None = None, params: Params = None, progress: bool = False
+    ) -> None:
         """Build the graphs that this job can reach or, without one, that any prompt within `max_length` can."""
         from optimum_gen.engine.sampling import SHORTLIST, candidates_needed
 
@@ -122,6 +127,11 @@ class Generator:
                 raise InputError("warm_up cannot run while a stream is open.")
             if lengths:
                 self.engine.warm_up(self.engine.job_shapes(lengths, stops_early), sorted(samplers), progress)
+
+    def save_measurements(self) -> None:
+        """Write what an FP8 measuring run has seen so far. Every rank calls it. In other runs it does nothing."""
+        with self._lock:
+            self._startup.save_measurements()
 
     def run(self, requests: abc.Sequence[Request]) -> abc.Generator[list[Request], None, None]:
         """Step the engine until `requests` are done, yielding each step's news. Leaving early cancels the rest."""

@@ -9,7 +9,7 @@ from optimum_gen.errors import InputError, require_integer
 
 DEVICES = ("hpu", "cpu", "cuda")
 DTYPES = ("float32", "bfloat16", "float16")
-PARALLEL_STRATEGIES = ("none", "tp")
+PARALLEL_STRATEGIES = ("none", "tp", "ep")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +17,11 @@ class Options:
     """The keywords of `Generator`; docs/python-api.md describes each."""
 
     device: str | None = None
-    dtype: str = "float32"
+    dtype: str | None = None  # float32; bfloat16 on several Gaudi cards
     parallel_strategy: str = "none"
+    peft_model: str | None = None
+    quant_config: str | None = None  # QUANT_CONFIG by default
+    count_expert_load: bool = False
     verbose: bool = False
 
     batch_size: int = 1
@@ -48,11 +51,12 @@ class Options:
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.
-        object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
+            _require_choice("dtype", self.dtype, DTYPES)
         if self.device is not None:
             object.__setattr__(self, "device", str(self.device).removesuffix(":0"))
             _require_choice("device", self.device, DEVICES)
-        _require_choice("dtype", self.dtype, DTYPES)
         _require_choice("parallel_strategy", self.parallel_strategy, PARALLEL_STRATEGIES)
         require_integer("batch_size", self.batch_size, least=1)
         require_integer("bucket_size", self.bucket_size, least=-1)

@@ -24,7 +24,14 @@ Prompt = str | abc.Sequence[int]
 
 DEFAULT_NEW_TOKENS = 100
 # What transformers uses when neither the caller nor the checkpoint sets a value.
-FALLBACKS = {"min_new_tokens": 0, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+FALLBACKS = {
+    "min_new_tokens": 0,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 # Settings of a generation config that change transformers' answer and are not applied here, with their neutral values.
 NOT_APPLIED = {
     "bad_words_ids": None,

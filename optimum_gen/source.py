@@ -7,11 +7,11 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PretrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig, PretrainedConfig
 
 from optimum_gen import registry
 from optimum_gen.checkpoint import INDEX_SUFFIX, WEIGHT_FILES, Checkpoint, shard_names
-from optimum_gen.config_fields import Config
+from optimum_gen.config_fields import IS_TRANSFORMERS_4, Config
 from optimum_gen.errors import InputError, first_line
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
@@ -21,12 +21,17 @@ class Source:
     """A model's config, family and tokenizer. Prompts can be checked against it before any weight is fetched."""
 
     def __init__(
-        self, config: Config, generation_config: Any, tokenizer: Any, open_checkpoint: Callable[[], Checkpoint]
+        self,
+        config: Config,
+        generation_config: Any,
+        tokenizer: Any,
+        open_checkpoint: Callable[[], Checkpoint],
+        load_plain_model: Callable[[], Any],
     ) -> None:
         if getattr(config, "quantization_config", None):
             raise InputError("This checkpoint is quantized, which is not supported. Use the original checkpoint.")
         self.config, self.generation_config, self.tokenizer = config, generation_config, tokenizer
-        self.open_checkpoint = open_checkpoint
+        self.open_checkpoint, self.load_plain_model = open_checkpoint, load_plain_model
         self.family = registry.find_family(config.model_type)
         self.architecture = self.family.architecture(config)
 
@@ -35,7 +40,13 @@ class Source:
         if not hasattr(model, "config") or not hasattr(model, "state_dict"):
             raise InputError("Generator takes a loaded transformers model. For a name, use Generator.from_pretrained.")
         generation_config = getattr(model, "generation_config", None) or GenerationConfig()
-        return cls(model.config, generation_config, tokenizer, lambda: Checkpoint(model.state_dict(), "the model"))
+        return cls(
+            model.config,
+            generation_config,
+            tokenizer,
+            lambda: Checkpoint(model.state_dict(), "the model"),
+            lambda: model,
+        )
 
     @classmethod
     def from_pretrained(
@@ -59,7 +70,9 @@ class Source:
         with files.explaining("generation_config.json"):
             stored = files.find("generation_config.json")
             generation_config = (
-                GenerationConfig.from_pretrained(stored.parent) if stored else GenerationConfig.from_model_config(config)
+                GenerationConfig.from_pretrained(stored.parent)
+                if stored
+                else GenerationConfig.from_model_config(config)
             )
         tokenizer = None
         # Without its files, transformers 5 would make up an empty tokenizer.
@@ -71,7 +84,7 @@ class Source:
                 )
             if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
                 raise InputError(f"The tokenizer of {name} has no vocabulary: its files are incomplete.")
-        return cls(config, generation_config, tokenizer, files.open_checkpoint)
+        return cls(config, generation_config, tokenizer, files.open_checkpoint, files.load_plain_model)
 
 
 class _Files:
@@ -108,6 +121,13 @@ class _Files:
         raise InputError(
             f"{self.name} has no weights: neither {' nor '.join(WEIGHT_FILES)}, whole or sharded. "
             "If its download was cut short, run it again."
+        )
+
+    def load_plain_model(self) -> Any:
+        """The reference: transformers' own model, in float32 on the CPU."""
+        dtype = {"torch_dtype" if IS_TRANSFORMERS_4 else "dtype": "float32"}
+        return AutoModelForCausalLM.from_pretrained(
+            self.name, revision=self.revision, token=self.token, attn_implementation="eager", **dtype
         )
 
     @contextmanager

@@ -21,16 +21,21 @@ class Startup:
 
     def __init__(self, options: Options, model: Any, tokenizer: Any = None, group: Group | None = None, **hub: Any):
         """`model` is a loaded model, or a name to which the keywords of `Source.from_pretrained` apply."""
-        self.options = options
         self.device = open_device(options)
+        self.options = self.device.options
 
         from optimum_gen.loading import plan_shard
         from optimum_gen.parallel.join import join
         from optimum_gen.source import Source
 
         self.group = group or join(self.device.collective_backend, use_deepspeed=options.parallel_strategy != "tp")
-        self.source = Source.from_pretrained(model, **hub) if isinstance(model, str) else Source.from_model(model, tokenizer)
-        self.shard = plan_shard(self.source.architecture, self.group)
+        self.source = (
+            Source.from_pretrained(model, **hub) if isinstance(model, str) else Source.from_model(model, tokenizer)
+        )
+        if options.peft_model is not None:
+            self.source.add_adapter(options.peft_model)
+        if self.source.family is not None:
+            plan_shard(self.source.architecture, self.group)  # refuses more ranks than heads
         self.reader = PromptReader(self.source, options.max_length, self.group)
 
     def load_engine(self) -> Engine:
@@ -40,7 +45,16 @@ class Startup:
         from optimum_gen.loading import load_decoder
 
         source = self.source
+        if source.family is None:
+            from optimum_gen.fallback.loading import load_plain_engine
+
+            return load_plain_engine(source, self.device, self.group, self.reader.vocabulary.eos_ids)
         with torch.inference_mode(False):
             checkpoint = source.open_checkpoint()
-            decoder = load_decoder(source.config, source.family, source.architecture, checkpoint, self.device, self.group)
+            decoder = load_decoder(
+                source.config, source.family, source.architecture, checkpoint, self.device, self.group
+            )
         return Engine(decoder, self.reader.vocabulary.eos_ids)
+
+    def save_measurements(self) -> None:
+        pass

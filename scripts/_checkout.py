@@ -12,6 +12,6 @@ if importlib.util.find_spec("optimum_gen") is None:
 
 
 def run(command: str) -> int:
-    from optimum_gen.cli.main import main
+    from optimum_gen.cli import main
 
-    return main([command, *sys.argv[1:]])
+    return main.run(command, sys.argv[1:])

@@ -10,6 +10,10 @@ from optimum_gen.errors import DeviceMemoryError, InputError
 COMMANDS = {
     "generate": "generate text, with the flags of run_generation.py",
     "spawn": "run a script on several cards, with the flags of gaudi_spawn.py",
+    "eval": "score a model with lm-eval",
+    "serve": "serve a model over HTTP",
+    "calibrate": "measure a model for FP8, and report what quantizing costs",
+    "plan": "work out memory, graphs and speed ceilings from config.json alone",
     "check": "compare this machine's device with the CPU on tiny models",
 }
 
@@ -28,8 +32,13 @@ def main(argv: list[str] | None = None) -> int:
         problem = f"unknown command {command!r}" if command else "a command is needed"
         print(f"{usage()}\n\nerror: {problem}", file=sys.stderr)
         return 2
+    return run(command, arguments)
+
+
+def run(module: str, arguments: list[str]) -> int:
+    """Run the `main` of a module of this package."""
     try:
-        return importlib.import_module(f"optimum_gen.cli.{command}").main(arguments)
+        return importlib.import_module(f"optimum_gen.cli.{module}").main(arguments)
     except (InputError, DeviceMemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -12,9 +12,13 @@ if TYPE_CHECKING:
     from optimum_gen.devices.base import Device
 
 
+def names_gaudi(device: str | None) -> bool:
+    return device == "hpu" or (device is None and importlib.util.find_spec("habana_frameworks") is not None)
+
+
 def open_device(options: Options) -> Device:
     """The device that `options` names or, without one, the best that is installed."""
-    if options.device == "hpu" or (options.device is None and importlib.util.find_spec("habana_frameworks")):
+    if names_gaudi(options.device):
         gaudi.prepare(options)
         from optimum_gen.devices.hpu.device import HpuDevice
 

@@ -73,7 +73,9 @@ class Buckets:
     def decode_shape(self, length: int, capacity: int) -> Shape:
         """The step in which the longest row attends to `length` positions."""
         whole = self.grows or not self.bucket_size
-        return Shape("decode", self.slots, 1, capacity if whole else min(ladder(length, self.bucket_size), capacity), capacity)
+        return Shape(
+            "decode", self.slots, 1, capacity if whole else min(ladder(length, self.bucket_size), capacity), capacity
+        )
 
     def prefill_batch(self, spans: Sequence[Span], capacity: int) -> tuple[Shape, list[int]]:
         """The next step's shape, and which of the waiting chunks it takes: the first, and others like it."""

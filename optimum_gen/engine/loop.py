@@ -22,14 +22,16 @@ MEMORY_REMEDY = (
 class Engine:
     """Requests join and leave the running batch between steps. On several ranks, each makes the same calls."""
 
-    def __init__(self, decoder: Decoder, eos_ids: Collection[int]) -> None:
-        self.decoder, self.device = decoder, decoder.device
+    def __init__(self, decoder: Decoder, eos_ids: Collection[int], measuring: bool = False) -> None:
+        """While `measuring` for FP8, nothing but real text may run: no filler, and no step past a stop."""
+        self.decoder, self.device, self.measuring = decoder, decoder.device, measuring
         self.buckets = Buckets.from_options(self.device.options, self.device.default_prefill_chunk)
         self.scheduler = Scheduler(self.buckets)
         with self._running():
             self.runner = Runner(decoder, self.buckets.slots, eos_ids)
-        self.read_interval = self.device.read_interval
+        self.read_interval = 1 if measuring else self.device.read_interval
         self.decode_steps = 0
+        self.just_picked: dict[int, Sequence] = {}  # by slot: whose logits the last step left in the runner
         self._longest = 0  # of the requests submitted since the engine was last idle
         self._unread: list[dict[int, Sequence]] = []  # for each turn in the runner's history, who got a token
 
@@ -67,6 +69,8 @@ class Engine:
     def warm_up(self, shapes: list[Shape], samplers: Iterable[int], progress: bool = False) -> None:
         """Run each shape and sampler once on filler, so that no request has to wait for a graph to be built."""
         assert self.scheduler.idle, "filler would overwrite running requests"
+        if self.measuring:
+            return
         runner = self.runner
         with self._running():
             for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not progress, leave=False):
@@ -93,7 +97,7 @@ class Engine:
             yield
 
     def _step(self) -> list[Request]:
-        admitted = self.scheduler.admit()
+        self.just_picked, admitted = {}, self.scheduler.admit()
         self.runner.reserve(self._capacity_needed())
         for request in admitted:
             self.runner.open_slot(_slot(request), _penalized_tokens(request))
@@ -119,7 +123,9 @@ class Engine:
         return finished
 
     def _prefill(self, shape: Shape, batch: list[tuple[Request, Chunk]]) -> list[Request]:
-        picking = {_slot(request): request for request, _ in batch if isinstance(request, Sequence) and not request.chunks}
+        picking = {
+            _slot(request): request for request, _ in batch if isinstance(request, Sequence) and not request.chunks
+        }
         self.runner.prefill(shape, {_slot(request): chunk for request, chunk in batch}, picking, len(self._unread))
         return self._after_pick(picking, first_tokens=True) if picking else []
 
@@ -135,6 +141,7 @@ class Engine:
         if candidates := candidates_needed((each.params for each in sequences.values()), self.decoder.vocab_size):
             self.runner.sample(sequences, candidates, len(self._unread))
         self._unread.append(sequences)
+        self.just_picked = sequences
         for sequence in sequences.values():
             sequence.picked += 1
         must_read = (

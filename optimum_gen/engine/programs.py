@@ -27,14 +27,20 @@ class Programs:
         self.device = device
         self.cause = "first use"  # of whatever is built next, for --verbose
         self.graphs = 0  # now held
+        self.graphs_built = 0  # captured or compiled, ever
         self.built = Counter[Hashable]()  # how often each key was prepared
         self._programs: dict[Hashable, _Program] = {}
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._programs
 
-    def run(self, key: Hashable, function: Callable[..., Tensor], *host_inputs: Tensor, capture: bool) -> Tensor:
-        """`function(*inputs)`. The result is valid until the same key runs again."""
+    def run(
+        self, key: Hashable, function: Callable[..., Tensor], *host_inputs: Tensor, capture: bool | None = None
+    ) -> Tensor:
+        """`function(*inputs)`. The result is valid until the same key runs again.
+
+        A step says whether it wants a graph; housekeeping leaves `capture` out.
+        """
         program = self._programs.get(key)
         if program is None:
             return self._build(key, function, host_inputs, capture)
@@ -56,18 +62,19 @@ class Programs:
         return result
 
     def _build(
-        self, key: Hashable, function: Callable[..., Tensor], host_inputs: tuple[Tensor, ...], capture: bool
+        self, key: Hashable, function: Callable[..., Tensor], host_inputs: tuple[Tensor, ...], capture: bool | None
     ) -> Tensor:
         device, limit = self.device, self.device.options.max_graphs
-        capture = capture and (limit is None or self.graphs < limit)
+        is_step, capture = capture is not None, bool(capture) and (limit is None or self.graphs < limit)
         inputs = [values.to(device.torch_device, copy=True) for values in host_inputs]
         program = _Program(device.capture(function) if capture else function, inputs, capture)
         started = time.perf_counter()
         result = self._launch(program, host_inputs)
         self._programs[key] = program
         self.graphs += capture
+        self.graphs_built += capture or (device.compiles and is_step)
         self.built[key] += 1
-        action = "Captured" if capture else "Compiled" if device.compiles else "Ran"
-        level = logging.WARNING if device.options.verbose else logging.DEBUG
+        action = "Captured" if capture else "Compiled" if device.compiles else "First ran"
+        level = logging.WARNING if device.options.verbose and is_step else logging.DEBUG
         logger.log(level, "%s %s in %.2f s: %s", action, key, time.perf_counter() - started, self.cause)
         return result

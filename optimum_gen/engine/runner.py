@@ -60,10 +60,10 @@ class Runner:
 
     def open_slot(self, slot: int, penalized: Collection[int] | None) -> None:
         """Wipe a slot for its next request. `penalized` is the prompt, if a repetition penalty applies."""
-        self.programs.run("slot reset", self._clear_slot, torch.tensor([slot]), capture=False)
+        self.programs.run("slot reset", self._clear_slot, torch.tensor([slot]))
         if penalized is not None:
             seen = self._membership(penalized)[None]
-            self.programs.run("penalty reset", partial(self.seen.index_copy_, 0), torch.tensor([slot]), seen, capture=False)
+            self.programs.run("penalty reset", partial(self.seen.index_copy_, 0), torch.tensor([slot]), seen)
 
     def prefill(self, shape: Shape, chunks: Mapping[int, Chunk], picking: Collection[int], turn: int) -> None:
         """Read a chunk into each of these slots. Those in `picking` have reached their prompt's end."""
@@ -117,7 +117,9 @@ class Runner:
         per_token, per_row = [], []
         for row, (slot, chunk) in enumerate(chunks.items()):
             positions, padding = list(range(chunk.span.start, chunk.span.stop)), shape.width - len(chunk.tokens)
-            columns = [values + values[-1:] * padding for values in (chunk.tokens, positions, chunk.targets or chunk.tokens)]
+            columns = [
+                values + values[-1:] * padding for values in (chunk.tokens, positions, chunk.targets or chunk.tokens)
+            ]
             per_token.append([*columns, positions + [shape.capacity - 1] * padding])
             per_row.append([slot, chunk.length, row * shape.width + len(positions) - 1])
         return torch.tensor(per_token).transpose(0, 1), torch.tensor(per_row).T

@@ -31,7 +31,9 @@ class Settings(NamedTuple):
     def unpack(cls, numbers: Tensor, integers: Tensor) -> "Settings":
         temperature, top_p, min_p, penalty = numbers.split(1, dim=1)
         samples, bans_eos, is_live = (integers[:, :3] > 0).split(1, dim=1)
-        return cls(temperature, top_p, min_p, penalty, samples, bans_eos, is_live, integers[:, 3:4].long(), integers[:, 4:])
+        return cls(
+            temperature, top_p, min_p, penalty, samples, bans_eos, is_live, integers[:, 3:4].long(), integers[:, 4:]
+        )
 
 
 def pack_settings(sequences: Mapping[int, Sequence], slots: int, vocab_size: int) -> tuple[Tensor, Tensor]:

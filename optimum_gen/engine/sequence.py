@@ -160,7 +160,9 @@ class Scoring(Request):
                 logprob=sum(result.logprob for result in results),
                 is_greedy=all(result.is_greedy for result in results),
                 token_logprobs=[result.logprob for result in results],
-                top_logprobs=[dict(r.alternatives[: self.top_logprobs]) for r in results] if self.top_logprobs else None,
+                top_logprobs=[dict(r.alternatives[: self.top_logprobs]) for r in results]
+                if self.top_logprobs
+                else None,
             )
             for results in self._results
         ]

@@ -13,7 +13,17 @@ from pathlib import Path
 from optimum_gen.folders import cache_folder
 
 SOURCE = Path(__file__).with_name("kernels.cpp")
-FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC")
+FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-march=native",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fopenmp",
+    "-shared",
+    "-fPIC",
+)
 
 
 class BuildError(Exception):
@@ -64,4 +74,6 @@ def _processor_features() -> str:
     """A home folder may be shared by machines with different vector units."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    return platform.machine() + next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+    return platform.machine() + next(
+        (line for line in lines if line.startswith(("flags", "Features"))), platform.node()
+    )

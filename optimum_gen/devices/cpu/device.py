@@ -1,7 +1,6 @@
 """The CPU. With graphs asked for it takes the tuned path: compiled kernels, and thin steps replayed from a tape."""
 
 import logging
-import os
 import platform
 import resource
 import sys
@@ -17,6 +16,7 @@ from optimum_gen.devices.cpu import build
 from optimum_gen.devices.cpu.native import NativeKernels, pack_weights
 from optimum_gen.devices.cpu.tape import Tape
 from optimum_gen.options import Options
+from optimum_gen.parallel.placement import read_placement
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class CpuDevice(Device):
             else:
                 self.is_tuned, self.dtype = True, torch.float32
                 # A tape cannot replay collectives, and waiting for them outweighs what it saves.
-                self.captures = int(os.environ.get("WORLD_SIZE", "1")) <= 1
+                self.captures = read_placement().size == 1 and not torch.distributed.is_initialized()
 
     def tune(self, model: nn.Module) -> None:
         if isinstance(self.kernels, NativeKernels):

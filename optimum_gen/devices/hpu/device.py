@@ -1,5 +1,6 @@
 """Gaudi, in lazy mode with HPU graphs or in eager mode with torch.compile."""
 
+import dataclasses
 import importlib.metadata
 import logging
 import re
@@ -11,6 +12,7 @@ from optimum_gen.devices.base import Device, Function, Memory
 from optimum_gen.devices.hpu.environment import torch_allows_lazy_mode
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.options import Options
+from optimum_gen.parallel.placement import read_placement
 
 try:
     import habana_frameworks.torch.core as htcore
@@ -35,7 +37,12 @@ class HpuDevice(Device):
 
     def __init__(self, options: Options) -> None:
         if not hpu.is_available():
-            raise InputError("Intel's Gaudi software is installed, but finds no card. Check hl-smi, or use --device cpu.")
+            raise InputError(
+                "Intel's Gaudi software is installed, but finds no card. Check hl-smi, or use --device cpu."
+            )
+        if options.dtype is None and read_placement().size > 1:
+            logger.warning("Several Gaudi cards run in bfloat16, as they do under optimum-habana.")
+            options = dataclasses.replace(options, dtype="bfloat16")
         super().__init__(options)
         self.is_lazy: bool = is_lazy()
         if self.is_lazy and options.torch_compile:

@@ -9,6 +9,7 @@ from pathlib import Path
 from optimum_gen.errors import InputError
 from optimum_gen.folders import require_writable
 from optimum_gen.options import Options
+from optimum_gen.parallel.placement import read_placement
 
 RECIPE_CACHE_MEGABYTES = 8192
 
@@ -43,10 +44,12 @@ def _defaults(options: Options) -> dict[str, str]:
     # The loader shares tied weights itself. Both spellings turn off the bridge's own patching for them.
     variables = {"PT_HPU_WEIGHT_SHARING": "0", "EXPERIMENTAL_WEIGHT_SHARING": "FALSE"}
     variables["PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES"] = "0"  # every shape is static
-    if "WORLD_SIZE" in os.environ or "OMPI_COMM_WORLD_SIZE" in os.environ:
+    if read_placement().size > 1:
         variables["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"  # collectives inside graphs
     if options.recipe_cache is not None:
-        variables["PT_HPU_RECIPE_CACHE_CONFIG"] = f"{_recipe_folder(options.recipe_cache)},false,{RECIPE_CACHE_MEGABYTES}"
+        variables["PT_HPU_RECIPE_CACHE_CONFIG"] = (
+            f"{_recipe_folder(options.recipe_cache)},false,{RECIPE_CACHE_MEGABYTES}"
+        )
     return variables
 
 
@@ -54,7 +57,7 @@ def _recipe_folder(given: str) -> Path:
     folder = Path(given).absolute()
     if "," in str(folder):
         raise InputError(f"The recipe cache's path cannot hold a comma, which the bridge reads as its end: {folder}")
-    if rank := os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK"):
-        folder /= f"rank-{rank}"
+    if (placement := read_placement()).size > 1:
+        folder /= f"rank-{placement.rank}"
     require_writable(folder / "recipe")
     return folder

@@ -1,0 +1,32 @@
+"""`optimum-gen generate`, which is also scripts/run_generation.py."""
+
+import argparse
+import logging
+
+from optimum_gen.cli import batch_job, model_flags, prompt_flags, sampling_flags, timed_run
+from optimum_gen.cli.console import console, public_arguments
+from optimum_gen.cli.parsing import Parser
+
+logger = logging.getLogger(__name__)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(
+        usage="%(prog)s --model_name_or_path MODEL [flags]",
+        description="Generate text and report its speed. Takes the flags of optimum-habana's run_generation.py.",
+    )
+    prompt_flags.add_prompt_flags(parser)
+    sampling_flags.add_sampling_flags(parser)
+    timed_run.add_run_flags(parser)
+    batch_job.add_job_flags(parser)
+    model_flags.add_model_flags(parser, positional=True)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    with console(args):
+        model_flags.model_name(args)
+        options = model_flags.read_options(args)
+        logger.log(logging.INFO if args.verbose else logging.DEBUG, "Args: %s", public_arguments(args))
+        return (batch_job if batch_job.is_requested(args) else timed_run).run(args, options)

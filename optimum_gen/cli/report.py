@@ -1,0 +1,101 @@
+"""What a run prints and stores, under the labels and keys that optimum-habana's users parse."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from optimum_gen.cli.timing import Timing
+from optimum_gen.engine.sequence import Sequence
+from optimum_gen.folders import write_atomically
+from optimum_gen.generator import Generator
+from optimum_gen.results import Completion
+
+FORMAT_VERSION = 1
+GIGABYTE = 1024**3
+
+
+def line(label: str, value: object) -> str:
+    return f"{label:<35} = {value}"
+
+
+def memory_lines(generator: Generator) -> list[str]:
+    labels = ("Memory allocated", "Max memory allocated", "Total memory available")
+    sizes = generator.device.memory()
+    return [line(label, f"{round(size / GIGABYTE, 2)} GB") for label, size in zip(labels, sizes, strict=True)]
+
+
+@dataclass(frozen=True)
+class Results:
+    """Texts are those of the last call; figures are over all timed calls."""
+
+    prompts: list[str]
+    timings: list[Timing]
+    generator: Generator
+    warmup_seconds: float
+
+    def figures(self) -> dict[str, float]:
+        return {
+            "throughput": sum(timing.tokens for timing in self.timings) / sum(timing.total for timing in self.timings),
+            "avg_first_token_latency": fmean(timing.first_token for timing in self.timings),
+            "avg_rest_token_latency": fmean(timing.rest_token for timing in self.timings),
+            "avg_e2e_latency": fmean(timing.total for timing in self.timings),
+        }
+
+    def print_texts(self) -> None:
+        print("\nInput/outputs:")
+        for number, (prompt, completion) in enumerate(self._rows(), start=1):
+            print(f"input {number}: {(prompt,)}")
+            print(f"output {number}.1: {(self._whole_text(completion),)}\n")
+
+    def print_stats(self, show_graphs: bool) -> None:
+        figures = self.figures()
+        lines = [
+            "Input tokens",
+            line("Throughput (including tokenization)", f"{figures['throughput']} tokens/second"),
+            line("Average first token latency", f"{figures['avg_first_token_latency'] * 1000} ms"),
+            line("Average rest token latency", f"{figures['avg_rest_token_latency'] * 1000} ms"),
+            line("Average end to end latency", f"{figures['avg_e2e_latency'] * 1000} ms"),
+        ]
+        if show_graphs:
+            lines.append(line("Number of HPU graphs", self.generator.engine.runner.programs.graphs_built))
+        dashes = "-" * len("\n".join(lines))
+        compilation = line("Graph compilation duration", f"{self.warmup_seconds} seconds")
+        print("\nStats:", dashes, *lines, *memory_lines(self.generator), compilation, dashes, sep="\n")
+
+    def write(self, path: Path) -> None:
+        results: dict[str, Any] = {"format_version": FORMAT_VERSION, **self.figures()}
+        results["input"] = [[prompt] for prompt, _ in self._rows()]
+        results["output"] = [[self._whole_text(completion)] for _, completion in self._rows()]
+        results["completions"] = [
+            {"prompt": prompt, "text": each.text, "token_ids": each.token_ids, "finish_reason": each.finish_reason}
+            for prompt, each in self._rows()
+        ]
+        write_atomically(path, json.dumps(results, ensure_ascii=False, indent=4) + "\n")
+
+    def _rows(self) -> list[tuple[str, Completion]]:
+        return list(zip(self.prompts, self.timings[-1].completions, strict=True))
+
+    def _whole_text(self, completion: Completion) -> str:
+        decode = self.generator.tokenizer.decode
+        prompt = decode(completion.prompt_token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return prompt + completion.text
+
+
+class StreamPrinter:
+    """Prints the rows one after another, each as far as it has got."""
+
+    def __init__(self, prompts: list[str]) -> None:
+        self._prompts, self._row, self._has_heading = prompts, 0, False
+
+    def show(self, sequences: list[Sequence]) -> None:
+        while self._row < len(sequences):
+            if not self._has_heading:
+                print(f"\ninput {self._row + 1}: {(self._prompts[self._row],)}")
+                self._has_heading = True
+            print(sequences[self._row].take_text(), end="", flush=True)
+            if not sequences[self._row].finished:
+                return
+            print()
+            self._row, self._has_heading = self._row + 1, False

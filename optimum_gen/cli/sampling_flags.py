@@ -1,0 +1,55 @@
+"""The flags that say how tokens are picked and when text ends."""
+
+import argparse
+import logging
+
+from optimum_gen.cli.parsing import SWITCH, at_least
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sampling and stopping").add_argument
+    add("--max_new_tokens", type=at_least(1), default=100, help="tokens to generate (default: 100)")
+    add("--min_new_tokens", type=at_least(0), help="forbid EOS until this many tokens are made")
+    add("--do_sample", **SWITCH, help="sample, in place of taking the likeliest token")
+    add("--temperature", type=float, help="default: the checkpoint's, else 1")
+    add("--top_k", type=at_least(0), help="default: off")
+    add("--top_p", type=float, help="default: the checkpoint's, else 1")
+    add("--min_p", type=float, help="default: the checkpoint's, else 0")
+    add("--repetition_penalty", type=float, help="default: the checkpoint's, else 1")
+    add("--seed", type=at_least(0), default=27, help="the first prompt's seed; each next one adds 1 (default: 27)")
+    add("--end_strings", nargs="+", action="extend", metavar="TEXT", help="stop at any of these, and cut it off")
+    add("--include_end_string", **SWITCH, help="keep the end string in the text")
+    add("--ignore_eos", action=argparse.BooleanOptionalAction, help="go on past EOS (default: in timed runs only)")
+    add("--num_beams", type=at_least(1), default=1, help="only 1")
+    add("--num_return_sequences", type=at_least(1), default=1, help="only 1")
+    add("--bad_words", nargs="+", help="not supported")
+
+
+def read_params(args: argparse.Namespace, ignore_eos_by_default: bool) -> SamplingParams:
+    if args.num_beams > 1 or args.num_return_sequences > 1 or args.bad_words:
+        raise InputError("--num_beams, --num_return_sequences and --bad_words are not supported. Use --do_sample.")
+    params = SamplingParams(
+        max_new_tokens=args.max_new_tokens,
+        min_new_tokens=args.min_new_tokens,
+        do_sample=args.do_sample,
+        temperature=args.temperature,
+        top_k=args.top_k or 0,
+        top_p=args.top_p,
+        min_p=args.min_p,
+        repetition_penalty=args.repetition_penalty,
+        seed=args.seed,
+        end_strings=args.end_strings or (),
+        include_end_string=args.include_end_string,
+        ignore_eos=ignore_eos_by_default if args.ignore_eos is None else args.ignore_eos,
+    )
+    if not args.do_sample and (idle := [f"--{name}" for name in SAMPLING_ONLY if getattr(args, name) is not None]):
+        logger.warning("No effect here, for lack of --do_sample: %s", " ".join(idle))
+    if args.include_end_string and not args.end_strings:
+        logger.warning("No effect here, for lack of --end_strings: --include_end_string")
+    return params

@@ -1,0 +1,157 @@
+"""Prompt mode: warm up, generate a few times against the clock, and report."""
+
+import argparse
+import dataclasses
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from optimum_gen.cli import model_flags, report, sampling_flags
+from optimum_gen.cli.console import shows_progress
+from optimum_gen.cli.parsing import SWITCH, SWITCH_OR_VALUE, at_least
+from optimum_gen.cli.profiling import profiler
+from optimum_gen.cli.prompt_flags import DEFAULT_PROMPTS, encode_prompt
+from optimum_gen.cli.timing import Timing, timed_call
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.engine.sequence import Sequence
+from optimum_gen.errors import InputError
+from optimum_gen.folders import require_writable
+from optimum_gen.generator import Generator
+from optimum_gen.options import Options
+from optimum_gen.prompts import PromptReader
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_WARMUP, DEFAULT_ITERATIONS = 3, 5
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("timing and output").add_argument
+    add("--warmup", type=at_least(0), help=f"untimed calls; 0 also skips building graphs (default: {DEFAULT_WARMUP})")
+    add("--n_iterations", type=at_least(1), help=f"timed calls (default: {DEFAULT_ITERATIONS})")
+    add("--stream", **SWITCH, help="print the text as it is made: one pass, stopping at EOS")
+    add("--output_dir", metavar="DIR", help="write results.json here")
+    add("--simulate_dyn_prompt", type=at_least(1), nargs="*", metavar="N", help="prompt lengths, one per call in turn")
+    add("--show_graphs_count", **SWITCH, help="print the number of graphs")
+    add("--show_expert_load", **SWITCH, dest="count_expert_load", help="print how evenly each MoE layer is used")
+    add("--clear_hpu_graphs_cache", **SWITCH, help="drop the captured graphs after each call")
+    add("--verify", **SWITCH, help="compare the logits with plain transformers on the CPU")
+
+    add = parser.add_argument_group("profiling").add_argument
+    add("--profiling_steps", type=at_least(0), default=0, help="trace this many steps into hpu_profile/generate")
+    add("--profiling_warmup_steps", type=at_least(0), default=0, help="steps to let pass first")
+    add("--profiling_record_shapes", **SWITCH_OR_VALUE, help="record tensor shapes")
+    add("--profile_whole_sequences", **SWITCH, help="count whole calls as steps, in place of tokens")
+
+
+@dataclasses.dataclass
+class Job:
+    """The rows of one call. Each timed call tokenizes afresh, since throughput includes that."""
+
+    args: argparse.Namespace
+    reader: PromptReader
+    params: SamplingParams
+
+    def __post_init__(self) -> None:
+        given = self.args.prompt or DEFAULT_PROMPTS[: self.args.batch_size]
+        rows = len(given) if self.args.stream else max(len(given), self.args.batch_size)
+        self.prompts: list[str] = list(itertools.islice(itertools.cycle(given), rows))
+        self.lengths: list[int | None] = self.args.simulate_dyn_prompt or [None]
+
+    def sequences(self, call: int = 0) -> list[Sequence]:
+        length, sequences = self.lengths[call % len(self.lengths)], []
+        for row, text in enumerate(self.prompts):
+            label = f"Prompt {row + 1}"
+            tokens = encode_prompt(text, label, self.args, self.reader)
+            if length is not None:
+                tokens = (tokens + tokens[-1:] * length)[:length]
+            params = dataclasses.replace(self.params, seed=self.args.seed + row)
+            sequences.append(self.reader.sequence(tokens, params, label, streams=self.args.stream))
+        return sequences
+
+
+def run(args: argparse.Namespace, options: Options) -> int:
+    _check_flags(args)
+    params = sampling_flags.read_params(args, ignore_eos_by_default=not args.stream)
+    results_file = Path(args.output_dir) / "results.json" if args.output_dir else None
+    if results_file is not None:
+        require_writable(results_file)
+
+    started = time.perf_counter()
+    startup = model_flags.start(args, options)
+    job = Job(args, startup.reader, params)
+    calls = [job.sequences(call) for call in range(len(job.lengths))]
+    generator = Generator.from_startup(startup)
+    logger.info("Model initialization took %.3fs", time.perf_counter() - started)
+
+    warmup_seconds = 0.0 if args.stream else _warm_up(generator, job, calls)
+    logger.info("Running generate...")
+    with profiler(args, generator) as (after_step, after_call):
+        timings = []
+        for call in range(1 if args.stream else args.n_iterations or DEFAULT_ITERATIONS):
+            if args.simulate_dyn_prompt:
+                print(f"Generating for shape, {job.lengths[call % len(job.lengths)]}")
+            timings.append(_call(generator, job, call, after_step))
+            after_call()
+
+    generator.save_measurements()
+    results = report.Results(job.prompts, timings, generator, warmup_seconds)
+    if results_file is not None and generator.group.rank == 0:
+        results.write(results_file)  # before printing, which a closed pipe would cut short
+    if not args.stream:
+        results.print_texts()
+    results.print_stats(show_graphs=args.show_graphs_count)
+    if args.count_expert_load:
+        print(*generator.engine.decoder.expert_load_report(), sep="\n")
+    if args.verify:
+        from optimum_gen.diagnostics.verify import verify
+
+        print(*verify(generator, startup.source, job.sequences(len(timings) - 1)), sep="\n")
+    return 0
+
+
+def _check_flags(args: argparse.Namespace) -> None:
+    if args.prompt == []:
+        raise InputError("--prompt was given without a prompt.")
+    for number, text in enumerate(args.prompt or []):
+        if not text:
+            raise InputError(f"Prompt {number + 1} is empty.")
+    if args.stream and (args.warmup or (args.n_iterations or 1) > 1 or args.simulate_dyn_prompt):
+        raise InputError("--stream makes one pass. Drop it, or --warmup, --n_iterations and --simulate_dyn_prompt.")
+    if not args.profiling_steps:
+        for name in ("profiling_warmup_steps", "profiling_record_shapes", "profile_whole_sequences"):
+            if getattr(args, name):
+                logger.warning("No effect here, for lack of --profiling_steps: --%s", name)
+
+
+def _warm_up(generator: Generator, job: Job, calls: list[list[Sequence]]) -> float:
+    rounds = DEFAULT_WARMUP if job.args.warmup is None else job.args.warmup
+    started = time.perf_counter()
+    if rounds:
+        logger.info("Graph compilation...")
+        # Longest first: a cache that grew later would drop the graphs built so far.
+        for sequences in sorted(calls, key=lambda sequences: -sequences[0].max_length):
+            generator.warm_up([s.prompt for s in sequences], [s.params for s in sequences], progress=shows_progress())
+    for number in range(rounds):
+        print(f"Warming up iteration {number + 1}/{rounds}", flush=True)
+        _call(generator, job, number, lambda: None)
+    return time.perf_counter() - started
+
+
+def _call(generator: Generator, job: Job, call: int, after_step: Callable[[], None]) -> Timing:
+    printer = report.StreamPrinter(job.prompts) if job.args.stream else None
+
+    def on_step(sequences: list[Sequence]) -> None:
+        after_step()
+        if printer is not None:
+            printer.show(sequences)
+
+    timing = timed_call(generator, lambda: job.sequences(call), on_step)
+    logger.info("Time to first token = %sms", timing.first_token * 1000)
+    logger.info("Time to rest of tokens = %sms", timing.rest_token * 1000)
+    logger.info("End to end latency = %sms", timing.total * 1000)
+    if job.args.clear_hpu_graphs_cache:
+        generator.engine.runner.programs.drop("--clear_hpu_graphs_cache")
+    return timing

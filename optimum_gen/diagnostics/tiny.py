@@ -1,0 +1,48 @@
+"""Tiny random models of every registered family. They need no download."""
+
+import copy
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from optimum_gen import registry
+
+# Sizes that divide evenly by few things, so that padding and splitting across ranks are put to work.
+DIMENSIONS: dict[str, Any] = {
+    "vocab_size": 131,
+    "hidden_size": 64,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+
+
+def tiny_variants() -> list[tuple[str, str]]:
+    """Each (model_type, variant) that a family lists."""
+    return [(name, variant) for name in registry.model_types() for variant in registry.find_family(name).variants]
+
+
+def tiny_model(model_type: str, variant: str | None = None, seed: int = 0, **overrides: Any) -> Any:
+    """A float32 transformers model whose biases are not zero, and whose weights are large enough for context to count.
+
+    `variant` is one of the family's, by default its first.
+    """
+    variants = registry.find_family(model_type).variants
+    fields = {**DIMENSIONS, **variants[variant or next(iter(variants))], **overrides}
+    # Deep copies, since configs edit the dictionaries that they are given.
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(fields))
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval().requires_grad_(False)
+    random = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=random)
+        if parameter.dim() > 1:
+            parameter.copy_(noise * 1.5 * config.hidden_size**-0.5)
+        else:  # norm weights stay near their own neutral value
+            parameter.copy_(noise * 0.2 + (0 if name.endswith("bias") else parameter))
+    return model

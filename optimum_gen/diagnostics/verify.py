@@ -1,0 +1,63 @@
+"""The logits behind each generated token, from this engine and from plain transformers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from optimum_gen.engine.sequence import Sequence
+from optimum_gen.generator import Generator
+from optimum_gen.source import Source
+
+
+def record_logits(generator: Generator, sequences: list[Sequence]) -> list[Tensor]:
+    """Run `sequences` through the engine's usual steps and graphs. Returns logits [new tokens, vocabulary] each."""
+    rows: dict[Sequence, list[Tensor]] = {sequence: [] for sequence in sequences}
+    for _ in generator.run(sequences):
+        logits = generator.engine.runner.logits.to("cpu", copy=True)
+        for slot, sequence in generator.engine.just_picked.items():
+            rows[sequence].append(logits[slot].clone())
+    return [torch.stack(rows[sequence][: len(sequence.token_ids)]) for sequence in sequences]
+
+
+@torch.no_grad()
+def reference_logits(model: Any, prompt: list[int], tokens: list[int]) -> Tensor:
+    """The logits of transformers' own `generate` on one unpadded prompt, when it is made to take `tokens`."""
+    own_settings, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        output = model.generate(
+            torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+            max_new_tokens=len(tokens),
+            do_sample=False,
+            eos_token_id=model.config.vocab_size,  # which never comes
+            pad_token_id=model.config.vocab_size,
+            prefix_allowed_tokens_fn=lambda _row, so_far: [tokens[len(so_far) - len(prompt)]],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+    finally:
+        model.generation_config = own_settings
+    return torch.cat(output.logits).float()
+
+
+def verify(generator: Generator, source: Source, sequences: list[Sequence]) -> list[str]:
+    """A report line per prompt. Every rank generates; rank 0 compares."""
+    recorded = record_logits(generator, sequences)
+    if generator.group.rank != 0:
+        return []
+    model, lines = source.load_plain_model(), ["", "Against plain transformers on the CPU, in float32:"]
+    for number, (sequence, ours) in enumerate(zip(sequences, recorded, strict=True), start=1):
+        theirs = reference_logits(model, sequence.prompt, sequence.token_ids)
+        gap = (ours - theirs).abs().max().item()
+        lines.append(f"prompt {number}: largest logit difference {gap:.3g}; {_first_difference(ours, theirs, source)}")
+    return lines
+
+
+def _first_difference(ours: Tensor, theirs: Tensor, source: Source) -> str:
+    for index, (own, plain) in enumerate(zip(ours.argmax(-1).tolist(), theirs.argmax(-1).tolist(), strict=True)):
+        if own != plain:
+            here, there = (f"{token} {source.tokenizer.decode([token])!r}" for token in (own, plain))
+            return f"the likeliest token first differs at new token {index + 1}: {here} here, {there} in transformers"
+    return f"no token differs, of {len(ours)}"

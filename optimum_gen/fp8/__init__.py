@@ -1,0 +1,1 @@
+"""FP8 through Intel Neural Compressor."""

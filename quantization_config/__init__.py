@@ -1,0 +1,1 @@
+"""The built-in QUANT_CONFIG files, installed as package data."""

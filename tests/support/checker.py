@@ -1,0 +1,56 @@
+"""The shared checker: the engine's float32 logits against plain transformers on each unpadded prompt."""
+
+import functools
+import random
+
+import torch
+
+from optimum_gen import Generator, SamplingParams
+from optimum_gen.diagnostics import tiny
+from optimum_gen.diagnostics.verify import record_logits, reference_logits
+
+TOLERANCE = 1e-4
+# Prompt lengths and new tokens of three calls on one generator. They lie on both sides of buckets of 8,
+# outnumber the slots, and need a longer cache and then a shorter one.
+CALLS = (((7, 8, 9, 1), 10), ((21, 3), 6), ((11,), 3))
+
+tiny_model = functools.cache(tiny.tiny_model)
+
+
+def random_prompts(lengths, vocab_size=131, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(vocab_size) for _ in range(length)] for length in lengths]
+
+
+def plain_logits(model, prompt, tokens):
+    """transformers' logits before each of `tokens`, without a cache."""
+    with torch.no_grad():
+        return model(torch.tensor([prompt + tokens[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :].float()
+
+
+def plain_greedy(model, prompt, count):
+    tokens = []
+    for _ in range(count):
+        tokens.append(int(plain_logits(model, prompt, [*tokens, 0])[-1].argmax()))
+    return tokens
+
+
+def check_generator(generator, model, calls=CALLS):
+    # Where keys depend on the length at which they were read, the reference is transformers' cached generate.
+    reference = reference_logits if generator.engine.decoder.architecture.depends_on_length else plain_logits
+    for seed, (lengths, new_tokens) in enumerate(calls):
+        prompts = random_prompts(lengths, model.config.vocab_size, seed)
+        sequences = generator.reader.sequences(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
+        for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
+            assert len(sequence.token_ids) == new_tokens
+            assert sequence.token_ids == logits.argmax(-1).tolist()
+            expected = reference(model, sequence.prompt, sequence.token_ids)
+            torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
+
+
+def check_family(model_type, variant=None, calls=CALLS, **options):
+    """Checks a family's tiny model with these `Generator` keywords, and returns the generator."""
+    model = tiny_model(model_type, variant)
+    generator = Generator(model, **options)
+    check_generator(generator, model, calls)
+    return generator
