@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from optimum_gen.devices.base import Device
 from optimum_gen.family import Architecture, AttentionKind, Family, Module
 from optimum_gen.layers.kv_cache import Cache, Pair
+from optimum_gen.layers.moe import describe_load
 from optimum_gen.layers.rotary import Rotary
 from optimum_gen.layers.row_parallel import SumRanks
 from optimum_gen.layers.step import CacheGrid, Step, with_window
@@ -27,6 +29,7 @@ class Decoder:
         self._final_norm = model.get_submodule(family.final_norm)
         self._own_vocabulary = shard.share(self.vocab_size)
         self._ranks = SumRanks(group, device.kernels)
+        self._expert_loads = self._start_counting() if device.options.count_expert_load else {}
 
         kinds = list(dict.fromkeys(architecture.layers))
         self._kind_of_layer = [kinds.index(kind) for kind in architecture.layers]
@@ -50,6 +53,30 @@ class Decoder:
         grid = CacheGrid(slots, len(self.shard.own_kv_heads), capacity)
         return Cache(attentions, grid, self.architecture.head_dim, self.device.dtype, self.device.torch_device)
 
+    def expert_load(self) -> dict[int, list[int]]:
+        """By MoE layer, how many tokens have chosen each expert. Empty unless `count_expert_load` is set."""
+        return {layer: load.cpu().tolist() for layer, load in self._expert_loads.items()}
+
+    def expert_load_report(self) -> list[str]:
+        if self.architecture.mixture is None:
+            return ["Expert load: this model has no mixture-of-experts layers."]
+        if not self.device.options.count_expert_load:
+            return ["Expert load: not counted, since count_expert_load is off."]
+        return ["Expert load:", *(describe_load(layer, load) for layer, load in self.expert_load().items())]
+
+    def reset_expert_load(self) -> None:
+        for load in self._expert_loads.values():
+            load.zero_()
+
+    def _start_counting(self) -> dict[int, Tensor]:
+        mixture, loads = self.architecture.mixture, {}
+        for index in mixture.layers if mixture else ():
+            block = self.layers[index].get_submodule(self.family.moe)
+            block.load = loads[index] = torch.zeros(
+                block.num_experts, dtype=torch.long, device=self.device.torch_device
+            )
+        return loads
+
     def _begin(self, step: Step) -> tuple[Tensor, list[tuple[Tensor, bool, tuple[Tensor, Tensor] | None]]]:
         return self.family.embed(self.model, step), [self._view(step, kind, rotary) for kind, rotary in self._kinds]
 
@@ -66,7 +93,11 @@ class Decoder:
             hidden = hidden.index_select(0, logit_index)
         # Three axes, which Gaudi's norm kernel needs.
         logits = self.model.get_output_embeddings()(self._final_norm(hidden[None]))[0]
-        return self._ranks.gather(logits, self._own_vocabulary, self.vocab_size).float()
+        logits = self._ranks.gather(logits, self._own_vocabulary, self.vocab_size).float()
+        scale, cap = self.architecture.logit_scale, self.architecture.logit_cap
+        if scale != 1.0:
+            logits = logits * scale
+        return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
 def _run_layer(layer: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:

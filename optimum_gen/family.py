@@ -8,6 +8,7 @@ from torch import Tensor
 
 from optimum_gen.config_fields import Config
 from optimum_gen.errors import InputError
+from optimum_gen.layers.moe import Mixture
 from optimum_gen.layers.rotary import Rope
 from optimum_gen.layers.step import Step
 from optimum_gen.parallel.plan import Split
@@ -34,6 +35,9 @@ class Architecture:
     head_dim: int
     context_length: int
     layers: list[AttentionKind]
+    mixture: Mixture | None = None
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     @property
     def depends_on_length(self) -> bool:
@@ -43,7 +47,7 @@ class Architecture:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """Paths in `forwards`, `splits` and `attention` start at a decoder layer; the others at the model."""
+    """Paths in `forwards`, `splits`, `attention` and `moe` start at a decoder layer; the others at the model."""
 
     architecture: Callable[[Config], Architecture]
     embed: Callable[[Module, Step], Tensor]
@@ -52,6 +56,7 @@ class Family:
     final_norm: str
     forwards: Mapping[str, Callable[..., Tensor]]
     splits: Mapping[str, Split]
+    moe: str = "mlp"  # where the shared block goes, in the layers of `Architecture.mixture`
     stored_names: Callable[[str], list[str]] = field(default=lambda name: [name])  # where checkpoints keep a weight
     # Config fields of the tiny models that the tests and `optimum-gen check` run: one variant per code path.
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"default": {}})

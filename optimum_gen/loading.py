@@ -18,8 +18,9 @@ from optimum_gen.devices.base import Device
 from optimum_gen.direct_call import direct_call
 from optimum_gen.errors import InputError
 from optimum_gen.family import Architecture, Family, Module
+from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.parallel.group import Group
-from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, WIDTH, Shard, Split, by_output
+from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, WIDTH, Shard, Split, Stored, by_output
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class Weight:
     """One parameter of the model, and where it comes from."""
 
     name: str
-    stored_name: str
+    stored: Stored
     transposed: bool
     split: Split | None
 
@@ -43,6 +44,8 @@ def load_decoder(
 ) -> Decoder:
     shard = plan_shard(architecture, group)
     model, transposed = build_skeleton(config)
+    ep_place = (group.rank, group.size) if device.options.parallel_strategy == "ep" else (0, 1)
+    registry.place_experts(model, family, architecture, device.kernels, *ep_place)
     registry.patch(model, family, architecture, device.kernels, group)
     weights = _match_weights(model, family, checkpoint, transposed)
     remedy = "Use --bf16, or more cards with gaudi_spawn.py."
@@ -70,31 +73,57 @@ def build_skeleton(config: Config) -> tuple[Module, set[str]]:
     return model.eval(), transposed
 
 
+def weight_splits(model: Module, family: Family) -> dict[str, Split]:
+    """How each linear layer is cut across ranks, by its path. The others are whole on every rank."""
+    splits = {}
+    for index in range(len(model.get_submodule(family.layers))):
+        splits |= {f"{family.layers}.{index}.{path}": split for path, split in family.splits.items()}
+    for path, module in model.named_modules():
+        if module is model.get_output_embeddings():
+            splits[path] = by_output(WIDTH)
+        elif isinstance(module, MoeBlock):
+            splits |= {f"{path}.{child}": split for child, split in module.splits().items()}
+    return splits
+
+
+def _places(model: Module, family: Family) -> dict[str, list[Stored]]:
+    """Where a checkpoint may keep each weight of the whole model, in order of preference."""
+    places = {name: [Stored(name)] for name, _ in model.named_parameters(remove_duplicate=False)}
+    paths = {module: path for path, module in model.named_modules()}
+    for module, path in paths.items():
+        if isinstance(module, MoeBlock):
+            places |= module.stored_experts(path)
+    if getattr(model.config, "tie_word_embeddings", False):
+        tied = [f"{paths[module]}.weight" for module in (model.get_input_embeddings(), model.get_output_embeddings())]
+        places |= {name: [Stored(either) for either in tied] for name in tied}
+
+    def spellings(name: str) -> list[str]:
+        names = family.stored_names(name)
+        # A checkpoint of the model without its head has no prefix.
+        return [*names, *(name.removeprefix(f"{model.base_model_prefix}.") for name in names)]
+
+    return {
+        name: [place._replace(name=spelling) for place in usual for spelling in spellings(place.name)]
+        for name, usual in places.items()
+    }
+
+
 def _match_weights(model: Module, family: Family, checkpoint: Checkpoint, transposed: set[str]) -> list[Weight]:
     """Find every parameter in the checkpoint and check its shape, before any is read."""
-    paths = {module: path for path, module in model.named_modules()}
-    head, embedding = paths[model.get_output_embeddings()], paths[model.get_input_embeddings()]
-    splits = {head: by_output(WIDTH)}
-    for layer in model.get_submodule(family.layers):
-        splits |= {f"{paths[layer]}.{path}": split for path, split in family.splits.items()}
-
+    splits, places = weight_splits(model, family), _places(model, family)
     weights, missing = [], []
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        candidates = family.stored_names(name)
-        if getattr(model.config, "tie_word_embeddings", False) and name in (f"{head}.weight", f"{embedding}.weight"):
-            candidates = [f"{embedding}.weight", f"{head}.weight", *candidates]
-        # A checkpoint of the model without its head has no prefix.
-        candidates += [candidate.removeprefix(f"{model.base_model_prefix}.") for candidate in candidates]
-        stored_name = next((candidate for candidate in candidates if candidate in checkpoint), None)
-        if stored_name is None:
+        stored = next((place for place in places[name] if place.name in checkpoint), None)
+        if stored is None:
             missing.append(name)
             continue
-        _check_stored(checkpoint, stored_name, parameter.shape[::-1] if name in transposed else parameter.shape)
-        weights.append(Weight(name, stored_name, name in transposed, splits.get(name.rpartition(".")[0])))
+        shape = parameter.shape[::-1] if name in transposed else parameter.shape
+        _check_stored(checkpoint, stored.name, stored.shape or shape)
+        weights.append(Weight(name, stored, name in transposed, splits.get(name.rpartition(".")[0])))
     if missing:
         raise InputError(f"{checkpoint.origin} lacks weights that its config calls for: {_some(missing)}.")
-    used = {weight.stored_name for weight in weights} | {f"{head}.weight"}
-    if unused := [name for name in checkpoint.names() if name.endswith(".weight") and name not in used]:
+    known = {place.name for candidates in places.values() for place in candidates}
+    if unused := [name for name in checkpoint.names() if name.endswith(".weight") and name not in known]:
         logger.warning("%s holds weights that its config has no place for: %s.", checkpoint.origin, _some(unused))
     return weights
 
@@ -120,15 +149,16 @@ def _fill(model: Module, weights: list[Weight], checkpoint: Checkpoint, shard: S
     for weight in weights:
         path, _, attribute = weight.name.rpartition(".")
         module = model.get_submodule(path)
-        stored = whole[weight.stored_name] if weight.stored_name in whole else checkpoint.tensor(weight.stored_name)
+        name, stack_shape, index = weight.stored
+        stored = whole[name] if name in whole else checkpoint.tensor(name)[index]
         pieces, axis = _own_pieces(stored.T if weight.transposed else stored, weight.split, shard)
         if not pieces:
             setattr(module, attribute, None)
             continue
         pieces = [piece.to(dtype=device.weight_dtype).contiguous() for piece in pieces]
         tensor = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)).to(device.torch_device)
-        if weight.split is None and not weight.transposed:
-            whole[weight.stored_name] = tensor
+        if weight.split is None and not weight.transposed and stack_shape is None:
+            whole[name] = tensor
         setattr(module, attribute, nn.Parameter(tensor, requires_grad=False))
         if isinstance(module, nn.Linear) and attribute == "weight":
             module.out_features, module.in_features = tensor.shape

@@ -12,6 +12,7 @@ from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
 from optimum_gen.family import Architecture, Family, Module
 from optimum_gen.layers import attention
+from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.layers.norm import RMSNorm
 from optimum_gen.layers.row_parallel import SumRanks
 from optimum_gen.parallel.group import Group
@@ -55,7 +56,22 @@ def patch(model: Module, family: Family, architecture: Architecture, kernels: Ke
         )
         for path, forward in family.forwards.items():
             module = layer.get_submodule(path)
-            module.__class__ = _with_forward(module.__class__, forward)
+            if not isinstance(module, MoeBlock):
+                module.__class__ = _with_forward(module.__class__, forward)
+
+
+def place_experts(
+    model: Module, family: Family, architecture: Architecture, kernels: Kernels, ep_rank: int = 0, ep_size: int = 1
+) -> None:
+    """Replace transformers' MoE blocks, whose layout and even name differ between its versions, by the shared one."""
+    mixture, layers = architecture.mixture, model.get_submodule(family.layers)
+    if mixture is None:
+        return
+    for layer in (layers[index] for index in mixture.layers):
+        for name, child in list(layer.named_children()):
+            if hasattr(child, "experts"):
+                delattr(layer, name)
+        layer.add_module(family.moe, MoeBlock(mixture, kernels, ep_rank, ep_size))
 
 
 @functools.cache

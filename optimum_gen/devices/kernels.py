@@ -1,5 +1,7 @@
 """The operations that a device may do better than plain torch, in plain torch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -16,6 +18,7 @@ class Kernels:
         self.recomputes = options.flash_attention_recompute
         self.fast_softmax = options.flash_attention_fast_softmax and options.dtype == "bfloat16"
         self.softmax_in_float32 = not options.attn_softmax_bf16
+        self.keeps_shapes_static = options.wants_graphs  # so no size may depend on a tensor's values
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = hidden.float()
@@ -45,5 +48,27 @@ class Kernels:
             query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
         )
 
+    def experts(self, block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
+        """For `hidden` [tokens, D], the sum of `block`'s own experts among `routing` [tokens, k], times `weights`."""
+        mix = _mix_every_expert if self.keeps_shapes_static else _mix_chosen_experts
+        return mix(block, hidden, routing, weights)
+
     def cut_queue(self) -> None:
         """Called between layers and before collectives, where a device that queues work should send it."""
+
+
+def _mix_every_expert(block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
+    total = torch.zeros_like(hidden, dtype=torch.float32)
+    for index in block.experts_range:
+        weight = (weights * (routing == index)).sum(-1, keepdim=True)
+        # An expert may overflow on a token that did not choose it, and a weight of zero would not cancel that.
+        total = total + (block.experts[index](hidden) * weight).masked_fill(weight == 0, 0)
+    return total.to(hidden.dtype)
+
+
+def _mix_chosen_experts(block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
+    total = torch.zeros_like(hidden, dtype=torch.float32)
+    for index in sorted(set(routing.flatten().tolist()).intersection(block.experts_range)):
+        tokens, choices = (routing == index).nonzero(as_tuple=True)
+        total.index_add_(0, tokens, block.experts[index](hidden[tokens]).float() * weights[tokens, choices, None])
+    return total.to(hidden.dtype)

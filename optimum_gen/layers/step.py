@@ -27,6 +27,7 @@ class Step(NamedTuple):
     grid: CacheGrid
     causal: bool = False  # the mask is a plain triangle, so a kernel may do without it
     rotation: tuple[Tensor, Tensor] | None = None  # cos and sin, [R, T, 1, rotary width]
+    router_log: list[Tensor] | None = None  # if given, each MoE layer appends its routing probabilities
 
 
 def masked_value(dtype: torch.dtype) -> float:
@@ -55,6 +56,12 @@ def build_step(
     future = torch.arange(prefix, device=device) > positions[:, None, :, None]
     mask = future.to(dtype) * masked_value(dtype)
     return Step(tokens, positions, lengths, slots, write_rows, mask, logit_index, grid, causal)
+
+
+def real_tokens(step: Step) -> Tensor:
+    """[R, T], false for padding and idle rows: those write to a scratch position instead of their own."""
+    written = step.write_rows.view(*step.positions.shape, -1)[:, :, 0] % step.grid.capacity
+    return written == step.positions
 
 
 def key_distances(step: Step) -> Tensor:

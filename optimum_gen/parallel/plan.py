@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from optimum_gen.errors import InputError
 
@@ -70,6 +71,14 @@ class Split:
     runs: Callable[[Shard, int], list[range]]
 
 
+class Stored(NamedTuple):
+    """A place in a checkpoint: the tensor `name`, or the part `index` of it if it is a stack of this `shape`."""
+
+    name: str
+    shape: tuple[int, ...] | None = None
+    index: tuple[int | slice, ...] = ()
+
+
 def by_output(*parts: Part) -> Split:
     """Each rank computes some of the outputs. Several parts describe a fused weight, in stored order."""
     return Split(OUTPUT_AXIS, lambda shard, size: _runs(parts, shard, size))
@@ -78,6 +87,19 @@ def by_output(*parts: Part) -> Split:
 def by_input(part: Part) -> Split:
     """Each rank computes a partial sum, which the layer adds up. Rank 0 alone keeps the bias."""
     return Split(INPUT_AXIS, lambda shard, size: _runs((part,), shard, size))
+
+
+def by_kv_head() -> Split:
+    """For a fused weight that stores each KV head's queries, key and value together. Kept as all q, all k, all v."""
+
+    def runs(shard: Shard, _size: int) -> list[range]:
+        per_kv_head = shard.heads // shard.kv_heads
+        queries = [head + 2 * (head // per_kv_head) for head in shard.own_heads]
+        keys = [head * (per_kv_head + 2) + per_kv_head for head in shard.own_kv_heads]
+        heads = [*queries, *keys, *(key + 1 for key in keys)]
+        return [range(head * shard.head_dim, (head + 1) * shard.head_dim) for head in heads]
+
+    return Split(OUTPUT_AXIS, runs)
 
 
 def _runs(parts: tuple[Part, ...], shard: Shard, size: int) -> list[range]:

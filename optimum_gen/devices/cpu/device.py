@@ -39,6 +39,7 @@ class CpuDevice(Device):
                 self.is_tuned, self.dtype = True, torch.float32
                 # A tape cannot replay collectives, and waiting for them outweighs what it saves.
                 self.captures = read_placement().size == 1 and not torch.distributed.is_initialized()
+        self.kernels.keeps_shapes_static = False
 
     def tune(self, model: nn.Module) -> None:
         if isinstance(self.kernels, NativeKernels):

@@ -3,17 +3,21 @@
 import ctypes
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import _disable_current_modes
 
+from optimum_gen.devices.cpu.experts import mix_sorted
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.options import Options
 
 Argument = Tensor | int | float | None
 THIN_WIDTH = 16  # with more tokens a row than this, torch's blocked attention is faster than ours
 PACKING_ELEMENTS = 1 << 20  # packed at a time, so that a large weight is never held twice
+LINEAR_SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4, *[ctypes.c_int64] * 5)
 
 
 class NativeKernels(Kernels):
@@ -23,6 +27,7 @@ class NativeKernels(Kernels):
         self.library = library
         self.panel_width: int = library.panel_width()
         self.recorder: Callable[[Callable[[], object], object], None] | None = None  # set while a tape records
+        self._linear = LINEAR_SIGNATURE(("linear", library))  # takes plain integers, which is cheaper than `bind`
 
     def bind(self, name: str, *arguments: Argument) -> Callable[[], object]:
         """A call with its arguments converted. It holds addresses only: the caller keeps the tensors alive."""
@@ -33,6 +38,31 @@ class NativeKernels(Kernels):
         call()
         if self.recorder is not None:
             self.recorder(call, arguments)
+
+    def launch_whole(self, call: Callable[[], object]) -> None:
+        """Run Python whose work depends on tensor values. A tape replays `call` itself, not what it did."""
+        recorder, self.recorder = self.recorder, None
+        if recorder is None:
+            call()
+            return
+        try:
+            with _disable_current_modes():
+                call()
+        finally:
+            self.recorder = recorder
+        recorder(call, None)
+
+    def experts(self, block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
+        own = [block.experts[index] for index in block.experts_range]
+        is_packed = all(type(linear) is PackedLinear for expert in own for linear in (expert.w1, expert.w2, expert.w3))
+        mix = partial(mix_sorted, self._project) if is_packed else super().experts
+        output = torch.empty_like(hidden)
+        self.launch_whole(lambda: output.copy_(mix(block, hidden, routing, weights)))
+        return output
+
+    def _project(self, linear: "PackedLinear", source: int, target: int, rows: int) -> None:
+        packed, sizes = linear.packed, (rows, linear.in_features, linear.out_features)
+        self._linear(source, packed.data_ptr(), None, target, *sizes, packed.dtype == torch.bfloat16, _threads())
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         hidden, size = _dense(hidden), hidden.shape[-1]
