@@ -31,12 +31,17 @@ def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
 
 def encode_prompt(text: str, label: str, args: argparse.Namespace, reader: PromptReader) -> list[int]:
     """The tokens of one prompt, as a chat and truncated if the flags say so."""
+    return encode_and_cut(text, label, args, reader)[0]
+
+
+def encode_and_cut(text: str, label: str, args: argparse.Namespace, reader: PromptReader) -> tuple[list[int], bool]:
+    """The tokens, and whether they were truncated."""
     whole = reader.encode(text, label)
     if args.use_chat_template:
         whole = _chat(text, label, reader)
     limit = args.max_input_tokens
     if limit <= 0 or len(whole) <= limit:
-        return whole
+        return whole, False
 
     # Only the user's own tokens are cut, so that BOS and the chat's framing survive.
     own = reader.encode(text, label, add_special_tokens=False)
@@ -51,7 +56,7 @@ def encode_prompt(text: str, label: str, args: argparse.Namespace, reader: Promp
             logger.warning(
                 "%s was truncated from %d tokens to %d by --max_input_tokens.", label, len(whole), len(tokens)
             )
-            return tokens
+            return tokens, True
     raise InputError(f"--max_input_tokens {limit} leaves no room beside the {len(whole) - len(own)} template tokens.")
 
 

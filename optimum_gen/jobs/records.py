@@ -36,7 +36,8 @@ def read_records(path: str, encoding: str | None = None, column_name: str | None
         yield from make_records(_rows(file, suffix, column_name), file.name, column_name)
 
 
-def make_records(rows: Rows, name: str, column_name: str | None) -> Iterator[Record]:
+def make_records(rows: Rows, name: str, column_name: str | None, unit: str = "line") -> Iterator[Record]:
+    """`unit` is what the rows' numbers count."""
     maker, faults, count = RecordMaker(column_name), list[Malformed](), 0
     try:
         for count, (line, row) in enumerate(rows, start=1):
@@ -54,7 +55,7 @@ def make_records(rows: Rows, name: str, column_name: str | None) -> Iterator[Rec
         faults.append(fault)
     if faults:
         more = ["There may be more."] if len(faults) == MOST_FAULTS else []
-        raise InputError("\n".join([f"{name}, {fault}" for fault in faults] + more))
+        raise InputError("\n".join([f"{name}, {unit} {fault}" for fault in faults] + more))
     if not count:
         raise InputError(f"There are no prompts in {name}.")
 

@@ -39,7 +39,7 @@ class Malformed(Exception):
     """A fault in a file, and the line that it is on."""
 
     def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause.rstrip('.')}.")
+        super().__init__(f"{line}: {cause.rstrip('.')}.")
 
 
 class TextFile:
@@ -84,7 +84,9 @@ class TextFile:
             logger.warning("%s is not UTF-8, so it is read as Windows-1252. If it is not, pass --encoding.", self.name)
             return "cp1252"
         remedy = "Name the file's encoding with --encoding, such as cp1252, cp1251 or shift_jis."
-        if marked:
+        if any(b"\0" in block for block in self._blocks()) and encoding == "utf-8":
+            remedy = "It holds a zero byte, as binary files do. If it is text, name its encoding with --encoding."
+        elif marked:
             remedy = "The file's byte-order mark names that encoding, so the line is damaged."
         raise InputError(f"{self.name}, line {line}: this is not {encoding} text. {remedy}")
 

@@ -1,0 +1,147 @@
+"""Runs a prompt file or a dataset. Rank 0 alone reads and writes, and sends the other ranks their prompts."""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import logging
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from optimum_gen.cli import job_report, model_flags, sampling_flags, timed_run
+from optimum_gen.cli.prompt_flags import encode_and_cut
+from optimum_gen.errors import InputError
+from optimum_gen.generator import Generator
+from optimum_gen.jobs.dataset import read_dataset
+from optimum_gen.jobs.job import Place, Planner, finished_result
+from optimum_gen.jobs.output import Output, OutputFile
+from optimum_gen.jobs.records import Record, read_records
+from optimum_gen.jobs.running import Outline, Task, complete, on_rank_zero
+from optimum_gen.jobs.spool import Spool
+from optimum_gen.options import Options
+from optimum_gen.parallel.placement import read_placement
+from optimum_gen.startup import Startup
+
+logger = logging.getLogger(__name__)
+
+SOME_PROMPTS_FAILED = 3
+# Beside the model and the sampling flags, these change the text, so a resumed job must keep them.
+TEXT_FLAGS = ("model_revision", "peft_model", "bf16", "use_chat_template", "max_input_tokens", "truncation_side")
+
+
+def run(args: argparse.Namespace, options: Options) -> int:
+    with contextlib.ExitStack() as stack:
+        job = _Job(args, stack)
+        # A file is checked before the seconds that torch takes to import. `datasets` must wait for the device.
+        if args.prompt_file is not None and read_placement().rank == 0:
+            job.open()
+        startup = model_flags.start(args, options)
+        outline = on_rank_zero(startup.group, lambda: job.plan(startup))
+        generator = Generator.from_startup(startup) if outline.lengths else None
+        if generator is not None and options.wants_graphs and args.warmup != 0:
+            started = time.perf_counter()
+            outline.warm_up(generator, progress=startup.group.rank == 0)
+            job.totals.warmup_seconds = time.perf_counter() - started
+        if startup.group.rank == 0:
+            job.generate(generator)
+        elif generator is not None:
+            for _ in complete(generator, ()):
+                pass
+        if generator is not None:
+            generator.save_measurements()
+        startup.group.barrier()  # a launcher ends every rank when one exits with a failure
+        return job.report(generator) if startup.group.rank == 0 else 0
+
+
+class _Job:
+    """Rank 0's part."""
+
+    def __init__(self, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+        self.args, self.stack = args, stack
+        self.params = sampling_flags.read_params(args, ignore_eos_by_default=False)
+        self.totals, self.batches = job_report.Totals(), job_report.BatchPrinter(args.batch_size)
+
+    def open(self) -> None:
+        self.records = self.stack.enter_context(contextlib.closing(Spool(self._read())))
+        self.output = self._open_output()
+        if job_report.prints_json(self.args):
+            self.output.listeners.append(job_report.print_json_line)
+        elif self.args.dataset_name is not None:
+            self.output.listeners.append(self.batches.add)
+        if len(self.output):
+            logger.info("Resuming: %d of %d prompts are done.", len(self.output), len(self.records))
+
+    def plan(self, startup: Startup) -> Outline:
+        args, reader = self.args, startup.reader
+        if args.dataset_name is not None:
+            self.open()
+        started = time.perf_counter()
+        source = "standard input" if args.prompt_file == "-" else args.prompt_file
+        planner = Planner(
+            reader,
+            self.params,
+            lambda text, label: encode_and_cut(text, label, args, reader),
+            args.max_input_tokens,
+            Outline(startup.options.batch_size),
+            where=f"{source}, line" if source else f"{args.dataset_name}, row",
+        )
+        self.planned = self.stack.enter_context(contextlib.closing(Spool(planner.plan(self.records, self.output))))
+        self.totals.seconds += time.perf_counter() - started
+        return planner.outline
+
+    def generate(self, generator: Generator | None) -> None:
+        """There is no generator when nothing is left that can run."""
+        started = time.perf_counter()
+        self.output.release()
+        with tqdm(total=len(self.records), initial=len(self.output), desc="Generating", unit="prompt") as bar:
+            if generator is None:
+                list(self._tasks())
+            else:
+                for place, completion in complete(generator, self._tasks()):
+                    self.output.add(place.position, finished_result(place, completion))
+                    self.totals.tokens += len(completion.token_ids)
+                    bar.update(len(self.output) - bar.n)
+            bar.update(len(self.output) - bar.n)
+        self.batches.flush()
+        self.output.finish()
+        self.totals.seconds += time.perf_counter() - started
+
+    def report(self, generator: Generator | None) -> int:
+        if generator is not None:
+            self.totals.print(generator, self.args)
+        if self.output.errors:
+            logger.error("%d of %d prompts were too long, and did not run.", self.output.errors, len(self.records))
+        return SOME_PROMPTS_FAILED if self.output.errors else 0
+
+    def _tasks(self) -> Iterator[Task[Place]]:
+        for item in self.planned:
+            if isinstance(item, Task):
+                yield item
+            else:
+                logger.warning("Prompt %d did not run. %s", item.position + 1, item.result["error"])
+                self.output.add(item.position, item.result)
+
+    def _read(self) -> Iterator[Record]:
+        args = self.args
+        if args.prompt_file is not None:
+            return read_records(args.prompt_file, args.encoding, args.column_name)
+        most = args.dataset_max_samples if args.dataset_max_samples > 0 else None
+        records = read_dataset(args.dataset_name, args.column_name, most, args.seed, args.token)
+        batches = args.n_iterations or timed_run.DEFAULT_ITERATIONS
+        return itertools.islice(records, batches * args.batch_size if args.run_partial_dataset else None)
+
+    def _open_output(self) -> Output:
+        args = self.args
+        if args.output_file in (None, "-"):
+            return Output()
+        path = Path(args.output_file)
+        if path.exists() and not path.is_file() and not path.is_dir():
+            raise InputError(f"{path} is not a plain file. For a pipe, use --output_file - and standard output.")
+        model = model_flags.model_name(args)
+        settings = {"model": os.path.realpath(model) if os.path.isdir(model) else model}
+        settings |= dataclasses.asdict(self.params) | {name: getattr(args, name) for name in TEXT_FLAGS}
+        return self.stack.enter_context(contextlib.closing(OutputFile(path, self.records, settings, args.resume)))

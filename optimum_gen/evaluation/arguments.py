@@ -1,0 +1,66 @@
+"""The harness's ways of saying things, in this package's terms."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.errors import InputError
+from optimum_gen.options import Options
+from optimum_gen.startup import Startup
+
+logger = logging.getLogger(__name__)
+
+AUTO_BATCH_SIZE = 8
+ALIASES = {"revision": "model_revision", "peft": "peft_model"}  # the `hf` model's names
+HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer")
+GENERATION_KEYWORDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"end_strings", "max_new_tokens"}
+
+
+def start(
+    pretrained: Any,
+    tokenizer: Any = None,
+    batch_size: int | str = 1,
+    max_batch_size: int | None = None,
+    **keywords: Any,
+) -> Startup:
+    """Open the device, and read the config and tokenizer of a named or a loaded model."""
+    if pretrained is None:
+        raise InputError("Name the model with pretrained, as in --model_args pretrained=MODEL.")
+    keywords = {ALIASES.get(name, name): value for name, value in keywords.items()}
+    # The harness reads `revision=2024` as a number.
+    hub = {name: keywords.pop(name) for name in HUB_KEYWORDS if name in keywords}
+    hub |= {"model_revision": str(hub["model_revision"])} if "model_revision" in hub else {}
+    keywords["batch_size"] = _batch_size(batch_size, max_batch_size)
+    if hasattr(pretrained, "config"):
+        return Startup(Options.from_keywords({"dtype": pretrained.dtype} | keywords), pretrained, tokenizer)
+    if tokenizer is not None:
+        raise InputError("tokenizer goes only with a loaded model. A named model uses its own.")
+    return Startup(Options.from_keywords(keywords), str(pretrained), **hub)
+
+
+def _batch_size(given: int | str, most: int | None) -> int | str:
+    if str(given).startswith("auto"):
+        logger.warning("batch_size %s does not search here. It is max_batch_size, or else %d.", given, AUTO_BATCH_SIZE)
+        return most or AUTO_BATCH_SIZE
+    return int(given) if isinstance(given, str) and given.isdecimal() else given
+
+
+def sampling_params(keywords: Mapping[str, Any], until: list[str], max_new_tokens: int, seed: int) -> SamplingParams:
+    """`keywords` is what a task's generation_kwargs hold beside its stop strings and token budget."""
+    if unknown := sorted(keywords.keys() - GENERATION_KEYWORDS):
+        raise InputError(
+            f"The generation setting {unknown[0]!r} is not supported. "
+            f"These are: until, max_gen_toks, {', '.join(sorted(GENERATION_KEYWORDS))}."
+        )
+    if keywords.get("num_return_sequences", 1) != 1:
+        raise InputError("num_return_sequences must be 1 in an evaluation. Use the task's `repeats`.")
+    return SamplingParams(**{**keywords, "seed": seed}, end_strings=until, max_new_tokens=max_new_tokens)
+
+
+def request_seed(base: int, context: str, repeat: int) -> int:
+    """A draw depends on its request alone, and not on the batch, the other tasks or what was cached."""
+    digest = hashlib.sha256(f"{base} {repeat} {context}".encode(errors="backslashreplace")).digest()
+    return int.from_bytes(digest[:7], "big")

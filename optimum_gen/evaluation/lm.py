@@ -1,0 +1,205 @@
+"""The model that lm-eval sees. It tokenizes, truncates and cuts text as the harness's own `hf` model does."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import jinja2
+from lm_eval import utils
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+
+# This import also lists the harness's own models, which it would not do once ours is in its registry.
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from tqdm import tqdm
+
+from optimum_gen.errors import InputError, first_line, require_integer
+from optimum_gen.evaluation import arguments
+from optimum_gen.evaluation.worker import Pair, Worker
+from optimum_gen.jobs.running import Task
+from optimum_gen.startup import Startup
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+NAME = "optimum-gen"
+
+
+@register_model(NAME)
+class OptimumGenLM(TemplateLM):  # type: ignore[misc]
+    """`pretrained` is a Hub id, a folder or a loaded model. Other keywords are those of `Generator.from_pretrained`.
+
+    Ranks hold slices of one model, so the harness sees one process: rank 0 of a world of 1.
+    """
+
+    def __init__(
+        self,
+        pretrained: Any = None,
+        *,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        think_end_token: str | None = None,
+        **keywords: Any,
+    ) -> None:
+        super().__init__()
+        startup = pretrained if isinstance(pretrained, Startup) else arguments.start(pretrained, **keywords)
+        self.worker, self.tokenizer = Worker(startup), startup.reader.tokenizer
+        if self.tokenizer is None:
+            raise InputError("Evaluation needs a tokenizer, and this model came without one.")
+        if max_length is not None:
+            require_integer("max_length", max_length, 2, startup.reader.max_length)
+        if not isinstance(think_end_token, str | None):
+            raise InputError(f"think_end_token must be text, such as </think>; got {think_end_token!r}.")
+        self.max_length, self.max_gen_toks = max_length or startup.reader.max_length, max_gen_toks
+        self._add_bos_token, self._prefix_token_id = add_bos_token, prefix_token_id
+        self._chat_template_args, self._think_end_token = chat_template_args or {}, think_end_token
+
+    def __repr__(self) -> str:
+        return NAME
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        known = (self._prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id)
+        for token in known:
+            if token is not None:
+                return token
+        raise InputError("The tokenizer has neither BOS nor EOS. Choose a text's first token with prefix_token_id.")
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness adds this to its results."""
+        startup = self.worker.startup
+        return {
+            "model": NAME,
+            "model_dtype": str(startup.device.dtype),
+            "model_device": startup.device.name,
+            "model_ranks": startup.group.size,
+        }
+
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """Where every rank runs the harness, each has a cache of its own. They must skip the same requests."""
+        super().set_cache_hook(cache_hook)
+        group, cache = self.worker.group, cache_hook.dbdict
+        if group.size > 1 and cache is not None and not self.worker.leads:
+            own = dict(cache.items())
+            shared = group.share(own)
+            if own != shared:
+                cache.clear()
+                cache.update(shared)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            has_prefix = string.startswith(self.tokenizer.decode(self.prefix_token_id))
+            add_special_tokens = not has_prefix and self._add_bos_token is not False
+        tokens = self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        bos = self.tokenizer.bos_token_id
+        lacks_bos = add_special_tokens and self._add_bos_token and bos is not None and tokens[:1] != [bos]
+        return [bos, *tokens] if lacks_bos else tokens
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        if not self.tokenizer.chat_template:
+            raise InputError("This model's tokenizer has no chat template. Drop --apply_chat_template.")
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat_history, tokenize=False, **ending, **self._chat_template_args
+            )
+        except jinja2.TemplateError as error:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if others == chat_history:
+                raise InputError(f"A request does not fit the model's chat template: {first_line(error)}") from error
+            logger.warning("The chat template takes no system message, so it is left out.")
+            return self.apply_chat_template(others, add_generation_prompt)
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        """The harness names a template only here, so the choice is kept for `apply_chat_template`."""
+        if isinstance(chat_template, str) and isinstance(self.tokenizer.chat_template, dict):
+            self._chat_template_args = self._chat_template_args | {"chat_template": chat_template}
+        return super().chat_template(chat_template)
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        pairs = [self._fit(context, continuation) for _, context, continuation in requests]
+        self._report_truncation(sum(pair[0] != request[1] for pair, request in zip(pairs, requests, strict=True)))
+        answers = [(0.0, True)] * len(pairs)  # which is right for a continuation of no tokens
+        scored = [index for index, (_, continuation) in enumerate(pairs) if continuation]
+        scores = self.worker.score([pairs[index] for index in scored])
+        for index, score in self._own(scores, len(scored), "Scoring", disable_tqdm):
+            answers[scored[index]] = score.logprob, score.is_greedy
+            if (texts := requests[scored[index]][0]) is not None:
+                self.cache_hook.add_partial("loglikelihood", texts, answers[scored[index]])
+        return answers
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        owners, windows = [], []
+        for index, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
+                owners.append(index)
+                windows.append((None, *utils.make_disjoint_window(window)))
+        totals = [0.0] * len(requests)
+        for owner, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows, disable_tqdm), strict=True):
+            totals[owner] += logprob
+        return totals
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        tasks, repeats, truncated = [], Counter[str](), 0
+        for index, (context, settings) in enumerate(request.args for request in requests):
+            task, is_cut = self._generation_task(index, context, settings, repeats[context])
+            tasks.append(task)
+            repeats[context] += 1
+            truncated += is_cut
+        self._report_truncation(truncated)
+        texts = [""] * len(tasks)
+        for index, completion in self._own(self.worker.generate(tasks), len(tasks), "Generating", disable_tqdm):
+            text = self.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+            texts[index] = postprocess_generated_text(text, tasks[index].params.end_strings, self._think_end_token)
+            self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
+        return texts
+
+    def _generation_task(self, index: int, context: str, settings: Any, repeat: int) -> tuple[Task[int], bool]:
+        import torch  # the harness seeds it, and the device is open by now
+
+        keywords = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
+        until = [stop for stop in handle_stop_sequences(keywords.pop("until"), self.tokenizer.eos_token) if stop]
+        whole, budget = self.tok_encode(context) or [self.prefix_token_id], keywords.pop("max_gen_toks")
+        if "max_length" in keywords:
+            budget = max(min(keywords.pop("max_length"), self.max_length) - len(whole), 1)
+        if budget >= self.max_length:
+            raise InputError(
+                f"A task asks for {budget} new tokens, which leaves no room for its prompt in a context of "
+                f"{self.max_length}. Lower it with --gen_kwargs max_gen_toks=N."
+            )
+        tokens = whole[budget - self.max_length :]
+        seed = arguments.request_seed(keywords.get("seed", torch.initial_seed()), context, repeat)
+        params = arguments.sampling_params(keywords, until, budget, seed)
+        self.worker.startup.reader.sequence(tokens, params)  # refuses what it must before the weights load
+        return Task(index, tokens, params), len(tokens) < len(whole)
+
+    def _fit(self, context: list[int], continuation: list[int]) -> Pair:
+        """Cuts a context from the left. The last token is scored but never read, so one more than the limit fits."""
+        room = self.max_length + 1 - len(continuation)
+        if room < 1:
+            raise InputError(f"A continuation has {len(continuation)} tokens, but the context holds {self.max_length}.")
+        return context[-room:] or [self.prefix_token_id], continuation
+
+    def _report_truncation(self, count: int) -> None:
+        if count:
+            logger.warning("%d contexts were cut from the left, to fit %d tokens.", count, self.max_length)
+
+    def _own(self, results: Iterator[tuple[int, T]], count: int, label: str, quiet: bool) -> Iterator[tuple[int, T]]:
+        """Shows progress. Results answer rank 0's requests, and a rank that built fewer has no place for the rest."""
+        shown = tqdm(results, label, count, unit="request", disable=quiet or self.worker.group.rank != 0)
+        return (result for result in shown if result[0] < count)

@@ -1,0 +1,89 @@
+"""Runs any number of prompts through the engine, a few batches of them at a time."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.engine.sequence import Sequence
+from optimum_gen.errors import InputError
+from optimum_gen.generator import Generator
+from optimum_gen.parallel.group import Group
+from optimum_gen.results import Completion
+
+T = TypeVar("T")
+
+BATCHES_HELD = 4
+
+
+@dataclass(frozen=True)
+class Task(Generic[T]):
+    """A prompt that is ready to run. `key` comes back with its completion."""
+
+    key: T
+    tokens: list[int]
+    params: SamplingParams
+
+
+@dataclass
+class Outline:
+    """What warm-up must know of a job. It grows with the number of different lengths, not of prompts."""
+
+    batch_size: int
+    lengths: Counter[tuple[int, int]] = field(default_factory=Counter)
+    samplers: set[int] = field(default_factory=set)
+
+    def add(self, sequence: Sequence, vocab_size: int) -> None:
+        from optimum_gen.engine.sampling import candidates_needed
+
+        length = len(sequence.prompt), sequence.max_new_tokens
+        self.lengths[length] = min(self.lengths[length] + 1, self.batch_size + 1)
+        self.samplers |= {candidates_needed([sequence.params], vocab_size)} - {0}
+
+    def warm_up(self, generator: Generator, progress: bool) -> None:
+        """This also sizes the cache for the longest prompt, whose arrival would otherwise drop every graph."""
+        shapes = generator.engine.job_shapes(list(self.lengths.elements()))
+        generator.engine.warm_up(shapes, sorted(self.samplers), progress)
+
+
+def complete(generator: Generator, tasks: Iterable[Task[T]]) -> Iterator[tuple[T, Completion]]:
+    """Completions as they finish. Every rank calls it, and only rank 0's `tasks` are read."""
+    engine, batch_size = generator.engine, generator.options.batch_size
+    source, has_more = iter(tasks if generator.group.rank == 0 else ()), True
+    active: dict[Sequence, T] = {}
+    try:
+        while active or has_more:
+            # One more than the slots, since the engine frees a finished row at once only while a prompt waits.
+            if has_more and len(active) <= batch_size:
+                room = BATCHES_HELD * batch_size - len(active)
+                taken = generator.group.share(list(itertools.islice(source, room)))
+                has_more = len(taken) == room
+                for task in taken:
+                    sequence = generator.reader.sequence(task.tokens, task.params)
+                    active[sequence] = task.key
+                    engine.submit(sequence)
+            engine.step()
+            for sequence in [sequence for sequence in active if sequence.finished]:
+                yield active.pop(sequence), sequence.completion()
+    finally:
+        for sequence in active:
+            engine.cancel(sequence)
+
+
+class _Refusal(NamedTuple):
+    message: str
+
+
+def on_rank_zero(group: Group, work: Callable[[], T]) -> T:
+    """What `work` gives on rank 0, or the InputError that it raises there, on every rank."""
+    try:
+        outcome = work() if group.rank == 0 else None
+    except InputError as error:
+        group.share(_Refusal(str(error)))
+        raise
+    shared = group.share(outcome)
+    if isinstance(shared, _Refusal):
+        raise InputError(shared.message)
+    return shared  # type: ignore[return-value]
