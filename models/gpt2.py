@@ -4,7 +4,7 @@ from torch import Tensor
 
 from optimum_gen.config_fields import Config, head_dim
 from optimum_gen.family import Architecture, AttentionKind, Family, Module, require
-from optimum_gen.layers.attention import attend
+from optimum_gen.layers.attention import attend, split_qkv
 from optimum_gen.layers.kv_cache import Pair
 from optimum_gen.layers.step import Step
 from optimum_gen.parallel.plan import KEY_VALUE, QUERY, WIDTH, by_input, by_output
@@ -35,8 +35,7 @@ def layer(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
 
 
 def attention(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
-    query, key, value = self.c_attn(hidden).chunk(3, dim=-1)
-    return self.c_proj(attend(self, query, key, value, step, pair))
+    return self.c_proj(attend(self, *split_qkv(self, self.c_attn(hidden)), step, pair))
 
 
 FAMILY = Family(

@@ -1,6 +1,7 @@
 """Llama. Most other families are this one with a change or two."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -9,17 +10,20 @@ from optimum_gen.family import Architecture, AttentionKind, Family, Module
 from optimum_gen.layers.attention import attend
 from optimum_gen.layers.kv_cache import Pair
 from optimum_gen.layers.step import Step
-from optimum_gen.parallel.plan import KEY_VALUE, QUERY, WIDTH, by_input, by_output
+from optimum_gen.parallel.plan import KEY_VALUE, QUERY, WIDTH, Split, by_input, by_output
 
 
-def architecture(config: Config, windows: Sequence[int | None] | None = None) -> Architecture:
-    rope = read_rope(config)
+def architecture(
+    config: Config, windows: Sequence[int | None] | None = None, kind: AttentionKind | None = None
+) -> Architecture:
+    """`kind` describes the attention of every layer, but for its window."""
+    kind = kind or AttentionKind(read_rope(config))
     return Architecture(
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=head_dim(config),
         context_length=context_length(config),
-        layers=[AttentionKind(rope, window) for window in windows or [None] * config.num_hidden_layers],
+        layers=[replace(kind, window=window) for window in windows or [None] * config.num_hidden_layers],
     )
 
 
@@ -40,12 +44,12 @@ def mlp(self: Module, hidden: Tensor) -> Tensor:
     return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
 
 
-ATTENTION_SPLITS = {
-    "self_attn.q_proj": by_output(QUERY),
-    "self_attn.k_proj": by_output(KEY_VALUE),
-    "self_attn.v_proj": by_output(KEY_VALUE),
-    "self_attn.o_proj": by_input(QUERY),
-}
+def qkv_splits(path: str) -> dict[str, Split]:
+    parts = {"q_proj": QUERY, "k_proj": KEY_VALUE, "v_proj": KEY_VALUE}
+    return {f"{path}.{name}": by_output(part) for name, part in parts.items()}
+
+
+ATTENTION_SPLITS = {**qkv_splits("self_attn"), "self_attn.o_proj": by_input(QUERY)}
 
 FAMILY = Family(
     architecture=architecture,

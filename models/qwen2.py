@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from optimum_gen.config_fields import Config
+from optimum_gen.config_fields import Config, layer_windows
 from optimum_gen.family import Architecture
 
 from . import llama
 
 
 def architecture(config: Config) -> Architecture:
-    windows = [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
-    return llama.architecture(config, windows)
+    return llama.architecture(config, layer_windows(config))
 
 
 FAMILY = replace(

@@ -12,10 +12,20 @@ from optimum_gen.layers.rotary import Rope
 
 Config = Any  # a transformers config, whose fields differ by family
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
+TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 def head_dim(config: Config) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def layer_windows(config: Config) -> list[int | None]:
+    """Each layer's sliding window, by `layer_types`."""
+    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+        raise InputError(
+            f"This {config.model_type} config has layer_types {sorted(unknown)}, which are not implemented."
+        )
+    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
 
 
 def rope_parameters(config: Config) -> dict[str, Any]:
@@ -47,11 +57,16 @@ def read_rope(
     if variant == "dynamic":
         return Rope(short, amplitude, interleaved, config.max_position_embeddings, stretch=parameters["factor"])
     if variant == "longrope":
-        # 4.55 reads this from the config's top level only.
-        fallback = None if IS_TRANSFORMERS_4 else parameters.get("original_max_position_embeddings")
-        trained = getattr(config, "original_max_position_embeddings", fallback) or config.max_position_embeddings
+        fallback = None if IS_TRANSFORMERS_4 else parameters.get(TRAINED_LENGTH)  # 4.55 reads the top level only
+        trained = getattr(config, TRAINED_LENGTH, fallback) or config.max_position_embeddings
         return Rope(short, amplitude, interleaved, trained, long_frequencies=compute(trained + 1)[0])
     return Rope(short, amplitude, interleaved)
+
+
+def partial_rope(config: Config) -> Rope:
+    """The rotary embedding of a family that turns only `partial_rotary_factor` of each head."""
+    share = rope_parameters(config).get("partial_rotary_factor", getattr(config, "partial_rotary_factor", 1.0))
+    return read_rope(config, width=int(head_dim(config) * share))
 
 
 def context_length(config: Config) -> int:
@@ -61,7 +76,7 @@ def context_length(config: Config) -> int:
     if parameters["rope_type"] in ("linear", "dynamic"):
         return int(length * factor)
     if parameters["rope_type"] == "yarn":
-        return max(length, int(parameters.get("original_max_position_embeddings", length) * factor))
+        return max(length, int(parameters.get(TRAINED_LENGTH, length) * factor))
     return length
 
 
@@ -71,6 +86,16 @@ def _with_rope(config: Config, parameters: dict[str, Any]) -> Config:
         config.rope_scaling, config.rope_theta = parameters, parameters["rope_theta"]
         if "partial_rotary_factor" in parameters:
             config.partial_rotary_factor = parameters["partial_rotary_factor"]
+        if parameters["rope_type"] == "longrope" and hasattr(config, "rope_parameters"):
+            _restate_longrope(config, parameters)
     else:
         config.rope_parameters = dict(parameters)
     return config
+
+
+def _restate_longrope(config: Config, parameters: dict[str, Any]) -> None:
+    """For a config saved by 5.x. 4.55 wants the trained length at the top level, and derives the factor from it."""
+    trained = getattr(config, TRAINED_LENGTH, None) or parameters.get(TRAINED_LENGTH, config.max_position_embeddings)
+    setattr(config, TRAINED_LENGTH, trained)
+    if parameters.get("factor"):
+        config.max_position_embeddings = trained * parameters["factor"]

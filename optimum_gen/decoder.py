@@ -1,12 +1,15 @@
 """Runs a `Step` through a patched model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from optimum_gen.devices.base import Device
 from optimum_gen.family import Architecture, AttentionKind, Family, Module
+from optimum_gen.layers.alibi import head_slopes, with_alibi
 from optimum_gen.layers.kv_cache import Cache, Pair
 from optimum_gen.layers.moe import describe_load
 from optimum_gen.layers.rotary import Rotary
@@ -26,7 +29,8 @@ class Decoder:
         self.shard, self.device, self.group = shard, device, group
         self.vocab_size: int = model.config.vocab_size
         self.layers = list(model.get_submodule(family.layers))
-        self._final_norm = model.get_submodule(family.final_norm)
+        final = family.final_norm
+        self._final_norm = model.get_submodule(final) if isinstance(final, str) else partial(final, model)
         self._own_vocabulary = shard.share(self.vocab_size)
         self._ranks = SumRanks(group, device.kernels)
         self._expert_loads = self._start_counting() if device.options.count_expert_load else {}
@@ -34,6 +38,8 @@ class Decoder:
         kinds = list(dict.fromkeys(architecture.layers))
         self._kind_of_layer = [kinds.index(kind) for kind in architecture.layers]
         self._kinds = [(kind, Rotary(kind.rope, device.torch_device) if kind.rope else None) for kind in kinds]
+        slopes = [head_slopes(architecture.heads)[head] for head in shard.own_heads]
+        self._slopes = torch.tensor(slopes, dtype=torch.float32).view(-1, 1, 1).to(device.torch_device)
         self._plain = (self._begin, _run_layer, self._finish)
         self._compiled = (device.compile(self._begin), device.compile(_run_layer), device.compile(self._finish))
 
@@ -64,9 +70,15 @@ class Decoder:
             return ["Expert load: not counted, since count_expert_load is off."]
         return ["Expert load:", *(describe_load(layer, load) for layer, load in self.expert_load().items())]
 
-    def reset_expert_load(self) -> None:
-        for load in self._expert_loads.values():
-            load.zero_()
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """Leave the steps run inside out of the expert load, as warm-up's filler should be."""
+        before = [(load, load.clone()) for load in self._expert_loads.values()]
+        try:
+            yield
+        finally:
+            for load, counts in before:
+                load.copy_(counts)
 
     def _start_counting(self) -> dict[int, Tensor]:
         mixture, loads = self.architecture.mixture, {}
@@ -85,6 +97,8 @@ class Decoder:
     ) -> tuple[Tensor, bool, tuple[Tensor, Tensor] | None]:
         """The fields of the step that differ between kinds of layer."""
         step = with_window(step, kind.window)
+        if kind.alibi is not None:
+            step = with_alibi(step, kind.alibi, self._slopes)
         return step.mask, step.causal, rotary(step.positions, step.lengths, step.mask.dtype) if rotary else None
 
     def _finish(self, hidden: Tensor, logit_index: Tensor | None) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor
 from optimum_gen.decoder import Decoder
 from optimum_gen.errors import InputError
 from optimum_gen.layers.kv_cache import Pair
-from optimum_gen.layers.step import build_step
+from optimum_gen.layers.moe import balance_loss
+from optimum_gen.layers.step import Step, build_step, real_tokens
 
 DEFAULT_GROWTH = 64
 
@@ -26,38 +27,66 @@ def direct_call(
     input_ids: Any,
     positions: Any = None,
     past_key_values: Sequence[Sequence[Tensor]] | None = None,
+    *,
+    attention_mask: Any = None,
+    output_moe_losses: bool = False,
 ) -> ModelOutput:
-    """Logits for `input_ids` [rows, tokens] at `positions` ([tokens] or [rows, tokens]; from 0 by default)."""
-    device, options = decoder.device, decoder.device.options
+    """Logits for `input_ids` [rows, tokens] at `positions` ([tokens] or [rows, tokens]; from 0 by default).
+
+    `attention_mask` has the shape of `input_ids`, and is 0 on padding, which goes on the right.
+    """
+    device, options, where = decoder.device, decoder.device.options, decoder.device.torch_device
     tokens = _checked("input_ids", input_ids, decoder.vocab_size)
     if tokens.dim() != 2:
         raise InputError(f"input_ids must have shape [rows, tokens]; got {list(tokens.shape)}.")
     if positions is None and past_key_values is not None:
         raise InputError("Pass positions with past_key_values: a static cache does not know how full it is.")
-    positions = torch.arange(tokens.shape[1]) if positions is None else positions
-    positions = _checked("positions", positions, options.max_length or decoder.architecture.context_length)
-    if positions.shape not in (tokens.shape, tokens.shape[1:], (1, tokens.shape[1])):
-        raise InputError(f"positions of shape {list(positions.shape)} do not fit input_ids {list(tokens.shape)}.")
-    positions = positions.expand_as(tokens).contiguous()
-    lengths = positions.amax(dim=1) + 1
+    positions = _positions(positions, tokens, options.max_length or decoder.architecture.context_length)
+    is_real = _real_tokens(attention_mask, tokens)
+    lengths = (positions * is_real).amax(dim=1) + 1
 
     bucket = options.bucket_size if options.bucket_size > 0 else DEFAULT_GROWTH
-    prefix = -(-int(lengths.max()) // bucket) * bucket
+    needed = lengths + ~is_real[:, -1]  # padding is written to a scratch position past its row's text
+    prefix = -(-int(needed.max()) // bucket) * bucket
     cache = decoder.new_cache(len(tokens), max(prefix, options.max_length or 0))
     cache = cache.allocate() if past_key_values is None else cache.take_over(past_key_values)
-    positions = positions.to(device.torch_device)
     step = build_step(
-        tokens.to(device.torch_device),
-        positions,
+        tokens.to(where),
+        torch.where(is_real, positions, lengths[:, None] - 1).to(where),
         grid=cache.grid,
         prefix=prefix,
         dtype=device.dtype,
-        lengths=lengths.to(device.torch_device),
-        write_positions=positions,
-    )
+        lengths=lengths.to(where),
+        write_positions=torch.where(is_real, positions, cache.grid.capacity - 1).to(where),
+    )._replace(router_log=[] if output_moe_losses else None)
     logits = decoder(step, cache.buffers, compiled=False)
+    losses = _moe_losses(decoder, step) if output_moe_losses else None
     device.flush()
-    return ModelOutput(logits.view(*tokens.shape, -1), cache.pairs)
+    return ModelOutput(logits.view(*tokens.shape, -1), cache.pairs, losses)
+
+
+def _moe_losses(decoder: Decoder, step: Step) -> list[Tensor]:
+    losses = [torch.zeros((), dtype=torch.float32, device=step.tokens.device) for _ in decoder.layers]
+    if mixture := decoder.architecture.mixture:
+        for layer, probabilities in zip(sorted(mixture.layers), step.router_log or [], strict=True):
+            losses[layer] = balance_loss(probabilities, real_tokens(step).flatten(), mixture.top_k)
+    return losses
+
+
+def _positions(values: Any, tokens: Tensor, limit: int) -> Tensor:
+    positions = _checked("positions", torch.arange(tokens.shape[1]) if values is None else values, limit)
+    if positions.shape not in (tokens.shape, tokens.shape[1:], (1, tokens.shape[1])):
+        raise InputError(f"positions of shape {list(positions.shape)} do not fit input_ids {list(tokens.shape)}.")
+    return positions.expand_as(tokens)
+
+
+def _real_tokens(attention_mask: Any, tokens: Tensor) -> Tensor:
+    mask = torch.ones_like(tokens) if attention_mask is None else _checked("attention_mask", attention_mask, 2)
+    if mask.shape != tokens.shape:
+        raise InputError(f"attention_mask must have the shape of input_ids, {list(tokens.shape)}.")
+    if not mask[:, 0].all() or (mask.diff() > 0).any():
+        raise InputError("Each row of attention_mask must start with 1 and have its zeros last: pad on the right.")
+    return mask.bool()
 
 
 def _checked(name: str, values: Any, limit: int) -> Tensor:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from torch import Tensor
 
-from optimum_gen.config_fields import Config
+from optimum_gen.config_fields import Config, head_dim
 from optimum_gen.errors import InputError
+from optimum_gen.layers.alibi import Alibi
 from optimum_gen.layers.moe import Mixture
 from optimum_gen.layers.rotary import Rope
 from optimum_gen.layers.step import Step
@@ -24,6 +26,7 @@ class AttentionKind:
     window: int | None = None
     scale: float | None = None  # of the scores; 1 / sqrt(head_dim) by default
     softcap: float | None = None
+    alibi: Alibi | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,7 @@ class Architecture:
     mixture: Mixture | None = None
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    reread_length: int | None = None  # transformers reads a text afresh when generation takes it past this length
 
     @property
     def depends_on_length(self) -> bool:
@@ -53,20 +57,33 @@ class Family:
     embed: Callable[[Module, Step], Tensor]
     layers: str
     attention: str
-    final_norm: str
+    final_norm: str | Callable[[Module, Tensor], Tensor]  # a path, or all that lies between the layers and the head
     forwards: Mapping[str, Callable[..., Tensor]]
     splits: Mapping[str, Split]
+    offsets_rms_norm: bool = False  # its RMS norms scale by 1 + weight
     moe: str = "mlp"  # where the shared block goes, in the layers of `Architecture.mixture`
     stored_names: Callable[[str], list[str]] = field(default=lambda name: [name])  # where checkpoints keep a weight
     # Config fields of the tiny models that the tests and `optimum-gen check` run: one variant per code path.
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"default": {}})
 
 
+def uniform(config: Config, kind: AttentionKind, context_length: int, kv_heads: int | None = None) -> Architecture:
+    """A model whose layers are all alike, by default with as many KV heads as query heads."""
+    return Architecture(
+        heads=config.num_attention_heads,
+        kv_heads=kv_heads or config.num_attention_heads,
+        head_dim=head_dim(config),
+        context_length=context_length,
+        layers=[kind] * config.num_hidden_layers,
+    )
+
+
 def require(config: Config, **implemented: object) -> None:
-    """Refuse, by name, a config option whose value the family does not implement."""
+    """Refuse, by name, a config option whose value the family does not implement. A name may have dots."""
     for name, value in implemented.items():
-        if getattr(config, name, value) != value:
+        *parents, last = name.split(".")
+        actual = getattr(reduce(getattr, parents, config), last, value)
+        if actual != value and (actual or value):  # None and False both mean "off"
             raise InputError(
-                f"This {config.model_type} config sets {name}={getattr(config, name)!r}, "
-                f"and only {name}={value!r} is implemented."
+                f"This {config.model_type} config sets {name}={actual!r}, and only {name}={value!r} is implemented."
             )

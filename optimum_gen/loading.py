@@ -70,6 +70,9 @@ def build_skeleton(config: Config) -> tuple[Module, set[str]]:
         if isinstance(module, Conv1D):
             model.set_submodule(path, nn.Linear(*module.weight.shape, device="meta"))
             transposed.add(f"{path}.weight")
+        for stock in (nn.Linear, nn.Embedding):
+            if isinstance(module, stock):
+                module.__class__ = stock  # what subclasses add differs between versions, so families state it
     return model.eval(), transposed
 
 
@@ -155,14 +158,25 @@ def _fill(model: Module, weights: list[Weight], checkpoint: Checkpoint, shard: S
         if not pieces:
             setattr(module, attribute, None)
             continue
-        pieces = [piece.to(dtype=device.weight_dtype).contiguous() for piece in pieces]
-        tensor = (pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)).to(device.torch_device)
+        tensor = _joined(pieces, axis, device.weight_dtype).to(device.torch_device)
         if weight.split is None and not weight.transposed and stack_shape is None:
             whole[name] = tensor
         setattr(module, attribute, nn.Parameter(tensor, requires_grad=False))
         if isinstance(module, nn.Linear) and attribute == "weight":
             module.out_features, module.in_features = tensor.shape
     device.flush()
+
+
+def _joined(pieces: list[Tensor], axis: int, dtype: torch.dtype) -> Tensor:
+    """One contiguous tensor, with one copy at most. A piece that is ready as it is goes on sharing its memory."""
+    if len(pieces) == 1 and pieces[0].dtype == dtype and pieces[0].is_contiguous():
+        return pieces[0]
+    sizes, shape = [piece.shape[axis] for piece in pieces], list(pieces[0].shape)
+    shape[axis] = sum(sizes)
+    joined = torch.empty(shape, dtype=dtype, device=pieces[0].device)
+    for target, piece in zip(joined.split(sizes, axis), pieces, strict=True):
+        target.copy_(piece)
+    return joined
 
 
 def _own_pieces(tensor: Tensor, split: Split | None, shard: Shard) -> tuple[list[Tensor], int]:

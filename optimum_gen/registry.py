@@ -13,9 +13,10 @@ from optimum_gen.errors import InputError
 from optimum_gen.family import Architecture, Family, Module
 from optimum_gen.layers import attention
 from optimum_gen.layers.moe import MoeBlock
-from optimum_gen.layers.norm import RMSNorm
+from optimum_gen.layers.norm import OffsetRMSNorm, RMSNorm
 from optimum_gen.layers.row_parallel import SumRanks
 from optimum_gen.parallel.group import Group
+from optimum_gen.parallel.plan import Shard
 
 PACKAGE = "optimum_gen.models"  # also the entry-point group through which other packages add families
 
@@ -40,16 +41,18 @@ def find_family(model_type: str) -> Family:
 
 def patch(model: Module, family: Family, architecture: Architecture, kernels: Kernels, group: Group) -> None:
     """Make this instance run the family's forwards. transformers' own classes stay as they are."""
+    shard = Shard(architecture.heads, architecture.kv_heads, architecture.head_dim, group.rank, group.size)
+    norm = OffsetRMSNorm if family.offsets_rms_norm else RMSNorm
     for path, module in list(model.named_modules()):
         if type(module).__name__.endswith("RMSNorm"):
             eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-            model.set_submodule(path, RMSNorm(module.weight, eps, kernels))
+            model.set_submodule(path, norm(module.weight, eps, kernels))
     for layer, kind in zip(model.get_submodule(family.layers), architecture.layers, strict=True):
         layer.sum_ranks = SumRanks(group, kernels)
         attention.equip(
             layer.get_submodule(family.attention),
             kernels,
-            head_dim=architecture.head_dim,
+            shard=shard,
             scale=architecture.head_dim**-0.5 if kind.scale is None else kind.scale,
             softcap=kind.softcap,
             interleaved=kind.rope is not None and kind.rope.interleaved,

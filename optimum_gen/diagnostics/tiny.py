@@ -35,9 +35,10 @@ def tiny_model(model_type: str, variant: str | None = None, seed: int = 0, **ove
     """
     variants = registry.find_family(model_type).variants
     fields = {**DIMENSIONS, **variants[variant or next(iter(variants))], **overrides}
+    attention = fields.pop("attn_implementation", "eager")
     # Deep copies, since configs edit the dictionaries that they are given.
     config = AutoConfig.for_model(model_type, **copy.deepcopy(fields))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval().requires_grad_(False)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).float().eval().requires_grad_(False)
     random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)

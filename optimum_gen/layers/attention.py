@@ -13,6 +13,7 @@ from optimum_gen.devices.kernels import Kernels
 from optimum_gen.layers.kv_cache import KVCache, Pair
 from optimum_gen.layers.rotary import rotate
 from optimum_gen.layers.step import Step
+from optimum_gen.parallel.plan import Shard
 
 
 class Matmul(nn.Module):
@@ -45,10 +46,11 @@ class ModuleFusedSDPA(nn.Module):
 
 
 def equip(
-    attention: Any, kernels: Kernels, *, head_dim: int, scale: float, softcap: float | None, interleaved: bool
+    attention: Any, kernels: Kernels, *, shard: Shard, scale: float, softcap: float | None, interleaved: bool
 ) -> None:
     """Give a family's attention module what `attend` needs."""
-    attention.kernels, attention.head_dim = kernels, head_dim
+    attention.kernels, attention.head_dim = kernels, shard.head_dim
+    attention.qkv_heads = (len(shard.own_heads), len(shard.own_kv_heads), len(shard.own_kv_heads))
     attention.score_scale, attention.score_cap, attention.rotates_neighbours = scale, softcap, interleaved
     attention.k_cache, attention.v_cache = KVCache(), KVCache()
     attention.is_fused = kernels.fuses_attention and softcap is None  # fused kernels cannot cap scores
@@ -58,11 +60,22 @@ def equip(
         attention.matmul_qk, attention.matmul_av = Matmul(), Matmul()
 
 
+def split_qkv(attention: Any, fused: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Query, key and value, each [R, T, heads, D], from the output of a fused projection."""
+    query, key, value = per_head(attention, fused).split(attention.qkv_heads, dim=2)
+    return query, key, value
+
+
+def per_head(attention: Any, projected: Tensor) -> Tensor:
+    """[R, T, heads, D], for a norm that applies to each head."""
+    return projected.reshape(*projected.shape[:2], -1, attention.head_dim)
+
+
 def attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, step: Step, pair: Pair) -> Tensor:
     """Rotate, write the cache and attend. The projections are [R, T, heads * D] or [R, T, heads, D]."""
     rows, width = step.tokens.shape
     head_dim, prefix = attention.head_dim, step.mask.shape[-1]
-    query, key = query.reshape(rows, width, -1, head_dim), key.reshape(rows, width, -1, head_dim)
+    query, key = per_head(attention, query), per_head(attention, key)
     if step.rotation is not None:
         query = rotate(attention.kernels, query, step.rotation, attention.rotates_neighbours)
         key = rotate(attention.kernels, key, step.rotation, attention.rotates_neighbours)

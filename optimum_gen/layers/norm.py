@@ -12,3 +12,10 @@ class RMSNorm(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.kernels.rms_norm(hidden, self.weight, self.eps)
+
+
+class OffsetRMSNorm(RMSNorm):
+    """Scales by 1 + weight. In float32, since bfloat16 would round most of a small weight away."""
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.kernels.rms_norm(hidden.float(), 1 + self.weight.float(), self.eps).to(hidden.dtype)
