@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import threading
 from collections import abc
@@ -17,6 +18,8 @@ from optimum_gen.startup import Startup
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from optimum_gen.engine.warm_up import Workload
 
 Params = SamplingParams | abc.Iterable[SamplingParams] | None
 
@@ -64,18 +67,26 @@ class Generator:
         return generator
 
     def _start(self, startup: Startup) -> None:
+        if startup.options.max_length is None and (cap := startup.options.max_length_cap):
+            length = min(cap, startup.reader.max_length)
+            startup.options = startup.device.options = dataclasses.replace(startup.options, max_length=length)
+            startup.reader.limit_length(length)
         self.options, self.device, self.group = startup.options, startup.device, startup.group
         self.tokenizer, self.reader = startup.source.tokenizer, startup.reader
         self._startup = startup
         self.engine = startup.load_engine()
-        self.model = self.engine.decoder.model
+        self.model = self.engine.model
         self._lock = threading.RLock()
+
+    @property
+    def graphs_built(self) -> int:
+        """How many steps have been captured or compiled."""
+        return self.engine.graphs_built
 
     @property
     def past_key_values(self) -> list[list[Tensor]] | None:
         """The engine's cache, while it has one. A tensor assigned into a pair is used from the next step on."""
-        cache = self.engine.runner.cache
-        return None if cache is None else cache.pairs
+        return self.engine.past_key_values
 
     @past_key_values.setter
     def past_key_values(self, pairs: abc.Sequence[abc.Sequence[Tensor]]) -> None:
@@ -88,11 +99,14 @@ class Generator:
         sequences = self.reader.sequences(prompts, params)
         for _ in self.run(sequences):
             pass
-        return [sequence.completion() for sequence in sequences]
+        return [completion for sequence in sequences for completion in sequence.completions()]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.Generator[str, None, None]:
         """Pieces of text that join to what `generate` gives. No piece holds part of an end string that is cut."""
-        return self.pieces(self.reader.sequence(prompt, params, streams=True))
+        sequence = self.reader.sequence(prompt, params, streams=True)
+        if sequence.params.num_return_sequences > 1:
+            raise InputError("A stream is one sequence. Drop num_return_sequences, or use generate.")
+        return self.pieces(sequence)
 
     def score(self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0) -> list[Score]:
         """How likely each continuation is after its context. A context that pairs share is computed once."""
@@ -106,27 +120,36 @@ class Generator:
         return [scores[index] for index in range(len(scores))]
 
     def warm_up(
-        self, prompts: abc.Iterable[Prompt] | None = None, params: Params = None, progress: bool = False
+        self,
+        prompts: abc.Iterable[Prompt] | None = None,
+        params: Params = None,
+        *,
+        scoring: bool = False,
+        progress: bool = False,
     ) -> None:
         """Build the graphs that this job can reach or, without one, that any prompt within `max_length` can."""
-        from optimum_gen.engine.sampling import SHORTLIST, candidates_needed
+        from optimum_gen.engine.warm_up import Workload
 
-        vocab_size, length = self.reader.vocab_size, self.options.max_length
         if prompts is not None:
-            sequences = self.reader.sequences(prompts, params)
-            lengths = [(len(sequence.prompt), sequence.max_new_tokens) for sequence in sequences]
-            stops_early = any(sequence.may_stop_early for sequence in sequences)
-            samplers = {candidates_needed([sequence.params], vocab_size) for sequence in sequences} - {0}
-        elif length is not None:
-            lengths = [(prompt, length - prompt) for prompt in range(1, length)] * self.options.batch_size
-            stops_early, samplers = True, {min(SHORTLIST, vocab_size), vocab_size}
+            self.warm_up_for(self.reader.sequences(prompts, params), scoring=scoring, progress=progress)
+        elif (length := self.options.max_length) is not None:
+            self._warm_up(Workload.anything(length, self.options.batch_size, self.reader.vocab_size, scoring), progress)
         else:
             raise InputError("warm_up needs prompts, or a Generator with max_length.")
+
+    def warm_up_for(
+        self, sequences: abc.Collection[Sequence], *, scoring: bool = False, progress: bool = False
+    ) -> None:
+        from optimum_gen.engine.warm_up import Workload
+
+        if sequences:
+            self._warm_up(Workload.of(sequences, self.reader.vocab_size, scoring), progress)
+
+    def _warm_up(self, workload: Workload, progress: bool) -> None:
         with self._lock:
             if not self.engine.scheduler.idle:
                 raise InputError("warm_up cannot run while a stream is open.")
-            if lengths:
-                self.engine.warm_up(self.engine.job_shapes(lengths, stops_early), sorted(samplers), progress)
+            self.engine.warm_up(workload, progress)
 
     def save_measurements(self) -> None:
         """Write what an FP8 measuring run has seen so far. Every rank calls it. In other runs it does nothing."""

@@ -21,15 +21,18 @@ class Options:
     parallel_strategy: str = "none"
     peft_model: str | None = None
     quant_config: str | None = None  # QUANT_CONFIG by default
+    allow_optimum_habana: bool = False  # it patches transformers globally, so only a command may allow it
     count_expert_load: bool = False
     verbose: bool = False
 
     batch_size: int = 1
     max_length: int | None = None
+    max_length_cap: int | None = None  # stands in for max_length, but gives way to a shorter context
     prefill_chunk: int | None = None
     bucket_size: int = -1
     bucket_internal: bool = False
     reuse_cache: bool = False
+    prompt_lookup_num_tokens: int = 0
     use_kv_cache: bool = True  # always in effect
     trim_logits: bool = True  # always in effect
 
@@ -59,6 +62,7 @@ class Options:
             _require_choice("device", self.device, DEVICES)
         _require_choice("parallel_strategy", self.parallel_strategy, PARALLEL_STRATEGIES)
         require_integer("batch_size", self.batch_size, least=1)
+        require_integer("prompt_lookup_num_tokens", self.prompt_lookup_num_tokens, least=0, most=64)
         require_integer("bucket_size", self.bucket_size, least=-1)
         for name, least in (("max_length", 2), ("prefill_chunk", 1), ("max_graphs", 0), ("cache_size_limit", 1)):
             if getattr(self, name) is not None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import logging
 import operator
+import random
 import secrets
 from collections import abc
 from typing import TYPE_CHECKING, Any
 
+from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Scoring, Sequence, Vocabulary
 from optimum_gen.engine.stopping import EOS_ALIAS
@@ -31,20 +33,20 @@ FALLBACKS = {
     "top_p": 1.0,
     "min_p": 0.0,
     "repetition_penalty": 1.0,
+    "length_penalty": 1.0,
+    "early_stopping": False,
+    "no_repeat_ngram_size": 0,
 }
 # Settings of a generation config that change transformers' answer and are not applied here, with their neutral values.
 NOT_APPLIED = {
-    "bad_words_ids": None,
     "begin_suppress_tokens": None,
     "epsilon_cutoff": 0.0,
     "eta_cutoff": 0.0,
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
-    "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "sequence_bias": None,
     "stop_strings": None,
-    "suppress_tokens": None,
     "typical_p": 1.0,
 }
 
@@ -55,15 +57,20 @@ class PromptReader:
     def __init__(self, source: Source, max_length: int | None, group: Group) -> None:
         self.tokenizer, self.vocab_size, self.group = source.tokenizer, source.config.vocab_size, group
         self._defaults, self._shares_contexts = source.generation_config, not source.architecture.depends_on_length
-        context = source.architecture.context_length
-        if max_length is not None and max_length > context:
-            raise InputError(f"max_length is {max_length}, but the model's context holds {context} tokens.")
-        self.max_length = max_length or context
-        self._limit = f"max_length is {max_length}" if max_length else f"the model's context holds {context}"
+        self.max_length: int = source.architecture.context_length
+        self._limit = f"the model's context holds {self.max_length} tokens"
+        if max_length is not None:
+            self.limit_length(max_length)
         self.vocabulary = Vocabulary(self.tokenizer, _eos_ids(source), _special_tokens(self.tokenizer))
         for name, neutral in NOT_APPLIED.items():
             if getattr(self._defaults, name, None) not in (None, neutral):
                 logger.warning("The checkpoint's generation config sets %s, which is not applied.", name)
+
+    def limit_length(self, max_length: int) -> None:
+        if max_length > self.max_length:
+            raise InputError(f"max_length is {max_length}, but {self._limit}.")
+        if max_length < self.max_length:
+            self.max_length, self._limit = max_length, f"max_length is {max_length}"
 
     def encode(self, prompt: Prompt, label: str = "The prompt", add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text, or the given ids, checked."""
@@ -91,14 +98,22 @@ class PromptReader:
     def sequences(
         self, prompts: abc.Iterable[Prompt], params: SamplingParams | abc.Iterable[SamplingParams] | None
     ) -> list[Sequence]:
-        """A sequence per prompt. One string counts as one prompt."""
+        """A sequence per prompt or, when sampling, per returned sequence. One string counts as one prompt."""
         prompts = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
         shared = params is None or isinstance(params, SamplingParams)
         each = [params] * len(prompts) if shared else _as_list(params, "params")
         if len(each) != len(prompts):
             raise InputError(f"There are {len(prompts)} prompts and {len(each)} SamplingParams. Give one, or one each.")
         labels = [f"Prompt {number + 1}" for number in range(len(prompts))]
-        return list(map(self.sequence, prompts, each, labels))
+        return [copy for sequence in map(self.sequence, prompts, each, labels) for copy in self.copies(sequence)]
+
+    def copies(self, sequence: Sequence) -> list[Sequence]:
+        """The sequence and, for each further sample that it asks for, a copy with a seed derived from its own."""
+        params = sequence.params
+        count = params.num_return_sequences if params.do_sample else 1
+        seeds = [random.Random(f"{params.seed} {index}").getrandbits(63) for index in range(1, count)]
+        others = [dataclasses.replace(params, seed=seed) for seed in seeds]
+        return [sequence, *(Sequence(sequence.prompt, other, self.vocabulary, sequence.streams) for other in others)]
 
     def sequence(
         self, prompt: Prompt, params: SamplingParams | None, label: str = "The prompt", streams: bool = False
@@ -114,7 +129,13 @@ class PromptReader:
             )
         if self.tokenizer is None and (streams or set(params.end_strings) - {EOS_ALIAS}):
             raise InputError("End strings and streaming need a tokenizer, and this model came without one.")
-        return Sequence(tokens, params, self.vocabulary, streams)
+        if params.num_beams == 1:
+            return Sequence(tokens, params, self.vocabulary, streams)
+        if streams:
+            raise InputError("Beam search cannot stream: its text is not known until it ends.")
+        if params.num_beams > self.vocab_size // 2:
+            raise InputError(f"num_beams must be at most half of the vocabulary of {self.vocab_size}.")
+        return BeamSearch(tokens, params, self.vocabulary)
 
     def resolve(self, params: SamplingParams, room: int) -> SamplingParams:
         """Fill in what the user left unset. An unset token budget shrinks to the `room` that is left."""
@@ -131,7 +152,19 @@ class PromptReader:
             filled["min_new_tokens"] = min(filled["min_new_tokens"], budget)
         if params.do_sample and params.seed is None:
             filled["seed"] = self.group.share(secrets.randbits(63))
-        return dataclasses.replace(params, **filled)
+        return dataclasses.replace(params, **filled, bad_words=self._bad_runs(params.bad_words))
+
+    def _bad_runs(self, words: abc.Iterable[Prompt] | None) -> tuple[tuple[int, ...], ...]:
+        """Each word's tokens, as at the start of a text and as after a space."""
+        if words is None:
+            words = getattr(self._defaults, "bad_words_ids", None) or []
+            # transformers lets EOS through even when it is listed here.
+            words = [run for run in words if len(run) > 1 or not self.vocabulary.eos_ids.issuperset(run)]
+            words += [[token] for token in getattr(self._defaults, "suppress_tokens", None) or []]
+        forms: list[Prompt] = []
+        for word in _as_list(words, "bad_words"):
+            forms += [word, " " + word] if isinstance(word, str) and word[:1].strip() else [word]
+        return tuple(dict.fromkeys(tuple(self.encode(form, "A bad word", add_special_tokens=False)) for form in forms))
 
     def scorings(
         self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0

@@ -46,6 +46,7 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     add("--reuse_cache", **SWITCH, help="keep the cache between calls")
     add("--max_length", type=at_least(2), help="fix the cache at this many tokens a row (default: what the job needs)")
     add("--prefill_chunk", type=at_least(1), help="the most prompt tokens in one step (default: 2048; 256 on a CPU)")
+    add("--prompt_lookup_num_tokens", type=at_least(0), default=0, metavar="N", help="speculate: draft up to N tokens")
 
     add = parser.add_argument_group("graphs and compilation").add_argument
     add("--use_hpu_graphs", **SWITCH, help="replay steps as graphs; on a CPU, take the tuned path")

@@ -19,7 +19,7 @@ REFUSED = {
     "--input_embeds": Refusal("Drop it: prompts go in as token ids, with the same result."),
     "--penalty_alpha": Refusal("transformers dropped contrastive search. Use --do_sample or --repetition_penalty."),
     "--force_words": Refusal("transformers dropped constrained search. Put the words in --prompt."),
-    "--assistant_model": Refusal("Drop it: a draft model changes only the speed. Use --use_hpu_graphs."),
+    "--assistant_model": Refusal("Use --prompt_lookup_num_tokens, which drafts without a second model."),
     "--use_flex_attention": Refusal("Use --use_flash_attention."),
     "--attn_batch_split": Refusal("Use --prefill_chunk to bound a prompt step.", "1"),
     "--decode_attn_batch_split": Refusal("Use a smaller --batch_size to bound a decode step.", "1"),

@@ -45,9 +45,11 @@ class Results:
 
     def print_texts(self) -> None:
         print("\nInput/outputs:")
-        for number, (prompt, completion) in enumerate(self._rows(), start=1):
+        for number, (prompt, completions) in enumerate(self._by_prompt(), start=1):
             print(f"input {number}: {(prompt,)}")
-            print(f"output {number}.1: {(self._whole_text(completion),)}\n")
+            for copy, completion in enumerate(completions, start=1):
+                print(f"output {number}.{copy}: {(self._whole_text(completion),)}")
+            print()
 
     def print_stats(self, show_graphs: bool) -> None:
         figures = self.figures()
@@ -59,14 +61,14 @@ class Results:
             line("Average end to end latency", f"{figures['avg_e2e_latency'] * 1000} ms"),
         ]
         if show_graphs:
-            lines.append(line("Number of HPU graphs", self.generator.engine.runner.programs.graphs_built))
+            lines.append(line("Number of HPU graphs", self.generator.graphs_built))
         dashes = "-" * len("\n".join(lines))
         compilation = line("Graph compilation duration", f"{self.warmup_seconds} seconds")
         print("\nStats:", dashes, *lines, *memory_lines(self.generator), compilation, dashes, sep="\n")
 
     def write(self, path: Path) -> None:
         results: dict[str, Any] = {"format_version": FORMAT_VERSION, **self.figures()}
-        results["input"] = [[prompt] for prompt, _ in self._rows()]
+        results["input"] = [[prompt] for prompt in self.prompts]
         results["output"] = [[self._whole_text(completion)] for _, completion in self._rows()]
         results["completions"] = [
             {"prompt": prompt, "text": each.text, "token_ids": each.token_ids, "finish_reason": each.finish_reason}
@@ -75,7 +77,12 @@ class Results:
         write_atomically(path, json.dumps(results, ensure_ascii=False, indent=4) + "\n")
 
     def _rows(self) -> list[tuple[str, Completion]]:
-        return list(zip(self.prompts, self.timings[-1].completions, strict=True))
+        return [(prompt, completion) for prompt, completions in self._by_prompt() for completion in completions]
+
+    def _by_prompt(self) -> list[tuple[str, list[Completion]]]:
+        completions = self.timings[-1].completions
+        each = len(completions) // len(self.prompts)
+        return [(prompt, completions[row * each : (row + 1) * each]) for row, prompt in enumerate(self.prompts)]
 
     def _whole_text(self, completion: Completion) -> str:
         decode = self.generator.tokenizer.decode
@@ -86,13 +93,14 @@ class Results:
 class StreamPrinter:
     """Prints the rows one after another, each as far as it has got."""
 
-    def __init__(self, prompts: list[str]) -> None:
-        self._prompts, self._row, self._has_heading = prompts, 0, False
+    def __init__(self, prompts: list[str], copies: int) -> None:
+        self._prompts, self._copies, self._row, self._has_heading = prompts, copies, 0, False
 
     def show(self, sequences: list[Sequence]) -> None:
         while self._row < len(sequences):
             if not self._has_heading:
-                print(f"\ninput {self._row + 1}: {(self._prompts[self._row],)}")
+                prompt = self._row // self._copies
+                print(f"\ninput {prompt + 1}: {(self._prompts[prompt],)}")
                 self._has_heading = True
             print(sequences[self._row].take_text(), end="", flush=True)
             if not sequences[self._row].finished:

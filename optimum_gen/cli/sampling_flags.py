@@ -3,13 +3,13 @@
 import argparse
 import logging
 
-from optimum_gen.cli.parsing import SWITCH, at_least
+from optimum_gen.cli.parsing import SWITCH, at_least, yes_or_no
 from optimum_gen.engine.params import SamplingParams
-from optimum_gen.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
+BEAMS_ONLY = ("length_penalty", "early_stopping")
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +26,19 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--end_strings", nargs="+", action="extend", metavar="TEXT", help="stop at any of these, and cut it off")
     add("--include_end_string", **SWITCH, help="keep the end string in the text")
     add("--ignore_eos", action=argparse.BooleanOptionalAction, help="go on past EOS (default: in timed runs only)")
-    add("--num_beams", type=at_least(1), default=1, help="only 1")
-    add("--num_return_sequences", type=at_least(1), default=1, help="only 1")
-    add("--bad_words", nargs="+", help="not supported")
+    add("--bad_words", nargs="+", action="extend", metavar="WORD", help="never produce these")
+    add("--no_repeat_ngram_size", type=at_least(0), metavar="N", help="never repeat a run of this many tokens")
+    add("--num_return_sequences", type=at_least(1), default=1, help="outputs per prompt, with sampling or beams")
+    add("--num_beams", type=at_least(1), default=1, help="search with this many beams")
+    add("--length_penalty", type=float, help="above 0 favours longer beams (default: the checkpoint's, else 1)")
+    add("--early_stopping", nargs="?", const=True, type=_early_stopping, help="for beams: true, false or never")
+
+
+def _early_stopping(text: str) -> bool | str:
+    return "never" if text.lower() == "never" else yes_or_no(text)
 
 
 def read_params(args: argparse.Namespace, ignore_eos_by_default: bool) -> SamplingParams:
-    if args.num_beams > 1 or args.num_return_sequences > 1 or args.bad_words:
-        raise InputError("--num_beams, --num_return_sequences and --bad_words are not supported. Use --do_sample.")
     params = SamplingParams(
         max_new_tokens=args.max_new_tokens,
         min_new_tokens=args.min_new_tokens,
@@ -47,9 +52,17 @@ def read_params(args: argparse.Namespace, ignore_eos_by_default: bool) -> Sampli
         end_strings=args.end_strings or (),
         include_end_string=args.include_end_string,
         ignore_eos=ignore_eos_by_default if args.ignore_eos is None else args.ignore_eos,
+        bad_words=args.bad_words,
+        no_repeat_ngram_size=args.no_repeat_ngram_size,
+        num_return_sequences=args.num_return_sequences,
+        num_beams=args.num_beams,
+        length_penalty=args.length_penalty,
+        early_stopping=args.early_stopping,
     )
     if not args.do_sample and (idle := [f"--{name}" for name in SAMPLING_ONLY if getattr(args, name) is not None]):
         logger.warning("No effect here, for lack of --do_sample: %s", " ".join(idle))
+    if args.num_beams == 1 and (idle := [f"--{name}" for name in BEAMS_ONLY if getattr(args, name) is not None]):
+        logger.warning("No effect here, for lack of --num_beams: %s", " ".join(idle))
     if args.include_end_string and not args.end_strings:
         logger.warning("No effect here, for lack of --end_strings: --include_end_string")
     return params

@@ -68,7 +68,7 @@ class Job:
             if length is not None:
                 tokens = (tokens + tokens[-1:] * length)[:length]
             params = dataclasses.replace(self.params, seed=self.args.seed + row)
-            sequences.append(self.reader.sequence(tokens, params, label, streams=self.args.stream))
+            sequences += self.reader.copies(self.reader.sequence(tokens, params, label, streams=self.args.stream))
         return sequences
 
 
@@ -103,7 +103,10 @@ def run(args: argparse.Namespace, options: Options) -> int:
     if not args.stream:
         results.print_texts()
     results.print_stats(show_graphs=args.show_graphs_count)
-    if args.count_expert_load:
+    if options.prompt_lookup_num_tokens and startup.source.family is not None:
+        drafter = generator.engine.drafter
+        print(report.line("Draft tokens accepted", f"{drafter.accepted} of {drafter.drafted}"))
+    if args.count_expert_load and startup.source.family is not None:
         print(*generator.engine.decoder.expert_load_report(), sep="\n")
     if args.verify:
         from optimum_gen.diagnostics.verify import verify
@@ -120,6 +123,8 @@ def _check_flags(args: argparse.Namespace) -> None:
             raise InputError(f"Prompt {number + 1} is empty.")
     if args.stream and (args.warmup or (args.n_iterations or 1) > 1 or args.simulate_dyn_prompt):
         raise InputError("--stream makes one pass. Drop it, or --warmup, --n_iterations and --simulate_dyn_prompt.")
+    if args.num_beams > 1 and (args.stream or args.verify):
+        raise InputError("--stream and --verify follow one sequence. Drop them, or --num_beams.")
     if not args.profiling_steps:
         for name in ("profiling_warmup_steps", "profiling_record_shapes", "profile_whole_sequences"):
             if getattr(args, name):
@@ -133,7 +138,7 @@ def _warm_up(generator: Generator, job: Job, calls: list[list[Sequence]]) -> flo
         logger.info("Graph compilation...")
         # Longest first: a cache that grew later would drop the graphs built so far.
         for sequences in sorted(calls, key=lambda sequences: -sequences[0].max_length):
-            generator.warm_up([s.prompt for s in sequences], [s.params for s in sequences], progress=shows_progress())
+            generator.warm_up_for(sequences, progress=shows_progress())
     for number in range(rounds):
         print(f"Warming up iteration {number + 1}/{rounds}", flush=True)
         _call(generator, job, number, lambda: None)
@@ -141,7 +146,7 @@ def _warm_up(generator: Generator, job: Job, calls: list[list[Sequence]]) -> flo
 
 
 def _call(generator: Generator, job: Job, call: int, after_step: Callable[[], None]) -> Timing:
-    printer = report.StreamPrinter(job.prompts) if job.args.stream else None
+    printer = report.StreamPrinter(job.prompts, job.params.num_return_sequences) if job.args.stream else None
 
     def on_step(sequences: list[Sequence]) -> None:
         after_step()
@@ -153,5 +158,5 @@ def _call(generator: Generator, job: Job, call: int, after_step: Callable[[], No
     logger.info("Time to rest of tokens = %sms", timing.rest_token * 1000)
     logger.info("End to end latency = %sms", timing.total * 1000)
     if job.args.clear_hpu_graphs_cache:
-        generator.engine.runner.programs.drop("--clear_hpu_graphs_cache")
+        generator.engine.drop_graphs("--clear_hpu_graphs_cache")
     return timing

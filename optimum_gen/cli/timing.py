@@ -40,7 +40,7 @@ def timed_call(
             first.setdefault(sequence, now)
             last[sequence] = now
         on_step(sequences)
-    completions = [sequence.completion() for sequence in sequences]
+    completions = [completion for sequence in sequences for completion in sequence.completions()]
     later_tokens = sum(len(sequence.token_ids) - 1 for sequence in sequences)
     later_seconds = sum(last[sequence] - first[sequence] for sequence in sequences)
     rest_token = later_seconds / later_tokens if later_tokens else 0.0

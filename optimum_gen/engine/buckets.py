@@ -16,7 +16,7 @@ SCORE_TOKENS = 128  # the most positions whose full-vocabulary logits exist at o
 class Shape(NamedTuple):
     """One graph: `rows` of `width` tokens attend to `prefix` positions of a cache that holds `capacity`."""
 
-    kind: Literal["prefill", "score", "decode"]
+    kind: Literal["prefill", "score", "decode", "draft"]
     rows: int
     width: int
     prefix: int
@@ -41,8 +41,17 @@ def ladder(length: int, unit: int) -> int:
     return unit * (count if count <= LINEAR_BUCKETS else _geometric(count))
 
 
+def in_warm_up_order(shapes: Iterable[Shape]) -> list[Shape]:
+    """A growing cache's sizes in turn; within each the largest step first, so that a lack of memory shows early."""
+    return sorted(shapes, key=lambda shape: (shape.capacity, -shape.rows * shape.width, -shape.prefix, shape))
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 def _geometric(count: int) -> int:
-    power = 1 << (count - 1).bit_length()
+    power = _power_of_two(count)
     return power * 3 // 4 if count <= power * 3 // 4 else power
 
 
@@ -53,11 +62,20 @@ class Buckets:
     prefill_chunk: int  # the most tokens in one prefill step, over all its rows
     grows: bool = False
     max_length: int | None = None
+    draft_tokens: int = 0
 
     @classmethod
     def from_options(cls, options: Options, default_prefill_chunk: int) -> "Buckets":
         chunk = options.prefill_chunk or default_prefill_chunk
-        return cls(options.batch_size, max(options.bucket_size, 0), chunk, options.grows_cache, options.max_length)
+        size, drafts = max(options.bucket_size, 0), options.prompt_lookup_num_tokens
+        return cls(options.batch_size, size, chunk, options.grows_cache, options.max_length, drafts)
+
+    @property
+    def draft_widths(self) -> list[int]:
+        """The widths of steps that check drafts: the last token, and up to `draft_tokens` more."""
+        return [width for width in (2, 4, 8) if width <= self.draft_tokens] + [self.draft_tokens + 1] * bool(
+            self.draft_tokens
+        )
 
     def capacity(self, length: int) -> int:
         """The cache that holds a text of `length` tokens. Its last token is never written, so that place is scratch."""
@@ -91,7 +109,7 @@ class Buckets:
         """
         counts = Counter(requests)
         one_batch = counts.total() <= self.slots
-        if one_batch and not stops_early:
+        if one_batch and not stops_early and not self.draft_tokens:
             lengths = {
                 max(prompt + made for prompt, new in counts if made < new)
                 for made in range(1, max((new for _, new in counts), default=0))
@@ -114,7 +132,20 @@ class Buckets:
             for size in {self.capacity(length + 1) for length in lengths | prompts.keys()}:
                 fitting = Counter({prompt: count for prompt, count in prompts.items() if prompt < size})
                 shapes |= self._any_prefills(fitting, size) | {self.decode_shape(size, size)}
-        return sorted(shapes, key=lambda shape: (shape.capacity, -shape.rows * shape.width, -shape.prefix, shape))
+        decodes = [shape for shape in shapes if shape.kind == "decode"]
+        shapes |= {shape._replace(kind="draft", width=width) for shape in decodes for width in self.draft_widths}
+        return in_warm_up_order(shapes)
+
+    def scoring_shapes(self, capacity: int) -> set[Shape]:
+        """Every shape in which a continuation can be scored."""
+        counts, stops = range(1, self._budget(scored=True) + 1), [*range(1, capacity, SCORE_TOKENS), capacity]
+        rows = {
+            self._one_row(Span(stop - count, stop, True), capacity)
+            for count in counts
+            for stop in {count, *stops}
+            if count <= stop <= capacity
+        }
+        return {shape._replace(rows=count) for shape in rows for count in self._row_counts(shape, self.slots)}
 
     def _budget(self, scored: bool) -> int:
         return min(self.prefill_chunk, SCORE_TOKENS) if scored else self.prefill_chunk
@@ -122,10 +153,12 @@ class Buckets:
     def _one_row(self, span: Span, capacity: int) -> Shape:
         count, budget = span.stop - span.start, self._budget(span.scored)
         # Powers of two, with a rung between them where padding would cost more.
-        width = _geometric(count) if count > 128 else max(SMALLEST_WIDTH, 1 << (count - 1).bit_length())
+        width = _geometric(count) if count > 128 else max(SMALLEST_WIDTH, _power_of_two(count))
         width = min(width, budget, capacity)
+        if span.scored:
+            return Shape("score", 1, width, min(max(_power_of_two(span.stop), SCORE_TOKENS), capacity), capacity)
         prefix = width if span.start == 0 else min(ladder(span.stop, budget), capacity)
-        return Shape("score" if span.scored else "prefill", 1, width, prefix, capacity, causal=span.start == 0)
+        return Shape("prefill", 1, width, prefix, capacity, causal=span.start == 0)
 
     def _row_counts(self, shape: Shape, available: int) -> list[int]:
         """Powers of two, so that no row is padding. Later chunks of long prompts go alone, which saves graphs."""

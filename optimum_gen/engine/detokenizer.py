@@ -17,7 +17,7 @@ class Detokenizer:
 
     def push(self, tokens: Sequence[int]) -> str:
         """The text that these tokens add. An unfinished character waits for the rest of its bytes."""
-        self._window += tokens
+        self._window = [*self._window, *tokens]  # a new list, since beams share the old one
         text = self._decode(self._window)
         piece = text.rstrip(UNFINISHED)[self._shown :]
         self._shown += len(piece)

@@ -1,17 +1,21 @@
 """The generation loop: admit, run one step, and now and then read the new tokens."""
 
-from collections.abc import Collection, Iterable, Iterator
+import dataclasses
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
-from tqdm import tqdm
+from torch import Tensor
 
 from optimum_gen.decoder import Decoder
-from optimum_gen.engine.buckets import Buckets, Shape, Span
+from optimum_gen.engine.beam import BeamSearch
+from optimum_gen.engine.buckets import Buckets, Shape, in_warm_up_order
+from optimum_gen.engine.drafter import Drafter
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sampling import candidates_needed
 from optimum_gen.engine.scheduler import Scheduler
 from optimum_gen.engine.sequence import Chunk, Request, Scoring, Sequence
+from optimum_gen.engine.warm_up import Workload, warm_up
 
 MEMORY_REMEDY = (
     "Lower --batch_size, --max_new_tokens, --max_input_tokens or --prefill_chunk; "
@@ -23,29 +27,48 @@ class Engine:
     """Requests join and leave the running batch between steps. On several ranks, each makes the same calls."""
 
     def __init__(self, decoder: Decoder, eos_ids: Collection[int], measuring: bool = False) -> None:
-        """While `measuring` for FP8, nothing but real text may run: no filler, and no step past a stop."""
-        self.decoder, self.device, self.measuring = decoder, decoder.device, measuring
+        """While `measuring` for FP8, nothing but real text may run: no filler, no draft, no step past a stop."""
+        self.decoder, self.model, self.device, self.measuring = decoder, decoder.model, decoder.device, measuring
         self.buckets = Buckets.from_options(self.device.options, self.device.default_prefill_chunk)
+        if measuring:
+            self.buckets = dataclasses.replace(self.buckets, draft_tokens=0)
         self.scheduler = Scheduler(self.buckets)
-        with self._running():
-            self.runner = Runner(decoder, self.buckets.slots, eos_ids)
+        self.drafter = Drafter(decoder.architecture, self.device.name == "cpu")
         self.read_interval = 1 if measuring else self.device.read_interval
         self.decode_steps = 0
-        self.just_picked: dict[int, Sequence] = {}  # by slot: whose logits the last step left in the runner
-        self._longest = 0  # of the requests submitted since the engine was last idle
-        self._unread: list[dict[int, Sequence]] = []  # for each turn in the runner's history, who got a token
+        self.just_picked: dict[int, Sequence] = {}  # by slot: whose logits `last_logits` holds
+        self._eos_ids = eos_ids
+        self._longest = self._widest = 0  # of the requests submitted since the engine was last idle
+        self._unread: list[dict[int, Sequence]] = []  # for each turn in the picker's history, who got a token
+        with self._running():
+            self.runner = Runner(decoder, self.buckets, eos_ids)
+
+    @property
+    def graphs_built(self) -> int:
+        return self.runner.programs.graphs_built
+
+    @property
+    def past_key_values(self) -> list[list[Tensor]] | None:
+        return None if self.runner.cache is None else self.runner.cache.pairs
+
+    def last_logits(self) -> Tensor:
+        """A copy on the host, [slots, vocabulary]."""
+        return self.runner.picker.logits.to("cpu", copy=True)
+
+    def drop_graphs(self, cause: str) -> None:
+        self.runner.programs.drop(cause)
 
     def submit(self, request: Request) -> None:
-        self._longest = max(self._longest, request.max_length)
+        self._longest, self._widest = max(self._longest, request.max_length), max(self._widest, request.width)
         self.scheduler.submit(request)
 
     def cancel(self, request: Request) -> None:
-        """Stop work on a request and free its slot. Nothing happens if it has finished."""
+        """Stop work on a request and free its slots. Nothing happens if it has finished."""
         request.finished = True
         self._release(request)
 
     def step(self) -> list[Request]:
-        """Run the model once. Returns the requests that have news: tokens that reached the host, or their end."""
+        """Run the model at most once. Returns the requests that have news: tokens on the host, or their end."""
         if self.scheduler.idle:
             return []
         try:
@@ -56,7 +79,6 @@ class Engine:
             for request in list(self.scheduler.running):
                 request.failure = error
                 self.cancel(request)
-            self.runner.programs.drop("a step failed")
             self.runner.release()
             self._unread = []
             raise
@@ -66,28 +88,20 @@ class Engine:
         capacity = self.buckets.capacity(max(prompt + new for prompt, new in lengths))
         return self.buckets.job_shapes(lengths, max(capacity, self.runner.capacity), stops_early)
 
-    def warm_up(self, shapes: list[Shape], samplers: Iterable[int], progress: bool = False) -> None:
-        """Run each shape and sampler once on filler, so that no request has to wait for a graph to be built."""
+    def warm_up(self, workload: Workload, progress: bool = False) -> None:
         assert self.scheduler.idle, "filler would overwrite running requests"
         if self.measuring:
             return
-        runner = self.runner
         with self._running():
-            for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not progress, leave=False):
-                runner.reserve(shape.capacity)
-                runner.programs.cause = "warm-up"
-                runner.open_slot(0, penalized=[])
-                filler = {slot: Chunk(Span(0, 1), [0], 1) for slot in range(shape.rows)}
-                if shape.kind == "decode":
-                    runner.decode(shape, {}, turn=0)
-                elif shape.kind == "score":
-                    runner.score(shape, filler)
-                else:
-                    runner.prefill(shape, filler, picking=(), turn=0)
-            for candidates in samplers:
-                runner.sample({}, candidates, turn=0)
-            self.device.synchronize()
-        runner.programs.cause = "not covered by warm-up"
+            self._fit_slots(workload.beams)
+            # Beams fill several slots each, so even a short job may be admitted in several waves.
+            in_waves = workload.beams > 1 and len(workload.lengths) > self.device.options.batch_size
+            shapes = set(
+                self.job_shapes([*workload.lengths] * (workload.beams if in_waves else 1), workload.stops_early)
+            )
+            if workload.scoring:
+                shapes = shapes.union(*map(self.buckets.scoring_shapes, {shape.capacity for shape in shapes}))
+            warm_up(self.runner, in_warm_up_order(shapes), workload, progress)
         self._rest()
 
     @contextmanager
@@ -97,13 +111,29 @@ class Engine:
             yield
 
     def _step(self) -> list[Request]:
-        self.just_picked, admitted = {}, self.scheduler.admit()
+        self.just_picked = {}
+        if agreeing := self.drafter.still_agreeing():
+            return self._pick_after_draft(agreeing)
+        if not self.scheduler.running:
+            self._fit_slots(self._widest)
+        admitted = self.scheduler.admit()
         self.runner.reserve(self._capacity_needed())
         for request in admitted:
-            self.runner.open_slot(_slot(request), _penalized_tokens(request))
+            self.runner.clear_slot(request.slots[0])
+            if isinstance(request, Sequence) and request.params.repetition_penalty != 1.0:
+                self.runner.picker.set_seen(request.slots[0], request.prompt)
         if batch := self.scheduler.next_prefill(self.runner.capacity):
             return self._score(*batch) if batch[0].kind == "score" else self._prefill(*batch)
-        return self._decode()
+        return self._decode(self.scheduler.decoding())
+
+    def _fit_slots(self, beams: int) -> None:
+        """`batch_size` counts prompts, and each has a slot per beam."""
+        slots = self.device.options.batch_size * beams
+        if slots != self.buckets.slots:
+            self.runner.release()
+            self.buckets, self._unread = dataclasses.replace(self.buckets, slots=slots), []
+            self.scheduler.resize(self.buckets)
+            self.runner = Runner(self.decoder, self.buckets, self._eos_ids)
 
     def _capacity_needed(self) -> int:
         if not self.buckets.grows:
@@ -113,7 +143,7 @@ class Engine:
         return self.buckets.capacity(max(_length_after_step(request, prompts_pending) for request in running))
 
     def _score(self, shape: Shape, batch: list[tuple[Request, Chunk]]) -> list[Request]:
-        results = self.runner.score(shape, {_slot(request): chunk for request, chunk in batch})
+        results = self.runner.score(shape, {request.slots[0]: chunk for request, chunk in batch})
         for (request, chunk), tokens in zip(batch, results, strict=True):
             assert isinstance(request, Scoring)
             request.accept(chunk, tokens)
@@ -123,40 +153,64 @@ class Engine:
         return finished
 
     def _prefill(self, shape: Shape, batch: list[tuple[Request, Chunk]]) -> list[Request]:
-        picking = {
-            _slot(request): request for request, _ in batch if isinstance(request, Sequence) and not request.chunks
-        }
-        self.runner.prefill(shape, {_slot(request): chunk for request, chunk in batch}, picking, len(self._unread))
-        return self._after_pick(picking, first_tokens=True) if picking else []
+        picking = [request for request, _ in batch if isinstance(request, Sequence) and not request.chunks]
+        chunks = {request.slots[0]: chunk for request, chunk in batch}
+        self.runner.prefill(shape, chunks, {sequence.slots[0] for sequence in picking}, len(self._unread))
+        return self._after_pick(picking, must_read=True)
 
-    def _decode(self) -> list[Request]:
-        sequences = {_slot(sequence): sequence for sequence in self.scheduler.decoding()}
-        positions = {slot: sequence.length - 1 for slot, sequence in sequences.items()}
+    def _decode(self, sequences: list[Sequence]) -> list[Request]:
+        self.decode_steps += 1
+        if drafted := self.drafter.propose(sequences, self.buckets, self.runner.capacity):
+            self.runner.check_drafts(*drafted)
+            return self._pick_after_draft(sequences)
+        positions = {slot: sequence.length - 1 for sequence in sequences for slot in _open_slots(sequence)}
         shape = self.buckets.decode_shape(max(positions.values()) + 1, self.runner.capacity)
         self.runner.decode(shape, positions, len(self._unread))
-        self.decode_steps += 1
-        return self._after_pick(sequences, first_tokens=False)
+        return self._after_pick(sequences, must_read=bool(self.buckets.draft_tokens))
 
-    def _after_pick(self, sequences: dict[int, Sequence], first_tokens: bool) -> list[Request]:
+    def _pick_after_draft(self, sequences: list[Sequence]) -> list[Request]:
+        self.runner.pick_column(self.drafter.next_column(), {sequence.slots[0] for sequence in sequences}, turn=0)
+        return self._after_pick(sequences, must_read=True)
+
+    def _after_pick(self, picking: list[Sequence], must_read: bool) -> list[Request]:
+        searches = [sequence for sequence in picking if isinstance(sequence, BeamSearch)]
+        sequences = {sequence.slots[0]: sequence for sequence in picking if not isinstance(sequence, BeamSearch)}
+        if searches:
+            self._advance(searches)
+        if not sequences:
+            return [*searches]
         if candidates := candidates_needed((each.params for each in sequences.values()), self.decoder.vocab_size):
-            self.runner.sample(sequences, candidates, len(self._unread))
+            self.runner.picker.sample(sequences, candidates, len(self._unread))
         self._unread.append(sequences)
         self.just_picked = sequences
         for sequence in sequences.values():
             sequence.picked += 1
         must_read = (
-            first_tokens
+            must_read
             or len(self._unread) >= self.read_interval
             or bool(self.scheduler.waiting)  # a finished row should give up its slot at once
-            or any(each.watches_text or each.picked == each.max_new_tokens for each in sequences.values())
+            or any(each.needs_host or each.picked == each.max_new_tokens for each in sequences.values())
         )
-        return self._read() if must_read else []
+        return [*searches, *(self._read() if must_read else [])]
+
+    def _advance(self, searches: list[BeamSearch]) -> None:
+        beams = {slot: beam for search in searches for slot, beam in search.beams().items()}
+        options = self.runner.picker.options(beams, max(search.candidates for search in searches))
+        tokens = {}
+        for search in searches:
+            for source, target in search.advance(options):
+                self.runner.copy_slot(source, target)
+            if search.finished:
+                self._release(search)
+            else:
+                tokens |= {slot: beam.token_ids[-1] for slot, beam in search.beams().items()}
+        self.runner.picker.set_tokens(tokens)
 
     def _read(self) -> list[Request]:
         turns, self._unread = self._unread, []
         involved = dict.fromkeys(sequence for turn in turns for sequence in turn.values() if not sequence.finished)
         with_details = any(sequence.params.logprobs or sequence.params.top_logprobs for sequence in involved)
-        for sequences, results in zip(turns, self.runner.read(with_details), strict=False):
+        for sequences, results in zip(turns, self.runner.picker.read(with_details), strict=False):
             for slot, sequence in sequences.items():
                 if not sequence.finished:  # tokens past a stop are discarded
                     sequence.accept(results[slot])
@@ -167,22 +221,18 @@ class Engine:
 
     def _release(self, request: Request) -> None:
         self.scheduler.release(request)
+        self.drafter.forget(request)
         if self.scheduler.idle:
             self._rest()
 
     def _rest(self) -> None:
-        self._longest, self._unread = 0, []
+        self._longest, self._widest, self._unread = 0, 0, []
         if not self.device.options.keeps_cache:
             self.runner.release()
 
 
-def _slot(request: Request) -> int:
-    assert request.slot is not None
-    return request.slot
-
-
-def _penalized_tokens(request: Request) -> list[int] | None:
-    return request.prompt if isinstance(request, Sequence) and request.params.repetition_penalty != 1.0 else None
+def _open_slots(sequence: Sequence) -> Collection[int]:
+    return sequence.beams() if isinstance(sequence, BeamSearch) else sequence.slots
 
 
 def _length_after_step(request: Request, prompts_pending: bool) -> int:

@@ -4,10 +4,13 @@ import math
 import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from optimum_gen.errors import InputError, require_integer
 
 MAX_TOP_LOGPROBS = 20
+MAX_LENGTH_PENALTY = 20  # it is an exponent
+LEAST = {"max_new_tokens": 1, "min_new_tokens": 0, "top_k": 0, "seed": 0, "no_repeat_ngram_size": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +31,15 @@ class SamplingParams:
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
+    num_return_sequences: int = 1
+    num_beams: int = 1
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
+    no_repeat_ngram_size: int | None = None
+    bad_words: Sequence[str | Sequence[int]] | None = None  # texts, or runs of token ids
 
     def __post_init__(self) -> None:
-        for name, least in (("max_new_tokens", 1), ("min_new_tokens", 0), ("top_k", 0), ("seed", 0)):
+        for name, least in LEAST.items():
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name), least)
         require_integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
@@ -43,6 +52,24 @@ class SamplingParams:
         _require_number("min_p", self.min_p, most=1, zero_allowed=True)
         _require_number("repetition_penalty", self.repetition_penalty)
         object.__setattr__(self, "end_strings", _checked_end_strings(self.end_strings))
+        if isinstance(self.bad_words, str):
+            object.__setattr__(self, "bad_words", (self.bad_words,))
+        self._check_search()
+
+    def _check_search(self) -> None:
+        require_integer("num_beams", self.num_beams, 1)
+        require_integer("num_return_sequences", self.num_return_sequences, 1)
+        if self.early_stopping not in (None, True, False, "never"):
+            raise InputError(f"early_stopping must be true, false or never; got {self.early_stopping!r}.")
+        penalty = self.length_penalty
+        if penalty is not None and not (isinstance(penalty, int | float) and abs(penalty) <= MAX_LENGTH_PENALTY):
+            raise InputError(f"length_penalty must lie between ±{MAX_LENGTH_PENALTY}; got {penalty!r}.")
+        if self.num_beams > 1 and (self.do_sample or self.top_logprobs):
+            raise InputError("Beam search takes neither do_sample nor top_logprobs. Drop that, or num_beams.")
+        if self.num_return_sequences > self.num_beams and not self.do_sample:
+            raise InputError(
+                f"num_return_sequences={self.num_return_sequences} needs do_sample, or at least as many num_beams."
+            )
 
 
 def _require_number(name: str, value: float | None, most: float = math.inf, zero_allowed: bool = False) -> None:

@@ -59,18 +59,41 @@ def candidates_needed(all_params: Iterable[SamplingParams], vocab_size: int) -> 
     for params in all_params:
         if params.do_sample and (params.top_k > SHORTLIST if params.top_k else (params.top_p or 1.0) < 1.0):
             return vocab_size
-        changes_logits = params.min_new_tokens or (params.repetition_penalty or 1.0) != 1.0
+        bans = params.min_new_tokens or params.bad_words or params.no_repeat_ngram_size
+        changes_logits = bans or (params.repetition_penalty or 1.0) != 1.0
         if params.do_sample or changes_logits or params.logprobs or params.top_logprobs:
             needed = min(SHORTLIST, vocab_size)
     return needed
 
 
-def pick(logits: Tensor, settings: Settings, seen: Tensor, is_eos: Tensor, halves: Tensor, candidates: int) -> Tensor:
+def pick(
+    logits: Tensor,
+    settings: Settings,
+    seen: Tensor,
+    is_eos: Tensor,
+    halves: Tensor,
+    candidates: int,
+    banned: Tensor | None = None,
+) -> Tensor:
     """One token per row, by transformers' rules in transformers' order, drawn by Gumbel-max."""
-    logits = penalize(logits, seen, settings.penalty).masked_fill(is_eos & settings.bans_eos, -torch.inf)
+    logits = _restrict(logits, settings, seen, is_eos, banned)
     scaled = (logits - logits.amax(-1, keepdim=True)) / settings.temperature
     kept = scaled.masked_fill(scaled < _cutoff(scaled, settings, candidates), -torch.inf)
     return torch.where(settings.samples, kept + noise.gumbel(halves, settings.keys), logits).argmax(-1)
+
+
+def rank(logits: Tensor, settings: Settings, seen: Tensor, is_eos: Tensor, count: int, banned: Tensor) -> Tensor:
+    """For beams, each row's best tokens: [rows, count, (id, score, log-probability)]."""
+    logprobs = logits.log_softmax(-1)
+    best = _restrict(logprobs, settings, seen, is_eos, banned).topk(count)
+    return torch.stack((best.indices.float(), best.values, logprobs.gather(1, best.indices)), dim=-1)
+
+
+def _restrict(scores: Tensor, settings: Settings, seen: Tensor, is_eos: Tensor, banned: Tensor | None) -> Tensor:
+    forbidden = is_eos & settings.bans_eos
+    return penalize(scores, seen, settings.penalty).masked_fill(
+        forbidden if banned is None else forbidden | banned, -torch.inf
+    )
 
 
 def penalize(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:

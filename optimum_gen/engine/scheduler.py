@@ -25,9 +25,9 @@ class Scheduler:
     def admit(self) -> list[Request]:
         """Move waiting requests into free slots, and return them."""
         admitted = []
-        while self.waiting and self._free:
+        while self.waiting and next(iter(self.waiting)).width <= len(self._free):
             request, _ = self.waiting.popitem(last=False)
-            request.slot = self._free.pop(0)
+            request.slots, self._free = self._free[: request.width], self._free[request.width :]
             request.plan(self.buckets)
             admitted.append(request)
         self.running += admitted
@@ -36,10 +36,13 @@ class Scheduler:
     def release(self, request: Request) -> None:
         """Forget a request, whether it has finished, is running or still waits."""
         self.waiting.pop(request, None)
-        if request.slot is not None:
+        if request.slots:
             self.running.remove(request)
-            self._free = sorted([*self._free, request.slot])
-            request.slot = None
+            self._free, request.slots = sorted(self._free + request.slots), []
+
+    def resize(self, buckets: Buckets) -> None:
+        assert not self.running
+        self.buckets, self._free = buckets, list(range(buckets.slots))
 
     def next_prefill(self, capacity: int) -> tuple[Shape, list[tuple[Request, Chunk]]] | None:
         """Take the chunks of the next prefill step, if any are left."""

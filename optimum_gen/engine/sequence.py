@@ -1,5 +1,6 @@
 """A request's real tokens, on the host. Padding exists only in tensors, so it never reaches any of this."""
 
+import copy
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -45,7 +46,8 @@ class Request:
 
     def __init__(self, max_length: int) -> None:
         self.max_length = max_length
-        self.slot: int | None = None
+        self.width = 1  # how many slots it needs
+        self.slots: list[int] = []
         self.chunks: deque[Chunk] = deque()
         self.finished = False
         self.failure: BaseException | None = None
@@ -79,6 +81,8 @@ class Sequence(Request):
             self._eos_ids |= vocabulary.eos_ids if own_eos is None else {own_eos}
         strings = [end for end in params.end_strings if end != EOS_ALIAS]
         self.watches_text = streams or bool(strings)
+        self.bans_tokens = bool(params.bad_words or params.no_repeat_ngram_size)
+        self.needs_host = self.watches_text or self.bans_tokens  # each token must be read as soon as it is picked
         self.may_stop_early = bool(self._eos_ids or strings)
         self._ends = EndStrings(strings, params.include_end_string, self._special_tokens)
         self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer is not None else None
@@ -106,6 +110,26 @@ class Sequence(Request):
             self.finish_reason = "end_string" if self._ends.found else "eos" if is_eos else "length"
             self.finished = True
 
+    def banned_tokens(self) -> set[int]:
+        """The tokens that would complete a bad word or repeat an n-gram, counting the prompt as transformers does."""
+        if not self.bans_tokens:
+            return set()
+        text, size = self.prompt + self.token_ids, self.params.no_repeat_ngram_size
+        runs: list[Any] = list(self.params.bad_words or ())
+        if size:
+            starts = range(len(text) - size + 1)
+            runs += (text[at : at + size] for at in starts if size == 1 or text[at + size - 2] == text[-1])
+        return {
+            run[-1] for run in runs if len(run) <= len(text) + 1 and list(run[:-1]) == text[len(text) + 1 - len(run) :]
+        }
+
+    def fork(self) -> "Sequence":
+        """An independent copy, to continue another way."""
+        twin = copy.copy(self)
+        twin.token_ids, twin.logprobs = list(self.token_ids), list(self.logprobs)
+        twin._ends, twin._detokenizer = copy.copy(self._ends), copy.copy(self._detokenizer)
+        return twin
+
     def take_text(self) -> str:
         """The text that has become final since the last call."""
         start, self._streamed = self._streamed, len(self._ends.text) if self.finished else self._ends.settled_length()
@@ -121,6 +145,9 @@ class Sequence(Request):
             logprobs=self.logprobs if self.params.logprobs else None,
             top_logprobs=self.top_logprobs if self.params.top_logprobs else None,
         )
+
+    def completions(self) -> list[Completion]:
+        return [self.completion()]
 
     def _decode(self, count: int, is_last: bool) -> None:
         if self._detokenizer is None:

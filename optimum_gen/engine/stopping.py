@@ -16,7 +16,7 @@ class EndStrings:
         self._strings, self._include = strings, include
         self._with_specials = [end for end in strings if any(special in end for special in special_tokens.values())]
         self._spelled = ""
-        self._text_length_at = [0]  # for each position in the spelled copy
+        self._text_length_at: tuple[int, ...] = (0,)  # for each position in the spelled copy
         self.text = ""
         self.found = False
 
@@ -25,7 +25,7 @@ class EndStrings:
         if self._with_specials:
             known, visible = len(self._spelled), len(self.text)
             self._spelled += piece
-            self._text_length_at += [visible if is_special else visible + at + 1 for at in range(len(piece))]
+            self._text_length_at += tuple(visible if is_special else visible + at + 1 for at in range(len(piece)))
             for start, end in _find(self._spelled, known, self._with_specials):
                 matches.append((self._text_length_at[start + len(end)], self._text_length_at[start], end))
         if not is_special:

@@ -26,10 +26,11 @@ static inline Floats load(const float* from) { return *(const Floats*)from; }
 static inline void store(float* to, Floats value) { *(Floats*)to = value; }
 
 static inline float total(Floats value) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    for (int lane = 0; lane < LANES; lane++) sum += value[lane];
-    return sum;
+    typedef float Four __attribute__((vector_size(16)));
+    Four parts[LANES / 4];
+    std::memcpy(parts, &value, sizeof value);
+    for (int part = 1; part < LANES / 4; part++) parts[0] += parts[part];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
 // exp(x) to float32 precision, written so that loops over it vectorize.
@@ -59,17 +60,20 @@ struct Product {
     float* output;
     Int inputs, outputs;
 
-    // ROWS rows times PANELS panels, with every sum in a register.
+    // ROWS rows times PANELS panels, with every sum in a register. Meanwhile it fetches `pace` bytes a feature from `ahead`.
     template <int ROWS, int PANELS>
-    void tile(Int row, Int panel) const {
+    void tile(Int row, Int panel, const char*& ahead, Int pace) const {
         Floats sums[ROWS][PANELS][2] = {};
         const float* x = input + row * inputs;
         const Weight* w = weight + panel * inputs * PANEL;
-        for (Int k = 0; k < inputs; k++) {
+        const char* next = ahead;
+        ahead += inputs * pace;
+        for (Int k = 0; k < inputs; k++, next += pace) {
+            if (PANELS == 1) __builtin_prefetch(next);
 #pragma GCC unroll 4
             for (int p = 0; p < PANELS; p++) {
                 const Weight* from = w + (p * inputs + k) * PANEL;
-                __builtin_prefetch(from + 64 * PANEL);
+                if (PANELS > 1) __builtin_prefetch(from + 24 * PANEL);  // few rows wait on memory alone: stay close
                 Floats low, high;
                 widen(from, low, high);
 #pragma GCC unroll 12
@@ -91,13 +95,13 @@ struct Product {
 
     // Two panels: together while there are registers for it, which hides the latency of few rows.
     template <int ROWS = TILE_ROWS>
-    void panel_pair(Int rows, Int row, Int panel) const {
+    void panel_pair(Int rows, Int row, Int panel, const char*& ahead, Int pace) const {
         if constexpr (ROWS > 1)
-            if (rows < ROWS) return panel_pair<ROWS - 1>(rows, row, panel);
+            if (rows < ROWS) return panel_pair<ROWS - 1>(rows, row, panel, ahead, pace);
         if constexpr (2 * ROWS < TILE_ROWS)
-            tile<ROWS, 2>(row, panel);
+            tile<ROWS, 2>(row, panel, ahead, pace);
         else
-            tile<ROWS, 1>(row, panel), tile<ROWS, 1>(row, panel + 1);
+            tile<ROWS, 1>(row, panel, ahead, pace / 2), tile<ROWS, 1>(row, panel + 1, ahead, pace / 2);
     }
 
     void run(Int rows, Int threads) const {
@@ -107,11 +111,15 @@ struct Product {
         for (Int start = 0; start < rows; start += block) {
             Int count = std::min(block, rows - start), tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
 #pragma omp for schedule(static) nowait
-            for (Int pair = 0; pair < pairs; pair++)
+            for (Int pair = 0; pair < pairs; pair++) {
+                // The next pair streams in evenly while this one is used, so that memory and arithmetic overlap.
+                const char* ahead = (const char*)(weight + (pair + 1) * 2 * PANEL * inputs);
+                Int pace = (2 * PANEL * sizeof(Weight) + tiles - 1) / tiles;
                 for (Int t = 0; t < tiles; t++) {
                     Int from = count * t / tiles, to = count * (t + 1) / tiles;
-                    panel_pair(to - from, start + from, 2 * pair);
+                    panel_pair(to - from, start + from, 2 * pair, ahead, pace);
                 }
+            }
         }
     }
 };
@@ -130,9 +138,11 @@ template <int WIDTH>
 static Int mix(const float* weights, const float* values, float* output, Int first, Int stop, Int size, Int d, float scale) {
     for (; d + WIDTH * LANES <= size; d += WIDTH * LANES) {
         Floats sums[WIDTH] = {};
-        for (Int s = first; s < stop; s++)
-#pragma GCC unroll 8
+        for (Int s = first; s < stop; s++) {
+            for (int line = 0; line < WIDTH * LANES; line += 16) __builtin_prefetch(values + (s + 16) * size + d + line);
+#pragma GCC unroll 16
             for (int v = 0; v < WIDTH; v++) sums[v] += weights[s] * load(values + s * size + d + v * LANES);
+        }
 #pragma GCC unroll 8
         for (int v = 0; v < WIDTH; v++) store(output + d + v * LANES, sums[v] * scale);
     }
@@ -190,13 +200,26 @@ void attend(const float* query, const float* keys, const float* values, const fl
             while (stop > 1 && bias[stop - 1] <= -1e8f) stop--;
             while (first < stop - 1 && bias[first] <= -1e8f) first++;
 
-            float best = -INFINITY;
-            for (Int s = first; s < stop; s++) {
-                for (Int d = 0; d < size; d += 16) __builtin_prefetch(values + kv + s * size + d, 0, 2);
-                scores[s] = dot(query + at, keys + kv + s * size, size) * (float)scale + bias[s];
-                best = std::max(best, scores[s]);
+            // Four keys at a time share the loads of the query, and their sums do not wait for each other.
+            Int s = first;
+            for (; size % LANES == 0 && s + 4 <= stop; s += 4) {
+                const float* key = keys + kv + s * size;
+                Floats sums[4] = {};
+                for (Int d = 0; d < size; d += LANES) {
+                    __builtin_prefetch(key + 16 * size + 4 * d), __builtin_prefetch(key + 16 * size + 4 * d + 16);
+#pragma GCC unroll 4
+                    for (int n = 0; n < 4; n++) sums[n] += load(query + at + d) * load(key + n * size + d);
+                }
+#pragma GCC unroll 4
+                for (int n = 0; n < 4; n++) scores[s + n] = total(sums[n]);
             }
-            float sum = 0;
+            for (; s < stop; s++) scores[s] = dot(query + at, keys + kv + s * size, size);
+            float best = -INFINITY, sum = 0;
+#pragma omp simd reduction(max : best)
+            for (Int s = first; s < stop; s++) {
+                scores[s] = scores[s] * (float)scale + bias[s];
+                best = scores[s] > best ? scores[s] : best;
+            }
 #pragma omp simd reduction(+ : sum)
             for (Int s = first; s < stop; s++) sum += scores[s] = exponential(scores[s] - best);
 

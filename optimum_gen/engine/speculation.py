@@ -1,0 +1,61 @@
+"""Drafts the next tokens from earlier text, for the model to check in one step.
+
+A draft token is kept only if the sampler picks that very token anyway. Sampling noise depends on nothing but the seed
+and the token's index, so speculation changes no output, greedy or sampled.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple
+
+RECENT_OCCURRENCES = 16
+LONGEST_MATCH = 32
+
+
+class Draft(NamedTuple):
+    tokens: list[int]
+    match: int  # how many tokens before it repeat earlier text
+
+    def expected_gain(self, count: int) -> float:
+        """How many of the first `count` tokens will likely be kept. A longer repeat is likelier to go on."""
+        runs = range(self.match, self.match + min(count, len(self.tokens)))
+        return sum(accumulate((run / (run + 2) for run in runs), mul))
+
+
+class PromptLookup:
+    """Finds where the end of a text occurred before, and proposes what followed it there."""
+
+    def __init__(self, prompt: list[int]) -> None:
+        self._text, self._prompt_length = list(prompt), len(prompt)
+        self._after_pair: dict[tuple[int, int], list[int]] = defaultdict(list)
+        self._indexed = 2
+
+    def draft(self, generated: list[int], most: int) -> Draft:
+        text = self._text
+        text += generated[len(text) - self._prompt_length :]
+        for position in range(self._indexed, len(text)):
+            self._after_pair[text[position - 2], text[position - 1]].append(position)
+        self._indexed = max(self._indexed, len(text))
+        starts = self._after_pair.get((text[-2], text[-1]), [])[-RECENT_OCCURRENCES:]
+        match, start = max(((self._match_length(start), start) for start in starts), default=(0, len(text)))
+        return Draft(text[start : start + most], match)
+
+    def _match_length(self, start: int) -> int:
+        length, limit = 2, min(start, LONGEST_MATCH)
+        while length < limit and self._text[start - length - 1] == self._text[-length - 1]:
+            length += 1
+        return length
+
+
+def best_width(drafts: list[Draft], widths: Iterable[int], slots: int, step_overhead: int) -> int:
+    """The step width that should give most tokens for its cost; 1 means not to speculate.
+
+    A step costs its tokens, padding included, plus `step_overhead` tokens' worth for reading the weights.
+    """
+
+    def tokens_per_cost(width: int) -> float:
+        return sum(1 + draft.expected_gain(width - 1) for draft in drafts) / (step_overhead + slots * width)
+
+    return max([1, *widths], key=tokens_per_cost)
