@@ -5,15 +5,23 @@ Imports are inside the methods because the device must set its environment befor
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen.devices import open_device
+from optimum_gen.fp8.adapt import fit_options
+from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.prompts import PromptReader
 
 if TYPE_CHECKING:
     from optimum_gen.engine.loop import Engine
+    from optimum_gen.fp8.runs import Run
+
+# The fp8 extra installs torchao, and transformers then imports it. On every rank, it would log these harmless lines.
+logging.getLogger("torchao").addFilter(lambda record: not record.getMessage().startswith("Failed to load"))
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in record.getMessage())
 
 
 class Startup:
@@ -21,7 +29,8 @@ class Startup:
 
     def __init__(self, options: Options, model: Any, tokenizer: Any = None, group: Group | None = None, **hub: Any):
         """`model` is a loaded model, or a name to which the keywords of `Source.from_pretrained` apply."""
-        self.device = open_device(options)
+        quant_config = read_config(named) if (named := named_config(options)) else None
+        self.device = open_device(options if quant_config is None else fit_options(options, quant_config))
         self.options = self.device.options
 
         from optimum_gen.loading import plan_shard
@@ -37,6 +46,11 @@ class Startup:
         if self.source.family is not None:
             plan_shard(self.source.architecture, self.group)  # refuses more ranks than heads
         self.reader = PromptReader(self.source, options.max_length, self.group)
+        self.fp8: Run | None = None
+        if quant_config is not None:
+            from optimum_gen.fp8.runs import start_run
+
+            self.fp8 = start_run(quant_config, self.source, self.device, self.group)
 
     def load_engine(self) -> Engine:
         import torch
@@ -51,10 +65,15 @@ class Startup:
             return load_plain_engine(source, self.device, self.group, self.reader.vocabulary.eos_ids)
         with torch.inference_mode(False):
             checkpoint = source.open_checkpoint()
+            if self.fp8 is not None:
+                self.fp8.check_checkpoint(checkpoint)
             decoder = load_decoder(
                 source.config, source.family, source.architecture, checkpoint, self.device, self.group
             )
-        return Engine(decoder, self.reader.vocabulary.eos_ids)
+            if self.fp8 is not None:
+                self.fp8.apply(decoder.model)
+        return Engine(decoder, self.reader.vocabulary.eos_ids, measuring=self.fp8 is not None and self.fp8.measures)
 
     def save_measurements(self) -> None:
-        pass
+        if self.fp8 is not None:
+            self.fp8.save()

@@ -46,6 +46,12 @@ class Device(ABC):
     def tune(self, model: nn.Module) -> None:  # noqa: B027
         """Rearrange loaded weights for this device's kernels."""
 
+    def before_fp8(self) -> None:  # noqa: B027
+        """Called in a run that measures or quantizes, before anything is on the device."""
+
+    def after_fp8(self, model: nn.Module) -> None:  # noqa: B027
+        """Called once `model` has its observers or its scales."""
+
     def should_capture(self, tokens: int, is_decode: bool) -> bool:
         """Whether a step over this many tokens is worth a graph."""
         return self.captures and (is_decode or not self.options.limit_hpu_graphs)

@@ -56,6 +56,13 @@ class HpuDevice(Device):
             cause = "the bridge runs in eager mode" if torch_allows_lazy_mode() else "this is not Intel's PyTorch build"
             logger.warning("HPU graphs need lazy mode, but %s. Compiling with hpu_backend instead.", cause)
 
+    def before_fp8(self) -> None:
+        (getattr(htcore, "hpu_set_inference_env", None) or htcore.hpu_set_env)()  # the newer name first
+
+    def after_fp8(self, model: torch.nn.Module) -> None:
+        initialize = getattr(htcore, "hpu_inference_initialize", None) or htcore.hpu_initialize
+        initialize(model, mark_only_scales_as_const=True)
+
     def capture(self, function: Function) -> Function:
         def step(*inputs: torch.Tensor) -> torch.Tensor:  # the bridge wants a plain function, with a name
             return function(*inputs)

@@ -1,4 +1,4 @@
-"""FusedSDPA."""
+"""FusedSDPA, and its FP8 form."""
 
 import contextlib
 import math
@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from gaudi_standin import settings
+from gaudi_standin import fp8, settings
 from gaudi_standin.dispatch import define_op
 
 _HAS_LATER_ARGUMENTS = settings.RELEASE > (1, 19)
@@ -143,3 +143,60 @@ class FusedSDPA:
         mode, padding = softmax_mode.lower(), seq_padding_type.lower()
         results = _sdpa(q, k, v, attn_mask, is_causal, scale, mode, valid_seq_len, padding, window, return_attn_probs)
         return tuple(results) if return_attn_probs else results[0]
+
+
+def _attend_fp8(q, k, v, mask, is_causal, scale, softmax_mode, lengths, padding, scales, tensor_scales):
+    """With float8 operands, the softmax and the result are rounded to float8 too. Otherwise it only measures."""
+    rest = (is_causal, scale, softmax_mode, lengths, padding, _NO_WINDOW, True)
+    if q.element_size() > 1:
+        output, probabilities = _attend(q, k, v, mask, *rest)
+        return output, probabilities.max().float().reshape(1)
+    if not (q.dtype == k.dtype == v.dtype):
+        raise RuntimeError(f"fp8_fused_sdpa got mixed dtypes: {q.dtype}, {k.dtype} and {v.dtype}")
+    from_q, from_k, from_v, to_softmax, to_output, from_softmax = scales or tensor_scales
+    queries, keys, values = (fp8.decode(x) * by for x, by in ((q, from_q), (k, from_k), (v, from_v)))
+    wide_mask = mask.float() if mask is not None and mask.is_floating_point() else mask
+    _, probabilities = _attend(queries, keys, values, wide_mask, *rest)
+    rounded = fp8.decode(fp8.encode(probabilities * to_softmax, q.dtype)) * from_softmax
+    output = rounded @ values.repeat_interleave(q.shape[-3] // k.shape[-3], dim=-3)
+    return fp8.encode(output * to_output, q.dtype), probabilities.max().reshape(1)
+
+
+_sdpa_fp8 = define_op(
+    "standin_sdpa_fp8(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, str softmax_mode, "
+    "Tensor? lengths, str padding, float[] scales, Tensor[] tensor_scales) -> (Tensor, Tensor)",
+    _attend_fp8,
+    lambda q, k, v, *rest: (q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(1, dtype=torch.float32)),
+)
+
+
+def fp8_fused_sdpa(
+    q,
+    k,
+    v,
+    *,
+    attn_mask=None,
+    dropout_p=0.0,
+    is_causal=False,
+    scale=None,
+    softmax_mode="None",
+    d_scale_q=None,
+    d_scale_k=None,
+    d_scale_v=None,
+    q_scale_s=None,
+    q_scale_o=None,
+    d_scale_s=None,
+    is_amax_s=False,
+    valid_seq_len=None,
+    seq_padding_type="left",
+):
+    """The two calls that Intel Neural Compressor makes. Returns the result and the softmax's maximum, if asked for."""
+    if dropout_p:
+        raise NotImplementedError("the stand-in does not model dropout")
+    scales = [x for x in (d_scale_q, d_scale_k, d_scale_v, q_scale_s, q_scale_o, d_scale_s) if x is not None]
+    if len(scales) != (6 if q.element_size() == 1 else 0):
+        raise RuntimeError("fp8_fused_sdpa takes all six scales with float8 operands, and none otherwise")
+    by_kind = ([], scales) if scales and isinstance(scales[0], torch.Tensor) else (scales, [])
+    mode, padding = softmax_mode.lower(), seq_padding_type.lower()
+    output, largest = _sdpa_fp8(q, k, v, attn_mask, is_causal, scale, mode, valid_seq_len, padding, *by_kind)
+    return output, largest if is_amax_s else None, None

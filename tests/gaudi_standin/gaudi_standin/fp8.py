@@ -6,6 +6,8 @@ from gaudi_standin import settings
 from gaudi_standin.dispatch import define_op
 
 _LARGEST = {torch.float8_e4m3fn: 240.0 if settings.CARD == "GAUDI2" else 448.0, torch.float8_e5m2: 57344.0}
+# A table, because a CPU's own conversion from float8 is several times slower.
+_VALUES = {dtype: torch.arange(256, dtype=torch.uint8).view(dtype).float() for dtype in _LARGEST}
 _HIGH_PRECISION = (torch.float32, torch.bfloat16)
 
 
@@ -14,20 +16,24 @@ def _require_high_precision(dtype, role):
         raise RuntimeError(f"{role} must be float32 or bfloat16, not {dtype}")
 
 
-def _scaled(values, scale, shape=None):
+def scaled(values, scale, shape=None):
     if scale is None:
         return values
     scale = torch.as_tensor(scale, dtype=torch.float32)
     return values * (scale.reshape(shape) if shape else scale).expand(values.shape if values.dim() else scale.shape)
 
 
-def _decode(data):
+def decode(data):
     if data.dtype not in _LARGEST:
         raise RuntimeError(f"expected a float8 tensor, not {data.dtype}")
-    values = data.float()
-    if values.numel() and values.abs().max() > _LARGEST[data.dtype]:
+    values = _VALUES[data.dtype].index_select(0, data.view(torch.uint8).flatten().int()).view(data.shape)
+    if values.numel() and max(map(abs, values.aminmax())) > _LARGEST[data.dtype]:
         raise RuntimeError(f"{data.dtype} ends at {_LARGEST[data.dtype]:g} on {settings.CARD}; rescale this tensor")
     return values
+
+
+def encode(values, dtype):
+    return values.clamp(-_LARGEST[dtype], _LARGEST[dtype]).to(dtype)
 
 
 def _cast_to(data, scale=None, stochastic_rounding=False, is_amax=False, dtype=None, scale_shape=None):
@@ -35,7 +41,7 @@ def _cast_to(data, scale=None, stochastic_rounding=False, is_amax=False, dtype=N
     if dtype not in _LARGEST:
         raise RuntimeError(f"cast_to_fp8_v2 needs a float8 dtype, not {dtype}")
     values = data.float()
-    cast = _scaled(values, scale, scale_shape).clamp(-_LARGEST[dtype], _LARGEST[dtype]).to(dtype)
+    cast = encode(scaled(values, scale, scale_shape), dtype)
     return cast.contiguous(), values.abs().max() if is_amax else values.new_empty(0)
 
 
@@ -45,7 +51,7 @@ def _cast_to_fake(data, scale=None, stochastic_rounding=False, is_amax=False, dt
 
 def _cast_from(data, scale, out_dtype, scale_shape=None):
     _require_high_precision(out_dtype, "the result of cast_from_fp8")
-    return _scaled(_decode(data), scale, scale_shape).to(out_dtype).contiguous()
+    return scaled(decode(data), scale, scale_shape).to(out_dtype).contiguous()
 
 
 def _cast_from_fake(data, scale, out_dtype, scale_shape=None):
@@ -62,7 +68,7 @@ def _gemm(
     _require_high_precision(dtype, "the result of fp8_gemm_v2")
     if accumulate and addend is None:
         raise RuntimeError("fp8_gemm_v2 needs D in order to accumulate")
-    result = _scaled(_scaled(_product(_decode(a), transpose_a, _decode(b), transpose_b), a_scale), b_scale, shape)
+    result = scaled(scaled(_product(decode(a), transpose_a, decode(b), transpose_b), a_scale), b_scale, shape)
     if bias is not None:
         result = result + bias
     return (result + addend if accumulate else result).to(dtype)
@@ -71,6 +77,21 @@ def _gemm(
 def _gemm_fake(a, transpose_a, b, transpose_b, addend, dtype, *rest):
     return _product(a.float(), transpose_a, b.float(), transpose_b).to(dtype)
 
+
+def _scale_for_cast(data, max_mode=0, rounding=0, axis=0, keepdim=False, fullscale=1.0, backoff=1.0):
+    largest = data.float()
+    if max_mode:  # 1 is per tensor, 2 per channel
+        largest = largest.abs().amax() if max_mode == 1 else largest.abs().amax(axis, keepdim)
+    scale = (largest / (fullscale * backoff)).clamp(min=torch.finfo(torch.bfloat16).tiny)
+    return (scale.log2().ceil().exp2() if rounding else scale).to(data.dtype)
+
+
+define_op(
+    "calculate_scale_for_cast(Tensor input, int maxMode=0, int scaleMode=0, int reduceAxis=0, "
+    "bool reduceKeepdim=False, float fullscale=1.0, float backoff=1.0) -> Tensor",
+    _scale_for_cast,
+    _scale_for_cast,
+)
 
 for _overload, _scale, _default in (
     ("", "Tensor?", "=None"),

@@ -3,6 +3,7 @@
 import torch
 from torch.nn import functional
 
+from gaudi_standin import fp8
 from gaudi_standin.dispatch import define_op
 
 _ACTIVATIONS = {"silu": functional.silu, "gelu": functional.gelu, "relu": functional.relu}
@@ -26,7 +27,8 @@ def _check(hidden, routing, router_weights, weight_lists, activation, expert_cou
             raise RuntimeError(f"mixture_of_experts got mixed dtypes with {hidden.dtype} activations")
 
 
-def _mix(hidden, routing, router_weights, gates, ups, downs, permuted, activation, first, last):
+def _mix(hidden, routing, router_weights, gates, ups, downs, permuted, activation, first, last, on_inner=None):
+    """`on_inner(expert, values)` sees, and may change, what enters an expert's last product."""
     _check(hidden, routing, router_weights, (gates, ups, downs), activation, last - first + 1)
     project = functional.linear if permuted else torch.matmul
     total = torch.zeros(hidden.shape, dtype=torch.float32)
@@ -35,6 +37,7 @@ def _mix(hidden, routing, router_weights, gates, ups, downs, permuted, activatio
             tokens, choices = (routing == expert).nonzero(as_tuple=True)
             rows, local = hidden[tokens], expert - first
             inner = _ACTIVATIONS[activation](project(rows, gates[local])) * project(rows, ups[local])
+            inner = on_inner(local, inner) if on_inner else inner
             total.index_add_(0, tokens, project(inner, downs[local]).float() * router_weights[tokens, choices, None])
     return total.to(hidden.dtype)
 
@@ -45,13 +48,60 @@ def _mix_fused(hidden, routing, router_weights, gates_and_ups, downs, permuted, 
     return _mix(hidden, routing, router_weights, gates, ups, downs, permuted, *rest)
 
 
+def _measure(hidden, routing, router_weights, gates, ups, downs, permuted, activation, first, last, measuring):
+    largest = torch.zeros(len(gates))  # an expert without a token keeps 0
+
+    def observe(expert, inner):
+        largest[expert] = inner.abs().max() if measuring else 0
+        return inner
+
+    return _mix(hidden, routing, router_weights, gates, ups, downs, permuted, activation, first, last, observe), largest
+
+
+def _mix_fp8(hidden, routing, router_weights, gates, ups, downs, hidden_scale, inner_scales, *rest):
+    *weight_scales, permuted, activation, first, last = rest
+    if any(len(scales) != len(gates) for scales in (inner_scales, *weight_scales)):
+        raise RuntimeError("mixture_of_experts needs one scale of each kind for every expert")
+
+    def widen(weight, scale):  # a scale may be one per output channel
+        return fp8.scaled(fp8.decode(weight), scale, (-1, 1) if permuted else None)
+
+    def round_inner(expert, inner):
+        return fp8.decode(fp8.encode(inner / inner_scales[expert], hidden.dtype)) * inner_scales[expert]
+
+    weights = [list(map(widen, *pair)) for pair in zip((gates, ups, downs), weight_scales, strict=True)]
+    tokens = fp8.scaled(fp8.decode(hidden), hidden_scale)
+    mixed = _mix(tokens, routing, router_weights.float(), *weights, permuted, activation, first, last, round_inner)
+    return mixed.to(router_weights.dtype)
+
+
+_OPERANDS = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
+_WEIGHTS = "Tensor[] w1, Tensor[] w2, Tensor[] w3"
+_SETTINGS = "bool permuted_weights, str activation, int experts_min, int experts_max"
+
+define_op(
+    f"mixture_of_experts.fp8_measurement({_OPERANDS}, {_WEIGHTS}, {_SETTINGS}, bool measurement_mode) "
+    "-> (Tensor, Tensor)",
+    _measure,
+    lambda hidden, routing, router_weights, gates, *rest: (
+        hidden.new_empty(hidden.shape),
+        hidden.new_empty(len(gates), dtype=torch.float32),
+    ),
+)
+for _overload, _scale in (("fp8", "Tensor"), ("fp8_scalars", "float")):
+    _lists = ", ".join(f"{_scale}[] d_scale_{name}" for name in ("intermediate_hidden_states", "w1", "w2", "w3"))
+    define_op(
+        f"mixture_of_experts.{_overload}({_OPERANDS}, {_WEIGHTS}, {_scale} d_scale_hidden_states, {_lists}, "
+        f"{_SETTINGS}) -> Tensor",
+        _mix_fp8,
+        lambda hidden, routing, router_weights, *rest: router_weights.new_empty(hidden.shape),
+    )
 for _overload, _weights, _kernel in (
-    ("", "Tensor[] w1, Tensor[] w2, Tensor[] w3", _mix),
+    ("", _WEIGHTS, _mix),
     (".fused_weights", "Tensor[] w12, Tensor[] w3", _mix_fused),
 ):
     define_op(
-        f"mixture_of_experts{_overload}(Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights, "
-        f"{_weights}, bool permuted_weights, str activation, int experts_min, int experts_max) -> Tensor",
+        f"mixture_of_experts{_overload}({_OPERANDS}, {_weights}, {_SETTINGS}) -> Tensor",
         _kernel,
         lambda hidden, *rest: hidden.new_empty(hidden.shape),
     )

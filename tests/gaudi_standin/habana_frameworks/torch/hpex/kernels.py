@@ -1,4 +1,4 @@
-from gaudi_standin.attention import FusedSDPA  # noqa: F401
+from gaudi_standin.attention import FusedSDPA, fp8_fused_sdpa  # noqa: F401
 from gaudi_standin.rotary import (  # noqa: F401
     RotaryPosEmbeddingHelperV1,
     RotaryPosEmbeddingHelperV2,

@@ -1,0 +1,100 @@
+"""What FP8 costs: perplexity, agreement, memory, and the error that each module adds."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from optimum_gen.decoder import Decoder
+from optimum_gen.fp8.ranks import gather
+from optimum_gen.layers.kv_cache import KVCache
+from optimum_gen.results import Score
+
+PROBE_TOKENS = 64  # every module's operands are kept for this many tokens
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One model on the held-out text. Memory is in bytes, over all ranks."""
+
+    perplexity: float
+    top_tokens: list[int]
+    weights: int
+    cache_per_token: int
+
+    @classmethod
+    def of(cls, decoder: Decoder, scores: Sequence[Score]) -> "Outcome":
+        logprobs = [logprob for score in scores for logprob in score.token_logprobs]
+        top_tokens = [next(iter(best)) for score in scores for best in score.top_logprobs or ()]
+        ranks = gather(decoder.group, decoder.device, (_weight_bytes(decoder.model), _cache_bytes(decoder)))
+        weights, cache = map(sum, zip(*ranks, strict=True))
+        return cls(math.exp(min(-sum(logprobs) / len(logprobs), 700)), top_tokens, weights, cache)
+
+    def agreement(self, other: "Outcome") -> float:
+        """The share of positions at which both find the same token likeliest."""
+        return sum(a == b for a, b in zip(self.top_tokens, other.top_tokens, strict=True)) / len(self.top_tokens)
+
+
+class Probe:
+    """Modules' operands and results in high precision. Given the same operands, an FP8 module shows its own error."""
+
+    def __init__(self, decoder: Decoder, paths: Iterable[str], tokens: list[int]) -> None:
+        self._calls: dict[str, tuple[list[Any], Tensor]] = {}
+        model = decoder.model
+        hooks = [model.get_submodule(path).register_forward_hook(partial(self._keep, path)) for path in _units(paths)]
+        try:
+            model([tokens[:PROBE_TOKENS]])
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def errors(self, decoder: Decoder, paths: Iterable[str]) -> dict[str, float]:
+        """Each of these modules' mean relative error a token, on the rank where it is largest. Largest first."""
+        own = {path: self._error(decoder, path) for path in _units(paths) if path in self._calls}
+        ranks = gather(decoder.group, decoder.device, own)
+        errors = {path: max(each.get(path, 0.0) for each in ranks) for rank in ranks for path in rank}
+        return dict(sorted(errors.items(), key=lambda item: -item[1]))
+
+    def _keep(self, path: str, module: nn.Module, operands: tuple[Any, ...], result: Tensor) -> None:
+        if isinstance(module, KVCache):  # of the buffer, only the shape is needed
+            operands = (_Buffer(operands[0].shape), *operands[1:])
+        self._calls[path] = ([_moved(operand, "cpu") for operand in operands], _moved(result, "cpu"))
+
+    @torch.no_grad()
+    def _error(self, decoder: Decoder, path: str) -> float:
+        module, device, (kept, expected) = decoder.model.get_submodule(path), decoder.device, self._calls[path]
+        operands = [_moved(operand, device.torch_device) for operand in kept]
+        if isinstance(kept[0], _Buffer):
+            operands[0] = module.allocate(kept[0].shape[0], device.dtype, device.torch_device, kept[0].shape)
+        # Token by token, because the first token's values can outweigh all the others together.
+        sizes = expected.float().norm(dim=-1)
+        errors = (module(*operands).cpu().float() - expected.float()).norm(dim=-1)
+        return float((errors / sizes)[sizes > 0].mean()) if sizes.any() else 0.0
+
+
+@dataclass(frozen=True)
+class _Buffer:
+    shape: torch.Size
+
+
+def _moved(operand: Any, device: str | torch.device) -> Any:
+    return operand.to(device, copy=True) if isinstance(operand, Tensor) else operand
+
+
+def _units(paths: Iterable[str]) -> list[str]:
+    """A mixture of experts counts as one module."""
+    return list(dict.fromkeys(path.partition(".experts.")[0] for path in paths))
+
+
+def _weight_bytes(model: Any) -> int:
+    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
+    is_shared = getattr(model.config, "tie_word_embeddings", False) and head.dtype == embedding.dtype
+    return sum(weight.nbytes for weight in model.parameters() if not (is_shared and weight is head))
+
+
+def _cache_bytes(decoder: Decoder) -> int:
+    return sum(buffer.nbytes for pair in decoder.new_cache(slots=1, capacity=1).allocate().buffers for buffer in pair)

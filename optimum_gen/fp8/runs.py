@@ -1,0 +1,180 @@
+"""The two kinds of FP8 run. Each refuses what it can before the weights load, and then patches the model."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import weakref
+from dataclasses import astuple
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from optimum_gen import registry
+from optimum_gen.checkpoint import Checkpoint
+from optimum_gen.devices.base import Device
+from optimum_gen.errors import InputError, first_line
+from optimum_gen.folders import require_writable
+from optimum_gen.fp8 import provenance, store
+from optimum_gen.fp8.adapt import compressor_settings
+from optimum_gen.fp8.compressor import Compressor
+from optimum_gen.fp8.config import QuantConfig
+from optimum_gen.fp8.measurements import Maxima, Measurements, merge
+from optimum_gen.fp8.ranks import gather, on_first_rank
+from optimum_gen.fp8.selection import Selection
+from optimum_gen.loading import build_skeleton
+from optimum_gen.parallel.group import Group
+
+if TYPE_CHECKING:
+    from optimum_gen.source import Source
+
+logger = logging.getLogger(__name__)
+
+MEMORY_REMEDY = "The weights are loaded in high precision first. Use --bf16, or more cards with gaudi_spawn.py."
+
+
+def start_run(config: QuantConfig, source: Source, device: Device, group: Group) -> Run:
+    if source.family is None:
+        raise InputError(
+            f"FP8 needs a built-in family, and {source.model_type!r} has none. "
+            "Unset QUANT_CONFIG and leave out --quant_config, or add the family."
+        )
+    return MeasuringRun(config, device, group) if config.measures else QuantizingRun(config, source, device, group)
+
+
+class Run:
+    def __init__(self, config: QuantConfig, device: Device, group: Group) -> None:
+        self.config, self.device, self.group, self.measures = config, device, group, config.measures
+        self.chosen: list[str] = []  # this rank's modules that are measured or quantized
+        self._settings = compressor_settings(config, device.name, device.options.dtype or "float32")
+        device.before_fp8()
+        self._compressor = Compressor(device.name, self._settings)
+        try:
+            self._compressor.try_settings()
+        except (ValueError, KeyError, TypeError, AttributeError, AssertionError, NotImplementedError) as error:
+            raise InputError(
+                f"Neural Compressor rejects the FP8 config {config.origin}: {first_line(error)}"
+            ) from error
+
+    def check_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """The last chance to refuse before the weights load."""
+
+    def apply(self, model: nn.Module) -> None:
+        """Patch the loaded model. Its cache must be allocated afterwards."""
+        with self.device.explaining_memory("preparing for FP8", MEMORY_REMEDY):
+            selection = self._select(model)
+            if not any(gather(self.group, self.device, bool(selection.chosen))):
+                raise InputError(f"The FP8 config {self.config.origin} leaves no module of this model to work on.")
+            self._compressor.patch(model, selection.skipped, selection.measurements)
+        for block in selection.fused_blocks:
+            block.connect()
+        self.chosen = selection.chosen
+        self.device.after_fp8(model)
+        logger.info("FP8: %s %d modules.", "measuring" if self.measures else "quantized", len(self.chosen))
+
+    def save(self) -> None:
+        """Write the measurements so far, if this run takes any. Every rank calls it."""
+
+    def _select(self, model: nn.Module) -> Selection:
+        return Selection(model, self.config, self._settings, self.device.name == "hpu")
+
+
+class QuantizingRun(Run):
+    def __init__(self, config: QuantConfig, source: Source, device: Device, group: Group) -> None:
+        assert source.family is not None
+        self._measurements: Measurements | None = None
+        if config.needs_measurements:
+            stored = on_first_rank(group, lambda: store.load(config))
+            skeleton, _ = build_skeleton(source.config)
+            registry.place_experts(skeleton, source.family, source.architecture, device.kernels)
+            self._measurements = provenance.under_own_names(stored, skeleton, source.family)
+            provenance.check_names(self._measurements, skeleton, config)
+        super().__init__(config, device, group)
+
+    def check_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if (measurements := self._measurements) is not None:
+            sample = on_first_rank(self.group, lambda: provenance.sample_checkpoint(measurements, checkpoint))
+            provenance.check_weights(measurements, sample, self.config)
+
+    def _select(self, model: nn.Module) -> Selection:
+        own = provenance.largest_weights(model)
+        if self._measurements is not None:
+            ranks = gather(self.group, self.device, own)
+            whole = {path: max(each.get(path, 0.0) for each in ranks) for rank in ranks for path in rank}
+            provenance.check_weights(self._measurements, whole, self.config)
+        zeroed = frozenset(path for path, largest in own.items() if not largest)
+        return Selection(model, self.config, self._settings, self.device.name == "hpu", self._measurements, zeroed)
+
+
+class MeasuringRun(Run):
+    def __init__(self, config: QuantConfig, device: Device, group: Group) -> None:
+        self._stem = config.stem.absolute()  # the working directory may change before the end
+        on_first_rank(group, lambda: require_writable(self._stem))
+        super().__init__(config, device, group)
+
+    def apply(self, model: nn.Module) -> None:
+        super().apply(model)
+        self._observers = _Observers(self._compressor, model, self.chosen)
+        rescue = weakref.finalize(self, self._observers.rescue, self._stem, self._place(self.group.rank))
+        atexit.register(rescue)  # now, so that it runs before the device's own exit handlers
+
+    def save(self) -> None:
+        try:
+            own, fault = self._observers.read(), None
+        except (OSError, ValueError) as error:
+            own, fault = {}, first_line(error)
+        plain = {path: astuple(maxima) for path, maxima in own.items()}
+        ranks = gather(self.group, self.device, (plain, self.chosen, fault))
+        for rank, (_, _, fault) in enumerate(ranks):
+            if fault:
+                raise InputError(f"Rank {rank} has no usable measurements ({fault}). Earlier ones were left in place.")
+        measured = [{path: Maxima(tuple(i), tuple(o), w) for path, (i, o, w) in each.items()} for each, _, _ in ranks]
+        if not any(map(_has_seen_text, measured)):
+            logger.warning("No text has been run, so no measurements were written.")
+            return
+        places = {self._place(rank): each for rank, each in enumerate(measured)}
+        if not self.config.settings.get("seperate_measure_files", True):
+            places = {None: merge(measured)}
+        modules = list(dict.fromkeys(path for _, chosen, _ in ranks for path in chosen))
+        on_first_rank(self.group, lambda: store.save(self._stem, places, modules))
+        self._observers.saved = own
+        logger.info("Wrote the measurements of %d rank(s) to %s*", len(ranks), self.config.stem)
+
+    def _place(self, rank: int) -> store.Place:
+        return (rank, self.group.size) if self.group.size > 1 or "LOCAL_RANK" in os.environ else None
+
+
+class _Observers:
+    """One rank's running maxima. Apart from the run, so that they can outlive it by a moment."""
+
+    def __init__(self, compressor: Compressor, model: nn.Module, chosen: list[str]) -> None:
+        self._compressor, self._model, self._chosen = compressor, model, chosen
+        self.saved: Measurements = {}
+
+    def read(self) -> Measurements:
+        measured = self._compressor.measured(self._model)
+        return {path: measured[path] for path in self._chosen if path in measured}
+
+    def rescue(self, stem: Path, place: store.Place) -> None:
+        """Keep what was never saved. The run may have been cut short, so it goes beside the earlier files."""
+        folder = stem.parent / store.UNSAVED_FOLDER
+        try:
+            if (own := self.read()) == self.saved or not _has_seen_text(own):
+                return
+            folder.mkdir(exist_ok=True)
+            store.write(folder / stem.name, place, own, self._chosen)
+        except (OSError, ValueError, RuntimeError) as error:
+            logger.warning("This run ended without saving its measurements, and they are lost: %s", first_line(error))
+            return
+        if place is None or place[0] == 0:
+            logger.warning(
+                "This run ended before save_measurements(). What it measured is in %s. If that covers your text, "
+                "move those files up a folder to use them.",
+                folder,
+            )
+
+
+def _has_seen_text(measurements: Measurements) -> bool:
+    return any(any(maxima.inputs) for maxima in measurements.values())
