@@ -1,0 +1,91 @@
+"""The course of one generating request: read it, queue it, send what comes, and free its slots if the client leaves."""
+
+import asyncio
+import time
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from optimum_gen.server.dispatcher import Dispatcher, Job
+from optimum_gen.server.errors import ApiError
+from optimum_gen.server.intake import Exchange, Reading, TextThreads
+from optimum_gen.server.metrics import Metrics
+from optimum_gen.server.openai import event
+from optimum_gen.server.settings import UPLOAD_SECONDS
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+
+class Answering:
+    """A plain ASGI endpoint, since it must listen for the client's leaving whether or not it streams."""
+
+    def __init__(
+        self, reading: Reading, dispatcher: Dispatcher, threads: TextThreads, metrics: Metrics, max_body_size: int
+    ) -> None:
+        self._reading, self._dispatcher, self._threads = reading, dispatcher, threads
+        self._metrics, self._max_body_size = metrics, max_body_size
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._metrics.open_requests.track_inprogress():
+            arrived = time.monotonic()
+            exchange = await self._read(Request(scope, receive))
+            job = self._dispatcher.submit(exchange.tasks, arrived)
+            watcher = asyncio.create_task(self._cancel_when_left(job, receive))
+            try:
+                if exchange.tasks[0].streams:
+                    await self._stream(exchange, job, send)
+                else:
+                    await (await self._whole_answer(exchange, job))(scope, receive, send)
+            finally:
+                watcher.cancel()
+                self._dispatcher.cancel(job)
+
+    async def _read(self, request: Request) -> Exchange:
+        self._dispatcher.require_room()  # before the upload, so that a refusal is quick
+        try:
+            body = await asyncio.wait_for(self._upload(request), UPLOAD_SECONDS)
+        except asyncio.TimeoutError as error:
+            raise ApiError(f"The body did not arrive within {UPLOAD_SECONDS} s.", status=408) from error
+        except ClientDisconnect as error:
+            raise ApiError("The client has left.", status=499) from error
+        with self._dispatcher.holding_place():
+            return await self._threads.read(self._reading, body)
+
+    async def _upload(self, request: Request) -> bytes:
+        self._require_small(int(request.headers.get("content-length", 0)))
+        body = bytearray()
+        async for piece in request.stream():  # a chunked body states no length
+            body += piece
+            self._require_small(len(body))
+        return bytes(body)
+
+    def _require_small(self, size: int) -> None:
+        if size > self._max_body_size:
+            message = f"The body is larger than the limit of {self._max_body_size} bytes."
+            raise ApiError(message, status=413, code="body_too_large")
+
+    async def _cancel_when_left(self, job: Job, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._dispatcher.cancel(job)
+
+    async def _whole_answer(self, exchange: Exchange, job: Job) -> Response:
+        results = [update async for updates in job.updates() for update in updates]
+        results.sort(key=lambda update: update.choice)
+        return Response(await self._threads.write(exchange.answer, results), media_type="application/json")
+
+    async def _stream(self, exchange: Exchange, job: Job, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        try:
+            async for updates in job.updates():
+                if events := await self._threads.write(exchange.events, updates):
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+            last = exchange.last_events()
+        except ApiError as error:
+            last = event(error.body)
+        await send({"type": "http.response.body", "body": last})

@@ -1,0 +1,67 @@
+"""The routes."""
+
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from optimum_gen.server.answering import Answering
+from optimum_gen.server.dispatcher import Dispatcher
+from optimum_gen.server.errors import ApiError
+from optimum_gen.server.gate import POLLED_PATHS, Gate, error_response
+from optimum_gen.server.intake import Reading, TextThreads
+from optimum_gen.server.metrics import Metrics
+from optimum_gen.server.nemo import NemoGeneration
+from optimum_gen.server.openai import ChatCompletion, TextCompletion, require_model
+from optimum_gen.server.settings import Settings
+
+GENERATING_ROUTES: dict[str, tuple[str, Reading]] = {
+    "/generate": ("PUT", NemoGeneration),
+    "/v1/completions": ("POST", TextCompletion),
+    "/v1/chat/completions": ("POST", ChatCompletion),
+}
+
+
+def build_app(settings: Settings, dispatcher: Dispatcher, threads: TextThreads, metrics: Metrics) -> ASGIApp:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    for kind in (ApiError, HTTPException, Exception):
+        app.add_exception_handler(kind, _explain)
+    for path, (method, reading) in GENERATING_ROUTES.items():
+        endpoint = Answering(reading, dispatcher, threads, metrics, settings.max_body_size)
+        app.router.routes.append(Route(path, endpoint, methods=[method]))
+    model = {"id": settings.served_model_name, "object": "model", "created": int(time.time()), "owned_by": "local"}
+
+    @app.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> dict[str, Any]:
+        require_model(name, settings.served_model_name)
+        return model
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def report_health() -> Response:
+        return JSONResponse({"status": dispatcher.state}, 200 if dispatcher.state == "ready" else 503)
+
+    @app.get("/metrics")
+    async def report_metrics() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return Gate(app, [*GENERATING_ROUTES, "/v1/models", *POLLED_PATHS], settings.api_key, metrics)
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error_response(error)
+    if not isinstance(error, HTTPException):
+        return error_response(ApiError("The server failed on this request. Its log has the cause.", status=500))
+    routes = ", ".join(f"{method} {path}" for path, (method, _) in GENERATING_ROUTES.items())
+    response = error_response(ApiError(f"{error.detail}. Text comes from {routes}.", status=error.status_code))
+    response.headers.update(error.headers or {})
+    return response

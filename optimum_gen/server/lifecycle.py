@@ -1,0 +1,143 @@
+"""From start to exit. The main thread loads the model and drives the device; rank 0 serves HTTP on another."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import logging
+import queue
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.errors import InputError
+from optimum_gen.generator import Generator
+from optimum_gen.server.address import BACKLOG, url_of
+from optimum_gen.server.app import build_app
+from optimum_gen.server.dispatcher import Dispatcher
+from optimum_gen.server.intake import TextThreads
+from optimum_gen.server.metrics import Metrics
+from optimum_gen.server.settings import LINGER_SECONDS, Settings
+from optimum_gen.server.tasks import Stop
+from optimum_gen.server.worker import Worker
+from optimum_gen.startup import Startup
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
+# The engine gives up the interpreter at every kernel, and by default waits 5 ms to get it back from a busy thread.
+SWITCH_SECONDS = 0.0005
+
+
+def serve(startup: Startup, settings: Settings, listener: socket.socket | None) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the accepted requests are answered. Only rank 0 has a `listener`."""
+    if startup.reader.tokenizer is None:
+        raise InputError("The server needs a tokenizer, and this model came without one.")
+    # A generation config that the engine refuses must stop the start, and not the first request.
+    startup.reader.resolve(SamplingParams(), room=1)
+    if listener is None:
+        _follow(startup, settings)
+    else:
+        _lead(startup, settings, listener)
+
+
+def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None:
+    metrics, threads = Metrics(), TextThreads(startup.reader, settings)
+    dispatcher = Dispatcher(startup.options.batch_size + settings.max_queue, metrics)
+    app = build_app(settings, dispatcher, threads, metrics)
+    with contextlib.closing(threads), _http_thread(app, listener, dispatcher) as on_loop:
+        logger.info("Listening on %s. /health turns ready after loading and warm-up.", url_of(listener))
+        generator = _prepare(startup, settings)
+        worker = Worker(generator, dispatcher.orders, partial(on_loop, dispatcher.deliver), metrics)
+
+        def drain(number: int, _: object) -> None:
+            if number == signal.SIGINT:
+                signal.signal(number, signal.default_int_handler)  # a second Ctrl-C does not wait
+            on_loop(logger.info, "Received %s. Finishing the accepted requests.", signal.Signals(number).name)
+            on_loop(dispatcher.drain)
+
+        with _handling_signals(drain):
+            sys.setswitchinterval(SWITCH_SECONDS)
+            on_loop(dispatcher.open)
+            slots, length = generator.options.batch_size, generator.reader.max_length
+            logger.info("Ready: %s, with %d slots of %d tokens.", settings.served_model_name, slots, length)
+            worker.run()
+            generator.save_measurements()
+
+
+def _follow(startup: Startup, settings: Settings) -> None:
+    generator = _prepare(startup, settings)
+    # A launcher signals every rank, but rank 0 needs the others until it has finished its requests.
+    with _handling_signals(lambda *_: None):
+        Worker(generator, queue.SimpleQueue(), lambda _: None, Metrics()).run()
+        generator.save_measurements()
+
+
+def _prepare(startup: Startup, settings: Settings) -> Generator:
+    generator = Generator.from_startup(startup)
+    if not settings.skip_warm_up:
+        generator.warm_up(scoring=True, progress=startup.group.rank == 0)
+    generator.group.barrier()
+    gc.collect()
+    gc.freeze()  # or each full collection would stop all streams while it walks torch and transformers
+    return generator
+
+
+@contextlib.contextmanager
+def _handling_signals(handler: Callable[..., None]) -> Iterator[None]:
+    """On leaving, SIGTERM stays harmless: the process is about to end, and its last answers are being sent."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def _http_thread(app: ASGIApp, listener: socket.socket, dispatcher: Dispatcher) -> Iterator[Callable[..., Any]]:
+    """Yields the function that runs a call on the event loop. If the block fails, waiting clients are told."""
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=LINGER_SECONDS,
+    )
+    server, loop = uvicorn.Server(config), asyncio.new_event_loop()
+
+    def run() -> None:
+        try:
+            loop.run_until_complete(server.serve([listener]))
+        finally:
+            dispatcher.orders.put(Stop())  # if this thread dies, the engine must not wait for ever
+
+    thread = threading.Thread(target=run, name="http", daemon=True)
+    thread.start()
+    try:
+        yield loop.call_soon_threadsafe
+        if not thread.is_alive():
+            raise RuntimeError("The HTTP thread has ended. Its error is above.")
+    except BaseException:
+        loop.call_soon_threadsafe(dispatcher.fail)
+        raise
+    finally:
+        server.should_exit = True
+        thread.join()
+        loop.close()

@@ -1,0 +1,125 @@
+"""`PUT /generate`, with the keys and defaults of NeMo's text-generation server."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from typing import Any
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.engine.stopping import EOS_ALIAS
+from optimum_gen.server.bodies import Body, EndStrings, parse
+from optimum_gen.server.errors import ApiError
+from optimum_gen.server.intake import Exchange, Intake, require_few_logprobs, seeded
+from optimum_gen.server.tasks import Task, Update, finite
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_NEW_TOKENS = 64
+
+
+class GenerateBody(Body):
+    sentences: list[Any] = Field(min_length=1)
+    tokens_to_generate: int | None = Field(default=None, ge=1)
+    min_tokens_to_generate: int = Field(default=0, ge=0)
+    temperature: float = Field(default=1.0, gt=0, le=100)
+    top_k: float = Field(default=0, ge=0, multiple_of=1)  # NeMo's clients send 0.0
+    top_p: float = Field(default=0.9, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=1)
+    greedy: bool = False
+    add_BOS: bool = False
+    all_probs: bool = False
+    compute_logprob: bool = False
+    end_strings: EndStrings = Field(default=[EOS_ALIAS])
+    random_seed: int | None = Field(default=None, ge=0)
+    neighbors: int = Field(default=0, ge=0)  # read by retrieval models alone, in NeMo too
+
+
+class NemoGeneration(Exchange):
+    def __init__(self, intake: Intake, data: bytes) -> None:
+        self._body = body = parse(GenerateBody, data)
+        if "task_ids" in body.other_keys:
+            raise ApiError("task_ids is not supported: this server has no prompt tables.", "task_ids")
+        if body.other_keys:
+            logger.warning("Ignoring unknown keys of /generate, as NeMo does: %.200r", list(body.other_keys))
+        intake.require_few(len(body.sentences), "sentences")
+        self._spelling, self._vocab_size = intake.spelling, intake.reader.vocab_size
+        eos = intake.tokenizer.eos_token_id
+        self._filler: int = min(intake.reader.vocabulary.eos_ids, default=0) if eos is None else eos
+        tasks = [self._task(intake, self._prompt(intake, index)) for index in range(len(body.sentences))]
+        self.tasks = seeded(tasks, body.random_seed)
+        require_few_logprobs(self.tasks, "compute_logprob")
+        if body.all_probs:
+            self._require_small_distributions(intake.settings.max_all_probs)
+
+    def answer(self, results: list[Update]) -> bytes:
+        """Rows are filled to one length with EOS, as in NeMo. The filler's log-probabilities are 0."""
+        rows = [task.prompt + result.token_ids for task, result in zip(self.tasks, results, strict=True)]
+        length = max(map(len, rows))
+        rows = [_filled(row, length, self._filler) for row in rows]
+        words = {token: self._spelling.bytes_of(token).decode(errors="replace") for token in set().union(*rows)}
+        widths = {token: 0 if token in self._spelling.special_ids else len(word) for token, word in words.items()}
+        answer: dict[str, Any] = {
+            "sentences": [prompt + result.text for prompt, result in zip(self._body.sentences, results, strict=True)],
+            "tokens": [[words[token] for token in row] for row in rows],
+            "token_ids": rows,
+            "offsets": [[0, *itertools.accumulate(widths[token] for token in row[:-1])] for row in rows],
+            "logprob": None,
+        }
+        if self._body.compute_logprob:
+            answer["logprob"] = [_filled(_logprobs(result), length - 1, 0.0) for result in results]
+        if self._body.all_probs:
+            zeros = [0.0] * self._vocab_size
+            tables = [result.all_probs for result in results if result.all_probs is not None]
+            answer["full_logprob"] = [_filled(list(table), length - 1, zeros) for table in tables]
+        # Distributions become Python numbers one at a time, without digits that float32 never had.
+        return to_json(answer, fallback=lambda values: values.double().round(decimals=7).tolist())
+
+    def _prompt(self, intake: Intake, index: int) -> list[int]:
+        sentence, label = self._body.sentences[index], f"sentences[{index}]"
+        if not isinstance(sentence, str):
+            raise ApiError(f"{label} must be a string.", "sentences")
+        bos = intake.tokenizer.bos_token_id
+        start = [self._filler if bos is None else bos] if self._body.add_BOS else []
+        if start and not sentence:
+            return start
+        return start + intake.encode(sentence, "sentences", label, add_special_tokens=False)
+
+    def _task(self, intake: Intake, prompt: list[int]) -> Task:
+        body = self._body
+        budget = intake.budget(prompt, body.tokens_to_generate, "tokens_to_generate", DEFAULT_NEW_TOKENS)
+        if "" in body.end_strings:
+            budget = 1  # every text ends with the empty string
+        params = SamplingParams(
+            max_new_tokens=budget,
+            min_new_tokens=min(body.min_tokens_to_generate, budget),
+            do_sample=not body.greedy,
+            temperature=body.temperature,
+            top_k=int(body.top_k),
+            top_p=body.top_p or 1.0,
+            min_p=0.0,
+            repetition_penalty=body.repetition_penalty,
+            end_strings=[end for end in body.end_strings if end],
+            include_end_string=True,
+            logprobs=body.compute_logprob,
+        )
+        return Task(prompt, params, prompt_alternatives=0 if body.compute_logprob else None, all_probs=body.all_probs)
+
+    def _require_small_distributions(self, limit: int) -> None:
+        longest = max(len(task.prompt) + (task.params.max_new_tokens or 0) for task in self.tasks if task.params)
+        count = len(self.tasks) * (longest - 1) * self._vocab_size
+        if count > limit:
+            shape = f"{len(self.tasks)} x {longest - 1} x {self._vocab_size}"
+            raise ApiError(f"all_probs could take {shape} = {count} numbers, but the limit is {limit}.", "all_probs")
+
+
+def _logprobs(result: Update) -> list[float]:
+    of_prompt = result.prompt_score.token_logprobs if result.prompt_score else []
+    return [finite(logprob) for logprob in of_prompt + result.logprobs]
+
+
+def _filled(values: list[Any], length: int, filler: Any) -> list[Any]:
+    return values + [filler] * (length - len(values))

@@ -1,0 +1,35 @@
+"""`optimum-gen serve`, with an engine that a test holds still or breaks by putting files in CONTROL_FOLDER."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+from optimum_gen.cli.main import main
+from optimum_gen.engine.loop import Engine
+
+FOLDER = Path(os.environ["CONTROL_FOLDER"])
+real_step, real_warm_up = Engine.step, Engine.warm_up
+
+
+def warm_up(engine, *arguments, **keywords):
+    while (FOLDER / "hold").exists():
+        time.sleep(0.05)
+    real_warm_up(engine, *arguments, **keywords)
+
+
+def step(engine):
+    """While held, requests get their slots and first tokens, and go no further."""
+    if (FOLDER / "break").exists():
+        raise RuntimeError("the device fell over")
+    running = engine.scheduler.running
+    admits = engine.scheduler.waiting and len(running) < engine.buckets.slots
+    is_held = engine.decoder.group.share((FOLDER / "hold").exists())
+    if is_held and not admits and not any(request.chunks for request in running):
+        time.sleep(0.02)
+        return []
+    return real_step(engine)
+
+
+Engine.step, Engine.warm_up = step, warm_up
+sys.exit(main(["serve", *sys.argv[1:]]))

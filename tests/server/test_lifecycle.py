@@ -1,0 +1,165 @@
+"""Start, a full queue, shutdown and faults: on one rank, on two, and on the Gaudi stand-in."""
+
+import signal
+import time
+
+import openai
+import psutil
+import pytest
+from server.running import (
+    COMPLETIONS,
+    CONTROLLED,
+    GENERATE,
+    MODEL,
+    PATIENCE,
+    Server,
+    read_events,
+    read_json,
+    streamed_text,
+)
+from server.traffic import check_together, mixed_cases, params
+from standin.child import stand_in_environment
+
+from optimum_gen.server.worker import HEARTBEAT_SECONDS
+from support.checkpoints import ROOT, save_tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # the client says so of /v1/completions
+
+SMALL = ("--device", "cpu", "--batch_size", 2, "--max_length", 64)
+REQUEST = {"prompt": "Once upon", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+SPAWN = (ROOT / "scripts" / "gaudi_spawn.py", "--world_size", 2)
+
+
+@pytest.fixture
+def own_folder(tmp_path):
+    save_tiny(tmp_path)
+    return tmp_path
+
+
+def check_sigterm_finishes_requests(server, alone):
+    """One request streams, one waits for a whole answer, and one is still in the queue."""
+    [expected] = alone.generate([REQUEST["prompt"]], params(8, ignore_eos=True))
+    (server.folder / "hold").touch()
+    stream, *whole = (server.send(COMPLETIONS, REQUEST | {"stream": streams}) for streams in (True, False, False))
+    server.await_metrics(batch_occupancy=1, queue_length=1)
+    server.process.send_signal(signal.SIGTERM)
+    server.await_log("Received SIGTERM")
+    assert server.ask("/health") == (503, {"status": "stopping"})
+    assert server.ask(COMPLETIONS, REQUEST)[0] == 503
+    (server.folder / "hold").unlink()
+    assert streamed_text(read_events(stream)) == expected.text
+    assert [read_json(each)[1]["choices"][0]["text"] for each in whole] == [expected.text] * 2
+
+
+def test_from_warm_up_through_a_full_queue_to_sigterm(own_folder, alone):
+    (own_folder / "hold").touch()
+    with Server(own_folder, *SMALL, "--max_queue", 1, "--log_prompts", program=CONTROLLED) as server:
+        assert server.ask("/health") == (503, {"status": "starting"})
+        assert server.ask(COMPLETIONS, REQUEST)[0] == 503
+        (own_folder / "hold").unlink()
+        assert server.ready().ask("/health") == (200, {"status": "ready"})
+        listening = [each for each in psutil.Process(server.process.pid).net_connections() if each.status == "LISTEN"]
+        assert [tuple(each.laddr) for each in listening] == [("127.0.0.1", server.port)]
+
+        (own_folder / "hold").touch()
+        running = [server.send(COMPLETIONS, REQUEST | {"stream": streams}) for streams in (True, False)]
+        server.await_metrics(batch_occupancy=1)
+        queued = server.send(GENERATE, {"sentences": ["Waiting"], "tokens_to_generate": 8})
+        server.await_metrics(queue_length=1)
+        with server.client() as client, pytest.raises(openai.RateLimitError) as caught:
+            client.completions.create(model=MODEL, prompt="One too many")
+        assert caught.value.response.headers["Retry-After"] == "1"
+
+        queued.close()
+        server.await_metrics(queue_length=0, batch_occupancy=1)
+        running[0].close()
+        server.await_metrics(batch_occupancy=0.5)
+        running[1].close()
+        server.await_metrics(batch_occupancy=0, open_requests=0, open_choices=0, abandoned_requests_total=3)
+
+        check_sigterm_finishes_requests(server, alone)
+        assert server.process.wait(PATIENCE) == 0
+        assert "prompt: 'Once upon'" in server.log and "Traceback" not in server.log
+
+
+def test_a_long_context_is_capped_and_a_failing_engine_fails_clients_and_process(own_folder):
+    save_tiny(own_folder, max_position_embeddings=5000)
+    (own_folder / "hold").touch()
+    flags = ("--device", "cpu", "--batch_size", 2, "--skip_warm_up")
+    with Server(own_folder, *flags, program=CONTROLLED) as server, server.ready().client() as client:
+        with pytest.raises(openai.BadRequestError, match="the limit is 4096"):
+            client.completions.create(model=MODEL, prompt=[5] * 4097, echo=True, logprobs=0, max_tokens=0)
+        stream = client.completions.create(model=MODEL, prompt="a", temperature=0, stream=True)
+        waiting = [server.send(COMPLETIONS, REQUEST) for _ in range(2)]
+        server.await_metrics(batch_occupancy=1, queue_length=1)
+        (own_folder / "break").touch()
+        with pytest.raises(openai.APIError, match="The engine has stopped"):
+            list(stream)
+        for status, answer in map(read_json, waiting):
+            assert (status, answer["error"]["code"]) == (500, "engine_failed")
+        assert server.process.wait(PATIENCE) == 1
+        assert "the device fell over" in server.log
+
+
+def rank_processes(server):
+    """By rank. The launcher's processes for a rank are a keeper and, as its child, the server."""
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    leaves = [each for each in family if "optimum_gen.parallel.launch.rank" in each.cmdline() and not each.children()]
+    return {int(each.environ()["RANK"]): each for each in leaves}
+
+
+def test_two_ranks_answer_as_one_idle_quietly_and_finish_on_sigterm(own_folder, alone):
+    with Server(own_folder, *SMALL, program=(*SPAWN, "--use_deepspeed", *CONTROLLED)) as server:
+        cases = mixed_cases(alone, 12, longest_prompt=30, most_tokens=12)
+        check_together(server.ready(), cases)
+        body = {"sentences": ["ab"], "tokens_to_generate": 2, "compute_logprob": True, "all_probs": True}
+        answer = server.answer(GENERATE, body)  # unseeded, so the ranks must have agreed on a seed
+        [tokens], [table] = answer["token_ids"], answer["full_logprob"]
+        expected = pytest.approx(alone.score([(tokens[:1], tokens[1:])])[0].token_logprobs, abs=1e-4)
+        assert answer["logprob"][0] == expected
+        assert [row[token] for row, token in zip(table, tokens[1:], strict=True)] == expected
+
+        (own_folder / "hold").touch()
+        abandoned = server.send(COMPLETIONS, REQUEST)
+        server.await_metrics(batch_occupancy=0.5)
+        abandoned.close()
+        server.await_idle()
+        (own_folder / "hold").unlink()
+
+        ranks = rank_processes(server).values()
+        before = [sum(rank.cpu_times()[:2]) for rank in ranks]
+        time.sleep(2 * HEARTBEAT_SECONDS)
+        used = [sum(rank.cpu_times()[:2]) - start for rank, start in zip(ranks, before, strict=True)]
+        assert len(used) == 2 and max(used) < 0.25 * HEARTBEAT_SECONDS  # CPU time, which a slow machine only lowers
+        check_together(server, cases[:4])
+
+        check_sigterm_finishes_requests(server, alone)
+        assert server.process.wait(PATIENCE) == 128 + signal.SIGTERM
+        assert "Traceback" not in server.log
+
+
+def test_when_a_rank_dies_clients_are_told_and_the_launch_fails(own_folder):
+    with Server(own_folder, *SMALL, "--parallel_strategy", "tp", "--skip_warm_up", program=(*SPAWN, "serve")) as server:
+        waiting = server.ready().send(COMPLETIONS, REQUEST | {"n": 128, "max_tokens": 50})
+        server.await_metrics(batch_occupancy=1)
+        rank_processes(server)[1].kill()
+        status, answer = read_json(waiting)
+        assert (status, answer["error"]["code"]) == (500, "engine_failed")
+        assert server.process.wait(PATIENCE) == 128 + signal.SIGKILL
+        assert "rank 1 was killed" in server.log
+
+
+def test_on_the_stand_in_traffic_after_warm_up_adds_no_graph(own_folder, alone):
+    environment = stand_in_environment(GAUDI_STANDIN_TRACE="graphs,compilations", PT_HPU_LAZY_MODE=1)
+    shapes = ("--batch_size", 2, "--max_length", 48, "--bucket_size", 16, "--prefill_chunk", 16)
+    with Server(own_folder, "--device", "hpu", "--use_hpu_graphs", *shapes, environment=environment) as server:
+        graphs = server.ready().metrics()["graphs_compiled"]
+        check_together(server, mixed_cases(alone, 20, longest_prompt=30, most_tokens=14))
+        prompts = ["a" * length for length in (1, 2, 9, 9, 17, 18, 33, 47, 48)]
+        server.answer(COMPLETIONS, {"prompt": prompts, "echo": True, "logprobs": 2, "max_tokens": 0})
+        server.answer(COMPLETIONS, {"prompt": prompts[:-1], "ignore_eos": True})
+        warm_up, _, traffic = server.log.partition("Ready")
+        assert server.metrics()["graphs_compiled"] == warm_up.count("[stand-in] graphs") == graphs > 0
+        assert "[stand-in] compilations" in warm_up and "[stand-in]" not in traffic
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) == 0

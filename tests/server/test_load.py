@@ -1,0 +1,78 @@
+"""Many clients at once, some of them careless."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from server.running import CHAT, COMPLETIONS, GENERATE, Server, read_events
+from server.traffic import check_together, mixed_cases
+
+MALFORMED = [
+    (COMPLETIONS, b'{"prompt": '),
+    (COMPLETIONS, {"prompt": [9999]}),
+    (COMPLETIONS, {"prompt": "a" * 1000}),
+    (CHAT, {"messages": "hello"}),
+    (GENERATE, {"sentences": ["fine", 3]}),
+]
+ROUNDS, ROUND_SIZE = 4, 500
+ALLOWED_GROWTH = 3 << 20  # bytes after the first round: 2 KiB a request, less than its tasks and sequences take
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server(folder, "--device", "cpu", "--batch_size", 16, "--bucket_size", 32, "--skip_warm_up") as server:
+        yield server.ready()
+
+
+def test_64_clients_each_get_what_they_would_alone(server, alone):
+    check_together(server, mixed_cases(alone, 64, longest_prompt=180, most_tokens=60))
+
+
+def abandon(server, number):
+    """Leaves during the upload, while waiting for a whole answer, or in the middle of a stream."""
+    if number % 3 == 0:
+        connection = server.send(COMPLETIONS, b'{"prompt"', headers={"Content-Length": "100"})
+    else:
+        body = {"prompt": "a", "max_tokens": 250, "ignore_eos": True, "n": 2, "stream": number % 3 == 2}
+        connection = server.send(COMPLETIONS, body)
+        if body["stream"]:
+            with connection.getresponse() as response:
+                assert response.readline().startswith(b"data: ")
+    connection.close()
+
+
+def test_2000_requests_with_bad_and_abandoned_ones_lose_nothing_and_leak_nothing(server, alone):
+    cases = mixed_cases(alone, 61, longest_prompt=16, most_tokens=4)
+
+    def act(number):
+        if number % 10 == 3:
+            assert server.ask(*MALFORMED[number // 10 % len(MALFORMED)])[0] == 400
+        elif number % 10 == 7:
+            abandon(server, number)
+        else:
+            case = cases[number % len(cases)]
+            assert case.run(server) == case.expected
+
+    before, memory = server.metrics(), []
+    with ThreadPoolExecutor(32) as clients:
+        for start in range(0, ROUNDS * ROUND_SIZE, ROUND_SIZE):
+            list(clients.map(act, range(start, start + ROUND_SIZE)))
+            server.await_idle()
+            memory.append(server.metrics()["process_resident_memory_bytes"])
+    print("Resident MiB after each round:", [round(size / 2**20, 1) for size in memory])
+    assert server.metrics()["abandoned_requests_total"] > before["abandoned_requests_total"]
+    assert memory[-1] - memory[0] < ALLOWED_GROWTH
+    assert "Traceback" not in server.log
+
+
+def test_a_client_that_does_not_read_stalls_nobody(server, alone):
+    # About 9 MB of events, which is more than the sockets' buffers hold.
+    wordy = {"n": 32, "max_tokens": 200, "ignore_eos": True, "logprobs": True, "top_logprobs": 20, "stream": True}
+    unread = server.send(CHAT, {"messages": [{"role": "user", "content": "a"}], **wordy}, receive_buffer=4096)
+    server.await_metrics(open_requests=1)
+    check_together(server, mixed_cases(alone, 4, longest_prompt=16, most_tokens=8))
+    server.await_metrics(open_requests=1, open_choices=0, batch_occupancy=0)
+
+    *events, last = read_events(unread)
+    assert last == "[DONE]"
+    scored = [choice["logprobs"] for event in events for choice in event["choices"] if choice["logprobs"]]
+    assert sum(len(each["content"]) for each in scored) == 32 * 200
