@@ -14,6 +14,8 @@ from . import gpt_neox
 def architecture(config: Config) -> Architecture:
     if config.new_decoder_architecture:
         require(config, parallel_attn=True)
+    elif config.num_ln_in_parallel_attn == 2:
+        require(config, num_ln_in_parallel_attn=1)
     kv_heads = 1 if config.multi_query and not config.new_decoder_architecture else config.num_kv_heads
     if config.alibi:
         kind = AttentionKind(alibi=Alibi(scale=head_dim(config) ** -0.5, is_rounded=True))

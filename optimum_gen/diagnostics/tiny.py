@@ -39,6 +39,8 @@ def tiny_model(model_type: str, variant: str | None = None, seed: int = 0, **ove
     # Deep copies, since configs edit the dictionaries that they are given.
     config = AutoConfig.for_model(model_type, **copy.deepcopy(fields))
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).float().eval().requires_grad_(False)
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # transformers 5's grouped kernel refuses these odd widths
     random = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)

@@ -29,6 +29,10 @@ class Mixture:
     normalizes: bool = True  # the chosen experts' weights sum to 1
     shared_width: int | None = None  # of a gated expert that every token passes through
 
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.experts:
+            raise InputError(f"This config sends each token to {self.top_k} experts, and has {self.experts}.")
+
     def own_experts(self, rank: int, ranks: int) -> range:
         """The experts of one rank, when each holds whole ones."""
         if ranks > self.experts:

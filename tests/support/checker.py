@@ -1,5 +1,6 @@
 """The shared checker: the engine's float32 logits against plain transformers on each unpadded prompt."""
 
+import copy
 import functools
 import random
 
@@ -35,9 +36,14 @@ def plain_greedy(model, prompt, count):
     return tokens
 
 
+def cached_logits(model, prompt, tokens):
+    """From transformers' cached generate. On a copy, since its dynamic RoPE remembers the longest earlier text."""
+    return reference_logits(copy.deepcopy(model), prompt, tokens)
+
+
 def check_generator(generator, model, calls=CALLS):
-    # Where keys depend on the length at which they were read, the reference is transformers' cached generate.
-    reference = reference_logits if generator.engine.decoder.architecture.depends_on_length else plain_logits
+    # Keys may depend on the length at which they were read, and then a cache changes the answer.
+    reference = cached_logits if generator.engine.decoder.architecture.depends_on_length else plain_logits
     for seed, (lengths, new_tokens) in enumerate(calls):
         prompts = random_prompts(lengths, model.config.vocab_size, seed)
         sequences = generator.reader.sequences(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))

@@ -1,0 +1,39 @@
+"""Every family on the stand-in, in eager mode with hpu_backend. Compiling is slow, so the calls share two shapes."""
+
+from functools import partial
+
+import torch
+from gaudi_standin import stats
+from torch._dynamo.eval_frame import _debug_get_cache_entry_list
+from torch._dynamo.utils import counters
+
+from optimum_gen import decoder, registry
+from support.checker import check_family
+
+CALLS = (((7,), 4), ((3,), 6), ((8,), 2))
+SHAPES = 2  # one prefill and one decode
+
+
+def matches_transformers(model_type):
+    torch._dynamo.reset()
+    counters.clear()
+    for flash in (False, True):
+        before = layer_graphs()
+        with stats.counting() as added:
+            options = {"torch_compile": True, "use_flash_attention": flash, "max_length": 15, "bucket_size": 16}
+            architecture = check_family(model_type, None, CALLS, device="hpu", **options).engine.decoder.architecture
+        assert added["cpu_fallbacks"] == added["graph_view_writes"] == 0, added
+        assert not counters["graph_break"], counters["graph_break"]
+
+        sparse = architecture.mixture.layers if architecture.mixture else ()
+        unlike_layers = {(kind.scale, index in sparse) for index, kind in enumerate(architecture.layers)}
+        assert layer_graphs() - before <= SHAPES * len(unlike_layers)
+        assert layer_graphs() >= SHAPES
+
+
+def layer_graphs():
+    return len(_debug_get_cache_entry_list(decoder._run_layer.__code__))
+
+
+for name in registry.model_types():
+    globals()[f"case_{name}"] = partial(matches_transformers, name)

@@ -1,0 +1,72 @@
+"""Every family on the stand-in, in lazy mode under HPU graphs."""
+
+from functools import partial
+
+import torch
+from gaudi_standin import stats
+
+from optimum_gen import Generator, SamplingParams, registry
+from optimum_gen.diagnostics.tiny import tiny_variants
+from support.assignments import CACHE_MODES, check_assignments, direct_logits, engine_logits
+from support.checker import check_family, check_generator, tiny_model
+
+GRAPHS = {"device": "hpu", "use_hpu_graphs": True}
+FLASH = {"use_flash_attention": True, "flash_attention_recompute": True, "flash_attention_causal_mask": True}
+CALLS = (((7, 9, 1), 4), ((21, 3), 3), ((11,), 2))
+
+
+def matches_transformers(model_type, variant):
+    for attention in ({}, FLASH):
+        with stats.counting() as added:
+            check_family(model_type, variant, CALLS, batch_size=2, max_length=32, **GRAPHS, **attention)
+        assert added["replays"] > 0 == added["cpu_fallbacks"] == added["graph_view_writes"], added
+
+
+def honours_assignments(model_type):
+    model = tiny_model(model_type)
+    for mode in CACHE_MODES.values():
+        check_assignments(Generator(model, **GRAPHS, **mode), model, engine_logits)
+    check_assignments(Generator(model, **GRAPHS, **CACHE_MODES["bucket_internal"]), model, direct_logits)
+
+
+for name, variant in tiny_variants():
+    globals()[f"case_{name}-{variant}"] = partial(matches_transformers, name, variant)
+for name in registry.model_types():
+    globals()[f"case_assignments-{name}"] = partial(honours_assignments, name)
+
+
+def ops_per_call(model):
+    generator = Generator(model, device="hpu")
+    with stats.counting() as added:
+        generator.model([[1, 2, 3]])
+    return added["ops"]
+
+
+def case_experts_take_one_fused_op():
+    assert ops_per_call(tiny_model("mixtral", num_local_experts=16)) == ops_per_call(tiny_model("mixtral"))
+
+
+def case_experts_with_an_activation_that_the_fused_op_lacks():
+    model = tiny_model("mixtral", hidden_act="gelu_new")
+    check_generator(Generator(model, **GRAPHS), model, CALLS)
+
+
+def case_load_and_losses_equal_those_on_the_cpu():
+    results = []
+    for options in (GRAPHS, {"device": "cpu"}):
+        generator = Generator(tiny_model("mixtral"), batch_size=3, count_expert_load=True, **options)
+        generator.generate([[5, 6, 7], [8]], SamplingParams(max_new_tokens=5, ignore_eos=True))
+        losses = generator.model([[5, 6, 7]], attention_mask=[[1, 1, 0]], output_moe_losses=True).moe_losses
+        results.append((generator.engine.decoder.expert_load(), [loss.cpu() for loss in losses]))
+    torch.testing.assert_close(*results)
+
+
+def case_every_family_runs_in_bfloat16():
+    tokens = torch.arange(3, 15)[None]
+    for name, variant in tiny_variants():
+        on_card, on_cpu = (
+            Generator(tiny_model(name, variant), device=device, dtype="bfloat16", **FLASH).model(tokens).logits.cpu()
+            for device in ("hpu", "cpu")
+        )
+        exact = tiny_model(name, variant)(tokens).logits
+        assert (on_card - exact).abs().median() < 2 * (on_cpu - exact).abs().median(), name

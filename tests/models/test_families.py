@@ -1,0 +1,120 @@
+"""Every registered family against plain transformers, on the CPU."""
+
+import copy
+import dataclasses
+import re
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from optimum_gen import Generator, InputError, registry
+from optimum_gen.diagnostics.tiny import tiny_variants
+from support.checker import TOLERANCE, check_family, random_prompts, tiny_model
+from support.checkpoints import ROOT
+
+FLASH = {"use_flash_attention": True}
+SETTINGS = {
+    "plain": {},
+    "growing_cache": {"batch_size": 2, "bucket_size": 8, "prefill_chunk": 8},
+    "internal_buckets_flash": {"batch_size": 3, "bucket_size": 8, "bucket_internal": True, **FLASH},
+    "reused_cache_causal_flash": {"batch_size": 4, "reuse_cache": True, "flash_attention_causal_mask": True, **FLASH},
+    "tuned": {"use_hpu_graphs": True},
+    "tuned_chunks": {
+        "use_hpu_graphs": True,
+        "batch_size": 3,
+        "bucket_size": 8,
+        "bucket_internal": True,
+        "prefill_chunk": 5,
+    },
+}
+
+
+def architecture_of(model_type, variant):
+    return registry.find_family(model_type).architecture(tiny_model(model_type, variant).config)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize(("model_type", "variant"), tiny_variants())
+def test_logits_match_transformers(model_type, variant, setting):
+    generator = check_family(model_type, variant, device="cpu", **SETTINGS[setting])
+    assert generator.device.is_tuned == setting.startswith("tuned")
+
+
+@pytest.mark.parametrize(("model_type", "variant"), tiny_variants())
+def test_bfloat16_is_as_near_float32_as_transformers_is(model_type, variant):
+    model, tokens = tiny_model(model_type, variant), torch.tensor(random_prompts([12, 12]))
+    exact = model(tokens).logits
+
+    def error(logits):
+        return (logits - exact).abs().median()  # a median, since rounding may send a token to another expert
+
+    allowed = 2 * error(copy.deepcopy(model).bfloat16()(tokens).logits)
+    for graphs in (False, True):
+        assert (
+            error(Generator(model, device="cpu", dtype="bfloat16", use_hpu_graphs=graphs).model(tokens).logits)
+            < allowed
+        )
+
+
+@pytest.mark.parametrize(("model_type", "variant"), tiny_variants())
+def test_a_window_hides_exactly_the_keys_beyond_it(model_type, variant, monkeypatch):
+    model, architecture = tiny_model(model_type, variant), architecture_of(model_type, variant)
+    tokens = random_prompts([12])
+    window = min(kind.window or 12 for kind in architecture.layers)
+    windowed = Generator(model, device="cpu").model(tokens).logits[0]
+
+    layers = [dataclasses.replace(kind, window=None) for kind in architecture.layers]
+    family = dataclasses.replace(
+        registry.find_family(model_type), architecture=lambda _: dataclasses.replace(architecture, layers=layers)
+    )
+    monkeypatch.setattr(registry, "find_family", lambda _: family)
+    gaps = (windowed - Generator(model, device="cpu").model(tokens).logits[0]).abs().amax(-1)
+    assert (gaps > TOLERANCE).tolist() == [position >= window for position in range(12)]
+    assert (window < 12) == ("sliding_window" in family.variants[variant])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "named"),
+    [
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt_bigcode", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gemma", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("qwen3", {"num_hidden_layers": 1, "layer_types": ["chunked_attention"]}, "chunked_attention"),
+        ("qwen2_moe", {"use_sliding_window": True}, "use_sliding_window"),
+        ("falcon", {"new_decoder_architecture": True, "parallel_attn": False}, "parallel_attn"),
+        ("falcon", {"num_ln_in_parallel_attn": 2}, "num_ln_in_parallel_attn"),
+        ("bloom", {"slow_but_exact": True, "pretraining_tp": 2}, "slow_but_exact"),
+        ("mpt", {"attn_config": {"alibi": False}}, "attn_config.alibi=False"),
+        ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "alibi_bias_max"),
+        ("mpt", {"attn_config": {"qk_ln": True}}, "qk_ln"),
+        ("mpt", {"attn_config": {"prefix_lm": True}}, "prefix_lm"),
+        ("mpt", {"no_bias": False}, "no_bias"),
+        ("mpt", {"logit_scale": 0.5}, "logit_scale"),
+        ("mpt", {"norm_type": "rmsnorm"}, "norm_type"),
+        ("mixtral", {"num_experts_per_tok": 9}, "9 experts"),
+    ],
+)
+def test_an_unimplemented_option_is_refused_by_name(model_type, fields, named):
+    with pytest.raises(InputError, match=named):
+        registry.find_family(model_type).architecture(AutoConfig.for_model(model_type, **fields))
+
+
+@pytest.mark.parametrize("model_type", registry.model_types())
+def test_the_default_config_is_accepted(model_type):
+    config = AutoConfig.for_model(model_type)
+    assert len(registry.find_family(model_type).architecture(config).layers) == config.num_hidden_layers
+
+
+def test_common_code_names_no_family():
+    names = "|".join(name for name in registry.model_types() if name != "opt")  # also part of FP8's method names
+    quoted = re.compile(rf"""["'](?:{names})["']|models(?:\.| import )(?:{names}|opt)\b|model_type.*["']opt["']""")
+    found = {
+        f"{path.relative_to(ROOT)}: {match}"
+        for path in (ROOT / "optimum_gen").rglob("*.py")
+        for match in quoted.findall(path.read_text())
+    }
+    assert not found
