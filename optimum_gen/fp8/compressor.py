@@ -5,14 +5,13 @@ for another run, or move the user's measurements away at the start of a run that
 """
 
 import json
-import logging
 import os
 import re
 import sys
 import tempfile
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -96,13 +95,11 @@ class Compressor:
 
 
 def _import_for(device: str) -> Any:
-    logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to" not in record.getMessage())
     warnings.filterwarnings("ignore", "To copy construct from a tensor", module="neural_compressor")
     try:
-        with redirect_stdout(sys.stderr):  # it imports DeepSpeed, whose logger keeps the stream that it finds
-            from neural_compressor.torch import quantization
-            from neural_compressor.torch.algorithms import fp8_quant  # noqa: F401 - it picks its device as it loads
-            from neural_compressor.torch.utils.auto_accelerator import auto_detect_accelerator
+        from neural_compressor.torch import quantization
+        from neural_compressor.torch.algorithms import fp8_quant  # noqa: F401 - it picks its device as it loads
+        from neural_compressor.torch.utils.auto_accelerator import auto_detect_accelerator
     except ImportError as error:
         raise InputError(
             f"FP8 needs Intel Neural Compressor ({first_line(error)}). "

@@ -1,0 +1,19 @@
+"""FP8 on the stand-in. The cases are in cases/, and run in child processes."""
+
+from pathlib import Path
+
+import pytest
+from standin.child import Launch
+
+CASES = Path(__file__).parent / "cases"
+LAZY = {"PT_HPU_LAZY_MODE": 1, "timeout": 900}
+LAUNCHES = [
+    Launch("lazy", CASES / "lazy.py", **LAZY),
+    Launch("eager", CASES / "eager.py", GAUDI_STANDIN_CARD="GAUDI3", timeout=900),
+    Launch("ranks", CASES / "ranks.py", ranks=2, PT_HPU_ENABLE_LAZY_COLLECTIVES="true", **LAZY),
+]
+
+
+@pytest.mark.parametrize(("launch", "case"), [case for launch in LAUNCHES for case in launch.cases()])
+def test_case(launch, case):
+    launch.check(case)

@@ -1,0 +1,156 @@
+"""The FP8 workflow, and the checks that hold on every device. It runs in the working directory."""
+
+import contextlib
+import json
+import logging
+import os
+import tempfile
+from logging.handlers import BufferingHandler
+from pathlib import Path
+
+import torch
+from pytest import approx
+
+from optimum_gen import Generator, SamplingParams
+from optimum_gen.fp8.comparison import Probe
+from support.checker import plain_greedy, random_prompts, tiny_model
+
+E4M3 = torch.float8_e4m3fn
+PROMPTS = random_prompts([21, 5, 9])
+PARAMS = SamplingParams(max_new_tokens=3, ignore_eos=True)
+MEASUREMENTS = Path("hqt_output/measure_hooks_maxabs.json")
+# E4M3 keeps three bits, so one rounded operand is off by about 2.7%. A fused op rounds up to five.
+MODULE_ERROR = 0.15
+
+
+@contextlib.contextmanager
+def scratch_folder():
+    before = os.getcwd()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        try:
+            yield
+        finally:
+            os.chdir(before)
+
+
+@contextlib.contextmanager
+def notices():
+    """Yields a function that gives the warnings so far, as one text."""
+    handler, logger = BufferingHandler(10**6), logging.getLogger("optimum_gen")
+    logger.addHandler(handler)
+    try:
+        yield lambda: "\n".join(record.getMessage() for record in handler.buffer)
+    finally:
+        logger.removeHandler(handler)
+
+
+def config(mode="QUANTIZE", **settings):
+    Path("config.json").write_text(json.dumps({"mode": mode, **settings}))
+    return "config.json"
+
+
+def measure(model, prompts=PROMPTS, params=PARAMS, quant_config="maxabs_measure", **options):
+    """Returns the new tokens."""
+    generator = Generator(model, quant_config=quant_config, **options)
+    completions = generator.generate(prompts, params)
+    generator.save_measurements()
+    return [completion.token_ids for completion in completions]
+
+
+def nodes(file=MEASUREMENTS):
+    return json.loads(Path(file).read_text())["Nodes"]
+
+
+def edit_nodes(change):
+    stored = json.loads(MEASUREMENTS.read_text())
+    change(stored["Nodes"])
+    MEASUREMENTS.write_text(json.dumps(stored))
+
+
+def inputs(file=MEASUREMENTS):
+    return {(path, at): value for path, node in nodes(file).items() for at, [[value]] in enumerate(node["inputs"])}
+
+
+def linear_dtypes(generator):
+    modules = generator.model.named_modules()
+    return {path: module.weight.dtype for path, module in modules if hasattr(module, "in_features")}
+
+
+def quantized_linears(generator):
+    return {path for path, dtype in linear_dtypes(generator).items() if dtype.itemsize == 1}
+
+
+def quantized_parts(generator):
+    """The kinds of module that are quantized, by the last part of their paths."""
+    modules = generator.model.named_modules()
+    return {path.rpartition(".")[2] for path, module in modules if type(module).__name__.startswith("Patched")}
+
+
+def check_quantized(model, quant_config="maxabs_quant", most_error=MODULE_ERROR, **options):
+    """Each module is near its high-precision self, and the engine's steps agree with one pass over the text."""
+    generator = Generator(model, quant_config=quant_config, **options)
+    paths, plain = generator._startup.fp8.chosen, Generator(model, quant_config="", **options)
+    errors = Probe(plain.engine.decoder, paths, PROMPTS[0]).errors(generator.engine.decoder, paths)
+    assert 0.005 < min(errors.values()) <= max(errors.values()) < most_error, errors
+
+    [completion] = generator.generate(PROMPTS[:1], PARAMS)
+    text = [PROMPTS[0] + completion.token_ids[:-1]]
+    logits, expected = (each.model(text).logits[0].cpu() for each in (generator, plain))
+    assert torch.cosine_similarity(logits, expected).mean() > 1 - most_error
+    likeliest = logits[len(PROMPTS[0]) - 1 :].topk(3).indices.tolist()  # a last bit can flip an FP8 rounding
+    assert all(token in best for token, best in zip(completion.token_ids, likeliest, strict=True))
+    return generator
+
+
+def check_family(model_type, variant, **options):
+    model = tiny_model(model_type, variant)
+    tokens = measure(model, **options)
+    assert tokens[1] == plain_greedy(model, PROMPTS[1], len(tokens[1]))
+    generator = check_quantized(model, **options)
+    left = linear_dtypes(generator).keys() - quantized_linears(generator)
+    assert all(path.endswith((".gate", ".shared_expert_gate")) or ".experts." in path for path in left), left
+    if generator.engine.decoder.architecture.mixture:
+        assert any(".experts." in path for path in quantized_linears(generator))
+        assert any(path.endswith(".gate") for path in left)
+    return generator
+
+
+def check_measurements_ignore_padding(model, **options):
+    """Against one prompt at a time, each in a step of its own length. A stop comes early, and warm-up runs first."""
+    prompts = random_prompts([3, 13, 5])
+    params = SamplingParams(max_new_tokens=12, end_strings=[])
+    stop = plain_greedy(model, prompts[0], 2)[-1]
+    model.generation_config.eos_token_id, before = stop, model.generation_config.eos_token_id
+    try:
+        tokens = measure(model, prompts, params, prefill_chunk=1, **options)
+        expected = inputs()
+        padded = {"batch_size": 4, "bucket_size": 32, "bucket_internal": True, "flash_attention_causal_mask": True}
+        generator = Generator(model, quant_config="maxabs_measure", **options | padded)
+        generator.warm_up(prompts, params)
+        assert [each.token_ids for each in generator.generate(prompts, params)] == tokens
+        generator.save_measurements()
+    finally:
+        model.generation_config.eos_token_id = before
+    assert len(tokens[0]) <= 2
+    assert inputs() == approx(expected, rel=1e-4)
+
+
+def check_unreached_experts(**options):
+    """Only the experts that one token chose are quantized, and the others still count."""
+    model = tiny_model("mixtral")
+    measure(model, [[7]], SamplingParams(max_new_tokens=1), **options)
+    with notices() as logged:
+        generator = Generator(model, quant_config="maxabs_quant", **options)
+    assert "measuring never reached them (measure on more text): expert x4" in logged()
+    plain = Generator(model, quant_config="", count_expert_load=True, **options)
+    plain.generate([[7]], SamplingParams(max_new_tokens=1))
+    loads = plain.engine.decoder.expert_load()
+    assert any(load[0] == 0 or load[1] == 0 for load in loads.values()), "the experts would need no renumbering"
+    for path, dtype in linear_dtypes(generator).items():
+        if ".experts." in path:
+            _, _, layer, _, _, expert, _ = path.split(".")
+            assert (dtype == E4M3) == (loads[int(layer)][int(expert)] > 0), path
+    blocks = [f"model.layers.{layer}.block_sparse_moe" for layer in loads]
+    errors = Probe(plain.engine.decoder, blocks, PROMPTS[0]).errors(generator.engine.decoder, blocks)
+    assert max(errors.values()) < MODULE_ERROR, errors
