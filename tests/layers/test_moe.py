@@ -16,7 +16,7 @@ TUNED = pytest.mark.parametrize("tuned", [False, True], ids=["plain", "tuned"])
 
 def router_logits(model, tokens):
     """Of each MoE layer of transformers' own model: [tokens, experts]."""
-    return [logits for logits in model(torch.tensor([tokens]), output_router_logits=True).router_logits]
+    return model(torch.tensor([tokens]), output_router_logits=True).router_logits
 
 
 def blocks(generator):
