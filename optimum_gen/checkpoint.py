@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from optimum_gen.errors import InputError, first_line
@@ -15,6 +15,7 @@ from optimum_gen.errors import InputError, first_line
 # In order of preference. Each may instead be sharded, with an index file.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 INDEX_SUFFIX = ".index.json"
+LFS_POINTER = b"version https://git-lfs"
 
 
 class Checkpoint:
@@ -30,6 +31,10 @@ class Checkpoint:
             tensors |= _open(path)
         return cls(tensors, str(folder))
 
+    @classmethod
+    def from_file(cls, path: Path) -> "Checkpoint":
+        return cls(_open(path), str(path))
+
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
@@ -43,10 +48,30 @@ class Checkpoint:
 
 
 def shard_names(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(map(_is_inside_folder, shards.values())):
+        raise InputError(f"{index} is damaged: its weight_map must name files of the model. Download the model again.")
+    return sorted(set(shards.values()))
+
+
+def read_json(path: Path) -> dict[str, Any]:
     try:
-        return sorted(set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"{index} is damaged ({first_line(error)}). Download the model again.") from error
+        fields = json.loads(path.read_text(encoding="utf-8"))
+    except (ValueError, OSError) as error:
+        raise InputError(f"{path} cannot be read ({first_line(error)}). Mend it, or download it again.") from error
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} is damaged: it must hold a JSON object. Mend it, or download it again.")
+    return fields
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as stream:
+        if stream.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
+def _is_inside_folder(name: object) -> bool:
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -63,15 +88,27 @@ def _weight_files(folder: Path) -> list[Path]:
 
 def _open(path: Path) -> dict[str, Any]:
     try:
+        refuse_lfs_pointer(path)
         if path.suffix == ".safetensors":
             file = safe_open(path, "pt")
             return dict.fromkeys(file.keys(), file)
-        with path.open("rb") as stream:
-            is_zip = stream.read(2) == b"PK"  # torch's older format cannot be mapped
-        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip))
+        return _unpickle(path)
+    except InputError:
+        raise
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} is damaged, or holds more than tensors and is unsafe to load.") from error
-    except (SafetensorError, OSError, RuntimeError, EOFError, ValueError, TypeError) as error:
+    except Exception as error:  # a damaged pickle can raise nearly anything
         raise InputError(
             f"{path} cannot be read ({first_line(error)}). If its download was cut short, delete it and download again."
         ) from error
+
+
+def _unpickle(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as stream:
+        is_zip = stream.read(2) == b"PK"  # torch's older format cannot be mapped
+    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    if not isinstance(stored, dict):
+        raise InputError(f"{path} holds a {type(stored).__name__}, not tensors by name.")
+    if strays := [name for name, value in stored.items() if not isinstance(name, str) or not isinstance(value, Tensor)]:
+        raise InputError(f"{path} holds more than tensors by name, such as {strays[0]!r}. Save only the state dict.")
+    return stored

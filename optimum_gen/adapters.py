@@ -1,0 +1,254 @@
+"""A LoRA adapter in PEFT's format, merged into one weight at a time. The result is that of `merge_and_unload`."""
+
+import functools
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from optimum_gen.checkpoint import Checkpoint
+from optimum_gen.errors import InputError
+from optimum_gen.family import Module
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# Settings with which an adapter is more than a sum onto the stored weights.
+NOT_MERGED = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "monteclora_config",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_qalora",
+)
+# The other initializations, such as PiSSA, rewrite the base model's weights before training.
+PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+LORA_TENSOR = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vector)(?:\.weight)?")
+
+
+@dataclass
+class Change:
+    """What the adapter does to one parameter."""
+
+    shape: tuple[int, ...]
+    tied_to: list[str] = field(default_factory=list)  # other names under which a checkpoint may keep it
+    replacement: Tensor | None = None
+    updates: list[Callable[[Tensor], object]] = field(default_factory=list)  # each works in place
+
+    def apply(self, stored: Tensor) -> Tensor:
+        start = stored if self.replacement is None else self.replacement
+        merged = start.to("cpu", torch.float32, copy=True)
+        for update in self.updates:
+            update(merged)
+        return merged
+
+
+def check_settings(settings: dict[str, Any], name: str) -> None:
+    """Refuse what cannot be merged, before the adapter's weights are fetched."""
+    if settings.get("peft_type") != "LORA":
+        raise InputError(f"{name} is an adapter of type {settings.get('peft_type')}. Only LORA can be merged.")
+    if settings.get("task_type") not in (None, "CAUSAL_LM"):
+        raise InputError(f"{name} was trained for the task {settings['task_type']}, not for CAUSAL_LM.")
+    refused = [setting for setting in NOT_MERGED if settings.get(setting)]
+    if settings.get("init_lora_weights", True) not in PLAIN_INITIALIZATIONS:
+        refused.append(f"init_lora_weights={settings['init_lora_weights']!r}")
+    if refused:
+        raise InputError(f"{name} sets {refused[0]}, which is not supported. Merge it with peft, and run the result.")
+
+
+class Adapter:
+    """Checked against `skeleton`, transformers' model without weights."""
+
+    def __init__(self, name: str, settings: dict[str, Any], tensors: Checkpoint, skeleton: Module) -> None:
+        self.name, self._settings = name, settings
+        self._modules = dict(skeleton.named_modules())
+        self._parameters = dict(skeleton.named_parameters(remove_duplicate=False))
+        self._prefix = f"{skeleton.base_model_prefix}."
+        self.changes: dict[str, Change] = {}
+        self.unties = False  # whether the output head and the embedding were one weight, and are two now
+
+        loras, replaced = self._sort_tensors(tensors)
+        for path, parts in loras.items():
+            self._add_lora(path, parts)
+        self._require_targets(loras, replaced)
+        for parameter, tensor in replaced.items():
+            self._change(parameter.replace(".base_layer.", "."), tensor.shape).replacement = tensor
+        self._settle_ties(replaced)
+
+    def merged_checkpoint(self, base: Checkpoint, stored_names: Callable[[str], list[str]]) -> Checkpoint:
+        """`base` with the adapter in it. Nothing is merged until a tensor's values are used."""
+        changed = {}
+        for parameter, change in self.changes.items():
+            own = self._find(base, stored_names(parameter))
+            stored = own or self._find(base, [each for name in change.tied_to for each in stored_names(name)])
+            if stored is None or base.tensor(stored).shape != change.shape:
+                raise InputError(
+                    f"{self.name} changes {parameter} of shape {list(change.shape)}, which {base.origin} does not hold."
+                )
+            changed[own or parameter] = (stored, change)
+        return _MergedCheckpoint(base, changed)
+
+    @torch.no_grad()
+    def merge_into(self, model: Module) -> None:
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        merged: dict[int, nn.Parameter] = {}  # tied weights share their change
+        for name, change in self.changes.items():
+            if name not in parameters:
+                raise InputError(f"{self.name} changes {name}, which this version of transformers stores otherwise.")
+            old = parameters.pop(name)
+            if id(change) not in merged:
+                merged[id(change)] = nn.Parameter(change.apply(old).to(old), requires_grad=False)
+            path, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(path), attribute, merged[id(change)])
+        if self.unties:
+            model.config.tie_word_embeddings = False
+
+    def _sort_tensors(self, tensors: Checkpoint) -> tuple[dict[str, dict[str, Tensor]], dict[str, Tensor]]:
+        """The LoRA parts of each module, and the parameters that are stored whole."""
+        loras: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        replaced = {}
+        for stored in tensors.names():
+            name, tensor = stored.removeprefix("base_model.model."), tensors.tensor(stored)
+            if not tensor.isfinite().all():
+                raise InputError(f"{stored} in {self.name} holds NaN or infinity.")
+            if match := LORA_TENSOR.fullmatch(name):
+                loras[match[1]][match[2]] = tensor.float()
+            elif ".original_module." not in name:
+                replaced[name.replace(".modules_to_save.", ".")] = tensor
+        if not loras:
+            raise InputError(f"{self.name} holds no LoRA weights.")
+        return loras, replaced
+
+    def _add_lora(self, path: str, parts: dict[str, Tensor]) -> None:
+        down, up, magnitude = parts.get("A"), parts.get("B"), parts.get("magnitude_vector")
+        if down is None or up is None or down.dim() != 2 or up.shape[1:] != down.shape[:1] or not len(down):
+            raise InputError(f"{self.name} is damaged: {path} needs lora_A and lora_B, as matrices of one rank.")
+        if (None if magnitude is None else len(magnitude)) != (len(up) if self._settings.get("use_dora") else None):
+            raise InputError(f"{self.name} is damaged: the magnitudes of {path} do not agree with use_dora.")
+        scale = self._alpha(path) / (math.sqrt(len(down)) if self._settings.get("use_rslora") else len(down))
+        # PEFT too goes by the module's class, whatever fan_in_fan_out says.
+        transposed = isinstance(self._modules.get(path), Conv1D | nn.Embedding)
+
+        def update(weight: Tensor) -> None:
+            rows = weight.T if transposed else weight
+            rows.addmm_(up, down, alpha=scale)
+            if magnitude is not None:
+                rows.mul_(magnitude[:, None] / rows.norm(dim=1, keepdim=True))
+
+        shape = (len(up), down.shape[1])
+        self._change(f"{path}.weight", shape[::-1] if transposed else shape).updates.append(update)
+        if (bias := parts.get("B.bias")) is not None:
+            self._change(f"{path}.bias", bias.shape).updates.append(lambda stored: stored.add_(bias, alpha=scale))
+
+    def _alpha(self, path: str) -> float:
+        try:
+            patterns = self._settings.get("alpha_pattern") or {}
+            matching = (alpha for pattern, alpha in patterns.items() if re.match(rf"(.*\.)?({pattern})$", path))
+            return float(next(matching, self._settings.get("lora_alpha", 8)))
+        except (re.error, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"lora_alpha or alpha_pattern of {self.name} is not valid: {error}") from error
+
+    def _change(self, name: str, shape: tuple[int, ...]) -> Change:
+        parameter = self._parameters.get(name)
+        if parameter is None and not self._may_be_stored_apart(name):
+            raise InputError(f"{self.name} was made for another model: this one has no {name}.")
+        if parameter is not None and parameter.shape != shape:
+            raise InputError(
+                f"{self.name} was made for another model, or another vocabulary size: "
+                f"it has {name} of shape {list(shape)}, and this model of {list(parameter.shape)}."
+            )
+        return self.changes.setdefault(name, Change(tuple(shape)))
+
+    def _may_be_stored_apart(self, name: str) -> bool:
+        """transformers 5 renames and stacks experts that checkpoints, and older adapters, name one by one."""
+        layer = re.match(r".*?\.\d+\.", name)
+        return layer is not None and any(
+            parameter.dim() == 3 and "experts" in other and other.startswith(layer[0])
+            for other, parameter in self._parameters.items()
+        )
+
+    def _require_targets(self, adapted: Iterable[str], replaced: dict[str, Tensor]) -> None:
+        """An adapter for a shallower model of the same width would otherwise fit."""
+        targets = self._settings.get("target_modules")
+        if not isinstance(targets, list) or any(
+            self._settings.get(limit) not in (None, []) for limit in ("layers_to_transform", "exclude_modules")
+        ):
+            return
+        endings = tuple(f".{target}" for target in targets)
+        for path, module in self._modules.items():
+            is_target = f".{path}".endswith(endings) and isinstance(module, nn.Linear | Conv1D)
+            if is_target and path not in adapted and f"{path}.weight" not in replaced:
+                raise InputError(f"{self.name} is incomplete or was made for another model: it has nothing for {path}.")
+
+    def _settle_ties(self, replaced: dict[str, Tensor]) -> None:
+        """A module that was saved whole leaves its tie. Those that stay tied share every update, as in PEFT."""
+        names_of = defaultdict(list)
+        for name, parameter in self._parameters.items():
+            names_of[id(parameter)].append(name)
+        for names in names_of.values():
+            if len(names) == 1 or not self.changes.keys() & names:
+                continue
+            shared = Change(tuple(self._parameters[names[0]].shape), tied_to=names)
+            for name in names:
+                own = self.changes.get(name, Change(shared.shape))
+                if name in replaced:
+                    own.tied_to, self.unties = names, True
+                    continue
+                shared.updates += own.updates
+                shared.replacement = own.replacement if own.replacement is not None else shared.replacement
+                self.changes[name] = shared
+            if shared.updates and not replaced.keys() & names:
+                logger.warning("%s are tied, so the adapter's update to either changes both.", " and ".join(names))
+
+    def _find(self, checkpoint: Checkpoint, names: list[str]) -> str | None:
+        # A checkpoint of the model without its head has no prefix.
+        candidates = names + [name.removeprefix(self._prefix) for name in names]
+        return next((name for name in candidates if name in checkpoint), None)
+
+
+class _MergedCheckpoint(Checkpoint):
+    def __init__(self, base: Checkpoint, changed: dict[str, tuple[str, Change]]) -> None:
+        super().__init__(dict.fromkeys([*base.names(), *changed]), base.origin)
+        self._base, self._changed = base, changed
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._changed:
+            return self._base.tensor(name)
+        stored_name, change = self._changed[name]
+        stored = self._base.tensor(stored_name)
+        if stored.is_meta or not stored.is_floating_point() or stored.element_size() < 2:
+            return stored  # for the loader to refuse
+        return _Deferred.of(stored.shape, functools.partial(change.apply, stored))
+
+
+class _Deferred(Tensor):
+    """A float32 host tensor whose values are computed at their first use, so that checking its shape costs nothing."""
+
+    _values: Callable[[], Tensor]
+    _FACTS = ("shape", "dtype", "is_meta", "dim", "size", "is_floating_point", "element_size")
+
+    @classmethod
+    def of(cls, shape: torch.Size, compute: Callable[[], Tensor]) -> "_Deferred":
+        deferred = torch.full((), torch.nan, dtype=torch.float32, device="cpu").expand(shape).as_subclass(cls)
+        deferred._values = functools.cache(compute)
+        return deferred
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name not in cls._FACTS:
+            args, kwargs = torch.utils._pytree.tree_map_only(cls, lambda each: each._values(), (args, kwargs))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))

@@ -1,0 +1,200 @@
+"""Merged adapters against peft's own `merge_and_unload`. The `case_*` function runs on two ranks."""
+
+import copy
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from standin.child import Launch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from optimum_gen import Generator, InputError, adapters
+from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
+from optimum_gen.source import Source
+from support.checker import check_generator
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+CALLS = (((6,), 3),)
+TIED = {"variant": "biased"}  # with biases, and a tied head
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+# Model type, the tiny model's keywords, and LoraConfig's.
+ADAPTERS = {
+    "all linear": ("llama", {}, {"target_modules": "all-linear"}),
+    "patterns": (
+        "llama",
+        {},
+        {
+            "target_modules": ATTENTION,
+            "rank_pattern": {"k_proj": 2},
+            "alpha_pattern": {"layers.1.self_attn.q_proj": 3, "^model.*o_proj": 20},
+        },
+    ),
+    "rslora": ("llama", {}, {"target_modules": ATTENTION, "use_rslora": True, "layers_to_transform": 0}),
+    "dora": ("llama", {}, {"target_modules": [*ATTENTION, "embed_tokens"], "use_dora": True}),
+    "conv1d": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    "conv1d dora": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
+    "embedding and head": ("llama", {}, {"target_modules": ["embed_tokens", "lm_head"]}),
+    "tied embedding": ("llama", TIED, {"target_modules": ["embed_tokens"]}),
+    "tied head": ("llama", TIED, {"target_modules": ["lm_head"]}),
+    "tied both": ("llama", TIED, {"target_modules": ["embed_tokens", "lm_head"]}),
+    "tied, kept so": ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "saved head": ("llama", TIED, {"modules_to_save": ["lm_head", "input_layernorm"]}),
+    "saved embedding": ("gpt2", {}, {"modules_to_save": ["wte"]}),
+    "saved both": ("llama", TIED, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "saved, kept tied": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "all biases": ("starcoder2", {}, {"target_modules": ["o_proj"], "bias": "all", "modules_to_save": ["norm"]}),
+    "own biases": ("llama", TIED, {"target_modules": ATTENTION, "bias": "lora_only"}),
+    "lora bias": ("llama", TIED, {"target_modules": ATTENTION, "lora_bias": True}),
+    "experts' model": ("mixtral", {}, {"target_modules": ATTENTION}),
+}
+
+
+def save_adapter(model, folder, **settings):
+    """Writes an adapter whose every weight has moved, and returns what peft makes of the files."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=4, lora_alpha=6, task_type="CAUSAL_LM", **settings)
+    adapted = peft.get_peft_model(copy.deepcopy(model), config)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            parameter.data.copy_(parameter.data * 0.5 + 0.1 * torch.randn_like(parameter))
+    adapted.save_pretrained(folder)
+    return peft.PeftModel.from_pretrained(copy.deepcopy(model), folder).merge_and_unload().eval()
+
+
+def check_adapter(name, folder, **options):
+    model_type, keywords, settings = ADAPTERS[name]
+    model = tiny_model(model_type, **keywords)
+    model.save_pretrained(folder / "base")
+    expected = save_adapter(model, folder / "adapter", **settings)
+    generator = Generator.from_pretrained(folder / "base", peft_model=str(folder / "adapter"), device="cpu", **options)
+    check_generator(generator, expected, CALLS)
+    return model, expected
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.tensor([[5, 6, 7, 8]])).logits
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_the_engine_and_the_plain_model_equal_peft(name, tmp_path):
+    model, expected = check_adapter(name, tmp_path)
+    assert (logits(model) - logits(expected)).abs().max() > 0.01, "the adapter must matter"
+    source = Source.from_pretrained(str(tmp_path / "base"))
+    source.add_adapter(str(tmp_path / "adapter"))
+    torch.testing.assert_close(logits(source.load_plain_model()), logits(expected), atol=1e-4, rtol=0)
+
+
+def case_two_ranks():
+    rank = int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", init_method=os.environ["INIT_METHOD"], rank=rank, world_size=2)
+    for name in ("all linear", "conv1d dora", "tied both", "saved head", "lora bias"):
+        # save_pretrained writes on rank 0 alone, once there is a group.
+        with tempfile.TemporaryDirectory() as own:
+            shared = [own]
+            torch.distributed.broadcast_object_list(shared)
+            folder, (model_type, keywords, settings) = Path(shared[0]), ADAPTERS[name]
+            model = tiny_model(model_type, **keywords)
+            expected = save_adapter(model, Path(own) / "adapter", **settings)
+            torch.distributed.barrier()
+            generator = Generator(model, peft_model=str(folder / "adapter"), device="cpu", parallel_strategy="tp")
+            assert generator.group.size == 2
+            check_generator(generator, expected, CALLS)
+            torch.distributed.barrier()
+
+
+@pytest.mark.parametrize(("launch", "case"), Launch("ranks", __file__, ranks=2, GLOO_SOCKET_IFNAME="lo").cases())
+def test_on_two_ranks(launch, case):
+    launch.check(case)
+
+
+def test_a_checkpoint_without_its_prefix_takes_the_adapter(tmp_path):
+    _, expected = check_adapter("saved embedding", tmp_path)
+    file = tmp_path / "base/model.safetensors"
+    save_file({name.removeprefix("transformer."): each.clone() for name, each in load_file(file).items()}, file)
+    generator = Generator.from_pretrained(tmp_path / "base", peft_model=str(tmp_path / "adapter"), device="cpu")
+    check_generator(generator, expected, CALLS)
+
+
+def test_a_loaded_model_stays_as_it_is_and_a_model_without_a_family_takes_the_adapter(tmp_path):
+    plain = AutoModelForCausalLM.from_config(AutoConfig.for_model("cohere", **DIMENSIONS, logit_scale=1.0)).eval()
+    for model in (tiny_model("llama", **TIED), plain):
+        before = logits(model)
+        expected = save_adapter(model, tmp_path, target_modules=ATTENTION, modules_to_save=["lm_head"])
+        generator = Generator(model, peft_model=str(tmp_path), device="cpu")
+        torch.testing.assert_close(logits(generator.model), logits(expected), atol=1e-4, rtol=0)
+        assert torch.equal(logits(model), before) and model.config.tie_word_embeddings
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return tiny_model("llama")
+
+
+def test_each_weight_is_merged_once_and_not_for_its_shape(llama, tmp_path, monkeypatch):
+    save_adapter(llama, tmp_path, target_modules=ATTENTION)
+    merged, apply = [], adapters.Change.apply
+    monkeypatch.setattr(adapters.Change, "apply", lambda self, stored: merged.append(id(self)) or apply(self, stored))
+    Generator(llama, peft_model=str(tmp_path), device="cpu")
+    assert len(merged) == len(set(merged)) == 2 * len(ATTENTION)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"peft_type": "PREFIX_TUNING"}, "of type PREFIX_TUNING"),
+        ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
+        ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({"use_dora": True}, "use_dora"),
+        ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused_by_name(llama, tmp_path, settings, expected):
+    save_adapter(llama, tmp_path, target_modules=ATTENTION)
+    file = tmp_path / adapters.CONFIG_FILE
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    with pytest.raises(InputError, match=expected):
+        Source.from_model(llama, None).add_adapter(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields"),
+    [
+        ("gpt2", {}),
+        ("llama", {"hidden_size": 32}),
+        ("llama", {"num_hidden_layers": 1}),
+        ("llama", {"num_hidden_layers": 3}),
+    ],
+)
+def test_an_adapter_for_another_model_is_refused_without_any_weights(llama, tmp_path, model_type, fields):
+    save_adapter(llama, tmp_path / "adapter", target_modules=ATTENTION)
+    tiny_model(model_type, **fields).config.save_pretrained(tmp_path / "base")
+    with pytest.raises(InputError, match="made for another model"):
+        Source.from_pretrained(str(tmp_path / "base")).add_adapter(str(tmp_path / "adapter"))
+
+
+def test_a_damaged_adapter_is_refused(llama, tmp_path):
+    def refused(expected):
+        with pytest.raises(InputError, match=expected):
+            Source.from_model(llama, None).add_adapter(str(tmp_path))
+
+    refused("is not a PEFT adapter")
+    save_adapter(llama, tmp_path, target_modules=ATTENTION)
+    file = tmp_path / adapters.WEIGHT_FILES[0]
+    (name, first), *others = [(name, tensor.clone()) for name, tensor in load_file(file).items()]
+    save_file(dict(others), file)
+    refused("needs lora_A and lora_B")
+    save_file({**dict(others), name: first * torch.nan}, file)
+    refused("holds NaN")
+    os.truncate(file, 100)
+    refused("cut short")
+    file.unlink()
+    refused("lacks adapter_model.safetensors")
