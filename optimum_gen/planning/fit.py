@@ -1,0 +1,55 @@
+"""Warns, before the weights load, of a run that cannot fit in the device's memory."""
+
+import logging
+from typing import Any, Protocol
+
+from optimum_gen.devices.base import Device
+from optimum_gen.engine.buckets import Buckets
+from optimum_gen.fp8.config import QuantConfig
+from optimum_gen.options import Options
+from optimum_gen.parallel.group import Group
+from optimum_gen.planning.footprint import Footprint, Layout
+from optimum_gen.planning.sizes import in_units
+
+logger = logging.getLogger(__name__)
+
+
+class Started(Protocol):
+    """The parts of a `Startup` that decide its memory."""
+
+    options: Options
+    device: Device
+    group: Group
+    source: Any
+    fp8: Any
+
+
+def warn_if_too_large(startup: Started, longest: int | None) -> None:
+    """`longest` is the job's longest prompt with its new tokens, if that is known. Activations are not counted."""
+    options, device = startup.options, startup.device
+    if startup.source.family is None:
+        return
+    memory, buckets = device.memory().total, Buckets.from_options(options, device.default_prefill_chunk)
+    capacity = buckets.capacity(longest or options.max_length or 0)
+    footprint = _footprint(startup, None)
+    if footprint.total(buckets, capacity) <= memory:
+        return
+    if footprint.weights > memory:
+        needs, size = "The weights", footprint.weights
+        remedy = "Use more cards" + (", or --bf16" if device.weight_dtype.itemsize > 2 else "")
+    else:
+        if startup.fp8 is not None and device.name == "hpu":
+            footprint = _footprint(startup, startup.fp8.config)
+        needs, size = f"The weights and a cache of {buckets.slots} x {capacity}", footprint.total(buckets, capacity)
+        remedy = "Lower --batch_size or the lengths, or use more cards"
+    if size > memory:
+        logger.warning(
+            "%s need %s, but the %s has %s. %s; `optimum-gen plan` shows what fits.",
+            *(needs, in_units(size), device.name, in_units(memory), remedy),
+        )
+
+
+def _footprint(startup: Started, fp8: QuantConfig | None) -> Footprint:
+    source, group = startup.source, startup.group
+    layout = Layout(source.config, source.family, source.architecture, startup.options, fp8)
+    return layout.footprint(group.rank, group.size)

@@ -1,0 +1,142 @@
+"""What each rank will hold and read, summed over the loader's own module tree without its weights."""
+
+import math
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from optimum_gen import registry
+from optimum_gen.config_fields import Config
+from optimum_gen.devices.kernels import Kernels
+from optimum_gen.engine.buckets import Buckets
+from optimum_gen.family import Architecture, Family, Module
+from optimum_gen.fp8.adapt import compressor_settings
+from optimum_gen.fp8.config import QuantConfig
+from optimum_gen.fp8.selection import Selection
+from optimum_gen.loading import build_skeleton, weight_splits
+from optimum_gen.options import Options
+from optimum_gen.parallel.group import Group
+from optimum_gen.parallel.plan import INPUT_AXIS, Shard, Split
+
+EXPERT = re.compile(r"\.experts\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One rank, in bytes unless named otherwise."""
+
+    shard: Shard
+    weights: int
+    weights_while_loading: int  # FP8 starts from high precision
+    cache_per_position: tuple[int, ...]  # of one row, for each layer
+    vocab_size: int
+    # The least that a step can do: its tokens all choose the same experts, and those are spread evenly over ranks.
+    weights_read: float
+    layer_products: float  # multiply-adds per token
+    head_products: float
+
+    def cache(self, slots: int, capacity: int) -> int:
+        return sum(self.cache_per_position) * slots * capacity
+
+    def logits(self, buckets: Buckets) -> int:
+        """Per slot and token id: a float32 logit, one more for each column of a draft, and two flags."""
+        return buckets.slots * self.vocab_size * (4 + 4 * max(buckets.draft_widths, default=0) + 2)
+
+    def total(self, buckets: Buckets, capacity: int) -> int:
+        return self.weights + self.cache(buckets.slots, capacity) + self.logits(buckets)
+
+
+class _Weight(NamedTuple):
+    shape: tuple[int, ...]
+    split: Split | None
+    expert: int | None
+    is_fp8: bool
+    is_table: bool  # an embedding, of which a step reads a few rows
+    is_head: bool
+    is_tied: bool  # a view of the embedding
+
+
+class Layout:
+    """A model's weights and cache, as they would be loaded with these options on Gaudi."""
+
+    def __init__(
+        self, config: Config, family: Family, architecture: Architecture, options: Options, fp8: QuantConfig | None
+    ) -> None:
+        self.architecture, self._vocab_size = architecture, config.vocab_size
+        self._element_size: int = getattr(torch, options.dtype or "float32").itemsize
+        self._splits_by_expert = options.parallel_strategy == "ep"
+        model, _ = build_skeleton(config)
+        registry.place_experts(model, family, architecture, Kernels(options))
+        registry.patch(model, family, architecture, Kernels(options), Group())
+        splits, in_fp8 = weight_splits(model, family), _fp8_modules(model, options, fp8)
+        self.uses_fp8 = bool(in_fp8)
+        self._weights = list(_list_weights(model, splits, in_fp8))
+        attentions = [f"{family.layers}.{index}.{family.attention}" for index in range(len(architecture.layers))]
+        self._pair_sizes = [
+            sum(1 if f"{path}.{side}" in in_fp8 else self._element_size for side in ("k_cache", "v_cache"))
+            for path in attentions
+        ]
+
+    def footprint(self, rank: int, ranks: int) -> Footprint:
+        architecture, mixture = self.architecture, self.architecture.mixture
+        shard = Shard(architecture.heads, architecture.kv_heads, architecture.head_dim, rank, ranks)
+        own_experts = mixture.own_experts(rank, ranks) if mixture and self._splits_by_expert else None
+        held = loaded = 0
+        read = layer_products = head_products = 0.0
+        for weight in self._weights:
+            if weight.expert is not None and own_experts is not None:
+                count = math.prod(weight.shape) if weight.expert in own_experts else 0
+            else:
+                count = _own_elements(weight, shard)
+            size = count * (1 if weight.is_fp8 else self._element_size)
+            loaded += 0 if weight.is_tied else count * self._element_size
+            held += 0 if weight.is_tied and not weight.is_fp8 else size
+            if weight.is_table:
+                continue
+            used = mixture.top_k / mixture.experts if mixture and weight.expert is not None else 1
+            read += size * used
+            if weight.is_head:
+                head_products += count
+            elif len(weight.shape) == 2:
+                layer_products += count * used
+        per_position = tuple(len(shard.own_kv_heads) * shard.head_dim * size for size in self._pair_sizes)
+        return Footprint(shard, held, loaded, per_position, self._vocab_size, read, layer_products, head_products)
+
+
+def _fp8_modules(model: Module, options: Options, fp8: QuantConfig | None) -> Collection[str]:
+    """Those that a run quantizes when its measurements cover them all."""
+    if fp8 is None or fp8.measures:
+        return ()
+    settings = compressor_settings(fp8, "hpu", options.dtype or "float32")
+    return set(Selection(model, fp8, settings, on_gaudi=True).chosen)
+
+
+def _list_weights(model: Module, splits: dict[str, Split], in_fp8: Collection[str]) -> Iterable[_Weight]:
+    head, ties_head = model.get_output_embeddings(), getattr(model.config, "tie_word_embeddings", False)
+    for path, module in model.named_modules():
+        expert = EXPERT.search(path)
+        for name, parameter in module.named_parameters(recurse=False):
+            is_head = module is head and name == "weight"
+            yield _Weight(
+                shape=tuple(parameter.shape),
+                split=splits.get(path),
+                expert=int(expert[1]) if expert else None,
+                is_fp8=path in in_fp8 and name == "weight",
+                is_table=isinstance(module, nn.Embedding),
+                is_head=is_head,
+                is_tied=is_head and ties_head,
+            )
+
+
+def _own_elements(weight: _Weight, shard: Shard) -> int:
+    whole, split = math.prod(weight.shape), weight.split
+    if split is None:
+        return whole
+    if split.axis == INPUT_AXIS and len(weight.shape) == 1:
+        return whole if shard.rank == 0 else 0
+    size = weight.shape[split.axis]
+    return whole // size * sum(map(len, split.runs(shard, size)))

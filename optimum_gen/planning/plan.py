@@ -1,0 +1,120 @@
+"""One batch of equal prompts on some cards: its memory, its graphs and its speed ceiling."""
+
+import dataclasses
+
+from optimum_gen.config_fields import Config
+from optimum_gen.devices.base import Device
+from optimum_gen.engine.beam import BeamSearch
+from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.warm_up import Workload
+from optimum_gen.errors import InputError
+from optimum_gen.family import Architecture, Family
+from optimum_gen.fp8.adapt import fit_options
+from optimum_gen.fp8.config import named_config, read_config
+from optimum_gen.options import Options
+from optimum_gen.planning.cards import Card
+from optimum_gen.planning.ceilings import Roofline, StepTime
+from optimum_gen.planning.footprint import Footprint, Layout
+
+
+class Plan:
+    """`options.batch_size` prompts of `prompt_tokens` each, continued as `params` says."""
+
+    def __init__(
+        self,
+        config: Config,
+        family: Family,
+        architecture: Architecture,
+        options: Options,
+        params: SamplingParams,
+        *,
+        card: Card,
+        ranks: int,
+        prompt_tokens: int,
+    ) -> None:
+        assert params.max_new_tokens is not None
+        self.card, self.prompt_tokens, self.new_tokens = card, prompt_tokens, params.max_new_tokens
+        _check_length(prompt_tokens + self.new_tokens, options.max_length, architecture.context_length)
+        self.fp8 = read_config(named) if (named := named_config(options)) else None
+        self.options = options = self._as_on_gaudi(options, ranks)
+
+        self.workload = _workload(prompt_tokens, params, options.batch_size, config.vocab_size)
+        buckets = Buckets.from_options(options, Device.default_prefill_chunk)
+        drafts = 0 if self._measures else buckets.draft_tokens
+        self.buckets = dataclasses.replace(buckets, slots=options.batch_size * self.workload.beams, draft_tokens=drafts)
+        self.capacity = self.buckets.capacity(prompt_tokens + self.new_tokens)
+        self.shapes = self.buckets.job_shapes(self.workload.lengths, self.capacity, self.workload.stops_early)
+
+        self.layout = Layout(config, family, architecture, options, self.fp8)
+        self.footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
+        flops = card.fp8_flops if self.layout.uses_fp8 else card.bf16_flops
+        self._rooflines = [Roofline(architecture, each, card.bandwidth, flops) for each in self.footprints]
+
+    def headroom(self, footprint: Footprint) -> int:
+        """What is left for activations and graphs."""
+        return self.card.memory - footprint.total(self.buckets, self.capacity)
+
+    @property
+    def weights_load(self) -> bool:
+        return all(footprint.weights_while_loading <= self.card.memory for footprint in self.footprints)
+
+    def largest_batch(self) -> int:
+        one_prompt = dataclasses.replace(self.buckets, slots=self.workload.beams)
+        fitting = min(
+            (self.card.memory - each.weights) // (each.total(one_prompt, self.capacity) - each.weights)
+            for each in self.footprints
+        )
+        return max(fitting, 0) if self.weights_load else 0
+
+    def graphs(self) -> list[str]:
+        """What warm-up captures or compiles on each rank, in its order."""
+        options = self.options
+        if not options.wants_graphs or self._measures:
+            return []
+        captures = not options.torch_compile
+        decode_only = captures and options.limit_hpu_graphs
+        names = [str(shape) for shape in self.shapes if not decode_only or shape.kind in ("decode", "draft")]
+        names += [f"sampler over {count}" for count in sorted(self.workload.samplers)]
+        names += [f"best {count} for beams" for count in sorted(self.workload.beam_candidates)]
+        return names[: options.max_graphs] if captures else names
+
+    def prefill(self) -> StepTime:
+        """Of the whole batch's prompts, on the slowest rank."""
+        return max((each.prefill(self.options.batch_size, self.prompt_tokens) for each in self._rooflines), key=max)
+
+    def decode(self) -> StepTime:
+        """Of the mean step, on the slowest rank."""
+        shortest, longest = self.prompt_tokens + 1, self.prompt_tokens + max(self.new_tokens - 1, 1)
+        return max((each.decode(self.buckets.slots, shortest, longest) for each in self._rooflines), key=max)
+
+    def tokens_per_second(self) -> float:
+        """The ceiling on the throughput that run_generation.py reports: new tokens over the whole time."""
+        seconds = self.prefill().seconds + (self.new_tokens - 1) * self.decode().seconds
+        return self.options.batch_size * self.new_tokens / seconds
+
+    @property
+    def _measures(self) -> bool:
+        return self.fp8 is not None and self.fp8.measures
+
+    def _as_on_gaudi(self, options: Options, ranks: int) -> Options:
+        options = dataclasses.replace(options, device="hpu")
+        if self.fp8 is not None:
+            options = fit_options(options, self.fp8)
+        return dataclasses.replace(options, dtype=options.dtype or ("bfloat16" if ranks > 1 else "float32"))
+
+
+def _check_length(length: int, max_length: int | None, context: int) -> None:
+    if max_length is not None and max_length > context:
+        raise InputError(f"max_length is {max_length}, but the model's context holds {context} tokens.")
+    if length > (max_length or context):
+        limit = f"max_length is {max_length}" if max_length else f"the model's context holds {context}"
+        raise InputError(f"Prompt and new tokens come to {length}, but {limit}. Lower --max_input_tokens.")
+
+
+def _workload(prompt_tokens: int, params: SamplingParams, batch_size: int, vocab_size: int) -> Workload:
+    searches = params.num_beams > 1
+    vocabulary = Vocabulary(tokenizer=None, eos_ids=frozenset({0}))  # only that there is an EOS matters
+    request = (BeamSearch if searches else Sequence)([0] * prompt_tokens, params, vocabulary)
+    return Workload.of([request] * batch_size * (1 if searches else params.num_return_sequences), vocab_size)

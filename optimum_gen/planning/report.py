@@ -1,0 +1,61 @@
+"""A plan, as the lines that `optimum-gen plan` prints."""
+
+from optimum_gen.planning.footprint import Footprint
+from optimum_gen.planning.plan import Plan
+from optimum_gen.planning.sizes import in_units
+
+COLUMNS = ("rank", "query heads", "KV heads", "weights", "cache", "logits", "headroom")
+
+
+def describe(plan: Plan) -> list[str]:
+    return [*_job(plan), "", *_memory(plan), "", *_graphs(plan), "", *_ceiling(plan)]
+
+
+def _job(plan: Plan) -> list[str]:
+    precision = f"FP8 from {plan.options.dtype}" if plan.layout.uses_fp8 else plan.options.dtype
+    return [
+        f"Batch {plan.options.batch_size}, {plan.prompt_tokens} tokens in and {plan.new_tokens} out, in {precision}.",
+        f"The cache holds {plan.buckets.slots} x {plan.capacity} positions.",
+    ]
+
+
+def _memory(plan: Plan) -> list[str]:
+    rows = [COLUMNS, *(_row(plan, footprint) for footprint in plan.footprints)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [f"Memory per card, of {in_units(plan.card.memory)}. Activations and graphs must fit in the headroom."]
+    lines += ["  " + "  ".join(map(str.rjust, row, widths)) for row in rows]
+    if plan.layout.uses_fp8:
+        loading = max(footprint.weights_while_loading for footprint in plan.footprints)
+        lines.append(f"Before they are quantized, the weights take up to {in_units(loading)} a card.")
+    largest = plan.largest_batch()
+    if largest < plan.options.batch_size:
+        lines.append("This run does not fit.")
+    return [*lines, f"Largest batch that fits, with no headroom left: {largest}"]
+
+
+def _row(plan: Plan, own: Footprint) -> tuple[str, ...]:
+    sizes = (own.weights, own.cache(plan.buckets.slots, plan.capacity), own.logits(plan.buckets), plan.headroom(own))
+    return (str(own.shard.rank), _span(own.shard.own_heads), _span(own.shard.own_kv_heads), *map(in_units, sizes))
+
+
+def _span(heads: range) -> str:
+    return f"{heads[0]}-{heads[-1]}" if len(heads) > 1 else str(heads[0])
+
+
+def _graphs(plan: Plan) -> list[str]:
+    graphs = plan.graphs()
+    hint = "" if plan.options.wants_graphs else " (add --use_hpu_graphs or --torch_compile)"
+    return [f"Graphs that warm-up builds on each card: {len(graphs)}{hint}", *(f"  {name}" for name in graphs)]
+
+
+def _ceiling(plan: Plan) -> list[str]:
+    prefill, decode = plan.prefill(), plan.decode()
+    lines = [
+        "Ceiling, from the card's peak bandwidth and FLOPs. It is not a measurement, and real runs are slower.",
+        f"  prompts      at least {prefill.seconds * 1000:.2f} ms, limited by {prefill.limit}",
+        f"  decode step  at least {decode.seconds * 1000:.2f} ms, limited by {decode.limit}",
+        f"  throughput   at most {plan.tokens_per_second():.0f} tokens/second",
+    ]
+    if plan.buckets.draft_tokens:
+        lines.append("  This counts one token a step. Accepted drafts can exceed it.")
+    return lines

@@ -1,0 +1,123 @@
+"""The plan's bytes and graphs against real runs on the stand-in, which counts both. The cases run in one child."""
+
+import gc
+import itertools
+import tempfile
+from pathlib import Path
+
+import pytest
+from standin.child import Launch
+
+LAUNCH = Launch(
+    "lazy", __file__, timeout=900, PT_HPU_LAZY_MODE=1, HABANA_LOGS=Path(tempfile.gettempdir(), "habana_logs")
+)
+
+
+@pytest.mark.parametrize(("launch", "case"), LAUNCH.cases())
+def test_on_the_stand_in(launch, case):
+    launch.check(case)
+
+
+def start(model, rank=0, ranks=1, prompt=11, params=None, **options):
+    """One rank of a real run, whose collectives do nothing, and the plan for it."""
+    from optimum_gen import Generator, SamplingParams
+    from optimum_gen.options import Options
+    from optimum_gen.parallel.group import Group
+    from optimum_gen.planning.cards import CARDS
+    from optimum_gen.planning.plan import Plan
+    from optimum_gen.startup import Startup
+
+    options = Options(**{"device": "hpu", "dtype": "bfloat16", "use_hpu_graphs": True, "batch_size": 2} | options)
+    params = SamplingParams(**{"max_new_tokens": 3, "ignore_eos": True, "top_k": 0} | (params or {}))
+    group = Group()
+    group.rank, group.size = rank, ranks
+    startup = Startup(options, model, group=group)
+    parts = (startup.source.config, startup.source.family, startup.source.architecture)
+    plan = Plan(*parts, options, params, card=CARDS["gaudi2"], ranks=ranks, prompt_tokens=prompt)
+    return Generator.from_startup(startup), plan, ([[5] * prompt] * options.batch_size, params)
+
+
+def device_bytes(tensors):
+    """Of the stand-in's allocations, so that views of one count once."""
+    return sum({each.untyped_storage()._cdata: each.untyped_storage().nbytes() for each in tensors}.values())
+
+
+def check_bytes(generator, plan, label):
+    own, runner = plan.footprints[generator.group.rank], generator.engine.runner
+    matrices = [each for name, each in generator.model.named_parameters(remove_duplicate=False) if "scale" not in name]
+    assert device_bytes(matrices) == own.weights, label
+    cache = device_bytes(itertools.chain(*generator.past_key_values))
+    assert cache == own.cache(plan.buckets.slots, plan.capacity), label
+    logits = device_bytes([runner.picker.logits, runner.picker.seen, runner.picker.banned, runner._draft_logits])
+    assert logits == own.logits(plan.buckets), label
+
+
+def check_run(model, label, **settings):
+    from gaudi_standin import stats
+
+    generator, plan, job = start(model, **settings)
+    with stats.counting() as counts:
+        generator.warm_up(*job)
+        generator.generate(*job)
+    assert counts["graphs"] == generator.graphs_built == len(plan.graphs()), label
+    check_bytes(generator, plan, label)
+    return plan
+
+
+def case_every_family_on_every_rank():
+    from optimum_gen.diagnostics.tiny import tiny_model, tiny_variants
+
+    for label in tiny_variants():
+        model = tiny_model(*label)
+        plan = check_run(model, label, rank=2, ranks=3)
+        others = [(0, 3, "none"), (1, 3, "none")] + [(0, 3, "ep"), (2, 3, "ep")] * bool(
+            plan.layout.architecture.mixture
+        )
+        for rank, ranks, strategy in others:
+            generator, plan, _ = start(model, rank, ranks, parallel_strategy=strategy)
+            generator.engine.runner.reserve(plan.capacity)
+            check_bytes(generator, plan, (label, rank, strategy))
+
+
+def case_the_card_holds_little_else():
+    import torch
+
+    from optimum_gen.diagnostics.tiny import tiny_model
+
+    model = tiny_model("llama", "biased")
+    gc.collect()
+    before = torch.hpu.memory_stats()["InUse"]
+    generator, plan, _ = start(model, dtype="float32")
+    generator.engine.runner.reserve(plan.capacity)
+    gc.collect()
+    uncounted = torch.hpu.memory_stats()["InUse"] - before - plan.footprints[0].total(plan.buckets, plan.capacity)
+    assert 0 <= uncounted < 8192, "rotary frequencies, token ids and the last tokens"
+
+
+def case_graphs_under_each_flag():
+    from optimum_gen.diagnostics.tiny import tiny_model
+
+    model, buckets = tiny_model("llama", num_hidden_layers=1), {"bucket_size": 4, "bucket_internal": True}
+    for settings in (
+        {**buckets, "params": {"max_new_tokens": 9}},
+        {**buckets, "limit_hpu_graphs": True, "params": {"do_sample": True, "top_p": 0.5}},
+        {"prefill_chunk": 8, "max_graphs": 2, "max_length": 100},
+        {"batch_size": 3, "params": {"do_sample": True, "num_return_sequences": 2, "ignore_eos": False}},
+        {"params": {"num_beams": 2}},
+        {"prompt_lookup_num_tokens": 2},
+        {"use_hpu_graphs": False, "reuse_cache": True},
+    ):
+        check_run(model, settings, **settings)
+
+
+def case_fp8():
+    import json
+
+    from optimum_gen.diagnostics.tiny import tiny_model
+
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "quant.json")
+        for family, blocked in ((("llama", "biased"), []), (("llama",), ["lm_head", "k_cache"]), (("mixtral",), [])):
+            settings = {"mode": "QUANTIZE", "scale_method": "unit_scale", "blocklist": {"names": blocked}}
+            file.write_text(json.dumps(settings))
+            assert check_run(tiny_model(*family), family, quant_config=str(file)).layout.uses_fp8
