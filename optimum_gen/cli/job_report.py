@@ -58,10 +58,10 @@ class Totals:
         if args.dataset_name is not None:
             lines.append(f"Total runtime for dataset: {self.seconds}")
         if args.show_graphs_count:
-            lines.append(report.line("Number of HPU graphs", generator.engine.runner.programs.graphs_built))
+            lines.append(report.line("Number of HPU graphs", generator.graphs_built))
         lines += report.memory_lines(generator)
         lines += [report.line("Graph compilation duration", f"{self.warmup_seconds} seconds"), dashes]
-        if args.count_expert_load:
+        if args.count_expert_load and hasattr(generator.engine, "decoder"):
             lines += generator.engine.decoder.expert_load_report()
         print("\nStats:", dashes, *lines, sep="\n", file=sys.stderr if prints_json(args) else sys.stdout)
 

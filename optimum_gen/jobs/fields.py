@@ -117,7 +117,8 @@ def _messages(value: Any) -> list[dict[str, Any]]:
         value = _json_list(value)
     if not isinstance(value, list) or not value or not all(map(_is_message, value)):
         raise InputError('its messages must be a list such as [{"role": "user", "content": "Hello"}]')
-    return value
+    # Most templates would write `User` into the prompt as it is, and the model knows only `user`.
+    return [message | {"role": message["role"].strip().lower()} for message in value]
 
 
 def _is_message(value: object) -> bool:

@@ -68,7 +68,7 @@ class Planner:
     def _params(self, index: int, record: Record) -> SamplingParams:
         # The seed follows the place in the file, so batching and resuming cannot change a draw.
         params = record.params(dataclasses.replace(self.defaults, seed=(self.defaults.seed or 0) + index))
-        if getattr(params, "num_return_sequences", 1) > 1:
+        if params.num_return_sequences > 1:
             raise InputError("A job gives one result for each prompt. Repeat it, and drop num_return_sequences.")
         if not params.do_sample and "do_sample" not in record.settings and record.settings.keys() & SAMPLING_ONLY:
             logger.warning("No effect here, for lack of do_sample: the sampling settings of some records.")

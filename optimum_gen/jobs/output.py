@@ -69,9 +69,9 @@ class OutputFile(Output):
     def __init__(self, path: Path, records: Iterable[Record], settings: Mapping[str, Any], resume: bool) -> None:
         """With `resume`, what an earlier run left is checked against `records` and `settings`, and kept."""
         super().__init__()
+        require_writable(path)
         self.path, self._journal_path = path, path.with_name(path.name + ".pending")
         self._settings = json.loads(encode(settings))
-        require_writable(path)
         self._is_new = not path.exists()
         with _explaining(path), contextlib.ExitStack() as stack:
             self._file = stack.enter_context(path.open("a+b", buffering=0))

@@ -34,18 +34,25 @@ class Outline:
     batch_size: int
     lengths: Counter[tuple[int, int]] = field(default_factory=Counter)
     samplers: set[int] = field(default_factory=set)
+    beam_candidates: set[int] = field(default_factory=set)
+    beams: int = 1
 
     def add(self, sequence: Sequence, vocab_size: int) -> None:
-        from optimum_gen.engine.sampling import candidates_needed
+        from optimum_gen.engine.warm_up import Workload  # it imports torch
 
-        length = len(sequence.prompt), sequence.max_new_tokens
-        self.lengths[length] = min(self.lengths[length] + 1, self.batch_size + 1)
-        self.samplers |= {candidates_needed([sequence.params], vocab_size)} - {0}
+        own = Workload.of([sequence], vocab_size)
+        for length in own.lengths:  # beyond one batch, more of a length reach no new shape
+            self.lengths[length] = min(self.lengths[length] + 1, self.batch_size + 1)
+        self.samplers.update(own.samplers)
+        self.beam_candidates.update(own.beam_candidates)
+        self.beams = max(self.beams, own.beams)
 
     def warm_up(self, generator: Generator, progress: bool) -> None:
         """This also sizes the cache for the longest prompt, whose arrival would otherwise drop every graph."""
-        shapes = generator.engine.job_shapes(list(self.lengths.elements()))
-        generator.engine.warm_up(shapes, sorted(self.samplers), progress)
+        from optimum_gen.engine.warm_up import Workload
+
+        lengths = list(self.lengths.elements())
+        generator.engine.warm_up(Workload(lengths, self.samplers, self.beam_candidates, self.beams), progress)
 
 
 def complete(generator: Generator, tasks: Iterable[Task[T]]) -> Iterator[tuple[T, Completion]]:

@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 DELIMITERS = (",", ";", "\t", "|")
 NO_DELIMITER = "\x1f"  # in a table of one column, a comma is part of the prompt
 SAMPLE_LINES = 200
-COLUMN_NAME = re.compile(r"\w+([ .-]\w+)?")
+COLUMN_NAME = re.compile(r"[^\W_]+([_.][^\W_]+){0,3}")
+USUAL_NAMES = {stem + plural for stem in ("prompt", "text", "question", "input", "instruction") for plural in ("", "s")}
 NUMBER = re.compile(r"[\d\s.,:/%+-]*")
 
 Row = tuple[int, list[str]]
@@ -74,12 +75,11 @@ def _guess_header(sample: list[str], name: str, column_name: str | None) -> Head
     """For a table with no column of the expected name. Its one column of text is renamed `prompt`."""
     tables = {delimiter: _sample_rows(sample, delimiter) for delimiter in DELIMITERS}
     delimiter = max(tables, key=lambda each: _regularity(tables[each]))
-    rows = tables[delimiter] if _regularity(tables[delimiter]) > len(tables[delimiter]) / 2 else []
-    rows = rows or _sample_rows(sample, NO_DELIMITER)
+    has_columns = _regularity(tables[delimiter]) > len(tables[delimiter]) * 2 / 3
+    rows = tables[delimiter] if has_columns else _sample_rows(sample, NO_DELIMITER)
     if not rows:
         raise InputError(f"{name} has no header. Start it with a line that names its columns, such as: id,prompt")
-    several = max(_filled(cells) for _, cells in rows) > 1
-    line, cells = next(row for row in rows if _filled(row[1]) > several)
+    line, cells = _likeliest_header(rows)
     found = f"Line {line} names {listing(cell for cell in cells if cell.strip())}"
     if column_name is not None:
         raise InputError(f"{name} has no column {column_name!r} (see --column_name). {found}.")
@@ -90,8 +90,7 @@ def _guess_header(sample: list[str], name: str, column_name: str | None) -> Head
         if cell.strip() and normal_name(cell) not in RESERVED
         if not all(NUMBER.fullmatch("".join(row[index : index + 1])) for row in body)
     ]
-    # Without a header, the first prompt would be taken for one, and under a title the header for a prompt.
-    if len(texts) != 1 or not _is_header(cells) or (not several and (" " in cells[texts[0]] or _is_header(body[0]))):
+    if len(texts) != 1 or not _is_header(cells):
         raise InputError(
             f"{name} has no column 'prompt'. {found}. Choose a column with --column_name or, if the file has no "
             "header, add one."
@@ -100,8 +99,18 @@ def _guess_header(sample: list[str], name: str, column_name: str | None) -> Head
     return Header(line, ["prompt" if index == texts[0] else cell for index, cell in enumerate(cells)], delimiter)
 
 
+def _likeliest_header(rows: list[Row]) -> Row:
+    """The first of the fullest rows. Its first cell does not count, since pandas leaves that blank."""
+    if any(_filled(cells[1:]) for _, cells in rows):
+        return max(rows, key=lambda row: _filled(row[1][1:]))
+    return next((row for row in rows if normal_name(row[1][0]) in USUAL_NAMES), rows[0])
+
+
 def _is_header(cells: list[str]) -> bool:
-    names = [cell.strip() for cell in cells if cell.strip()]
+    """A lone cell could as well be a short prompt, which would be lost, so it must be a name that people use."""
+    names = [normal_name(cell) for cell in cells if cell.strip()]
+    if len(names) == 1:
+        return names[0] in USUAL_NAMES
     return all(COLUMN_NAME.fullmatch(name) and not NUMBER.fullmatch(name) for name in names)
 
 

@@ -140,6 +140,6 @@ def _require_text_encoding(name: str) -> None:
 def _unmarked_utf16(head: bytes) -> str | None:
     """In UTF-16, every other byte of ASCII text is zero."""
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) < max(len(head) // 8, 4 * min(even, odd), 1):
+    if max(even, odd) < max(len(head) // 8, 4 * min(even, odd), 2):
         return None
     return "utf-16-le" if odd > even else "utf-16-be"

@@ -1,0 +1,242 @@
+"""The real harness on local tasks, with its own `hf` model as the reference."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import lm_eval
+import pytest
+from evaluation.local_tasks import FACTS, NAMES, metrics, responses, write_tasks
+from lm_eval.api.instance import Instance
+from lm_eval.api.registry import get_model
+from lm_eval.tasks import TaskManager
+
+from optimum_gen import Generator, InputError
+from optimum_gen.cli import main as cli
+from optimum_gen.engine.buckets import SCORE_TOKENS
+from optimum_gen.engine.runner import Runner
+from optimum_gen.evaluation import OptimumGenLM
+from support.checkpoints import ROOT, SMOLLM, save_tiny
+
+CONTEXT = 512  # the tasks' passage has about 430 tokens
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_harness():
+    """Indexing the harness's own tasks and listing the installed packages would take seconds in every run."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TaskManager, "__init__", functools.partialmethod(TaskManager.__init__, include_defaults=False))
+        patch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
+        yield
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tiny(folder, max_position_embeddings=CONTEXT)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def tasks(tmp_path_factory):
+    return str(write_tasks(tmp_path_factory.mktemp("tasks"), sentences=5))
+
+
+def evaluate(name, model, tasks, model_args="", **keywords):
+    return lm_eval.simple_evaluate(
+        model=name,
+        model_args=f"pretrained={model},dtype=float32,{model_args}",
+        device="cpu",
+        tasks=NAMES,
+        task_manager=TaskManager(include_path=tasks),
+        **keywords,
+    )
+
+
+@pytest.fixture(scope="module")
+def reference(model, tasks):
+    return evaluate("hf", model, tasks)
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    monkeypatch.setattr(Generator, "from_startup", lambda _: pytest.fail("the weights were loaded"))
+
+
+def assert_same(results, reference):
+    (numbers, others), (expected_numbers, expected_others) = responses(results), responses(reference)
+    assert numbers == pytest.approx(expected_numbers, abs=1e-3, rel=0)
+    assert others == expected_others
+    assert metrics(results) == pytest.approx(metrics(reference), abs=1e-5, rel=0)
+    assert numbers and any(isinstance(other, str) and other for other in others)
+
+
+def requests(*arguments):
+    return [Instance("loglikelihood", {}, each, index) for index, each in enumerate(arguments)]
+
+
+@pytest.mark.parametrize(
+    "model_args",
+    [
+        "batch_size=1",
+        "batch_size=8",
+        "batch_size=3,bucket_size=16,prefill_chunk=24",
+        "batch_size=auto,reuse_cache=True",
+    ],
+)
+def test_scores_match_hf(model, tasks, reference, model_args):
+    assert len(reference["samples"]["local_choice"][0]["arguments"][0][0]) > 384
+    assert_same(evaluate("optimum-gen", model, tasks, model_args), reference)
+
+
+@pytest.mark.parametrize(
+    ("model_args", "keywords"),
+    [
+        ("max_length=50", {}),  # contexts are cut, and perplexity takes several windows
+        ("", {"apply_chat_template": True, "num_fewshot": 1, "system_instruction": "Be brief."}),
+        ("", {"gen_kwargs": "num_beams=2,repetition_penalty=1.3", "limit": 2}),
+    ],
+    ids=["short", "chat", "beams"],
+)
+def test_settings_match_hf(model, tasks, model_args, keywords):
+    ours = evaluate("optimum-gen", model, tasks, model_args, batch_size=2, **keywords)
+    assert_same(ours, evaluate("hf", model, tasks, model_args, **keywords))
+
+
+def test_a_real_model_matches_hf(tmp_path):
+    tasks = str(write_tasks(tmp_path, sentences=1, facts=FACTS[:2]))
+    assert_same(evaluate("optimum-gen", SMOLLM, tasks, batch_size=8), evaluate("hf", SMOLLM, tasks))
+
+
+def test_a_context_is_computed_once_and_logits_in_parts(model, monkeypatch):
+    steps = []
+    for name in ("prefill", "score"):
+        original = getattr(Runner, name)
+
+        def record(runner, shape, chunks, *rest, original=original, **keywords):
+            steps.append((shape, sum(len(chunk.tokens) for chunk in chunks.values())))
+            return original(runner, shape, chunks, *rest, **keywords)
+
+        monkeypatch.setattr(Runner, name, record)
+    lm = OptimumGenLM(model, device="cpu", batch_size=2)
+    lm.loglikelihood(requests(*[(letter * 100, choice) for choice in ("ab", "cd", "ef") for letter in "xyz"]))
+    assert sum(tokens for _, tokens in steps) <= 3 * (100 + 3 * 2)
+    lm.loglikelihood_rolling(requests(("x" * 500,), ("y" * 500,)))
+    assert max(shape.rows * shape.width for shape, _ in steps if shape.kind == "score") <= SCORE_TOKENS
+
+
+def test_odd_requests(model):
+    lm, hf = OptimumGenLM(model, device="cpu"), get_model("hf")(model, device="cpu", dtype="float32")
+    odd = requests(("", "no context"), ("ends in spaces  ", "x"), ("<s>has its own BOS", "x"))
+    assert [score for score, _ in lm.loglikelihood(odd)] == pytest.approx([score for score, _ in hf.loglikelihood(odd)])
+    assert lm.loglikelihood(requests(("nothing follows", ""))) == [(0.0, True)]
+    assert lm.loglikelihood_rolling(requests(("",))) == [0.0]
+    assert OptimumGenLM(model, device="cpu", add_bos_token=True).tok_encode("a") == [1, *lm.tok_encode("a")]
+    with pytest.raises(InputError, match="continuation has 513 tokens"):
+        lm.loglikelihood(requests(("a", "b" * 513)))
+
+
+def test_draws_differ_between_repeats_and_not_between_batches(model):
+    settings = {"until": [], "temperature": 1.0, "max_gen_toks": 12}
+    asked = requests(("a", settings), ("b", settings), ("b", settings))
+    texts = OptimumGenLM(model, device="cpu").generate_until(asked)
+    assert texts[1] != texts[2]
+    assert OptimumGenLM(model, device="cpu", batch_size=2).generate_until(asked[1:]) == texts[1:]
+
+
+def test_cached_requests_need_no_model(model, tasks, reference, tmp_path, request):
+    evaluate("optimum-gen", model, tasks, use_cache=str(tmp_path / "cache"))
+    request.getfixturevalue("no_weights")
+    assert_same(evaluate("optimum-gen", model, tasks, use_cache=str(tmp_path / "cache")), reference)
+
+
+def test_eval_takes_the_harness_arguments(model, tasks, reference, tmp_path, capsys):
+    config = tmp_path / "config.yaml"
+    config.write_text(f"batch_size: 2\nmodel_args: pretrained={model},token=hf_secret,device=cpu\n")
+    flags = ["--config", config, "--tasks", "local_*", "--include_path", tasks, "-o", tmp_path / "out", "--log_samples"]
+    assert cli.main(["eval", *map(str, flags)]) == 0
+    [file] = tmp_path.glob("out/*/results*.json")
+    results = json.loads(file.read_text())
+    assert metrics(results) == pytest.approx(metrics(reference), abs=1e-5)
+    assert (results["config"]["model"], results["max_length"]) == ("optimum-gen", CONTEXT)
+    output = capsys.readouterr()
+    assert "|local_choice" in output.out
+    assert "hf_secret" not in output.out + output.err + file.read_text()
+
+
+def script_flags(model, tasks, output):
+    common = ["--model_name_or_path", model, "-d", "cpu", "--include_path", tasks, "--tasks", *NAMES]
+    return [*common, "-o", str(output), "--log_samples"]
+
+
+def test_run_lm_eval_takes_optimum_habanas_command_line(model, tasks, reference, tmp_path, capsys):
+    output = tmp_path / "new" / "results.json"
+    theirs = "--buckets 16 32 --batch_size 4 --use_kv_cache --trim_logits --warmup 0 --token hf_secret --show_config"
+    assert cli.run("run_lm_eval", script_flags(model, tasks, output) + theirs.split()) == 0
+    results = json.loads(output.read_text())
+    assert_same(results, reference)
+    assert (results["args"]["buckets"], results["args"]["token"]) == ([16, 32], "***")
+    assert results["duration"] > 0
+    printed = capsys.readouterr()
+    assert "Max memory allocated                = " in printed.out
+    assert printed.out.endswith(output.read_text())
+    assert "--buckets has no effect" in printed.err and "decide: --warmup\n" in printed.err
+
+
+def test_run_lm_eval_passes_samples_and_the_context_limit(model, tasks, tmp_path):
+    flags = ["--tasks", "local_choice", "--samples", '{"local_choice": [2]}', "--metadata", '{"max_length": 40}']
+    assert cli.run("run_lm_eval", script_flags(model, tasks, tmp_path / "out.json") + flags) == 0
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert ([each["doc_id"] for each in results["samples"]["local_choice"]], results["max_length"]) == ([2], 40)
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "message"),
+    [
+        ("run_lm_eval", "--tasks nowhere", "Tasks not found: nowhere"),
+        ("run_lm_eval", "--include_path nowhere", "not a folder"),
+        ("run_lm_eval", '--limit 1 --samples {"a":[1]}', "not both"),
+        ("run_lm_eval", "--samples nowhere.json", "cannot read nowhere.json"),
+        ("run_lm_eval", "--fewshot_as_multiturn", "needs --apply_chat_template"),
+        ("run_lm_eval", '--metadata {"max_length":513}', "from 2 to 512"),
+        ("run_lm_eval", "--tasks local_generation --gen_kwargs typical_p=0.5", "'typical_p' is not supported"),
+        ("run_lm_eval", "--tasks local_generation --gen_kwargs max_gen_toks=512", "no room"),
+        ("run_lm_eval", "-o .", "it is a folder"),
+        ("eval", "--tasks nowhere", "Tasks not found: nowhere"),
+        ("eval", "--model hf", "Drop --model"),
+        ("eval", "--model_args bucket_sise=8", "Did you mean 'bucket_size'"),
+        ("eval", "--log_samples", "--output_path"),
+        ("eval", "--batch_size many", "batch_size must be a whole number"),
+    ],
+)
+def test_refusals_come_before_the_weights(model, tasks, no_weights, tmp_path, capsys, command, flags, message):
+    usual = ["--model_args", f"pretrained={model}", "--device", "cpu", "--include_path", tasks, "--tasks", NAMES[0]]
+    usual = usual if command == "eval" else script_flags(model, tasks, tmp_path / "out.json")
+    assert cli.run(command, usual + flags.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def on_two_ranks(folder, *arguments, **variables):
+    command = [sys.executable, ROOT / "scripts/gaudi_spawn.py", "--world_size", "2", *arguments]
+    done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_run_lm_eval_measures_for_fp8_on_two_ranks(model, tasks, reference, tmp_path):
+    flags = [*script_flags(model, tasks, "out.json"), "--batch_size", "8", "--parallel_strategy", "tp"]
+    config = str(ROOT / "quantization_config/maxabs_measure.json")
+    done = on_two_ranks(tmp_path, ROOT / "scripts/run_lm_eval.py", *flags, QUANT_CONFIG=config)
+    assert_same(json.loads((tmp_path / "out.json").read_text()), reference)
+    assert done.stdout.count("Max memory allocated") == 1
+    assert {file.stem[-3:] for file in tmp_path.glob("hqt_output/*.npz")} == {"0_2", "1_2"}
+
+
+def test_ranks_that_each_run_the_harness_share_rank_zeros_cache(model, tasks, reference, tmp_path):
+    """One process has cached a part, so rank 0 starts with answers that rank 1 lacks."""
+    evaluate("optimum-gen", model, tasks, use_cache=str(tmp_path / "cache"), limit=1)
+    on_two_ranks(tmp_path, Path(__file__).with_name("each_rank.py"), model, tasks, *NAMES, "--device", "cpu")
+    assert_same(json.loads((tmp_path / "out.json").read_text()), reference)
