@@ -1,0 +1,1 @@
+"""The sections of benchmark.py. Each has a `measure(model)` that returns its figures by name."""

@@ -1,0 +1,83 @@
+"""Tokens per second on the CPU, end to end: random prompts of 128 tokens, 128 greedy new tokens, bfloat16 weights.
+
+This product and llama.cpp take turns, best of ROUNDS. transformers runs in each of its settings, and its best one runs
+again. The ceiling is a batch-1 decode step that only reads the weights once, at the speed of torch's `sum`.
+"""
+
+import importlib.util
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, CompileConfig
+
+from optimum_gen import Generator, SamplingParams
+
+from ._timing import TUNED, Run, best_seconds, random_prompts, seconds
+
+PROMPT, LONG_PROMPT, NEW, ROUNDS = 128, 2048, 128, 4
+OURS, PEER = "optimum_gen", "llama.cpp"
+
+
+def measure(model: str) -> dict[str, float]:
+    plain = {
+        name: AutoModelForCausalLM.from_pretrained(model).to(getattr(torch, name)) for name in ("bfloat16", "float32")
+    }
+    same_bytes = torch.ones(plain["float32"].num_parameters() // 2)
+    peer = _open_peer(model)
+    figures: dict[str, float] = {}
+    for rows, length in ((1, PROMPT), (8, PROMPT), (1, LONG_PROMPT)):
+        label, prompts = f"batch {rows}, {length} in", random_prompts(rows, length)
+        ours = partial(_generate, Generator.from_pretrained(model, batch_size=rows, **TUNED), prompts)
+        runs: dict[str, Run] = {OURS: partial(ours, NEW)}
+        if peer is not None:
+            peer.prepare(rows, length + NEW)
+            runs[PEER] = partial(peer.generate, prompts, NEW)
+        extras: dict[str, Run] = {}
+        if (rows, length) == (1, PROMPT):
+            extras = {"prompt": partial(ours, 1), "reads": lambda: [same_bytes.sum() for _ in range(NEW - 1)]}
+        best = best_seconds(runs | extras, ROUNDS if length == PROMPT else 2)
+        times = {name: best[name] for name in runs} | _transformers_seconds(plain, prompts)
+        figures |= {f"{label}: {name}, tokens/s": rows * NEW / time for name, time in times.items()}
+        fastest = min(time for name, time in times.items() if name.startswith("transformers"))
+        figures[f"{label}: over transformers' best"] = fastest / best[OURS]
+        if peer is not None:
+            figures[f"{label}: over llama.cpp"] = best[PEER] / best[OURS]
+        if extras:
+            figures[f"{label}: bandwidth ceiling, tokens/s"] = (NEW - 1) / best["reads"]
+            figures[f"{label}: decode's share of the ceiling"] = best["reads"] / (best[OURS] - best["prompt"])
+    return figures
+
+
+def _open_peer(model: str) -> Any:
+    if importlib.util.find_spec("llama_cpp") is None:
+        print("llama.cpp is left out: `make benchmark` builds it.", file=sys.stderr)
+        return None
+    from ._llama_cpp import LlamaCpp
+
+    return LlamaCpp(model)
+
+
+def _generate(generator: Generator, prompts: list[list[int]], new_tokens: int) -> None:
+    generator.generate(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
+
+
+def _transformers_seconds(models: dict[str, Any], prompts: list[list[int]]) -> dict[str, float]:
+    ids = torch.tensor(prompts)
+
+    def generate(model: Any, new_tokens: int = NEW, **settings: Any) -> None:
+        lengths = {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths, **settings)
+
+    runs: dict[str, Run] = {f"transformers {name}": partial(generate, model) for name, model in models.items()}
+    if ids.shape == (1, PROMPT):
+        config = CompileConfig(mode="default", dynamic=False)
+        config._compile_all_devices = True
+        runs["transformers compiled"] = partial(
+            generate, models["float32"], cache_implementation="static", compile_config=config
+        )
+        runs["transformers compiled"]()
+    times = best_seconds(runs, rounds=1)
+    fastest = min(times, key=times.__getitem__)
+    return times | {fastest: min(times[fastest], seconds(runs[fastest]))}

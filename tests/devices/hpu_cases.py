@@ -1,0 +1,115 @@
+"""The Gaudi back end in either mode. Runs on the stand-in, in a child process."""
+
+import os
+import random
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen.devices import open_device
+from optimum_gen.options import Options
+
+DEVICE = open_device(Options(use_hpu_graphs=True))  # before torch is imported, as a command does it
+
+from gaudi_standin import stats  # noqa: E402
+
+from optimum_gen.cli.main import main  # noqa: E402
+from support.checker import check_family, random_prompts, tiny_model  # noqa: E402
+from support.checkpoints import save_tiny  # noqa: E402
+from support.scripted import scripted_model  # noqa: E402
+
+FAST = {"use_hpu_graphs": True, "bucket_size": 32, "bucket_internal": True}
+
+
+def case_the_environment_is_set_and_the_users_values_win():
+    assert DEVICE.name == "hpu"
+    assert DEVICE.describe()["mode"] == os.environ["EXPECTED_MODE"]
+    assert (os.environ["PT_HPU_WEIGHT_SHARING"], os.environ["EXPERIMENTAL_WEIGHT_SHARING"]) == ("0", "mine")
+
+
+def case_torch_compile_needs_eager_mode():
+    if DEVICE.is_lazy:
+        with pytest.raises(InputError, match="needs eager mode"):
+            open_device(Options(torch_compile=True))
+    else:
+        assert open_device(Options(torch_compile=True)).compiles
+
+
+def case_mixed_traffic_after_warm_up_builds_nothing():
+    model, rng = tiny_model("llama"), random.Random(0)
+    kinds = [
+        {},
+        {"do_sample": True, "temperature": 0.7, "top_k": 20},
+        {"do_sample": True, "top_k": 0, "top_p": 0.9, "min_p": 0.01},
+        {"repetition_penalty": 1.3, "min_new_tokens": 1, "logprobs": True},
+        {"no_repeat_ngram_size": 1},
+    ]
+    prompts = random_prompts([rng.randint(1, 40) for _ in range(200)])
+    each = [SamplingParams(max_new_tokens=rng.randint(1, 6), seed=row, **rng.choice(kinds)) for row in range(200)]
+    generator = Generator(model, batch_size=4, max_length=64, prefill_chunk=16, use_flash_attention=True, **FAST)
+    generator.warm_up()
+    with stats.counting() as added:
+        completions = generator.generate(prompts, each)
+    assert (added["graphs"], added["compilations"], added["cpu_fallbacks"], added["view_writes"]) == (0, 0, 0, 0)
+    on_cpu = Generator(model, device="cpu", batch_size=8).generate(prompts, each)
+    assert [completion.token_ids for completion in completions] == [completion.token_ids for completion in on_cpu]
+
+
+def case_beams_and_drafts_equal_the_cpus_and_need_no_graph_beyond_warm_up():
+    model, prompts = tiny_model("llama"), [[5, 6, 7] * 2, [9, 9, 9, 9, 9]]
+    for options, settings in (({}, {"num_beams": 2}), ({"prompt_lookup_num_tokens": 1}, {})):
+        params = SamplingParams(max_new_tokens=24, **settings)
+        generator = Generator(model, **FAST, **options)
+        generator.warm_up(prompts, params)
+        with stats.counting() as added:
+            completions = generator.generate(prompts, params)
+        assert (added["graphs"], added["compilations"], added["cpu_fallbacks"]) == (0, 0, 0)
+        assert completions == Generator(model, device="cpu").generate(prompts, params)
+
+
+def case_tokens_past_a_stop_are_discarded_and_leave_the_host_alone():
+    generator = Generator(
+        scripted_model({1: [9, 9, 2], 21: [9] * 11 + [2]}, 20), batch_size=2, use_hpu_graphs=DEVICE.is_lazy
+    )
+    with stats.counting() as added:
+        completions = generator.generate([[5], [5] * 21], SamplingParams(max_new_tokens=30))
+    assert [completion.token_ids for completion in completions] == [[9, 9, 2], [9] * 11 + [2]]
+    assert generator.engine.decode_steps == 16
+    assert added["syncs"] <= 5
+
+
+def case_the_causal_kernel_sees_no_padding():
+    check_family("mistral", batch_size=2, use_flash_attention=True, flash_attention_causal_mask=True)
+    check_family("llama", batch_size=2, use_flash_attention=True, flash_attention_causal_mask=True, prefill_chunk=8)
+
+
+def case_verbose_verify_and_profiling_work_on_the_card():
+    from contextlib import redirect_stderr, redirect_stdout
+    from io import StringIO
+
+    out, err, folder = StringIO(), StringIO(), tempfile.mkdtemp()
+    save_tiny(folder)
+    os.chdir(folder)
+    flags = "--use_hpu_graphs --prompt hello --max_new_tokens 4 --warmup 1 --n_iterations 1 --show_graphs_count"
+    with redirect_stdout(out), redirect_stderr(err):
+        assert main(["generate", folder, *flags.split(), "--verbose", "--verify", "--profiling_steps", "2"]) == 0
+    assert re.findall(r"(Captured|Compiled) (.*) in [\d.]+ s: (.*)", err.getvalue()) == [
+        ("Captured" if DEVICE.is_lazy else "Compiled", shape, "warm-up")
+        for shape in ("prefill 1 x 8, attending 8 of 64", "decode 1 x 1, attending 64 of 64")
+    ]
+    assert ("Compiling with hpu_backend instead" in err.getvalue()) != DEVICE.is_lazy
+    assert "Warming up: 100%" in err.getvalue()
+    assert re.search(r"Number of HPU graphs += 2\n.*\n.*\nTotal memory available += 0.25 GB", out.getvalue())
+    assert "no token differs, of 4" in out.getvalue()
+    assert len(list(Path("hpu_profile/generate").iterdir())) == 1
+
+
+def case_running_out_of_memory_names_the_settings():
+    from optimum_gen.errors import DeviceMemoryError
+
+    generator = Generator(tiny_model("llama"), batch_size=8000, max_length=256)
+    with pytest.raises(DeviceMemoryError, match=r"Out of hpu memory while generating\. Lower --batch_size"):
+        generator.generate([[1]])

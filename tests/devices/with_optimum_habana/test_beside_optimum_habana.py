@@ -1,0 +1,28 @@
+"""An outside check of the stand-in: real optimum-habana, which is known to work on cards, must work on it too."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from standin.child import stand_in_environment
+
+from support.checker import plain_greedy, random_prompts
+from support.checkpoints import ROOT, save_tiny
+
+
+def test_both_give_transformers_tokens_and_ours_needs_fewer_syncs(tmp_path):
+    model, [prompt] = save_tiny(tmp_path, "llama", eos_token_id=0), random_prompts([20])
+
+    def counts(script):
+        command = [sys.executable, script, tmp_path, "--prompt_ids", *map(str, prompt)]
+        result = subprocess.run(command, env=stand_in_environment(), capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    theirs = counts(ROOT / "tests/standin/optimum_habana_peer.py")
+    ours = counts(Path(__file__).with_name("our_counts.py"))
+    assert theirs["tokens"] == ours["tokens"] == plain_greedy(model, prompt, 128)
+    assert (theirs["graphs"], theirs["syncs"]) == (6, 134)
+    assert ours["graphs"] <= 6
+    assert ours["syncs"] <= 24
