@@ -20,7 +20,7 @@ from optimum_gen.jobs.dataset import read_dataset
 from optimum_gen.jobs.job import Place, Planner, finished_result
 from optimum_gen.jobs.output import Output, OutputFile
 from optimum_gen.jobs.records import Record, read_records
-from optimum_gen.jobs.running import Outline, Task, complete, on_rank_zero
+from optimum_gen.jobs.running import Outline, Task, complete
 from optimum_gen.jobs.spool import Spool
 from optimum_gen.options import Options
 from optimum_gen.parallel.placement import read_placement
@@ -40,7 +40,9 @@ def run(args: argparse.Namespace, options: Options) -> int:
         if args.prompt_file is not None and read_placement().rank == 0:
             job.open()
         startup = model_flags.start(args, options)
-        outline = on_rank_zero(startup.group, lambda: job.plan(startup))
+        from optimum_gen.fp8.ranks import on_first_rank  # it imports torch
+
+        outline = on_first_rank(startup.group, lambda: job.plan(startup))
         generator = Generator.from_startup(startup) if outline.lengths else None
         if generator is not None and options.wants_graphs and args.warmup != 0:
             started = time.perf_counter()

@@ -2,15 +2,13 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.errors import InputError
 from optimum_gen.generator import Generator
-from optimum_gen.parallel.group import Group
 from optimum_gen.results import Completion
 
 T = TypeVar("T")
@@ -77,20 +75,3 @@ def complete(generator: Generator, tasks: Iterable[Task[T]]) -> Iterator[tuple[T
     finally:
         for sequence in active:
             engine.cancel(sequence)
-
-
-class _Refusal(NamedTuple):
-    message: str
-
-
-def on_rank_zero(group: Group, work: Callable[[], T]) -> T:
-    """What `work` gives on rank 0, or the InputError that it raises there, on every rank."""
-    try:
-        outcome = work() if group.rank == 0 else None
-    except InputError as error:
-        group.share(_Refusal(str(error)))
-        raise
-    shared = group.share(outcome)
-    if isinstance(shared, _Refusal):
-        raise InputError(shared.message)
-    return shared  # type: ignore[return-value]
