@@ -4,14 +4,17 @@ import torch
 from gaudi_standin import stats
 
 from optimum_gen import Generator, SamplingParams
-from support.checker import check_family, plain_logits, random_prompts, tiny_model
+from support.checker import check_family, plain_greedy, plain_logits, random_prompts, tiny_model
 
 
 def case_one_batch_needs_six_graphs_and_few_syncs():
-    generator = Generator(tiny_model("llama"), use_hpu_graphs=True, bucket_size=32, bucket_internal=True)
+    [prompt] = random_prompts([20])
+    expected = plain_greedy(tiny_model("llama"), prompt, 128)
+    model = tiny_model("llama", eos_token_id=min(set(range(131)) - set(expected)))  # honoured, but it never comes
+    generator = Generator(model, use_hpu_graphs=True, bucket_size=32, bucket_internal=True)
     with stats.counting() as added:
-        [completion] = generator.generate(random_prompts([20]), SamplingParams(max_new_tokens=128))
-    assert len(completion.token_ids) == 128
+        [completion] = generator.generate([prompt], SamplingParams(max_new_tokens=128))
+    assert completion.token_ids == expected
     assert added["graphs"] == 6
     assert added["syncs"] <= 24
     assert added["replay_bytes_copied"] == added["graph_view_writes"] == 0

@@ -12,7 +12,9 @@ from support.checkpoints import ROOT, save_tiny
 
 
 def test_both_give_transformers_tokens_and_ours_needs_fewer_syncs(tmp_path):
-    model, [prompt] = save_tiny(tmp_path, "llama", eos_token_id=0), random_prompts([20])
+    [prompt] = random_prompts([20])
+    expected = plain_greedy(save_tiny(tmp_path), prompt, 128)
+    save_tiny(tmp_path, eos_token_id=min(set(range(131)) - set(expected)))  # honoured, but it never comes
 
     def counts(script):
         command = [sys.executable, script, tmp_path, "--prompt_ids", *map(str, prompt)]
@@ -22,7 +24,7 @@ def test_both_give_transformers_tokens_and_ours_needs_fewer_syncs(tmp_path):
 
     theirs = counts(ROOT / "tests/standin/optimum_habana_peer.py")
     ours = counts(Path(__file__).with_name("our_counts.py"))
-    assert theirs["tokens"] == ours["tokens"] == plain_greedy(model, prompt, 128)
+    assert theirs["tokens"] == ours["tokens"] == expected
     assert (theirs["graphs"], theirs["syncs"]) == (6, 134)
     assert ours["graphs"] <= 6
     assert ours["syncs"] <= 24
