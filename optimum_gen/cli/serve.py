@@ -61,7 +61,7 @@ def read_settings(args: argparse.Namespace) -> Settings:
         raise InputError(f"The API key (--api_key or {KEY_VARIABLE}) must be printable ASCII, and not empty or padded.")
     name = args.served_model_name or model_flags.model_name(args)
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
-    return Settings(**given | {"api_key": key, "served_model_name": name})
+    return dataclasses.replace(Settings(**given), api_key=key, served_model_name=name)
 
 
 def main(argv: list[str] | None = None) -> int:

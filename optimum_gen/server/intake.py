@@ -61,10 +61,15 @@ class Intake:
     def encode(self, prompt: Any, key: str, label: str, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(prompt, str) and not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
             raise ApiError(f"{label} must be a string or a list of token ids.", key)
+        if isinstance(prompt, str):
+            self._refuse_if_far_too_long(prompt, key, label)
         with blaming(key):
             return self._admit(self.reader.encode(prompt, label, add_special_tokens), key, label)
 
     def encode_chat(self, messages: list[dict[str, str]], key: str) -> list[int]:
+        # Some templates shorten the assistant's earlier turns, so those prove nothing.
+        kept = "".join(message["content"] for message in messages if message["role"] != "assistant")
+        self._refuse_if_far_too_long(kept, key, key)
         with blaming(key):
             return self._admit(self.reader.encode_chat(messages, key), key, key)
 
@@ -87,6 +92,15 @@ class Intake:
         if asked > most:
             raise ApiError(f"{key} is {asked}, but the limit is {most}.", key)
         return asked
+
+    def _refuse_if_far_too_long(self, text: str, key: str, label: str) -> None:
+        """Megabytes take seconds to tokenize, and their beginning is enough to tell."""
+        size = 16 * self.max_length
+        while size < len(text):
+            if len(self.tokenizer(text[:size], verbose=False)["input_ids"]) > 2 * self.max_length:
+                message = f"{label} has more than {2 * self.max_length} tokens, but the limit is {self.max_length}."
+                raise ApiError(message, key, code="context_length_exceeded")
+            size *= 4
 
     def _admit(self, tokens: list[int], key: str, label: str) -> list[int]:
         if len(tokens) > self.max_length:

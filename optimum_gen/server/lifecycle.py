@@ -7,6 +7,7 @@ import contextlib
 import gc
 import logging
 import queue
+import resource
 import signal
 import socket
 import sys
@@ -51,6 +52,7 @@ def serve(startup: Startup, settings: Settings, listener: socket.socket | None) 
 
 
 def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None:
+    _allow_many_connections()
     metrics, threads = Metrics(), TextThreads(startup.reader, settings)
     dispatcher = Dispatcher(startup.options.batch_size + settings.max_queue, metrics)
     app = build_app(settings, dispatcher, threads, metrics)
@@ -68,7 +70,7 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
         with _handling_signals(drain):
             sys.setswitchinterval(SWITCH_SECONDS)
             on_loop(dispatcher.open)
-            slots, length = generator.options.batch_size, generator.reader.max_length
+            slots, length = generator.engine.scheduler.buckets.slots, generator.reader.max_length
             logger.info("Ready: %s, with %d slots of %d tokens.", settings.served_model_name, slots, length)
             worker.run()
             generator.save_measurements()
@@ -90,6 +92,13 @@ def _prepare(startup: Startup, settings: Settings) -> Generator:
     gc.collect()
     gc.freeze()  # or each full collection would stop all streams while it walks torch and transformers
     return generator
+
+
+def _allow_many_connections() -> None:
+    """Each waiting request holds a socket, and the usual limit of 1,024 open files is less than a full queue."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 @contextlib.contextmanager

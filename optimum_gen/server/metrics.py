@@ -27,7 +27,8 @@ class Metrics:
 
     def watch(self, generator: Generator) -> None:
         """These gauges read plain counts when they are scraped, so a step pays nothing for them."""
-        scheduler, slots = generator.engine.scheduler, generator.options.batch_size
+        scheduler = generator.engine.scheduler
+        slots = scheduler.buckets.slots  # 1 for a model without a family, whatever the batch size
         self._gauge("batch_size", "Slots of the batch.").set(slots)
         self._gauge("queue_length", "Sequences that wait for a slot.").set_function(lambda: len(scheduler.waiting))
         self._gauge("batch_occupancy", "Share of the slots in use.").set_function(

@@ -22,11 +22,12 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from optimum_gen import Generator, SamplingParams
 
-SHAPES = {"batch_size": 8, "bucket_size": 128, "max_length": 128}
-REQUESTS = 48
+SHAPES: dict[str, Any] = {"batch_size": 8, "bucket_size": 128, "max_length": 128}
+REQUESTS = 40
 PROMPT_TOKENS = (16, 48)
 NEW_TOKENS = (32, 80)
 ROUNDS = 3

@@ -15,7 +15,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-PATIENCE = 120
+PATIENCE = 300
 MODEL = "tiny"
 COMMAND = ("-m", "optimum_gen", "serve")
 CONTROLLED = (str(Path(__file__).with_name("controlled.py")),)

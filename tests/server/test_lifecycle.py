@@ -19,9 +19,12 @@ from server.running import (
 )
 from server.traffic import check_together, mixed_cases, params
 from standin.child import stand_in_environment
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from optimum_gen import Generator
+from optimum_gen.diagnostics.tiny import DIMENSIONS
 from optimum_gen.server.worker import HEARTBEAT_SECONDS
-from support.checkpoints import ROOT, save_tiny
+from support.checkpoints import ROOT, byte_tokenizer, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # the client says so of /v1/completions
 
@@ -99,6 +102,26 @@ def test_a_long_context_is_capped_and_a_failing_engine_fails_clients_and_process
             assert (status, answer["error"]["code"]) == (500, "engine_failed")
         assert server.process.wait(PATIENCE) == 1
         assert "the device fell over" in server.log
+
+
+def test_a_model_without_a_family_is_served_and_a_second_ctrl_c_does_not_wait(tmp_path):
+    tokenizer = byte_tokenizer()
+    config = AutoConfig.for_model("stablelm", **DIMENSIONS | {"vocab_size": len(tokenizer), "initializer_range": 0.3})
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    alone = Generator.from_pretrained(tmp_path, device="cpu")
+    with Server(tmp_path, "--device", "cpu") as server:
+        check_together(server.ready(), mixed_cases(alone, 8, longest_prompt=20, most_tokens=6))
+        answer = server.answer(GENERATE, {"sentences": ["ab"], "tokens_to_generate": 1, "all_probs": True})
+        assert [len(row) for row in answer["full_logprob"][0]] == [len(tokenizer)] * 2
+
+        waiting = server.send(COMPLETIONS, REQUEST | {"n": 128, "max_tokens": 240})
+        server.await_metrics(batch_occupancy=1, batch_size=1)
+        server.process.send_signal(signal.SIGINT)
+        server.await_log("Received SIGINT")
+        server.process.send_signal(signal.SIGINT)
+        assert read_json(waiting)[0] == 500
+        assert server.process.wait(PATIENCE) == 128 + signal.SIGINT
 
 
 def rank_processes(server):

@@ -14,7 +14,7 @@ MALFORMED = [
     (GENERATE, {"sentences": ["fine", 3]}),
 ]
 ROUNDS, ROUND_SIZE = 4, 500
-ALLOWED_GROWTH = 3 << 20  # bytes after the first round: 2 KiB a request, less than its tasks and sequences take
+ALLOWED_GROWTH = 3 << 20  # bytes after the first round, or 2 KiB a request
 
 
 @pytest.fixture(scope="module")

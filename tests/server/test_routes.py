@@ -384,6 +384,12 @@ def test_limits_that_depend_on_several_keys(server):
     assert refusal(CHAT, max_tokens=3, max_completion_tokens=4) == (400, "max_tokens", None)
 
 
+def test_a_huge_text_is_refused_on_its_beginning(server):
+    text = "a" * 150_000
+    for path, body in ((COMPLETIONS, {"prompt": text}), (CHAT, {"messages": [{"role": "user", "content": text}]})):
+        assert "more than 256 tokens, but the limit is 128" in server.ask(path, body)[1]["error"]["message"]
+
+
 @pytest.mark.parametrize(
     "body", [b"", b"{", b"[]", b"null", b"\xff", b'{"prompt": "\\ud800"}', b"[" * 50_000], ids=lambda body: body[:12]
 )
