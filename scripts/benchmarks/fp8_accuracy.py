@@ -20,8 +20,8 @@ from optimum_gen import Generator
 from optimum_gen.devices import names_gaudi
 
 WINDOW = 256
-MEASURED_WINDOWS = 8
-SCORED_WINDOWS = 12
+MEASURED_WINDOWS = 4
+SCORED_WINDOWS = 8
 METHODS = ("maxabs_pow2", "maxabs_arbitrary", "unit_scale")
 
 
@@ -67,6 +67,7 @@ def measure(model: str, methods: tuple[str, ...] = METHODS) -> dict[str, float]:
             results[f"{where}, {method}: perplexity change (%)"] = 100 * (perplexity / plain - 1)
             agreeing = sum(ours == theirs for ours, theirs in zip(best, plain_best, strict=True))
             results[f"{where}, {method}: top-1 agreement (%)"] = 100 * agreeing / len(best)
+            print(f"{method}: {plain:.3f} to {perplexity:.3f}, {agreeing} of {len(best)} agree", file=sys.stderr)
     return results
 
 

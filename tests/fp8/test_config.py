@@ -1,6 +1,5 @@
 """Reading QUANT_CONFIG files, and fitting them to a run."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -120,7 +119,7 @@ def test_a_cpu_says_what_it_adapted_and_a_card_adapts_nothing():
         }
         assert not logged()
         settings = compressor_settings(read_config("weight_opt_quant"), "cpu", "float32")
-    assert json.dumps(settings).count('"maxabs_pow2"') == 1
+    assert (settings["scale_method"], settings["use_qdq"]) == ("maxabs_pow2", True)
     assert "maxabs_hw_opt_weight became maxabs_pow2" in logged()
     assert "the KV cache stay in high precision" in logged()
 

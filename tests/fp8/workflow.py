@@ -117,14 +117,16 @@ def check_family(model_type, variant, **options):
 
 
 def check_measurements_ignore_padding(model, **options):
-    """Against one prompt at a time, each in a step of its own length. A stop comes early, and warm-up runs first."""
+    """Against a token a step, which needs no padding. A stop comes early, and warm-up runs first."""
     prompts = random_prompts([3, 13, 5])
-    params = SamplingParams(max_new_tokens=12, end_strings=[])
+    params = SamplingParams(max_new_tokens=12)
     stop = plain_greedy(model, prompts[0], 2)[-1]
     model.generation_config.eos_token_id, before = stop, model.generation_config.eos_token_id
     try:
-        tokens = measure(model, prompts, params, prefill_chunk=1, **options)
-        expected = inputs()
+        tokens = measure(model, prompts, params, **options)
+        head = {("lm_head", 0): inputs()["lm_head", 0]}  # it sees each step's last token, so more in smaller steps
+        measure(model, prompts, params, prefill_chunk=1, **options)
+        expected = inputs() | head
         padded = {"batch_size": 4, "bucket_size": 32, "bucket_internal": True, "flash_attention_causal_mask": True}
         generator = Generator(model, quant_config="maxabs_measure", **options | padded)
         generator.warm_up(prompts, params)
@@ -133,7 +135,9 @@ def check_measurements_ignore_padding(model, **options):
     finally:
         model.generation_config.eos_token_id = before
     assert len(tokens[0]) <= 2
-    assert inputs() == approx(expected, rel=1e-4)
+    assert inputs().keys() == expected.keys()
+    for key, value in inputs().items():
+        assert value == approx(expected[key], rel=1e-4), (key, value, expected[key])
 
 
 def check_unreached_experts(**options):

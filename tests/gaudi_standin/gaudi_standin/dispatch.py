@@ -73,7 +73,7 @@ class DeviceOp:
         kernel = self.host_kernel
         if self.short_name in host_kernels.MOVES_BYTES and args[0].dtype in host_kernels.FLOAT8:
             kernel = host_kernels.through_bytes(kernel, self.short_name, args[0].dtype)
-        elif self.short_name in host_kernels.PRODUCTS and not targets and host_kernels.is_worth_widening(*args[-2:]):
+        elif self.short_name in host_kernels.PRODUCTS and not targets and host_kernels.is_worth_widening(args):
             kernel = host_kernels.through_float32(kernel)
         result = kernel(*host_args, **host_kwargs)
         if settings.INTEGERS_ARE_32_BIT:

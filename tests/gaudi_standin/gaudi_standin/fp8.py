@@ -4,6 +4,7 @@ import torch
 
 from gaudi_standin import settings
 from gaudi_standin.dispatch import define_op
+from gaudi_standin.tensors import DISPATCH_KEY
 
 _LARGEST = {torch.float8_e4m3fn: 240.0 if settings.CARD == "GAUDI2" else 448.0, torch.float8_e5m2: 57344.0}
 # A table, because a CPU's own conversion from float8 is several times slower.
@@ -117,3 +118,12 @@ for _overload, _scale, _default in (
         _gemm,
         _gemm_fake,
     )
+
+
+def _quantize_per_tensor(data, scale, zero_point, lowest, highest, dtype):
+    return torch.ops.hpu.cast_to_fp8_v2.scalar(data, 1 / scale, False, False, dtype)[0]
+
+
+# torch's own kernel is meant for integers, and would round to whole numbers before the cast.
+_decomposed = torch.library.Library("quantized_decomposed", "IMPL")
+_decomposed.impl("quantize_per_tensor", _quantize_per_tensor, DISPATCH_KEY)

@@ -6,7 +6,7 @@ from gaudi_standin.tensors import tensors_in
 
 FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 MOVES_BYTES = {"index_copy", "index_select", "index_fill", "masked_fill", "gather", "index", "_index_put_impl"}
-PRODUCTS = {"mm", "addmm", "bmm"}
+PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm"}
 _FILL_VALUE_POSITION = {"index_fill": 3, "masked_fill": 2}
 _INT32 = range(-(2**31), 2**31)
 
@@ -39,14 +39,17 @@ def through_bytes(kernel, name, dtype):
     return call
 
 
-def is_worth_widening(left, right):
-    """A CPU may be several times slower in bfloat16. Converting pays once a large operand is used for many rows."""
-    return left.dtype == right.dtype == torch.bfloat16 and left.shape[-2] >= 16 and right.numel() >= 2**14
+def is_worth_widening(args):
+    """A CPU without bfloat16 units is 6 to 200 times slower in it, depending on the operands' layout."""
+    operands = list(tensors_in(args))
+    return all(each.dtype == torch.bfloat16 for each in operands) and any(each.numel() >= 2**14 for each in operands)
 
 
 def through_float32(kernel):
     """A bfloat16 product sums in float32 and rounds once, so this is the same thing."""
-    return lambda *args, **kwargs: kernel(*(value.float() for value in args), **kwargs).bfloat16()
+    return lambda *args, **kwargs: kernel(
+        *(None if each is None else each.float() for each in args), **kwargs
+    ).bfloat16()
 
 
 def refuse_beyond_int32(numbers, name):
