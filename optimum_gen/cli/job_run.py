@@ -145,5 +145,6 @@ class _Job:
             raise InputError(f"{path} is not a plain file. For a pipe, use --output_file - and standard output.")
         model = model_flags.model_name(args)
         settings = {"model": os.path.realpath(model) if os.path.isdir(model) else model}
+        settings["quant_config"] = args.quant_config or os.environ.get("QUANT_CONFIG", "")
         settings |= dataclasses.asdict(self.params) | {name: getattr(args, name) for name in TEXT_FLAGS}
         return self.stack.enter_context(contextlib.closing(OutputFile(path, self.records, settings, args.resume)))

@@ -86,6 +86,11 @@ class RecordMaker:
                 return usual[0]
         if self._column is None:
             texts = [name for name, value in fields.items() if isinstance(value, str) and name not in RESERVED]
+            if len(fields) == 1 and isinstance(next(iter(fields.values())), list):
+                raise InputError(
+                    f"it holds only the list {listing(fields)}. If those are the records, save that list alone; "
+                    "if it is a chat, name it with --column_name"
+                )
             if len(texts) != 1:
                 raise InputError(f"it has no 'prompt'. Name one of its fields with --column_name: {listing(fields)}")
             self._column = texts[0]

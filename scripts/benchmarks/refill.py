@@ -3,7 +3,8 @@
 Each prompt starts to count, and has an end string at a number that the model reaches after 8 to 256 tokens, with more
 short outputs than long ones. Both run on the CPU at batch 8, after a warm-up. Ours has bf16 weights and use_hpu_graphs,
 and runs all PROMPTS. transformers has float32 weights and, to save time, runs only the first SUBSET; a batch of it ends
-when each of its rows has. Speeds count the tokens up to each end string.
+when each of its rows has. Its time for all prompts is estimated as its time per step there, times the steps that padded
+batches need for all of our outputs. Speeds count the tokens up to each end string.
 
 The step ratios show refilling apart from the speed of a step. The least possible number of decode steps is that of
 batches that are always full, and padded batches need as many as their longest rows. A first token needs none.
@@ -21,7 +22,7 @@ from optimum_gen import Generator, SamplingParams
 from optimum_gen.jobs.running import Task, complete
 
 PROMPTS = 200
-SUBSET = 16
+SUBSET = 8
 BATCH_SIZE = 8
 SHORTEST, LONGEST = 8, 256
 TOKENS_PER_NUMBER = 4  # a space, two digits and a comma
@@ -52,29 +53,29 @@ def run_ours(model: str, cases: list[Case]) -> tuple[float, list[int], int]:
 
 
 def padded_batch(model: Any, tokenizer: Any, cases: list[Case], most: int) -> int:
-    """Returns the tokens that were of use."""
+    """Returns the decode steps that it took."""
     inputs = tokenizer([prompt for prompt, _ in cases], padding=True, return_tensors="pt")
     width = inputs["input_ids"].shape[1]
-    lengths: dict[int, int] = {}
+    ended: set[int] = set()
 
     def has_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
         for row, (_prompt, end) in enumerate(cases):
             if ids[row, -1] == tokenizer.eos_token_id or end in tokenizer.decode(ids[row, width:][-8:]):
-                lengths.setdefault(row, ids.shape[1] - width)
-        return torch.tensor([row in lengths for row in range(len(cases))])
+                ended.add(row)
+        return torch.tensor([row in ended for row in range(len(cases))])
 
-    model.generate(**inputs, max_new_tokens=most, do_sample=False, stopping_criteria=[has_ended])
-    return sum(lengths.get(row, most) for row in range(len(cases)))
+    ids = model.generate(**inputs, max_new_tokens=most, do_sample=False, stopping_criteria=[has_ended])
+    return ids.shape[1] - width - 1
 
 
-def transformers_speed(name: str, cases: list[Case]) -> float:
+def transformers_step_seconds(name: str, cases: list[Case]) -> float:
     model = AutoModelForCausalLM.from_pretrained(name).float()
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
     batches = [cases[start : start + BATCH_SIZE] for start in range(0, len(cases), BATCH_SIZE)]
     padded_batch(model, tokenizer, batches[0], most=2)
     started = time.perf_counter()
-    tokens = sum(padded_batch(model, tokenizer, batch, LONGEST) for batch in batches)
-    return tokens / (time.perf_counter() - started)
+    steps = sum(padded_batch(model, tokenizer, batch, LONGEST) for batch in batches)
+    return (time.perf_counter() - started) / steps
 
 
 def measure(model: str) -> dict[str, float]:
@@ -82,12 +83,12 @@ def measure(model: str) -> dict[str, float]:
     seconds, lengths, steps = run_ours(model, cases)
     least = max(math.ceil(sum(length - 1 for length in lengths) / BATCH_SIZE), max(lengths) - 1)
     padded = sum(max(lengths[start : start + BATCH_SIZE]) - 1 for start in range(0, len(lengths), BATCH_SIZE))
-    ours, theirs = sum(lengths) / seconds, transformers_speed(model, cases[:SUBSET])
+    ours, theirs = sum(lengths) / seconds, sum(lengths) / (padded * transformers_step_seconds(model, cases[:SUBSET]))
     return {
         "mean output tokens": sum(lengths) / len(lengths),
         "decode steps over the least possible": steps / least,
         "padded batches' steps over ours": padded / steps,
         "tokens per second": ours,
-        "transformers tokens per second": theirs,
+        "transformers tokens per second, estimated": theirs,
         "speed over transformers": ours / theirs,
     }

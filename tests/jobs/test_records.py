@@ -148,6 +148,7 @@ def test_other_code_pages_need_the_flag(read, text, encoding):
         ("jsonl", '{"messages": ["a"]}', "line 1: its messages"),
         ("jsonl", '{"prompt": "a", "messages": [{"role": "user", "content": "b"}]}', "both"),
         ("json", '[\n{"prompt": "a"},\n{"prompt":\n oops}\n]', "line 4: .*JSON"),
+        ("json", '{"prompts": ["a"]}', "save that list alone"),
         ("json", '[\n"a",\n"b"', "line 3: .*JSON"),
         pytest.param("json", "[" * 100_000, "line 1: .*JSON", id="deep"),
     ],
