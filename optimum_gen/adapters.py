@@ -194,6 +194,8 @@ class Adapter:
 
     def _settle_ties(self, replaced: dict[str, Tensor]) -> None:
         """A module that was saved whole leaves its tie. Those that stay tied share every update, as in PEFT."""
+        # Both modules then store one and the same LoRA, which PEFT's own merge adds twice.
+        shares_lora = bool(self._settings.get("ensure_weight_tying"))
         names_of = defaultdict(list)
         for name, parameter in self._parameters.items():
             names_of[id(parameter)].append(name)
@@ -206,10 +208,11 @@ class Adapter:
                 if name in replaced:
                     own.tied_to, self.unties = names, True
                     continue
-                shared.updates += own.updates
+                if not (shares_lora and shared.updates):
+                    shared.updates += own.updates
                 shared.replacement = own.replacement if own.replacement is not None else shared.replacement
                 self.changes[name] = shared
-            if shared.updates and not replaced.keys() & names:
+            if shared.updates and not shares_lora and not replaced.keys() & names:
                 logger.warning("%s are tied, so the adapter's update to either changes both.", " and ".join(names))
 
     def _find(self, checkpoint: Checkpoint, names: list[str]) -> str | None:

@@ -64,7 +64,9 @@ def save_adapter(model, folder, **settings):
         if parameter.requires_grad:
             parameter.data.copy_(parameter.data * 0.5 + 0.1 * torch.randn_like(parameter))
     adapted.save_pretrained(folder)
-    return peft.PeftModel.from_pretrained(copy.deepcopy(model), folder).merge_and_unload().eval()
+    loaded = peft.PeftModel.from_pretrained(copy.deepcopy(model), folder).eval()
+    # peft's merge adds a LoRA that tied modules share twice, so there the reference is the adapter as trained.
+    return loaded if settings.get("ensure_weight_tying") else loaded.merge_and_unload()
 
 
 def check_adapter(name, folder, **options):
@@ -95,7 +97,6 @@ def case_two_ranks():
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", init_method=os.environ["INIT_METHOD"], rank=rank, world_size=2)
     for name in ("all linear", "conv1d dora", "tied both", "saved head", "lora bias"):
-        # save_pretrained writes on rank 0 alone, once there is a group.
         with tempfile.TemporaryDirectory() as own:
             shared = [own]
             torch.distributed.broadcast_object_list(shared)
