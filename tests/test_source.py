@@ -308,6 +308,7 @@ def case_offline():
     assert generate("test/cached")[0] == 0
     snapshot = Path(huggingface_hub.try_to_load_from_cache("test/cached", "config.json")).parent
     with mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True):
+        getattr(huggingface_hub.utils, "reset_sessions", list)()  # before 1.0, a session keeps its mode
         assert "is not in the cache" in refusal("test/never-fetched")
         status, printed = generate("test/cached")
         assert status == 0 and "cannot be reached" not in printed, printed
