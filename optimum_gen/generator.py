@@ -60,13 +60,15 @@ class Generator:
         return cls.from_startup(startup)
 
     @classmethod
-    def from_startup(cls, startup: Startup) -> Generator:
-        """Load the weights, for a caller that wanted to check its prompts first."""
+    def from_startup(cls, startup: Startup, longest: int | None = None) -> Generator:
+        """Load the weights, for a caller that checked its prompts first and may know its `longest` text."""
         generator = cls.__new__(cls)
-        generator._start(startup)
+        generator._start(startup, longest)
         return generator
 
-    def _start(self, startup: Startup) -> None:
+    def _start(self, startup: Startup, longest: int | None = None) -> None:
+        from optimum_gen.planning.fit import warn_if_too_large
+
         if startup.options.max_length is None and (cap := startup.options.max_length_cap):
             length = min(cap, startup.reader.max_length)
             startup.options = startup.device.options = dataclasses.replace(startup.options, max_length=length)
@@ -74,6 +76,7 @@ class Generator:
         self.options, self.device, self.group = startup.options, startup.device, startup.group
         self.tokenizer, self.reader = startup.source.tokenizer, startup.reader
         self._startup = startup
+        warn_if_too_large(startup, longest)
         self.engine = startup.load_engine()
         self.model = self.engine.model
         self._lock = threading.RLock()

@@ -12,8 +12,6 @@ from collections.abc import Iterator
 from optimum_gen.parallel.placement import read_placement
 
 SECRETS = ("token", "api_key")
-# Neural Compressor installs torchao, which transformers then imports, and which complains about missing CUDA kernels.
-NOISY_ON_IMPORT = ("torchao", "torch.utils._pytree")
 
 
 @contextlib.contextmanager
@@ -22,8 +20,6 @@ def console(args: argparse.Namespace) -> Iterator[None]:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s - %(levelname)s - %(name)s - %(message)s", "%m/%d/%Y %H:%M:%S"))
     handler.addFilter(_WarnOnce())
-    for noisy in NOISY_ON_IMPORT:
-        logging.getLogger(noisy).addFilter(_is_error)  # a filter, since torch resets its loggers' levels
     logger = logging.getLogger("optimum_gen")
     with contextlib.ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
@@ -37,10 +33,6 @@ def console(args: argparse.Namespace) -> Iterator[None]:
         if not speaks:
             stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w", errors="ignore"))))
         yield
-
-
-def _is_error(record: logging.LogRecord) -> bool:
-    return record.levelno >= logging.ERROR
 
 
 class _WarnOnce(logging.Filter):

@@ -27,6 +27,6 @@ def main(argv: list[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     with console(args):
         model_flags.model_name(args)
-        options = model_flags.read_options(args, allow_optimum_habana=True)
+        options = model_flags.read_options(args, allow_optimum_habana=not args.verify)  # it patches the reference
         logger.log(logging.INFO if args.verbose else logging.DEBUG, "Args: %s", public_arguments(args))
         return (batch_job if batch_job.is_requested(args) else timed_run).run(args, options)

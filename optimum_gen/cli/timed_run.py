@@ -83,7 +83,7 @@ def run(args: argparse.Namespace, options: Options) -> int:
     startup = model_flags.start(args, options)
     job = Job(args, startup.reader, params)
     calls = [job.sequences(call) for call in range(len(job.lengths))]
-    generator = Generator.from_startup(startup)
+    generator = Generator.from_startup(startup, max(sequence.max_length for call in calls for sequence in call))
     logger.info("Model initialization took %.3fs", time.perf_counter() - started)
 
     warmup_seconds = 0.0 if args.stream else _warm_up(generator, job, calls)

@@ -15,6 +15,7 @@ from optimum_gen import Generator, SamplingParams, loading
 from optimum_gen.cli import generate, refused_flags
 from optimum_gen.cli.main import main
 from optimum_gen.cli.timing import timed_call
+from optimum_gen.devices.base import Memory
 from support.checker import plain_greedy
 from support.checkpoints import ROOT, byte_tokenizer, save_tiny
 from support.scripted import scripted_model
@@ -217,6 +218,12 @@ def test_verify_reports_agreement_and_finds_a_fault(run, monkeypatch):
     gap, verdict = re.search(r"prompt 1: largest logit difference (\S+); (.*)", run("--verify")[1]).groups()
     assert float(gap) > 0.1
     assert "first differs at new token" in verdict
+
+
+def test_a_job_that_cannot_fit_is_warned_of_before_loading(run, monkeypatch):
+    assert "optimum-gen plan" not in run()[2]
+    monkeypatch.setattr("optimum_gen.devices.cpu.device.CpuDevice.memory", lambda self: Memory(0, 0, 1000))
+    assert re.search("The weights need .* `optimum-gen plan` shows what fits.\n.*Model initialization", run()[2])
 
 
 def test_profiling_writes_a_trace(run):
