@@ -31,9 +31,9 @@ def main(argv: list[str] | None = None) -> int:
         if options.device not in (None, "hpu"):
             raise InputError(f"A plan is for the Gaudi card that --card names. Drop --device {options.device}.")
 
+        from optimum_gen.model_files import ModelFiles, find_architecture
         from optimum_gen.planning.plan import Plan
         from optimum_gen.planning.report import describe
-        from optimum_gen.source import ModelFiles, find_architecture
 
         config = ModelFiles(name, args.model_revision, args.token, args.trust_remote_code).read_config()
         family, architecture = find_architecture(config)
