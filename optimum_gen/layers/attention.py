@@ -88,7 +88,7 @@ def attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, step: Step
 def _fused(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
     kernels, is_prompt = attention.kernels, query.shape[2] > 1
     # Padding is on the right, where the triangle already hides it from every real token.
-    causal = step.causal and kernels.uses_causal_mode
+    causal = kernels.uses_causal_mode and step.causal
     softmax_mode = "fast" if is_prompt and kernels.fast_softmax else "None"
     mask, recompute = None if causal else step.mask, is_prompt and kernels.recomputes
     return attention.fused_scaled_dot_product_attention(
