@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 import jinja2
-import yaml
+import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.evaluation.lm import OptimumGenLM

@@ -148,7 +148,8 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
             tokens = self.tok_encode(request.args[0])
             for window in utils.get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, context_len=1):
                 owners.append(index)
-                windows.append((None, *utils.make_disjoint_window(window)))
+                context, continuation = utils.make_disjoint_window(window)
+                windows.append((None, context, continuation))
         totals = [0.0] * len(requests)
         for owner, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows, disable_tqdm), strict=True):
             totals[owner] += logprob
