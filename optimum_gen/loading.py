@@ -68,7 +68,8 @@ def build_skeleton(config: Config) -> tuple[Module, set[str]]:
         for name, _ in list(module.named_buffers(recurse=False)):
             setattr(module, name, None)  # masks and rotary tables, which the shared layers replace
         if isinstance(module, Conv1D):
-            model.set_submodule(path, nn.Linear(*module.weight.shape, device="meta"))
+            inputs, outputs = module.weight.shape
+            model.set_submodule(path, nn.Linear(inputs, outputs, device="meta"))
             transposed.add(f"{path}.weight")
         for stock in (nn.Linear, nn.Embedding):
             if isinstance(module, stock):
@@ -78,7 +79,7 @@ def build_skeleton(config: Config) -> tuple[Module, set[str]]:
 
 def weight_splits(model: Module, family: Family) -> dict[str, Split]:
     """How each linear layer is cut across ranks, by its path. The others are whole on every rank."""
-    splits = {}
+    splits: dict[str, Split] = {}
     for index in range(len(model.get_submodule(family.layers))):
         splits |= {f"{family.layers}.{index}.{path}": split for path, split in family.splits.items()}
     for path, module in model.named_modules():
@@ -152,8 +153,8 @@ def _fill(model: Module, weights: list[Weight], checkpoint: Checkpoint, shard: S
     for weight in weights:
         path, _, attribute = weight.name.rpartition(".")
         module = model.get_submodule(path)
-        name, stack_shape, index = weight.stored
-        stored = whole[name] if name in whole else checkpoint.tensor(name)[index]
+        name, stack_shape, part = weight.stored
+        stored = whole[name] if name in whole else checkpoint.tensor(name)[part]
         pieces, axis = _own_pieces(stored.T if weight.transposed else stored, weight.split, shard)
         if not pieces:
             setattr(module, attribute, None)

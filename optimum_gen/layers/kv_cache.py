@@ -115,7 +115,7 @@ class Cache:
 
     def _is_whole_view(self, tensor: Tensor, buffer: Tensor) -> bool:
         return (
-            tensor.shape[:3] == self.grid
+            tuple(tensor.shape[:3]) == tuple(self.grid)
             and buffer.shape == (tensor.numel() // self.head_dim, self.head_dim)
             and tensor.is_contiguous()
             and buffer.is_contiguous()

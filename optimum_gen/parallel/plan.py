@@ -72,11 +72,11 @@ class Split:
 
 
 class Stored(NamedTuple):
-    """A place in a checkpoint: the tensor `name`, or the part `index` of it if it is a stack of this `shape`."""
+    """A place in a checkpoint: the tensor `name`, or `part` of it if it is a stack of this `shape`."""
 
     name: str
     shape: tuple[int, ...] | None = None
-    index: tuple[int | slice, ...] = ()
+    part: tuple[int | slice, ...] = ()
 
 
 def by_output(*parts: Part) -> Split:

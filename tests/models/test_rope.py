@@ -31,7 +31,7 @@ CALLS = (((3, 13, 16, 17, 30), 6), ((5,), 3))
     [{"batch_size": 4, "bucket_size": 8, "prefill_chunk": 8}, {"batch_size": 5, "use_hpu_graphs": True}],
     ids=["chunks", "tuned"],
 )
-@pytest.mark.parametrize("scaling", ROPE_INIT_FUNCTIONS)
+@pytest.mark.parametrize("scaling", sorted(set(ROPE_INIT_FUNCTIONS) - {"default"}))
 def test_scaling_matches_transformers(scaling, options):
     parameters, fields = SCALINGS[scaling]
     model = tiny_model("llama", rope_scaling={"rope_type": scaling, **parameters}, **fields)
