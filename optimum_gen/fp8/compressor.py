@@ -37,10 +37,10 @@ class Compressor:
 
     def try_settings(self) -> None:
         """Run on one small layer, so that whatever it would reject is known before a model is loaded."""
-        model = nn.Sequential(nn.Linear(8, 8, device="meta"))
+        layer = nn.Linear(8, 8, bias=False, device="meta")
         dtype = torch.float32 if self.settings["hp_dtype"] == "FP32" else torch.bfloat16
-        model[0].weight, model[0].bias = nn.Parameter(torch.ones(8, 8, dtype=dtype).to(self.device)), None
-        self.patch(model, (), {"0": Maxima((1.0,), weight=1.0)})
+        layer.weight = nn.Parameter(torch.ones(8, 8, dtype=dtype).to(self.device))
+        self.patch(nn.Sequential(layer), (), {"0": Maxima((1.0,), weight=1.0)})
 
     def patch(self, model: nn.Module, skipped: Collection[str], measurements: Measurements) -> None:
         """Replace the modules, but for the `skipped` paths, by ones that measure or ones that run in FP8."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from optimum_gen.fp8.measurements import Maxima, Measurements
-from optimum_gen.layers.moe import MoeBlock
+from optimum_gen.layers.moe import Expert, MoeBlock
 
 BLOCK_CLASS, EXPERT_CLASS = "GaudiMixtralSparseMoeBlock", "MixtralBlockSparseTop2MLP"  # what it looks for
 ROUTERS = ("gate", "shared_expert_gate")  # a rounded score would send a token to other experts
@@ -62,20 +62,20 @@ class Subset(NamedTuple):
 class FusedBlock:
     """Hands the `chosen` experts of a block to Neural Compressor's fused op. The others keep the plain one."""
 
-    def __init__(self, block: MoeBlock, chosen: Sequence[int], measures: bool) -> None:
-        self.block: Any = block
+    def __init__(self, block: Any, chosen: Sequence[int], measures: bool) -> None:
+        self.block = block
         rest = [index for index in block.experts_range if index not in chosen]
         where = block.gate.weight.device
         self._rest = Subset([block.experts[i] for i in rest], range(len(rest)), 0, len(rest) - 1, block.activation)
         self._rest_ids = _renumbering(rest, block.num_experts).to(where) if rest else None
         self._chosen_ids = None
-        if not measures and list(chosen) != list(range(len(chosen))):
-            self._chosen_ids = _renumbering(chosen, block.num_experts).to(where)
-        if not measures:
-            self.block.experts_range, block.experts_min, block.experts_max = list(chosen), 0, len(chosen) - 1
+        if not measures:  # the op takes one unbroken run of ids
+            block.experts_range, block.experts_min, block.experts_max = list(chosen), 0, len(chosen) - 1
+            if list(chosen) != list(range(len(chosen))):
+                self._chosen_ids = _renumbering(chosen, block.num_experts).to(where)
         block.__class__ = _named(MoeBlock, BLOCK_CLASS)
         for index in chosen:
-            block.experts[index].__class__ = _named(type(block.experts[index]), EXPERT_CLASS)
+            block.experts[index].__class__ = _named(Expert, EXPERT_CLASS)
 
     def connect(self) -> None:
         """Call once the block has been patched."""
@@ -100,5 +100,5 @@ def _look_up(table: Tensor, ids: Tensor) -> Tensor:
 
 
 @functools.cache
-def _named(base: type[Any], name: str) -> type[Any]:
+def _named(base: Any, name: str) -> type[Any]:
     return type(name, (base,), {})
