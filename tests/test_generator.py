@@ -142,6 +142,13 @@ def test_scores_equal_transformers_whatever_the_batch(options):
     assert scores[-1].is_greedy
 
 
+def test_a_context_is_read_once_and_continuations_share_steps():
+    generator, widths = Generator(tiny_model("llama"), batch_size=4, prefill_chunk=64), []
+    generator.engine.decoder.layers[0].register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[:2]))
+    generator.score([(context, [choice, 1, 2]) for context in random_prompts([60] * 4) for choice in range(3)])
+    assert widths == [(1, 64)] * 4 + [(4, 8)] * 3
+
+
 def test_the_given_model_and_transformers_are_left_alone():
     model, [prompt] = new_tiny_model("gpt2"), random_prompts([6])
     weights, forward = copy.deepcopy(model.state_dict()), type(model.transformer.h[0]).forward

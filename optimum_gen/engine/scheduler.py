@@ -49,6 +49,7 @@ class Scheduler:
         unread = [request for request in self.running if request.chunks]
         if not unread:
             return None
+        unread.sort(key=lambda request: request.chunks[0].span.scored)  # contexts first, so continuations share steps
         shape, taken = self.buckets.prefill_batch([request.chunks[0].span for request in unread], capacity)
         return shape, [(unread[index], unread[index].chunks.popleft()) for index in taken]
 
