@@ -6,7 +6,7 @@ Imports are inside the methods because the device must set its environment befor
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from optimum_gen.devices import open_device
 from optimum_gen.fp8.adapt import fit_options
@@ -62,7 +62,8 @@ class Startup:
         if source.family is None:
             from optimum_gen.fallback.loading import load_plain_engine
 
-            return load_plain_engine(source, self.device, self.group, self.reader.vocabulary.eos_ids)
+            plain = load_plain_engine(source, self.device, self.group, self.reader.vocabulary.eos_ids)
+            return cast(Engine, plain)  # it has the methods that a Generator calls
         with torch.inference_mode(False):
             checkpoint = source.open_checkpoint()
             if self.fp8 is not None:

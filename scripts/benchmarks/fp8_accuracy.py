@@ -22,7 +22,7 @@ from optimum_gen.devices import names_gaudi
 WINDOW = 256
 MEASURED_WINDOWS = 4
 SCORED_WINDOWS = 8
-METHODS = ("maxabs_pow2", "maxabs_arbitrary", "unit_scale")
+METHODS = ("maxabs_pow2", "maxabs_arbitrary,lm_head,matmul_qk,k_cache")
 
 
 def windows(generator: Generator) -> tuple[list[list[int]], list[list[int]]]:
@@ -54,6 +54,8 @@ def measure(model: str, methods: tuple[str, ...] = METHODS) -> dict[str, float]:
 
         generator = load()
         where = generator.device.describe()["device"] if device == "hpu" else "CPU emulation"
+        if device == "hpu" and "gaudi_standin" in sys.modules:
+            where = f"stand-in for {where}"
         measured, scored = windows(generator)
         plain, plain_best = score(generator, scored)
         results = {f"{where}, {dtype} perplexity": plain}
