@@ -20,7 +20,7 @@ class Options:
     dtype: str | None = None  # float32; bfloat16 on several Gaudi cards
     parallel_strategy: str = "none"
     peft_model: str | None = None
-    quant_config: str | None = None  # QUANT_CONFIG by default
+    quant_config: str | None = None  # QUANT_CONFIG by default; "" for none
     allow_optimum_habana: bool = False  # it patches transformers globally, so only a command may allow it
     count_expert_load: bool = False
     verbose: bool = False

@@ -23,6 +23,7 @@ from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.jobs.running import Outline, Task, complete
 from optimum_gen.jobs.spool import Spool
 from optimum_gen.options import Options
+from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.startup import Startup
 
@@ -40,8 +41,6 @@ def run(args: argparse.Namespace, options: Options) -> int:
         if args.prompt_file is not None and read_placement().rank == 0:
             job.open()
         startup = model_flags.start(args, options)
-        from optimum_gen.fp8.ranks import on_first_rank  # it imports torch
-
         outline = on_first_rank(startup.group, lambda: job.plan(startup))
         generator = Generator.from_startup(startup) if outline.lengths else None
         if generator is not None and options.wants_graphs and args.warmup != 0:

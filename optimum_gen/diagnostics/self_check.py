@@ -18,6 +18,7 @@ from optimum_gen.generator import Generator
 # A card's float32 matrix units round more coarsely than a CPU's. The tiny models' logits have a spread of about 1.5,
 # and a wrong mask, position or cache row moves them by about as much.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.35}
+NO_FP8 = {"quant_config": ""}  # whatever QUANT_CONFIG says
 FLASH = {"use_flash_attention": True}
 BF16 = {"dtype": "bfloat16"}
 INTERNAL = {"bucket_size": 16, "bucket_internal": True}
@@ -101,7 +102,7 @@ def _model(model_type: str) -> Any:
 
 def _largest_difference(path: Path, device: str) -> float:
     model, random = _model(path.model_type), torch.Generator().manual_seed(0)
-    generator = Generator(model, device=device, batch_size=2, **path.options)
+    generator = Generator(model, device=device, batch_size=2, **NO_FP8, **path.options)
     differences = []
     for lengths, new_tokens in CALLS:
         prompts = [torch.randint(model.config.vocab_size, (length,), generator=random).tolist() for length in lengths]
@@ -114,7 +115,7 @@ def _largest_difference(path: Path, device: str) -> float:
             if not path.samples and (logits[range(new_tokens), sequence.token_ids] < best).any():
                 raise ValueError("the device did not pick the likeliest token")
         if path.samples:
-            on_cpu = Generator(model, device="cpu").generate(prompts, params)
+            on_cpu = Generator(model, device="cpu", **NO_FP8).generate(prompts, params)
             if [each.token_ids for each in on_cpu] != [sequence.token_ids for sequence in sequences]:
                 raise ValueError("the same seed drew other tokens than on the CPU")
     return torch.stack(differences).max().item()

@@ -1,31 +1,15 @@
-"""Exchanges between ranks, so that only rank 0 needs the files and every rank fails alike."""
+"""Collects the ranks' measurements, so that only rank 0 needs the files."""
 
 import json
 import zlib
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from optimum_gen.devices.base import Device
-from optimum_gen.errors import InputError
 from optimum_gen.parallel.group import Group
 
 T = TypeVar("T")
-
-
-def on_first_rank(group: Group, action: Callable[[], T]) -> T:
-    """Rank 0 acts. Every rank gets its result, or its InputError."""
-    result: Any = None
-    if group.rank == 0:
-        try:
-            result = action()
-        except InputError as error:
-            result = error
-    result = group.share(result)
-    if isinstance(result, InputError):
-        raise result
-    return result
 
 
 def gather(group: Group, device: Device, value: T) -> list[T]:

@@ -22,10 +22,10 @@ from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.compressor import Compressor
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.measurements import Maxima, Measurements, merge
-from optimum_gen.fp8.ranks import gather, on_first_rank
+from optimum_gen.fp8.ranks import gather
 from optimum_gen.fp8.selection import Selection
 from optimum_gen.loading import build_skeleton
-from optimum_gen.parallel.group import Group
+from optimum_gen.parallel.group import Group, on_first_rank
 
 if TYPE_CHECKING:
     from optimum_gen.source import Source

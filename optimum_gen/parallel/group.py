@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from optimum_gen.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,3 +34,17 @@ class Group:
 
     def close(self) -> None:
         """Leave the group."""
+
+
+def on_first_rank(group: Group, action: Callable[[], T]) -> T:
+    """Rank 0 acts. Every rank gets its result, or its InputError."""
+    result: Any = None
+    if group.rank == 0:
+        try:
+            result = action()
+        except InputError as error:
+            result = error
+    result = group.share(result)
+    if isinstance(result, InputError):
+        raise result
+    return result
