@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 import threading
@@ -79,7 +80,8 @@ class Generator:
         warn_if_too_large(startup, longest)
         self.engine = startup.load_engine()
         self.model = self.engine.model
-        self._lock = threading.RLock()
+        self._lock, self._is_busy = threading.RLock(), False
+        self._to_cancel: list[Request] = []
 
     @property
     def graphs_built(self) -> int:
@@ -162,16 +164,15 @@ class Generator:
     def run(self, requests: abc.Sequence[Request]) -> abc.Generator[list[Request], None, None]:
         """Step the engine until `requests` are done, yielding each step's news. Leaving early cancels the rest."""
         try:
-            with self._lock:
+            with self._using_engine():
                 for request in requests:
                     self.engine.submit(request)
             for request in requests:
                 while not request.finished:
                     yield self._step()
         finally:
-            with self._lock:
-                for request in requests:
-                    self.engine.cancel(request)
+            with self._using_engine():
+                self._to_cancel += requests
         if failure := next((request.failure for request in requests if request.failure), None):
             raise RuntimeError("The request was dropped, because a step that it shared failed.") from failure
 
@@ -187,8 +188,22 @@ class Generator:
         if piece := self._take_text(sequence):  # another caller's steps may have finished it
             yield piece
 
-    def _step(self) -> list[Request]:
+    @contextlib.contextmanager
+    def _using_engine(self) -> abc.Iterator[None]:
+        """The garbage collector may close a stream in the middle of a step, so cancelling waits for the step's end."""
         with self._lock:
+            was_busy, self._is_busy = self._is_busy, True
+            try:
+                yield
+            finally:
+                try:
+                    while self._to_cancel and not was_busy:
+                        self.engine.cancel(self._to_cancel.pop())
+                finally:
+                    self._is_busy = was_busy
+
+    def _step(self) -> list[Request]:
+        with self._using_engine():
             return self.engine.step()
 
     def _take_text(self, sequence: Sequence) -> str:

@@ -131,9 +131,12 @@ class Engine:
         slots = self.device.options.batch_size * beams
         if slots != self.buckets.slots:
             self.runner.release()
-            self.buckets, self._unread = dataclasses.replace(self.buckets, slots=slots), []
-            self.scheduler.resize(self.buckets)
-            self.runner = Runner(self.decoder, self.buckets, self._eos_ids)
+            buckets = dataclasses.replace(self.buckets, slots=slots)
+            runner = Runner(self.decoder, buckets, self._eos_ids)  # first, since it may not fit
+            runner.programs.graphs_built = self.graphs_built
+            runner.programs.cause = f"the batch changed to {slots} slots"
+            self.runner, self.buckets, self._unread = runner, buckets, []
+            self.scheduler.resize(buckets)
 
     def _capacity_needed(self) -> int:
         if not self.buckets.grows:

@@ -1,0 +1,108 @@
+"""Requests of every kind join and leave one running batch, and none changes another's answer."""
+
+import functools
+import gc
+import random
+
+import pytest
+
+from optimum_gen import Generator, SamplingParams
+from optimum_gen.devices.cpu.device import CpuDevice
+from optimum_gen.diagnostics.tiny import tiny_model
+from optimum_gen.engine import loop
+from support.checkpoints import byte_tokenizer
+
+KINDS = [
+    {},
+    {"do_sample": True, "seed": 1, "logprobs": True},
+    {"repetition_penalty": 1.5},
+    {"no_repeat_ngram_size": 2},
+    {"end_strings": ["e", "A"]},
+    {"num_beams": 2, "repetition_penalty": 1.2},
+    {"num_beams": 3, "no_repeat_ngram_size": 2},
+    None,  # scoring
+]
+
+
+@functools.cache
+def text_model():
+    return tiny_model("llama", vocab_size=len(byte_tokenizer())), byte_tokenizer()
+
+
+def request_for(generator, number):
+    chance = random.Random(number)
+    prompt = [chance.randrange(40, 44) for _ in range(chance.randint(1, 25))]  # few tokens, so that drafts are found
+    if (kind := KINDS[number % len(KINDS)]) is None:
+        return generator.reader.scorings([(prompt, [7, 8, 9]), (prompt, [5])])[0][0]
+    return generator.reader.sequence(prompt, SamplingParams(max_new_tokens=chance.randint(1, 20), **kind))
+
+
+def answer(request):
+    if hasattr(request, "scores"):
+        return [score.logprob for score in request.scores()]
+    return request.token_ids + request.logprobs
+
+
+@functools.cache
+def alone(number):
+    generator = Generator(*text_model())
+    request = request_for(generator, number)
+    list(generator.run([request]))
+    return answer(request)
+
+
+@pytest.mark.parametrize("read_interval", [1, 8])
+@pytest.mark.parametrize("drafts", [0, 4])
+@pytest.mark.parametrize("cache", [{}, {"bucket_size": 3}, {"bucket_size": 4, "use_hpu_graphs": True}])
+def test_requests_that_come_and_go_get_what_they_would_get_alone(cache, drafts, read_interval, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "read_interval", read_interval)  # a card reads its tokens late
+    generator = Generator(*text_model(), batch_size=3, prefill_chunk=16, prompt_lookup_num_tokens=drafts, **cache)
+    engine, chance = generator.engine, random.Random(f"{cache} {drafts} {read_interval}")
+    numbers, kept = chance.sample(range(40), 24), {}
+    while numbers or not engine.scheduler.idle:
+        if numbers and chance.random() < 0.2:
+            number = numbers.pop()
+            kept[request := request_for(generator, number)] = number
+            engine.submit(request)
+        if engine.scheduler.running and chance.random() < 0.03:
+            engine.cancel(request := chance.choice(engine.scheduler.running))
+            del kept[request]
+        engine.step()
+    assert len(kept) > 10
+    for request, number in kept.items():
+        assert answer(request) == pytest.approx(alone(number), abs=1e-4), number
+
+
+def test_a_stream_that_is_collected_during_a_step_does_not_harm_the_batch(monkeypatch):
+    generator, params = Generator(*text_model(), batch_size=2), SamplingParams(max_new_tokens=30, ignore_eos=True)
+    expected = generator.generate(["other"], params)
+    streams, decode = [generator.stream("left behind", params)], loop.Runner.decode
+    next(streams[0])
+
+    def decode_and_collect(*arguments):
+        decode(*arguments)
+        streams.clear()
+        gc.collect()
+
+    monkeypatch.setattr(loop.Runner, "decode", decode_and_collect)
+    assert generator.generate(["other"], params) == expected
+    assert generator.engine.scheduler.idle
+
+
+def test_graphs_are_still_counted_when_beams_change_the_slots():
+    generator, counts = Generator(*text_model(), use_hpu_graphs=True), []
+    for beams in (1, 2, 1):
+        generator.generate(["a"], SamplingParams(max_new_tokens=3, num_beams=beams, ignore_eos=True))
+        counts.append(generator.graphs_built)
+    assert 0 < counts[0] < counts[1] < counts[2]
+
+
+def test_beams_can_be_tried_again_after_their_slots_did_not_fit(monkeypatch):
+    def no_room(*_):
+        raise MemoryError
+
+    generator, params = Generator(*text_model()), SamplingParams(max_new_tokens=3, num_beams=2)
+    with monkeypatch.context() as patch, pytest.raises(MemoryError, match="--batch_size"):
+        patch.setattr(loop, "Runner", no_room)
+        generator.generate(["a"], params)
+    assert generator.generate(["a"], params) == Generator(*text_model()).generate(["a"], params)
