@@ -37,17 +37,24 @@ FALLBACKS = {
     "early_stopping": False,
     "no_repeat_ngram_size": 0,
 }
+SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
 # Settings of a generation config that change transformers' answer and are not applied here, with their neutral values.
 NOT_APPLIED = {
     "begin_suppress_tokens": None,
     "epsilon_cutoff": 0.0,
     "eta_cutoff": 0.0,
+    "exponential_decay_length_penalty": None,
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
+    "guidance_scale": 1.0,
+    "min_length": 0,
     "num_beams": 1,
+    "penalty_alpha": 0.0,
     "sequence_bias": None,
     "stop_strings": None,
+    "top_h": None,
     "typical_p": 1.0,
+    "watermarking_config": None,
 }
 
 
@@ -142,7 +149,8 @@ class PromptReader:
         filled: dict[str, Any] = {}
         for name, fallback in FALLBACKS.items():
             if getattr(params, name) is None:
-                stored = getattr(self._defaults, name, None)
+                applies = params.do_sample or name not in SAMPLING_ONLY
+                stored = getattr(self._defaults, name, None) if applies else None
                 filled[name] = fallback if stored is None else stored
         budget = params.max_new_tokens
         if budget is None:
@@ -152,7 +160,11 @@ class PromptReader:
             filled["min_new_tokens"] = min(filled["min_new_tokens"], budget)
         if params.do_sample and params.seed is None:
             filled["seed"] = self.group.share(secrets.randbits(63))
-        return dataclasses.replace(params, **filled, bad_words=self._bad_runs(params.bad_words))
+        filled["bad_words"] = self._bad_runs(params.bad_words)
+        try:
+            return dataclasses.replace(params, **filled)
+        except InputError as error:  # the caller's own values were checked when `params` was made
+            raise InputError(f"Override this setting of the checkpoint's generation config: {error}") from error
 
     def _bad_runs(self, words: abc.Iterable[Prompt] | None) -> tuple[tuple[int, ...], ...]:
         """Each word's tokens, as at the start of a text and as after a space."""
@@ -160,8 +172,7 @@ class PromptReader:
             words = getattr(self._defaults, "bad_words_ids", None) or []
             # transformers lets EOS through even when it is listed here.
             words = [run for run in words if len(run) > 1 or not self.vocabulary.eos_ids.issuperset(run)]
-            words += [[token] for token in getattr(self._defaults, "suppress_tokens", None) or []]
-        forms: list[Prompt] = []
+        forms: list[Prompt] = [[token] for token in getattr(self._defaults, "suppress_tokens", None) or []]
         for word in _as_list(words, "bad_words"):
             forms += [word, " " + word] if isinstance(word, str) and word[:1].strip() else [word]
         return tuple(dict.fromkeys(tuple(self.encode(form, "A bad word", add_special_tokens=False)) for form in forms))

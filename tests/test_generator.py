@@ -260,3 +260,35 @@ def test_no_prompts_give_no_completions_and_one_string_is_one_prompt():
     generator = Generator(*text_model())
     assert generator.generate([]) == []
     assert generator.generate("abc", greedy(2)) == generator.generate(["abc"], greedy(2))
+
+
+def with_stored(**settings):
+    model = copy.deepcopy(text_model()[0])
+    vars(model.generation_config).update(settings)
+    return Generator(model, text_model()[1])
+
+
+def test_a_checkpoints_unusable_sampling_settings_matter_only_when_sampling():
+    generator = with_stored(top_k=-1)
+    assert generator.generate("a", greedy(3)) == with_stored().generate("a", greedy(3))
+    with pytest.raises(InputError, match=r"checkpoint's generation config.*top_k"):
+        generator.generate("a", SamplingParams(do_sample=True))
+
+
+def test_bad_words_leave_a_checkpoints_suppressed_tokens_banned():
+    [first] = with_stored().generate("a", greedy(1))[0].token_ids
+    params = SamplingParams(max_new_tokens=1, bad_words=["zzz"])
+    assert with_stored(suppress_tokens=[first]).generate("a", params)[0].token_ids != [first]
+
+
+def test_bad_words_from_an_iterator_hold_for_every_prompt():
+    generator = with_stored()
+    banned = generator.generate("a", greedy(1))[0].token_ids
+    first, second = generator.generate(["a", "a"], SamplingParams(max_new_tokens=1, bad_words=iter([banned])))
+    assert first.token_ids == second.token_ids != banned
+
+
+@pytest.mark.parametrize("setting", [{"min_length": 9}, {"exponential_decay_length_penalty": (2, 1.5)}])
+def test_a_stored_setting_that_is_not_applied_is_named(setting, caplog):
+    with_stored(**setting)
+    assert f"sets {next(iter(setting))}, which is not applied" in caplog.text

@@ -5,10 +5,10 @@ import logging
 
 from optimum_gen.cli.parsing import SWITCH, at_least, yes_or_no
 from optimum_gen.engine.params import SamplingParams
+from optimum_gen.prompts import SAMPLING_ONLY
 
 logger = logging.getLogger(__name__)
 
-SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
 BEAMS_ONLY = ("length_penalty", "early_stopping")
 
 

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -54,6 +54,8 @@ class SamplingParams:
         object.__setattr__(self, "end_strings", _checked_end_strings(self.end_strings))
         if isinstance(self.bad_words, str):
             object.__setattr__(self, "bad_words", (self.bad_words,))
+        elif isinstance(self.bad_words, Iterator):  # it would be used up by the first prompt
+            object.__setattr__(self, "bad_words", tuple(self.bad_words))
         self._check_search()
 
     def _check_search(self) -> None:
