@@ -25,17 +25,20 @@ def require_writable(path: Path) -> None:
         raise InputError(f"Cannot write to the folder {path.parent}: {cause}.") from error
     if path.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder.")
+    if path.exists() and not path.is_file():  # an atomic write would put a file in the place of /dev/null
+        raise InputError(f"Cannot write {path}: it is not a plain file.")
 
 
 def write_atomically(path: Path, text: str) -> None:
     """A reader, or a run that is killed, sees the old file or the new one and never half of either."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    target = Path(os.path.realpath(path))  # a link stays a link
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         with partial.open("w", encoding="utf-8") as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        partial.replace(target)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     finally:

@@ -29,4 +29,8 @@ def main(argv: list[str] | None = None) -> int:
         model_flags.model_name(args)
         options = model_flags.read_options(args, allow_optimum_habana=not args.verify)  # it patches the reference
         logger.log(logging.INFO if args.verbose else logging.DEBUG, "Args: %s", public_arguments(args))
+        if args.truncation_side == "left" and args.max_input_tokens <= 0:
+            logger.warning("No effect here, for lack of --max_input_tokens: --truncation_side")
+        if args.prompt_lookup_num_tokens and args.num_beams > 1:
+            logger.warning("No effect here, for lack of a run without beams: --prompt_lookup_num_tokens")
         return (batch_job if batch_job.is_requested(args) else timed_run).run(args, options)

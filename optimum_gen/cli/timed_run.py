@@ -11,7 +11,7 @@ from pathlib import Path
 from optimum_gen.cli import model_flags, report, sampling_flags
 from optimum_gen.cli.console import shows_progress
 from optimum_gen.cli.parsing import SWITCH, SWITCH_OR_VALUE, at_least
-from optimum_gen.cli.profiling import profiler
+from optimum_gen.cli.profiling import TRACE_FOLDER, profiler
 from optimum_gen.cli.prompt_flags import DEFAULT_PROMPTS, encode_prompt
 from optimum_gen.cli.timing import Timing, timed_call
 from optimum_gen.engine.params import SamplingParams
@@ -78,9 +78,13 @@ def run(args: argparse.Namespace, options: Options) -> int:
     results_file = Path(args.output_dir) / "results.json" if args.output_dir else None
     if results_file is not None:
         require_writable(results_file)
+    if args.profiling_steps:
+        require_writable(TRACE_FOLDER / "trace.json")
 
     started = time.perf_counter()
     startup = model_flags.start(args, options)
+    if args.clear_hpu_graphs_cache and not startup.device.captures:
+        logger.warning("No effect here, for lack of graphs: --clear_hpu_graphs_cache")
     job = Job(args, startup.reader, params)
     calls = [job.sequences(call) for call in range(len(job.lengths))]
     generator = Generator.from_startup(startup, max(sequence.max_length for call in calls for sequence in call))

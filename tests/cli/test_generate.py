@@ -251,6 +251,9 @@ def test_the_hub_token_is_never_shown(run):
         "--profile_whole_sequences",
         "--length_penalty 2",
         "--include_end_string",
+        "--clear_hpu_graphs_cache",
+        "--truncation_side left",
+        "--prompt_lookup_num_tokens 4 --num_beams 2",
     ],
 )
 def test_a_flag_that_cannot_act_is_named(run, flags):
@@ -333,3 +336,23 @@ def test_ctrl_c_exits_cleanly(checkpoint, tmp_path):
     assert process.returncode == 130
     assert "Traceback" not in err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_results_never_replace_a_pipe_or_a_device(checkpoint, tmp_path, capsys):
+    os.mkfifo(tmp_path / "results.json")
+    assert main(["generate", checkpoint[0], "--output_dir", str(tmp_path), *ONCE]) == 2
+    assert "not a plain file" in capsys.readouterr().err
+    assert (tmp_path / "results.json").is_fifo()
+
+
+def test_a_trace_that_cannot_be_written_is_refused_before_the_run(checkpoint, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("hpu_profile").touch()
+    assert main(["generate", checkpoint[0], "--profiling_steps", "2", *ONCE]) == 2
+    assert capsys.readouterr().err.startswith("error: Cannot write to the folder hpu_profile")
+
+
+def test_results_are_written_through_a_link(run):
+    Path("out").mkdir()
+    Path("out/results.json").symlink_to("../kept.json")
+    assert run()[0] == json.loads(Path("kept.json").read_text(encoding="utf-8"))
