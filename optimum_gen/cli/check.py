@@ -21,6 +21,7 @@ from optimum_gen.options import DEVICES, Options
 
 FORMAT_VERSION = 1
 MODE_VARIABLE = "PT_HPU_LAZY_MODE"
+COULD_NOT_START = "the process could not start, for the reason that it printed"
 Report = dict[str, Any]
 
 
@@ -39,6 +40,8 @@ def main(argv: list[str] | None = None) -> int:
     if names_gaudi(args.device) and MODE_VARIABLE not in os.environ and torch_allows_lazy_mode():
         # A process is fixed in one mode, and owns the card until it ends.
         runs = [run for mode in ("1", "0") for run in _check_in_child(mode, args.families)]
+        if all(run["results"][0].get("error") == COULD_NOT_START for run in runs):
+            raise InputError("The check could not start, for the reason above.")
     else:
         runs = [_check(args.device, args.families)]
 
@@ -84,9 +87,8 @@ def _check_in_child(mode: str, families: list[str] | None) -> list[Report]:
         status = subprocess.run(command, env=os.environ | {MODE_VARIABLE: mode}, check=False).returncode
         if file.exists():
             return json.loads(file.read_text())["runs"]
-    if status == 2:
-        raise InputError("The check could not start, for the reason above.")
-    error = f"the process ended with status {status} in the path after the last one shown"
+    crash = f"the process ended with status {status} in the path after the last one shown"
+    error = COULD_NOT_START if status == 2 else crash
     print(f"\n{MODE_VARIABLE}={mode}: FAILED {error}\n", flush=True)
     return [{"environment": {MODE_VARIABLE: mode}, "results": [{"path": "all", "passed": False, "error": error}]}]
 

@@ -13,6 +13,7 @@ from optimum_gen import InputError
 from optimum_gen.cli.main import main
 from optimum_gen.devices.hpu import environment
 from optimum_gen.options import Options
+from support.checkpoints import save_tiny
 
 HERE = Path(__file__).parent
 SHARED = {"EXPERIMENTAL_WEIGHT_SHARING": "mine", "GAUDI_STANDIN_MEMORY": 2**28, "timeout": 900}
@@ -83,3 +84,36 @@ def test_the_self_check_finds_a_wrong_kernel_and_a_crash_and_goes_on(tmp_path, m
     assert results["internal buckets"]["passed"]
     assert results["graphs, sampling"]["passed"]
     assert "FAILED RuntimeError: no such kernel" in capsys.readouterr().out
+
+
+def test_a_mode_that_cannot_start_does_not_hide_the_other(tmp_path, monkeypatch):
+    def child(line, env, check):
+        if env["PT_HPU_LAZY_MODE"] not in starting:
+            return subprocess.CompletedProcess(line, 2)
+        Path(line[line.index("--json") + 1]).write_text(json.dumps({"runs": [{"results": [{"passed": True}]}]}))
+        return subprocess.CompletedProcess(line, 0)
+
+    monkeypatch.delenv("PT_HPU_LAZY_MODE", raising=False)
+    monkeypatch.setattr("optimum_gen.cli.check.torch_allows_lazy_mode", lambda: True)
+    monkeypatch.setattr(subprocess, "run", child)
+    starting = {"0"}
+    assert main(["check", "--device", "hpu", "--json", str(tmp_path / "check.json")]) == 1
+    runs = json.loads((tmp_path / "check.json").read_text())["runs"]
+    assert [run["results"][0]["passed"] for run in runs] == [False, True]
+    starting = set()
+    assert main(["check", "--device", "hpu"]) == 2
+
+
+def test_a_recipe_cache_that_comes_too_late_is_named(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr("importlib.util.find_spec", lambda _name: True)
+    monkeypatch.setitem(sys.modules, "habana_frameworks.torch", None)
+    environment.prepare(Options(recipe_cache=str(tmp_path)))
+    assert "recipe_cache has no effect" in caplog.text
+
+
+def test_too_low_a_compile_limit_gets_one_message(tmp_path):
+    save_tiny(tmp_path, "llama")
+    result = command("generate", tmp_path, "--torch_compile", "--cache_size_limit", 1, "--max_new_tokens", 2)
+    assert result.returncode == 2, result.stderr
+    assert "--cache_size_limit" in result.stderr.splitlines()[-1]

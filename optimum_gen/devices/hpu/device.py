@@ -4,7 +4,7 @@ import dataclasses
 import importlib.metadata
 import logging
 import re
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -73,7 +73,19 @@ class HpuDevice(Device):
         if not self.compiles:
             return function
         settings = {"keep_input_mutations": True, "force_static_compile": self.options.force_static_compile}
-        return cast(Function, torch.compile(function, backend="hpu_backend", dynamic=False, options=settings))  # type: ignore[arg-type]
+        compiled = torch.compile(function, backend="hpu_backend", dynamic=False, options=settings)  # type: ignore[arg-type]
+        if (limit := self.options.cache_size_limit) is None:
+            return cast(Function, compiled)
+
+        def within_limit(*arguments: Any) -> Any:
+            try:
+                return compiled(*arguments)
+            except Exception as error:
+                if not type(error).__name__.endswith("LimitHit"):  # the class is private to torch
+                    raise
+                raise InputError(f"--cache_size_limit {limit} is too low for this job. Raise or drop it.") from error
+
+        return cast(Function, within_limit)
 
     def expect_compilations(self, count: int) -> None:
         if self.compiles and self.options.cache_size_limit is None:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import logging
 import os
 import sys
 from pathlib import Path
@@ -11,7 +12,10 @@ from optimum_gen.folders import require_writable
 from optimum_gen.options import Options
 from optimum_gen.parallel.placement import read_placement
 
+logger = logging.getLogger(__name__)
+
 RECIPE_CACHE_MEGABYTES = 8192
+RECIPE_VARIABLE = "PT_HPU_RECIPE_CACHE_CONFIG"
 
 
 def prepare(options: Options) -> None:
@@ -24,6 +28,9 @@ def prepare(options: Options) -> None:
         _choose_mode(options)
         for name, value in _defaults(options).items():
             os.environ.setdefault(name, value)
+    if options.recipe_cache is not None and os.environ.get(RECIPE_VARIABLE) != _defaults(options)[RECIPE_VARIABLE]:
+        cause = f"{RECIPE_VARIABLE} is set" if RECIPE_VARIABLE in os.environ else "torch has loaded the bridge"
+        logger.warning("recipe_cache has no effect, because %s already.", cause)
 
 
 def torch_allows_lazy_mode() -> bool:
@@ -47,9 +54,7 @@ def _defaults(options: Options) -> dict[str, str]:
     if read_placement().size > 1:
         variables["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"  # collectives inside graphs
     if options.recipe_cache is not None:
-        variables["PT_HPU_RECIPE_CACHE_CONFIG"] = (
-            f"{_recipe_folder(options.recipe_cache)},false,{RECIPE_CACHE_MEGABYTES}"
-        )
+        variables[RECIPE_VARIABLE] = f"{_recipe_folder(options.recipe_cache)},false,{RECIPE_CACHE_MEGABYTES}"
     return variables
 
 
