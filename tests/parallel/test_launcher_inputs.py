@@ -110,6 +110,19 @@ def test_announcement_is_quoted_and_hides_secrets():
     assert shlex.split(command) == expected
 
 
+@pytest.mark.parametrize(
+    "settings", ["pretrained=m,token={},think_end_token=x", "token={}", "--model_args=token={}", '{{"token": "{}"}}']
+)
+def test_announcement_hides_a_token_among_the_harness_settings(settings):
+    line = commands.announcement(["eval", settings.format("hf_secret")])
+    assert shlex.split(line)[-1] == settings.format("HIDDEN")
+
+
+@pytest.mark.parametrize(("flags", "device"), [("-d cpu", "cpu"), ("--device hpu -d data", "hpu"), ("-d data", None)])
+def test_the_short_device_flag_counts(flags, device):
+    assert hardware.requested_device(["run.py", *flags.split()]) == device
+
+
 def test_deepspeed_env_file_is_carried_to_other_hosts(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("UNRELATED", "1")

@@ -4,6 +4,7 @@ import base64
 import importlib.util
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -13,6 +14,8 @@ from optimum_gen.parallel.launch.hardware import all_cores, usable_cores
 from optimum_gen.parallel.launch.job import Job
 
 _SECRET_FLAGS = ("--token", "--api_key", "--api-key", "--hf_token", "--hub_token")
+# lm-eval's flags hold theirs among other settings, as `a=b,token=SECRET` or as JSON.
+_SECRET_SETTING = re.compile(r"""((?:^|[\s,={"'])(?:token|api_key|auth_token)["']?\s*[=:]\s*["']?)[^\s,"'}]+""")
 
 
 def check_installed(job: Job) -> None:
@@ -76,7 +79,7 @@ def announcement(command: list[str]) -> str:
             argument = "HIDDEN"
         elif equals and _is_secret(flag):
             argument = f"{flag}=HIDDEN"
-        shown.append(argument)
+        shown.append(_SECRET_SETTING.sub(r"\1HIDDEN", argument))
     line = f"DistributedRunner run(): command = {shlex.join(shown)}"
     return line.encode(errors="backslashreplace").decode()
 

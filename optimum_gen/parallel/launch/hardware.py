@@ -11,19 +11,20 @@ import psutil
 
 from optimum_gen.errors import InputError
 
+_DEVICES = ("hpu", "cuda", "cpu")
 _VISIBLE_CARDS = {"hpu": "HABANA_VISIBLE_MODULES", "cuda": "CUDA_VISIBLE_DEVICES"}
 
 
 def requested_device(program: list[str]) -> str | None:
-    """The script's own --device, if it is one that we know."""
+    """The script's own --device or -d, if it is one that we know."""
     device = None
     for argument, following in zip(program, [*program[1:], ""], strict=True):
-        if argument == "--device":
+        if argument == "--device" or (argument == "-d" and following in _DEVICES):  # -d may mean something else
             device = following
         elif argument.startswith("--device="):
             device = argument.partition("=")[2]
     kind = (device or "").partition(":")[0].lower()
-    return kind if kind in ("hpu", "cuda", "cpu") else None
+    return kind if kind in _DEVICES else None
 
 
 def choose_device(program: list[str], ranks: int) -> str:
