@@ -37,13 +37,24 @@ class Header(NamedTuple):
 def named_header(lines: list[str], column_name: str | None) -> Header | None:
     """The row that names the prompts' column. A title may do so too, but the header is wider."""
     wanted = {"prompt", "messages"} if column_name is None else {normal_name(column_name)}
-    headers = [
+    tables = {delimiter: _sample_rows(lines, delimiter) for delimiter in DELIMITERS}
+    named = [
         Header(line, cells, delimiter)
-        for delimiter in DELIMITERS
-        for line, cells in _sample_rows(lines, delimiter)
+        for delimiter, rows in tables.items()
+        for line, cells in rows
         if wanted.intersection(map(normal_name, cells))
     ]
-    return max(headers, key=lambda header: (header.width, -header.line, len(header.cells)), default=None)
+    if not named:
+        return None
+    first = min(named, key=lambda header: (header.line, -header.width))
+    headers = [each for each in named if each.line == first.line or _heads_table(each, first, tables[each.delimiter])]
+    return max(headers, key=lambda header: (header.width, -header.line, len(header.cells)))
+
+
+def _heads_table(later: Header, first: Header, rows: list[Row]) -> bool:
+    """Whether `first` may be a title. A prompt such as `def chat(model, messages, seed):` names the column too."""
+    below = [len(cells) > 1 for line, cells in rows if line > later.line]
+    return sum(below) > len(below) / 2 and (first.width == 1 or _is_header(later.cells))
 
 
 def table_rows(file: TextFile, column_name: str | None) -> Iterator[tuple[int, Any]]:

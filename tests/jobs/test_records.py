@@ -93,6 +93,13 @@ def test_one_column_of_text(read, text):
     assert prompts(read("csv", text)) == ["Hello, world", "Bye"]
 
 
+@pytest.mark.parametrize("layout", ["id\tprompt\n1\t{}\n2\t{}\n", 'id,prompt\n1,"{}"\n2,"{}"\n', "prompt\n{}\n{}\n"])
+@pytest.mark.parametrize("text", ["def chat(model, messages, seed):", "Fill in: | n | prompt | answer |"])
+def test_a_prompt_that_names_the_column_is_no_header(read, layout, text):
+    assert prompts(read("csv", layout.format(text, "Bye"))) == [text, "Bye"]
+    assert prompts(read("csv", layout.format("Hello", text))) == ["Hello", text]
+
+
 def test_json_in_either_layout_under_either_suffix(read):
     for text in (LINES, CLEAN["json"], json.dumps(ROWS), "\n".join(json.dumps(row, indent=1) for row in ROWS)):
         assert as_rows(read("json", text)) == as_rows(read("jsonl", text)) == ROWS
