@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import random
+import signal
 import subprocess
 import sys
 
@@ -24,6 +25,22 @@ TOKENIZER = byte_tokenizer()
 CHAT = [{"role": "user", "content": "Hi"}]
 # The first takes longest, so that the others finish before their turn.
 SAMPLED = [{"prompt": "same", "max_new_tokens": count} for count in (40, 3, 9, 4, 12, 5, 7, 3, 8)]
+# The command, sent SIGKILL in the middle of a step once six prompts have finished.
+KILLED = """
+import os, signal, sys
+from optimum_gen.cli.main import main
+from optimum_gen.engine.loop import Engine
+
+def step(engine, real=Engine.step, finished=[]):
+    news = real(engine)
+    if len(finished) >= 6:
+        os.kill(os.getpid(), signal.SIGKILL)
+    finished.extend(request for request in news if request.finished)
+    return news
+
+Engine.step = step
+main(sys.argv[1:])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -125,6 +142,22 @@ def test_samples_depend_on_neither_batching_nor_resuming(job, monkeypatch):
     assert job(f"{flags} out.jsonl --resume --temperature 0.5") == 2
     assert job(f"{flags} out.jsonl --resume --batch_size 3") == 0
     assert len(finished) == len(SAMPLED)
+    assert results() == results("whole.jsonl")
+
+
+def test_after_sigkill_resuming_redoes_nothing_and_loses_nothing(job, checkpoint, monkeypatch):
+    rows = [SAMPLED[1], SAMPLED[3], {"prompt": "slow", "max_new_tokens": 90}, *SAMPLED[1:]]
+    flags = "--prompt_file in.jsonl --do_sample --ignore_eos --batch_size 2 --output_file"
+    assert job(f"{flags} whole.jsonl", rows) == 0
+    command = [sys.executable, "-c", KILLED, "generate", checkpoint[0], "-d", "cpu", *flags.split(), "out.jsonl"]
+    killed = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    assert results() == results("whole.jsonl")[:2]  # the other four wait in the journal, behind the slow one
+
+    submit, submitted = Engine.submit, []
+    monkeypatch.setattr(Engine, "submit", lambda engine, request: submitted.append(request) or submit(engine, request))
+    assert job(f"{flags} out.jsonl --resume") == 0
+    assert len(submitted) == len(rows) - 6
     assert results() == results("whole.jsonl")
 
 
