@@ -55,10 +55,14 @@ def _run(args: argparse.Namespace) -> None:
     if isinstance(model_args, str):
         model_args = simple_parse_args_string(model_args)
     # The model is made here, since the harness would import torch before the device could set its environment.
-    args.model = OptimumGenLM(**{name: settings[name] for name in MODEL_SETTINGS if name in settings} | model_args)
+    lm = OptimumGenLM(**{name: settings[name] for name in MODEL_SETTINGS if name in settings} | model_args)
     args.model_args = {name: value for name, value in model_args.items() if name not in SECRETS}  # it stores them
-    args.device = args.model.worker.startup.device.name
-    run_harness(args.model, lambda: args.func(args))
+    # It is passed by name all the same, since the harness records any model object as CUSTOM.
+    args.model, args.device, OptimumGenLM.prepared = MODEL, lm.worker.startup.device.name, lm
+    try:
+        run_harness(lm, lambda: args.func(args))
+    finally:
+        OptimumGenLM.prepared = None
 
 
 def _settings(args: argparse.Namespace) -> dict[str, Any]:

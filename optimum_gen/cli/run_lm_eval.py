@@ -94,7 +94,8 @@ def _check_flags(args: argparse.Namespace) -> None:
         raise InputError("--fewshot_as_multiturn needs --apply_chat_template.")
     if args.include_path is not None and not Path(args.include_path).is_dir():
         raise InputError(f"--include_path {args.include_path} is not a folder.")
-    require_writable(Path(args.output_file))
+    if not _is_stream(output := Path(args.output_file)):
+        require_writable(output)
     if args.buckets:
         logger.warning("--buckets has no effect: shapes are chosen for you, and the context limit is the model's.")
     flags = idle_flags.given(args, *GENERATION_FLAGS)
@@ -124,13 +125,25 @@ def _evaluate(args: argparse.Namespace, lm: Any) -> None:
     )
     results |= {"args": public_arguments(args), "duration": time.perf_counter() - started}
     text = json.dumps(results, indent=2, default=utils.handle_non_serializable, ensure_ascii=False)
-    write_atomically(Path(args.output_file), text + "\n")  # before printing, which a closed pipe would cut short
+    _write(Path(args.output_file), text + "\n")  # before printing, which a closed pipe would cut short
     print(utils.make_table(results))
     if "groups" in results:
         print(utils.make_table(results, "groups"))
     print(*report.memory_lines(lm.worker.generator), sep="\n")
     if args.show_config:
         print(text)
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/null, which a rename by root would replace with a plain file."""
+    return path.is_char_device() or path.is_fifo()
+
+
+def _write(path: Path, text: str) -> None:
+    if _is_stream(path):
+        path.write_text(text, encoding="utf-8")
+    else:
+        write_atomically(path, text)
 
 
 def _json_object(text: str) -> dict[str, Any]:

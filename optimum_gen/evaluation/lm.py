@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jinja2
 from lm_eval import utils
@@ -33,6 +33,8 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
     Ranks hold slices of one model, so the harness sees one process: rank 0 of a world of 1.
     """
 
+    prepared: ClassVar["OptimumGenLM | None"] = None  # what the harness gets for our name, while a command runs it
+
     def __init__(
         self,
         pretrained: Any = None,
@@ -58,8 +60,9 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         self._add_bos_token, self._prefix_token_id = add_bos_token, prefix_token_id
         self._chat_template_args, self._think_end_token = chat_template_args or {}, think_end_token
 
-    def __repr__(self) -> str:
-        return NAME
+    @classmethod
+    def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Any:
+        return cls.prepared or super().create_from_arg_obj(arg_dict, additional_config)
 
     @property
     def eot_token_id(self) -> int:

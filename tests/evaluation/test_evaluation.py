@@ -162,6 +162,7 @@ def test_eval_takes_the_harness_arguments(model, tasks, reference, tmp_path, cap
     results = json.loads(file.read_text())
     assert metrics(results) == pytest.approx(metrics(reference), abs=1e-5)
     assert (results["config"]["model"], results["max_length"]) == ("optimum-gen", CONTEXT)
+    assert (results["model_source"], results["model_name"]) == ("optimum-gen", model)
     output = capsys.readouterr()
     assert "|local_choice" in output.out
     assert "hf_secret" not in output.out + output.err + file.read_text()
@@ -191,6 +192,15 @@ def test_run_lm_eval_passes_samples_and_the_context_limit(model, tasks, tmp_path
     assert cli.run("run_lm_eval", script_flags(model, tasks, tmp_path / "out.json") + flags) == 0
     results = json.loads((tmp_path / "out.json").read_text())
     assert ([each["doc_id"] for each in results["samples"]["local_choice"]], results["max_length"]) == ([2], 40)
+
+
+def test_run_lm_eval_writes_into_a_pipe_and_does_not_replace_it(model, tasks, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        flags = [*script_flags(model, tasks, pipe), "--tasks", "local_choice", "--limit", "1"]
+        assert cli.run("run_lm_eval", flags) == 0
+        assert pipe.is_fifo()
+        assert "local_choice" in json.load(reader)["results"]
 
 
 @pytest.mark.parametrize(
