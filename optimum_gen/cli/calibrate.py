@@ -22,6 +22,8 @@ from optimum_gen.fp8.config import QuantConfig, named_config, read_config
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.options import Options
+from optimum_gen.parallel.group import on_first_rank
+from optimum_gen.parallel.placement import read_placement
 from optimum_gen.prompts import PromptReader
 from optimum_gen.results import Score
 
@@ -64,7 +66,8 @@ def main(argv: list[str] | None = None) -> int:
             config = read_config(_write_config(folder, config.settings | {"mode": "QUANTIZE"}))
         dtype = options.dtype or ("float32" if config.settings.get("hp_dtype") == "FP32" else "bfloat16")
         options = fit_options(dataclasses.replace(options, dtype=dtype), config)
-        records = list(read_records(args.prompt_file, args.encoding, args.column_name))
+        reads = read_placement().rank == 0  # standard input can be read once, and other hosts may lack the file
+        records = list(read_records(args.prompt_file, args.encoding, args.column_name)) if reads else []
         held_out, paths = _measure(args, options, config, records, folder)
         print(*_compare(args, options, config, held_out, paths), sep="\n")
     return 0
@@ -85,7 +88,8 @@ def _measure(
     from optimum_gen.fp8.runs import Run
 
     Run(config, startup.device, startup.group)  # refuses now what the last step would refuse
-    measured, held_out = _split(list(_windows(records, startup.reader, args)), args.prompt_file)
+    windows = _windows(records, startup.reader, args)
+    measured, held_out = on_first_rank(startup.group, lambda: _split(list(windows), args.prompt_file))
     generator = Generator.from_startup(startup)
     _score(generator, measured, "Measuring")
     generator.save_measurements()

@@ -10,15 +10,17 @@ from fp8.workflow import PROMPTS, check_quantized, inputs, measure, scratch_fold
 from pytest import approx, raises
 
 from optimum_gen import Generator, InputError
+from optimum_gen.cli.main import main
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.join import join
 from optimum_gen.startup import Startup
 from support.checker import tiny_model
+from support.checkpoints import save_tiny
 
 RANK = int(os.environ["RANK"])
 dist.init_process_group("hccl", init_method=os.environ["INIT_METHOD"], rank=RANK, world_size=2)
-join("hccl", use_deepspeed=False)
+GROUP = join("hccl", use_deepspeed=False)
 GRAPHS = {"device": "hpu", "use_hpu_graphs": True}
 
 
@@ -59,3 +61,13 @@ def case_every_rank_refuses_alike():
     tuned.lm_head.weight[-1, 0] = 9  # in rank 1's slice
     with raises(InputError, match="the weights of lm_head"):
         Generator(tuned, quant_config="maxabs_quant", **GRAPHS)
+
+
+@scratch_folder()
+def case_calibrate_needs_its_texts_on_rank_zero_alone():
+    if RANK == 0:
+        save_tiny("model")
+        Path("texts.txt").write_text("One to measure.\nOne to compare.\n")
+    model = GROUP.share(os.path.abspath("model"))
+    assert main(["calibrate", model, "--prompt_file", "texts.txt", "-d", "hpu", "--parallel_strategy", "tp"]) == 0
+    assert Path("hqt_output/measure_hooks_maxabs_1_2.json").exists() == (RANK == 0)
