@@ -108,7 +108,7 @@ class PromptReader:
         """A sequence per prompt or, when sampling, per returned sequence. One string counts as one prompt."""
         prompts = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
         shared = params is None or isinstance(params, SamplingParams)
-        each = [params] * len(prompts) if shared else _as_list(params, "params")
+        each: list[Any] = [params] * len(prompts) if shared else _as_list(params, "params")
         if len(each) != len(prompts):
             raise InputError(f"There are {len(prompts)} prompts and {len(each)} SamplingParams. Give one, or one each.")
         labels = [f"Prompt {number + 1}" for number in range(len(prompts))]

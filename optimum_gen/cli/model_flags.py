@@ -90,7 +90,8 @@ def read_options(args: argparse.Namespace, **overrides: Any) -> Options:
         raise InputError(f"--attn_implementation {args.attn_implementation} is not supported. Use eager or sdpa.")
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options) if field.name in args}
     values["use_flash_attention"] = args.use_flash_attention or args.attn_implementation in FUSED_ATTENTION
-    return Options(**values | {"dtype": "bfloat16" if args.bf16 else None} | overrides)
+    values["dtype"] = "bfloat16" if args.bf16 else None
+    return Options(**values | overrides)
 
 
 def model_name(args: argparse.Namespace) -> str:

@@ -12,7 +12,7 @@ class Detokenizer:
     """Decodes new tokens behind a few earlier ones, which decide such things as a leading space."""
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._shown = tokenizer, 0
         self._restart(list(prompt[-CONTEXT_TOKENS - LONGEST_CHARACTER :]))
 
     def push(self, tokens: Sequence[int]) -> str:

@@ -199,7 +199,7 @@ class Engine:
     def _advance(self, searches: list[BeamSearch]) -> None:
         beams = {slot: beam for search in searches for slot, beam in search.beams().items()}
         options = self.runner.picker.options(beams, max(search.candidates for search in searches))
-        tokens = {}
+        tokens: dict[int, int] = {}
         for search in searches:
             for source, target in search.advance(options):
                 self.runner.copy_slot(source, target)

@@ -89,4 +89,4 @@ def _checked_end_strings(given: object) -> tuple[str, ...]:
     strings = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(string, str) and string for string in strings):
         raise InputError(f"end_strings must be strings that are not empty; got {given!r}.")
-    return strings  # type: ignore[return-value]
+    return strings
