@@ -13,6 +13,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
         self._tokenizer, self._shown = tokenizer, 0
+        self._window: list[int] = []
         self._restart(list(prompt[-CONTEXT_TOKENS - LONGEST_CHARACTER :]))
 
     def push(self, tokens: Sequence[int]) -> str:
