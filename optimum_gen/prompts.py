@@ -11,6 +11,7 @@ from collections import abc
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen.engine.beam import BeamSearch
+from optimum_gen.engine.buckets import outgrows
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Scoring, Sequence, Vocabulary
 from optimum_gen.engine.stopping import EOS_ALIAS
@@ -64,6 +65,7 @@ class PromptReader:
     def __init__(self, source: Source, max_length: int | None, group: Group) -> None:
         self.tokenizer, self.vocab_size, self.group = source.tokenizer, source.config.vocab_size, group
         self._defaults, self._shares_contexts = source.generation_config, not source.architecture.depends_on_length
+        self._reread_length = source.architecture.reread_length
         self.max_length: int = source.architecture.context_length
         self._limit = f"the model's context holds {self.max_length} tokens"
         if max_length is not None:
@@ -142,6 +144,11 @@ class PromptReader:
             raise InputError("Beam search cannot stream: its text is not known until it ends.")
         if params.num_beams > self.vocab_size // 2:
             raise InputError(f"num_beams must be at most half of the vocabulary of {self.vocab_size}.")
+        if self._reread_length and outgrows(self._reread_length, len(tokens), params.max_new_tokens or 0):
+            raise InputError(
+                f"This model changes its positions at {self._reread_length} tokens, which beam search cannot cross. "
+                "Lower max_new_tokens, or drop num_beams."
+            )
         return BeamSearch(tokens, params, self.vocabulary)
 
     def resolve(self, params: SamplingParams, room: int) -> SamplingParams:

@@ -49,7 +49,9 @@ def verify(generator: Generator, source: Source, sequences: list[Sequence]) -> l
         return []
     model, lines = source.load_plain_model(), ["", "Against plain transformers on the CPU, in float32:"]
     for number, (sequence, ours) in enumerate(zip(sequences, recorded, strict=True), start=1):
-        theirs = reference_logits(model, sequence.prompt, sequence.token_ids)
+        # transformers' dynamic RoPE remembers the longest text that it has seen.
+        fresh = source.load_plain_model() if number > 1 and source.architecture.depends_on_length else model
+        theirs = reference_logits(fresh, sequence.prompt, sequence.token_ids)
         gap = (ours - theirs).abs().max().item()
         lines.append(f"prompt {number}: largest logit difference {gap:.3g}; {_first_difference(ours, theirs, source)}")
     return lines

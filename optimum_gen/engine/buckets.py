@@ -41,6 +41,11 @@ def ladder(length: int, unit: int) -> int:
     return unit * (count if count <= LINEAR_BUCKETS else _geometric(count))
 
 
+def outgrows(limit: int, prompt: int, new_tokens: int) -> bool:
+    """Whether the model reads this text both within `limit` and beyond it. It never reads the last token."""
+    return prompt <= limit < prompt + new_tokens - 1
+
+
 def in_warm_up_order(shapes: Iterable[Shape]) -> list[Shape]:
     """A growing cache's sizes in turn; within each the largest step first, so that a lack of memory shows early."""
     return sorted(shapes, key=lambda shape: (shape.capacity, -shape.rows * shape.width, -shape.prefix, shape))
@@ -63,12 +68,13 @@ class Buckets:
     grows: bool = False
     max_length: int | None = None
     draft_tokens: int = 0
+    reread_length: int | None = None  # a text that generation takes past this length is read again, as a prompt
 
     @classmethod
-    def from_options(cls, options: Options, default_prefill_chunk: int) -> "Buckets":
+    def from_options(cls, options: Options, default_prefill_chunk: int, reread_length: int | None = None) -> "Buckets":
         chunk = options.prefill_chunk or default_prefill_chunk
         size, drafts = max(options.bucket_size, 0), options.prompt_lookup_num_tokens
-        return cls(options.batch_size, size, chunk, options.grows_cache, options.max_length, drafts)
+        return cls(options.batch_size, size, chunk, options.grows_cache, options.max_length, drafts, reread_length)
 
     @property
     def draft_widths(self) -> list[int]:
@@ -108,7 +114,9 @@ class Buckets:
         With one batch of requests that cannot stop early, these are exactly the shapes that run.
         """
         counts = Counter(requests)
-        one_batch = counts.total() <= self.slots
+        rereads = self._rereads(counts)
+        one_batch = counts.total() <= self.slots and not rereads
+        counts += rereads
         if one_batch and not stops_early and not self.draft_tokens:
             lengths = {
                 max(prompt + made for prompt, new in counts if made < new)
@@ -146,6 +154,13 @@ class Buckets:
             if count <= stop <= capacity
         }
         return {shape._replace(rows=count) for shape in rows for count in self._row_counts(shape, self.slots)}
+
+    def _rereads(self, counts: Counter[tuple[int, int]]) -> Counter[tuple[int, int]]:
+        rereads, limit = Counter[tuple[int, int]](), self.reread_length
+        for (prompt, new), count in counts.items():
+            if limit is not None and outgrows(limit, prompt, new):
+                rereads[limit + 1, prompt + new - limit - 1] += count
+        return rereads
 
     def _budget(self, scored: bool) -> int:
         return min(self.prefill_chunk, SCORE_TOKENS) if scored else self.prefill_chunk

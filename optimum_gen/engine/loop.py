@@ -29,7 +29,8 @@ class Engine:
     def __init__(self, decoder: Decoder, eos_ids: Collection[int], measuring: bool = False) -> None:
         """While `measuring` for FP8, nothing but real text may run: no filler, no draft, no step past a stop."""
         self.decoder, self.model, self.device, self.measuring = decoder, decoder.model, decoder.device, measuring
-        self.buckets = Buckets.from_options(self.device.options, self.device.default_prefill_chunk)
+        chunk, reread_length = self.device.default_prefill_chunk, decoder.architecture.reread_length
+        self.buckets = Buckets.from_options(self.device.options, chunk, reread_length)
         if measuring:
             self.buckets = dataclasses.replace(self.buckets, draft_tokens=0)
         self.scheduler = Scheduler(self.buckets)
@@ -92,7 +93,7 @@ class Engine:
         assert self.scheduler.idle, "filler would overwrite running requests"
         if self.measuring:
             return
-        with self._running():
+        with self._running(), self.decoder.uncounted():
             self._fit_slots(workload.beams)
             # Beams fill several slots each, so even a short job may be admitted in several waves.
             in_waves = workload.beams > 1 and len(workload.lengths) > self.device.options.batch_size
@@ -186,15 +187,21 @@ class Engine:
             self.runner.picker.sample(sequences, candidates, len(self._unread))
         self._unread.append(sequences)
         self.just_picked = sequences
+        outgrown = [sequence for sequence in sequences.values() if sequence.length == self.buckets.reread_length]
         for sequence in sequences.values():
             sequence.picked += 1
         must_read = (
             must_read
+            or bool(outgrown)
             or len(self._unread) >= self.read_interval
             or bool(self.scheduler.waiting)  # a finished row should give up its slot at once
             or any(each.needs_host or each.picked == each.max_new_tokens for each in sequences.values())
         )
-        return [*searches, *(self._read() if must_read else [])]
+        news = self._read() if must_read else []
+        for sequence in outgrown:
+            if not sequence.finished:
+                sequence.plan(self.buckets)
+        return [*searches, *news]
 
     def _advance(self, searches: list[BeamSearch]) -> None:
         beams = {slot: beam for search in searches for slot, beam in search.beams().items()}
@@ -241,4 +248,4 @@ def _open_slots(sequence: Sequence) -> Collection[int]:
 def _length_after_step(request: Request, prompts_pending: bool) -> int:
     if not isinstance(request, Sequence):
         return request.max_length
-    return request.length if prompts_pending and request.picked else request.length + 1
+    return request.length if prompts_pending and not request.chunks else request.length + 1

@@ -93,7 +93,7 @@ class Sequence(Request):
         return len(self.prompt) + self.picked
 
     def plan(self, buckets: Buckets) -> None:
-        self._add_chunks(buckets, self.prompt, len(self.prompt))
+        self._add_chunks(buckets, self.prompt + self.token_ids, self.length)
 
     def accept(self, result: TokenResult) -> None:
         """Add the next token, and finish if it ends the text."""

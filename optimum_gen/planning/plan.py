@@ -41,7 +41,7 @@ class Plan:
         self.options = options = self._as_on_gaudi(options, ranks)
 
         self.workload = _workload(prompt_tokens, params, options.batch_size, config.vocab_size)
-        buckets = Buckets.from_options(options, Device.default_prefill_chunk)
+        buckets = Buckets.from_options(options, Device.default_prefill_chunk, architecture.reread_length)
         drafts = 0 if self._measures else buckets.draft_tokens
         self.buckets = dataclasses.replace(buckets, slots=options.batch_size * self.workload.beams, draft_tokens=drafts)
         self.capacity = self.buckets.capacity(prompt_tokens + self.new_tokens)

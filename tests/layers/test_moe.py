@@ -85,8 +85,7 @@ def test_the_load_counts_real_tokens_only(tuned):
         for layer, logits in enumerate(router_logits(model, completion.prompt_token_ids + completion.token_ids[:-1])):
             expected[layer] += F.one_hot(logits.topk(2).indices, 4).sum((0, 1))
     decoder = generator.engine.decoder
-    with decoder.uncounted():
-        generator.generate([[5, 6]], params[0])
+    generator.warm_up([[5, 6]], params[0])
     assert decoder.expert_load() == dict(enumerate(expected.tolist()))
     assert decoder.expert_load_report()[1:] == [describe_load(*each) for each in enumerate(expected.tolist())]
 
