@@ -19,7 +19,7 @@ test: .venv/ready
 	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA))
 
 test-4.55: .venv-4.55/ready
-	$(OLD)/python $(PYTEST) tests/models tests/layers tests/engine/test_beam.py $(WITH_OPTIMUM_HABANA)
+	$(OLD)/python $(PYTEST) tests/models tests/layers tests/engine/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

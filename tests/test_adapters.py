@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from standin.child import Launch
+from standin.child import WITHOUT_STAND_IN, Launch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_gen import Generator, InputError, adapters
@@ -66,7 +66,8 @@ def save_adapter(model, folder, **settings):
     adapted.save_pretrained(folder)
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(model), folder).eval()
     # peft's merge adds a LoRA that tied modules share twice, so there the reference is the adapter as trained.
-    return loaded if settings.get("ensure_weight_tying") else loaded.merge_and_unload()
+    is_shared = settings.get("ensure_weight_tying") and hasattr(loaded.get_output_embeddings(), "lora_A")
+    return loaded if is_shared else loaded.merge_and_unload()
 
 
 def check_adapter(name, folder, **options):
@@ -110,7 +111,7 @@ def case_two_ranks():
             torch.distributed.barrier()
 
 
-@pytest.mark.parametrize(("launch", "case"), Launch("ranks", __file__, ranks=2, GLOO_SOCKET_IFNAME="lo").cases())
+@pytest.mark.parametrize(("launch", "case"), Launch("ranks", __file__, ranks=2, **WITHOUT_STAND_IN).cases())
 def test_on_two_ranks(launch, case):
     launch.check(case)
 

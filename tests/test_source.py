@@ -19,7 +19,7 @@ import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from standin.child import Launch
+from standin.child import WITHOUT_STAND_IN, Launch
 from transformers import AutoConfig
 
 from optimum_gen import Generator, InputError, SamplingParams
@@ -224,7 +224,7 @@ class MockHub(BaseHTTPRequestHandler):
         pass
 
 
-LAUNCH = Launch("hub", __file__, timeout=600)
+LAUNCH = Launch("hub", __file__, timeout=600, **WITHOUT_STAND_IN)
 
 
 @pytest.fixture(scope="module")

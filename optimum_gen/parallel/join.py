@@ -98,9 +98,13 @@ def join(backend: str, use_deepspeed: bool = True) -> Group:
         else:
             if not adopted:
                 dist.init_process_group(backend=backend, timeout=COLLECTIVE_TIMEOUT)
-            _joined = DistributedGroup(dist.all_reduce, cleanup)
+            _joined = DistributedGroup(_torch_all_reduce, cleanup)
     atexit.register(_joined.close)
     return _joined
+
+
+def _torch_all_reduce(tensor: torch.Tensor) -> None:
+    dist.all_reduce(tensor)  # torch 2.7's dynamo knows the collective here, but not as an object's attribute
 
 
 def _prepare_meeting(placement: Placement, cleanup: contextlib.ExitStack) -> None:

@@ -32,4 +32,5 @@ def serve(listener: socket.socket) -> object:
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener.detach(),
+        use_libuv=False,  # in torch 2.7, that server cannot take over a socket
     )

@@ -1,9 +1,11 @@
 """Phi-3's longrope: a text that outgrows the original length is read again."""
 
 import pytest
+import torch
 
 from optimum_gen import Generator, InputError, SamplingParams
-from support.checker import check_generator, random_prompts, tiny_model
+from optimum_gen.diagnostics.verify import record_logits
+from support.checker import TOLERANCE, plain_logits, random_prompts, tiny_model
 
 LENGTHS = (17, 20, 3, 21)  # around the tiny model's original length of 20
 
@@ -24,7 +26,11 @@ def test_logits_equal_transformers_and_warm_up_covers_the_second_reading(options
     generator = Generator(model, device="cpu", **options)
     generator.warm_up(random_prompts(LENGTHS), SamplingParams(max_new_tokens=7, ignore_eos=True))
     warmed = set(generator.engine.runner.programs.built)
-    check_generator(generator, model, calls=[(LENGTHS, 7)])
+    sequences = generator.reader.sequences(random_prompts(LENGTHS), SamplingParams(max_new_tokens=7, ignore_eos=True))
+    for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
+        # A fresh pass per token, which 5.x's generate equals. 4.55's drops its cache at the switch and reads one token.
+        expected = [plain_logits(model, sequence.prompt, sequence.token_ids[:count])[-1] for count in range(1, 8)]
+        torch.testing.assert_close(logits, torch.stack(expected), atol=TOLERANCE, rtol=0)
     assert set(generator.engine.runner.programs.built) == warmed
 
 

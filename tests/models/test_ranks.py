@@ -1,13 +1,12 @@
 from pathlib import Path
 
 import pytest
-from standin.child import Launch
+from standin.child import WITHOUT_STAND_IN, Launch
 
 from optimum_gen.diagnostics.tiny import tiny_variants
-from support.checkpoints import ROOT
 
 CASES = Path(__file__).parent / "cases"
-ON_CPU = {"timeout": 1200, "PYTHONPATH": ROOT / "tests", "GLOO_SOCKET_IFNAME": "lo"}  # without the stand-in
+ON_CPU = {"timeout": 1200, **WITHOUT_STAND_IN}
 TWO = Launch("2", CASES / "ranks.py", CASES / "smollm_ranks.py", ranks=2, **ON_CPU)
 THREE = Launch("3", CASES / "ranks.py", ranks=3, **ON_CPU)
 

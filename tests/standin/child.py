@@ -18,6 +18,7 @@ import pytest
 
 STAND_IN = Path(__file__).resolve().parents[1] / "gaudi_standin"
 PUBLIC_TORCH = STAND_IN / "public_torch"
+WITHOUT_STAND_IN = {"PYTHONPATH": STAND_IN.parent, "GLOO_SOCKET_IFNAME": "lo"}  # for a Launch on the plain CPU
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
