@@ -8,6 +8,7 @@ import importlib.util
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TypeVar
@@ -26,6 +27,7 @@ T = TypeVar("T")
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # A server's ranks wait in `share` for the next request. A dead peer ends the wait by closing its socket.
 IDLE_TIMEOUT = timedelta(days=3650)
+THREAD_GRACE_SECONDS = 0.25
 DEFAULT_PORT = "29500"
 DEEPSPEED_ACCELERATORS = {"gloo": "cpu", "hccl": "hpu", "nccl": "cuda"}
 
@@ -60,6 +62,8 @@ class DistributedGroup(Group):
         global _joined
         if self._hosts is None:
             return
+        # gloo's threads need the GIL to free the last call's tensors, and torch 2.7 holds it while it joins them.
+        time.sleep(THREAD_GRACE_SECONDS)
         if dist.is_initialized():
             dist.destroy_process_group(self._hosts)
         self._hosts = _joined = None
