@@ -9,7 +9,7 @@ from optimum_gen.options import Options
 
 LINEAR_BUCKETS = 8  # beyond this many, bucket lengths grow geometrically
 CAPACITY_UNIT = 64  # without buckets, so that similar jobs share a cache and its graphs
-SMALLEST_WIDTH = 8
+SMALLEST_WIDTH, WIDTH_UNIT = 8, 32
 SCORE_TOKENS = 128  # the most positions whose full-vocabulary logits exist at once
 
 
@@ -167,8 +167,8 @@ class Buckets:
 
     def _one_row(self, span: Span, capacity: int) -> Shape:
         count, budget = span.stop - span.start, self._budget(span.scored)
-        # Powers of two, with a rung between them where padding would cost more.
-        width = _geometric(count) if count > 128 else max(SMALLEST_WIDTH, _power_of_two(count))
+        # Short chunks cost little whatever their padding, so they need few rungs.
+        width = ladder(count, WIDTH_UNIT) if count > 2 * WIDTH_UNIT else max(SMALLEST_WIDTH, _power_of_two(count))
         width = min(width, budget, capacity)
         if span.scored:
             return Shape("score", 1, width, min(max(_power_of_two(span.stop), SCORE_TOKENS), capacity), capacity)
