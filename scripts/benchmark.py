@@ -33,7 +33,8 @@ def main() -> int:
     parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     sections = SECTIONS if args.sections == ["all"] else args.sections or DEFAULT_SECTIONS
-    if unknown := set(sections) - set(SECTIONS):
+    unknown = set(sections) - set(SECTIONS)  # no walrus, which Python 3.7 could not parse to reach its message
+    if unknown:
         parser.error(f"no section is called {unknown.pop()}")
     if args.chart and "speed" not in sections:
         parser.error("--chart draws the speed section, so name that too")
