@@ -58,7 +58,6 @@ def test_noise_belongs_to_the_token_id_whatever_the_vocabulary():
         ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
         ({"top_k": 12, "top_p": 0.7, "temperature": 2.0}, [TopKLogitsWarper(12), TopPLogitsWarper(0.7)]),
     ],
-    ids=str,
 )
 def test_exactly_the_tokens_that_transformers_keeps_are_drawn(settings, warpers):
     logits = torch.randn(100, generator=torch.Generator().manual_seed(1))
