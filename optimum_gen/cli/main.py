@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+from optimum_gen.cli.interrupts import insistent_interrupts
 from optimum_gen.errors import DeviceMemoryError, InputError
 
 COMMANDS = {
@@ -38,7 +39,8 @@ def main(argv: list[str] | None = None) -> int:
 def run(module: str, arguments: list[str]) -> int:
     """Run the `main` of a module of this package."""
     try:
-        return importlib.import_module(f"optimum_gen.cli.{module}").main(arguments)
+        with insistent_interrupts():
+            return importlib.import_module(f"optimum_gen.cli.{module}").main(arguments)
     except (InputError, DeviceMemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -1,5 +1,6 @@
 """run_generation.py as a drop-in: its flags, its output, and what it says to bad input."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -325,8 +327,11 @@ def test_help_imports_nothing_heavy(command):
 
 def test_ctrl_c_exits_cleanly(checkpoint, tmp_path):
     command = [sys.executable, "-u", SCRIPT, checkpoint[0], "--warmup", "9999", "--output_dir", tmp_path]
-    # A shell that runs the tests in the background makes its children ignore SIGINT.
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+
+    def restore():  # a child inherits an ignored or blocked SIGINT, as from a shell's background job
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=restore
     ) as process:
@@ -336,6 +341,29 @@ def test_ctrl_c_exits_cleanly(checkpoint, tmp_path):
     assert process.returncode == 130
     assert "Traceback" not in err
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_swallowed_ctrl_c_comes_back_and_clean_up_is_spared(monkeypatch):
+    cleaned = []
+
+    def command(_):
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.getsignal(signal.SIGINT)()
+            for _ in range(3000):
+                time.sleep(0.01)
+        finally:
+            time.sleep(0.3)
+            cleaned.append(True)
+
+    monkeypatch.setattr(generate, "main", command)
+    monkeypatch.setattr("optimum_gen.cli.interrupts.REPEAT_SECONDS", 0.05)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert main(["generate"]) == 130
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert cleaned
 
 
 def test_results_never_replace_a_pipe_or_a_device(checkpoint, tmp_path, capsys):
