@@ -74,7 +74,7 @@ class Picker:
 
     @property
     def _captures(self) -> bool:
-        return self.device.should_capture(self.slots, is_decode=True)
+        return self.device.should_capture(is_decode=True)
 
     def _settings(self, sequences: Mapping[int, Sequence]) -> tuple[Tensor, Tensor]:
         bans = {slot: sequence.banned_tokens() for slot, sequence in sequences.items() if sequence.bans_tokens}

@@ -90,7 +90,7 @@ class Runner:
     def _run(self, shape: Shape, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if shape not in self.programs:
             self.device.expect_compilations(len(self.decoder.layers))
-        capture = self.device.should_capture(shape.rows * shape.width, is_decode=shape.kind in ("decode", "draft"))
+        capture = self.device.should_capture(is_decode=shape.kind in ("decode", "draft"))
         return self.programs.run(shape, partial(function, shape), *(x.contiguous() for x in inputs), capture=capture)
 
     # What follows runs on the device, perhaps only once as Python: it may read tensors, but no host state.

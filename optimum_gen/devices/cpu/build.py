@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from optimum_gen.devices.cpu import cpuinfo
 from optimum_gen.folders import cache_folder
 
 SOURCE = Path(__file__).with_name("kernels.cpp")
@@ -72,8 +73,4 @@ def _compile(target: Path) -> None:
 
 def _processor_features() -> str:
     """A home folder may be shared by machines with different vector units."""
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    return platform.machine() + next(
-        (line for line in lines if line.startswith(("flags", "Features"))), platform.node()
-    )
+    return platform.machine() + (cpuinfo.field("flags", "Features") or platform.node())

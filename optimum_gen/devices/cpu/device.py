@@ -4,7 +4,6 @@ import logging
 import platform
 import resource
 import sys
-from pathlib import Path
 from typing import cast
 
 import psutil
@@ -12,7 +11,7 @@ import torch
 from torch import nn
 
 from optimum_gen.devices.base import Device, Function, Memory
-from optimum_gen.devices.cpu import build
+from optimum_gen.devices.cpu import build, cpuinfo
 from optimum_gen.devices.cpu.native import NativeKernels, pack_weights
 from optimum_gen.devices.cpu.tape import Tape
 from optimum_gen.options import Options
@@ -29,23 +28,26 @@ class CpuDevice(Device):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.is_tuned = False
         if options.wants_graphs:
             try:
                 self.kernels = NativeKernels(options, build.load_library())
             except build.BuildError as error:
                 logger.warning("%s Running eagerly, without the tuned CPU path.", error)
             else:
-                self.is_tuned, self.dtype = True, torch.float32
+                self.dtype = torch.float32
                 # A tape cannot replay collectives, and waiting for them outweighs what it saves.
                 self.captures = read_placement().size == 1 and not torch.distributed.is_initialized()
         self.kernels.keeps_shapes_static = False
+
+    @property
+    def is_tuned(self) -> bool:
+        return isinstance(self.kernels, NativeKernels)
 
     def tune(self, model: nn.Module) -> None:
         if isinstance(self.kernels, NativeKernels):
             pack_weights(model, self.kernels)
 
-    def should_capture(self, tokens: int, is_decode: bool) -> bool:
+    def should_capture(self, is_decode: bool) -> bool:
         # A tape keeps every intermediate, and a prompt's time goes to arithmetic rather than to Python.
         return self.captures and is_decode
 
@@ -60,10 +62,5 @@ class CpuDevice(Device):
 
     def describe(self) -> dict[str, str]:
         mode = "tuned" if self.is_tuned else "eager"
-        return {"device": f"{processor_name()}, {torch.get_num_threads()} threads", "mode": mode}
-
-
-def processor_name() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+        processor = cpuinfo.field("model name") or platform.machine()
+        return {"device": f"{processor}, {torch.get_num_threads()} threads", "mode": mode}
