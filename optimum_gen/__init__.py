@@ -10,7 +10,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.errors import InputError
+from optimum_gen.errors import GenerationError, InputError
 
 if TYPE_CHECKING:
     from optimum_gen.engine.params import SamplingParams
@@ -22,7 +22,7 @@ _CLONE = os.path.dirname(__path__[0])
 if not os.path.isdir(os.path.join(__path__[0], "models")):
     __path__.append(_CLONE)
 
-__all__ = ["Completion", "Generator", "InputError", "SamplingParams", "Score"]
+__all__ = ["Completion", "GenerationError", "Generator", "InputError", "SamplingParams", "Score"]
 
 _HOMES = {"Completion": "results", "Generator": "generator", "SamplingParams": "engine.params", "Score": "results"}
 

@@ -7,6 +7,10 @@ class InputError(ValueError):
     """Something the user gave is wrong. The commands print the message and exit 2."""
 
 
+class GenerationError(RuntimeError):
+    """One request has no right answer, as when its logits are NaN. The rest of its batch goes on."""
+
+
 class DeviceMemoryError(MemoryError):
     """The device ran out of memory. The message names the settings to lower."""
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimum_gen.engine.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.engine.sequence import Request, Sequence
-from optimum_gen.errors import InputError, require_integer
+from optimum_gen.errors import GenerationError, InputError, require_integer
 from optimum_gen.options import Options
 from optimum_gen.prompts import Prompt
 from optimum_gen.results import Completion, Score
@@ -174,6 +174,8 @@ class Generator:
             with self._using_engine():
                 self._to_cancel += requests
         if failure := next((request.failure for request in requests if request.failure), None):
+            if isinstance(failure, GenerationError):
+                raise failure
             raise RuntimeError("The request was dropped, because a step that it shared failed.") from failure
 
     def pieces(self, sequence: Sequence) -> abc.Generator[str, None, None]:
