@@ -52,8 +52,8 @@ class Device(ABC):
     def after_fp8(self, model: nn.Module) -> None:  # noqa: B027
         """Called once `model` has its observers or its scales."""
 
-    def should_capture(self, is_decode: bool) -> bool:
-        """Whether a step of this kind is worth a graph."""
+    def should_capture(self, is_decode: bool, tokens: int = 0) -> bool:
+        """Whether a step of this kind, with `tokens` in all its rows, is worth a graph."""
         return self.captures and (is_decode or not self.options.limit_hpu_graphs)
 
     def capture(self, function: Function) -> Function:

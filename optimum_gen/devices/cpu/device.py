@@ -47,7 +47,7 @@ class CpuDevice(Device):
         if isinstance(self.kernels, NativeKernels):
             pack_weights(model, self.kernels)
 
-    def should_capture(self, is_decode: bool) -> bool:
+    def should_capture(self, is_decode: bool, tokens: int = 0) -> bool:
         # A tape keeps every intermediate, and a prompt's time goes to arithmetic rather than to Python.
         return self.captures and is_decode
 

@@ -4,6 +4,8 @@ import collections
 import os
 import types
 
+import torch
+
 from gaudi_standin import recipes, settings, stats
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.tensors import allocation_of, is_view
@@ -11,6 +13,7 @@ from gaudi_standin.tensors import allocation_of, is_view
 # `recording` is the capture in progress; `compiled_options` are those of the hpu_backend graph now running.
 state = types.SimpleNamespace(recording=None, compiled_options=None)
 fallback_ops = collections.Counter()
+_being_sent = []
 
 
 @hide_from_dynamo
@@ -26,8 +29,25 @@ def wait_for_device(cause):
     settings.refuse_late_changes()
     if state.recording is not None:
         raise RuntimeError(f"host sync during HPU graph capture: {cause}")
-    stats.count("syncs", cause)
     recipes.flush()
+    count_sync(cause)
+
+
+def start_sending(host):
+    """The card may read `host` at any time until the next sync."""
+    _being_sent.append((host, _bytes_of(host)))
+
+
+def count_sync(cause):
+    stats.count("syncs", cause)
+    changed = [tuple(host.shape) for host, sent in _being_sent if not torch.equal(_bytes_of(host), sent)]
+    _being_sent.clear()
+    if changed:
+        raise RuntimeError(f"a host tensor of shape {changed[0]} was changed while a non-blocking copy was sending it")
+
+
+def _bytes_of(host):
+    return host.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
 
 
 def fall_back_to_cpu(name):

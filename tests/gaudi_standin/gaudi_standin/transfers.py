@@ -13,11 +13,15 @@ _copy_on_device = DeviceOp(aten.copy_.default)
 _cast_on_device = DeviceOp(aten._to_copy.default)
 
 
-def _note_upload(host):
+def _note_upload(source, converted, non_blocking):
     settings.refuse_late_changes()
     if settings.INTEGERS_ARE_32_BIT:
-        host_kernels.check_int32_range(host, "copy to the device")
-    stats.count("uploads", tuple(host.shape))
+        host_kernels.check_int32_range(converted, "copy to the device")
+    stats.count("uploads", tuple(converted.shape))
+    if non_blocking:
+        execution.start_sending(source)
+    else:
+        execution.count_sync("blocking copy to the device")
 
 
 def _freeze_into_graph(target):
@@ -34,9 +38,10 @@ def copy_from(source, target, non_blocking=False):
     if not source.is_cpu:
         return _copy_on_device(target, source)
     if is_view(target):  # a transfer fills a whole buffer, so a slice takes a device op as well
-        return _copy_on_device(target, to_copy(source, dtype=target.dtype, device=target.device))
+        whole = to_copy(source, dtype=target.dtype, device=target.device, non_blocking=non_blocking)
+        return _copy_on_device(target, whole)
     execution.note_write(target, "copy to the device")
-    _note_upload(host_alias(target).copy_(source))
+    _note_upload(source, host_alias(target).copy_(source), non_blocking)
     _freeze_into_graph(target)
     return target
 
@@ -50,7 +55,7 @@ def to_copy(source, *, device=None, non_blocking=False, pin_memory=None, **optio
     if not source.is_cpu:
         return _cast_on_device(source, **options)
     host = aten._to_copy(source.detach(), **options)
-    _note_upload(host)
+    _note_upload(source, host, non_blocking)
     target = new_tensor(host)
     _freeze_into_graph(target)
     return target

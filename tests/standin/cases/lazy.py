@@ -19,6 +19,28 @@ def case_where_the_steps_are_marked_decides_the_compilations():
     assert (added["compilations"], added["mark_steps"], added["syncs"]) == (2, 5, 0)
 
 
+def case_an_upload_is_a_sync_unless_it_does_not_block():
+    host, target = torch.ones(2), torch.zeros(2, 2, device="hpu")
+    for non_blocking in (False, True):
+        with stats.counting() as added:
+            host.to("hpu", non_blocking=non_blocking)
+            target.copy_(host, non_blocking=non_blocking)
+            target[1].copy_(host, non_blocking=non_blocking)
+        assert (added["uploads"], added["syncs"]) == (3, 0 if non_blocking else 3)
+
+
+def case_a_host_tensor_must_not_change_while_it_is_sent():
+    with torch.inference_mode():
+        host = torch.tensor([1.0, float("nan")])
+        host.to("hpu", non_blocking=True)
+        hpu.synchronize()
+        host[0] = 2
+        host.to("hpu", non_blocking=True)
+        host[0] = 3
+        with raises(RuntimeError, match="changed while a non-blocking copy"):
+            hpu.synchronize()
+
+
 def case_integers_beyond_int32_are_refused():
     small = torch.tensor([2**20], device="hpu")
     square = hpu.wrap_in_hpu_graph_func(lambda x: x * x)
