@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from optimum_gen.cli import job_report, model_flags, sampling_flags, timed_run
 from optimum_gen.cli.prompt_flags import encode_and_cut
-from optimum_gen.errors import InputError
+from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.dataset import read_dataset
 from optimum_gen.jobs.job import Place, Planner, finished_result
@@ -104,7 +104,10 @@ class _Job:
             else:
                 for place, completion in complete(generator, self._tasks()):
                     self.output.add(place.position, finished_result(place, completion))
-                    self.totals.tokens += len(completion.token_ids)
+                    if isinstance(completion, GenerationError):
+                        logger.warning("Prompt %d failed. %s", place.position + 1, completion)
+                    else:
+                        self.totals.tokens += len(completion.token_ids)
                     bar.update(len(self.output) - bar.n)
             bar.update(len(self.output) - bar.n)
         self.batches.flush()
@@ -115,7 +118,7 @@ class _Job:
         if generator is not None:
             self.totals.print(generator, self.args)
         if self.output.errors:
-            logger.error("%d of %d prompts were too long, and did not run.", self.output.errors, len(self.records))
+            logger.error("%d of %d prompts have an error in place of a text.", self.output.errors, len(self.records))
         return SOME_PROMPTS_FAILED if self.output.errors else 0
 
     def _tasks(self) -> Iterator[Task[Place]]:

@@ -6,7 +6,7 @@ import signal
 import sys
 
 from optimum_gen.cli.interrupts import insistent_interrupts
-from optimum_gen.errors import DeviceMemoryError, InputError
+from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
 
 COMMANDS = {
     "generate": "generate text, with the flags of run_generation.py",
@@ -41,7 +41,7 @@ def run(module: str, arguments: list[str]) -> int:
     try:
         with insistent_interrupts():
             return importlib.import_module(f"optimum_gen.cli.{module}").main(arguments)
-    except (InputError, DeviceMemoryError) as error:
+    except (InputError, DeviceMemoryError, GenerationError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from optimum_gen.engine.params import SamplingParams
-from optimum_gen.errors import InputError
+from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.jobs.fields import Record
 from optimum_gen.jobs.output import Output, Result, heading
 from optimum_gen.jobs.running import Outline, Task
@@ -75,7 +75,9 @@ class Planner:
         return params
 
 
-def finished_result(place: Place, completion: Completion) -> Result:
+def finished_result(place: Place, completion: Completion | GenerationError) -> Result:
+    if isinstance(completion, GenerationError):
+        return place.result | {"error": str(completion)}
     result = place.result | {
         "text": completion.text,
         "token_ids": completion.token_ids,

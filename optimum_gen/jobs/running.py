@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.errors import GenerationError
 from optimum_gen.generator import Generator
 from optimum_gen.results import Completion
 
@@ -53,8 +54,8 @@ class Outline:
         generator.engine.warm_up(Workload(lengths, self.samplers, self.beam_candidates, self.beams), progress)
 
 
-def complete(generator: Generator, tasks: Iterable[Task[T]]) -> Iterator[tuple[T, Completion]]:
-    """Completions as they finish. Every rank calls it, and only rank 0's `tasks` are read."""
+def complete(generator: Generator, tasks: Iterable[Task[T]]) -> Iterator[tuple[T, Completion | GenerationError]]:
+    """Completions as they finish, or why a task has none. Every rank calls it, and only rank 0's `tasks` are read."""
     engine, batch_size = generator.engine, generator.options.batch_size
     source, has_more = iter(tasks if generator.group.rank == 0 else ()), True
     active: dict[Sequence, T] = {}
@@ -71,7 +72,7 @@ def complete(generator: Generator, tasks: Iterable[Task[T]]) -> Iterator[tuple[T
                     engine.submit(sequence)
             engine.step()
             for sequence in [sequence for sequence in active if sequence.finished]:
-                yield active.pop(sequence), sequence.completion()
+                yield active.pop(sequence), getattr(sequence, "failure", None) or sequence.completion()
     finally:
         for sequence in active:
             engine.cancel(sequence)
