@@ -49,7 +49,7 @@ class Checkpoint:
 
 def shard_names(index: Path) -> list[str]:
     shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not shards or not all(map(_is_inside_folder, shards.values())):
+    if not isinstance(shards, dict) or not shards or not all(map(is_inside_folder, shards.values())):
         raise InputError(f"{index} is damaged: its weight_map must name files of the model. Download the model again.")
     return sorted(set(shards.values()))
 
@@ -70,7 +70,7 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 
-def _is_inside_folder(name: object) -> bool:
+def is_inside_folder(name: object) -> bool:
     return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 

@@ -34,8 +34,8 @@ class Generator:
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         if isinstance(model, str | os.PathLike):
             raise InputError("Generator takes a loaded transformers model. For a name, use Generator.from_pretrained.")
-        if hasattr(model, "dtype"):
-            options.setdefault("dtype", model.dtype)
+        if "torch_dtype" not in options:
+            options.setdefault("dtype", getattr(model, "dtype", None))
         self._start(Startup(Options.from_keywords(options), model, tokenizer))
 
     @classmethod
@@ -47,12 +47,19 @@ class Generator:
         token: str | None = None,
         trust_remote_code: bool = False,
         trust_remote_code_tokenizer: bool = False,
+        tokenizer: Any = None,
+        subfolder: str = "",
         **options: Any,
     ) -> Generator:
-        """Load a model from the Hub or a folder. Under a launcher, each rank loads its own slices."""
+        """Load a model from the Hub or a folder. Under a launcher, each rank loads its own slices.
+
+        `tokenizer` is a name, a folder or a loaded tokenizer, to use in place of the model's own.
+        """
         startup = Startup(
             Options.from_keywords(options),
             os.fspath(model_name_or_path),
+            tokenizer,
+            subfolder=subfolder,
             model_revision=model_revision,
             token=token,
             trust_remote_code=trust_remote_code,

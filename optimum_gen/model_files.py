@@ -15,7 +15,15 @@ from huggingface_hub import errors as hub_errors
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from optimum_gen import adapters, registry
-from optimum_gen.checkpoint import INDEX_SUFFIX, WEIGHT_FILES, Checkpoint, read_json, refuse_lfs_pointer, shard_names
+from optimum_gen.checkpoint import (
+    INDEX_SUFFIX,
+    WEIGHT_FILES,
+    Checkpoint,
+    is_inside_folder,
+    read_json,
+    refuse_lfs_pointer,
+    shard_names,
+)
 from optimum_gen.config_fields import IS_TRANSFORMERS_4, Config
 from optimum_gen.errors import InputError, first_line, require_integer
 from optimum_gen.fallback.limits import plain_architecture, require_causal
@@ -53,9 +61,17 @@ class ModelFiles:
     """The files of a local folder or a Hub repository. The Hub's cache locks each, so ranks may fetch together."""
 
     def __init__(
-        self, name: str, revision: str = "main", token: str | None = None, trust_remote_code: bool = False
+        self,
+        name: str,
+        revision: str = "main",
+        token: str | None = None,
+        trust_remote_code: bool = False,
+        subfolder: str = "",
     ) -> None:
         self.name, self.revision, self._trusts_code = name, revision, trust_remote_code
+        self.subfolder = "/".join(Path(subfolder or "").parts)
+        if not is_inside_folder(self.subfolder):
+            raise InputError(f"subfolder must be a path inside {name}; got {subfolder!r}.")
         self.token = (token or "").strip() or None
         self._folder = Path(name) if name and Path(name).is_dir() else None
         self._snapshot: Path | None = None  # in the cache; every file must come from the same commit
@@ -68,7 +84,7 @@ class ModelFiles:
 
     def find(self, file: str) -> Path | None:
         with self._explaining(file):
-            path = self._fetch(file) if self._folder is None else self._folder / file
+            path = self._fetch(file) if self._folder is None else self._folder / self._within(file)
             if path is None or not path.is_file():
                 return None
             refuse_lfs_pointer(path)
@@ -84,7 +100,7 @@ class ModelFiles:
         if path is None and self.find(adapters.CONFIG_FILE):
             raise InputError(f"{self.name} is an adapter. Name its base model, and give the adapter to --peft_model.")
         if path is None:
-            raise InputError(f"{self.name} has no config.json, so it is not a transformers model.")
+            raise InputError(f"{self.name} has no {self._within('config.json')}. Is the model in another --subfolder?")
         fields = read_json(path)
         model_type = fields.get("model_type")
         with self._explaining("config.json"):
@@ -152,7 +168,11 @@ class ModelFiles:
         return model.eval().to(device)
 
     def _hub_keywords(self) -> dict[str, Any]:
-        return {"revision": self.revision, "token": self.token, "local_files_only": self._is_offline}
+        access = {"token": self.token, "local_files_only": self._is_offline}
+        return {"revision": self.revision, "subfolder": self.subfolder, **access}
+
+    def _within(self, file: str) -> str:
+        return Path(self.subfolder, file).as_posix()
 
     def _fetch(self, file: str) -> Path | None:
         if (cached := self._cached(file)) is not None:
@@ -166,7 +186,7 @@ class ModelFiles:
             return None
         except hub_errors.EntryNotFoundError:
             return None
-        self._snapshot = self._snapshot or path.parent
+        self._snapshot = self._snapshot or path.parents[self._within(file).count("/")]
         if not path.is_relative_to(self._snapshot):
             raise InputError(f"{self.name} changed on the Hub while it was being fetched. Run this again.")
         return path
@@ -175,7 +195,7 @@ class ModelFiles:
         """The file's path, a marker if the commit is known to lack it, or None if the cache cannot tell."""
         if self._snapshot is None:
             return None
-        return huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._snapshot.name)
+        return huggingface_hub.try_to_load_from_cache(self.name, self._within(file), revision=self._snapshot.name)
 
     def _find_optional(self, file: str) -> Path | None:
         path = self.find(file)
@@ -212,7 +232,9 @@ class ModelFiles:
         if isinstance(error, hub_errors.RevisionNotFoundError):
             return f"{self.name} has no revision {self.revision!r}."
         if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
-            return f"{self.name!r} is neither a local folder nor a model on the Hub. A private model needs --token."
+            is_deep = self.name.count("/") > 1 and self.name[0].isalnum()
+            advice = "A folder of a repository goes in --subfolder." if is_deep else "A private model needs --token."
+            return f"{self.name!r} is neither a local folder nor a model on the Hub. {advice}"
         if isinstance(error, hub_errors.LocalEntryNotFoundError):
             return (
                 f"{self.name!r} is not a local folder, is not in the cache, and could not be fetched from the Hub. "

@@ -10,6 +10,32 @@ from optimum_gen.errors import InputError, require_integer
 DEVICES = ("hpu", "cpu", "cuda")
 DTYPES = ("float32", "bfloat16", "float16")
 PARALLEL_STRATEGIES = ("none", "tp", "ep")
+# What to do in place of a keyword of vLLM or transformers. The nearest of our names would mislead.
+ELSEWHERE = {
+    "Use max_length.": ("max_model_len", "max_seq_len"),
+    "Use batch_size.": ("max_num_seqs", "max_batch_size"),
+    "Use prefill_chunk.": ("max_num_batched_tokens", "enable_chunked_prefill"),
+    "Use model_revision, with from_pretrained.": ("revision", "model_revision"),
+    "Use token, with from_pretrained.": ("hf_token", "use_auth_token", "token"),
+    "Give it to from_pretrained.": ("subfolder", "trust_remote_code", "trust_remote_code_tokenizer"),
+    "Use device. For several cards, start the script with gaudi_spawn.py.": ("device_map", "max_memory"),
+    "Start the script with gaudi_spawn.py --world_size N.": ("tensor_parallel_size", "tp_size", "tp_plan"),
+    "Use parallel_strategy='ep'.": ("enable_expert_parallel",),
+    "Use use_flash_attention.": ("attn_implementation", "use_flash_attention_2"),
+    "Graphs are off unless use_hpu_graphs or torch_compile is given.": ("enforce_eager", "compilation_config"),
+    "The cache's size follows batch_size and max_length.": ("gpu_memory_utilization", "block_size", "swap_space"),
+    "Use quant_config, for FP8.": (
+        *("quantization", "quantization_config", "kv_cache_dtype", "load_in_8bit", "load_in_4bit"),
+    ),
+    "Use peft_model.": ("enable_lora", "adapter_name", "adapter_kwargs"),
+    "Use prompt_lookup_num_tokens.": ("speculative_config",),
+    "Give tokenizer a tokenizer that you loaded.": ("tokenizer_mode", "tokenizer_revision", "use_fast"),
+    "Set the variable HF_HUB_CACHE.": ("cache_dir", "download_dir"),
+    "Set the variable HF_HUB_OFFLINE=1.": ("local_files_only",),
+    "Give it to SamplingParams.": ("seed", "temperature", "top_p", "top_k", "do_sample", "max_new_tokens"),
+    "Give Generator a model that you loaded with it.": ("config", "hf_overrides", "rope_scaling", "variant"),
+    "Drop it: this is always so.": ("low_cpu_mem_usage", "use_cache", "use_safetensors", "weights_only"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +43,7 @@ class Options:
     """The keywords of `Generator`; docs/python-api.md describes each."""
 
     device: str | None = None
-    dtype: str | None = None  # float32; bfloat16 on several Gaudi cards
+    dtype: str | None = None  # float32; bfloat16 on several Gaudi cards; "auto" for the checkpoint's own
     parallel_strategy: str = "none"
     peft_model: str | None = None
     quant_config: str | None = None  # QUANT_CONFIG by default; "" for none
@@ -56,7 +82,7 @@ class Options:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.
         if self.dtype is not None:
             object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
-            _require_choice("dtype", self.dtype, DTYPES)
+            _require_choice("dtype", self.dtype, (*DTYPES, "auto"))
         if self.device is not None:
             object.__setattr__(self, "device", str(self.device).removesuffix(":0"))
             _require_choice("device", self.device, DEVICES)
@@ -72,10 +98,16 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
+        keywords = dict(keywords)
+        if (dtype := keywords.pop("torch_dtype", None)) is not None:  # transformers 4's name
+            if cls(dtype=keywords.get("dtype") or dtype) != cls(dtype=dtype):
+                raise InputError("dtype and torch_dtype are one option, and they disagree. Give only dtype.")
+            keywords["dtype"] = dtype
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in keywords.keys() - set(known):
-            nearest = difflib.get_close_matches(name, known, n=1)
-            raise InputError(f"Unknown option {name!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))
+        for name in sorted(keywords.keys() - set(known)):
+            advice = [advice for advice, names in ELSEWHERE.items() if name in names]
+            advice += [f"Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, n=1, cutoff=0.75)]
+            raise InputError(" ".join([f"Unknown option {name!r}.", *advice[:1]]))
         return cls(**keywords)
 
     @property

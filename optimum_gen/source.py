@@ -1,6 +1,7 @@
 """Everything about a model that can be known without its weights, and the way to those."""
 
 import copy
+import os
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from transformers import GenerationConfig
 
 from optimum_gen import adapters
 from optimum_gen.checkpoint import Checkpoint, read_json
-from optimum_gen.config_fields import Config
+from optimum_gen.config_fields import IS_TRANSFORMERS_4, Config
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.family import Module
 from optimum_gen.model_files import ModelFiles, find_architecture
@@ -28,6 +29,7 @@ class Source:
         self.has_remote_code = type(config).__module__.startswith("transformers_modules")
         self._whole_config, self._weights = config, weights
         self._adapter: adapters.Adapter | None = None
+        self.adapter_files: tuple[dict[str, Any], Checkpoint] | None = None  # its settings and its tensors
         require_integer("The config's vocab_size", getattr(self.config, "vocab_size", None), least=1)
         for holder in (generation_config, self.config):
             eos = getattr(holder, "eos_token_id", None)
@@ -41,7 +43,7 @@ class Source:
         if hasattr(model, "peft_config") and any(".lora_" in name for name in model.state_dict()):
             raise InputError("This model holds an adapter. Call its merge_and_unload() first, or use peft_model.")
         generation_config = getattr(model, "generation_config", None) or GenerationConfig()
-        return cls(model.config, generation_config, tokenizer, _Loaded(model))
+        return cls(model.config, generation_config, _given_tokenizer(tokenizer), _Loaded(model))
 
     @classmethod
     def from_pretrained(
@@ -52,11 +54,27 @@ class Source:
         token: str | None = None,
         trust_remote_code: bool = False,
         trust_remote_code_tokenizer: bool = False,
+        tokenizer: Any = None,
+        subfolder: str = "",
     ) -> "Source":
-        files = ModelFiles(name, model_revision, token, trust_remote_code)
+        files = ModelFiles(name, model_revision, token, trust_remote_code, subfolder)
         config = files.read_config()
-        tokenizer = files.read_tokenizer(trust_remote_code or trust_remote_code_tokenizer)
+        trusts = trust_remote_code or trust_remote_code_tokenizer
+        if tokenizer is None:
+            tokenizer = files.read_tokenizer(trusts)
+        else:
+            tokenizer = _given_tokenizer(tokenizer, model_revision if tokenizer == name else "main", token, trusts)
         return cls(config, files.read_generation_config(config), tokenizer, files)
+
+    def stored_dtype(self) -> str:
+        """What dtype="auto" means: the dtype that the config names, or else that of the first weight."""
+        config = self._whole_config  # 4.55 keeps the field that 5.x saves, but does not know it
+        named = getattr(config, "dtype", None) or (config.torch_dtype if IS_TRANSFORMERS_4 else None)
+        if named is None or isinstance(self._weights, _Loaded):  # a cast leaves the config as it was
+            checkpoint = self._weights.open_checkpoint()
+            tensors = map(checkpoint.tensor, checkpoint.names())
+            named = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
+        return str(named).removeprefix("torch.")
 
     def add_adapter(self, name: str) -> None:
         """Check a LoRA adapter against the config. Weights that are read afterwards have it merged in."""
@@ -70,13 +88,18 @@ class Source:
         if weights_file is None:
             raise files.lacking(" or ".join(adapters.WEIGHT_FILES))
         skeleton = self._weights.skeleton(self._whole_config)
-        self._adapter = adapters.Adapter(name, settings, Checkpoint.from_file(weights_file), skeleton)
+        self.adapter_files = settings, Checkpoint.from_file(weights_file)
+        self._adapter = adapters.Adapter(name, *self.adapter_files, skeleton)
         if self._adapter.unties:
             self.config = copy.deepcopy(self.config)
             self.config.tie_word_embeddings = False
 
+    def stored_checkpoint(self) -> Checkpoint:
+        """The model's own tensors, without the adapter."""
+        return self._weights.open_checkpoint()
+
     def open_checkpoint(self) -> Checkpoint:
-        checkpoint = self._weights.open_checkpoint()
+        checkpoint = self.stored_checkpoint()
         if self._adapter is None:
             return checkpoint
         stored_names = self.family.stored_names if self.family else lambda name: [name]
@@ -88,6 +111,17 @@ class Source:
         if self._adapter is not None:
             self._adapter.merge_into(model)
         return model
+
+
+def _given_tokenizer(given: Any, revision: str = "main", token: str | None = None, trusts_code: bool = False) -> Any:
+    if not isinstance(given, str | os.PathLike):
+        if given is not None and not (callable(given) and hasattr(given, "decode")):
+            raise InputError(f"tokenizer must be a name, a folder or a transformers tokenizer; got {given!r:.60}.")
+        return given
+    tokenizer = ModelFiles(os.fspath(given), revision, token).read_tokenizer(trusts_code)
+    if tokenizer is None:
+        raise InputError(f"{given} holds no tokenizer.")
+    return tokenizer
 
 
 class _Loaded:

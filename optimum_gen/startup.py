@@ -5,10 +5,12 @@ Imports are inside the methods because the device must set its environment befor
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any, cast
 
-from optimum_gen.devices import open_device
+from optimum_gen.devices import names_gaudi, open_device
+from optimum_gen.devices.hpu import environment as gaudi
 from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.options import Options
@@ -18,6 +20,7 @@ from optimum_gen.prompts import PromptReader
 if TYPE_CHECKING:
     from optimum_gen.engine.loop import Engine
     from optimum_gen.fp8.runs import Run
+    from optimum_gen.source import Source
 
 # The fp8 extra installs torchao, and transformers then imports it. On every rank, it would log these harmless lines.
 logging.getLogger("torchao").addFilter(lambda record: not record.getMessage().startswith("Failed to load"))
@@ -30,19 +33,20 @@ class Startup:
     def __init__(self, options: Options, model: Any, tokenizer: Any = None, group: Group | None = None, **hub: Any):
         """`model` is a loaded model, or a name to which the keywords of `Source.from_pretrained` apply."""
         quant_config = read_config(named) if (named := named_config(options)) else None
+        source = None
+        if options.dtype == "auto":  # the device needs a dtype, so the config comes first
+            if names_gaudi(options.device):
+                gaudi.prepare(options)
+            source = _read_source(options, model, tokenizer, hub)
+            options = dataclasses.replace(options, dtype=source.stored_dtype())
         self.device = open_device(options if quant_config is None else fit_options(options, quant_config))
         self.options = self.device.options
 
         from optimum_gen.loading import plan_shard
         from optimum_gen.parallel.join import join
-        from optimum_gen.source import Source
 
         self.group = group or join(self.device.collective_backend, use_deepspeed=options.parallel_strategy != "tp")
-        self.source = (
-            Source.from_pretrained(model, **hub) if isinstance(model, str) else Source.from_model(model, tokenizer)
-        )
-        if options.peft_model is not None:
-            self.source.add_adapter(options.peft_model)
+        self.source = source or _read_source(options, model, tokenizer, hub)
         if self.source.family is not None:
             plan_shard(self.source.architecture, self.group)  # refuses more ranks than heads
         self.reader = PromptReader(self.source, options.max_length, self.group)
@@ -78,3 +82,15 @@ class Startup:
     def save_measurements(self) -> None:
         if self.fp8 is not None:
             self.fp8.save()
+
+
+def _read_source(options: Options, model: Any, tokenizer: Any, hub: dict[str, Any]) -> Source:
+    from optimum_gen.source import Source
+
+    is_named = isinstance(model, str)
+    source = (
+        Source.from_pretrained(model, tokenizer=tokenizer, **hub) if is_named else Source.from_model(model, tokenizer)
+    )
+    if options.peft_model is not None:
+        source.add_adapter(options.peft_model)
+    return source

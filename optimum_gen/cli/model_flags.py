@@ -30,6 +30,8 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
         add("model", nargs="?", metavar="MODEL", help="the same as --model_name_or_path")
     add("--model_name_or_path", metavar="MODEL", help="a Hub id or a local folder (required)")
     add("--model_revision", default="main", help="the Hub revision (default: main)")
+    add("--subfolder", default="", metavar="PATH", help="where the model lies inside its repository or folder")
+    add("--tokenizer", metavar="NAME", help="a Hub id or a local folder (default: the adapter's, or the model's)")
     add("--token", help="a Hub access token; it is never printed")
     add("--trust_remote_code", **SWITCH, help="allow the repository's code; a built-in family is still preferred")
     add("--trust_remote_code_tokenizer", **SWITCH, help="allow it for the tokenizer alone")
@@ -106,6 +108,8 @@ def start(args: argparse.Namespace, options: Options) -> Startup:
     startup = Startup(
         options,
         model_name(args),
+        args.tokenizer,
+        subfolder=args.subfolder,
         model_revision=args.model_revision,
         token=args.token,
         trust_remote_code=args.trust_remote_code,
