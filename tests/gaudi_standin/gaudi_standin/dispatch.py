@@ -2,7 +2,7 @@
 
 import torch
 
-from gaudi_standin import execution, host_kernels, op_table, recipes, settings, stats
+from gaudi_standin import execution, host_kernels, op_table, operators, recipes, settings, stats
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
 from gaudi_standin.tensors import (
@@ -36,7 +36,7 @@ class DeviceOp:
     def __init__(self, op, host_kernel=None):
         self.name = str(op)
         self.short_name = op._schema.name.partition("::")[2].rstrip("_")
-        self.host_kernel = host_kernel or op._op
+        self.host_kernel = host_kernel or host_kernels.LESS_EXACT.get(self.short_name, op._op)
         arguments = op._schema.arguments
         self.written = [(position, arg.name) for position, arg in enumerate(arguments) if arg.is_write]
         self.is_random = any(arg.name == "generator" for arg in arguments)
@@ -48,7 +48,7 @@ class DeviceOp:
             if isinstance(arg.type, torch.TensorType) and not arg.kwarg_only and not takes_numbers
         ]
         self.syncs = op_table.sync_rule(self.short_name, op.tags)
-        self.falls_back = op_table.cpu_fallback_rule(self.short_name)
+        self.falls_back = operators.cpu_fallback_rule(self.short_name) if op.namespace == "aten" else op_table.never
         self.leaves_compiled_graph = op_table.leaves_compiled_graph_rule(self.short_name)
 
     @hide_from_dynamo

@@ -24,6 +24,14 @@ def initial_seed():
     return _seed
 
 
+def _log1p(values, *, out):
+    """Nothing vouches for the card's kernel near zero, so this is the least that it may be."""
+    return torch.log(1 + values, out=out)
+
+
+LESS_EXACT = {"log1p": _log1p}  # torch turns every form of these into the one with `out`
+
+
 def through_bytes(kernel, name, dtype):
     """CPU torch cannot index into float8, but moving the bytes is the same thing."""
 

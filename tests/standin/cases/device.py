@@ -78,7 +78,7 @@ def case_ops_and_uploads_are_counted_but_views_are_not():
     with stats.counting() as added:
         x = torch.ones(2, 3).to("hpu")
         (x.t()[1:].unsqueeze(0) + 1).softmax(-1)
-    assert (added["uploads"], added["ops"], added["syncs"]) == (1, 2, 0)
+    assert (added["uploads"], added["ops"], added["syncs"]) == (1, 2, 1)
 
 
 def case_writes_through_views_land_and_are_counted():
@@ -122,6 +122,44 @@ def case_cpu_fallbacks_are_counted():
     assert dict(metric.stats())["TotalNumber"] == 3
     with mock.patch.dict(os.environ, PT_HPU_PLACE_ON_CPU="none"), raises(RuntimeError, match="CPU fallback"):
         logits.sort(stable=True)
+
+
+def case_an_op_needs_a_kernel_for_its_dtype_and_arguments():
+    def falls_back(call):
+        with stats.counting() as added:
+            call()
+        return added["cpu_fallbacks"] > 0
+
+    x, integers, rows = ones(2, 2), ones(2, 2, dtype=torch.int64), torch.tensor([1, 0], device="hpu")
+    flags, fp8 = x > 0, x.to(torch.float8_e4m3fn)
+    on_the_card = (
+        lambda: x.index_reduce(0, rows, x, "amax"),
+        lambda: x.clone().index_reduce_(0, rows, x, "amax", include_self=True),
+        lambda: x.scatter_add(0, integers, x),
+        lambda: integers.index_copy(0, rows, integers),
+        lambda: integers.int() ^ 3,
+        lambda: torch.where(flags, flags, x.isfinite()),
+        lambda: fp8.index_select(0, rows),
+    )
+    on_the_host = (
+        lambda: x.cummax(0),
+        lambda: x.index_reduce(1, rows, x, "amax"),
+        lambda: x.index_reduce(0, rows, x, "amin"),
+        lambda: x.index_reduce(0, rows, x, "amax", include_self=False),
+        lambda: integers.scatter_add(0, integers, integers),
+        lambda: integers @ integers,
+        lambda: torch.where(flags, fp8, fp8),
+        lambda: x.view(2, 2, 1, 1, 1, 1).index_select(0, rows),
+    )
+    assert list(map(falls_back, on_the_card)) == [False] * len(on_the_card)
+    assert list(map(falls_back, on_the_host)) == [True] * len(on_the_host)
+    assert falls_back(lambda: integers.index_add(0, rows, integers)) != is_lazy()
+
+
+def case_log1p_is_no_better_than_the_log_of_a_sum():
+    values = torch.tensor([-(2.0**-26), 1.0], device="hpu")
+    for result in (values.log1p(), torch.special.log1p(values), values.clone().log1p_()):
+        assert result.tolist() == torch.tensor([1.0, 2.0]).log().tolist()
 
 
 def case_metrics_are_lists_of_pairs():
