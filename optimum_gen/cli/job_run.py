@@ -14,9 +14,11 @@ from tqdm import tqdm
 
 from optimum_gen.cli import job_report, model_flags, sampling_flags, timed_run
 from optimum_gen.cli.prompt_flags import encode_and_cut
+from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.dataset import read_dataset
+from optimum_gen.jobs.fingerprint import fingerprint
 from optimum_gen.jobs.job import Place, Planner, finished_result
 from optimum_gen.jobs.output import Output, OutputFile
 from optimum_gen.jobs.records import Record, read_records
@@ -92,6 +94,8 @@ class _Job:
         )
         self.planned = self.stack.enter_context(contextlib.closing(Spool(planner.plan(self.records, self.output))))
         self.totals.seconds += time.perf_counter() - started
+        if isinstance(self.output, OutputFile):  # last, since it fetches the weights
+            self.output.check_model(fingerprint(startup))
         return planner.outline
 
     def generate(self, generator: Generator | None) -> None:
@@ -149,4 +153,13 @@ class _Job:
         settings = {"model": os.path.realpath(model) if os.path.isdir(model) else model}
         settings["quant_config"] = args.quant_config or os.environ.get("QUANT_CONFIG", "")
         settings |= dataclasses.asdict(self.params) | {name: getattr(args, name) for name in TEXT_FLAGS}
-        return self.stack.enter_context(contextlib.closing(OutputFile(path, self.records, settings, args.resume)))
+        settings |= {"tokenizer": args.tokenizer, "subfolder": args.subfolder}
+        defaults = {"tokenizer": None, "subfolder": ""} | dataclasses.asdict(_default_params())
+        output = OutputFile(path, self.records, settings, args.resume, defaults)
+        return self.stack.enter_context(contextlib.closing(output))
+
+
+def _default_params() -> SamplingParams:
+    parser = argparse.ArgumentParser()
+    sampling_flags.add_sampling_flags(parser)
+    return sampling_flags.read_params(parser.parse_args([]), ignore_eos_by_default=False)

@@ -1,21 +1,26 @@
 """Writes a job's results in input order, and loses none that had finished when the job was killed.
 
 A result that finishes before its turn waits in memory, and in a journal beside the output file. The journal's first
-line holds its format version and the job's settings, and each later one an index and that prompt's result.
+line holds its format version and the job's `Origin`, and each later one an index and that prompt's result. When the
+job ends, the first line moves to a file of its own.
 """
 
 import contextlib
+import dataclasses
 import fcntl
 import itertools
 import json
 import os
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 from optimum_gen.errors import InputError
 from optimum_gen.folders import require_writable, write_atomically
+from optimum_gen.jobs import origin
 from optimum_gen.jobs.fields import Record
+from optimum_gen.jobs.origin import Origin
 
 JOURNAL_VERSION = 1
 # Many readers of JSON Lines take these for line breaks.
@@ -30,7 +35,12 @@ def heading(record: Record) -> Result:
 
 
 def encode(value: object) -> bytes:
-    return (json.dumps(value, ensure_ascii=False).translate(LINE_BREAKS) + "\n").encode(errors="backslashreplace")
+    """One line. JSON has no NaN or infinity, so they become null."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except ValueError:
+        return encode(json.loads(json.dumps(value), parse_constant=lambda _: None))
+    return (text.translate(LINE_BREAKS) + "\n").encode(errors="backslashreplace")
 
 
 class Output:
@@ -66,31 +76,54 @@ class Output:
 
 
 class OutputFile(Output):
-    def __init__(self, path: Path, records: Iterable[Record], settings: Mapping[str, Any], resume: bool) -> None:
-        """With `resume`, what an earlier run left is checked against `records` and `settings`, and kept."""
+    """What an earlier run left stays as it is until this one has a result to write."""
+
+    def __init__(
+        self,
+        path: Path,
+        records: Iterable[Record],
+        settings: Mapping[str, Any],
+        resume: bool,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        """With `resume`, earlier results are checked and kept. `defaults` stand for settings that they do not name."""
         super().__init__()
         require_writable(path)
-        self.path, self._journal_path = path, path.with_name(path.name + ".pending")
-        self._settings = json.loads(encode(settings))
-        self._is_new = not path.exists()
+        self.path = path
+        self._journal_path, self._origin_path = (path.with_name(path.name + end) for end in (".pending", ".origin"))
+        self._before, self._now = Origin(), Origin(_parse(encode(settings)), own_settings=origin.checksums(records))
+        self._is_new, self._kept_bytes = not path.exists(), 0
+        self._journal: IO[bytes] | None = None
         with _explaining(path), contextlib.ExitStack() as stack:
             self._file = stack.enter_context(path.open("a+b", buffering=0))
             self._lock()
-            kept_bytes = self._take_over(records, resume) if self._holds_results() else 0
-            self._start_journal()
-            self._file.truncate(kept_bytes)
-            self._journal = stack.enter_context(self._journal_path.open("ab", buffering=0))
+            if not self._holds_results():
+                self._journal_path.unlink(missing_ok=True)
+                self._origin_path.unlink(missing_ok=True)
+            elif resume:
+                self._take_over(records, _parse(encode(defaults or {})))
+            else:
+                raise InputError(f"{path} exists. Pass --resume to continue it, or choose another --output_file.")
             self._files = stack.pop_all()
-        self.listeners.append(lambda result: _append(self._file, result, path))
+        self.listeners.append(self._write)
+
+    def check_model(self, fingerprint: Mapping[str, Any]) -> None:
+        """Refuse to continue another model's results, and record this one with the new ones."""
+        self._now.fingerprint = dict(fingerprint)
+        self._now.unchecked = self._before.unchecked if self._before.fingerprint else len(self)
+        origin.check_model(self.path, self._before, self._now)
 
     def add(self, index: int, result: Result) -> None:
+        journal = self._begin()
         if index != self._written:
-            _append(self._journal, {"index": index, "result": result}, self._journal_path)
+            _append(journal, {"index": index, "result": result}, self._journal_path)
         super().add(index, result)
 
     def finish(self) -> None:
         with _explaining(self.path):
             os.fsync(self._file.fileno())
+            if (header := next(self._journal_lines(), {})).get("fingerprint"):
+                write_atomically(self._origin_path, encode(header | {"first_result": self._first_result()}).decode())
             self._journal_path.unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -114,24 +147,26 @@ class OutputFile(Output):
             return False
         return bool(self.path.stat().st_size or list(itertools.islice(self._journal_lines(), 1, 2)))
 
-    def _take_over(self, records: Iterable[Record], resume: bool) -> int:
-        """Reads what an earlier run left, and returns the size of the file's whole lines."""
-        if not resume:
-            raise InputError(f"{self.path} exists. Pass --resume to continue it, or choose another --output_file.")
+    def _take_over(self, records: Iterable[Record], defaults: Mapping[str, Any]) -> None:
         journal = self._journal_lines()
         if header := next(journal, None):
-            self._check_settings(header)
-        kept_bytes = self._read_results(iter(records))
+            self._before = _read_origin(header) or self._refuse_journal()
+        elif self._origin_path.exists():
+            header = _parse(self._origin_path.read_bytes())
+            if header.get("first_result") == self._first_result():  # or else the file was replaced
+                self._before = _read_origin(header) or Origin()
+        origin.check_settings(self.path, self._before, self._now, defaults)
+        self._kept_bytes = self._read_results(iter(records))
         for entry in journal:
             if not isinstance(entry.get("index"), int) or not isinstance(entry.get("result"), dict):
-                raise self._damaged_journal()
+                self._refuse_journal()
             if entry["index"] >= self._written:
                 self._early[entry["index"]] = entry["result"]
         answered = (_answers(self._early[at], record) for at, record in enumerate(records) if at in self._early)
         if sum(answered) < len(self._early):
             raise self._other_input(f"{self._journal_path.name} holds results for other prompts")
         self.errors += sum("error" in result for result in self._early.values())
-        return kept_bytes
+        origin.check_own_settings(self.path, self._before, records, done=self)
 
     def _read_results(self, records: Iterator[Record]) -> int:
         kept_bytes = 0
@@ -150,15 +185,9 @@ class OutputFile(Output):
                     self._early[self._written] = result
         return kept_bytes
 
-    def _check_settings(self, header: Mapping[str, Any]) -> None:
-        if header.get("format_version") != JOURNAL_VERSION or not isinstance(header.get("settings"), dict):
-            raise self._damaged_journal()
-        for name, before in header["settings"].items():
-            if (now := self._settings.get(name, before)) != before:
-                raise InputError(
-                    f"{self.path} was begun with {name} {before!r}, and this run has {now!r}. "
-                    "Resume with the same settings, or choose another --output_file."
-                )
+    def _first_result(self) -> int:
+        with self.path.open("rb") as lines:
+            return zlib.crc32(lines.readline().rstrip())
 
     def _journal_lines(self) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(FileNotFoundError), self._journal_path.open("rb") as lines:
@@ -166,25 +195,43 @@ class OutputFile(Output):
                 if entry := _parse(line):
                     yield entry
                 elif line.endswith(b"\n"):
-                    raise self._damaged_journal()
+                    self._refuse_journal()
 
-    def _start_journal(self) -> None:
-        header = {"format_version": JOURNAL_VERSION, "settings": self._settings}
-        entries = [{"index": index, "result": result} for index, result in self._early.items()]
-        write_atomically(self._journal_path, b"".join(map(encode, [header, *entries])).decode())
+    def _write(self, result: Result) -> None:
+        self._begin()
+        _append(self._file, result, self.path)
+
+    def _begin(self) -> IO[bytes]:
+        """The journal. The first call starts it afresh, and drops a torn last line of the results."""
+        if self._journal is None:
+            header = {"format_version": JOURNAL_VERSION} | dataclasses.asdict(self._now)
+            entries = [{"index": index, "result": result} for index, result in self._early.items()]
+            write_atomically(self._journal_path, b"".join(map(encode, [header, *entries])).decode())
+            with _explaining(self.path):
+                self._file.truncate(self._kept_bytes)
+                self._journal = self._files.enter_context(self._journal_path.open("ab", buffering=0))
+        return self._journal
 
     def _other_input(self, cause: str) -> InputError:
         return InputError(f"Cannot resume {self.path}, which belongs to other input: {cause}.")
 
-    def _damaged_journal(self) -> InputError:
-        return InputError(
+    def _refuse_journal(self) -> NoReturn:
+        raise InputError(
             f"{self._journal_path} is damaged, or from another version. Delete it to redo the few results that it held."
         )
 
 
+def _read_origin(header: Mapping[str, Any]) -> Origin | None:
+    """None if it is damaged."""
+    empty = dataclasses.asdict(Origin())
+    fields = {name: header.get(name, default) for name, default in empty.items()}
+    is_whole = "settings" in header and all(type(fields[name]) is type(empty[name]) for name in empty)
+    return Origin(**fields) if is_whole and header.get("format_version") == JOURNAL_VERSION else None
+
+
 def _parse(line: bytes) -> Result:
     try:
-        value = json.loads(line)
+        value = json.loads(line, parse_constant=lambda _: None)
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
@@ -192,7 +239,8 @@ def _parse(line: bytes) -> Result:
 
 def _answers(result: Result, record: Record) -> bool:
     is_result = "finish_reason" in result or "error" in result
-    return is_result and all(result.get(name) == value for name, value in heading(record).items())
+    written = _parse(encode(heading(record))) if record.messages else heading(record)  # a chat may hold NaN
+    return is_result and all(result.get(name) == value for name, value in written.items())
 
 
 def _is_torn(line: bytes, record: Record) -> bool:
