@@ -11,6 +11,10 @@ class GenerationError(RuntimeError):
     """One request has no right answer, as when its logits are NaN. The rest of its batch goes on."""
 
 
+class BannedError(GenerationError, InputError):
+    """A request's own bans left it nothing to say."""
+
+
 class DeviceMemoryError(MemoryError):
     """The device ran out of memory. The message names the settings to lower."""
 

@@ -1,10 +1,13 @@
 """Beam search, by transformers' rules. The host ranks hypotheses; each open one lives in a slot of the cache."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from optimum_gen.engine import faults
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence, TokenResult, Vocabulary
+from optimum_gen.errors import BannedError
 from optimum_gen.results import Completion
 
 
@@ -38,12 +41,15 @@ class BeamSearch(Sequence):
     def advance(self, options: Mapping[int, list[Option]]) -> list[tuple[int, int]]:
         """Extend the beams by their best `options`. Returns the (source, target) slots whose cache must be copied."""
         parents = self._hypotheses()
+        if any(math.isnan(option.logprob) for slot in parents for option in options[slot]):
+            self.failure, self.finished = faults.explain(faults.NOT_FINITE), True
+            return []
         ranked = [(parents[slot].score + option.score, slot, option) for slot in parents for option in options[slot]]
         ranked = sorted(ranked, key=lambda entry: -entry[0])[: self.candidates]
         self.picked += 1
         survivors: list[tuple[int, Hypothesis]] = []
         for rank, (score, slot, option) in enumerate(ranked):
-            if len(survivors) == self.width:
+            if len(survivors) == self.width or score == -math.inf:
                 break
             child = parents[slot].sequence.fork()
             child.picked += 1
@@ -54,8 +60,7 @@ class BeamSearch(Sequence):
                 self._closed.append(Hypothesis(self._normalized(score, self.picked), child))
         self._closed = sorted(self._closed, key=lambda hypothesis: -hypothesis.score)[: self.width]
         if not survivors or self._cannot_improve(survivors[0][1].score):
-            best = self._closed[0].sequence
-            self.token_ids, self.finish_reason, self.finished = best.token_ids, best.finish_reason, True
+            self._finish()
             return []
         return self._seat(survivors)
 
@@ -64,6 +69,16 @@ class BeamSearch(Sequence):
 
     def completions(self) -> list[Completion]:
         return [hypothesis.sequence.completion() for hypothesis in self._closed[: self.params.num_return_sequences]]
+
+    def _finish(self) -> None:
+        self.finished, found, wanted = True, len(self._closed), self.params.num_return_sequences
+        if not found:
+            self.failure = faults.explain(faults.ALL_BANNED)
+        elif found < wanted:
+            self.failure = BannedError(f"The bans leave {found} texts, and num_return_sequences is {wanted}.")
+        else:
+            best = self._closed[0].sequence
+            self.token_ids, self.finish_reason = best.token_ids, best.finish_reason
 
     def _hypotheses(self) -> dict[int, Hypothesis]:
         return self._open or {self.slots[0]: self._root}

@@ -1,6 +1,7 @@
 """The generation loop: admit, run one step, and now and then read the new tokens."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
@@ -8,13 +9,14 @@ import torch
 from torch import Tensor
 
 from optimum_gen.decoder import Decoder
+from optimum_gen.engine import faults
 from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import Buckets, Shape, in_warm_up_order
 from optimum_gen.engine.drafter import Drafter
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sampling import candidates_needed
 from optimum_gen.engine.scheduler import Scheduler
-from optimum_gen.engine.sequence import Chunk, Request, Scoring, Sequence
+from optimum_gen.engine.sequence import Chunk, Request, Scoring, Sequence, TokenResult
 from optimum_gen.engine.warm_up import Workload, warm_up
 
 MEMORY_REMEDY = (
@@ -150,7 +152,7 @@ class Engine:
         results = self.runner.score(shape, {request.slots[0]: chunk for request, chunk in batch})
         for (request, chunk), tokens in zip(batch, results, strict=True):
             assert isinstance(request, Scoring)
-            request.accept(chunk, tokens)
+            accept_scores(request, chunk, tokens)
         finished = [request for request, _ in batch if request.finished]
         for request in finished:
             self._release(request)
@@ -223,7 +225,7 @@ class Engine:
         for sequences, results in zip(turns, self.runner.picker.read(with_details), strict=False):
             for slot, sequence in sequences.items():
                 if not sequence.finished:  # tokens past a stop are discarded
-                    sequence.accept(results[slot])
+                    accept_token(sequence, results[slot])
         for sequence in involved:
             if sequence.finished:
                 self._release(sequence)
@@ -239,6 +241,19 @@ class Engine:
         self._longest, self._widest, self._unread = 0, 0, []
         if not self.device.options.keeps_cache:
             self.runner.release()
+
+
+def accept_token(sequence: Sequence, result: TokenResult) -> None:
+    if result.token < 0:
+        sequence.failure, sequence.finished = faults.explain(result.token), True
+    else:
+        sequence.accept(result)
+
+
+def accept_scores(scoring: Scoring, chunk: Chunk, results: list[TokenResult]) -> None:
+    scoring.accept(chunk, results)
+    if any(math.isnan(result.logprob) for result in results):
+        scoring.failure, scoring.finished = faults.explain(faults.NOT_FINITE), True
 
 
 def _open_slots(sequence: Sequence) -> Collection[int]:

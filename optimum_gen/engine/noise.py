@@ -14,6 +14,7 @@ HALF_BITS = 15
 HALF_MASK = (1 << HALF_BITS) - 1
 MULTIPLIERS = (40503, 52429, 47989, 60493)  # odd, and below 2**16
 ROUNDS = len(MULTIPLIERS)
+SERIES_LIMIT = 2**-6
 
 
 def token_halves(vocab_size: int) -> Tensor:
@@ -36,4 +37,10 @@ def gumbel(halves: Tensor, keys: Tensor) -> Tensor:
         left, right = right, left ^ scrambled
     uniform = ((right * (HALF_MASK + 1) + left).float() + 0.5) / (1 << 2 * HALF_BITS)
     # Small uniforms, where float32 is finest, become the large noise that decides a draw.
-    return -torch.log(-torch.log1p(-uniform.clamp(max=1 - 2**-24)))
+    return -torch.log(_exponential(uniform.clamp(max=1 - 2**-24)))
+
+
+def _exponential(uniform: Tensor) -> Tensor:
+    """-log(1 - uniform). Near zero it is a series, since a card's log1p is not known to be accurate there."""
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return torch.where(uniform < SERIES_LIMIT, series, -torch.log(1 - uniform))

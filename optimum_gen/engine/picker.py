@@ -8,7 +8,7 @@ from torch import Tensor
 
 from optimum_gen.engine import noise, sampling
 from optimum_gen.engine.beam import Option
-from optimum_gen.engine.programs import Programs
+from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sequence import Sequence, TokenResult
 from optimum_gen.parallel.group import Group
 
@@ -47,11 +47,12 @@ class Picker:
 
     def set_tokens(self, tokens: Mapping[int, int]) -> None:
         """Feed these slots a token that the host chose."""
-        self.programs.run("token choice", self._override, torch.tensor([tokens.get(s, -1) for s in range(self.slots)]))
+        chosen = torch.tensor([tokens.get(slot, -1) for slot in range(self.slots)])
+        self.programs.run("token choice", weakly(self._override), chosen)
 
     def sample(self, sequences: Mapping[int, Sequence], candidates: int, turn: int) -> None:
         """Replace the last step's tokens in these slots by ones picked with each sequence's settings."""
-        function, inputs = partial(self._sample, candidates), (*self._settings(sequences), torch.tensor([turn]))
+        function, inputs = weakly(self._sample, candidates), (*self._settings(sequences), torch.tensor([turn]))
         self.programs.run(f"sampler over {candidates}", function, *inputs, capture=self._captures)
 
     def options(self, beams: Mapping[int, Sequence], count: int) -> dict[int, list[Option]]:
@@ -59,7 +60,7 @@ class Picker:
         for slot, beam in beams.items():
             if beam.params.repetition_penalty != 1.0:
                 self.set_seen(slot, beam.prompt + beam.token_ids)
-        function = partial(self._options, min(count, self.vocab_size))
+        function = weakly(self._options, min(count, self.vocab_size))
         ranked = self.programs.run(f"best {count} for beams", function, *self._settings(beams), capture=self._captures)
         rows = ranked.cpu().tolist()
         return {slot: [Option(int(token), score, logprob) for token, score, logprob in rows[slot]] for slot in beams}
@@ -93,7 +94,7 @@ class Picker:
     def take_likeliest(self, logits: Tensor, turn: Tensor, picking: Tensor | None = None) -> Tensor:
         """`logits` has a row per slot. Slots that are not `picking` keep their token."""
         self.logits.copy_(logits)
-        best = logits.argmax(-1)
+        best = sampling.unless_faulty(logits.argmax(-1), logits)
         return self._keep(best if picking is None else torch.where(picking > 0, best, self.tokens), turn)
 
     def _sample(self, candidates: int, numbers: Tensor, integers: Tensor, turn: Tensor) -> Tensor:
@@ -102,7 +103,7 @@ class Picker:
         tokens = torch.where(settings.is_live[:, 0], picked, self.tokens)
         self.group.broadcast(tokens)  # every rank has the same logits, but their sums may round differently
         self.seen.copy_(self.seen | ((self._token_ids == tokens[:, None]) & settings.is_live))
-        self.details.index_copy_(0, turn, self.describe(self.logits, tokens)[None])
+        self.details.index_copy_(0, turn, self.describe(self.logits, tokens.clamp(min=0))[None])
         return self._keep(tokens, turn)
 
     def _options(self, count: int, numbers: Tensor, integers: Tensor) -> Tensor:
@@ -115,7 +116,7 @@ class Picker:
         return self.tokens.copy_(torch.where(tokens < 0, self.tokens, tokens))
 
     def _keep(self, tokens: Tensor, turn: Tensor) -> Tensor:
-        self.tokens.copy_(tokens)
+        self.tokens.copy_(tokens.clamp(min=0))  # a row with a fault runs on until the host reads it
         self.history.index_copy_(0, turn, tokens[None])
         return tokens
 

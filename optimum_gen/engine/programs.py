@@ -2,15 +2,23 @@
 
 import logging
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from optimum_gen.devices.base import Device
 
 logger = logging.getLogger(__name__)
+
+
+def weakly(method: Callable[..., Tensor], *first: object) -> Callable[..., Tensor]:
+    """Like `partial`, but a program made of it does not keep the method's owner, and so its own graph, alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda *inputs: reference()(*first, *inputs)  # type: ignore[misc]
 
 
 @dataclass
@@ -56,7 +64,7 @@ class Programs:
 
     def _launch(self, program: _Program, host_inputs: tuple[Tensor, ...]) -> Tensor:
         for target, values in zip(program.inputs, host_inputs, strict=True):
-            target.copy_(values)
+            target.copy_(values, non_blocking=True)  # so no caller may change `values` afterwards
         result = program.function(*program.inputs)
         self.device.flush()
         return result
@@ -66,7 +74,7 @@ class Programs:
     ) -> Tensor:
         device, limit = self.device, self.device.options.max_graphs
         is_step, capture = capture is not None, bool(capture) and (limit is None or self.graphs < limit)
-        inputs = [values.to(device.torch_device, copy=True) for values in host_inputs]
+        inputs = [torch.empty_like(values, device=device.torch_device) for values in host_inputs]
         program = _Program(device.capture(function) if capture else function, inputs, capture)
         started = time.perf_counter()
         result = self._launch(program, host_inputs)

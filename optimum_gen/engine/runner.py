@@ -1,7 +1,6 @@
 """Pads the host's chunks into a step's tensors, and runs the model on them."""
 
 from collections.abc import Callable, Collection, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from optimum_gen.decoder import Decoder
 from optimum_gen.engine.buckets import Buckets, Shape, Span
 from optimum_gen.engine.picker import Picker, token_result
-from optimum_gen.engine.programs import Programs
+from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sequence import Chunk, TokenResult
 from optimum_gen.layers.kv_cache import Cache
 from optimum_gen.layers.step import build_step
@@ -52,10 +51,10 @@ class Runner:
         self.cache = None
 
     def clear_slot(self, slot: int) -> None:
-        self.programs.run("slot reset", self._clear_slot, torch.tensor([slot]))
+        self.programs.run("slot reset", weakly(self._clear_slot), torch.tensor([slot]))
 
     def copy_slot(self, source: int, target: int) -> None:
-        self.programs.run("slot copy", self._copy_slot, torch.tensor([source]), torch.tensor([target]))
+        self.programs.run("slot copy", weakly(self._copy_slot), torch.tensor([source]), torch.tensor([target]))
 
     def prefill(self, shape: Shape, chunks: Mapping[int, Chunk], picking: Collection[int], turn: int) -> None:
         """Read a chunk into each of these slots. Those in `picking` have reached their prompt's end."""
@@ -85,13 +84,13 @@ class Runner:
 
     def pick_column(self, column: int, picking: Collection[int], turn: int) -> None:
         per_slot = torch.tensor([[column, slot in picking, turn] for slot in range(self.slots)]).T.contiguous()
-        self.programs.run("draft column", self._pick_column, per_slot)
+        self.programs.run("draft column", weakly(self._pick_column), per_slot)
 
     def _run(self, shape: Shape, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if shape not in self.programs:
             self.device.expect_compilations(len(self.decoder.layers))
-        capture = self.device.should_capture(is_decode=shape.kind in ("decode", "draft"))
-        return self.programs.run(shape, partial(function, shape), *(x.contiguous() for x in inputs), capture=capture)
+        capture = self.device.should_capture(shape.kind in ("decode", "draft"), shape.rows * shape.width)
+        return self.programs.run(shape, weakly(function, shape), *(x.contiguous() for x in inputs), capture=capture)
 
     # What follows runs on the device, perhaps only once as Python: it may read tensors, but no host state.
 

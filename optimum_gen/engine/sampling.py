@@ -6,11 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optimum_gen.engine import noise
+from optimum_gen.engine import faults, noise
 from optimum_gen.engine.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.engine.sequence import Sequence
 
-SHORTLIST = 64  # with top_k up to this, the vocabulary need not be sorted
+SHORTLIST = 64  # with top_k up to this, the vocabulary need not be searched
+BISECTIONS = 26  # they place a cutoff more finely than float32 rounds a logit
+HOPELESS = -32.0  # no noise lifts a token from this far below the best
 FLOAT32_SAFE = (1e-20, 1e20)  # divisors and factors in this range leave logits finite
 
 
@@ -75,11 +77,17 @@ def pick(
     candidates: int,
     banned: Tensor | None = None,
 ) -> Tensor:
-    """One token per row, by transformers' rules in transformers' order, drawn by Gumbel-max."""
-    logits = _restrict(logits, settings, seen, is_eos, banned)
-    scaled = (logits - logits.amax(-1, keepdim=True)) / settings.temperature
+    """One token per row, by transformers' rules in transformers' order, drawn by Gumbel-max; or a fault's code."""
+    allowed = _restrict(logits, settings, seen, is_eos, banned)
+    peak = allowed.amax(-1, keepdim=True)
+    scaled = (allowed - peak) / settings.temperature
     kept = scaled.masked_fill(scaled < _cutoff(scaled, settings, candidates), -torch.inf)
-    return torch.where(settings.samples, kept + noise.gumbel(halves, settings.keys), logits).argmax(-1)
+    tokens = torch.where(settings.samples, kept + noise.gumbel(halves, settings.keys), allowed).argmax(-1)
+    return unless_faulty(torch.where(peak[:, 0] > -torch.inf, tokens, faults.ALL_BANNED), logits)
+
+
+def unless_faulty(tokens: Tensor, logits: Tensor) -> Tensor:
+    return torch.where(logits.amax(-1).abs() < torch.inf, tokens, faults.NOT_FINITE)
 
 
 def rank(logits: Tensor, settings: Settings, seen: Tensor, is_eos: Tensor, count: int, banned: Tensor) -> Tensor:
@@ -102,13 +110,31 @@ def penalize(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
 
 def _cutoff(scaled: Tensor, settings: Settings, candidates: int) -> Tensor:
     """The lowest logit that top_k, top_p and min_p let through, given that the best is 0. Ties all get through."""
-    best = scaled.topk(candidates).values
-    by_rank = best.gather(1, (settings.top_k - 1).clamp(min=0)).masked_fill(settings.top_k == 0, -torch.inf)
-    total = scaled.exp().masked_fill(scaled < by_rank, 0).sum(-1, keepdim=True)
+    is_wide, best = candidates > SHORTLIST, scaled.topk(min(candidates, SHORTLIST)).values
+    # A row takes the same path whatever its neighbours need, so that they cannot change its rounding.
+    is_listed = (settings.top_k > 0) & (settings.top_k <= SHORTLIST)
+    by_rank = best.gather(1, (settings.top_k - 1).clamp(0, best.shape[1] - 1))
+    if is_wide:
+        by_rank = torch.where(is_listed, by_rank, _bisect(scaled, torch.ones_like(scaled), settings.top_k.float()))
+    by_rank = by_rank.masked_fill(settings.top_k == 0, -torch.inf)
+    weights = scaled.exp().masked_fill(scaled < by_rank, 0)
+    total = weights.sum(-1, keepdim=True)
     shares = best.exp() / total
-    beyond = shares.cumsum(-1) - shares >= settings.top_p
-    by_mass = best.masked_fill(beyond, 0).amin(-1, keepdim=True).masked_fill(settings.top_p >= 1, -torch.inf)
+    by_mass = best.masked_fill(shares.cumsum(-1) - shares >= settings.top_p, 0).amin(-1, keepdim=True)
+    if is_wide:
+        by_mass = torch.where(is_listed, by_mass, _bisect(scaled, weights, settings.top_p * total))
+    by_mass = by_mass.masked_fill(settings.top_p >= 1, -torch.inf)
     return torch.maximum(torch.maximum(by_rank, by_mass), settings.min_p.log())
+
+
+def _bisect(scaled: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
+    """The highest threshold at and above which the `weights` add up to `needed`. It spares sorting the vocabulary."""
+    low = scaled.masked_fill(scaled == -torch.inf, 0).amin(-1, keepdim=True).clamp(min=HOPELESS)
+    span = -low
+    for halvings in range(1, BISECTIONS + 1):
+        middle = (low + span * 2.0**-halvings).clamp(max=0)
+        low = torch.where((weights * (scaled >= middle)).sum(-1, keepdim=True) >= needed, middle, low)
+    return low
 
 
 def describe(logits: Tensor, tokens: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.engine import sampling
 from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import SCORE_TOKENS, Buckets, Shape
+from optimum_gen.engine.loop import accept_scores, accept_token
 from optimum_gen.engine.picker import Picker, token_result
 from optimum_gen.engine.programs import Programs
 from optimum_gen.engine.scheduler import Scheduler
@@ -115,7 +116,7 @@ class PlainEngine:
         if candidates := sampling.candidates_needed([sequence.params], self._vocab_size):
             picker.sample({0: sequence}, candidates, turn=0)
         sequence.picked += 1
-        sequence.accept(picker.read(with_details=bool(candidates))[0][0])
+        accept_token(sequence, picker.read(with_details=bool(candidates))[0][0])
         self.just_picked = {0: sequence}
 
     def _extend_beams(self, search: BeamSearch) -> None:
@@ -131,11 +132,11 @@ class PlainEngine:
             chunks.popleft()
         index = chunks[0].continuation
         logits = forward(self.model, (scoring.context + scoring.continuations[index])[:-1])
-        while chunks and chunks[0].continuation == index:
+        while not scoring.finished and chunks[0].continuation == index:
             chunk = chunks.popleft()
             targets, own = chunk.targets or [], self._in_vocabulary(logits[chunk.span.start : chunk.span.stop])
             details = sampling.describe(own, torch.tensor(targets)).tolist()
-            scoring.accept(chunk, list(map(token_result, targets, details)))
+            accept_scores(scoring, chunk, list(map(token_result, targets, details)))
 
     def _in_vocabulary(self, logits: Tensor) -> Tensor:
         """Some output heads are padded beyond the config's vocabulary."""

@@ -81,6 +81,43 @@ def case_tokens_past_a_stop_are_discarded_and_leave_the_host_alone():
     assert added["syncs"] <= 5
 
 
+def case_the_counted_job_waits_for_the_card_at_most_24_times():
+    model, prompts = tiny_model("llama", eos_token_id=131), random_prompts([20])  # honoured, but it never comes
+    generator = Generator(model, **FAST | {"use_hpu_graphs": DEVICE.is_lazy})
+    for settings in ({}, {"do_sample": True, "seed": 0, "repetition_penalty": 1.1}):
+        with stats.counting() as added:
+            [completion] = generator.generate(prompts, SamplingParams(max_new_tokens=128, **settings))
+        assert len(completion.token_ids) == 128
+        assert added["syncs"] <= 24
+
+
+def case_noise_is_the_cpus_at_a_real_vocabularys_size():
+    import torch
+
+    from optimum_gen.engine import noise
+
+    # Each of these seeds has a token whose uniform number is so small that one plus it rounds to one.
+    keys = torch.tensor([noise.round_keys(seed, 0) for seed in (308, 616)], dtype=torch.int32)
+    halves = noise.token_halves(128_256)
+    expected = noise.gumbel(halves, keys)
+    assert (expected.amax(-1) > 17.4).all()
+    torch.testing.assert_close(noise.gumbel(halves.to("hpu"), keys.to("hpu")).cpu(), expected, atol=1e-5, rtol=0)
+
+
+def case_nan_stays_in_its_row():
+    from optimum_gen import GenerationError
+    from optimum_gen.diagnostics import tiny
+
+    model, params = tiny.tiny_model("llama"), SamplingParams(max_new_tokens=12, ignore_eos=True)
+    model.model.embed_tokens.weight[77] = float("nan")
+    generator = Generator(model, batch_size=2, use_hpu_graphs=DEVICE.is_lazy)
+    sequences = generator.reader.sequences([[5, 77], [5, 6]], params)
+    with stats.counting() as added, pytest.raises(GenerationError, match="NaN"):
+        list(generator.run(sequences))
+    assert added["syncs"] == 3  # the prompt's token, then every eighth and the last
+    assert sequences[1].token_ids == Generator(model, device="cpu").generate([[5, 6]], params)[0].token_ids
+
+
 def case_the_causal_kernel_sees_no_padding():
     check_family("mistral", batch_size=2, use_flash_attention=True, flash_attention_causal_mask=True)
     check_family("llama", batch_size=2, use_flash_attention=True, flash_attention_causal_mask=True, prefill_chunk=8)

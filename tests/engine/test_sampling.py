@@ -1,6 +1,7 @@
 """The sampler against transformers' logits processors, and its noise against the distribution it should have."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -66,7 +67,28 @@ def test_exactly_the_tokens_that_transformers_keeps_are_drawn(settings, warpers)
         kept = warper(None, kept)
     drawn = draw(logits, 2000, **settings)
     assert drawn.unique().tolist() == kept[0].isfinite().nonzero().flatten().tolist()
-    assert torch.equal(drawn, draw(logits, 2000, candidates=100, **settings)), "a neighbour's full sort changed a draw"
+    assert torch.equal(drawn, draw(logits, 2000, candidates=100, **settings)), (
+        "a neighbour's wider search changed a draw"
+    )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_search_for_a_cutoff_keeps_what_a_sort_keeps(seed):
+    chance, size = random.Random(seed), 3000
+    logits = torch.randn(size, generator=torch.Generator().manual_seed(seed)) * chance.choice([0.1, 3, 10])
+    logits[: chance.choice([0, 500])] = -torch.inf
+    top_k, top_p = chance.choice([(0, 0.3), (0, 0.95), (65, 1.0), (700, 0.8)])
+    temperature = chance.choice([0.5, 1.0, 1e6])
+    params = SamplingParams(max_new_tokens=1, do_sample=True, top_k=top_k, top_p=top_p, temperature=temperature)
+    sequences = {0: Sequence([0], params, Vocabulary(None, frozenset()))}
+    scaled = (logits - logits.max())[None] / temperature
+    kept = scaled >= sampling._cutoff(
+        scaled, sampling.Settings.unpack(*sampling.pack_settings(sequences, 1, size)), size
+    )
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or size)(None, scaled.double()))
+    can_win = scaled > sampling.HOPELESS
+    # Where the mass meets top_p to the last digit, as among equal tokens, rounding decides one token.
+    assert ((kept != expected.isfinite()) & can_win).sum() <= (temperature == 1e6 and top_p < 1)
 
 
 @pytest.mark.parametrize("temperature", [1e-45, 1e-300])
