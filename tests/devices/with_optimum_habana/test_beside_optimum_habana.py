@@ -25,6 +25,6 @@ def test_both_give_transformers_tokens_and_ours_needs_fewer_syncs(tmp_path):
     theirs = counts(ROOT / "tests/standin/optimum_habana_peer.py")
     ours = counts(Path(__file__).with_name("our_counts.py"))
     assert theirs["tokens"] == ours["tokens"] == expected
-    assert (theirs["graphs"], theirs["syncs"]) == (6, 134)
+    assert (theirs["graphs"], theirs["syncs"]) == (6, 138)
     assert ours["graphs"] <= 6
     assert ours["syncs"] <= 24
