@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import operator
 import random
@@ -10,6 +11,8 @@ import secrets
 from collections import abc
 from typing import TYPE_CHECKING, Any
 
+from optimum_gen import chats
+from optimum_gen.engine.bans import BadRuns
 from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import outgrows
 from optimum_gen.engine.params import SamplingParams
@@ -39,6 +42,7 @@ FALLBACKS = {
     "no_repeat_ngram_size": 0,
 }
 SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
+LEADS = ("\n", "0", "=")  # texts that seldom share a token with what follows them
 # Settings of a generation config that change transformers' answer and are not applied here, with their neutral values.
 NOT_APPLIED = {
     "begin_suppress_tokens": None,
@@ -71,6 +75,13 @@ class PromptReader:
         if max_length is not None:
             self.limit_length(max_length)
         self.vocabulary = Vocabulary(self.tokenizer, _eos_ids(source), _special_tokens(self.tokenizer))
+        self._last_bad_words: tuple[object, BadRuns] = None, BadRuns()
+        if getattr(self.tokenizer, "eos_token_id", None) not in (None, *self.vocabulary.eos_ids):
+            logger.warning(
+                "The generation config does not list the tokenizer's EOS, %s. It ends chats, but other texts only "
+                "if it is given as an end string.",
+                self.tokenizer.eos_token,
+            )
         for name, neutral in NOT_APPLIED.items():
             if getattr(self._defaults, name, None) not in (None, neutral):
                 logger.warning("The checkpoint's generation config sets %s, which is not applied.", name)
@@ -98,8 +109,9 @@ class PromptReader:
         """One conversation in the model's chat template, ready for the assistant's turn."""
         if not getattr(self.tokenizer, "chat_template", None):
             raise InputError("This model's tokenizer has no chat template. Give it plain prompts.")
+        template = functools.partial(self.tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
         try:
-            text = self.tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
+            text = chats.render(messages, template)
         except Exception as error:  # templates raise whatever they like
             raise InputError(f"{label} does not fit the model's chat template: {first_line(error)}") from error
         return self.encode(text, label, add_special_tokens=False)
@@ -167,22 +179,37 @@ class PromptReader:
             filled["min_new_tokens"] = min(filled["min_new_tokens"], budget)
         if params.do_sample and params.seed is None:
             filled["seed"] = self.group.share(secrets.randbits(63))
-        filled["bad_words"] = self._bad_runs(params.bad_words)
+        filled["bad_words"] = self._bad_runs(params)
         try:
             return dataclasses.replace(params, **filled)
         except InputError as error:  # the caller's own values were checked when `params` was made
             raise InputError(f"Override this setting of the checkpoint's generation config: {error}") from error
 
-    def _bad_runs(self, words: abc.Iterable[Prompt] | None) -> tuple[tuple[int, ...], ...]:
-        """Each word's tokens, as at the start of a text and as after a space."""
+    def _bad_runs(self, params: SamplingParams) -> BadRuns:
+        """Prompts mostly share their bad words, so the last list's tokens are kept."""
+        words = params.bad_words
+        if words is not None:
+            words = [w if isinstance(w, str) else _as_ids(w, "A bad word") for w in _as_list(words, "bad_words")]
+        known = self.vocabulary.size if params.known_tokens_only and self.tokenizer is not None else self.vocab_size
+        key, runs = self._last_bad_words
+        if key != (words, known):
+            runs = BadRuns(dict.fromkeys([*self._encode_bad_words(words), *zip(range(known, self.vocab_size))]))
+            self._last_bad_words = (words, known), runs
+        return runs
+
+    def _encode_bad_words(self, words: abc.Iterable[Prompt] | None) -> abc.Iterator[tuple[int, ...]]:
+        """Each word's tokens: as at the start of a text, and as in one, with and without a space before it."""
         if words is None:
             words = getattr(self._defaults, "bad_words_ids", None) or []
             # transformers lets EOS through even when it is listed here.
             words = [run for run in words if len(run) > 1 or not self.vocabulary.eos_ids.issuperset(run)]
-        forms: list[Prompt] = [[token] for token in getattr(self._defaults, "suppress_tokens", None) or []]
-        for word in _as_list(words, "bad_words"):
-            forms += [word, " " + word] if isinstance(word, str) and word[:1].strip() else [word]
-        return tuple(dict.fromkeys(tuple(self.encode(form, "A bad word", add_special_tokens=False)) for form in forms))
+        for word in [*([token] for token in getattr(self._defaults, "suppress_tokens", None) or []), *words]:
+            alone = self.encode(word, "A bad word", add_special_tokens=False)
+            if not isinstance(word, str) or word[0].strip():
+                yield tuple(alone)
+            if isinstance(word, str):
+                for form in [word, " " + word] if word[0].strip() else [word]:
+                    yield tuple(self._encode_inside(form, "A bad word"))
 
     def scorings(
         self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0
@@ -202,9 +229,9 @@ class PromptReader:
         if isinstance(pair, str) or not isinstance(pair, abc.Sequence) or len(pair) != 2:
             raise InputError(f"Give (context, continuation) pairs; {label} is not one.")
         context = self.encode(pair[0], f"The context of {label}")
-        continuation = self.encode(pair[1], f"The continuation of {label}", add_special_tokens=False)
+        continuation = self._encode_inside(pair[1], f"The continuation of {label}")
         if isinstance(pair[0], str) and isinstance(pair[1], str):
-            # Some tokenizers add a space to the start of a text, so prefer the tokens that it has in context.
+            # Prefer the tokens that it has in this context, unless one of them would span both texts.
             joined = self.encode(pair[0] + pair[1], f"The text of {label}")
             if joined[: len(context)] == context and len(joined) > len(context):
                 continuation = joined[len(context) :]
@@ -213,6 +240,15 @@ class PromptReader:
             raise InputError(f"The text of {label} has {total} tokens, but {self._limit}.")
         return context, continuation
 
+    def _encode_inside(self, text: Prompt, label: str) -> list[int]:
+        """The tokens of a text that follows another: without the space that some tokenizers put at a text's start."""
+        alone = self.encode(text, label, add_special_tokens=False)
+        for lead in LEADS if isinstance(text, str) else ():
+            before, joined = self._tokenize(lead, label, False), self._tokenize(f"{lead}{text}", label, False)
+            if before and joined[: len(before)] == before and len(joined) > len(before):
+                return self.encode(joined[len(before) :], label)
+        return alone
+
     def _tokenize(self, text: str, label: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
             raise InputError("This model came without a tokenizer, so its prompts must be lists of token ids.")
@@ -220,7 +256,12 @@ class PromptReader:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"{label} is not valid Unicode, at character {error.start + 1}.") from error
-        return list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+        tokens = list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+        if add_special_tokens and tokens[:2] == [self.tokenizer.bos_token_id] * 2:
+            own = self._tokenize(text, label, add_special_tokens=False)
+            if tokens[1 : len(own) + 1] == own:  # the text has a BOS of its own, as a rendered chat does
+                return tokens[1:]
+        return tokens
 
 
 def _as_list(values: Any, name: str) -> list[Any]:

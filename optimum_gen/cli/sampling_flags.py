@@ -58,6 +58,7 @@ def read_params(args: argparse.Namespace, ignore_eos_by_default: bool) -> Sampli
         num_beams=args.num_beams,
         length_penalty=args.length_penalty,
         early_stopping=args.early_stopping,
+        is_chat=getattr(args, "use_chat_template", False),
     )
     if not args.do_sample and (idle := [f"--{name}" for name in SAMPLING_ONLY if getattr(args, name) is not None]):
         logger.warning("No effect here, for lack of --do_sample: %s", " ".join(idle))

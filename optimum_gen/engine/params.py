@@ -37,6 +37,10 @@ class SamplingParams:
     early_stopping: bool | Literal["never"] | None = None
     no_repeat_ngram_size: int | None = None
     bad_words: Sequence[str | Sequence[int]] | None = None  # texts, or runs of token ids
+    eos_alias: bool = True  # whether the end string <|endoftext|> also means the tokenizer's EOS
+    hold_end_strings: bool = False  # until min_new_tokens are made
+    is_chat: bool = False  # a turn also ends at the tokenizer's EOS
+    known_tokens_only: bool = False  # bans the ids that the model has beyond its tokenizer's
 
     def __post_init__(self) -> None:
         for name, least in LEAST.items():

@@ -1,11 +1,13 @@
 """A request's real tokens, on the host. Padding exists only in tensors, so it never reaches any of this."""
 
 import copy
+import functools
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from optimum_gen.engine.bans import BadRuns, Bans
 from optimum_gen.engine.buckets import Buckets, Span
 from optimum_gen.engine.detokenizer import Detokenizer
 from optimum_gen.engine.params import SamplingParams
@@ -39,6 +41,24 @@ class Vocabulary:
     tokenizer: Any
     eos_ids: frozenset[int]
     special_tokens: Mapping[int, str] = field(default_factory=dict)
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The tokenizer's. A model may have more ids, which have no text."""
+        return max(len(self.tokenizer), 1 + max(getattr(self.tokenizer, "added_tokens_decoder", ()), default=0))
+
+    def has_text(self, token: int) -> bool:
+        return token < self.size and token not in self.special_tokens
+
+    def ends(self, params: SamplingParams) -> tuple[frozenset[int], list[str]]:
+        """The tokens and the strings that end a text."""
+        own_eos = getattr(self.tokenizer, "eos_token_id", None)
+        own = self.eos_ids if own_eos is None else frozenset([own_eos])
+        tokens = frozenset[int]() if params.ignore_eos else self.eos_ids | own if params.is_chat else self.eos_ids
+        if not params.eos_alias or EOS_ALIAS not in params.end_strings:
+            return tokens, list(params.end_strings)
+        is_only_eos = self.tokenizer is None or self.tokenizer.eos_token == EOS_ALIAS
+        return tokens | own, [end for end in params.end_strings if end != EOS_ALIAS or not is_only_eos]
 
 
 class Request:
@@ -75,18 +95,19 @@ class Sequence(Request):
         self.finish_reason: FinishReason | None = None
 
         tokenizer, self._special_tokens = vocabulary.tokenizer, vocabulary.special_tokens
-        self._eos_ids = frozenset[int]() if params.ignore_eos else vocabulary.eos_ids
-        if EOS_ALIAS in params.end_strings:
-            own_eos = getattr(tokenizer, "eos_token_id", None)
-            self._eos_ids |= vocabulary.eos_ids if own_eos is None else {own_eos}
-        strings = [end for end in params.end_strings if end != EOS_ALIAS]
+        self._eos_ids, strings = vocabulary.ends(params)
+        # The device holds back the model's own EOS.
+        self._held_back = self._eos_ids - vocabulary.eos_ids if params.min_new_tokens else frozenset()
+        runs = params.bad_words if isinstance(params.bad_words, BadRuns) else BadRuns()
+        self._bans = Bans(prompt, runs, params.no_repeat_ngram_size or 0)
         self.watches_text = streams or bool(strings)
-        self.bans_tokens = bool(params.bad_words or params.no_repeat_ngram_size)
-        self.needs_host = self.watches_text or self.bans_tokens  # each token must be read as soon as it is picked
+        self.bans_tokens = bool(runs or params.no_repeat_ngram_size or self._held_back)
+        # Whether each token must be read as soon as it is picked. Like EOS, its alias can be noticed later.
+        self.needs_host = streams or self._bans.depend_on_text or any(end != EOS_ALIAS for end in strings)
         self.may_stop_early = bool(self._eos_ids or strings)
         self._ends = EndStrings(strings, params.include_end_string, self._special_tokens)
-        self._detokenizer = Detokenizer(tokenizer, prompt) if tokenizer is not None else None
-        self._decoded = self._streamed = 0
+        self._detokenizer = Detokenizer(tokenizer, prompt, vocabulary.has_text) if tokenizer is not None else None
+        self._decoded = 0
 
     @property
     def length(self) -> int:
@@ -98,6 +119,7 @@ class Sequence(Request):
     def accept(self, result: TokenResult) -> None:
         """Add the next token, and finish if it ends the text."""
         self.token_ids.append(result.token)
+        self._bans.note(self.token_ids)
         if self.params.logprobs:
             self.logprobs.append(result.logprob)
         if self.params.top_logprobs:
@@ -111,29 +133,20 @@ class Sequence(Request):
             self.finished = True
 
     def banned_tokens(self) -> set[int]:
-        """The tokens that would complete a bad word or repeat an n-gram, counting the prompt as transformers does."""
-        if not self.bans_tokens:
-            return set()
-        text, size = self.prompt + self.token_ids, self.params.no_repeat_ngram_size
-        runs: list[Any] = list(self.params.bad_words or ())
-        if size:
-            starts = range(len(text) - size + 1)
-            runs += (text[at : at + size] for at in starts if size == 1 or text[at + size - 2] == text[-1])
-        return {
-            run[-1] for run in runs if len(run) <= len(text) + 1 and list(run[:-1]) == text[len(text) + 1 - len(run) :]
-        }
+        """The tokens that would complete a bad word, repeat an n-gram or end the text too soon."""
+        banned = self._bans.after(self.token_ids)
+        return banned | self._held_back if self.picked < (self.params.min_new_tokens or 0) else banned
 
     def fork(self) -> "Sequence":
         """An independent copy, to continue another way."""
         twin = copy.copy(self)
         twin.token_ids, twin.logprobs = list(self.token_ids), list(self.logprobs)
-        twin._ends, twin._detokenizer = copy.copy(self._ends), copy.copy(self._detokenizer)
+        twin._ends, twin._detokenizer = self._ends.fork(), copy.copy(self._detokenizer)
         return twin
 
     def take_text(self) -> str:
         """The text that has become final since the last call."""
-        start, self._streamed = self._streamed, len(self._ends.text) if self.finished else self._ends.settled_length()
-        return self._ends.text[start : self._streamed]
+        return self._ends.take(self.finished)
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
@@ -153,11 +166,12 @@ class Sequence(Request):
         if self._detokenizer is None:
             return
         tokens, self._decoded = self.token_ids[self._decoded : count], count
-        self._ends.add(self._detokenizer.push([token for token in tokens if token not in self._special_tokens]))
+        may_end = not self.params.hold_end_strings or len(self.token_ids) > (self.params.min_new_tokens or 0)
+        self._ends.add(self._detokenizer.push(tokens), may_end=may_end)
         if tokens and tokens[-1] in self._special_tokens and not self._ends.found:
-            self._ends.add(self._special_tokens[tokens[-1]], is_special=True)
+            self._ends.add(self._special_tokens[tokens[-1]], is_special=True, may_end=may_end)
         if is_last and not self._ends.found:
-            self._ends.add(self._detokenizer.flush())
+            self._ends.add(self._detokenizer.flush(), may_end=may_end)
 
 
 class Scoring(Request):

@@ -1,63 +1,87 @@
 """End strings: where generated text stops, and how much of it is safe to show before that is known."""
 
-from collections.abc import Mapping, Sequence
+import bisect
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 
 EOS_ALIAS = "<|endoftext|>"
 
 
 class EndStrings:
-    """Collects generated text until it contains an end string.
+    """Collects generated text until it contains an end string. A character's cost does not grow with the text.
 
-    Special tokens are left out of the text, but an end string may name them. Such strings are matched against a
-    second copy of the text, in which special tokens are spelled out.
+    Special tokens are left out of the text, but an end string may name them. Such strings are also matched against
+    the text with its special tokens spelled out.
     """
 
     def __init__(self, strings: Sequence[str], include: bool, special_tokens: Mapping[int, str]) -> None:
-        self._strings, self._include = strings, include
-        self._with_specials = [end for end in strings if any(special in end for special in special_tokens.values())]
-        self._spelled = ""
-        self._text_length_at: tuple[int, ...] = (0,)  # for each position in the spelled copy
-        self.text = ""
+        with_specials = [end for end in strings if any(special in end for special in special_tokens.values())]
+        self._plain = [_Matcher(strings)] if strings else []
+        self._spelled = [_Matcher(with_specials)] if with_specials else []
+        self._include = include
+        self._settled: list[str] = []
+        self._open = ""  # the end of the text, which may turn out to be part of an end string
+        self._taken = 0
         self.found = False
 
-    def add(self, piece: str, is_special: bool = False) -> None:
-        matches = []  # (end, start, string), as positions in the text
-        if self._with_specials:
-            known, visible = len(self._spelled), len(self.text)
-            self._spelled += piece
-            self._text_length_at += tuple(visible if is_special else visible + at + 1 for at in range(len(piece)))
-            for start, end in _find(self._spelled, known, self._with_specials):
-                matches.append((self._text_length_at[start + len(end)], self._text_length_at[start], end))
-        if not is_special:
-            known = len(self.text)
-            self.text += piece
-            matches += [(start + len(end), start, end) for start, end in _find(self.text, known, self._strings)]
-        if matches:
-            # The one that is complete first, so that the result does not depend on how text was cut into tokens.
-            _, start, end = min(matches)
-            self.text = self.text[:start] + (end if self._include else "")
-            self.found = True
+    @property
+    def text(self) -> str:
+        return "".join(self._settled) + self._open
 
-    def settled_length(self) -> int:
-        """How much of the text cannot turn out to be part of an end string."""
-        if self.found:
-            return len(self.text)
-        settled = _open_start(self.text, self._strings)
-        if self._with_specials:
-            settled = min(settled, self._text_length_at[_open_start(self._spelled, self._with_specials)])
-        return settled
+    def add(self, piece: str, is_special: bool = False, may_end: bool = True) -> None:
+        """The string that is complete first wins, so that it does not matter how text was cut into tokens."""
+        matchers = self._spelled if is_special else self._plain + self._spelled
+        visible = "" if is_special else piece
+        for at, character in enumerate(piece if matchers else ""):
+            matches = [match for matcher in matchers if (match := matcher.add(character, not is_special))]
+            if matches and may_end:
+                length, end = max(matches)
+                text = self._open + visible[: at + 1]
+                self._settled.append(text[: len(text) - length] + (end if self._include else ""))
+                self._open, self.found = "", True
+                return
+        text = self._open + visible
+        settled = len(text) - max((matcher.open_length for matcher in self._plain + self._spelled), default=0)
+        self._settled.append(text[:settled])
+        self._open = text[settled:]
+
+    def take(self, is_finished: bool) -> str:
+        """The text that has become final since the last call."""
+        if is_finished and self._open:
+            self._settled.append(self._open)
+            self._open = ""
+        start, self._taken = self._taken, len(self._settled)
+        return "".join(self._settled[start:])
+
+    def fork(self) -> "EndStrings":
+        twin = copy.copy(self)
+        twin._plain, twin._spelled = list(map(copy.copy, self._plain)), list(map(copy.copy, self._spelled))
+        twin._settled = list(self._settled)
+        return twin
 
 
-def _find(text: str, known: int, strings: Sequence[str]) -> list[tuple[int, str]]:
-    """The first match of each string that reaches beyond the `known` characters, which held none."""
-    starts = ((text.find(end, max(known - len(end) + 1, 0)), end) for end in strings)
-    return [(start, end) for start, end in starts if start >= 0]
+class _Matcher:
+    """Keeps the longest tail of a text that begins one of the strings."""
 
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._strings = tuple(sorted(strings))
+        self._tail, self._visible = "", b""  # a flag for each character
 
-def _open_start(text: str, strings: Sequence[str]) -> int:
-    """Where the longest tail of `text` that could grow into one of `strings` begins."""
-    longest = max(map(len, strings), default=0)
-    for start in range(max(len(text) - longest + 1, 0), len(text)):
-        if any(end.startswith(text[start:]) for end in strings):
-            return start
-    return len(text)
+    @property
+    def open_length(self) -> int:
+        return self._visible.count(1)
+
+    def add(self, character: str, is_visible: bool) -> tuple[int, str] | None:
+        """The longest string that this character completes, behind the number of its visible characters."""
+        tail, visible = self._tail + character, self._visible + bytes([is_visible])
+        while not self._begins_one(tail):
+            tail, visible = tail[1:], visible[1:]
+        self._tail, self._visible = tail, visible
+        if not tail.endswith(self._strings):
+            return None
+        end = max(filter(tail.endswith, self._strings), key=len)
+        return visible[-len(end) :].count(1), end
+
+    def _begins_one(self, text: str) -> bool:
+        at = bisect.bisect_left(self._strings, text)
+        return at < len(self._strings) and self._strings[at].startswith(text)

@@ -1,0 +1,136 @@
+"""Text to tokens and back, with each kind of tokenizer."""
+
+import random
+
+import pytest
+
+from optimum_gen import Generator, SamplingParams
+from optimum_gen.engine.detokenizer import decode
+from optimum_gen.engine.sequence import TokenResult
+from support.scripted import scripted_model
+from support.tokenizers import KINDS, SAMPLES, byte_token, make_tokenizer, random_tokens, true_text
+
+SPARE_IDS = 5  # that the model has beyond the tokenizer's
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def generator(request):
+    return scripted(make_tokenizer(request.param), {})
+
+
+def scripted(tokenizer, scripts):
+    return Generator(scripted_model(scripts, len(tokenizer) + SPARE_IDS), tokenizer)
+
+
+def added_text(tokenizer, prompt, tokens):
+    """A character that the prompt begins and the tokens complete is theirs."""
+    before, whole = true_text(tokenizer, prompt), true_text(tokenizer, prompt + tokens)
+    return whole[len(before) - (not whole.startswith(before)) :]
+
+
+def fed(sequence, tokens):
+    streamed = ""
+    while not sequence.finished:
+        sequence.accept(TokenResult(tokens[len(sequence.token_ids)]))
+        streamed += sequence.take_text()
+    assert streamed == sequence.completion().text
+    return streamed
+
+
+def test_any_tokens_give_their_own_text_whole_or_streamed(generator):
+    tokenizer, reader, rng = generator.tokenizer, generator.reader, random.Random(0)
+    for _ in range(300):
+        tokens, cut = random_tokens(rng, tokenizer, rng.randint(2, 60)), rng.random()
+        at = rng.randrange(len(tokens))
+        tokens[at:at] = [len(tokenizer) + 1] * rng.choice([0, 0, 1, 9])
+        tokens = tokens[:60]
+        cut = 1 + int(cut * (len(tokens) - 1))
+        prompt, new = tokens[:cut], tokens[cut:]
+        params, expected = SamplingParams(max_new_tokens=len(new)), added_text(tokenizer, prompt, new)
+        for streams in (False, True):
+            assert fed(reader.sequence(prompt, params, streams=streams), new) == expected, (prompt, new)
+        visible = list(filter(reader.vocabulary.has_text, tokens))
+        assert decode(tokenizer, visible) == true_text(tokenizer, tokens)
+
+        end = rng.choice(SAMPLES)
+        params = SamplingParams(max_new_tokens=len(new), end_strings=[end])
+        assert fed(reader.sequence(prompt, params), new) == expected.partition(end)[0], (prompt, new, end)
+
+
+def test_generate_and_stream_agree_at_every_cut(generator):
+    tokenizer = generator.tokenizer
+    prompt = tokenizer.encode("the sky")
+    script = [*map(byte_token, "\né🙂".encode()), *random_tokens(random.Random(1), tokenizer, 8)]
+    generator = scripted(tokenizer, {len(prompt): script})
+    for budget in range(1, len(script) + 1):
+        params = SamplingParams(max_new_tokens=budget)
+        text = generator.generate([prompt], params)[0].text
+        assert text == "".join(generator.stream(prompt, params)) == added_text(tokenizer, prompt, script[:budget])
+        assert budget != 5 or text == "\né\ufffd"
+
+
+def test_a_run_of_bad_bytes_streams_as_it_comes(generator):
+    sequence = generator.reader.sequence("a", SamplingParams(max_new_tokens=50), streams=True)
+    for _ in range(40):
+        sequence.accept(TokenResult(byte_token(0xFF)))
+    assert sequence.take_text() == "\ufffd" * 39
+
+
+def test_scored_tokens_spell_the_context_and_the_continuation(generator):
+    rng = random.Random(2)
+    for _ in range(100):
+        text = "the" + "".join(rng.choices(SAMPLES, k=5))
+        cut = rng.randrange(1, len(text))
+        [(scoring, _)] = generator.reader.scorings([(text[:cut], text[cut:])])
+        assert true_text(generator.tokenizer, scoring.context + scoring.continuations[0]) == text
+        [(scoring, _)] = generator.reader.scorings([(scoring.context, text[cut:])])
+        assert true_text(generator.tokenizer, scoring.context + scoring.continuations[0]) == text
+
+
+@pytest.mark.parametrize(
+    ("word", "text"), [("blue", " blue"), ("blue", ".blue"), (" blue", " blue"), ("\n", "\n"), ("日", ".日")]
+)
+def test_a_bad_word_is_banned_as_it_is_spelled_inside_a_text(generator, word, text):
+    *start, last = generator.tokenizer.encode("the sky" + text)
+    assert last in generator.reader.sequence(start, SamplingParams(bad_words=[word])).banned_tokens()
+
+
+def test_shared_bad_words_are_tokenized_once_and_a_changed_list_again(generator):
+    words = ["sky"]
+    first, second = generator.reader.sequences(["a", "b"], SamplingParams(bad_words=words))
+    assert first.params.bad_words is second.params.bad_words
+    words.append([9])
+    assert 9 in generator.reader.sequence("a", SamplingParams(bad_words=words)).banned_tokens()
+
+
+def test_a_prompt_with_its_own_bos_has_one(generator):
+    tokenizer = generator.tokenizer
+    for text in ["<s>the sky", "<s><s>the sky"]:
+        assert generator.reader.encode(text) == tokenizer.encode(text, add_special_tokens=False)
+    assert generator.reader.encode([1, 1, 9]) == [1, 1, 9]
+
+
+def test_ids_beyond_the_tokenizer_can_be_banned(generator):
+    size = len(generator.tokenizer)
+    generator = scripted(generator.tokenizer, {1: [size, size + SPARE_IDS - 1, size - 1]})
+    each = [SamplingParams(max_new_tokens=3, known_tokens_only=only) for only in (False, True)]
+    free, limited = generator.generate([[9], [9]], each)
+    assert (max(free.token_ids), max(limited.token_ids)) == (size + SPARE_IDS - 1, size - 1)
+    assert not generator.reader.sequence([9], each[1]).needs_host
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 3, 7])
+def test_bans_equal_a_search_of_each_beams_whole_text(size):
+    rng, reader = random.Random(size), Generator(scripted_model({}, 8)).reader
+    for _ in range(20):
+        words = [rng.choices(range(4), k=rng.randint(1, 5)) for _ in range(3)]
+        params = SamplingParams(max_new_tokens=40, ignore_eos=True, no_repeat_ngram_size=size, bad_words=words)
+        beams = [reader.sequence(rng.choices(range(4), k=rng.randint(1, 20)), params)]
+        for _ in range(39):
+            beams.append(rng.choice(beams[-3:]).fork())
+            beams[-1].accept(TokenResult(rng.randrange(4)))
+        for beam in beams:
+            text = beam.prompt + beam.token_ids
+            runs = words + [text[at : at + size] for at in range(len(text) - size + 1) if size]
+            heads = [text[at:] for at in range(len(text) + 1)]
+            assert beam.banned_tokens() == {run[-1] for run in runs if run[:-1] in heads}
