@@ -1,0 +1,62 @@
+"""Release 70386aa's import paths, signatures, fields and flags. These tests import only released paths."""
+
+import dataclasses
+import importlib
+from pathlib import Path
+
+import pytest
+from released import interface
+from released.compare import assert_kept, breaks, stored
+
+from optimum_gen.diagnostics.tiny import tiny_variants
+
+NAMES, FLAGS = stored("names.json"), stored("flags.json")
+SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
+
+
+@pytest.mark.parametrize("path", NAMES)
+def test_a_module_keeps_its_names_and_their_signatures(path):
+    module, released = importlib.import_module(path), NAMES[path]
+    found = [name for name in released if hasattr(module, name)]
+    assert_kept(released, {name: interface.describe(getattr(module, name), released[name]) for name in found})
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_command_keeps_its_flags(command):
+    assert_kept(FLAGS[command], interface.command_flags(command, SCRIPTS))
+
+
+def test_every_family_keeps_its_tiny_variants():
+    released = {(model_type, variant) for model_type, each in stored("variants.json").items() for variant in each}
+    assert released <= set(tiny_variants())
+
+
+@pytest.mark.parametrize(
+    ("today", "is_break"),
+    [
+        (lambda a, b=1, *, c=2: 0, False),
+        (lambda a, b=1, d=0, *, e=0, c=2: 0, False),
+        (lambda a=0, b=1, c=2: 0, False),
+        (lambda a, d=0, b=1, *, c=2: 0, True),
+        (lambda a, *, b=1, c=2: 0, True),
+        (lambda a, b=1: 0, True),
+        (lambda a, b=5, *, c=2: 0, True),
+        (lambda a, b, *, c=2: 0, True),
+        (lambda a, b=1, *, c=2, d: 0, True),
+        (None, True),
+    ],
+)
+def test_only_a_signature_that_breaks_a_call_fails(today, is_break):
+    released = interface.describe(lambda a, b=1, *, c=2: 0)
+    assert bool(list(breaks(released, interface.describe(today, released)))) == is_break
+
+
+@pytest.mark.parametrize(("fields", "is_break"), [("abc", False), ("acb", True), ("ba", True), ("a", True)])
+def test_only_a_field_at_the_end_may_be_new(fields, is_break):
+    def described(names):
+        made = dataclasses.make_dataclass("Made", [(name, int, 0) for name in names], kw_only=True)
+        made.__module__ = "optimum_gen"
+        return interface.describe(made)
+
+    assert bool(list(breaks(described("ab"), described(fields)))) == is_break
+    assert bool(list(breaks(dict.fromkeys("ab"), dict.fromkeys(fields), ordered=True))) == is_break
