@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from gaudi_standin import recipes, settings
+from gaudi_standin import in_place, recipes, settings
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
 
@@ -23,6 +23,7 @@ def hpu_backend(graph_module, example_inputs, options=None):
     if unknown := sorted(set(options or ()) - set(_DEFAULT_OPTIONS)):
         raise AttributeError(f"hpu_backend has no option named {', '.join(unknown)}")
     options = {**_DEFAULT_OPTIONS, **(options or {})}
+    in_place.check(graph_module, example_inputs, options["keep_input_mutations"])
     number = next(_graph_numbers)
 
     @hide_from_dynamo

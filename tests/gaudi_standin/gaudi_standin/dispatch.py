@@ -1,5 +1,7 @@
 """Runs one device op: checks its operands, counts it, runs a CPU kernel on aliases, and records it."""
 
+import types
+
 import torch
 
 from gaudi_standin import execution, host_kernels, op_table, operators, recipes, settings, stats
@@ -16,6 +18,7 @@ from gaudi_standin.tensors import (
 )
 
 _hpu_library = torch.library.Library("hpu", "DEF")
+scale_patching = types.SimpleNamespace(is_on=False)
 
 
 def check_device(device):
@@ -47,6 +50,8 @@ class DeviceOp:
             for position, arg in enumerate(arguments)
             if isinstance(arg.type, torch.TensorType) and not arg.kwarg_only and not takes_numbers
         ]
+        is_fp8 = op.namespace == "hpu" and "fp8" in self.name
+        self.scales_at = [position for position, arg in enumerate(arguments) if is_fp8 and "scale" in arg.name]
         self.syncs = op_table.sync_rule(self.short_name, op.tags)
         self.falls_back = operators.cpu_fallback_rule(self.short_name) if op.namespace == "aten" else op_table.never
         self.leaves_compiled_graph = op_table.leaves_compiled_graph_rule(self.short_name)
@@ -56,6 +61,7 @@ class DeviceOp:
         signature = [self.name]
         host_args = [self._to_host(value, signature) for value in args]
         host_kwargs = {name: self._to_host(value, signature) for name, value in kwargs.items()}
+        signature += [_constants_in(args[position]) for position in self.scales_at if position < len(args)]
         targets = self._targets(args, kwargs)
         for target in tensors_in(targets):
             if target.is_cpu:
@@ -137,6 +143,15 @@ class DeviceOp:
             host_kernels.check_int32_range(result, self.name)
             return host_kernels.within_int32(kernel, self.name)
         return kernel
+
+
+def _constants_in(scale):
+    """An FP8 scale on the host is compiled into the graph, unless it is a tensor and scale patching is on."""
+    if isinstance(scale, list):
+        return tuple(map(_constants_in, scale))
+    if isinstance(scale, torch.Tensor):
+        return scale.item() if scale.is_cpu and not scale_patching.is_on else None
+    return scale
 
 
 def _to_device(result):

@@ -34,10 +34,10 @@ _KERNELS = _names("""
     linear matmul mm mv _scaled_mm vdot
     embedding gather index index_add index_copy index_fill _index_put_impl index_reduce index_select masked_fill
     masked_scatter masked_select put scatter scatter_add scatter_reduce select_scatter slice_scatter take
-    cat clone copy _to_copy constant_pad_nd flip reflection_pad1d repeat repeat_interleave replication_pad1d roll tril triu
+    cat clone constant_pad_nd flip reflection_pad1d repeat repeat_interleave replication_pad1d roll tril triu
     arange eye fill linspace logspace tril_indices triu_indices zero
     bernoulli exponential geometric log_normal multinomial normal poisson random randperm uniform
-    _assert_async _efficientzerotensor _local_scalar_dense _copy_from_and_resize resize set
+    copy _to_copy _assert_async _efficientzerotensor _local_scalar_dense _copy_from_and_resize resize set
 """)
 _TAKE_FLOAT8 = _names("""
     add addmm amax amin aminmax cat clamp clamp_max clamp_min clone constant_pad_nd embedding eq fill fmax fmin ge gt

@@ -5,6 +5,7 @@ import torch
 from gaudi_standin import stats
 from habana_frameworks.torch.hpex.kernels import FusedSDPA, RotaryPosEmbeddingHelperV2
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
+from habana_frameworks.torch.utils import experimental
 from habana_frameworks.torch.utils.internal import is_lazy
 from pytest import raises
 from torch.testing import assert_close
@@ -104,3 +105,42 @@ def case_tensor_indexing_leaves_the_compiled_graph():
     assert added["compilations"] == 2
     with raises(AssertionError, match="use_eager_fallback"):
         compiled(lambda: table[rows] + 2, options={"use_eager_fallback": False})()
+
+
+def case_a_write_that_a_card_would_not_do_in_place_is_refused():
+    rows, new = torch.tensor([1], device="hpu"), randn(1, 4)
+
+    def assign(cache):
+        cache[rows] = new
+
+    for message, write in (
+        ("not a view", lambda cache: cache.view(-1, 4).index_copy_(0, rows, new).sum()),
+        ("not a view", lambda cache: cache[:2].index_copy_(0, rows, new).sum()),
+        ("only one index_copy_", lambda cache: cache.index_copy_(0, rows, new).index_copy_(0, rows + 1, new).sum()),
+        ("only one index_copy_", assign),
+        ("read before", lambda cache: cache.sum() + cache.index_copy_(0, rows, new).sum()),
+        ("outside the device's graph", lambda cache: cache.index_copy_(0, rows, new).view(2, -1)[rows]),
+    ):
+        with raises(RuntimeError, match=message):
+            compiled(write)(randn(6, 4))
+
+    def write_and_read(cache):
+        return cache.index_copy_(0, rows, new).view(-1, 4).index_select(0, rows)
+
+    with raises(RuntimeError, match="keep_input_mutations is off"):
+        compiled(write_and_read, options={"keep_input_mutations": False})(randn(6, 4))
+    assert torch.equal(compiled(write_and_read)(randn(6, 4)), new)
+
+
+def case_fp8_scales_are_compiled_in_until_they_are_patched():
+    def compilations(*scales):
+        with stats.counting() as added:
+            for scale in scales:
+                torch.ops.hpu.cast_to_fp8_v2(data, scale, False, False, torch.float8_e4m3fn)
+        return added["compilations"]
+
+    data = randn(3, 31)
+    assert compilations(2.0, 4.0, 2.0) == 2
+    assert compilations(torch.tensor(2.0), torch.tensor(4.0)) == 2
+    experimental._set_scale_attributes(True, 3)
+    assert compilations(torch.tensor(8.0), torch.tensor(16.0)) == 1

@@ -1,6 +1,6 @@
 import enum
 
-from gaudi_standin import settings
+from gaudi_standin import dispatch, settings
 
 
 class synDeviceType(enum.IntEnum):
@@ -15,6 +15,11 @@ def _get_device_type():
 
 def _is_fp16_supported():
     return True
+
+
+def _set_scale_attributes(is_hw_aligned, scale_method):
+    """Neural Compressor calls this under RUNTIME_SCALE_PATCHING, and checks the scale method only if it exists."""
+    dispatch.scale_patching.is_on = True
 
 
 def _set_is_dynamic_quantization(enabled):
