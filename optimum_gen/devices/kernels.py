@@ -13,7 +13,8 @@ class Kernels:
     """Chosen once, when a model is patched, so that no speed flag is an argument of a `forward`."""
 
     def __init__(self, options: Options) -> None:
-        self.fuses_attention = options.use_flash_attention
+        self.fuses_attention = bool(options.use_flash_attention)
+        self.fuses_prompts = False  # steps of several tokens are fused even without `fuses_attention`
         self.uses_causal_mode = options.flash_attention_causal_mask
         self.recomputes = options.flash_attention_recompute
         self.fast_softmax = options.flash_attention_fast_softmax and options.dtype == "bfloat16"

@@ -54,9 +54,10 @@ def equip(
     attention.score_scale, attention.score_cap, attention.rotates_neighbours = scale, softcap, interleaved
     attention.k_cache, attention.v_cache = KVCache(), KVCache()
     attention.is_fused = kernels.fuses_attention and softcap is None  # fused kernels cannot cap scores
-    if attention.is_fused:
+    attention.fuses_prompts = attention.is_fused or (kernels.fuses_prompts and softcap is None)
+    if attention.fuses_prompts:
         attention.fused_scaled_dot_product_attention = ModuleFusedSDPA(kernels)
-    else:
+    if not attention.is_fused:
         attention.matmul_qk, attention.matmul_av = Matmul(), Matmul()
 
 
@@ -81,7 +82,7 @@ def attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, step: Step
         key = rotate(attention.kernels, key, step.rotation, attention.rotates_neighbours)
     keys = attention.k_cache(pair[0], key.reshape(-1, head_dim), 0, step, prefix)
     values = attention.v_cache(pair[1], value.reshape(-1, head_dim), 0, step, prefix)
-    mix = _fused if attention.is_fused else _products
+    mix = _fused if attention.is_fused or (attention.fuses_prompts and width > 1) else _products
     return mix(attention, query.transpose(1, 2), keys, values, step).transpose(1, 2).reshape(rows, width, -1)
 
 

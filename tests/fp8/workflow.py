@@ -90,7 +90,8 @@ def quantized_parts(generator):
 def check_quantized(model, quant_config="maxabs_quant", most_error=MODULE_ERROR, **options):
     """Each module is near its high-precision self, and the engine's steps agree with one pass over the text."""
     generator = Generator(model, quant_config=quant_config, **options)
-    paths, plain = generator._startup.fp8.chosen, Generator(model, quant_config="", **options)
+    same_attention = {"use_flash_attention": generator.device.options.use_flash_attention}
+    paths, plain = generator._startup.fp8.chosen, Generator(model, quant_config="", **options | same_attention)
     errors = Probe(plain.engine.decoder, paths, PROMPTS[0]).errors(generator.engine.decoder, paths)
     assert 0.005 < min(errors.values()) <= max(errors.values()) < most_error, errors
 

@@ -18,6 +18,9 @@ class HpuKernels(Kernels):
     def __init__(self, options: Options, is_lazy: bool) -> None:
         super().__init__(options)
         self.is_lazy, self.keeps_shapes_static = is_lazy, True
+        # Plain products would build a prompt's whole score matrix, and so would the kernel without recomputing.
+        self.fuses_prompts = options.use_flash_attention is None and not options.attn_softmax_bf16
+        self.recomputes = self.recomputes or self.fuses_prompts
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         return FusedRMSNorm.apply(hidden.to(weight.dtype), weight, eps).to(hidden.dtype)
