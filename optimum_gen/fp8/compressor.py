@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from optimum_gen.errors import InputError, first_line
@@ -24,6 +25,8 @@ from optimum_gen.fp8.measurements import Maxima, Measurements
 
 # Tables in which it keeps every module that it has seen, and with them the model's memory.
 REGISTRIES = ("parent_child_mod_dict", "IMOD_DICT")
+# Functions that remember RUNTIME_SCALE_PATCHING as it was for the process's first model.
+CACHES = ("is_runtime_scale_patching", "set_runtime_state")
 
 
 class Compressor:
@@ -105,6 +108,11 @@ def _import_for(device: str) -> Any:
             f"FP8 needs Intel Neural Compressor ({first_line(error)}). "
             "Install it with `pip install 'optimum-gen[fp8]'`, or unset QUANT_CONFIG."
         ) from error
+    except AttributeError as error:
+        raise InputError(
+            f"This Neural Compressor does not load beside transformers {transformers.__version__} "
+            f"({first_line(error)}). Keep the Gaudi image's own, and run `pip install 'transformers==4.55.*'`."
+        ) from error
     except OSError as error:
         raise InputError(f"Neural Compressor cannot open its log ({error}). Point HABANA_LOGS at a folder.") from error
     if (chosen := auto_detect_accelerator().name()) != device:
@@ -118,3 +126,5 @@ def _forget_modules() -> None:
         if name.startswith("neural_compressor.torch.algorithms.fp8_quant"):
             for registry in REGISTRIES:
                 getattr(module, registry, {}).clear()
+            for function in CACHES:
+                getattr(getattr(module, function, None), "cache_clear", lambda: None)()

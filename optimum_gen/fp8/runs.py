@@ -22,6 +22,7 @@ from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.compressor import Compressor
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.measurements import Maxima, Measurements, merge
+from optimum_gen.fp8.patching import choose_scale_patching
 from optimum_gen.fp8.ranks import gather
 from optimum_gen.fp8.selection import Selection
 from optimum_gen.loading import build_skeleton
@@ -49,6 +50,8 @@ class Run:
         self.config, self.device, self.group, self.measures = config, device, group, config.measures
         self.chosen: list[str] = []  # this rank's modules that are measured or quantized
         self._settings = compressor_settings(config, device.name, device.options.dtype or "float32")
+        if device.name == "hpu":
+            choose_scale_patching(self._settings, getattr(device, "is_lazy", False))
         device.before_fp8()
         self._compressor = Compressor(device.name, self._settings)
         try:

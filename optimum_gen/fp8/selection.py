@@ -57,6 +57,8 @@ class Selection:
         self.measurements: Measurements = {}  # of the chosen modules, as Neural Compressor needs them
         self.fused_blocks: list[experts.FusedBlock] = []
         self._left_out: dict[str, Counter[str]] = {}
+        self._unfused_by = next((key for key in ("dynamic_quantization", "use_qdq") if settings.get(key)), None)
+        self._runs_every_expert = False
 
         modules, dense = dict(model.named_modules()), dense_linears(model)
         for path, module in modules.items():
@@ -121,15 +123,22 @@ class Selection:
             patched = own if config.measures else chosen  # the measuring op takes all of a rank's experts
             self.fused_blocks.append(experts.FusedBlock(block, patched, config.measures))
             self.chosen.append(path)
+        elif chosen and self._on_gaudi and self._unfused_by:
+            self._runs_every_expert = True
         self.chosen += [name for index in chosen for name in experts.linears(path, index)]
         self.skipped += [name for index in own if index not in patched for name in experts.linears(path, index)]
         self.skipped += [f"{path}.{name}" for name in experts.ROUTERS]
 
     def _fuses(self, block: MoeBlock) -> bool:
-        is_static = not (self._settings.get("use_qdq") or self._settings.get("dynamic_quantization"))
-        return self._on_gaudi and is_static and block.activation in experts.FUSED_ACTIVATIONS
+        return self._on_gaudi and not self._unfused_by and block.activation in experts.FUSED_ACTIVATIONS
 
     def _report(self, paths: list[str]) -> None:
+        if self._runs_every_expert:
+            logger.warning(
+                "With %s, every expert runs on every token, which is slow. Static scales, as in maxabs_quant, "
+                "run only the chosen experts.",
+                self._unfused_by,
+            )
         for cause, counts in self._left_out.items():
             names = ", ".join(f"{name} x{count}" for name, count in counts.items())
             logger.warning("These stay in high precision, %s: %s.", cause, names)

@@ -1,10 +1,13 @@
 """FP8 on a stand-in Gaudi3 in eager mode, under torch.compile."""
 
-import torch
-from fp8.workflow import PARAMS, PROMPTS, config, inputs, measure, scratch_folder
-from pytest import approx
+import os
+from unittest import mock
 
-from optimum_gen import Generator
+import torch
+from fp8.workflow import PARAMS, PROMPTS, check_quantized, config, inputs, measure, notices, scratch_folder
+from pytest import approx, raises
+
+from optimum_gen import Generator, InputError, SamplingParams
 from support.checker import tiny_model
 
 
@@ -31,3 +34,54 @@ def case_weights_use_the_range_of_the_card_that_the_scales_are_for():
 
     assert largest(scale_method="maxabs_arbitrary") == 448 / 2  # half is kept as headroom
     assert largest(device_for_scales="GAUDI2") <= 240 / 2
+
+
+GROWS = "warm-up grows with the layer count"
+
+
+def compiled_run(layers, family="llama", **settings):
+    """How often a model compiles, what it says, and its logits."""
+    model = tiny_model(family, num_hidden_layers=layers)
+    measure(model, device="hpu")
+    torch._dynamo.reset()
+    with notices() as logged:
+        quant_config = config(scale_method="maxabs_arbitrary", **settings)
+        generator = Generator(model, quant_config=quant_config, device="hpu", torch_compile=True)
+    logits = generator.model(PROMPTS[1:2]).logits.cpu()
+    graphs = torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    generator.generate(PROMPTS[1:2], SamplingParams(max_new_tokens=1))
+    return graphs["unique_graphs"] - before, logged(), logits
+
+
+@scratch_folder()
+def case_compilations_do_not_grow_with_the_layer_count_unless_the_user_turns_patching_off():
+    (one, _, _), (three, said, logits) = compiled_run(1), compiled_run(3)
+    assert three == one and GROWS not in said
+    with mock.patch.dict(os.environ, RUNTIME_SCALE_PATCHING="0"):
+        unpatched, said, unpatched_logits = compiled_run(3)
+    assert unpatched == three + 2 and f"{GROWS}: RUNTIME_SCALE_PATCHING is set to '0'" in said
+    assert torch.equal(logits, unpatched_logits)
+
+
+@scratch_folder()
+def case_scales_that_cannot_be_patched_say_why_even_after_ones_that_were():
+    os.environ.pop("RUNTIME_SCALE_PATCHING", None)
+    model = tiny_model("llama")
+    measure(model, device="hpu")
+    per_channel = {"scale_method": "act_maxabs_pow2_weights_pcs_maxabs_pow2"}
+    dynamic = {"dynamic_quantization": True, "scale_method": "maxabs_pcs_pow2"}
+    for settings, cause in (
+        ({}, None),
+        (per_channel, "one scale a tensor"),
+        (dynamic, "dynamic_quantization"),
+        ({"scale_format": "const"}, None),
+        ({"use_qdq": True}, "use_qdq"),
+        ({"scale_method": "unit_scale"}, None),
+    ):
+        with notices() as logged:
+            check_quantized(model, config(**settings), most_error=0.25, device="hpu")
+        said = [line for line in logged().splitlines() if GROWS in line]
+        assert [cause in line for line in said] == [True] if cause else not said, settings
+    with mock.patch.dict(os.environ, RUNTIME_SCALE_PATCHING="true"), raises(InputError, match="runtime scale patching"):
+        Generator(model, quant_config=config(**per_channel), device="hpu")

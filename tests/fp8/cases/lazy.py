@@ -48,7 +48,8 @@ def case_every_family_is_measured_and_quantized():
 @scratch_folder()
 def case_measuring_changes_no_token_and_quantizing_keeps_no_bfloat16_copy():
     model, options = tiny_model("llama"), GRAPHS | {"dtype": "bfloat16"}
-    expected = [each.token_ids for each in Generator(model, **options).generate(PROMPTS, PARAMS)]
+    plain = Generator(model, use_flash_attention=False, **options)
+    expected = [each.token_ids for each in plain.generate(PROMPTS, PARAMS)]
     assert measure(model, **options) == expected
 
     def loaded(quant_config):
@@ -106,7 +107,9 @@ def case_expert_measurements_serve_the_fused_op_and_plain_layers_alike():
     measure(model, **GRAPHS)
     fused = workflow.nodes()
     assert len(fused[block]["outputs"]) == 1 + 4
-    assert "block_sparse_moe" not in quantized_parts(check_quantized(model, config(use_qdq=True), **GRAPHS))
+    with notices() as logged:
+        assert "block_sparse_moe" not in quantized_parts(check_quantized(model, config(use_qdq=True), **GRAPHS))
+    assert "With use_qdq, every expert runs on every token" in logged()
 
     def as_on_a_cpu(stored):
         for path in [path for path in stored if path.endswith("block_sparse_moe")]:
@@ -117,7 +120,9 @@ def case_expert_measurements_serve_the_fused_op_and_plain_layers_alike():
 
     expected = Generator(model, quant_config="maxabs_quant_arbitrary", **GRAPHS).model(PROMPTS[:1]).logits.cpu()
     workflow.edit_nodes(as_on_a_cpu)
-    generator = Generator(model, quant_config="maxabs_quant_arbitrary", **GRAPHS)
+    with notices() as logged:
+        generator = Generator(model, quant_config="maxabs_quant_arbitrary", **GRAPHS)
+    assert "every expert" not in logged() and "lazy mode leaves out RUNTIME_SCALE_PATCHING=1" in logged()
     assert "block_sparse_moe" in quantized_parts(generator)
     assert torch.equal(generator.model(PROMPTS[:1]).logits.cpu(), expected)
 
