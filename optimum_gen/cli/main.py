@@ -1,6 +1,9 @@
 """`optimum-gen`: picks a command, and turns what goes wrong into one message and an exit status."""
 
+import contextlib
+import errno
 import importlib
+import itertools
 import os
 import signal
 import sys
@@ -25,7 +28,10 @@ def usage() -> str:
 
 
 def main(argv: list[str] | None = None) -> int:
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
+    given = sys.argv[1:] if argv is None else argv
+    # Launchers put this flag before the user's arguments. They set LOCAL_RANK too.
+    own = itertools.dropwhile(lambda argument: argument.startswith(("--local_rank=", "--local-rank=")), given)
+    command, *arguments = list(own) or [""]
     if command in ("-h", "--help"):
         print(usage())
         return 0
@@ -40,14 +46,26 @@ def run(module: str, arguments: list[str]) -> int:
     """Run the `main` of a module of this package."""
     try:
         with insistent_interrupts():
-            return importlib.import_module(f"optimum_gen.cli.{module}").main(arguments)
+            status: int = importlib.import_module(f"optimum_gen.cli.{module}").main(arguments)
+            print(end="", flush=True)  # what is still buffered may not fit
+            return status
     except (InputError, DeviceMemoryError, GenerationError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
+        return _end(f"error: {error}\n", 2 if isinstance(error, InputError) else 1)
     except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader, such as `head`, has left. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _end("\nInterrupted.\n", 128 + signal.SIGINT)
+    except BrokenPipeError:  # the reader, such as `head`, has left
+        return _end("", 128 + signal.SIGPIPE)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        return _end(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}.\n", 2)
+
+
+def _end(message: str, status: int) -> int:
+    for stream, text in ((sys.stdout, ""), (sys.stderr, message)):
+        try:
+            print(text, end="", file=stream, flush=True)
+        except OSError:  # Python would fail again when it flushes at exit
+            with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+    return status

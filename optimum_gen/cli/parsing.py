@@ -4,12 +4,37 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from optimum_gen.cli.foreign_flags import advice
 from optimum_gen.errors import InputError
 
 TRUE, FALSE = ("true", "1", "t", "y", "yes"), ("false", "0", "f", "n", "no")
 
 
+def with_underscores(flag: str) -> str:
+    return flag[:2] + flag[2:].replace("-", "_")
+
+
 class Parser(argparse.ArgumentParser):
+    """In a flag's name, hyphens and underscores are the same."""
+
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+        parsed, unknown = super().parse_known_args(*args, **kwargs)
+        for flag in (argument.partition("=")[0] for argument in unknown):
+            if remedy := advice(with_underscores(flag), self._option_string_actions):
+                raise InputError(f"There is no {flag} here. {remedy}")
+        return parsed, unknown
+
+    def _parse_optional(self, arg_string: str) -> Any:
+        """argparse asks here whether an argument is a flag. It takes values from the arguments as they were given."""
+        flag, equals, value = arg_string.partition("=")
+        known = self._option_string_actions
+        if flag.startswith("--") and not any(name.startswith(flag) for name in known):
+            alike = sorted(
+                (name for name in known if with_underscores(name).startswith(with_underscores(flag))), key=len
+            )
+            arg_string = alike[0][: len(flag)] + equals + value if alike else arg_string
+        return super()._parse_optional(arg_string)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See --help.")
 

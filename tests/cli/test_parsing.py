@@ -1,0 +1,76 @@
+"""Flags as people from other runners spell them, and what ends a command before or after its work."""
+
+import contextlib
+import importlib
+import json
+import re
+
+import pytest
+
+from optimum_gen import InputError
+from optimum_gen.cli import foreign_flags, generate
+from optimum_gen.cli.main import main
+from support.checkpoints import save_tiny
+
+
+def parse(*arguments):
+    return generate.build_parser().parse_args(arguments)
+
+
+@pytest.mark.parametrize("command", ["generate", "spawn", "eval", "serve", "run_lm_eval"])
+def test_every_flag_takes_hyphens(command):
+    parser = importlib.import_module(f"optimum_gen.cli.{command}").build_parser()
+    if command == "eval":
+        parser = parser._actions[-1].choices["run"]
+    for flag, action in parser._option_string_actions.items():
+        assert repr(action) in repr(parser._parse_optional(flag.replace("_", "-")))
+
+
+def test_abbreviations_and_values_survive():
+    texts = ["--max-new-tokens is a flag", "a-b", "-5"]
+    args = parse("a-model", "--max-new", "3", "--end-strings=--top-k", "--no-ignore-eos", "--prompt", *texts)
+    assert (args.model, args.max_new_tokens, args.end_strings) == ("a-model", 3, ["--top-k"])
+    assert (args.ignore_eos, args.prompt) == (False, texts)
+    assert parse("--no-i").ignore_eos is False
+    assert parse("--", "--top-k").model == "--top-k"
+    with pytest.raises(InputError, match="ambiguous"):
+        parse("--max-", "3")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "remedy"),
+    [
+        ("serve m --max-model-len 9", "--max-model-len here. Use --max_length."),
+        ("serve m --tensor-parallel-size=2", "optimum-gen spawn --world_size N"),
+        ("serve m -tp 2", "optimum-gen spawn --world_size N"),
+        ("serve m --max-num-seqs 2", "Use --batch_size."),
+        ("serve m --enforce-eager", "Drop it"),
+        ("generate m --dtype auto", "Use --bf16"),
+        ("generate m --max-tokens 3", "Use --max_new_tokens."),
+        ("eval --dtype bfloat16", "--model_args"),
+        ("generate m --unheard-of", "unrecognized arguments: --unheard-of"),
+        ("--local_rank=0 generate m --stop x", "Use --end_strings."),
+    ],
+)
+def test_other_runners_flags_get_our_spelling(arguments, remedy, capsys):
+    assert main(arguments.split()) == 2
+    assert remedy in capsys.readouterr().err
+
+
+def test_advice_names_only_flags_that_exist():
+    named = re.findall(r"--\w+", " ".join([*foreign_flags.OURS.values(), *foreign_flags.NEEDLESS.values()]))
+    assert set(named) - generate.build_parser()._option_string_actions.keys() == {"--world_size"}
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    save_tiny(folder := tmp_path_factory.mktemp("tiny"))
+    (folder / "in.jsonl").write_text(json.dumps({"prompt": "a"}))
+    return ["generate", str(folder), "-d", "cpu", "--max_new_tokens", "2", "--warmup", "0"]
+
+
+@pytest.mark.parametrize("flags", ["--n_iterations 1", "--stream", "--prompt_file {}/in.jsonl"])
+def test_a_full_disk_behind_standard_output_gets_one_message(command, flags, capsys):
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):  # closing it must not fail either
+        assert main([*command, *flags.format(command[1]).split()]) == 2
+    assert capsys.readouterr().err.endswith("error: Cannot write the output: No space left on device.\n")
