@@ -7,15 +7,17 @@ import sys
 from typing import NoReturn
 
 from optimum_gen.cli.main import COMMANDS
+from optimum_gen.cli.parsing import Parser, with_underscores
 from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch import commands, environment
 from optimum_gen.parallel.launch.hostfile import read_hostfile
-from optimum_gen.parallel.launch.job import Job, Launcher
+from optimum_gen.parallel.launch.job import MOST_RANKS, Job, Launcher
 from optimum_gen.parallel.launch.supervisor import supervise
+from optimum_gen.parallel.placement import other_launchers
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="optimum-gen spawn",
         usage="%(prog)s [options] (SCRIPT | COMMAND | -m MODULE) [ARGUMENT ...]",
         description="Run a script, or a command of optimum-gen such as `generate`, once for each card. "
@@ -42,6 +44,8 @@ def parse_job(argv: list[str]) -> Job:
         raise InputError("--hostfile needs --use_deepspeed")
     if options.world_size < 1 and options.hostfile is None:
         raise InputError(f"--world_size must be at least 1, not {options.world_size}")
+    if options.world_size > MOST_RANKS:
+        raise InputError(f"--world_size must be at most {MOST_RANKS}, the limit for one host")
     if not 0 <= options.master_port <= 65535:
         raise InputError(f"--master_port must be between 1 and 65535, not {options.master_port}")
     launcher: Launcher = "deepspeed" if options.use_deepspeed else "mpi" if options.use_mpi else "torchrun"
@@ -55,7 +59,8 @@ def _parse_up_to_program(argv: list[str]) -> tuple[argparse.Namespace, list[str]
     switches = ("--use_deepspeed", "--use_mpi", "--module", "--help", "-m", "-h")
     start = 0
     while start < len(argv) and argv[start].startswith("-"):
-        stands_alone = "=" in argv[start] or any(switch.startswith(argv[start]) for switch in switches)
+        flag = with_underscores(argv[start])
+        stands_alone = "=" in flag or any(switch.startswith(flag) for switch in switches)
         start += 1 if stands_alone else 2
     return parser.parse_args([argument for argument in argv[:start] if argument != "--"]), argv[start:]
 
@@ -80,7 +85,8 @@ def _resolve_program(program: list[str], is_module: bool) -> list[str]:
 def _become_script(program: list[str]) -> NoReturn:
     command = [sys.executable, *program]
     print(commands.announcement(command), flush=True)
-    os.execve(sys.executable, command, environment.inherited())
+    alone = {"WORLD_SIZE": "1"} if other_launchers() else {}  # such as the srun that started us
+    os.execve(sys.executable, command, environment.inherited() | alone)
 
 
 def main(argv: list[str] | None = None) -> int:

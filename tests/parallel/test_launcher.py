@@ -146,15 +146,18 @@ def test_taken_port_gets_one_message(spawn):
 def test_hostfile_carries_arguments_variables_output_and_faults(spawn, tmp_path):
     (tmp_path / "hosts").write_text(TWO_HOSTS)
     carried = {"QUANT_CONFIG": "a b/$c.json", "PT_HPU_LAZY_MODE": "1", "HF_TOKEN": "x\"'y", "PYTHONPATH": "/my code"}
+    (tmp_path / ".deepspeed_env").write_text("LOGS=/x$ONLY_HERE/$(echo $HF_TOKEN)\nPLAIN='$a'\n")
     describe = f"exec(Path({str(RANKS / 'describe.py')!r}).read_text()); say(f'hello from {{rank}}'); "
     codes = [describe + "idle()", describe + "await_idle(0); 1 / 0"]
-    launch = spawn("--use_deepspeed", "--hostfile", "hosts", RANKS / "act.py", *codes, *AWKWARD, **carried)
+    arguments = ["--use_deepspeed", "--hostfile", "hosts", RANKS / "act.py", *codes, *AWKWARD]
+    launch = spawn(*arguments, **carried, ONLY_HERE="/launcher")
     assert launch.wait() == 1
     assert launch.last_line == "error: rank 1 raised ZeroDivisionError: division by zero"
     assert {"hello from 0", "hello from 1"} <= set(launch.stdout.splitlines())
     for rank in range(2):
         seen = launch.seen_by(rank)
         assert seen["arguments"] == codes + AWKWARD
+        assert (seen["variables"]["LOGS"], seen["variables"]["PLAIN"]) == (f"/x/{carried['HF_TOKEN']}", "$a")
         assert {name: seen["variables"][name] for name in carried} == carried
         assert (seen["variables"]["WORLD_SIZE"], seen["variables"]["LOCAL_RANK"]) == ("2", "0")
 
@@ -261,8 +264,31 @@ def test_second_ctrl_c_does_not_wait(act):
     assert launch.wait(5) == 130
 
 
-def test_ranks_do_not_outlive_a_killed_launcher(act):
-    launch = act("idle()", "idle()").until("idle-0", "idle-1")
-    assert len(launch.processes()) > 2
-    launch.process.kill()
+@pytest.mark.parametrize("depth", range(6), ids=["supervisor", "guard", "host", "launcher", "mpirun", "keeper"])
+def test_nothing_outlives_a_killed_process_of_the_launcher(spawn, tmp_path, depth):
+    (scratch := tmp_path / "scratch").mkdir()
+    code = "import subprocess; subprocess.run('setsid sleep 100 &', shell=True); idle()"
+    launch = spawn("--use_mpi", "--world_size", "2", RANKS / "act.py", code, code, TMPDIR=str(scratch))
+    victim = psutil.Process(launch.until("idle-0", "idle-1").process.pid)
+    for _ in range(depth):
+        victim = victim.children()[0]
+    assert list(scratch.iterdir())
+    victim.kill()
+    assert launch.process.wait(15) != 0
     wait_for(lambda: not launch.processes(), seconds=15)
+    assert not list(scratch.iterdir())
+
+
+def test_a_full_disk_behind_the_launchers_output_gets_one_message(spawn, tmp_path):
+    (tmp_path / "stdout").symlink_to("/dev/full")
+    launch = spawn("--use_mpi", "--world_size", "2", RANKS / "describe.py", TMPDIR=str(tmp_path))
+    assert launch.process.wait(120) == 2
+    assert (tmp_path / "stderr").read_text() == "error: Cannot write the output: No space left on device.\n"
+    assert not launch.processes()
+    assert not list(tmp_path.glob("optimum-gen-*"))
+
+
+def test_one_rank_under_srun_runs_alone(spawn):
+    launch = spawn(RANKS / "describe.py", SLURM_PROCID="1", SLURM_NTASKS="2")
+    assert launch.wait() == 0
+    assert launch.seen_by(None)["variables"]["WORLD_SIZE"] == "1"

@@ -40,6 +40,7 @@ def test_hostfile_is_read_however_it_was_saved(tmp_path, content):
         ("a slots=1\nb\n", "line 2: expected `HOST slots=N`.*'b'"),
         ("a slots=1.5\n", "line 1: expected"),
         ("-oOption slots=1\n", "line 1: expected"),
+        pytest.param(f"a slots={'9' * 5000}\n", "more than 1024 slots", id="huge"),
         ("a slots=0\n", "a has no slots"),
         ("a slots=1\n\nA slots=2\n", "line 3: A is already listed on line 1"),
     ],
@@ -57,6 +58,9 @@ def test_bad_hostfile_names_the_line(tmp_path, content, message):
         (["--hostfile", "hosts", __file__], "--hostfile needs --use_deepspeed"),
         (["--use_deepspeed", "--hostfile", "/no/hosts", __file__], "cannot read hostfile /no/hosts"),
         (["--world_size", "0", __file__], "at least 1"),
+        (["--world-size", "9" * 30, __file__], "at most 1024"),
+        (["--use-mpi", "--use-deep", __file__], "give one of them"),
+        (["--num_gpus", "2", __file__], "Use --world_size"),
         (["--master_port", "70000", __file__], "between 1 and 65535"),
         (["--world_size", "2"], "name a script"),
         (["absent.py"], "cannot find the script absent.py"),
@@ -108,6 +112,7 @@ def test_announcement_is_quoted_and_hides_secrets():
     assert prefix == "DistributedRunner run(): command"
     expected = ["run.py", "--token", "HIDDEN", "--api_key=HIDDEN", "--tokenizer", "$(x) 'y'", "--tok", "HIDDEN"]
     assert shlex.split(command) == expected
+    assert "s4" not in commands.announcement(["--api-k", "s4", "--hf-token=s4"])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch.hardware import all_cores, usable_cores
 from optimum_gen.parallel.launch.job import Job
 
-_SECRET_FLAGS = ("--token", "--api_key", "--api-key", "--hf_token", "--hub_token")
+_SECRET_FLAGS = ("--token", "--api_key", "--hf_token", "--hub_token")
 # lm-eval's flags hold theirs among other settings, as `a=b,token=SECRET` or as JSON.
 _SECRET_SETTING = re.compile(r"""((?:^|[\s,={"'])(?:token|api_key|auth_token)["']?\s*[=:]\s*["']?)[^\s,"'}]+""")
 
@@ -85,5 +85,6 @@ def announcement(command: list[str]) -> str:
 
 
 def _is_secret(flag: str) -> bool:
-    """argparse also takes a flag's first letters."""
+    """argparse also takes a flag's first letters, and we take hyphens for underscores."""
+    flag = flag[:2] + flag[2:].replace("-", "_")
     return len(flag) >= len("--tok") and any(secret.startswith(flag) for secret in _SECRET_FLAGS)

@@ -3,6 +3,7 @@
 import os
 import site
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
@@ -40,14 +41,29 @@ def inherited() -> dict[str, str]:
 def carried_to_other_hosts() -> dict[str, str]:
     """The variables that ssh would drop, and those in DeepSpeed's .deepspeed_env files."""
     variables = {name: value for name, value in inherited().items() if name.startswith(_CARRIED_PREFIXES)}
-    for folder in (Path.home(), Path.cwd()):
-        path = folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env")
-        if path.is_file():
-            for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
-                name, equals, value = line.strip().removeprefix("export ").partition("=")
-                if equals and not name.startswith("#"):
-                    variables[name.strip()] = os.path.expandvars(value.strip().strip("\"'"))
-    return variables
+    return variables | {name: value.strip("\"'") for name, value in _deepspeed_env().items()}
+
+
+def names_to_expand() -> list[str]:
+    """As under DeepSpeed, a value in those files is for each host's shell. Other variables are plain text."""
+    return [name for name, value in _deepspeed_env().items() if {"$", "`"} & set(value) and value[0] != "'"]
+
+
+def _deepspeed_env() -> dict[str, str]:
+    paths = [folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env") for folder in (Path.home(), Path.cwd())]
+    lines = [line for path in paths if path.is_file() for line in path.read_text("utf-8-sig", "replace").splitlines()]
+    entries = [line.strip().removeprefix("export ").partition("=") for line in lines]
+    return {name.strip(): value.strip() for name, equals, value in entries if equals and not name.startswith("#")}
+
+
+def take_carried(job: Job) -> None:
+    for name, value in job.variables.items():
+        if name in job.to_expand:
+            shell = subprocess.run(["bash", "-c", f'printf %s "{value}"'], input=b"", capture_output=True, check=False)
+            if shell.returncode:
+                raise InputError(f"the shell cannot expand {name} of .deepspeed_env")
+            value = os.fsdecode(shell.stdout)
+        os.environ[name] = value
 
 
 def for_ranks(job: Job, device: str) -> dict[str, str | None]:

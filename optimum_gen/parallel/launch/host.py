@@ -16,7 +16,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from pathlib import Path
@@ -29,7 +28,7 @@ from optimum_gen.parallel.launch.events import Event
 from optimum_gen.parallel.launch.faults import FAULT_GRACE, SHUTDOWN_GRACE
 from optimum_gen.parallel.launch.hardware import choose_device
 from optimum_gen.parallel.launch.job import Job, JobFolder
-from optimum_gen.parallel.launch.processes import adopt_orphans, is_running, kill_descendants
+from optimum_gen.parallel.launch.processes import STOP_SIGNALS, guarded_folder, is_running, kill_descendants
 
 _SILENCE_LIMIT = 8.0
 _FLUSH_TIME = 1.5
@@ -39,7 +38,8 @@ _INTERVAL = 0.05
 class Uplink:
     """The connection to the supervisor."""
 
-    def __init__(self, orders: int, events: int) -> None:
+    def __init__(self, orders: int, events: int, guard: int) -> None:
+        self.guard = guard  # the process id of our parent, through which the supervisor holds us
         self.orders: queue.SimpleQueue[str] = queue.SimpleQueue()
         self.over_ssh = events == sys.stdout.fileno()
         self._last_heard = time.monotonic()
@@ -81,7 +81,7 @@ class LocalRanks:
         self._read_so_far = 0
 
     def follow(self, launcher: "subprocess.Popen[bytes]") -> int:
-        while launcher.poll() is None and time.monotonic() < self._deadline:
+        while launcher.poll() is None and time.monotonic() < self._deadline and os.getppid() == self._uplink.guard:
             with contextlib.suppress(queue.Empty):
                 self._obey(self._uplink.orders.get(timeout=_INTERVAL))
             self._pass_events_on()
@@ -146,7 +146,7 @@ def _claim_port(job: Job) -> socket.socket:
 
 
 def _run(job: Job, uplink: Uplink, folder: JobFolder) -> int:
-    os.environ.update(job.variables)
+    environment.take_carried(job)
     commands.check_installed(job)
     if job.program[0] != "-m" and not os.path.exists(job.program[0]):
         raise InputError(f"cannot find the script {job.program[0]}")
@@ -191,21 +191,17 @@ def _run(job: Job, uplink: Uplink, folder: JobFolder) -> int:
 
 
 def main(orders: int, events: int) -> int:
-    adopt_orphans()
-    uplink = Uplink(orders, events)
-    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda *_: uplink.orders.put(f"stop {SHUTDOWN_GRACE}"))
-    order = uplink.orders.get()
-    if order.startswith("stop "):
-        return 0
-    with tempfile.TemporaryDirectory(prefix="optimum-gen-", ignore_cleanup_errors=True) as path:
+    guard = os.getpid()
+    with guarded_folder() as path:
+        uplink = Uplink(orders, events, guard)
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: uplink.orders.put(f"stop {SHUTDOWN_GRACE}"))
+        order = uplink.orders.get()
         try:
-            return _run(Job.from_json(order), uplink, JobFolder(path))
-        except InputError as error:
+            return 0 if order.startswith("stop ") else _run(Job.from_json(order), uplink, JobFolder(path))
+        except (InputError, OSError) as error:  # such as a full disk under the folder
             uplink.send(Event("refused", text=str(error)))
             return 2
-        finally:
-            kill_descendants()
 
 
 if __name__ == "__main__":

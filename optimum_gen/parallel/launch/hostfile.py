@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from optimum_gen.errors import InputError
+from optimum_gen.parallel.launch.job import MOST_RANKS
 
 # A host never starts with a dash, which ssh would take for an option. Open MPI's max_slots means nothing here.
 _ENTRY = re.compile(r"(\w[\w.@:%-]*)\s+slots\s*=\s*(\d+)(?:\s+max[_-]slots\s*=\s*\d+)?", re.IGNORECASE)
@@ -23,7 +24,9 @@ def read_hostfile(path: str) -> dict[str, int]:
         match = _ENTRY.fullmatch(entry)
         if match is None:
             raise InputError(f"{place}: expected `HOST slots=N`, such as `node-1 slots=8`, but found {entry[:80]!r}")
-        host, count = match[1], int(match[2])
+        host, count = match[1], int(match[2].lstrip("0")[:9] or 0)
+        if count > MOST_RANKS:
+            raise InputError(f"{place}: {host} has more than {MOST_RANKS} slots, the limit for one host")
         if count == 0:
             raise InputError(f"{place}: {host} has no slots; give it at least one, or remove the line")
         if first_lines.setdefault(host.lower(), number) != number:

@@ -9,6 +9,7 @@ from typing import Literal
 from optimum_gen.parallel.store import LOOPBACK
 
 Launcher = Literal["deepspeed", "mpi", "torchrun"]
+MOST_RANKS = 1024  # on one host
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Job:
     port: int = 0  # 0 until the first host has picked a free one
     host_index: int = 0
     variables: dict[str, str] = field(default_factory=dict)  # carried to other hosts
+    to_expand: list[str] = field(default_factory=list)  # those of them that each host's shell expands
 
     @property
     def world_size(self) -> int:

@@ -42,8 +42,9 @@ class HostLink:
                 start_new_session=True,
             )
         else:
+            known = environment.inherited() if "PYTHONPATH" in job.to_expand else job.variables
             self.process = subprocess.Popen(
-                commands.ssh_command(self.name, [*_HOST_PROGRAM, "0", "1"], job.variables.get("PYTHONPATH", "")),
+                commands.ssh_command(self.name, [*_HOST_PROGRAM, "0", "1"], known.get("PYTHONPATH", "")),
                 stdin=order_reader,
                 stdout=event_writer,
                 start_new_session=True,
@@ -60,7 +61,9 @@ class HostLink:
 
     def close(self) -> None:
         self._closing.set()
-        # The group outlives its leader if that was killed. Ranks outside it end themselves with their launcher.
+        self.order("stop 0")  # after an error of ours, such as a full disk, the host has not been told yet
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_HOST_CLEANUP_TIME)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -144,6 +147,7 @@ class Supervisor:
         if status == 0 and self._witness.heard_from.issuperset(ranks):
             return None
         what = "the ssh connection was lost" if place and status == 255 else f"the {self._job.launcher} launcher ended"
+        status = 128 - status if status < 0 else status
         return Fault(max(status, 1), f"error: {place}{what} (status {status})")
 
     def _stop(self, fault: Fault, grace: float) -> None:
@@ -173,7 +177,9 @@ def _caught_signals() -> Iterator[list[signal.Signals]]:
 def supervise(job: Job) -> int:
     """Run the job and return its exit status. Nothing of it is left running afterwards."""
     if not job.on_one_host:
-        job = dataclasses.replace(job, variables=environment.carried_to_other_hosts())
+        job = dataclasses.replace(
+            job, variables=environment.carried_to_other_hosts(), to_expand=environment.names_to_expand()
+        )
     fault = Supervisor(job).run()
     if fault is None:
         return 0
