@@ -122,14 +122,26 @@ def test_standard_input(monkeypatch, text, expected):
     assert prompts(read_records("-")) == expected
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"), [("Привет, мир", "cp1251"), ("こんにちは", "shift_jis"), ("Słowo mały", "cp1250")]
-)
+@pytest.mark.parametrize(("text", "encoding"), [("Привет, мир", "cp1251"), ("こんにちは", "shift_jis")])
 def test_other_code_pages_need_the_flag(read, text, encoding):
     data = f"plain\n{text}\n".encode(encoding)
     with pytest.raises(InputError, match=r"line 2: .*--encoding"):
         read("txt", data)
     assert prompts(read("txt", data, encoding=encoding)) == ["plain", text]
+
+
+def test_a_code_page_that_passes_for_western_gets_a_notice(read, caplog):
+    data = "Słowo mały\n".encode("cp1250")
+    read("txt", data)
+    assert "read as Windows-1252. If it is not, pass --encoding" in caplog.text
+    assert prompts(read("txt", data, encoding="cp1250")) == ["Słowo mały"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+def test_the_first_accent_may_come_late_or_across_a_block(read, encoding):
+    lines = ["x" * 65534, "été au café", "The end"]
+    assert prompts(read("txt", "\n".join(lines).encode(encoding))) == lines
+    assert prompts(read("txt", "\n".join(lines[:1] + lines).encode(encoding))) == lines[:1] + lines
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """Reads a DeepSpeed hostfile: one `HOST slots=N` a line."""
 
-import codecs
 import re
 from pathlib import Path
 
+from optimum_gen.charsets import guess_encoding
 from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch.job import MOST_RANKS
 
@@ -42,11 +42,6 @@ def _read_text(path: str) -> str:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise InputError(f"cannot read hostfile {path}: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8"
+    guess = guess_encoding(data)
     # A comment in a legacy encoding does no harm, and a replaced character in an entry fails the pattern.
-    return _INVISIBLE.sub("", data.decode(encoding, errors="replace"))
+    return _INVISIBLE.sub("", data.decode(guess.encoding if guess else "utf-8", errors="replace"))
