@@ -63,9 +63,11 @@ class TextFile:
         encoding = guess.encoding if guess and guess.bom else given or "utf-8"
         if (line := self._first_bad_line(encoding)) is None:
             return encoding
-        # Windows-1252 reads nearly any bytes, and would garble the rest of a UTF-8 file that is damaged in one place.
-        is_mixed = guess and guess.encoding == "cp1252" and not sample.decode(errors="ignore").isascii()
-        if guess and not given and not is_mixed and self._first_bad_line(guess.encoding) is None:
+        # A UTF-8 file that is damaged in one place passes for other encodings, which would garble all the rest.
+        is_damaged = b"\0" not in sample and any(
+            not block.decode(errors="ignore").isascii() for block in self._blocks()
+        )
+        if guess and not given and not is_damaged and self._first_bad_line(guess.encoding) is None:
             name = guess.encoding.replace("cp", "Windows-")
             logger.warning("%s is not UTF-8, so it is read as %s. If it is not, pass --encoding.", self.name, name)
             return guess.encoding
