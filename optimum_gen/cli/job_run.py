@@ -154,6 +154,7 @@ class _Job:
         settings["quant_config"] = args.quant_config or os.environ.get("QUANT_CONFIG", "")
         settings |= dataclasses.asdict(self.params) | {name: getattr(args, name) for name in TEXT_FLAGS}
         settings |= {"tokenizer": args.tokenizer, "subfolder": args.subfolder}
+        del settings["is_chat"]  # it follows from --use_chat_template, which older journals name in its place
         defaults = {"tokenizer": None, "subfolder": ""} | dataclasses.asdict(_default_params())
         output = OutputFile(path, self.records, settings, args.resume, defaults)
         return self.stack.enter_context(contextlib.closing(output))

@@ -129,7 +129,7 @@ def _messages(value: Any) -> list[dict[str, Any]]:
 def _is_message(value: object) -> bool:
     if not isinstance(value, dict) or not isinstance(value.get("role"), str):
         return False
-    return isinstance(value.get("content"), str) or "tool_calls" in value
+    return isinstance(value.get("content"), str | list) or "tool_calls" in value
 
 
 def _json_list(text: str) -> Any:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from optimum_gen.engine.detokenizer import decode
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.jobs.fields import Record
@@ -55,7 +56,7 @@ class Planner:
         else:
             tokens, is_cut = self.encode_text(record.prompt or "", f"Prompt {index + 1}")
             if is_cut:
-                result["truncated_prompt"] = self.reader.tokenizer.decode(tokens, skip_special_tokens=True)
+                result["truncated_prompt"] = decode(self.reader.tokenizer, tokens, skip_special_tokens=True)
         try:
             sequence = self.reader.sequence(tokens, params)
         except InputError as error:
@@ -67,7 +68,8 @@ class Planner:
 
     def _params(self, index: int, record: Record) -> SamplingParams:
         # The seed follows the place in the file, so batching and resuming cannot change a draw.
-        params = record.params(dataclasses.replace(self.defaults, seed=(self.defaults.seed or 0) + index))
+        seed, is_chat = (self.defaults.seed or 0) + index, self.defaults.is_chat or record.messages is not None
+        params = record.params(dataclasses.replace(self.defaults, seed=seed, is_chat=is_chat))
         if params.num_return_sequences > 1:
             raise InputError("A job gives one result for each prompt. Repeat it, and drop num_return_sequences.")
         if not params.do_sample and "do_sample" not in record.settings and record.settings.keys() & SAMPLING_ONLY:

@@ -111,6 +111,29 @@ def test_a_prompt_that_is_too_long_fails_alone(job, request):
     assert len(results()) == 3
 
 
+def test_a_prompt_without_a_right_answer_fails_alone(job, tmp_path, capsys):
+    model = save_tiny(tmp_path / "model", tie_word_embeddings=False)
+    model.model.embed_tokens.weight.data[TOKENIZER.encode("!")[-1]] = math.nan
+    model.save_pretrained("model")
+    (tmp_path / "in.txt").write_text("a\n!\nb\n")
+    command = ["generate", "model", "-d", "cpu", "--max_new_tokens", "1", "--batch_size", "2"]
+    assert main([*command, "--prompt_file", "in.txt", "--output_file", "out.jsonl"]) == 3
+    assert ["NaN" in each.get("error", "") for each in results()] == [False, True, False]
+    assert [len(each.get("token_ids", ())) for each in results()] == [1, 0, 1]
+    for flags in ([], ["--stream"]):
+        assert main([*command, "--prompt", "!", *flags]) == 1
+        assert "NaN" in capsys.readouterr().err.rpartition("\nerror: ")[2]
+
+
+def test_a_chat_may_have_typed_parts_and_ends_at_the_tokenizers_eos(job, monkeypatch):
+    submit, submitted = Engine.submit, []
+    monkeypatch.setattr(Engine, "submit", lambda engine, request: submitted.append(request) or submit(engine, request))
+    rows = [{"messages": CHAT}, {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}, "plain"]
+    assert job("--prompt_file in.jsonl --output_file out.jsonl --max_new_tokens 3", rows) == 0
+    assert results()[0]["token_ids"] == results()[1]["token_ids"]
+    assert [each.params.is_chat for each in submitted] == [True, True, False]
+
+
 def test_truncation_is_recorded(job):
     flags = "--prompt_file in.jsonl --output_file out.jsonl --max_new_tokens 1 --max_input_tokens 3"
     assert job(flags, ["abcdef", "ab", {"messages": CHAT}]) == 3

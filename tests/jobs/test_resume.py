@@ -132,18 +132,21 @@ def test_fp8_counts_by_its_settings_and_measurements():
     assert len({digest(1.0), digest(2.0), digest(1.0, scale_method="maxabs_pow2")}) == 3
 
 
-def test_a_journal_of_the_first_release_resumes_with_a_notice(capsys):
-    assert run() == 0
+@pytest.mark.parametrize("chat", ["", "--use_chat_template"])
+def test_a_journal_of_the_first_release_resumes_with_a_notice(chat, capsys):
+    assert run(chat) == 0
     whole = lines()
     Path("out.jsonl.origin").unlink()
     Path("out.jsonl").write_text(json.dumps(whole[0]) + "\n")
     header = {"format_version": 1, "settings": {"model": os.path.realpath("model"), **FIRST_SETTINGS}}
+    header["settings"]["use_chat_template"] = bool(chat)
     Path("out.jsonl.pending").write_text(f"{json.dumps(header)}\n{json.dumps({'index': 2, 'result': whole[2]})}\n")
     shutil.copytree("model", "other")
-    assert run(model="other") == run("--tokenizer other") == run("--bf16") == run("--seed 1") == 2
+    assert run(chat, model="other") == 2
+    assert {run(f"{chat} {flags}") for flags in ("--tokenizer other", "--bf16", "--seed 1")} == {2}
     for _ in range(2):  # the new record does not vouch for the old results
         capsys.readouterr()
-        assert run() == 0
+        assert run(chat) == 0
         assert "weights" in (notice := capsys.readouterr().err.partition("cannot be known")[2])
         assert "made 2 of the results" in notice
     assert lines() == whole
