@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -140,7 +141,8 @@ class _Job:
         most = args.dataset_max_samples if args.dataset_max_samples > 0 else None
         records = read_dataset(args.dataset_name, args.column_name, most, args.seed, args.token)
         batches = args.n_iterations or timed_run.DEFAULT_ITERATIONS
-        return itertools.islice(records, batches * args.batch_size if args.run_partial_dataset else None)
+        count = min(batches * args.batch_size, sys.maxsize)
+        return itertools.islice(records, count if args.run_partial_dataset else None)
 
     def _open_output(self) -> Output:
         args = self.args

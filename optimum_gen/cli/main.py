@@ -51,6 +51,8 @@ def run(module: str, arguments: list[str]) -> int:
             return status
     except (InputError, DeviceMemoryError, GenerationError) as error:
         return _end(f"error: {error}\n", 2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        return _end("error: This machine ran out of memory.\n", 1)
     except KeyboardInterrupt:
         return _end("\nInterrupted.\n", 128 + signal.SIGINT)
     except BrokenPipeError:  # the reader, such as `head`, has left

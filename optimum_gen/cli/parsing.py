@@ -1,6 +1,7 @@
 """argparse, made to fail like the rest of the product: with one message and exit status 2."""
 
 import argparse
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -39,10 +40,12 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See --help.")
 
 
-def at_least(least: int) -> Callable[[str], int]:
+def at_least(least: int, most: float = math.inf) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
         if not text.strip().lstrip("+-").isdecimal() or int(text) < least:
             raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, got {text!r}")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"the limit is {most:,}")
         return int(text)
 
     return whole_number

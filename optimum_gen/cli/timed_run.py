@@ -33,7 +33,8 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--n_iterations", type=at_least(1), help=f"timed calls (default: {DEFAULT_ITERATIONS})")
     add("--stream", **SWITCH, help="print the text as it is made: one pass, stopping at EOS")
     add("--output_dir", metavar="DIR", help="write results.json here")
-    add("--simulate_dyn_prompt", type=at_least(1), nargs="*", metavar="N", help="prompt lengths, one per call in turn")
+    length = at_least(1, most=2**24)  # beyond any context, and still a list that memory holds
+    add("--simulate_dyn_prompt", type=length, nargs="*", metavar="N", help="prompt lengths, one per call in turn")
     add("--show_graphs_count", **SWITCH, help="print the number of graphs")
     add("--show_expert_load", **SWITCH, dest="count_expert_load", help="print how evenly each MoE layer is used")
     add("--clear_hpu_graphs_cache", **SWITCH, help="drop the captured graphs after each call")

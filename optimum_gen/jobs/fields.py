@@ -54,7 +54,8 @@ class RecordMaker:
     def make(self, line: int, number: int, row: object) -> Record:
         """`number` is the id of a record that has none."""
         if isinstance(row, str):
-            row = {self._column or "prompt": row}
+            follows_chat = self._column == "messages" and not self._is_chosen
+            row = {"prompt" if follows_chat else self._column or "prompt": row}
         if not isinstance(row, Mapping):
             raise InputError(f"a record must be a JSON object or a string; got {json.dumps(row):.40}")
         fields = {normal_name(name): value for name, value in row.items()}

@@ -74,3 +74,10 @@ def test_a_full_disk_behind_standard_output_gets_one_message(command, flags, cap
     with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):  # closing it must not fail either
         assert main([*command, *flags.format(command[1]).split()]) == 2
     assert capsys.readouterr().err.endswith("error: Cannot write the output: No space left on device.\n")
+
+
+@pytest.mark.parametrize("number", [2**31, 10**400], ids=["large", "beyond-float"])
+@pytest.mark.parametrize("flag", ["--simulate_dyn_prompt", "--max_new_tokens"])
+def test_a_huge_number_gets_one_message(command, flag, number, capsys):
+    assert main([*command, flag, str(number)]) == 2
+    assert capsys.readouterr().err.splitlines()[-1].startswith("error: ")
