@@ -9,6 +9,7 @@ import operator
 import random
 import secrets
 from collections import abc
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen import chats
@@ -76,6 +77,7 @@ class PromptReader:
             self.limit_length(max_length)
         self.vocabulary = Vocabulary(self.tokenizer, _eos_ids(source), _special_tokens(self.tokenizer))
         self._last_bad_words: tuple[object, BadRuns] = None, BadRuns()
+        self._warned_of_greedy = False
         if getattr(self.tokenizer, "eos_token_id", None) not in (None, *self.vocabulary.eos_ids):
             logger.warning(
                 "The generation config does not list the tokenizer's EOS, %s. It ends chats, but other texts only "
@@ -101,20 +103,23 @@ class PromptReader:
         if not tokens:
             raise InputError(f"{label} is empty.")
         if min(tokens) < 0 or max(tokens) >= self.vocab_size:
-            stray = next(token for token in tokens if not 0 <= token < self.vocab_size)
+            # As a Decimal, since Python refuses to print a huge integer.
+            stray = f"{Decimal(next(token for token in tokens if not 0 <= token < self.vocab_size)):.20g}"
             raise InputError(f"{label} has token id {stray}, outside the vocabulary of 0 to {self.vocab_size - 1}.")
         return tokens
 
     def encode_chat(self, messages: abc.Sequence[abc.Mapping[str, Any]], label: str = "The chat") -> list[int]:
+        return self.encode(self.render_chat(messages, label), label, add_special_tokens=False)
+
+    def render_chat(self, messages: abc.Sequence[abc.Mapping[str, Any]], label: str = "The chat") -> str:
         """One conversation in the model's chat template, ready for the assistant's turn."""
         if not getattr(self.tokenizer, "chat_template", None):
             raise InputError("This model's tokenizer has no chat template. Give it plain prompts.")
         template = functools.partial(self.tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
         try:
-            text = chats.render(messages, template)
+            return chats.render(messages, template)
         except Exception as error:  # templates raise whatever they like
             raise InputError(f"{label} does not fit the model's chat template: {first_line(error)}") from error
-        return self.encode(text, label, add_special_tokens=False)
 
     def sequences(
         self, prompts: abc.Iterable[Prompt], params: SamplingParams | abc.Iterable[SamplingParams] | None
@@ -126,7 +131,17 @@ class PromptReader:
         if len(each) != len(prompts):
             raise InputError(f"There are {len(prompts)} prompts and {len(each)} SamplingParams. Give one, or one each.")
         labels = [f"Prompt {number + 1}" for number in range(len(prompts))]
-        return [copy for sequence in map(self.sequence, prompts, each, labels) for copy in self.copies(sequence)]
+        sequences = list(map(self.sequence, prompts, each, labels))
+        self.warn_if_greedy(each)
+        return [copy for sequence in sequences for copy in self.copies(sequence)]
+
+    def warn_if_greedy(self, each: abc.Iterable[SamplingParams | None]) -> None:
+        """In vLLM a temperature is enough to sample. The warning is given once."""
+        greedy = [params for params in each if params and not params.do_sample and params.temperature != 0]
+        idle = [name for name in SAMPLING_ONLY if any(getattr(params, name) for params in greedy)]
+        if idle and not self._warned_of_greedy:
+            logger.warning("Decoding is greedy without do_sample=True, so this has no effect: %s", ", ".join(idle))
+            self._warned_of_greedy = True
 
     def copies(self, sequence: Sequence) -> list[Sequence]:
         """The sequence and, for each further sample that it asks for, a copy with a seed derived from its own."""
@@ -209,7 +224,7 @@ class PromptReader:
                 yield tuple(alone)
             if isinstance(word, str):
                 for form in [word, " " + word] if word[0].strip() else [word]:
-                    yield tuple(self._encode_inside(form, "A bad word"))
+                    yield tuple(self.encode_inside(form, "A bad word"))
 
     def scorings(
         self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0
@@ -229,7 +244,7 @@ class PromptReader:
         if isinstance(pair, str) or not isinstance(pair, abc.Sequence) or len(pair) != 2:
             raise InputError(f"Give (context, continuation) pairs; {label} is not one.")
         context = self.encode(pair[0], f"The context of {label}")
-        continuation = self._encode_inside(pair[1], f"The continuation of {label}")
+        continuation = self.encode_inside(pair[1], f"The continuation of {label}")
         if isinstance(pair[0], str) and isinstance(pair[1], str):
             # Prefer the tokens that it has in this context, unless one of them would span both texts.
             joined = self.encode(pair[0] + pair[1], f"The text of {label}")
@@ -240,7 +255,7 @@ class PromptReader:
             raise InputError(f"The text of {label} has {total} tokens, but {self._limit}.")
         return context, continuation
 
-    def _encode_inside(self, text: Prompt, label: str) -> list[int]:
+    def encode_inside(self, text: Prompt, label: str) -> list[int]:
         """The tokens of a text that follows another: without the space that some tokenizers put at a text's start."""
         alone = self.encode(text, label, add_special_tokens=False)
         for lead in LEADS if isinstance(text, str) else ():

@@ -4,6 +4,7 @@ import argparse
 import logging
 
 from optimum_gen.cli.parsing import SWITCH
+from optimum_gen.engine.detokenizer import UNFINISHED, decode
 from optimum_gen.errors import InputError
 from optimum_gen.prompts import PromptReader
 
@@ -45,10 +46,12 @@ def encode_and_cut(text: str, label: str, args: argparse.Namespace, reader: Prom
 
     # Only the user's own tokens are cut, so that BOS and the chat's framing survive.
     own = reader.encode(text, label, add_special_tokens=False)
+    if own[0] == reader.tokenizer.bos_token_id and not args.use_chat_template:
+        own = own[1:]
     for keep in range(limit - (len(whole) - len(own)), 0, -1):
         kept = own[:keep] if args.truncation_side == "right" else own[-keep:]
         if args.use_chat_template:
-            tokens = _chat(reader.tokenizer.decode(kept), label, reader)
+            tokens = _chat(decode(reader.tokenizer, kept).strip(UNFINISHED), label, reader)
         else:
             start = next(at for at in range(len(whole)) if whole[at : at + len(own)] == own)
             tokens = whole[:start] + kept + whole[start + len(own) :]

@@ -1,12 +1,14 @@
 """What a run prints and stores, under the labels and keys that optimum-habana's users parse."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from optimum_gen.cli.timing import Timing
+from optimum_gen.engine.detokenizer import decode
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.folders import write_atomically
 from optimum_gen.generator import Generator
@@ -18,6 +20,12 @@ GIGABYTE = 1024**3
 
 def line(label: str, value: object) -> str:
     return f"{label:<35} = {value}"
+
+
+def to_json(value: Any, indent: int, default: Callable[[Any], Any] | None = None) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    plain = json.loads(json.dumps(value, default=default), parse_constant=lambda _: None)
+    return json.dumps(plain, ensure_ascii=False, indent=indent)
 
 
 def memory_lines(generator: Generator) -> list[str]:
@@ -74,7 +82,7 @@ class Results:
             {"prompt": prompt, "text": each.text, "token_ids": each.token_ids, "finish_reason": each.finish_reason}
             for prompt, each in self._rows()
         ]
-        write_atomically(path, json.dumps(results, ensure_ascii=False, indent=4) + "\n")
+        write_atomically(path, to_json(results, indent=4) + "\n")
 
     def _rows(self) -> list[tuple[str, Completion]]:
         return [(prompt, completion) for prompt, completions in self._by_prompt() for completion in completions]
@@ -85,9 +93,13 @@ class Results:
         return [(prompt, completions[row * each : (row + 1) * each]) for row, prompt in enumerate(self.prompts)]
 
     def _whole_text(self, completion: Completion) -> str:
-        decode = self.generator.tokenizer.decode
-        prompt = decode(completion.prompt_token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return prompt + completion.text
+        vocabulary = self.generator.reader.vocabulary
+        prompt, whole = (
+            decode(vocabulary.tokenizer, list(filter(vocabulary.has_text, tokens)), skip_special_tokens=True)
+            for tokens in (completion.prompt_token_ids, completion.prompt_token_ids + completion.token_ids)
+        )
+        # A truncated prompt may end inside a character, which the completion then holds whole.
+        return (prompt if whole.startswith(prompt) else prompt[:-1]) + completion.text
 
 
 class StreamPrinter:

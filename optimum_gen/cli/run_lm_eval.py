@@ -124,7 +124,7 @@ def _evaluate(args: argparse.Namespace, lm: Any) -> None:
         **{name: getattr(args, name) for name in PASSED_ON},
     )
     results |= {"args": public_arguments(args), "duration": time.perf_counter() - started}
-    text = json.dumps(results, indent=2, default=utils.handle_non_serializable, ensure_ascii=False)
+    text = report.to_json(results, indent=2, default=utils.handle_non_serializable)
     _write(Path(args.output_file), text + "\n")  # before printing, which a closed pipe would cut short
     print(utils.make_table(results))
     if "groups" in results:

@@ -1,18 +1,58 @@
 """What one prompt asks for."""
 
+import difflib
+import functools
 import math
 import numbers
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
 
 from optimum_gen.errors import InputError, require_integer
 
 MAX_TOP_LOGPROBS = 20
 MAX_LENGTH_PENALTY = 20  # it is an exponent
 LEAST = {"max_new_tokens": 1, "min_new_tokens": 0, "top_k": 0, "seed": 0, "no_repeat_ngram_size": 0}
+MAX_RETURN_SEQUENCES = 100_000
+# What to do in place of a keyword of vLLM, OpenAI or transformers.
+ELSEWHERE = {
+    "Use max_new_tokens.": ("max_tokens", "max_completion_tokens", "max_gen_toks", "tokens_to_generate"),
+    "Use max_new_tokens, which does not count the prompt.": ("max_length",),
+    "Use min_new_tokens.": ("min_tokens", "min_length"),
+    "Use end_strings.": ("stop", "stop_strings", "stop_sequences", "until"),
+    "Use end_strings, which may name special tokens.": ("stop_token_ids", "eos_token_id"),
+    "Use include_end_string.": ("include_stop_str_in_output",),
+    "Use num_return_sequences.": ("n", "best_of"),
+    "Use num_beams.": ("use_beam_search", "beam_width"),
+    "Use bad_words.": ("bad_words_ids", "suppress_tokens"),
+    "Use logprobs and top_logprobs.": ("output_scores", "output_logits"),
+    "Use Generator.score.": ("prompt_logprobs",),
+    "Use Generator.stream.": ("stream", "streamer"),
+    "Give it to the Generator.": ("prompt_lookup_num_tokens",),
+    "Drop it: it is not needed.": ("pad_token_id", "use_cache", "return_dict_in_generate", "attention_mask"),
+}
+
+Class = TypeVar("Class", bound=type[Any])
 
 
+def _explaining_keywords(cls: Class) -> Class:
+    """A dataclass would only raise a TypeError."""
+    init, known = cls.__init__, [field.name for field in fields(cls)]
+
+    @functools.wraps(init)
+    def checked(self: Any, **keywords: Any) -> None:
+        for name in sorted(keywords.keys() - known):
+            advice = [advice for advice, names in ELSEWHERE.items() if name in names]
+            advice += [f"Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, n=1, cutoff=0.8)]
+            raise InputError(" ".join([f"SamplingParams has no setting {name!r}.", *advice[:1]]))
+        init(self, **keywords)
+
+    cls.__init__ = checked
+    return cls
+
+
+@_explaining_keywords
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """Greedy unless `do_sample`. A field left as None takes the checkpoint's generation config, as in transformers."""
@@ -43,6 +83,11 @@ class SamplingParams:
     known_tokens_only: bool = False  # bans the ids that the model has beyond its tokenizer's
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int) and abs(value) > sys.float_info.max:  # Python may even refuse to print it
+                raise InputError(f"{name} is out of range: it has over 300 digits.")
+            if isinstance(value, str) and isinstance(getattr(SamplingParams, name), bool):  # "false" would be true
+                raise InputError(f"{name} must be True or False; got {value!r:.60}.")
         for name, least in LEAST.items():
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name), least)
@@ -64,7 +109,7 @@ class SamplingParams:
 
     def _check_search(self) -> None:
         require_integer("num_beams", self.num_beams, 1)
-        require_integer("num_return_sequences", self.num_return_sequences, 1)
+        require_integer("num_return_sequences", self.num_return_sequences, 1, MAX_RETURN_SEQUENCES)
         if self.early_stopping not in (None, True, False, "never"):
             raise InputError(f"early_stopping must be true, false or never; got {self.early_stopping!r}.")
         penalty = self.length_penalty

@@ -9,14 +9,23 @@ from typing import Any
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import InputError
 from optimum_gen.options import Options
+from optimum_gen.prompts import SAMPLING_ONLY
 from optimum_gen.startup import Startup
 
 logger = logging.getLogger(__name__)
 
 AUTO_BATCH_SIZE = 8
 ALIASES = {"revision": "model_revision", "peft": "peft_model"}  # the `hf` model's names
-HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer")
-GENERATION_KEYWORDS = {field.name for field in dataclasses.fields(SamplingParams)} - {"end_strings", "max_new_tokens"}
+HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer", "subfolder")
+# Arguments of the `hf` model that are taken only with these values, and what to do about another.
+ALWAYS = {
+    "backend": (("default", "causal"), "Only causal models run here."),
+    "parallelize": ((False, None), "For several cards, start the command with gaudi_spawn.py."),
+    "logits_cache": ((True, False), "It must be True or False."),
+    "softmax_dtype": (("float32", None), "Log-probabilities are always computed in float32."),
+}
+NOT_FOR_TASKS = {"end_strings", "max_new_tokens", "eos_alias", "hold_end_strings", "is_chat", "known_tokens_only"}
+GENERATION_KEYWORDS = {field.name for field in dataclasses.fields(SamplingParams)} - NOT_FOR_TASKS
 
 
 def start(
@@ -24,21 +33,26 @@ def start(
     tokenizer: Any = None,
     batch_size: int | str = 1,
     max_batch_size: int | None = None,
+    use_fast_tokenizer: bool | None = True,
     **keywords: Any,
 ) -> Startup:
     """Open the device, and read the config and tokenizer of a named or a loaded model."""
     if pretrained is None:
         raise InputError("Name the model with pretrained, as in --model_args pretrained=MODEL.")
     keywords = {ALIASES.get(name, name): value for name, value in keywords.items()}
-    # The harness reads `revision=2024` as a number.
+    for name, (allowed, advice) in ALWAYS.items():
+        if (value := keywords.pop(name, allowed[0])) not in allowed:
+            raise InputError(f"{name}={value} is not supported. {advice}")
+    if use_fast_tokenizer is False:
+        logger.warning("use_fast_tokenizer has no effect. In Python, tokenizer takes one that you loaded.")
     hub = {name: keywords.pop(name) for name in HUB_KEYWORDS if name in keywords}
-    hub |= {"model_revision": str(hub["model_revision"])} if "model_revision" in hub else {}
+    # The harness reads `revision=2024` as a number.
+    hub |= {name: str(hub[name]) for name in ("model_revision", "subfolder") if hub.get(name) is not None}
     keywords["batch_size"] = _batch_size(batch_size, max_batch_size)
     if hasattr(pretrained, "config"):
-        return Startup(Options.from_keywords({"dtype": pretrained.dtype} | keywords), pretrained, tokenizer)
-    if tokenizer is not None:
-        raise InputError("tokenizer goes only with a loaded model. A named model uses its own.")
-    return Startup(Options.from_keywords(keywords), str(pretrained), **hub)
+        own = {} if "torch_dtype" in keywords else {"dtype": pretrained.dtype}
+        return Startup(Options.from_keywords(own | keywords), pretrained, tokenizer)
+    return Startup(Options.from_keywords(keywords), str(pretrained), tokenizer, **hub)
 
 
 def _batch_size(given: int | str, most: int | None) -> int | str:
@@ -53,11 +67,13 @@ def sampling_params(keywords: Mapping[str, Any], until: list[str], max_new_token
     if unknown := sorted(keywords.keys() - GENERATION_KEYWORDS):
         raise InputError(
             f"The generation setting {unknown[0]!r} is not supported. "
-            f"These are: until, max_gen_toks, {', '.join(sorted(GENERATION_KEYWORDS))}."
+            f"These are: until, max_gen_toks, max_length, min_length, {', '.join(sorted(GENERATION_KEYWORDS))}."
         )
     if keywords.get("num_return_sequences", 1) != 1:
         raise InputError("num_return_sequences must be 1 in an evaluation. Use the task's `repeats`.")
-    return SamplingParams(**{**keywords, "seed": seed}, end_strings=until, max_new_tokens=max_new_tokens)
+    # transformers does not check what greedy decoding ignores, so tasks hold such values as top_k=-1.
+    used = {name: value for name, value in keywords.items() if keywords["do_sample"] or name not in SAMPLING_ONLY}
+    return SamplingParams(**used | {"seed": seed}, end_strings=until, max_new_tokens=max_new_tokens, eos_alias=False)
 
 
 def request_seed(base: int, context: str, repeat: int) -> int:

@@ -1,5 +1,6 @@
 """The model that lm-eval sees. It tokenizes, truncates and cuts text as the harness's own `hf` model does."""
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,9 +12,15 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 
 # This import also lists the harness's own models, which it would not do once ours is in its registry.
-from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.models.utils import (
+    handle_stop_sequences,
+    normalize_gen_kwargs,
+    postprocess_generated_text,
+    resolve_max_length,
+)
 from tqdm import tqdm
 
+from optimum_gen import chats
 from optimum_gen.errors import InputError, first_line, require_integer
 from optimum_gen.evaluation import arguments
 from optimum_gen.evaluation.worker import Pair, Worker
@@ -44,7 +51,9 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
         chat_template_args: dict[str, Any] | None = None,
-        think_end_token: str | None = None,
+        think_end_token: str | int | None = None,
+        enable_thinking: bool | None = None,
+        truncation: bool | None = False,
         **keywords: Any,
     ) -> None:
         super().__init__()
@@ -54,11 +63,19 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
             raise InputError("Evaluation needs a tokenizer, and this model came without one.")
         if max_length is not None:
             require_integer("max_length", max_length, 2, startup.reader.max_length)
-        if not isinstance(think_end_token, str | None):
-            raise InputError(f"think_end_token must be text, such as </think>; got {think_end_token!r}.")
-        self.max_length, self.max_gen_toks = max_length or startup.reader.max_length, max_gen_toks
-        self._add_bos_token, self._prefix_token_id = add_bos_token, prefix_token_id
-        self._chat_template_args, self._think_end_token = chat_template_args or {}, think_end_token
+        if not isinstance(think_end_token, str | int | None):
+            raise InputError(f"think_end_token must be text, such as </think>, or a token id; got {think_end_token!r}.")
+        if enable_thinking and think_end_token is None:
+            raise InputError("enable_thinking=True needs think_end_token, such as </think>.")
+        # The harness's own limit takes no account of RoPE scaling.
+        usual = min(resolve_max_length(startup.source.config, self.tokenizer), startup.reader.max_length)
+        self.max_length, self.max_gen_toks = max_length or startup.options.max_length or usual, max_gen_toks
+        self._add_bos_token, self._prefix_token_id, self._truncation = add_bos_token, prefix_token_id, bool(truncation)
+        thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._chat_template_args, self._thinks = (chat_template_args or {}) | thinking, bool(enable_thinking)
+        is_id = isinstance(think_end_token, str) and think_end_token.isdecimal()
+        self._think_end_token = int(str(think_end_token)) if is_id else think_end_token
+        self._has_checked_template = False
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Any:
@@ -101,11 +118,15 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
                 cache.clear()
                 cache.update(shared)
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, truncation: bool = False, **_: Any
+    ) -> list[int]:
         if add_special_tokens is None:
             has_prefix = string.startswith(self.tokenizer.decode(self.prefix_token_id))
             add_special_tokens = not has_prefix and self._add_bos_token is not False
-        tokens = self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        tokens = self.tokenizer.encode(
+            string, add_special_tokens=add_special_tokens, truncation=truncation, verbose=False
+        )
         bos = self.tokenizer.bos_token_id
         lacks_bos = add_special_tokens and self._add_bos_token and bos is not None and tokens[:1] != [bos]
         return [bos, *tokens] if lacks_bos else tokens
@@ -114,16 +135,21 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         if not self.tokenizer.chat_template:
             raise InputError("This model's tokenizer has no chat template. Drop --apply_chat_template.")
         ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        template = functools.partial(
+            self.tokenizer.apply_chat_template, tokenize=False, **ending, **self._chat_template_args
+        )
         try:
-            return self.tokenizer.apply_chat_template(
-                chat_history, tokenize=False, **ending, **self._chat_template_args
-            )
+            text = template(chat_history)
         except jinja2.TemplateError as error:
             others = [message for message in chat_history if message["role"] != "system"]
             if others == chat_history:
                 raise InputError(f"A request does not fit the model's chat template: {first_line(error)}") from error
             logger.warning("The chat template takes no system message, so it is left out.")
             return self.apply_chat_template(others, add_generation_prompt)
+        if not self._has_checked_template and chats.render(chat_history, template) != text:
+            logger.warning("The chat template reads typed parts. As with hf it gets strings, and so misses their text.")
+        self._has_checked_template = True
+        return text
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         """The harness names a template only here, so the choice is kept for `apply_chat_template`."""
@@ -131,9 +157,19 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
             self._chat_template_args = self._chat_template_args | {"chat_template": chat_template}
         return super().chat_template(chat_template)
 
+    def _encode_pair(self, context: str, continuation: str) -> Pair:
+        """Where the context's last token swallows the continuation, `hf` stops. No tokens would score as certain."""
+        before, after = super()._encode_pair(context, continuation)
+        if continuation and not after:
+            text = context[len(context.rstrip()) :] + continuation
+            after = self.worker.startup.reader.encode_inside(text, "A continuation")
+        return before, after
+
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False, **_: Any
     ) -> list[tuple[float, bool]]:
+        if self._thinks:
+            raise InputError("enable_thinking=True goes only with tasks that generate, and this one scores.")
         pairs = [self._fit(context, continuation) for _, context, continuation in requests]
         self._report_truncation(sum(pair[0] != request[1] for pair, request in zip(pairs, requests, strict=True)))
         answers = [(0.0, True)] * len(pairs)  # which is right for a continuation of no tokens
@@ -156,6 +192,8 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         totals = [0.0] * len(requests)
         for owner, (logprob, _) in zip(owners, self._loglikelihood_tokens(windows, disable_tqdm), strict=True):
             totals[owner] += logprob
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
@@ -168,29 +206,55 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         self._report_truncation(truncated)
         texts = [""] * len(tasks)
         for index, completion in self._own(self.worker.generate(tasks), len(tasks), "Generating", disable_tqdm):
-            text = self.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
-            texts[index] = postprocess_generated_text(text, tasks[index].params.end_strings, self._think_end_token)
+            texts[index] = self._answer(completion.token_ids, tasks[index].params.end_strings)
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
+
+    def _answer(self, tokens: list[int], until: Sequence[str]) -> str:
+        marker = self._think_end_token
+        if not isinstance(marker, int):
+            return postprocess_generated_text(self.tokenizer.decode(tokens, skip_special_tokens=True), until, marker)
+        start = max((at + 1 for at, token in enumerate(tokens) if token == marker), default=0)
+        text = self.tokenizer.decode(tokens[start:], skip_special_tokens=True)
+        return postprocess_generated_text(text.lstrip(), until, None)
 
     def _generation_task(self, index: int, context: str, settings: Any, repeat: int) -> tuple[Task[int], bool]:
         import torch  # the harness seeds it, and the device is open by now
 
         keywords = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
         until = [stop for stop in handle_stop_sequences(keywords.pop("until"), self.tokenizer.eos_token) if stop]
-        whole, budget = self.tok_encode(context) or [self.prefix_token_id], keywords.pop("max_gen_toks")
-        if "max_length" in keywords:
-            budget = max(min(keywords.pop("max_length"), self.max_length) - len(whole), 1)
-        if budget >= self.max_length:
-            raise InputError(
-                f"A task asks for {budget} new tokens, which leaves no room for its prompt in a context of "
-                f"{self.max_length}. Lower it with --gen_kwargs max_gen_toks=N."
-            )
-        tokens = whole[budget - self.max_length :]
+        has_bos = bool(self.tokenizer.bos_token) and context.startswith(self.tokenizer.bos_token)
+        adds_bos = not has_bos and self._add_bos_token is not False
+        whole = self.tok_encode(context, adds_bos, self._truncation) or [self.prefix_token_id]
+        tokens, budget = self._share_context(whole, keywords.pop("max_gen_toks"), keywords.pop("max_length", None))
+        if (least := keywords.pop("min_length", None)) is not None:
+            require_integer("min_length", least, 0)
+            keywords.setdefault("min_new_tokens", max(least - len(tokens), 0))
+        if isinstance(keywords.get("min_new_tokens"), int):
+            keywords["min_new_tokens"] = min(keywords["min_new_tokens"], budget)
         seed = arguments.request_seed(keywords.get("seed", torch.initial_seed()), context, repeat)
         params = arguments.sampling_params(keywords, until, budget, seed)
         self.worker.startup.reader.sequence(tokens, params)  # refuses what it must before the weights load
         return Task(index, tokens, params), len(tokens) < len(whole)
+
+    def _share_context(self, whole: list[int], budget: int, total: int | None) -> tuple[list[int], int]:
+        """A prompt cut from the left, and how many tokens may follow it. `total` is a task's limit for both."""
+        if budget >= self.max_length and total is None:
+            raise InputError(
+                f"A task asks for {budget} new tokens, which leaves no room for its prompt in a context of "
+                f"{self.max_length}. Lower it with --gen_kwargs max_gen_toks=N."
+            )
+        tokens = whole[(budget if budget < self.max_length else 1) - self.max_length :]
+        if total is not None:
+            budget = max(total - len(tokens), 1)
+        return tokens, min(self._stored_budget or budget, self.worker.startup.reader.max_length - len(tokens))
+
+    @functools.cached_property
+    def _stored_budget(self) -> int | None:
+        """`hf` hands transformers a max_length, which gives way to the checkpoint's max_new_tokens."""
+        if budget := self.worker.startup.source.generation_config.max_new_tokens:
+            logger.warning("As with hf, the checkpoint's max_new_tokens of %d replaces max_gen_toks.", budget)
+        return budget
 
     def _fit(self, context: list[int], continuation: list[int]) -> Pair:
         """Cuts a context from the left. The last token is scored but never read, so one more than the limit fits."""

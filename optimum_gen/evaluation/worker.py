@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 
-from optimum_gen.errors import InputError
+from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.running import Task, complete
 from optimum_gen.results import Completion, Score
@@ -36,12 +36,12 @@ class Worker:
         # Longest first: a cache that grew later would drop the graphs built so far.
         ordered = sorted(tasks, key=lambda task: -len(task.tokens) - (task.params.max_new_tokens or 0))
         with self._together("generate"):
-            yield from complete(self.generator, ordered)
+            yield from self._generate(ordered)
 
     def follow(self) -> None:
         """On a rank that does not run the harness: join rank 0's calls until it leaves `leading`."""
         while kind := self.group.share(""):
-            for _ in self._score([]) if kind == "score" else complete(self.generator, ()):
+            for _ in self._score([]) if kind == "score" else self._generate([]):
                 pass
             self.generator.save_measurements()
 
@@ -65,6 +65,13 @@ class Worker:
         # The harness never says that it is done, so FP8 measurements are written after each kind of request.
         self.generator.save_measurements()
         self.is_busy = False
+
+    def _generate(self, tasks: Sequence[Task[int]]) -> Iterator[tuple[int, Completion]]:
+        """A score that left a request out would be wrong, so a failure stops every rank."""
+        for index, result in complete(self.generator, tasks):
+            if isinstance(result, GenerationError):
+                raise result
+            yield index, result
 
     def _score(self, pairs: Sequence[Pair]) -> Iterator[tuple[int, Score]]:
         generator = self.generator

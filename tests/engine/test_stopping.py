@@ -10,6 +10,7 @@ from optimum_gen import Generator, SamplingParams
 from optimum_gen.engine.sequence import Sequence, TokenResult, Vocabulary
 from support.checkpoints import byte_tokenizer
 from support.scripted import scripted_model
+from support.tokenizers import make_tokenizer
 
 WORDS = ["Do", "ne!", "ab", "ba", "abc", "cé"]
 TOKENIZER = byte_tokenizer(WORDS)
@@ -96,6 +97,43 @@ def test_the_endoftext_alias_means_the_tokenizers_eos():
     )
     assert (plain.text, plain.finish_reason) == ("ab", "length")
     assert (aliased.text, aliased.finish_reason) == ("a", "eos")
+
+
+@pytest.mark.parametrize("as_token", [True, False])
+@pytest.mark.parametrize("eos_alias", [True, False])
+def test_endoftext_stops_on_itself_where_it_is_not_eos(as_token, eos_alias):
+    tokenizer = make_tokenizer("gemma", additional_special_tokens=["<|endoftext|>"] * as_token)
+    script = tokenizer.encode("a<|endoftext|>b", add_special_tokens=False)
+    generator = Generator(scripted_model({1: script}, len(tokenizer)), tokenizer)
+    params = SamplingParams(max_new_tokens=20, end_strings=["<|endoftext|>"], eos_alias=eos_alias)
+    [completion] = generator.generate([[9]], params)
+    assert (completion.text, completion.finish_reason, completion.token_ids) == ("a", "end_string", script[:-1])
+
+
+def test_without_the_alias_endoftext_does_not_stop_at_eos():
+    settings = {"end_strings": ["<|endoftext|>"], "ignore_eos": True, "max_new_tokens": 3}
+    assert [run(["a", "</s>", "b"], eos_alias=alias, **settings).text for alias in (True, False)] == ["a", "ab"]
+
+
+def test_a_chat_ends_at_the_tokenizers_eos_that_the_generation_config_omits(caplog):
+    generator = scripted({1: ids("a", "</s>", "b", "</s>", "c")}, eos=[4])
+    assert "does not list the tokenizer's EOS, </s>" in caplog.text
+    settings = [{}, {"is_chat": True}, {"is_chat": True, "ignore_eos": True}, {"is_chat": True, "min_new_tokens": 2}]
+    completions = generator.generate([[9]] * 4, [SamplingParams(max_new_tokens=5, **each) for each in settings])
+    assert [len(each.token_ids) for each in completions] == [5, 2, 5, 4]
+    assert completions[-1].token_ids.count(EOS) == 1
+
+
+def test_min_new_tokens_holds_back_end_strings_on_request():
+    assert run("1,2,3,4,", end_strings=[","], min_new_tokens=4).text == "1"
+    for least, text in [(3, "1,2"), (4, "1,2,3")]:
+        assert run("1,2,3,4,", end_strings=[","], min_new_tokens=least, hold_end_strings=True).text == text
+
+
+def test_a_stream_holds_back_only_what_may_become_an_end_string():
+    generator = scripted({1: ids(*"xxxyxz", "\n", "<user>", "q")})
+    params = SamplingParams(max_new_tokens=9, end_strings=["xxz", "xy!", "\n<user>a"])
+    assert list(generator.stream([9], params)) == ["x", "x", "xy", "xz", "\nq"]
 
 
 def test_an_end_string_may_name_a_special_token():

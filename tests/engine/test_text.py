@@ -1,12 +1,15 @@
 """Text to tokens and back, with each kind of tokenizer."""
 
 import random
+from argparse import Namespace
 
 import pytest
 
 from optimum_gen import Generator, SamplingParams
+from optimum_gen.cli.prompt_flags import encode_prompt
 from optimum_gen.engine.detokenizer import decode
 from optimum_gen.engine.sequence import TokenResult
+from optimum_gen.server.spelling import Offsets, Spelling
 from support.scripted import scripted_model
 from support.tokenizers import KINDS, SAMPLES, byte_token, make_tokenizer, random_tokens, true_text
 
@@ -67,6 +70,40 @@ def test_generate_and_stream_agree_at_every_cut(generator):
         text = generator.generate([prompt], params)[0].text
         assert text == "".join(generator.stream(prompt, params)) == added_text(tokenizer, prompt, script[:budget])
         assert budget != 5 or text == "\né\ufffd"
+
+
+def test_offsets_point_at_each_whole_tokens_text(generator):
+    tokenizer, rng = generator.tokenizer, random.Random(3)
+    spelling = Spelling(tokenizer, generator.reader.vocabulary.special_tokens)
+    for _ in range(200):
+        prompt, tokens = [1, *random_tokens(rng, tokenizer, rng.randint(0, 3))], random_tokens(rng, tokenizer, 12)
+        text = added_text(tokenizer, prompt, tokens)
+        for token, offset in zip(tokens, Offsets(spelling, prompt).of_generated(tokens), strict=True):
+            name = spelling.name(token)
+            if token not in spelling.special_ids and not name.startswith("bytes:"):
+                assert text.startswith(name, offset) or (offset == 0 and text.startswith(name[1:])), (prompt, tokens)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_added_tokens_are_spelled_as_they_are_decoded(kind):
+    tokenizer = make_tokenizer(kind)
+    tokenizer.add_tokens(["▁▁▁", "<tool▁call>", "\n\n"])
+    tokens = [byte_token(ord("a")), *range(len(tokenizer) - 3, len(tokenizer))]
+    assert b"".join(map(Spelling(tokenizer, []).bytes_of, tokens)).decode() == tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_truncation_keeps_bos_and_a_chats_whole_characters(generator, side, monkeypatch):
+    reader, text = generator.reader, "日本語" * 4
+    monkeypatch.setattr(reader.tokenizer, "chat_template", "<s>[{{ messages[0].content }}]")
+    for limit in range(12, 16):
+        flags = {"max_input_tokens": limit, "truncation_side": side}
+        tokens = encode_prompt("<s>" + text, "It", Namespace(use_chat_template=False, **flags), reader)
+        assert (len(tokens), tokens[0], tokens.count(1)) == (limit, 1, 1)
+        tokens = encode_prompt(text, "It", Namespace(use_chat_template=True, **flags), reader)
+        kept = true_text(reader.tokenizer, tokens).strip("[]")
+        assert len(tokens) <= limit and len(kept) >= 2
+        assert kept == (text[: len(kept)] if side == "right" else text[-len(kept) :])
 
 
 def test_a_run_of_bad_bytes_streams_as_it_comes(generator):

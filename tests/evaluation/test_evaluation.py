@@ -9,6 +9,7 @@ from pathlib import Path
 
 import lm_eval
 import pytest
+import torch
 from evaluation.local_tasks import FACTS, NAMES, metrics, responses, write_tasks
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
@@ -16,10 +17,15 @@ from lm_eval.tasks import TaskManager
 
 from optimum_gen import Generator, InputError
 from optimum_gen.cli import main as cli
+from optimum_gen.cli.report import to_json
+from optimum_gen.diagnostics.tiny import tiny_model
 from optimum_gen.engine.buckets import SCORE_TOKENS
 from optimum_gen.engine.runner import Runner
+from optimum_gen.errors import GenerationError
 from optimum_gen.evaluation import OptimumGenLM
 from support.checkpoints import ROOT, SMOLLM, save_tiny
+from support.scripted import scripted_model
+from support.tokenizers import KINDS, make_tokenizer
 
 CONTEXT = 512  # the tasks' passage has about 430 tokens
 
@@ -137,6 +143,103 @@ def test_odd_requests(model):
     assert OptimumGenLM(model, device="cpu", add_bos_token=True).tok_encode("a") == [1, *lm.tok_encode("a")]
     with pytest.raises(InputError, match="continuation has 513 tokens"):
         lm.loglikelihood(requests(("a", "b" * 513)))
+
+
+def ours_and_hf(model, tokenizer, **arguments):
+    return [kind(model, tokenizer=tokenizer, device="cpu", **arguments) for kind in (OptimumGenLM, get_model("hf"))]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_tokenizer_matches_hf(kind):
+    tokenizer = make_tokenizer(kind)
+    ours, hf = ours_and_hf(tiny_model("llama", vocab_size=len(tokenizer)), tokenizer)
+    pairs = requests(("the sky is ", "blue"), ("the ca", "ts."), ("", " blue"), ("<s>the", " 日"), ("a\n", "blue"))
+    (scores, _), (expected, _) = (zip(*lm.loglikelihood(pairs), strict=True) for lm in (ours, hf))
+    assert scores == pytest.approx(expected, abs=1e-3)
+    [swallowed] = ours.worker.generator.score([("the cat", "s")])
+    assert ours.loglikelihood(requests(("the cat", "s")))[0][0] == pytest.approx(swallowed.logprob)
+    asked = requests(*[(text, {"until": ["\n"], "max_gen_toks": 9}) for text in ("the sky", "<s>the sky", "é")])
+    assert ours.generate_until(asked) == hf.generate_until(asked)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "limit"),
+    [
+        ("llama", {"max_position_embeddings": 16, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}, 16),
+        ("bloom", {}, 2048),
+    ],
+)
+def test_the_context_limit_is_hfs(model_type, fields, limit):
+    tokenizer = make_tokenizer("gemma")
+    model = tiny_model(model_type, vocab_size=len(tokenizer), **fields)
+    if model_type == "bloom":
+        vars(model.config).pop("max_position_embeddings", None)
+    ours, hf = ours_and_hf(model, tokenizer)
+    assert ours.max_length == hf.max_length == limit
+    assert OptimumGenLM(model, tokenizer=tokenizer, device="cpu", max_length=4 * limit).max_length == 4 * limit
+    cached, text = [], requests(("a cat is blue." * 5,))
+    ours.cache_hook.add_partial = lambda *entry: cached.append(entry)
+    [total] = ours.loglikelihood_rolling(text)
+    assert [total] == pytest.approx(hf.loglikelihood_rolling(text), abs=1e-3)
+    assert cached == [("loglikelihood_rolling", text[0].args, total)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "stored", "answer"),
+    [
+        ({}, {"until": ["<|endoftext|>"]}, {}, "the sky"),
+        ({"think_end_token": 3}, {}, {}, "sky is"),
+        ({"think_end_token": "3", "enable_thinking": True}, {}, {}, "sky is"),
+        ({"parallelize": False, "truncation": True}, {"top_k": -1, "top_p": 0}, {}, "the sky is"),
+        ({}, {"min_length": 9}, {}, "the sky is blue"),
+        ({}, {"max_length": 5}, {}, "the sky"),
+        ({}, {}, {"max_new_tokens": 1}, "the"),
+    ],
+)
+def test_generation_ends_as_with_hf(arguments, settings, stored, answer):
+    tokenizer = make_tokenizer("llama_metaspace", additional_special_tokens=["<|endoftext|>"])
+    pieces = ["▁the", "<user>", "▁sky", "<|endoftext|>", "▁is", "</s>", "▁blue", "</s>"]
+    model = scripted_model({2: tokenizer.convert_tokens_to_ids(pieces)}, len(tokenizer))
+    model.generation_config.update(**stored)
+    asked = requests(("the", {"until": [], "max_gen_toks": 10} | settings))
+    ours, hf = ours_and_hf(model, tokenizer, **arguments)
+    assert ours.generate_until(asked) == hf.generate_until(asked) == [answer]
+
+
+def test_a_named_model_takes_hfs_arguments(model, tmp_path):
+    tokenizer = make_tokenizer("gemma", words=())
+    tokenizer.chat_template = "{{ messages[0].content }}{{ enable_thinking }}"
+    tokenizer.save_pretrained(tmp_path)
+    place = {"subfolder": Path(model).name, "tokenizer": str(tmp_path), "use_fast_tokenizer": True}
+    lm = OptimumGenLM(str(Path(model).parent), device="cpu", dtype="auto", enable_thinking=False, **place)
+    assert lm.apply_chat_template([{"role": "user", "content": "a"}]) == "aFalse"
+    with pytest.raises(InputError, match="gaudi_spawn"):
+        OptimumGenLM(model, parallelize=True)
+
+
+def test_a_template_that_misses_the_text_as_with_hf_is_reported(caplog):
+    tokenizer = make_tokenizer("gemma")
+    tokenizer.chat_template = "[{% for part in messages[0].content %}{{ part.text }}{% endfor %}]"
+    ours, hf = ours_and_hf(scripted_model({}, len(tokenizer)), tokenizer)
+    chat = [{"role": "user", "content": "a"}]
+    assert ours.apply_chat_template(chat) == hf.apply_chat_template(chat)
+    assert "reads typed parts" in caplog.text
+
+
+def test_nan_logits_stop_an_evaluation():
+    tokenizer = make_tokenizer("gemma")
+    model = scripted_model({}, len(tokenizer))
+    model.lm_head.weight.fill_(torch.nan)
+    lm = OptimumGenLM(model, tokenizer=tokenizer, device="cpu")
+    with pytest.raises(GenerationError, match="NaN"):
+        lm.generate_until(requests(("a", {"until": [], "max_gen_toks": 2})))
+    with pytest.raises(GenerationError, match="NaN"):
+        lm.loglikelihood(requests(("a", "b")))
+
+
+def test_results_hold_null_for_what_json_lacks():
+    results = {"perplexity": torch.inf, "samples": [(-torch.inf, "NaN"), {torch.nan}]}
+    assert json.loads(to_json(results, 2, list)) == {"perplexity": None, "samples": [[None, "NaN"], [None]]}
 
 
 def test_draws_differ_between_repeats_and_not_between_batches(model):
