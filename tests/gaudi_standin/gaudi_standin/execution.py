@@ -22,6 +22,8 @@ def mark_step():
     if settings.LAZY:
         stats.count("mark_steps", "mark_step")
         recipes.flush()
+        if state.recording is not None:
+            state.recording.cut()
 
 
 @hide_from_dynamo

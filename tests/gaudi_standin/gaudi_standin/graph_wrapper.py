@@ -6,7 +6,7 @@ import os
 import torch
 
 from gaudi_standin import stats
-from gaudi_standin.graphs import HPUGraph, graph
+from gaudi_standin.graphs import HPUGraph, capturing
 from gaudi_standin.tensors import allocation_of, host_alias, is_view, layout_of, tensors_in
 
 
@@ -51,9 +51,12 @@ def _allocations(value):
 class CopyingGraph:
     """The default: later arguments are copied over the first call's, and nothing is copied back."""
 
+    caches_tensors = True
+
     def __init__(self, function, args, kwargs, kept):
         self.graph, self.inputs = HPUGraph(), (args, kwargs)
-        with graph(self.graph):
+        self.graph.caches_tensors = self.caches_tensors
+        with capturing(self.graph):
             self.outputs = function(*args, **kwargs)
 
     def replay(self, inputs):
@@ -68,13 +71,20 @@ class CopyingGraph:
 
 
 class RebindingGraph(CopyingGraph):
-    """With the tensor cache disabled, the graph works on each call's own tensors and keeps no intermediates."""
+    """With the tensor cache disabled, the graph works on each call's own tensors.
+
+    Of what it made, it keeps its outputs, views that cross a cut and the results of collectives.
+    """
+
+    caches_tensors = False
 
     def __init__(self, function, args, kwargs, kept):
         super().__init__(function, args, kwargs, kept)
         self.latest_inputs = self.inputs
         self.returned = _allocations(self.outputs)
-        for allocation in self.graph.recording.created - self.returned - _allocations(kept):
+        recording = self.graph.recording
+        recording.keep(self.returned | _allocations(kept))
+        for allocation in set(recording.created) - recording.kept:
             allocation.release()
 
     def replay(self, inputs):

@@ -1,29 +1,54 @@
 """An HPU graph is the list of kernel calls seen at capture, on the very buffers seen then."""
 
 import contextlib
+import gc
+import weakref
 
 import torch
 
 from gaudi_standin import recipes, settings, stats
 from gaudi_standin.execution import state
-from gaudi_standin.tensors import allocation_of, tensors_in
+from gaudi_standin.tensors import allocation_of, is_view, tensors_in
 
 _REPEATED_BY_REPLAY = ("ops", "collectives", "view_writes", "graph_view_writes")
 
 
 class Recording:
-    def __init__(self, dry_run):
-        self.dry_run = dry_run
+    """The calls hold host bytes only. What a graph costs on the card is the allocations that this object holds."""
+
+    def __init__(self, dry_run, caches_tensors):
+        self.dry_run, self.caches_tensors = dry_run, caches_tensors
         self.calls = []
-        self.created, self.used, self.written = set(), set(), set()  # holding an allocation keeps it in use
+        self.created, self.written, self._crossed_a_cut = weakref.WeakSet(), weakref.WeakSet(), weakref.WeakSet()
+        self.inputs, self.kept = set(), set()  # made before the capture; made in it
         self.counts = {}
+        self.was_interrupted = False
         self._counts_before = stats.snapshot()
         self._bytes_before = []
 
     def add(self, kernel, args, kwargs, result, operands):
         """`result` is what a replay must overwrite, or None if the kernel writes in place."""
         self.calls.append((kernel, args, kwargs, result))
-        self.used.update(allocation_of(tensor) for tensor in tensors_in(operands) if not tensor.is_cpu)
+        for tensor in tensors_in(operands):
+            if tensor.is_cpu:
+                continue
+            allocation = allocation_of(tensor)
+            if allocation not in self.created:
+                self.inputs.add(allocation)
+            elif allocation in self._crossed_a_cut and is_view(tensor):
+                self.keep([allocation])
+
+    def cut(self):
+        if self.caches_tensors:
+            self.keep(self.created)
+        else:
+            self._crossed_a_cut.update(self.created)
+
+    def keep(self, allocations):
+        for allocation in list(allocations):
+            if allocation in self.created and allocation not in self.kept:
+                self.kept.add(allocation)
+                stats.counts["graph_bytes"] += allocation.size
 
     def note_write(self, allocation):
         if self.dry_run and allocation not in self.written and allocation not in self.created:
@@ -32,6 +57,7 @@ class Recording:
         self.written.add(allocation)
 
     def finish(self):
+        self.cut()
         self.counts = {name: stats.counts[name] - self._counts_before[name] for name in _REPEATED_BY_REPLAY}
         while self._bytes_before:  # a dry run leaves no trace
             storage, before = self._bytes_before.pop()
@@ -51,8 +77,10 @@ class Recording:
 
 
 class HPUGraph:
+    state = state  # module globals may be gone when __del__ runs at exit
+
     def __init__(self):
-        self.recording = None
+        self.recording, self.caches_tensors = None, True
 
     def capture_begin(self, dry_run=False):
         settings.refuse_late_changes()
@@ -61,7 +89,7 @@ class HPUGraph:
         if self.recording is not None:
             raise RuntimeError("this HPU graph was already captured; reset it first")
         recipes.flush()
-        state.recording = self.recording = Recording(dry_run)
+        state.recording = self.recording = Recording(dry_run, self.caches_tensors)
 
     def capture_end(self):
         if self.recording is None or state.recording is not self.recording:
@@ -69,6 +97,8 @@ class HPUGraph:
         state.recording = None
         self.recording.finish()
         recipes.flush()
+        if self.recording.was_interrupted:
+            raise RuntimeError("an HPU graph was freed or reset during this capture, so the rest went unrecorded")
         stats.count("graphs", f"{len(self.recording.calls)} ops")
 
     def replay(self, asynchronous=False):
@@ -81,16 +111,29 @@ class HPUGraph:
         self.recording.run()
 
     def reset(self):
+        """The bridge clears its one capture flag here, whichever graph is capturing, and reports nothing."""
+        if self.state.recording is not None:
+            self.state.recording.was_interrupted = True
+            if self.state.recording is self.recording:
+                self.state.recording = None
         self.recording = None
+
+    __del__ = reset
 
 
 @contextlib.contextmanager
-def graph(hpu_graph, stream=None, dry_run=False):
+def capturing(hpu_graph, dry_run=False):
     hpu_graph.capture_begin(dry_run)
     try:
         yield
     finally:
         hpu_graph.capture_end()
+
+
+def graph(hpu_graph, stream=None, dry_run=False):
+    """Unlike the wrappers, this collects garbage first."""
+    gc.collect()
+    return capturing(hpu_graph, dry_run)
 
 
 def make_graphed_callables(

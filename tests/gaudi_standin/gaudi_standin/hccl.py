@@ -9,7 +9,7 @@ from torch._C import _distributed_c10d as c10d
 from gaudi_standin import execution, recipes, settings, stats
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
-from gaudi_standin.tensors import DEVICE, DISPATCH_KEY, host_alias, layout_of, tensors_in
+from gaudi_standin.tensors import DEVICE, DISPATCH_KEY, allocation_of, host_alias, layout_of, tensors_in
 
 _library = torch.library.Library("c10d", "IMPL")
 
@@ -42,14 +42,14 @@ def _run(name, start, operands, options):
     if state.recording is not None and not settings.LAZY_COLLECTIVES:
         raise RuntimeError(f"{name} during HPU graph capture needs PT_HPU_ENABLE_LAZY_COLLECTIVES=true")
     aliases = _aliases(name, operands)
+    if settings.LAZY and settings.LAZY_COLLECTIVES:
+        recipes.add_collective((name, *(layout_of(tensor) for tensor in tensors_in(operands))))
+    else:
+        recipes.flush()
     for target in tensors_in(operands[0]):
         execution.note_write(target, name)
     stats.count("collectives", name)
     stats.counts["ops"] += 1
-    if settings.LAZY and settings.LAZY_COLLECTIVES:
-        recipes.add_op((name, *(layout_of(tensor) for tensor in tensors_in(operands))))
-    else:
-        recipes.flush()
 
     def finish():
         work = start(*aliases, options)
@@ -58,6 +58,7 @@ def _run(name, start, operands, options):
 
     if state.recording is not None:
         state.recording.add(finish, (), {}, None, operands)
+        state.recording.keep(map(allocation_of, tensors_in(operands[0])))
     return finish().boxed()
 
 

@@ -54,7 +54,7 @@ pool = Pool()
 class Allocation:
     """The bytes behind one device storage. `base` is a CPU tensor laid out as the tensor they were made for."""
 
-    __slots__ = ("base", "live", "size")
+    __slots__ = ("__weakref__", "base", "live", "size")
     pool = pool  # module globals may be gone when __del__ runs at exit
 
     def __init__(self, base):

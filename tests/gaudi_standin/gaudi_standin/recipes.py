@@ -4,6 +4,7 @@ from gaudi_standin import settings, stats
 
 _compiled = set()
 _pending = []
+_pending_collectives = []
 
 
 def require(recipe, description):
@@ -20,7 +21,16 @@ def add_op(signature):
         require(signature, signature)
 
 
+def add_collective(signature):
+    """Queues a lazy collective."""
+    if len(_pending) > len(_pending_collectives):
+        raise RuntimeError(f"with lazy collectives, {signature[0]} needs a mark_step after the ops before it")
+    add_op(signature)
+    _pending_collectives.append(signature)
+
+
 def flush():
     if _pending:
         require(hash(tuple(_pending)), f"a lazy graph of {len(_pending)} ops")
         _pending.clear()
+        _pending_collectives.clear()

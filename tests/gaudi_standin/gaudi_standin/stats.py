@@ -22,6 +22,7 @@ NAMES = (
     "collectives",
     "view_writes",
     "graph_view_writes",
+    "graph_bytes",
 )
 counts = dict.fromkeys(NAMES, 0)
 _TRACED = os.environ.get("GAUDI_STANDIN_TRACE", "").split(",")

@@ -6,7 +6,7 @@ from gaudi_standin import execution, host_kernels, settings, stats
 from gaudi_standin.dispatch import DeviceOp, check_device, new_tensor
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
-from gaudi_standin.tensors import host_alias, is_view
+from gaudi_standin.tensors import allocation_of, host_alias, is_view
 
 aten = torch.ops.aten
 _copy_on_device = DeviceOp(aten.copy_.default)
@@ -30,12 +30,25 @@ def _freeze_into_graph(target):
         state.recording.add(torch.Tensor.copy_, (alias, alias.clone()), {}, None, target)
 
 
+def _refuse_lost_write(source, target):
+    """The bridge lowers a casting or broadcasting copy to another op, whose result is not the state's own buffer."""
+    recording = state.recording
+    if recording is None or recording.caches_tensors or allocation_of(target) in recording.created:
+        return
+    if (source.dtype, source.shape) != (target.dtype, target.shape):
+        raise RuntimeError(
+            f"with the tensor cache disabled, a graph's copy_ into {target.dtype} {tuple(target.shape)} "
+            f"needs that dtype and shape, not {source.dtype} {tuple(source.shape)}"
+        )
+
+
 @hide_from_dynamo
 def copy_from(source, target, non_blocking=False):
     if target.is_cpu:
         execution.wait_for_device("copy to the host")
         return target.copy_(host_alias(source))
     if not source.is_cpu:
+        _refuse_lost_write(source, target)
         return _copy_on_device(target, source)
     if is_view(target):  # a transfer fills a whole buffer, so a slice takes a device op as well
         whole = to_copy(source, dtype=target.dtype, device=target.device, non_blocking=non_blocking)

@@ -1,6 +1,7 @@
 """HPU graphs."""
 
 import dataclasses
+import gc
 import os
 import types
 from unittest import mock
@@ -13,6 +14,7 @@ from habana_frameworks.torch.hpex.kernels import RotaryPosEmbeddingHelperV2
 from pytest import raises
 
 graphed = hpu.wrap_in_hpu_graph_func
+gc.disable()  # a wrapped module is a cycle, and collecting one case's would ruin another's capture
 
 
 def vector(*values):
@@ -189,6 +191,40 @@ def case_a_graph_holds_its_memory_until_cleared():
     assert hpu.memory_allocated() == before + 8000
     module.clear_cache()
     assert hpu.memory_allocated() == before
+
+
+def case_a_graph_is_charged_for_what_crosses_its_cuts():
+    def step(x):
+        crossing, viewed = (x + 1) * 2, (x[:100] + 1).view(10, 10)
+        htcore.mark_step()
+        return (crossing + 1).sum() + viewed.sum()
+
+    x = torch.ones(1000, device="hpu")
+    for disabled, expected in ((False, 4000 + 400 + 4), (True, 400 + 4)):
+        function = graphed(step, disable_tensor_cache=disabled)
+        before = hpu.memory_allocated()
+        with stats.counting() as added:
+            assert function(x).item() == function(x).item() == 5200
+        assert added["graph_bytes"] == hpu.memory_allocated() - before == expected
+
+
+def case_without_the_tensor_cache_state_takes_only_a_plain_copy():
+    total = vector(0, 0)
+    graphed(lambda x: total.copy_(x + 1), disable_tensor_cache=True)(vector(1, 2))
+    assert total.tolist() == [2, 3]
+    for source in (vector(1), vector(1, 2).bfloat16()):
+        graphed(total.copy_)(source)
+        with raises(RuntimeError, match="needs that dtype and shape"):
+            graphed(total.copy_, disable_tensor_cache=True)(source)
+
+
+def case_freeing_or_resetting_any_graph_ruins_the_capture_in_progress():
+    others = [graphed(lambda x: x + 1)]
+    others[0](vector(1))
+    spare = hpu.HPUGraph()
+    for ruin in (others.clear, spare.reset):
+        with raises(RuntimeError, match="freed or reset during this capture"):
+            graphed(lambda x, ruin=ruin: ruin() or x + 1)(vector(1))
 
 
 def case_a_low_level_capture_runs_unless_it_is_dry():

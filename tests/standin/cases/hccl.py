@@ -2,10 +2,12 @@
 
 import os
 
+import habana_frameworks.torch.core as htcore
 import habana_frameworks.torch.distributed.hccl as hccl
 import torch
 import torch.distributed as dist
 from gaudi_standin import stats
+from habana_frameworks.torch.utils.internal import is_lazy
 from pytest import raises
 
 WORLD_SIZE, RANK, _ = hccl.initialize_distributed_hpu()
@@ -23,6 +25,7 @@ def case_each_rank_has_its_own_card_called_hpu_0():
 
 def case_all_reduce_and_broadcast():
     total, largest, sent = mine().bfloat16(), mine(), mine()
+    htcore.mark_step()
     with stats.counting() as added:
         dist.all_reduce(total)
         dist.all_reduce(largest, dist.ReduceOp.MAX, async_op=True).wait()
@@ -40,7 +43,8 @@ def case_all_gather():
 
 def case_objects_and_barrier():
     objects = [{"seed": RANK}]
-    dist.broadcast_object_list(objects, 1)
+    # On the device, torch joins the pickles right before it sends them, with no cut between.
+    dist.broadcast_object_list(objects, 1, dist.new_group(backend="gloo") if is_lazy() else None)
     with stats.counting() as added:
         dist.barrier()
     assert (objects, added["syncs"]) == ([{"seed": 1}], 1)
