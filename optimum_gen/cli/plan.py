@@ -2,30 +2,40 @@
 
 import argparse
 
-from optimum_gen.cli import model_flags, sampling_flags
+from optimum_gen.cli import model_flags, sampling_flags, serve
 from optimum_gen.cli.console import console
-from optimum_gen.cli.parsing import Parser, at_least
+from optimum_gen.cli.parsing import SWITCH, Parser, at_least
 from optimum_gen.errors import InputError
 from optimum_gen.planning.cards import CARDS
+
+SERVER_DEFAULTS = ("batch_size", "bucket_size", "reuse_cache")
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         usage="%(prog)s MODEL [--card CARD] [--world_size N] [flags]",
-        description="Work out what a timed run of run_generation.py needs on Gaudi. It reads only config.json.",
+        description="Work out what a timed run of run_generation.py, or a server, needs on Gaudi, from config.json.",
     )
     add = parser.add_argument_group("cards and prompts").add_argument
     add("--card", type=str.lower, choices=list(CARDS), default="gaudi2", help="default: gaudi2")
     add("--world_size", type=at_least(1), default=1, help="the number of cards (default: 1)")
     add("--max_input_tokens", type=at_least(1), default=128, help="the length of every prompt (default: 128)")
+    add("--server", **SWITCH, help="plan `optimum-gen serve`, with its defaults and its warm-up for every length")
+    add("--warm_up_scoring", **SWITCH, help="with --server, count the graphs that score prompts too")
     sampling_flags.add_sampling_flags(parser)
     model_flags.add_model_flags(parser, positional=True)
     return parser
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    if parser.parse_args(argv).server:
+        defaults = {name: serve.build_parser().get_default(name) for name in SERVER_DEFAULTS}
+        parser.set_defaults(**defaults, max_length_cap=serve.MAX_LENGTH_CAP)
+    args = parser.parse_args(argv)
     with console(args):
+        if args.warm_up_scoring and not args.server:
+            raise InputError("--warm_up_scoring is a server's flag. Add --server.")
         name, options = model_flags.model_name(args), model_flags.read_options(args)
         params = sampling_flags.read_params(args, ignore_eos_by_default=True)
         if options.device not in (None, "hpu"):
@@ -35,11 +45,16 @@ def main(argv: list[str] | None = None) -> int:
         from optimum_gen.planning.plan import Plan
         from optimum_gen.planning.report import describe
 
-        config = ModelFiles(name, args.model_revision, args.token, args.trust_remote_code).read_config()
+        config = ModelFiles(name, args.model_revision, args.token, args.trust_remote_code, args.subfolder).read_config()
         family, architecture = find_architecture(config)
         if family is None:
             raise InputError(f"Model type {config.model_type!r} has no family here, so its run cannot be planned.")
-        cards = {"card": CARDS[args.card], "ranks": args.world_size}
-        plan = Plan(config, family, architecture, options, params, prompt_tokens=args.max_input_tokens, **cards)
+        run = {
+            "card": CARDS[args.card],
+            "ranks": args.world_size,
+            "server": args.server,
+            "scoring": args.warm_up_scoring,
+        }
+        plan = Plan(config, family, architecture, options, params, prompt_tokens=args.max_input_tokens, **run)
         print(f"{name} ({config.model_type}) on {args.world_size} x {args.card}", *describe(plan), sep="\n")
     return 0

@@ -4,11 +4,12 @@ import logging
 from typing import Any, Protocol
 
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.buckets import SMALLEST_WIDTH, Buckets
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.planning.footprint import Footprint, Layout
+from optimum_gen.planning.graphs import Program, list_programs
 from optimum_gen.planning.sizes import in_units
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,8 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
     memory, buckets = device.memory().total, Buckets.from_options(options, device.default_prefill_chunk)
     capacity = buckets.capacity(longest or options.max_length or 0)
     footprint = _footprint(startup, None)
-    if footprint.total(buckets, capacity) <= memory:
+    programs = _programs(startup, buckets, capacity, longest)
+    if footprint.total(buckets, capacity, programs) <= memory:
         return
     if footprint.weights > memory:
         needs, size = "The weights", footprint.weights
@@ -40,13 +42,30 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
     else:
         if startup.fp8 is not None and device.name == "hpu":
             footprint = _footprint(startup, startup.fp8.config)
-        needs, size = f"The weights and a cache of {buckets.slots} x {capacity}", footprint.total(buckets, capacity)
+        needs = f"The weights and a cache of {buckets.slots} x {capacity}"
+        size, graphs = footprint.total(buckets, capacity, programs), footprint.graphs(programs)
         remedy = "Lower --batch_size or the lengths, or use more cards"
+        if graphs:
+            needs += f", with {in_units(graphs)} of graphs,"
+        if size - graphs <= memory and not options.limit_hpu_graphs:
+            remedy += ", or add --limit_hpu_graphs"
     if size > memory:
         logger.warning(
             "%s need %s, but the %s has %s. %s; `optimum-gen plan` shows what fits.",
             *(needs, in_units(size), device.name, in_units(memory), remedy),
         )
+
+
+def _programs(startup: Started, buckets: Buckets, capacity: int, longest: int | None) -> list[Program]:
+    """Those of a server, which meets every length. A job whose prompts are not known here has at least one."""
+    if not (startup.device.name == "hpu" and startup.device.captures and capacity):
+        return []
+    if longest is None and (length := startup.options.max_length):
+        requests = [(prompt, length - prompt) for prompt in range(1, length, SMALLEST_WIDTH)]  # some on every rung
+        shapes = buckets.job_shapes(requests * buckets.slots, capacity)
+    else:
+        shapes = [buckets.decode_shape(capacity, capacity)]
+    return list_programs(shapes, (), startup.options, startup.group.size)
 
 
 def _footprint(startup: Started, fp8: QuantConfig | None) -> Footprint:

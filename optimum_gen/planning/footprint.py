@@ -21,8 +21,13 @@ from optimum_gen.loading import build_skeleton, weight_splits
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import INPUT_AXIS, Shard, Split
+from optimum_gen.planning.graphs import Program
 
 EXPERT = re.compile(r"\.experts\.(\d+)\.")
+# Upper bounds, in bytes, on the engine's small tensors. Tests hold the stand-in's memory to the total.
+INPUTS_PER_TOKEN, INPUTS_PER_SLOT = 64, 128  # of each program
+OUTPUTS_PER_TOKEN = 256  # a scored token's alternatives are the most
+TABLES_PER_TOKEN_ID, HISTORY_PER_SLOT, ROTARY_TABLES = 32, 2048, 8192
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Footprint:
     weights_read: float
     layer_products: float  # multiply-adds per token
     head_products: float
+    graph_per_token: int  # what a captured step keeps
 
     def cache(self, slots: int, capacity: int) -> int:
         return sum(self.cache_per_position) * slots * capacity
@@ -46,8 +52,20 @@ class Footprint:
         """Per slot and token id: a float32 logit, one more for each column of a draft, and two flags."""
         return buckets.slots * self.vocab_size * (4 + 4 * max(buckets.draft_widths, default=0) + 2)
 
-    def total(self, buckets: Buckets, capacity: int) -> int:
-        return self.weights + self.cache(buckets.slots, capacity) + self.logits(buckets)
+    def graph(self, tokens: int, is_captured: bool) -> int:
+        return tokens * self.graph_per_token * is_captured
+
+    def graphs(self, programs: Iterable[Program]) -> int:
+        return sum(self.graph(program.tokens, program.is_captured) for program in programs)
+
+    def small_tensors(self, slots: int, programs: Iterable[Program]) -> int:
+        """Each program's inputs, tables over the vocabulary, and the tokens that the host has yet to read."""
+        inputs = sum(program.tokens * INPUTS_PER_TOKEN + slots * INPUTS_PER_SLOT for program in programs)
+        return inputs + self.vocab_size * (TABLES_PER_TOKEN_ID + slots) + slots * HISTORY_PER_SLOT + ROTARY_TABLES
+
+    def total(self, buckets: Buckets, capacity: int, programs: Collection[Program] = ()) -> int:
+        state = self.cache(buckets.slots, capacity) + self.logits(buckets) + self.small_tensors(buckets.slots, programs)
+        return self.weights + state + self.graphs(programs)
 
 
 class _Weight(NamedTuple):
@@ -66,7 +84,7 @@ class Layout:
     def __init__(
         self, config: Config, family: Family, architecture: Architecture, options: Options, fp8: QuantConfig | None
     ) -> None:
-        self.architecture, self._vocab_size = architecture, config.vocab_size
+        self.architecture, self._vocab_size, self._width = architecture, config.vocab_size, config.hidden_size
         self._element_size: int = getattr(torch, options.dtype or "float32").itemsize
         self._splits_by_expert = options.parallel_strategy == "ep"
         model, _ = build_skeleton(config)
@@ -104,7 +122,16 @@ class Layout:
             elif len(weight.shape) == 2:
                 layer_products += count * used
         per_position = tuple(len(shard.own_kv_heads) * shard.head_dim * size for size in self._pair_sizes)
-        return Footprint(shard, held, loaded, per_position, self._vocab_size, read, layer_products, head_products)
+        work = (read, layer_products, head_products)
+        return Footprint(shard, held, loaded, per_position, self._vocab_size, *work, self._graph_per_token(shard))
+
+    def _graph_per_token(self, shard: Shard) -> int:
+        """A graph keeps its outputs, the views that its layers share, and what its collectives wrote."""
+        layers = self.architecture.layers
+        cos_and_sin = 2 * shard.head_dim * sum(kind.rope is not None for kind in set(layers))
+        sums = 2 * len(layers) * self._width + self._vocab_size if shard.ranks > 1 else 0
+        cache_rows = len(shard.own_kv_heads) * torch.long.itemsize
+        return (cos_and_sin + sums) * self._element_size + cache_rows + OUTPUTS_PER_TOKEN
 
 
 def _fp8_modules(model: Module, options: Options, fp8: QuantConfig | None) -> Collection[str]:

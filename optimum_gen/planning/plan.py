@@ -1,11 +1,12 @@
-"""One batch of equal prompts on some cards: its memory, its graphs and its speed ceiling."""
+"""One batch of equal prompts, or a server, on some cards: its memory, its graphs and its speed ceiling."""
 
+import bisect
 import dataclasses
 
 from optimum_gen.config_fields import Config
 from optimum_gen.devices.base import Device
 from optimum_gen.engine.beam import BeamSearch
-from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.buckets import Buckets, in_warm_up_order
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.warm_up import Workload
@@ -17,10 +18,14 @@ from optimum_gen.options import Options
 from optimum_gen.planning.cards import Card
 from optimum_gen.planning.ceilings import Roofline, StepTime
 from optimum_gen.planning.footprint import Footprint, Layout
+from optimum_gen.planning.graphs import list_programs
 
 
 class Plan:
-    """`options.batch_size` prompts of `prompt_tokens` each, continued as `params` says."""
+    """`options.batch_size` prompts of `prompt_tokens` each, continued as `params` says.
+
+    A `server` warms up for any prompts within its length, and with `scoring` for scoring them too.
+    """
 
     def __init__(
         self,
@@ -33,19 +38,33 @@ class Plan:
         card: Card,
         ranks: int,
         prompt_tokens: int,
+        server: bool = False,
+        scoring: bool = False,
     ) -> None:
         assert params.max_new_tokens is not None
+        self.is_server = server
+        if server and options.max_length is None:
+            context = architecture.context_length
+            options = dataclasses.replace(options, max_length=min(options.max_length_cap or context, context))
         self.card, self.prompt_tokens, self.new_tokens = card, prompt_tokens, params.max_new_tokens
         _check_length(prompt_tokens + self.new_tokens, options.max_length, architecture.context_length)
         self.fp8 = read_config(named) if (named := named_config(options)) else None
         self.options = options = self._as_on_gaudi(options, ranks)
 
-        self.workload = _workload(prompt_tokens, params, options.batch_size, config.vocab_size)
+        if server and options.max_length:
+            self.workload = Workload.anything(options.max_length, options.batch_size, config.vocab_size, scoring)
+        else:
+            self.workload = _workload(prompt_tokens, params, options.batch_size, config.vocab_size)
         buckets = Buckets.from_options(options, Device.default_prefill_chunk, architecture.reread_length)
         drafts = 0 if self._measures else buckets.draft_tokens
         self.buckets = dataclasses.replace(buckets, slots=options.batch_size * self.workload.beams, draft_tokens=drafts)
         self.capacity = self.buckets.capacity(prompt_tokens + self.new_tokens)
         self.shapes = self.buckets.job_shapes(self.workload.lengths, self.capacity, self.workload.stops_early)
+        if self.workload.scoring:
+            self.shapes = in_warm_up_order({*self.shapes, *self.buckets.scoring_shapes(self.capacity)})
+        pickers = [f"sampler over {count}" for count in sorted(self.workload.samplers)]
+        pickers += [f"best {count} for beams" for count in sorted(self.workload.beam_candidates)]
+        self.programs = [] if self._measures else list_programs(self.shapes, pickers, options, ranks)
 
         self.layout = Layout(config, family, architecture, options, self.fp8)
         self.footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
@@ -53,32 +72,27 @@ class Plan:
         self._rooflines = [Roofline(architecture, each, card.bandwidth, flops) for each in self.footprints]
 
     def headroom(self, footprint: Footprint) -> int:
-        """What is left for activations and graphs."""
-        return self.card.memory - footprint.total(self.buckets, self.capacity)
+        """What is left for activations."""
+        return self.card.memory - footprint.total(self.buckets, self.capacity, self.programs)
 
     @property
     def weights_load(self) -> bool:
         return all(footprint.weights_while_loading <= self.card.memory for footprint in self.footprints)
 
     def largest_batch(self) -> int:
-        one_prompt = dataclasses.replace(self.buckets, slots=self.workload.beams)
-        fitting = min(
-            (self.card.memory - each.weights) // (each.total(one_prompt, self.capacity) - each.weights)
-            for each in self.footprints
-        )
-        return max(fitting, 0) if self.weights_load else 0
+        """With this plan's graphs, of which the decode steps grow with the batch."""
+
+        def is_too_large(batch: int) -> bool:
+            slots = batch * self.workload.beams
+            programs = [program.resized(self.buckets.slots, slots) for program in self.programs]
+            buckets = dataclasses.replace(self.buckets, slots=slots)
+            return any(each.total(buckets, self.capacity, programs) > self.card.memory for each in self.footprints)
+
+        return bisect.bisect_left(range(1, self.card.memory), True, key=is_too_large) if self.weights_load else 0
 
     def graphs(self) -> list[str]:
         """What warm-up captures or compiles on each rank, in its order."""
-        options = self.options
-        if not options.wants_graphs or self._measures:
-            return []
-        captures = not options.torch_compile
-        decode_only = captures and options.limit_hpu_graphs
-        names = [str(shape) for shape in self.shapes if not decode_only or shape.kind in ("decode", "draft")]
-        names += [f"sampler over {count}" for count in sorted(self.workload.samplers)]
-        names += [f"best {count} for beams" for count in sorted(self.workload.beam_candidates)]
-        return names[: options.max_graphs] if captures else names
+        return [program.name for program in self.programs if program.is_captured or self.options.torch_compile]
 
     def prefill(self) -> StepTime:
         """Of the whole batch's prompts, on the slowest rank."""

@@ -4,7 +4,7 @@ from optimum_gen.planning.footprint import Footprint
 from optimum_gen.planning.plan import Plan
 from optimum_gen.planning.sizes import in_units
 
-COLUMNS = ("rank", "query heads", "KV heads", "weights", "cache", "logits", "headroom")
+COLUMNS = ("rank", "query heads", "KV heads", "weights", "cache", "logits", "graphs", "other", "headroom")
 
 
 def describe(plan: Plan) -> list[str]:
@@ -13,7 +13,9 @@ def describe(plan: Plan) -> list[str]:
 
 def _job(plan: Plan) -> list[str]:
     precision = f"FP8 from {plan.options.dtype}" if plan.layout.uses_fp8 else plan.options.dtype
+    server = f"A server, warmed up for any prompt within {plan.options.max_length} tokens. Its ceiling is for:"
     return [
+        *[server] * plan.is_server,
         f"Batch {plan.options.batch_size}, {plan.prompt_tokens} tokens in and {plan.new_tokens} out, in {precision}.",
         f"The cache holds {plan.buckets.slots} x {plan.capacity} positions.",
     ]
@@ -22,7 +24,7 @@ def _job(plan: Plan) -> list[str]:
 def _memory(plan: Plan) -> list[str]:
     rows = [COLUMNS, *(_row(plan, footprint) for footprint in plan.footprints)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [f"Memory per card, of {in_units(plan.card.memory)}. Activations and graphs must fit in the headroom."]
+    lines = [f"Memory per card, of {in_units(plan.card.memory)}. Activations must fit in the headroom."]
     lines += ["  " + "  ".join(map(str.rjust, row, widths)) for row in rows]
     if plan.layout.uses_fp8:
         loading = max(footprint.weights_while_loading for footprint in plan.footprints)
@@ -34,7 +36,9 @@ def _memory(plan: Plan) -> list[str]:
 
 
 def _row(plan: Plan, own: Footprint) -> tuple[str, ...]:
-    sizes = (own.weights, own.cache(plan.buckets.slots, plan.capacity), own.logits(plan.buckets), plan.headroom(own))
+    slots, programs = plan.buckets.slots, plan.programs
+    state = (own.weights, own.cache(slots, plan.capacity), own.logits(plan.buckets))
+    sizes = (*state, own.graphs(programs), own.small_tensors(slots, programs), plan.headroom(own))
     return (str(own.shard.rank), _span(own.shard.own_heads), _span(own.shard.own_kv_heads), *map(in_units, sizes))
 
 
@@ -45,7 +49,10 @@ def _span(heads: range) -> str:
 def _graphs(plan: Plan) -> list[str]:
     graphs = plan.graphs()
     hint = "" if plan.options.wants_graphs else " (add --use_hpu_graphs or --torch_compile)"
-    return [f"Graphs that warm-up builds on each card: {len(graphs)}{hint}", *(f"  {name}" for name in graphs)]
+    lines = [f"Graphs that warm-up builds on each card: {len(graphs)}{hint}", *(f"  {name}" for name in graphs)]
+    if plan.options.wants_graphs and (uncaptured := len(plan.programs) - len(graphs)):
+        lines.append(f"Shapes that run uncaptured, to save memory: {uncaptured}")
+    return lines
 
 
 def _ceiling(plan: Plan) -> list[str]:

@@ -60,6 +60,7 @@ def check_run(model, label, **settings):
         generator.warm_up(*job)
         generator.generate(*job)
     assert counts["graphs"] == generator.graphs_built == len(plan.graphs()), label
+    assert counts["graph_bytes"] <= plan.footprints[generator.group.rank].graphs(plan.programs), label
     check_bytes(generator, plan, label)
     return plan
 
@@ -90,8 +91,17 @@ def case_the_card_holds_little_else():
     generator, plan, _ = start(model, dtype="float32")
     generator.engine.runner.reserve(plan.capacity)
     gc.collect()
-    uncounted = torch.hpu.memory_stats()["InUse"] - before - plan.footprints[0].total(plan.buckets, plan.capacity)
-    assert 0 <= uncounted < 8192, "rotary frequencies, token ids and the last tokens"
+    own, held = plan.footprints[0], torch.hpu.memory_stats()["InUse"] - before
+    small = held - own.weights - own.cache(plan.buckets.slots, plan.capacity) - own.logits(plan.buckets)
+    assert 0 <= small < 8192, "rotary frequencies, token ids and the last tokens"
+
+
+def case_a_warm_servers_memory_is_within_the_plan():
+    from optimum_gen.diagnostics.tiny import tiny_model
+    from support.planned import check_server_memory
+
+    check_server_memory(tiny_model("llama", num_hidden_layers=3), max_length=64, scoring=True)
+    check_server_memory(tiny_model("starcoder2", vocab_size=20000), max_length=64, use_flash_attention=True)
 
 
 def case_graphs_under_each_flag():

@@ -1,6 +1,8 @@
 """The plan of real models, from their shapes alone."""
 
 import logging
+import re
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoConfig
@@ -12,6 +14,7 @@ from optimum_gen.model_files import find_architecture
 from optimum_gen.options import Options
 from optimum_gen.planning.cards import CARDS
 from optimum_gen.planning.fit import warn_if_too_large
+from optimum_gen.planning.footprint import Layout
 from optimum_gen.planning.plan import Plan
 from optimum_gen.startup import Startup
 from support.checker import tiny_model
@@ -27,6 +30,7 @@ SHAPES = {
     "mixtral-8x7b": ("mixtral", 32, 4096, 14336, 32, 8, 32000),
 }
 SHORT = 8
+UNITS = {"GiB": 1, "MiB": 2**10, "KiB": 2**20, "B": 2**30}
 # optimum-habana's test baselines: model, FP8, cards, batch, tokens in and out, tokens/s on Gaudi2 and on Gaudi3.
 PUBLISHED = [
     ("starcoder2-3b", False, 1, 1, SHORT, 100, 261, 280),
@@ -104,6 +108,7 @@ def test_the_command_needs_only_the_config(tmp_path, capsys):
         ("--world_size 25", "too few for 25 ranks"),
         ("--max_input_tokens 4000", "context holds 4096"),
         ("--max_length 64", "max_length is 64"),
+        ("--warm_up_scoring", "Add --server"),
         ("--card gaudi9", "invalid choice"),
         ("--device cpu", "Drop --device"),
         ("--quant_config nonesuch", "neither a file nor a built-in name"),
@@ -115,10 +120,71 @@ def test_bad_input_is_refused(tmp_path, capsys, flags, expected):
     assert expected in capsys.readouterr().err
 
 
+def plan_small_tensors(startup):
+    source = startup.source
+    return (
+        Layout(source.config, source.family, source.architecture, startup.options, None)
+        .footprint(0, 1)
+        .small_tensors(1, [])
+    )
+
+
+def planned_server(folder, capsys, model, *flags):
+    """The lines of `plan --server`, and rank 0's GiB of graphs and of headroom."""
+    config_of(model).save_pretrained(folder)
+    assert main(["plan", str(folder), "--server", "--use_hpu_graphs", "--bf16", *flags]) == 0
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    row = next(line for line in lines if line.startswith("0 0-"))
+    *_, graphs, _, headroom = (float(size) / UNITS[unit] for size, unit in re.findall(r"(\S+) (\w?i?B)\b", row))
+    return lines, graphs, headroom
+
+
+@pytest.mark.parametrize(("model", "ranks"), [("starcoder2-15b", 1), ("llama-3-70b", 4)])
+def test_the_default_server_fits(tmp_path, capsys, model, ranks):
+    lines, graphs, headroom = planned_server(tmp_path, capsys, model, "--world_size", str(ranks))
+    assert "The cache holds 8 x 4096 positions." in lines and "This run does not fit." not in lines
+    assert graphs > 0 and headroom > 40
+    assert any(line.startswith("prefill 1 x 2048") for line in lines) == (ranks == 1)
+    assert any(line.startswith("Shapes that run uncaptured") for line in lines) == (ranks > 1)
+
+
+def test_a_servers_graphs_follow_its_flags(tmp_path, capsys):
+    def graphs(*flags):
+        return planned_server(tmp_path, capsys, "llama-3-8b", "--world_size", "2", *flags)[1]
+
+    assert graphs("--warm_up_scoring") > graphs() > graphs("--limit_hpu_graphs") > graphs("--torch_compile") == 0
+
+
+def test_graphs_that_cannot_fit_are_announced(caplog):
+    config, memory = config_of("llama-3-70b"), 40 * 2**30  # its weights and cache take 35.4 GiB a card
+    family, architecture = find_architecture(config)
+
+    def warning(**flags):
+        caplog.clear()
+        device = SimpleNamespace(
+            name="hpu", captures=True, default_prefill_chunk=2048, memory=lambda: Memory(0, 0, memory)
+        )
+        startup = SimpleNamespace(
+            options=Options(
+                dtype="bfloat16", use_hpu_graphs=True, batch_size=8, max_length=4096, bucket_size=128, **flags
+            ),
+            device=device,
+            group=SimpleNamespace(rank=0, size=4),
+            source=SimpleNamespace(config=config, family=family, architecture=architecture),
+            fp8=None,
+        )
+        with caplog.at_level(logging.WARNING):
+            warn_if_too_large(startup, None)
+        return caplog.text
+
+    assert re.search(r"GiB of graphs, need .* add --limit_hpu_graphs", warning())
+    assert not warning(limit_hpu_graphs=True)
+
+
 def test_a_run_that_cannot_fit_is_announced(caplog):
     model = tiny_model("llama")
     weights, startup = sum(each.nbytes for each in model.parameters()), Startup(Options(device="cpu"), model)
-    cache, logits = 2 * 2 * 16 * 4 * 128, 131 * 6
+    cache, logits = 2 * 2 * 16 * 4 * 128, 131 * 6 + plan_small_tensors(startup)
 
     def warning(memory, longest):
         caplog.clear()
