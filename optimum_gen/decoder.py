@@ -32,7 +32,7 @@ class Decoder:
         final = family.final_norm
         self._final_norm = model.get_submodule(final) if isinstance(final, str) else partial(final, model)
         self._own_vocabulary = shard.share(self.vocab_size)
-        self._ranks = SumRanks(group, device.kernels)
+        self._ranks = SumRanks(group)
         self._expert_loads = self._start_counting() if device.options.count_expert_load else {}
 
         kinds = list(dict.fromkeys(architecture.layers))
@@ -49,7 +49,8 @@ class Decoder:
         hidden, views = begin(step)
         steps = [step._replace(mask=mask, causal=causal, rotation=rotation) for mask, causal, rotation in views]
         for layer, kind, pair in zip(self.layers, self._kind_of_layer, buffers, strict=True):
-            self.device.kernels.cut_queue()
+            if self.group.size == 1:  # otherwise each sum over the ranks sends the queued work
+                self.device.flush()
             hidden = run_layer(layer, hidden, steps[kind], pair)
         return finish(hidden, step.logit_index)
 

@@ -3,21 +3,19 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optimum_gen.devices.kernels import Kernels
 from optimum_gen.parallel.group import Group
 
 
 class SumRanks(nn.Module):
     """Adds up the partial sums of a linear layer that was split by input."""
 
-    def __init__(self, group: Group, kernels: Kernels) -> None:
+    def __init__(self, group: Group, _kernels: object = None) -> None:
         super().__init__()
-        self.group, self.kernels = group, kernels
+        self.group = group
 
     def forward(self, partial: Tensor) -> Tensor:
         if self.group.size > 1:
             partial = partial.contiguous()
-            self.kernels.cut_queue()  # Gaudi's queue must be cut before a collective
             self.group.all_reduce(partial)
         return partial
 

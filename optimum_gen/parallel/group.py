@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# By collective back end: how a device that queues work sends it, as it must before each collective.
+QUEUE_CUTS: dict[str, Callable[[], object]] = {}
+
 
 class Group:
     """The ranks that share one model. This base class is the group of one, where nothing needs sending."""

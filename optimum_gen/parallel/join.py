@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from optimum_gen.errors import InputError
 from optimum_gen.parallel import store
-from optimum_gen.parallel.group import Group
+from optimum_gen.parallel.group import QUEUE_CUTS, Group
 from optimum_gen.parallel.placement import LOOPBACK_INTERFACE, Placement, read_placement
 
 T = TypeVar("T")
@@ -37,17 +37,22 @@ _joined: DistributedGroup | None = None
 class DistributedGroup(Group):
     """Tensors travel over the device's back end, and objects over gloo, which leaves the device idle."""
 
-    def __init__(self, sum_in_place: Callable[[torch.Tensor], object], cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self, sum_in_place: Callable[[torch.Tensor], object], cleanup: contextlib.ExitStack, backend: str = "gloo"
+    ) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         self._sum_in_place = sum_in_place
         self._cleanup = cleanup
+        self._cut_queue = QUEUE_CUTS.get(backend, lambda: None)
         self._hosts: dist.ProcessGroup | None = dist.new_group(backend="gloo", timeout=IDLE_TIMEOUT)
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
+        self._cut_queue()
         self._sum_in_place(tensor)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
+        self._cut_queue()
         dist.broadcast(tensor, src=0)
 
     def share(self, value: T) -> T:
@@ -74,7 +79,7 @@ def join(backend: str, use_deepspeed: bool = True) -> Group:
     """The group of all ranks, or the group of one without a launcher. Later calls return the same group.
 
     A process group that the caller initialised is used as it is, and left for the caller to destroy.
-    For "hccl", the device must have been set up first, since that registers the back end.
+    For "hccl", the device must have been set up first, since that registers the back end and its cut.
     """
     global _joined
     if _joined is not None:
@@ -98,11 +103,11 @@ def join(backend: str, use_deepspeed: bool = True) -> Group:
             torch.cuda.set_device(placement.local_rank)
     with _stdout_to_stderr():
         if use_deepspeed:
-            _joined = DistributedGroup(_start_deepspeed(backend, placement), cleanup)
+            _joined = DistributedGroup(_start_deepspeed(backend, placement), cleanup, backend)
         else:
             if not adopted:
                 dist.init_process_group(backend=backend, timeout=COLLECTIVE_TIMEOUT)
-            _joined = DistributedGroup(_torch_all_reduce, cleanup)
+            _joined = DistributedGroup(_torch_all_reduce, cleanup, backend)
     atexit.register(_joined.close)
     return _joined
 

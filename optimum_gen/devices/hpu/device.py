@@ -3,15 +3,18 @@
 import dataclasses
 import importlib.metadata
 import logging
+import os
 import re
 from typing import Any, cast
 
 import torch
 
 from optimum_gen.devices.base import Device, Function, Memory
+from optimum_gen.devices.hpu.capture_rule import is_worth_a_graph
 from optimum_gen.devices.hpu.environment import torch_allows_lazy_mode
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.options import Options
+from optimum_gen.parallel.group import QUEUE_CUTS
 from optimum_gen.parallel.placement import read_placement
 
 try:
@@ -19,6 +22,7 @@ try:
     from habana_frameworks.torch import hpu
     from habana_frameworks.torch.utils.internal import is_lazy
 
+    from optimum_gen.devices.hpu.graph import Graph
     from optimum_gen.devices.hpu.kernels import HpuKernels
 except (AssertionError, ImportError, OSError) as error:
     raise InputError(
@@ -28,6 +32,7 @@ except (AssertionError, ImportError, OSError) as error:
 
 logger = logging.getLogger(__name__)
 
+CACHE_VARIABLE = "PT_HPUGRAPH_DISABLE_TENSOR_CACHE"  # it beats the argument
 OUT_OF_MEMORY = re.compile(r"allocation failed|out of (device )?memory|PT_DEVMEM", re.IGNORECASE)
 
 
@@ -50,6 +55,12 @@ class HpuDevice(Device):
         self.kernels = HpuKernels(options, self.is_lazy)
         self.captures = self.is_lazy and options.use_hpu_graphs
         self.compiles = not self.is_lazy and options.wants_graphs
+        if self.is_lazy:
+            QUEUE_CUTS[self.collective_backend] = htcore.mark_step
+        if not options.wants_graphs:
+            logger.warning("Without graphs, the host issues every op of every step. Add --use_hpu_graphs for speed.")
+        if self.captures and os.environ.get(CACHE_VARIABLE, "1") != "1":
+            logger.warning("%s is not 1, so graphs keep every layer's output, which no plan counts.", CACHE_VARIABLE)
         if self.compiles:
             self._configure_dynamo()
         if self.compiles and not options.torch_compile:
@@ -63,11 +74,12 @@ class HpuDevice(Device):
         initialize = getattr(htcore, "hpu_inference_initialize", None) or htcore.hpu_initialize
         initialize(model, mark_only_scales_as_const=True)
 
-    def capture(self, function: Function) -> Function:
-        def step(*inputs: torch.Tensor) -> torch.Tensor:  # the bridge wants a plain function, with a name
-            return function(*inputs)
+    def should_capture(self, is_decode: bool, tokens: int = 0) -> bool:
+        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        return self.captures and is_worth_a_graph(self.options, ranks, is_decode, tokens)
 
-        return cast(Function, hpu.wrap_in_hpu_graph_func(step))
+    def capture(self, function: Function) -> Function:
+        return cast(Function, Graph(function))
 
     def compile(self, function: Function) -> Function:
         if not self.compiles:

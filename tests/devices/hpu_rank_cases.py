@@ -1,0 +1,56 @@
+"""HPU graphs with collectives in them. Runs on the stand-in, in a child process for each of two ranks."""
+
+import os
+
+from optimum_gen import Generator, SamplingParams
+from optimum_gen.devices import open_device
+from optimum_gen.options import Options
+
+FAST = {"use_hpu_graphs": True, "parallel_strategy": "tp"}
+open_device(Options(**FAST))  # before torch is imported, as a command does it
+
+import habana_frameworks.torch.distributed.hccl  # noqa: E402, F401
+import torch.distributed as dist  # noqa: E402
+from gaudi_standin import stats  # noqa: E402
+
+from optimum_gen.parallel.group import Group  # noqa: E402
+from optimum_gen.startup import Startup  # noqa: E402
+from support.checker import plain_greedy, random_prompts, tiny_model  # noqa: E402
+from support.planned import check_server_memory  # noqa: E402
+
+dist.init_process_group("hccl", os.environ["INIT_METHOD"], rank=int(os.environ["RANK"]), world_size=2)
+GREEDY = SamplingParams(max_new_tokens=3, ignore_eos=True)
+
+
+def case_a_layer_is_cut_only_before_its_two_sums():
+    def cuts(layers):
+        generator = Generator(tiny_model("llama", num_hidden_layers=layers), **FAST)
+        with stats.counting() as added:
+            generator.generate([[5, 6]], SamplingParams(max_new_tokens=1))
+        return added["mark_steps"]
+
+    assert cuts(2) - cuts(1) == 2
+
+
+def case_wide_prompt_steps_run_uncaptured():
+    model = tiny_model("llama", max_position_embeddings=512)
+    for length, graphs in ((256, 2), (257, 1)):
+        [prompt] = random_prompts([length])
+        with stats.counting() as added:
+            [completion] = Generator(model, **FAST).generate([prompt], GREEDY)
+        assert (added["graphs"], completion.token_ids) == (graphs, plain_greedy(model, prompt, 3))
+
+
+def case_a_warm_servers_memory_is_within_the_plan():
+    model = tiny_model("llama", max_position_embeddings=512)
+    kept, planned = check_server_memory(model, ranks=2, max_length=320, **FAST)
+    assert kept > planned / 2, "the plan is not far above"
+
+
+def case_sampling_and_beams_broadcast_after_a_cut():
+    model, prompts = tiny_model("llama"), random_prompts([5])
+    alone = Generator.from_startup(Startup(Options(device="cpu"), model, group=Group()))
+    for settings in ({"do_sample": True, "seed": 1}, {"num_beams": 2}):
+        params = SamplingParams(max_new_tokens=4, **settings)
+        [completion] = Generator(model, **FAST).generate(prompts, params)
+        assert completion.token_ids == alone.generate(prompts, params)[0].token_ids
