@@ -32,12 +32,13 @@ def build_parser() -> argparse.ArgumentParser:
     add("--served_model_name", metavar="NAME", help="the model's name in requests (default: MODEL as given)")
     add("--log_prompts", **SWITCH, help="write each prompt to the log")
     add("--skip_warm_up", **SWITCH, help="be ready sooner, and build each graph when a request first needs it")
+    add("--warm_up_scoring", **SWITCH, help="also build the graphs that score prompts (echo, compute_logprob)")
 
     add = parser.add_argument_group("limits").add_argument
     for name, least, meaning in (
         ("max_body_size", 1, "bytes in a request's body"),
         ("max_prompts", 1, "prompts in a request, times n"),
-        ("max_queue", 0, "choices that may wait for a slot before requests get 429"),
+        ("max_queue", 0, "choices beyond the batch that may be open before requests get 429"),
         ("max_all_probs", 0, "numbers in NeMo's full_logprob"),
     ):
         default = getattr(Settings, name)
@@ -59,6 +60,8 @@ def read_settings(args: argparse.Namespace) -> Settings:
     # An empty key is usually an unset shell variable, and must not leave the server open.
     if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
         raise InputError(f"The API key (--api_key or {KEY_VARIABLE}) must be printable ASCII, and not empty or padded.")
+    if args.skip_warm_up and args.warm_up_scoring:
+        raise InputError("--warm_up_scoring adds to the warm-up that --skip_warm_up leaves out. Give one of them.")
     name = args.served_model_name or model_flags.model_name(args)
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}
     return dataclasses.replace(Settings(**given), api_key=key, served_model_name=name)

@@ -4,16 +4,16 @@ import asyncio
 import time
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from optimum_gen.server.dispatcher import Dispatcher, Job
+from optimum_gen.server.dispatcher import Claim, Dispatcher, Job
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Exchange, Reading, TextThreads
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.openai import event
-from optimum_gen.server.settings import UPLOAD_SECONDS
+from optimum_gen.server.settings import NUMBERS_A_PLACE, UPLOAD_SECONDS
 
+PIECE = 1 << 20  # bytes that a client must read before the next are written
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -31,37 +31,38 @@ class Answering:
         self._metrics, self._max_body_size = metrics, max_body_size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._metrics.open_requests.track_inprogress():
+        with self._metrics.open_requests.track_inprogress(), self._dispatcher.admit() as claim:
             arrived = time.monotonic()
-            exchange = await self._read(Request(scope, receive))
+            exchange = await self._read(Request(scope, receive), claim)
+            places = max(len(exchange.tasks), exchange.numbers // NUMBERS_A_PLACE)
+            self._dispatcher.resize(claim, places, claim.body_size)
             job = self._dispatcher.submit(exchange.tasks, arrived)
             watcher = asyncio.create_task(self._cancel_when_left(job, receive))
             try:
                 if exchange.tasks[0].streams:
                     await self._stream(exchange, job, send)
                 else:
-                    await (await self._whole_answer(exchange, job))(scope, receive, send)
+                    await self._answer_whole(exchange, job, send)
             finally:
                 watcher.cancel()
                 self._dispatcher.cancel(job)
 
-    async def _read(self, request: Request) -> Exchange:
-        self._dispatcher.require_room()  # before the upload, so that a refusal is quick
+    async def _read(self, request: Request, claim: Claim) -> Exchange:
         try:
-            body = await asyncio.wait_for(self._upload(request), UPLOAD_SECONDS)
+            body = await asyncio.wait_for(self._upload(request, claim), UPLOAD_SECONDS)
         except asyncio.TimeoutError as error:
             raise ApiError(f"The body did not arrive within {UPLOAD_SECONDS} s.", status=408) from error
         except ClientDisconnect as error:
             raise ApiError("The client has left.", status=499) from error
-        with self._dispatcher.holding_place():
-            return await self._threads.read(self._reading, body)
+        return await self._threads.read(self._reading, body)
 
-    async def _upload(self, request: Request) -> bytes:
+    async def _upload(self, request: Request, claim: Claim) -> bytes:
         self._require_small(int(request.headers.get("content-length", 0)))
         body = bytearray()
         async for piece in request.stream():  # a chunked body states no length
             body += piece
             self._require_small(len(body))
+            self._dispatcher.resize(claim, places=1, body_size=len(body))
         return bytes(body)
 
     def _require_small(self, size: int) -> None:
@@ -74,18 +75,27 @@ class Answering:
             pass
         self._dispatcher.cancel(job)
 
-    async def _whole_answer(self, exchange: Exchange, job: Job) -> Response:
+    async def _answer_whole(self, exchange: Exchange, job: Job, send: Send) -> None:
         results = [update async for updates in job.updates() for update in updates]
         results.sort(key=lambda update: update.choice)
-        return Response(await self._threads.write(exchange.answer, results), media_type="application/json")
+        answer = await self._threads.write(exchange.answer, results)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _write(answer, send)
+        await send({"type": "http.response.body"})
 
     async def _stream(self, exchange: Exchange, job: Job, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
             async for updates in job.updates():
-                if events := await self._threads.write(exchange.events, updates):
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                await _write(await self._threads.write(exchange.events, updates), send)
             last = exchange.last_events()
         except ApiError as error:
             last = event(error.body)
         await send({"type": "http.response.body", "body": last})
+
+
+async def _write(data: bytes, send: Send) -> None:
+    """`send` waits while earlier data is unread, so a request keeps its places for as long as it holds memory."""
+    for start in range(0, len(data), PIECE):
+        await send({"type": "http.response.body", "body": data[start : start + PIECE], "more_body": True})

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from fastapi import FastAPI, Request
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -50,8 +50,9 @@ def build_app(settings: Settings, dispatcher: Dispatcher, threads: TextThreads, 
         return JSONResponse({"status": dispatcher.state}, 200 if dispatcher.state == "ready" else 503)
 
     @app.get("/metrics")
-    async def report_metrics() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def report_metrics(request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(metrics.registry), media_type=media_type)
 
     return Gate(app, [*GENERATING_ROUTES, "/v1/models", *POLLED_PATHS], settings.api_key, metrics)
 

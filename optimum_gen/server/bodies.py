@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import PydanticCustomError, from_json
 
 from optimum_gen.server.errors import ApiError
-from optimum_gen.server.settings import MAX_END_STRING_LENGTH, MAX_END_STRINGS
+from optimum_gen.server.settings import MAX_END_STRING_LENGTH, MAX_END_STRINGS, MAX_JSON_ITEMS
 
 EndStrings = Annotated[list[Annotated[str, Field(max_length=MAX_END_STRING_LENGTH)]], Field(max_length=MAX_END_STRINGS)]
 
@@ -18,18 +18,38 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_means_default(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _read_as_json_schema_does(cls, given: Any) -> Any:
+        """Null means the default, and 2.0 is a whole number."""
+        if not isinstance(given, dict):
+            return given
+        whole = {key: int(value) for key, value in given.items() if isinstance(value, float) and value.is_integer()}
+        return {key: value for key, value in given.items() if value is not None} | whole
+
+    @field_validator("*")
+    @classmethod
+    def _fits_64_bits(cls, value: Any) -> Any:
+        if isinstance(value, int) and not -(2**63) <= value < 2**64:
+            raise PydanticCustomError("too_large", "Input should fit in 64 bits")
+        return value
 
     @property
     def other_keys(self) -> dict[str, Any]:
         return self.model_extra or {}
 
+    def trimmed(self: "AnyBody", *spent: str) -> "AnyBody":
+        """What is worth its memory while the request waits: neither the other keys nor the `spent` ones."""
+        return self.model_construct(**{key: getattr(self, key) for key in type(self).model_fields if key not in spent})
+
 
 AnyBody = TypeVar("AnyBody", bound=Body)
 
 
-def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
+def parse(kind: type[AnyBody], data: bytes, token_ids: int = 0) -> AnyBody:
+    """`token_ids` is how many of them a valid body can hold."""
+    if _has_too_many_items(data, token_ids):
+        besides = f", besides {token_ids} token ids" if token_ids else ""
+        message = f"The body has more JSON keys and values than the limit of {MAX_JSON_ITEMS}{besides}."
+        raise ApiError(message, status=413, code="body_too_large")
     try:
         given = from_json(data)  # unlike the json module, it refuses lone surrogates and deep nesting
     except ValueError as error:
@@ -44,3 +64,14 @@ def parse(kind: type[AnyBody], data: bytes) -> AnyBody:
         place = str(key) + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in inner)
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         raise ApiError(f"{place}: {problem}.", str(key)) from error
+
+
+def _has_too_many_items(data: bytes, token_ids: int) -> bool:
+    """Parsed, `[[],[],...]` takes 25 times its size, and stops every thread meanwhile. Counting takes neither."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    strings = unescaped.count(b'"') // 2
+    if strings > MAX_JSON_ITEMS:
+        return True
+    outside = b"".join(unescaped.split(b'"')[::2])
+    containers = outside.count(b"[") + outside.count(b"{")
+    return strings + containers > MAX_JSON_ITEMS or outside.count(b",") > MAX_JSON_ITEMS + token_ids

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import logging
 import queue
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Literal
 
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.metrics import Metrics
+from optimum_gen.server.settings import SMALL_BODY
 from optimum_gen.server.tasks import Cancel, Order, Stop, Submit, Task, Update
+
+logger = logging.getLogger(__name__)
 
 State = Literal["starting", "ready", "stopping", "failed"]
 
@@ -53,36 +58,49 @@ class Job:
                 await self._news.wait()
 
 
+@dataclass
+class Claim:
+    """What one request holds, from its headers until the client has its answer."""
+
+    places: int = 0
+    body_size: int = 0
+
+
 class Dispatcher:
-    def __init__(self, room: int, metrics: Metrics) -> None:
-        """`room` is how many tasks may be running or waiting before requests are turned away."""
+    def __init__(self, room: int, body_room: int, metrics: Metrics) -> None:
+        """Requests are turned away once `room` places are taken, and large ones beyond `body_room` bytes of bodies."""
         self.state: State = "starting"
         self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
-        self._room, self._metrics = room, metrics
-        self._load = 0  # unfinished tasks, and one for each request that is being read
+        self.room, self._body_room, self._metrics = room, body_room, metrics
+        self._claimed = Claim()  # by all requests together
         self._jobs: dict[int, Job] = {}  # those with unfinished tasks
         self._numbers = itertools.count()
 
-    def require_room(self) -> None:
-        self._require_ready()
-        if self._load >= self._room:
-            raise ApiError("The queue is full. Try again shortly.", status=429, code="queue_full")
-
     @contextmanager
-    def holding_place(self) -> Iterator[None]:
-        """Count a request as queued while it waits for a tokenizer."""
-        self.require_room()
-        self._load += 1
+    def admit(self) -> Iterator[Claim]:
+        self._require_ready()
+        claim = Claim()
         try:
-            yield
+            self.resize(claim, places=1)
+            yield claim
         finally:
-            self._load -= 1
+            self._claimed.places -= claim.places
+            self._claimed.body_size -= claim.body_size
+
+    def resize(self, claim: Claim, places: int, body_size: int = 0) -> None:
+        """A request that finds any place free gets all that it needs, or a large one might never be served."""
+        others = Claim(self._claimed.places - claim.places, self._claimed.body_size - claim.body_size)
+        if places > claim.places and others.places >= self.room:
+            raise ApiError("The queue is full. Try again shortly.", status=429, code="queue_full")
+        if body_size > max(SMALL_BODY, self._body_room - others.body_size):
+            raise ApiError("The queue holds too many large requests. Try again shortly.", status=429, code="queue_full")
+        claim.places, claim.body_size = places, body_size
+        self._claimed = Claim(others.places + places, others.body_size + body_size)
 
     def submit(self, tasks: list[Task], arrived: float) -> Job:
         self._require_ready()
         job = Job(next(self._numbers), len(tasks))
         self._jobs[job.number] = job
-        self._load += len(tasks)
         self.orders.put(Submit(job.number, tasks, arrived))
         return job
 
@@ -95,11 +113,16 @@ class Dispatcher:
 
     def deliver(self, updates: list[Update]) -> None:
         for update in updates:
-            if job := self._jobs.get(update.job):
-                job.add(update)
-                self._load -= update.finish_reason is not None
-                if not job.unfinished:
-                    del self._jobs[job.number]
+            if not (job := self._jobs.get(update.job)):
+                continue
+            if update.failure is not None:
+                logger.error("A request failed: %s", update.failure)
+                self._drop(job, ApiError(update.failure, status=500, code="generation_failed"))
+                self.orders.put(Cancel(job.number))  # its other choices
+                continue
+            job.add(update)
+            if not job.unfinished:
+                del self._jobs[job.number]
 
     def open(self) -> None:
         if self.state == "starting":
@@ -121,5 +144,4 @@ class Dispatcher:
 
     def _drop(self, job: Job, error: ApiError) -> None:
         del self._jobs[job.number]
-        self._load -= job.unfinished
         job.fail(error)

@@ -16,13 +16,12 @@ from typing import Any
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.prompts import PromptReader
 from optimum_gen.server.errors import ApiError, blaming
-from optimum_gen.server.settings import MAX_LOGPROBS, Settings
+from optimum_gen.server.settings import MAX_LOGPROBS, SMALL_BODY, Settings
 from optimum_gen.server.spelling import Spelling
 from optimum_gen.server.tasks import Task, Update
 
 logger = logging.getLogger(__name__)
 
-SMALL_BODY = 32 << 10  # bytes
 SMALL_ANSWER = 2048  # by Update.size
 
 
@@ -30,6 +29,7 @@ class Exchange(ABC):
     """One request: its tasks, and how their updates are written back. The constructor checks the request."""
 
     tasks: list[Task]
+    numbers: int  # the most log-probabilities that the answer can hold
 
     @abstractmethod
     def answer(self, results: list[Update]) -> bytes:
@@ -59,10 +59,12 @@ class Intake:
         return self._engines_reader.max_length  # settled only when the weights load, after the copy was made
 
     def encode(self, prompt: Any, key: str, label: str, add_special_tokens: bool = True) -> list[int]:
-        if not isinstance(prompt, str) and not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
-            raise ApiError(f"{label} must be a string or a list of token ids.", key)
         if isinstance(prompt, str):
             self._refuse_if_far_too_long(prompt, key, label)
+        elif isinstance(prompt, list) and len(prompt) > self.max_length:
+            raise self._too_long(len(prompt), key, label)
+        elif not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
+            raise ApiError(f"{label} must be a string or a list of token ids.", key)
         with blaming(key):
             return self._admit(self.reader.encode(prompt, label, add_special_tokens), key, label)
 
@@ -73,6 +75,12 @@ class Intake:
         with blaming(key):
             return self._admit(self.reader.encode_chat(messages, key), key, key)
 
+    @property
+    def document_start(self) -> int:
+        """The token that stands before a text."""
+        known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, *sorted(self.reader.vocabulary.eos_ids), 0)
+        return next(token for token in known if token is not None)
+
     def decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
 
@@ -81,11 +89,16 @@ class Intake:
             limit = f"the limit is {self.settings.max_prompts} a request"
             raise ApiError(f"{key} asks for {choices} texts, but {limit}.", key)
 
-    def budget(self, prompt: list[int], asked: int | None, key: str, default: int | None = None) -> int:
+    def budget(
+        self, prompt: list[int], prompt_key: str, asked: int | None, key: str, default: int | None = None
+    ) -> int:
         """How many tokens may follow `prompt`. A default shrinks to fit, but a number that was asked for must fit."""
         length, most = self.max_length, self.settings.max_new_tokens or self.max_length
         if asked is None:
-            asked = max(min(default or most, most, length - len(prompt)), 1)
+            asked = min(default or most, most, length - len(prompt))
+            if not asked:
+                message = f"{prompt_key} has {length} tokens, which is the limit, and leaves no room for an answer."
+                raise ApiError(message, prompt_key, code="context_length_exceeded")
         if len(prompt) + asked > length:
             message = f"A prompt of {len(prompt)} tokens and {key} of {asked} exceed the limit of {length} in all."
             raise ApiError(message, key, code="context_length_exceeded")
@@ -94,18 +107,20 @@ class Intake:
         return asked
 
     def _refuse_if_far_too_long(self, text: str, key: str, label: str) -> None:
-        """Megabytes take seconds to tokenize, and their beginning is enough to tell."""
-        size = 16 * self.max_length
-        while size < len(text):
-            if len(self.tokenizer(text[:size], verbose=False)["input_ids"]) > 2 * self.max_length:
-                message = f"{label} has more than {2 * self.max_length} tokens, but the limit is {self.max_length}."
-                raise ApiError(message, key, code="context_length_exceeded")
-            size *= 4
+        """Megabytes take seconds to tokenize. Counting in slices errs a little at each cut, but can stop early."""
+        size, count = max(4 * self.max_length, 4096), 0
+        for stop in range(size, len(text), size):
+            count += len(self.tokenizer(text[stop - size : stop], verbose=False)["input_ids"])
+            if count > 2 * self.max_length:
+                raise self._too_long(f"more than {2 * self.max_length}", key, label)
+
+    def _too_long(self, count: int | str, key: str, label: str) -> ApiError:
+        message = f"{label} has {count} tokens, but the limit is {self.max_length}."
+        return ApiError(message, key, code="context_length_exceeded")
 
     def _admit(self, tokens: list[int], key: str, label: str) -> list[int]:
         if len(tokens) > self.max_length:
-            message = f"{label} has {len(tokens)} tokens, but the limit is {self.max_length}."
-            raise ApiError(message, key, code="context_length_exceeded")
+            raise self._too_long(len(tokens), key, label)
         if self.settings.log_prompts:
             logger.info("%s: %r", label, self.decode(tokens))
         return tokens
@@ -123,7 +138,8 @@ def seeded(tasks: list[Task], seed: int | None) -> list[Task]:
     return result
 
 
-def require_few_logprobs(tasks: list[Task], key: str) -> None:
+def require_few_logprobs(tasks: list[Task], key: str) -> int:
+    """Returns how many there can be."""
     count = 0
     for task in tasks:
         params = task.params or SamplingParams()
@@ -134,6 +150,7 @@ def require_few_logprobs(tasks: list[Task], key: str) -> None:
     if count > MAX_LOGPROBS:
         message = f"{key} could take {count} log-probabilities, but the limit is {MAX_LOGPROBS}. Ask for fewer tokens."
         raise ApiError(message, key)
+    return count
 
 
 class TextThreads:

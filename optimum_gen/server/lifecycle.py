@@ -24,17 +24,18 @@ from optimum_gen.errors import InputError
 from optimum_gen.generator import Generator
 from optimum_gen.server.address import BACKLOG, url_of
 from optimum_gen.server.app import build_app
+from optimum_gen.server.connection import Connection
 from optimum_gen.server.dispatcher import Dispatcher
 from optimum_gen.server.intake import TextThreads
 from optimum_gen.server.metrics import Metrics
-from optimum_gen.server.settings import LINGER_SECONDS, Settings
+from optimum_gen.server.settings import KEEP_ALIVE_SECONDS, LARGEST_BODIES, LINGER_SECONDS, SPARE_CONNECTIONS, Settings
 from optimum_gen.server.tasks import Stop
 from optimum_gen.server.worker import Worker
 from optimum_gen.startup import Startup
 
 logger = logging.getLogger(__name__)
 
-KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
+LAST_WORDS_SECONDS = 0.5  # after a second Ctrl-C, for the errors to be sent
 # The engine gives up the interpreter at every kernel, and by default waits 5 ms to get it back from a busy thread.
 SWITCH_SECONDS = 0.0005
 
@@ -54,7 +55,9 @@ def serve(startup: Startup, settings: Settings, listener: socket.socket | None) 
 def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None:
     _allow_many_connections()
     metrics, threads = Metrics(), TextThreads(startup.reader, settings)
-    dispatcher = Dispatcher(startup.options.batch_size + settings.max_queue, metrics)
+    dispatcher = Dispatcher(
+        startup.options.batch_size + settings.max_queue, LARGEST_BODIES * settings.max_body_size, metrics
+    )
     app = build_app(settings, dispatcher, threads, metrics)
     with contextlib.closing(threads), _http_thread(app, listener, dispatcher) as on_loop:
         logger.info("Listening on %s. /health turns ready after loading and warm-up.", url_of(listener))
@@ -87,7 +90,7 @@ def _follow(startup: Startup, settings: Settings) -> None:
 def _prepare(startup: Startup, settings: Settings) -> Generator:
     generator = Generator.from_startup(startup)
     if not settings.skip_warm_up:
-        generator.warm_up(scoring=True, progress=startup.group.rank == 0)
+        generator.warm_up(scoring=settings.warm_up_scoring, progress=startup.group.rank == 0)
     generator.group.barrier()
     gc.collect()
     gc.freeze()  # or each full collection would stop all streams while it walks torch and transformers
@@ -116,8 +119,13 @@ def _handling_signals(handler: Callable[..., None]) -> Iterator[None]:
 @contextlib.contextmanager
 def _http_thread(app: ASGIApp, listener: socket.socket, dispatcher: Dispatcher) -> Iterator[Callable[..., Any]]:
     """Yields the function that runs a call on the event loop. If the block fails, waiting clients are told."""
+
+    class Limited(Connection):
+        most = dispatcher.room + SPARE_CONNECTIONS
+
     config = uvicorn.Config(
         app,
+        http=Limited,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -137,14 +145,20 @@ def _http_thread(app: ASGIApp, listener: socket.socket, dispatcher: Dispatcher) 
         finally:
             dispatcher.orders.put(Stop())  # if this thread dies, the engine must not wait for ever
 
+    def hang_up() -> None:
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+
     thread = threading.Thread(target=run, name="http", daemon=True)
     thread.start()
     try:
         yield loop.call_soon_threadsafe
         if not thread.is_alive():
             raise RuntimeError("The HTTP thread has ended. Its error is above.")
-    except BaseException:
+    except BaseException as error:
         loop.call_soon_threadsafe(dispatcher.fail)
+        if isinstance(error, KeyboardInterrupt):
+            loop.call_soon_threadsafe(loop.call_later, LAST_WORDS_SECONDS, hang_up)
         raise
     finally:
         server.should_exit = True

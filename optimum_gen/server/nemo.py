@@ -26,7 +26,7 @@ class GenerateBody(Body):
     tokens_to_generate: int | None = Field(default=None, ge=1)
     min_tokens_to_generate: int = Field(default=0, ge=0)
     temperature: float = Field(default=1.0, gt=0, le=100)
-    top_k: float = Field(default=0, ge=0, multiple_of=1)  # NeMo's clients send 0.0
+    top_k: int = Field(default=0, ge=0)
     top_p: float = Field(default=0.9, ge=0, le=1)
     repetition_penalty: float = Field(default=1.0, ge=1)
     greedy: bool = False
@@ -40,20 +40,21 @@ class GenerateBody(Body):
 
 class NemoGeneration(Exchange):
     def __init__(self, intake: Intake, data: bytes) -> None:
-        self._body = body = parse(GenerateBody, data)
+        body = parse(GenerateBody, data)
+        self._body = body.trimmed()
         if "task_ids" in body.other_keys:
             raise ApiError("task_ids is not supported: this server has no prompt tables.", "task_ids")
         if body.other_keys:
-            logger.warning("Ignoring unknown keys of /generate, as NeMo does: %.200r", list(body.other_keys))
+            logger.warning("Ignoring unknown keys of /generate, as NeMo does: %.200r", list(body.other_keys)[:20])
         intake.require_few(len(body.sentences), "sentences")
         self._spelling, self._vocab_size = intake.spelling, intake.reader.vocab_size
         eos = intake.tokenizer.eos_token_id
         self._filler: int = min(intake.reader.vocabulary.eos_ids, default=0) if eos is None else eos
         tasks = [self._task(intake, self._prompt(intake, index)) for index in range(len(body.sentences))]
         self.tasks = seeded(tasks, body.random_seed)
-        require_few_logprobs(self.tasks, "compute_logprob")
+        self.numbers = require_few_logprobs(self.tasks, "compute_logprob")
         if body.all_probs:
-            self._require_small_distributions(intake.settings.max_all_probs)
+            self.numbers += self._require_small_distributions(intake.settings.max_all_probs)
 
     def answer(self, results: list[Update]) -> bytes:
         """Rows are filled to one length with EOS, as in NeMo. The filler's log-probabilities are 0."""
@@ -82,15 +83,14 @@ class NemoGeneration(Exchange):
         sentence, label = self._body.sentences[index], f"sentences[{index}]"
         if not isinstance(sentence, str):
             raise ApiError(f"{label} must be a string.", "sentences")
-        bos = intake.tokenizer.bos_token_id
-        start = [self._filler if bos is None else bos] if self._body.add_BOS else []
+        start = [intake.document_start] if self._body.add_BOS else []
         if start and not sentence:
             return start
         return start + intake.encode(sentence, "sentences", label, add_special_tokens=False)
 
     def _task(self, intake: Intake, prompt: list[int]) -> Task:
         body = self._body
-        budget = intake.budget(prompt, body.tokens_to_generate, "tokens_to_generate", DEFAULT_NEW_TOKENS)
+        budget = intake.budget(prompt, "sentences", body.tokens_to_generate, "tokens_to_generate", DEFAULT_NEW_TOKENS)
         if "" in body.end_strings:
             budget = 1  # every text ends with the empty string
         params = SamplingParams(
@@ -98,7 +98,7 @@ class NemoGeneration(Exchange):
             min_new_tokens=min(body.min_tokens_to_generate, budget),
             do_sample=not body.greedy,
             temperature=body.temperature,
-            top_k=int(body.top_k),
+            top_k=body.top_k,
             top_p=body.top_p or 1.0,
             min_p=0.0,
             repetition_penalty=body.repetition_penalty,
@@ -108,12 +108,13 @@ class NemoGeneration(Exchange):
         )
         return Task(prompt, params, prompt_alternatives=0 if body.compute_logprob else None, all_probs=body.all_probs)
 
-    def _require_small_distributions(self, limit: int) -> None:
+    def _require_small_distributions(self, limit: int) -> int:
         longest = max(len(task.prompt) + (task.params.max_new_tokens or 0) for task in self.tasks if task.params)
         count = len(self.tasks) * (longest - 1) * self._vocab_size
         if count > limit:
             shape = f"{len(self.tasks)} x {longest - 1} x {self._vocab_size}"
             raise ApiError(f"all_probs could take {shape} = {count} numbers, but the limit is {limit}.", "all_probs")
+        return count
 
 
 def _logprobs(result: Update) -> list[float]:

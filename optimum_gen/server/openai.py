@@ -20,6 +20,7 @@ from optimum_gen.server.tasks import Task, Update, finite
 Json = dict[str, Any]
 
 DEFAULT_COMPLETION_TOKENS = 16
+ECHOED_A_TOKEN = 8  # characters, about twice the usual
 FINISH_REASONS = {"eos": "stop", "end_string": "stop", "length": "length", None: None}
 
 
@@ -38,7 +39,7 @@ class _OpenAiExchange(Exchange):
         model = intake.settings.served_model_name
         require_model(body.model, model)
         body.require_supported()
-        self._shared, self._spelling = body, intake.spelling
+        self._shared, self._spelling = body.trimmed("messages"), intake.spelling
         self._head = {"id": id_prefix + uuid.uuid4().hex, "object": kind, "created": int(time.time()), "model": model}
         self._prompt_tokens = self._completion_tokens = 0
 
@@ -59,7 +60,7 @@ class _OpenAiExchange(Exchange):
         """`tasks` has one entry per prompt."""
         self._prompt_tokens = sum(len(task.prompt) for task in tasks)
         self.tasks = seeded([task for task in tasks for _ in range(self._shared.n)], self._shared.seed)
-        require_few_logprobs(self.tasks, "logprobs")
+        self.numbers = require_few_logprobs(self.tasks, "logprobs")
 
     def _count_and_write(self, update: Update) -> Iterator[Json]:
         self._completion_tokens += len(update.token_ids)
@@ -87,7 +88,8 @@ def _generated(update: Update) -> list[tuple[int, float, dict[int, float]]]:
 
 class TextCompletion(_OpenAiExchange):
     def __init__(self, intake: Intake, data: bytes) -> None:
-        self._body = body = parse(CompletionBody, data)
+        body = parse(CompletionBody, data, intake.settings.max_prompts * intake.max_length)
+        self._body = body.trimmed()
         super().__init__(intake, body, "cmpl-", "text_completion")
         if body.max_tokens == 0 and not body.echo:
             raise ApiError("max_tokens must be at least 1, unless echo is true.", "max_tokens")
@@ -95,15 +97,27 @@ class TextCompletion(_OpenAiExchange):
         intake.require_few(len(prompts), "prompt")
         intake.require_few(len(prompts) * body.n, "n")
         labels = [f"prompt[{index}]" for index in range(len(prompts))] if len(prompts) > 1 else ["prompt"]
-        encoded = [intake.encode(prompt, "prompt", label) for prompt, label in zip(prompts, labels, strict=True)]
-        self._plan([self._task(intake, tokens) for tokens in encoded])
-        texts = [each if isinstance(each, str) else intake.decode(each) for each in prompts] if body.echo else []
+        self._plan([self._task(intake, prompt, label) for prompt, label in zip(prompts, labels, strict=True)])
+        texts = self._texts_to_echo(intake) if body.echo else []
         self._echoes = dict(enumerate(text for text in texts for _ in range(body.n)))  # each is taken when it is sent
         self._offsets = [Offsets(self._spelling) for _ in self.tasks]
 
-    def _task(self, intake: Intake, prompt: list[int]) -> Task:
+    def _texts_to_echo(self, intake: Intake) -> list[str]:
+        """A token may stand for hundreds of characters, and `n` repeats them."""
+        settings, texts, size = intake.settings, [], 0
+        limit = settings.max_body_size + ECHOED_A_TOKEN * settings.max_prompts * intake.max_length
+        for prompt in self._body.prompts():
+            texts.append(prompt if isinstance(prompt, str) else intake.decode(prompt))
+            size += len(texts[-1]) * self._body.n
+            if size > limit:
+                raise ApiError(f"echo would repeat more than the limit of {limit} characters.", "echo")
+        return texts
+
+    def _task(self, intake: Intake, given: Any, label: str) -> Task:
         body = self._body
-        budget = intake.budget(prompt, body.max_tokens, "max_tokens", DEFAULT_COMPLETION_TOKENS)
+        prompt = [intake.document_start] if given == "" else intake.encode(given, "prompt", label)
+        key = "max_new_tokens" if body.max_new_tokens else "max_tokens"
+        budget = intake.budget(prompt, "prompt", body.max_new_tokens or body.max_tokens, key, DEFAULT_COMPLETION_TOKENS)
         params = body.params(budget, body.logprobs) if budget else None
         return Task(prompt, params, body.stream, prompt_alternatives=body.logprobs if body.echo else None)
 
@@ -141,13 +155,14 @@ class TextCompletion(_OpenAiExchange):
 
 class ChatCompletion(_OpenAiExchange):
     def __init__(self, intake: Intake, data: bytes) -> None:
-        self._body = body = parse(ChatBody, data)
+        body = parse(ChatBody, data)
+        self._body = body.trimmed("messages")
         super().__init__(intake, body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
         intake.require_few(body.n, "n")
         messages = [message.for_template(f"messages[{index}]") for index, message in enumerate(body.messages)]
         prompt = intake.encode_chat(messages, "messages")
-        key = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
-        budget = intake.budget(prompt, body.max_completion_tokens or body.max_tokens, key)
+        key = next((key for key in ("max_new_tokens", "max_completion_tokens") if getattr(body, key)), "max_tokens")
+        budget = intake.budget(prompt, "messages", getattr(body, key), key)
         self._plan([Task(prompt, body.params(budget, body.top_logprobs if body.logprobs else None), body.stream)])
         self._begun: set[int] = set()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from optimum_gen.engine.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.server.bodies import Body, EndStrings
@@ -25,23 +25,32 @@ WITHOUT_EFFECT = {
 }
 # Not supported, but many clients send them with a value that asks for nothing.
 NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "best_of": [1],
     "frequency_penalty": [0],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "logit_bias": [{}],
     "modalities": [["text"]],
+    "num_beams": [1],
     "presence_penalty": [0],
+    "reasoning_effort": ["none"],
     "response_format": [{"type": "text"}],
     "store": [False],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
+    "verbosity": ["medium"],
 }
+# What is offered under the first key is not used if the second is "none".
+SWITCHES = {"tools": "tool_choice", "functions": "function_call"}
+
+
+def _unsupported(name: str, key: str) -> ApiError:
+    return ApiError(f"{name} is not supported. Leave it out.", key, code="unsupported_parameter")
 
 
 class StreamOptions(Body):
     include_usage: bool = False
+    include_obfuscation: bool = False  # asks for padding, which cannot change the text
 
 
 class SharedBody(Body):
@@ -61,6 +70,7 @@ class SharedBody(Body):
     repetition_penalty: float = Field(default=1.0, gt=0)
     min_tokens: int = Field(default=0, ge=0)
     ignore_eos: bool = False
+    max_new_tokens: int | None = Field(default=None, ge=1)  # lm-eval sends a task's own beside its default max_tokens
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -69,10 +79,20 @@ class SharedBody(Body):
 
     def require_supported(self) -> None:
         for key, value in self.other_keys.items():
-            if key not in WITHOUT_EFFECT and value not in NEUTRAL_VALUES.get(key, []):
-                raise ApiError(f"{key[:80]} is not supported. Leave it out.", key[:80], code="unsupported_parameter")
+            if not self._asks_for_nothing(key, value):
+                raise _unsupported(key[:80], key[:80])
+        for key in self.stream_options.other_keys:
+            raise _unsupported(f"stream_options.{key[:80]}", "stream_options")
+        if self.stream_options.model_fields_set and not self.stream:
+            raise ApiError("stream_options needs stream to be true.", "stream_options")
         if "" in self.stop:
             raise ApiError("stop may not hold an empty string.", "stop")
+
+    def _asks_for_nothing(self, key: str, value: Any) -> bool:
+        if key == "best_of":
+            return value in (1, self.n)
+        is_off = key in SWITCHES and self.other_keys.get(SWITCHES[key]) == "none"
+        return is_off or key in WITHOUT_EFFECT or value in NEUTRAL_VALUES.get(key, [])
 
     def params(self, budget: int, alternatives: int | None) -> SamplingParams:
         """`alternatives` is None for no log-probabilities."""
@@ -100,6 +120,11 @@ class CompletionBody(SharedBody):
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_starts_a_document(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return given | {"prompt": ""} if given.get("prompt", "") is None else given
+
     def prompts(self) -> list[Any]:
         """Each is a text or, if it is valid, a list of ids."""
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
@@ -108,27 +133,29 @@ class CompletionBody(SharedBody):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Any
+    content: Any = None
+    refusal: str | None = None
     name: str | None = None
 
     def for_template(self, label: str) -> dict[str, str]:
         # An earlier answer that is sent back as it came has further keys, all empty.
         for key, value in self.other_keys.items():
             if value:
-                raise ApiError(f"{label}.{key[:80]} is not supported.", "messages", code="unsupported_parameter")
+                raise _unsupported(f"{label}.{key[:80]}", "messages")
         message = {"role": "system" if self.role == "developer" else self.role, "content": self._text(label)}
         return message if self.name is None else message | {"name": self.name}
 
     def _text(self, label: str) -> str:
-        if isinstance(self.content, str):
-            return self.content
-        if isinstance(self.content, list) and all(map(_is_text_part, self.content)):
-            return "\n".join(part["text"] for part in self.content)
+        content = self.content or self.refusal if self.role == "assistant" and self.refusal else self.content
+        if isinstance(content, str):
+            return content
+        if isinstance(content, list) and all(map(self._is_text_part, content)):
+            return "\n".join(part[part["type"]] for part in content)
         raise ApiError(f"{label}.content must be a string, or a list of parts of type text.", "messages")
 
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+    def _is_text_part(self, part: Any) -> bool:
+        kinds = ("text", "refusal") if self.role == "assistant" else ("text",)
+        return isinstance(part, dict) and part.get("type") in kinds and isinstance(part.get(part["type"]), str)
 
 
 class ChatBody(SharedBody):

@@ -52,6 +52,8 @@ class _Choice:
 
     def take_update(self) -> Update | None:
         sequence, scoring = self.sequence, self.scoring
+        if failure := next((request.failure for request in self.requests if request.failure), None):
+            return Update(self.job, self.index, "", [], [], [], None, failure=str(failure))
         if scoring is not None and not scoring.finished:
             return None  # the prompt's scores go first
         if sequence is not None and not (sequence.finished or self.task.streams):
@@ -120,8 +122,6 @@ class Worker:
             self._submit(order)
         elif isinstance(order, Cancel):
             for choice in list(self._jobs.get(order.job, {}).values()):
-                for request in choice.requests:
-                    self._generator.engine.cancel(request)
                 self._forget(choice)
         else:
             self._stopping = True
@@ -143,13 +143,14 @@ class Worker:
             choice.time_new_tokens(self._metrics, now)
             if update := choice.take_update():
                 updates.append(update)
-                if update.finish_reason:
+                if update.finish_reason or update.failure is not None:
                     self._forget(choice)
         if updates:
             self._deliver(updates)
 
     def _forget(self, choice: _Choice) -> None:
         for request in choice.requests:
+            self._generator.engine.cancel(request)
             del self._owners[request]
         del self._jobs[choice.job][choice.index]
         if not self._jobs[choice.job]:

@@ -30,47 +30,13 @@ def wait_until(condition, what):
     return result
 
 
-class Server:
-    """`folder` holds the checkpoint, and gets the log. Leaving the block kills whatever is left of the process."""
-
-    def __init__(self, folder, *flags, program=COMMAND, key=None, environment=None):
-        self.folder, self.key, self._log = folder, key, folder / "server.log"
-        variables = {**(environment or os.environ), "CONTROL_FOLDER": str(folder)}
-        variables.pop("OPTIMUM_GEN_API_KEY", None)
-        variables.update({"OPTIMUM_GEN_API_KEY": key} if key else {})
-        command = [sys.executable, *program, folder, "--port", 0, "--served_model_name", MODEL, *flags]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(list(map(str, command)), env=variables, stdout=log, stderr=log)
-
-    def __enter__(self):
-        try:
-            self.port = int(self.await_log(r"Listening on http://127\.0\.0\.1:(\d+)")[1])
-        except BaseException:
-            self.__exit__()
-            raise
-        self.url = f"http://127.0.0.1:{self.port}"
-        return self
-
-    def __exit__(self, *_):
-        if self.process.poll() is None:
-            for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-        self.process.wait()
+class Client:
+    def __init__(self, port, key=None):
+        self.port, self.key = port, key
 
     @property
-    def log(self):
-        return self._log.read_text()
-
-    def await_log(self, pattern):
-        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, pattern)
-        match = re.search(pattern, self.log)
-        assert match, self.log
-        return match
-
-    def ready(self):
-        self.await_log("Ready")
-        return self
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
 
     def client(self, key=None):
         return openai.OpenAI(
@@ -116,6 +82,48 @@ class Server:
 
     def await_idle(self):
         self.await_metrics(open_requests=0, open_choices=0, queue_length=0, batch_occupancy=0)
+
+
+class Server(Client):
+    """`folder` holds the checkpoint, and gets the log. Leaving the block kills whatever is left of the process."""
+
+    def __init__(self, folder, *flags, program=COMMAND, key=None, environment=None):
+        self.folder, self.key, self._log = folder, key, folder / "server.log"
+        variables = {**(environment or os.environ), "CONTROL_FOLDER": str(folder)}
+        variables.pop("OPTIMUM_GEN_API_KEY", None)
+        variables.update({"OPTIMUM_GEN_API_KEY": key} if key else {})
+        command = [sys.executable, *program, folder, "--port", 0, "--served_model_name", MODEL, *flags]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), env=variables, stdout=log, stderr=log)
+
+    def __enter__(self):
+        try:
+            self.port = int(self.await_log(r"Listening on http://127\.0\.0\.1:(\d+)")[1])
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            for process in [*psutil.Process(self.process.pid).children(recursive=True), self.process]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.process.wait()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def await_log(self, pattern):
+        wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, pattern)
+        match = re.search(pattern, self.log)
+        assert match, self.log
+        return match
+
+    def ready(self):
+        self.await_log("Ready")
+        return self
 
 
 def _no_constants(name):

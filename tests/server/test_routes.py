@@ -201,6 +201,45 @@ def test_parameters_that_ask_for_nothing_are_accepted(server):
     plain = {"prompt": PROMPT, "seed": 1}
     idle = {"frequency_penalty": 0.0, "logit_bias": {}, "best_of": 1, "user": "u", "stop": None, "suffix": None}
     assert server.answer(COMPLETIONS, plain | idle)["choices"] == server.answer(COMPLETIONS, plain)["choices"]
+    plain = {"messages": MESSAGES, "seed": 1, "n": 2, "max_tokens": 3}
+    idle = {
+        "verbosity": "medium",
+        "reasoning_effort": "none",
+        "best_of": 2,
+        "num_beams": 1,
+        "n": 2.0,
+        "max_tokens": 3.0,
+    }
+    idle |= {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "none"}
+    assert server.answer(CHAT, plain | idle)["choices"] == server.answer(CHAT, plain)["choices"]
+
+
+def test_max_new_tokens_wins_over_the_default_that_lm_eval_sends_with_it(server):
+    for path in (COMPLETIONS, CHAT):
+        body = VALID[path] | {"max_tokens": 256, "max_new_tokens": 3, "ignore_eos": True}
+        assert server.answer(path, body)["usage"]["completion_tokens"] == 3
+
+
+def test_an_empty_or_null_prompt_starts_a_document(server, alone):
+    [expected] = alone.generate([[BOS]], params(16))
+    for prompt in (None, "", [""]):
+        answer = server.answer(COMPLETIONS, {"prompt": prompt, "temperature": 0, "echo": True})
+        assert (answer["choices"][0]["text"], answer["usage"]["prompt_tokens"]) == (expected.text, 1)
+    assert server.ask(COMPLETIONS, {})[1]["error"]["param"] == "prompt"
+
+
+def test_a_refusal_is_what_the_assistant_said(server):
+    turns = ({"content": "No"}, {"content": None, "refusal": "No"}, {"content": [{"type": "refusal", "refusal": "No"}]})
+    bodies = [{"messages": [{"role": "assistant", **turn}, *MESSAGES], "seed": 1, "max_tokens": 8} for turn in turns]
+    plain, *refusals = (server.answer(CHAT, body)["choices"] for body in bodies)
+    assert refusals == [plain] * 2
+
+
+def test_extreme_settings_do_not_stop_the_server(server):
+    for key in ("temperature", "top_p", "min_p", "repetition_penalty"):
+        assert server.ask(COMPLETIONS, {"prompt": "a", key: 5e-324})[0] in (200, 400, 500)
+    assert server.ask(COMPLETIONS, {"prompt": "a", "repetition_penalty": 1.7e308})[0] in (200, 400, 500)
+    server.answer(COMPLETIONS, {"prompt": "a", "top_k": 2**64 - 1, "seed": 2**64 - 1, "n": 2})
 
 
 def test_models(client):
@@ -307,14 +346,12 @@ BAD_VALUES = {
         "repetition_penalty": [0.9],
         "greedy": [1, "true"],
         "end_strings": ["x", [1], ["x"] * 33, ["x" * 129]],
-        "random_seed": [-1, 0.5],
+        "random_seed": [-1, 0.5, 2**64],
         "neighbors": [-1],
         "task_ids": [[0]],
     },
     COMPLETIONS: {
         "prompt": [
-            None,
-            "",
             [],
             [[]],
             5,
@@ -329,16 +366,18 @@ BAD_VALUES = {
             "a" * 40_000,
         ],
         "max_tokens": [0, -1, True, 101],
-        "n": [0, 129],
+        "n": [0, 129, 1.5, 10**4000],
         "temperature": [-1, 2.1, float("nan")],
         "top_p": [2],
-        "seed": [1.5],
+        "seed": [1.5, 2**64, -(2**63) - 1],
         "stop": ["", [""], 3, ["x"] * 33],
         "logprobs": [21, True],
         "stream": ["yes"],
-        "stream_options": [1, {"include_usage": 1}],
+        "stream_options": [1, {"include_usage": 1}, {"include_usage": True}],
         "min_tokens": [17],
         "best_of": [2],
+        "num_beams": [2],
+        "max_new_tokens": [0, 101],
         "suffix": ["end"],
         "frequency_penalty": [0.5],
         "presence_penalty": [-1],
@@ -350,6 +389,7 @@ BAD_VALUES = {
             [],
             ["hi"],
             [{"role": "user"}],
+            [{"role": "user", "content": [{"type": "refusal", "refusal": "No"}]}],
             [{"role": "tool", "content": "x"}],
             [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}],
             [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}],
@@ -359,6 +399,8 @@ BAD_VALUES = {
         "top_logprobs": [2],
         "tools": [[{"type": "function"}]],
         "tool_choice": ["required"],
+        "verbosity": ["low"],
+        "reasoning_effort": ["high"],
         "response_format": [{"type": "json_object"}],
         "echo": [True],
     },
@@ -382,6 +424,9 @@ def test_limits_that_depend_on_several_keys(server):
     assert refusal(COMPLETIONS, prompt="a" * 100, max_tokens=29) == (400, "max_tokens", "context_length_exceeded")
     assert refusal(GENERATE, sentences=["a"] * 3, all_probs=True) == (400, "all_probs", None)
     assert refusal(CHAT, max_tokens=3, max_completion_tokens=4) == (400, "max_tokens", None)
+    assert refusal(COMPLETIONS, stream=True, stream_options={"usage": True})[:2] == (400, "stream_options")
+    filling = [{"role": "user", "content": "a" * 125}]
+    assert refusal(CHAT, messages=filling) == (400, "messages", "context_length_exceeded")
 
 
 def test_a_huge_text_is_refused_on_its_beginning(server):
@@ -433,6 +478,13 @@ def test_metrics_count_tokens_and_their_latencies(server):
     assert [after[name] - before[name] for name in names] == [6, 10, 2, 8]
     assert after["per_token_seconds_sum"] > before["per_token_seconds_sum"]
     assert (after["batch_size"], after["abandoned_requests_total"]) == (4, 0)
+
+
+def test_metrics_come_in_the_format_that_the_scraper_accepts(server):
+    for accepted in ("text/plain; version=0.0.4", "application/openmetrics-text; version=1.0.0"):
+        connection = server.send("/metrics", headers={"Authorization": f"Bearer {KEY}", "Accept": accepted})
+        assert connection.getresponse().getheader("content-type").startswith(accepted)
+        connection.close()
 
 
 def test_the_log_holds_no_key_no_prompt_and_no_traceback(server):

@@ -1,0 +1,51 @@
+"""The limits that uvicorn lacks. Its keep-alive timer starts only after a response and stops at any byte, and its
+`limit_concurrency` closes nothing, so that idle connections would lock everyone else out."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import cast
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+
+class Connection(H11Protocol):
+    """Waits no longer than the keep-alive time for a client to send its headers, or to read what was written."""
+
+    most: int  # connections at once. One more takes the place of the one that has been waited for longest
+    _deadline: asyncio.TimerHandle
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._expire)
+        if len(self.connections) > self.most:
+            waiting = (each for each in cast(set[Connection], self.connections) if each._waits_for_client())
+            min(waiting, key=lambda each: each._deadline.when()).drop()
+
+    def on_response_complete(self) -> None:
+        self.cycle.body = bytearray()  # what was sent of a refused upload
+        self._wait_anew()
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        self._wait_anew()
+        super().pause_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def drop(self) -> None:
+        self.connections.discard(self)
+        self.transport.abort()  # `close` would wait until the client has read everything
+
+    def _waits_for_client(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete or self.flow.write_paused
+
+    def _wait_anew(self) -> None:
+        self._deadline.cancel()
+        self._deadline = self.loop.call_later(self.timeout_keep_alive, self._expire)
+
+    def _expire(self) -> None:
+        if self._waits_for_client():
+            self.drop()
