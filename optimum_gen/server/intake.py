@@ -13,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from optimum_gen.engine.detokenizer import decode
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.prompts import PromptReader
 from optimum_gen.server.errors import ApiError, blaming
@@ -68,12 +69,10 @@ class Intake:
         with blaming(key):
             return self._admit(self.reader.encode(prompt, label, add_special_tokens), key, label)
 
-    def encode_chat(self, messages: list[dict[str, str]], key: str) -> list[int]:
-        # Some templates shorten the assistant's earlier turns, so those prove nothing.
-        kept = "".join(message["content"] for message in messages if message["role"] != "assistant")
-        self._refuse_if_far_too_long(kept, key, key)
+    def encode_chat(self, messages: list[dict[str, Any]], key: str) -> list[int]:
         with blaming(key):
-            return self._admit(self.reader.encode_chat(messages, key), key, key)
+            text = self.reader.render_chat(messages, key)  # only the template knows which fields and turns count
+        return self.encode(text, key, key, add_special_tokens=False)
 
     @property
     def document_start(self) -> int:
@@ -82,7 +81,7 @@ class Intake:
         return next(token for token in known if token is not None)
 
     def decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return decode(self.tokenizer, tokens)
 
     def require_few(self, choices: int, key: str) -> None:
         if choices > self.settings.max_prompts:

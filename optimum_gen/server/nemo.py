@@ -83,10 +83,10 @@ class NemoGeneration(Exchange):
         sentence, label = self._body.sentences[index], f"sentences[{index}]"
         if not isinstance(sentence, str):
             raise ApiError(f"{label} must be a string.", "sentences")
-        start = [intake.document_start] if self._body.add_BOS else []
-        if start and not sentence:
-            return start
-        return start + intake.encode(sentence, "sentences", label, add_special_tokens=False)
+        if self._body.add_BOS and not sentence:
+            return [intake.document_start]
+        tokens = intake.encode(sentence, "sentences", label, add_special_tokens=False)
+        return [intake.document_start, *tokens] if self._body.add_BOS and tokens[0] != intake.document_start else tokens
 
     def _task(self, intake: Intake, prompt: list[int]) -> Task:
         body = self._body
@@ -105,6 +105,7 @@ class NemoGeneration(Exchange):
             end_strings=[end for end in body.end_strings if end],
             include_end_string=True,
             logprobs=body.compute_logprob,
+            known_tokens_only=True,
         )
         return Task(prompt, params, prompt_alternatives=0 if body.compute_logprob else None, all_probs=body.all_probs)
 

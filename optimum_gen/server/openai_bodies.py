@@ -111,6 +111,9 @@ class SharedBody(Body):
             ignore_eos=self.ignore_eos,
             logprobs=alternatives is not None,
             top_logprobs=alternatives or 0,
+            eos_alias=False,
+            hold_end_strings=True,
+            is_chat=isinstance(self, ChatBody),
         )
 
 
@@ -137,20 +140,20 @@ class Message(Body):
     refusal: str | None = None
     name: str | None = None
 
-    def for_template(self, label: str) -> dict[str, str]:
+    def for_template(self, label: str) -> dict[str, Any]:
         # An earlier answer that is sent back as it came has further keys, all empty.
         for key, value in self.other_keys.items():
             if value:
                 raise _unsupported(f"{label}.{key[:80]}", "messages")
-        message = {"role": "system" if self.role == "developer" else self.role, "content": self._text(label)}
+        message = {"role": "system" if self.role == "developer" else self.role, "content": self._content(label)}
         return message if self.name is None else message | {"name": self.name}
 
-    def _text(self, label: str) -> str:
+    def _content(self, label: str) -> str | list[dict[str, str]]:
         content = self.content or self.refusal if self.role == "assistant" and self.refusal else self.content
         if isinstance(content, str):
             return content
         if isinstance(content, list) and all(map(self._is_text_part, content)):
-            return "\n".join(part[part["type"]] for part in content)
+            return [{"type": "text", "text": part[part["type"]]} for part in content]
         raise ApiError(f"{label}.content must be a string, or a list of parts of type text.", "messages")
 
     def _is_text_part(self, part: Any) -> bool:
