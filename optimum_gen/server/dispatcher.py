@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from optimum_gen.errors import InputError
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.settings import SMALL_BODY
@@ -115,9 +116,10 @@ class Dispatcher:
         for update in updates:
             if not (job := self._jobs.get(update.job)):
                 continue
-            if update.failure is not None:
+            if update.failure:
                 logger.error("A request failed: %s", update.failure)
-                self._drop(job, ApiError(update.failure, status=500, code="generation_failed"))
+                status = 400 if isinstance(update.failure, InputError) else 500
+                self._drop(job, ApiError(str(update.failure), status=status, code="generation_failed"))
                 self.orders.put(Cancel(job.number))  # its other choices
                 continue
             job.add(update)

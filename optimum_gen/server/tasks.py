@@ -54,7 +54,7 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None
     prompt_score: Score | None = None  # in the first update, from the prompt's second token on
     all_probs: Tensor | None = None  # in the last update, [tokens - 1, vocabulary]
-    failure: str | None = None  # why the task has no right answer. No update follows
+    failure: BaseException | None = None  # why the task has no right answer. No update follows
 
     @property
     def size(self) -> int:

@@ -53,7 +53,7 @@ class _Choice:
     def take_update(self) -> Update | None:
         sequence, scoring = self.sequence, self.scoring
         if failure := next((request.failure for request in self.requests if request.failure), None):
-            return Update(self.job, self.index, "", [], [], [], None, failure=str(failure))
+            return Update(self.job, self.index, "", [], [], [], None, failure=failure)
         if scoring is not None and not scoring.finished:
             return None  # the prompt's scores go first
         if sequence is not None and not (sequence.finished or self.task.streams):
@@ -143,7 +143,7 @@ class Worker:
             choice.time_new_tokens(self._metrics, now)
             if update := choice.take_update():
                 updates.append(update)
-                if update.finish_reason or update.failure is not None:
+                if update.finish_reason or update.failure:
                     self._forget(choice)
         if updates:
             self._deliver(updates)

@@ -235,10 +235,13 @@ def test_a_refusal_is_what_the_assistant_said(server):
     assert refusals == [plain] * 2
 
 
-def test_extreme_settings_do_not_stop_the_server(server):
-    for key in ("temperature", "top_p", "min_p", "repetition_penalty"):
-        assert server.ask(COMPLETIONS, {"prompt": "a", key: 5e-324})[0] in (200, 400, 500)
-    assert server.ask(COMPLETIONS, {"prompt": "a", "repetition_penalty": 1.7e308})[0] in (200, 400, 500)
+def test_extreme_settings_are_answered(server):
+    def text(**keys):
+        return server.answer(COMPLETIONS, {"prompt": "a", "max_tokens": 3, **keys})["choices"][0]["text"]
+
+    assert text(temperature=5e-324) == text(top_p=5e-324) == text(min_p=1) == text(temperature=0)
+    assert text(repetition_penalty=1.7e308, temperature=0) == text(repetition_penalty=1e6, temperature=0)
+    assert text(repetition_penalty=5e-324, temperature=0) == text(repetition_penalty=1e-6, temperature=0)
     server.answer(COMPLETIONS, {"prompt": "a", "top_k": 2**64 - 1, "seed": 2**64 - 1, "n": 2})
 
 

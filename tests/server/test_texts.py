@@ -111,10 +111,10 @@ def test_nemo_picks_no_id_beyond_the_tokenizer():
         assert row[1] < spare
 
 
-def failures(server, body):
+def failures(server, body, expected_status):
     """The error of a whole answer, and that of a stream."""
     status, answer = server.ask(COMPLETIONS, body)
-    assert status == 500
+    assert status == expected_status
     return answer["error"], read_events(server.send(COMPLETIONS, body | {"stream": True}))[-1]["error"]
 
 
@@ -129,7 +129,7 @@ def test_nan_logits_fail_their_request_alone():
         sound = server.send(COMPLETIONS, GREEDY | {"prompt": "fine", "max_tokens": 150, "ignore_eos": True})
         scored = {"prompt": "a#b", "echo": True, "logprobs": 1}
         for body in ({"prompt": "#"}, GREEDY | {"prompt": ["a", "#", "b"], "n": 2}, scored, scored | {"max_tokens": 0}):
-            for error in failures(server, body):
+            for error in failures(server, body, 500):
                 assert error["code"] == "generation_failed" and "NaN" in error["message"]
         assert server.ask(GENERATE, {"sentences": ["#"], "all_probs": True})[0] == 500
         assert read_json(sound)[1]["choices"][0]["text"] == expected.text
@@ -142,6 +142,6 @@ def test_a_request_whose_every_token_is_banned_fails():
     model = scripted_model({}, len(tokenizer))
     model.generation_config.suppress_tokens = [token for token in range(len(tokenizer)) if token != 2]
     with serving(Generator(model, tokenizer, device="cpu")) as server:
-        for error in failures(server, {"prompt": "a", "min_tokens": 1}):
+        for error in failures(server, {"prompt": "a", "min_tokens": 1}, 400):
             assert error["code"] == "generation_failed" and "banned" in error["message"]
         assert texts_of(server, COMPLETIONS, {"prompt": "a"}) == [""] * 2
