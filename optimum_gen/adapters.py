@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from optimum_gen.checkpoint import Checkpoint
 from optimum_gen.errors import InputError
 from optimum_gen.family import Module
+from optimum_gen.tied_head import is_tied
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +35,11 @@ NOT_MERGED = (
     "use_qalora",
 )
 # The other initializations, such as PiSSA, rewrite the base model's weights before training.
-PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal")
+PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 LORA_TENSOR = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vector)(?:\.weight)?")
+TRAINING_ONLY = re.compile(r"\.(original_module\.|lora_velora_embed)")
+# Versions of transformers nest the same layers in different wrappers, most of all in multimodal models.
+WRAPPERS = re.compile(r"(?<![^.])(model|language_model|vision_model)\.")
 
 
 @dataclass
@@ -72,27 +76,35 @@ class Adapter:
     """Checked against `skeleton`, transformers' model without weights."""
 
     def __init__(self, name: str, settings: dict[str, Any], tensors: Checkpoint, skeleton: Module) -> None:
-        self.name, self._settings = name, settings
+        self.name, self._settings, self._tensors = name, settings, tensors
+        self._was_tied = is_tied(skeleton)
         self._modules = dict(skeleton.named_modules())
         self._parameters = dict(skeleton.named_parameters(remove_duplicate=False))
-        self._prefix = f"{skeleton.base_model_prefix}."
+        self._prefix = skeleton.base_model_prefix
+        self._paths: dict[str, list[str]] = defaultdict(list)
+        for path in self._modules:
+            self._paths[_unwrapped(path)].append(path)
         self.changes: dict[str, Change] = {}
         self.unties = False  # whether the output head and the embedding were one weight, and are two now
 
         loras, replaced = self._sort_tensors(tensors)
         for path, parts in loras.items():
             self._add_lora(path, parts)
-        self._require_targets(loras, replaced)
+        self._require_targets(set(map(self._path_here, loras)), replaced)
         for parameter, tensor in replaced.items():
             self._change(parameter.replace(".base_layer.", "."), tensor.shape).replacement = tensor
         self._settle_ties(replaced)
+
+    def refitted(self, model: Module) -> "Adapter":
+        """For `model`, whose weights may have shown that its head is not tied after all."""
+        return self if is_tied(model) == self._was_tied else Adapter(self.name, self._settings, self._tensors, model)
 
     def merged_checkpoint(self, base: Checkpoint, stored_names: Callable[[str], list[str]]) -> Checkpoint:
         """`base` with the adapter in it. Nothing is merged until a tensor's values are used."""
         changed = {}
         for parameter, change in self.changes.items():
-            own = self._find(base, stored_names(parameter))
-            stored = own or self._find(base, [each for name in change.tied_to for each in stored_names(name)])
+            own = base.find(stored_names(parameter), self._prefix)
+            stored = own or base.find([each for name in change.tied_to for each in stored_names(name)], self._prefix)
             if stored is None or base.tensor(stored).shape != change.shape:
                 raise InputError(
                     f"{self.name} changes {parameter} of shape {list(change.shape)}, which {base.origin} does not hold."
@@ -125,8 +137,10 @@ class Adapter:
                 raise InputError(f"{stored} in {self.name} holds NaN or infinity.")
             if match := LORA_TENSOR.fullmatch(name):
                 loras[match[1]][match[2]] = tensor.float()
-            elif ".original_module." not in name:
-                replaced[name.replace(".modules_to_save.", ".")] = tensor
+            elif not TRAINING_ONLY.search(name):
+                path, _, attribute = name.replace(".modules_to_save.", ".").rpartition(".")
+                path, base_layer, _ = path.partition(".base_layer")
+                replaced[f"{self._path_here(path)}{base_layer}.{attribute}"] = tensor
         if not loras:
             raise InputError(f"{self.name} holds no LoRA weights.")
         return loras, replaced
@@ -138,6 +152,7 @@ class Adapter:
         if (None if magnitude is None else len(magnitude)) != (len(up) if self._settings.get("use_dora") else None):
             raise InputError(f"{self.name} is damaged: the magnitudes of {path} do not agree with use_dora.")
         scale = self._alpha(path) / (math.sqrt(len(down)) if self._settings.get("use_rslora") else len(down))
+        path = self._path_here(path)  # alpha_pattern goes by the adapter's own names
         # PEFT too goes by the module's class, whatever fan_in_fan_out says.
         transposed = isinstance(self._modules.get(path), Conv1D | nn.Embedding)
 
@@ -215,10 +230,14 @@ class Adapter:
             if shared.updates and not shares_lora and not replaced.keys() & names:
                 logger.warning("%s are tied, so the adapter's update to either changes both.", " and ".join(names))
 
-    def _find(self, checkpoint: Checkpoint, names: list[str]) -> str | None:
-        # A checkpoint of the model without its head has no prefix.
-        candidates = names + [name.removeprefix(self._prefix) for name in names]
-        return next((name for name in candidates if name in checkpoint), None)
+    def _path_here(self, path: str) -> str:
+        """The path of a module that the adapter names as another version of transformers did."""
+        alike = self._paths.get(_unwrapped(path), [])
+        return alike[0] if path not in self._modules and len(alike) == 1 else path
+
+
+def _unwrapped(path: str) -> str:
+    return WRAPPERS.sub("", path).replace("embed_out", "lm_head")  # GPT-NeoX's head in transformers 4
 
 
 class _MergedCheckpoint(Checkpoint):

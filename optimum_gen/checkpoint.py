@@ -1,8 +1,10 @@
 """A model's stored weights, read a slice at a time."""
 
 import json
+import logging
 import pickle
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,17 @@ from torch import Tensor
 
 from optimum_gen.errors import InputError, first_line
 
+logger = logging.getLogger(__name__)
+
 # In order of preference. Each may instead be sharded, with an index file.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 INDEX_SUFFIX = ".index.json"
 LFS_POINTER = b"version https://git-lfs"
+# Masks and position tables, which older versions of transformers saved and every version computes.
+COMPUTED = re.compile(
+    r"(^|\.)((attn|attention|transformer)\.(masked_)?bias|attn\.(causal_mask|embed_positions)|position_ids"
+    r"|rotary_emb\.(inv_freq|cos_cached|sin_cached))$"
+)
 
 
 class Checkpoint:
@@ -25,9 +34,10 @@ class Checkpoint:
         self._tensors, self.origin = tensors, origin
 
     @classmethod
-    def from_folder(cls, folder: Path) -> "Checkpoint":
+    def from_folder(cls, folder: Path, files: Iterable[Path] = ()) -> "Checkpoint":
+        """From these `files`, or else from those of the usual names."""
         tensors: dict[str, Any] = {}
-        for path in _weight_files(folder):
+        for path in files or _weight_files(folder):
             tensors |= _open(path)
         return cls(tensors, str(folder))
 
@@ -41,10 +51,27 @@ class Checkpoint:
     def names(self) -> list[str]:
         return list(self._tensors)
 
+    def find(self, names: list[str], base_model_prefix: str) -> str | None:
+        # A checkpoint of the model without its head has no prefix.
+        candidates = names + [name.removeprefix(f"{base_model_prefix}.") for name in names]
+        return next((name for name in candidates if name in self), None)
+
     def tensor(self, name: str) -> Tensor:
         """A view of the stored tensor. It may share memory with the file, or with the model it came from."""
         stored = self._tensors[name]
         return stored.detach() if isinstance(stored, Tensor) else stored.get_tensor(name)
+
+
+def warn_of_unused(names: Iterable[str], origin: str) -> None:
+    if unused := sorted(name for name in names if not COMPUTED.search(name)):
+        # One of each kind comes first, so that many stray biases cannot hide a scale.
+        kinds = {re.sub(r"\d+", "", name): name for name in reversed(unused)}
+        listed = some([*sorted(kinds.values()), *sorted(set(unused) - set(kinds.values()))], most=8)
+        logger.warning("%s holds tensors that its config has no place for, and which are not used: %s.", origin, listed)
+
+
+def some(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def shard_names(index: Path) -> list[str]:

@@ -29,8 +29,13 @@ def layer_windows(config: Config) -> list[int | None]:
 
 
 def rope_parameters(config: Config) -> dict[str, Any]:
-    """RoPE's settings in 5.x's form. Under 4.55 a checkpoint saved by 5.x still has that field, and it wins."""
-    parameters = dict(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {})
+    """RoPE's settings in 5.x's form. Under 4.55 a checkpoint saved by 5.x still has that field, read as 5.x would."""
+    parameters = dict(getattr(config, "rope_parameters", None) or {})
+    if (scaling := getattr(config, "rope_scaling", None)) and scaling != parameters:
+        is_nested = "full_attention" in parameters
+        parameters = (
+            parameters | {"full_attention": parameters["full_attention"] | scaling} if is_nested else {**scaling}
+        )
     parameters.setdefault("rope_type", parameters.get("type", "default"))
     parameters.setdefault("rope_theta", getattr(config, "rope_theta", 10000.0))
     return parameters
@@ -80,22 +85,41 @@ def context_length(config: Config) -> int:
     return length
 
 
+def restate_rope(config: Config) -> None:
+    """Put what 5.x saved where the model classes of 4.55 look for it. They would run with their defaults."""
+    if not IS_TRANSFORMERS_4 or not getattr(config, "rope_parameters", None):
+        return
+    parameters = rope_parameters(config)
+    if any(isinstance(value, dict) for value in parameters.values()):
+        local = parameters.get("sliding_attention") or {}
+        if not hasattr(config, "rope_local_base_freq") or local.get("rope_type") != "default":
+            raise InputError(f"This {config.model_type} config has nested rope_parameters, which need transformers 5.")
+        config.rope_local_base_freq, parameters = local["rope_theta"], parameters["full_attention"]
+    _state_for_4(config, parameters)
+
+
 def _with_rope(config: Config, parameters: dict[str, Any]) -> Config:
     config = copy.copy(config)
     if IS_TRANSFORMERS_4:
-        config.rope_scaling, config.rope_theta = parameters, parameters["rope_theta"]
-        if "partial_rotary_factor" in parameters:
-            config.partial_rotary_factor = parameters["partial_rotary_factor"]
-        if parameters["rope_type"] == "longrope" and hasattr(config, "rope_parameters"):
-            _restate_longrope(config, parameters)
+        _state_for_4(config, parameters)
     else:
         config.rope_parameters = dict(parameters)
     return config
 
 
-def _restate_longrope(config: Config, parameters: dict[str, Any]) -> None:
-    """For a config saved by 5.x. 4.55 wants the trained length at the top level, and derives the factor from it."""
-    trained = getattr(config, TRAINED_LENGTH, None) or parameters.get(TRAINED_LENGTH, config.max_position_embeddings)
-    setattr(config, TRAINED_LENGTH, trained)
-    if parameters.get("factor"):
-        config.max_position_embeddings = trained * parameters["factor"]
+def _state_for_4(config: Config, parameters: dict[str, Any]) -> None:
+    variant, config.rope_theta = parameters["rope_type"], parameters["rope_theta"]
+    config.rope_scaling = None if variant == "default" else parameters
+    if "partial_rotary_factor" in parameters:
+        config.partial_rotary_factor = parameters["partial_rotary_factor"]
+    if not hasattr(config, "rope_parameters"):
+        return
+    # 5.x saved it. 4.55 wants the trained length in one place, and derives the factor of these two from it.
+    if variant in ("longrope", "yarn", "llama3"):
+        trained = getattr(config, TRAINED_LENGTH, None) or parameters.get(
+            TRAINED_LENGTH, config.max_position_embeddings
+        )
+        config.rope_scaling = parameters | {TRAINED_LENGTH: trained}
+        setattr(config, TRAINED_LENGTH, trained)
+        if variant != "llama3" and parameters.get("factor"):
+            config.max_position_embeddings = round(trained * parameters["factor"])

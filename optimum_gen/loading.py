@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from optimum_gen import registry
-from optimum_gen.checkpoint import Checkpoint
+from optimum_gen.checkpoint import Checkpoint, some, warn_of_unused
 from optimum_gen.config_fields import Config
 from optimum_gen.decoder import Decoder
 from optimum_gen.devices.base import Device
@@ -21,8 +20,6 @@ from optimum_gen.family import Architecture, Family, Module
 from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, WIDTH, Shard, Split, Stored, by_output
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -125,10 +122,9 @@ def _match_weights(model: Module, family: Family, checkpoint: Checkpoint, transp
         _check_stored(checkpoint, stored.name, stored.shape or shape)
         weights.append(Weight(name, stored, name in transposed, splits.get(name.rpartition(".")[0])))
     if missing:
-        raise InputError(f"{checkpoint.origin} lacks weights that its config calls for: {_some(missing)}.")
+        raise InputError(f"{checkpoint.origin} lacks weights that its config calls for: {some(missing)}.")
     known = {place.name for candidates in places.values() for place in candidates}
-    if unused := [name for name in checkpoint.names() if name.endswith(".weight") and name not in known]:
-        logger.warning("%s holds weights that its config has no place for: %s.", checkpoint.origin, _some(unused))
+    warn_of_unused(set(checkpoint.names()) - known, checkpoint.origin)
     return weights
 
 
@@ -142,10 +138,6 @@ def _check_stored(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> 
         raise InputError(f"{name} in {checkpoint.origin} holds no data: it is on the meta device.")
     if not stored.is_floating_point() or stored.element_size() < 2:
         raise InputError(f"{name} in {checkpoint.origin} is quantized ({stored.dtype}). Use the original checkpoint.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _fill(model: Module, weights: list[Weight], checkpoint: Checkpoint, shard: Shard, device: Device) -> None:

@@ -1,10 +1,11 @@
 """Finds and reads a model's files, in a folder or on the Hub, and says what is wrong with them."""
 
 import copy
+import functools
 import logging
-import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from http.client import responses
 from pathlib import Path
 from typing import Any
 
@@ -23,30 +24,33 @@ from optimum_gen.checkpoint import (
     read_json,
     refuse_lfs_pointer,
     shard_names,
+    warn_of_unused,
 )
-from optimum_gen.config_fields import IS_TRANSFORMERS_4, Config
-from optimum_gen.errors import InputError, first_line, require_integer
+from optimum_gen.config_checks import check_numbers, check_rope
+from optimum_gen.config_fields import IS_TRANSFORMERS_4, Config, restate_rope
+from optimum_gen.errors import InputError, first_line
 from optimum_gen.fallback.limits import plain_architecture, require_causal
-from optimum_gen.family import Architecture, Family, Module
+from optimum_gen.family import Architecture, Family, Module, require
+from optimum_gen.generation_config import check_forms, settings_in_config, warn_of_overruled
 
 logger = logging.getLogger(__name__)
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
-# Fields of config.json that count something, in their several spellings.
-SIZES = (
-    *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings"),
-    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_kv_heads", "num_experts_per_tok"),
-    *("n_embd", "n_inner", "n_positions", "n_layer", "n_head", "d_model", "max_seq_len", "n_layers", "n_heads"),
-)
-POSITIVE_NUMBERS = ("rope_theta", "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon")
+HUB_REFUSALS = {
+    403: "The token may lack the permission, or the repository may be disabled.",
+    429: "That is its rate limit: wait, or pass --token or set HF_TOKEN.",
+}
 
 
 def find_architecture(config: Config) -> tuple[Family | None, Architecture]:
-    if getattr(config, "quantization_config", None):
+    if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config())):
         raise InputError("This checkpoint is quantized, which is not supported. Use the original checkpoint.")
     if config.model_type not in registry.model_types():
         require_causal(config)
         return None, plain_architecture(config.get_text_config())
+    require(config, is_causal=True)
+    if config.to_dict().get("per_layer_config"):
+        raise InputError(f"This {config.model_type} config sets per_layer_config, which is not implemented.")
     family = registry.find_family(config.model_type)
     architecture = family.architecture(config)
     if architecture.heads % architecture.kv_heads:
@@ -76,6 +80,8 @@ class ModelFiles:
         self._folder = Path(name) if name and Path(name).is_dir() else None
         self._snapshot: Path | None = None  # in the cache; every file must come from the same commit
         self._is_offline = False
+        self._fields: dict[str, Any] = {}  # of config.json
+        self._skeleton: Module = None
         secret = self.token or (None if self._folder else huggingface_hub.get_token())
         if secret and not (secret.isascii() and secret.isprintable() and " " not in secret):
             # HTTP libraries would quote it in their own error.
@@ -97,32 +103,47 @@ class ModelFiles:
 
     def read_config(self) -> Config:
         path = self.find("config.json")
-        if path is None and self.find(adapters.CONFIG_FILE):
-            raise InputError(f"{self.name} is an adapter. Name its base model, and give the adapter to --peft_model.")
+        if path is None and self.holds_adapter:
+            raise self._only_an_adapter()
         if path is None:
             raise InputError(f"{self.name} has no {self._within('config.json')}. Is the model in another --subfolder?")
-        fields = read_json(path)
+        self._fields = fields = read_json(path)
         model_type = fields.get("model_type")
+        if self._trusts_code and self._probe("custom_generate/generate.py"):
+            logger.warning("custom_generate/generate.py of %s is not applied: tokens are picked as usual.", self.name)
         with self._explaining("config.json"):
             if model_type in registry.model_types():
-                self._trusts_code = False  # a registered family wins over the repository's own code
-                _check_numbers(fields, path)
+                if self._trusts_code and fields.get("auto_map"):
+                    logger.warning("The model code of %s is not used: the %s family runs it.", self.name, model_type)
+                self._trusts_code = False
+                check_numbers(fields, path)
             elif not (self._trusts_code and fields.get("auto_map")) and model_type not in CONFIG_MAPPING:
                 raise InputError(self._why_unknown(model_type, has_code=bool(fields.get("auto_map"))))
-            if self._trusts_code:
-                config = AutoConfig.from_pretrained(self.name, trust_remote_code=True, **self._hub_keywords())
-            else:
-                config = AutoConfig.from_pretrained(path.parent, trust_remote_code=False)
+            config = self._build_config()
+            check_rope(fields, config, path)
             family, _ = find_architecture(config)
+            if family is None:
+                restate_rope(config.get_text_config())
         if family is not None:
             self.skeleton(config)  # whatever else is wrong with the config shows now, before weights are fetched
         return config
 
     def read_generation_config(self, config: Config) -> Any:
         path = self._find_optional("generation_config.json")
-        fields = None if path is None else read_json(path)
-        with self._explaining("generation_config.json"):
-            return GenerationConfig.from_model_config(config) if fields is None else GenerationConfig.from_dict(fields)
+        with self._explaining("config.json" if path is None else path.name):
+            fields = settings_in_config(self._fields) if path is None else read_json(path)
+            check_forms(fields)
+            if path is None:  # transformers 5 has dropped the settings from `config`
+                generation_config = GenerationConfig.from_model_config(config)
+                vars(generation_config).update(fields)
+            else:
+                generation_config = GenerationConfig.from_dict(fields)
+            warn_of_overruled(self._fields, generation_config)
+        return generation_config
+
+    @functools.cached_property
+    def holds_adapter(self) -> bool:
+        return self._probe(adapters.CONFIG_FILE) is not None
 
     def read_tokenizer(self, trust_remote_code: bool) -> Any:
         # Without its files, transformers 5 would make up an empty tokenizer.
@@ -134,38 +155,67 @@ class ModelFiles:
             )
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"The tokenizer of {self.name} has no vocabulary: its files are incomplete.")
+        for file in ("chat_template.json", "processor_config.json"):  # where a processor keeps its template
+            if not tokenizer.chat_template and (path := self._probe(file)):
+                tokenizer.chat_template = read_json(path).get("chat_template")
         return tokenizer
 
     def skeleton(self, config: Config) -> Module:
-        with self._explaining("the model that config.json describes"), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), attn_implementation="eager", trust_remote_code=self._trusts_code
-            )
+        """The model without weights. It is built once, unless the config comes to untie its head."""
+        if self._skeleton is None or _ties(self._skeleton.config) != _ties(config):
+            with self._explaining("the model that config.json describes"), torch.device("meta"):
+                self._skeleton = AutoModelForCausalLM.from_config(
+                    copy.deepcopy(config), attn_implementation="eager", trust_remote_code=self._trusts_code
+                )
+        return self._skeleton
 
     def open_checkpoint(self) -> Checkpoint:
-        for name in WEIGHT_FILES:
-            if whole := self.find(name):
-                return Checkpoint.from_folder(whole.parent)
-            if index := self.find(name + INDEX_SUFFIX):
-                if missing := [shard for shard in shard_names(index) if not self.find(shard)]:
+        names = [name + suffix for name in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX)]
+        if (named := self._fields.get("transformers_weights")) is not None:
+            if not is_inside_folder(named):
+                raise InputError(f"transformers_weights in config.json must name a file of the model; got {named!r}.")
+            names = [named]
+        for name in names:
+            if path := self.find(name):
+                parts = shard_names(path) if name.endswith(INDEX_SUFFIX) else [name]
+                files = {part: self.find(part) for part in parts}
+                if missing := [part for part in parts if files[part] is None]:
                     raise self.lacking(", ".join(missing))
-                return Checkpoint.from_folder(index.parent)
-        raise self.lacking(f"the weights ({' or '.join(WEIGHT_FILES)}, whole or sharded)")
+                return Checkpoint.from_folder(path.parent, list(filter(None, files.values())))
+        if self.holds_adapter:
+            raise self._only_an_adapter()
+        raise self.lacking(f"the weights ({named or ' or '.join(WEIGHT_FILES)}, whole or sharded)")
 
     def load_model(self, dtype: torch.dtype, device: torch.device, will_change: bool) -> Module:
-        origin = self.open_checkpoint().origin  # which fetches the files, and refuses damaged or unsafe ones
+        checkpoint = self.open_checkpoint()  # which fetches the files, and refuses damaged or unsafe ones
         with self._explaining("the model"), _without_load_report():
-            model, report = AutoModelForCausalLM.from_pretrained(
-                self.name,
+            config = self._build_config()  # anew, since optimum-habana may have replaced its class
+            restate_rope(config.get_text_config())
+            loader, name = AutoModelForCausalLM, self.name
+            keywords = {"config": config, "trust_remote_code": self._trusts_code, **self._hub_keywords()}
+            if self.holds_adapter:  # given the name, transformers would apply it wherever peft is installed
+                skeleton = self.skeleton(config)
+                tensors = {each: checkpoint.tensor(each) for each in checkpoint.names()}
+                loader, name, keywords = type(skeleton), None, {"config": skeleton.config, "state_dict": tensors}
+            model, report = loader.from_pretrained(
+                name,
                 attn_implementation="eager",
-                trust_remote_code=self._trusts_code,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are in the report
                 **{"torch_dtype" if IS_TRANSFORMERS_4 else "dtype": dtype},
-                **self._hub_keywords(),
+                **keywords,
             )
-        _check_load_report(report, origin)
+        _check_load_report(report, checkpoint.origin)
+        vars(model).pop("generate", None)  # the repository's custom_generate
         return model.eval().to(device)
+
+    def _build_config(self) -> Config:
+        if self._trusts_code:
+            return AutoConfig.from_pretrained(self.name, trust_remote_code=True, **self._hub_keywords())
+        return AutoConfig.from_pretrained(self.find("config.json"), trust_remote_code=False)
+
+    def _only_an_adapter(self) -> InputError:
+        return InputError(f"{self.name} is an adapter. Name its base model, and give the adapter to --peft_model.")
 
     def _hub_keywords(self) -> dict[str, Any]:
         access = {"token": self.token, "local_files_only": self._is_offline}
@@ -179,8 +229,8 @@ class ModelFiles:
             return Path(cached) if isinstance(cached, str) else None
         try:
             path = Path(huggingface_hub.hf_hub_download(self.name, file, **self._hub_keywords()))
-        except hub_errors.LocalEntryNotFoundError:
-            if self._snapshot is None:
+        except hub_errors.LocalEntryNotFoundError as error:
+            if self._snapshot is None or _hub_status(error) in range(400, 500):
                 raise
             self._is_offline = True  # which spares every further file the client's retries
             return None
@@ -196,6 +246,12 @@ class ModelFiles:
         if self._snapshot is None:
             return None
         return huggingface_hub.try_to_load_from_cache(self.name, self._within(file), revision=self._snapshot.name)
+
+    def _probe(self, file: str) -> Path | None:
+        """For a file that few models have. A model that is in the cache must run while the Hub refuses to say."""
+        with suppress(InputError):
+            return self.find(file)
+        return None
 
     def _find_optional(self, file: str) -> Path | None:
         path = self.find(file)
@@ -221,12 +277,12 @@ class ModelFiles:
         except Exception as error:  # the tokenizers library raises plain Exception for a damaged file
             if "can't allocate memory" in str(error):
                 raise
-            message = self._hub_fault(error) or f"Cannot read {what} of {self.name}: {_gist(error)}"
+            message = self._hub_fault(error, what) or f"Cannot read {what} of {self.name}: {_gist(error)}"
             if self._secret is None:
                 raise InputError(message) from error
             raise InputError(message.replace(self._secret, "***")) from None  # a traceback could quote the token
 
-    def _hub_fault(self, error: Exception) -> str | None:
+    def _hub_fault(self, error: Exception, what: str) -> str | None:
         if isinstance(error, hub_errors.GatedRepoError):
             return f"{self.name} is gated. Accept its terms on the Hub, then pass --token or set HF_TOKEN."
         if isinstance(error, hub_errors.RevisionNotFoundError):
@@ -235,14 +291,39 @@ class ModelFiles:
             is_deep = self.name.count("/") > 1 and self.name[0].isalnum()
             advice = "A folder of a repository goes in --subfolder." if is_deep else "A private model needs --token."
             return f"{self.name!r} is neither a local folder nor a model on the Hub. {advice}"
+        if (status := _hub_status(error)) in HUB_REFUSALS or status in range(500, 600):
+            advice = HUB_REFUSALS.get(status, "Try again later.")
+            return f"The Hub answered {status} ({_hub_words(error)}) for {what} of {self.name}. {advice}"
         if isinstance(error, hub_errors.LocalEntryNotFoundError):
             return (
                 f"{self.name!r} is not a local folder, is not in the cache, and could not be fetched from the Hub. "
                 "Check the name, the network and, for a private or gated model, --token."
             )
-        if isinstance(error, hub_errors.HfHubHTTPError) and getattr(error.response, "status_code", None) == 401:
+        if status == 401:
             return f"The Hub did not accept the token for {self.name}. Check --token or HF_TOKEN."
         return None
+
+
+def _ties(config: Config) -> bool:
+    return bool(getattr(config, "tie_word_embeddings", False))
+
+
+def _hub_response(error: BaseException | None) -> Any:
+    """The Hub's client and transformers report a refusal as a lack of connection, and keep it as the cause."""
+    while error is not None and not isinstance(error, hub_errors.HfHubHTTPError):
+        error = error.__cause__
+    if error is not None and error.response is None:  # before 1.0, the wrapper is of that class too
+        return _hub_response(error.__cause__)
+    return None if error is None else error.response
+
+
+def _hub_status(error: Exception) -> int:
+    return getattr(_hub_response(error), "status_code", 0)
+
+
+def _hub_words(error: Exception) -> str:
+    response = _hub_response(error)
+    return str(response.headers.get("X-Error-Message") or responses.get(response.status_code, "an error"))
 
 
 def _gist(error: BaseException) -> str:
@@ -253,28 +334,13 @@ def _gist(error: BaseException) -> str:
     return " ".join(lines[:2]) if first_line(error).endswith(":") else first_line(error)
 
 
-def _check_numbers(fields: dict[str, Any], path: Path) -> None:
-    """transformers takes most nonsense without a word, or fails later in a way that does not name the field."""
-    fields = fields | (fields.get("rope_parameters") or {})
-    for name in SIZES:
-        if fields.get(name) is not None:
-            require_integer(f"{name} in {path}", fields[name], least=1)
-    if fields.get("sliding_window") is not None:
-        require_integer(f"sliding_window in {path}", fields["sliding_window"], least=0)
-    for name in POSITIVE_NUMBERS:
-        value = fields.get(name)
-        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
-            raise InputError(f"{name} in {path} must be a number above 0; got {value!r}.")
-
-
 def _check_load_report(report: dict[str, Any], origin: str) -> None:
     """transformers fills what is missing or misshapen with random values."""
     misshapen = [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
     for names, fault in ((misshapen, "has the wrong shape for"), (report["missing_keys"], "lacks")):
         if names:
             raise InputError(f"{origin} {fault} {len(names)} of the weights that its config calls for: {min(names)}.")
-    if unused := [name for name in report["unexpected_keys"] if name.endswith(".weight")]:
-        logger.warning("%s holds %d weights that its config has no place for: %s.", origin, len(unused), min(unused))
+    warn_of_unused(report["unexpected_keys"], origin)
 
 
 @contextmanager

@@ -44,24 +44,6 @@ FALLBACKS = {
 }
 SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p")
 LEADS = ("\n", "0", "=")  # texts that seldom share a token with what follows them
-# Settings of a generation config that change transformers' answer and are not applied here, with their neutral values.
-NOT_APPLIED = {
-    "begin_suppress_tokens": None,
-    "epsilon_cutoff": 0.0,
-    "eta_cutoff": 0.0,
-    "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1.0,
-    "min_length": 0,
-    "num_beams": 1,
-    "penalty_alpha": 0.0,
-    "sequence_bias": None,
-    "stop_strings": None,
-    "top_h": None,
-    "typical_p": 1.0,
-    "watermarking_config": None,
-}
 
 
 class PromptReader:
@@ -84,9 +66,6 @@ class PromptReader:
                 "if it is given as an end string.",
                 self.tokenizer.eos_token,
             )
-        for name, neutral in NOT_APPLIED.items():
-            if getattr(self._defaults, name, None) not in (None, neutral):
-                logger.warning("The checkpoint's generation config sets %s, which is not applied.", name)
 
     def limit_length(self, max_length: int) -> None:
         if max_length > self.max_length:

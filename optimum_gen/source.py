@@ -1,18 +1,23 @@
 """Everything about a model that can be known without its weights, and the way to those."""
 
 import copy
+import logging
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
 
-from optimum_gen import adapters
+from optimum_gen import adapters, tied_head
 from optimum_gen.checkpoint import Checkpoint, read_json
 from optimum_gen.config_fields import IS_TRANSFORMERS_4, Config
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.family import Module
+from optimum_gen.generation_config import check_forms, warn_of_overruled, warn_of_unapplied
 from optimum_gen.model_files import ModelFiles, find_architecture
+
+logger = logging.getLogger(__name__)
 
 
 class Source:
@@ -31,10 +36,12 @@ class Source:
         self._adapter: adapters.Adapter | None = None
         self.adapter_files: tuple[dict[str, Any], Checkpoint] | None = None  # its settings and its tensors
         require_integer("The config's vocab_size", getattr(self.config, "vocab_size", None), least=1)
-        for holder in (generation_config, self.config):
-            eos = getattr(holder, "eos_token_id", None)
-            if eos is not None and not all(isinstance(each, int) for each in (eos if type(eos) is list else [eos])):
-                raise InputError(f"The model's eos_token_id must be a token id or a list of them; got {eos!r}.")
+        self._keeps_tokenizer = False  # whether the caller chose it
+        self._trusts_tokenizers = False
+        self._stored_names = self.family.stored_names if self.family else lambda name: [name]
+        check_forms(vars(generation_config))
+        check_forms({"eos_token_id": getattr(self.config, "eos_token_id", None)}, "config")
+        warn_of_unapplied(generation_config)
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any) -> "Source":
@@ -43,7 +50,10 @@ class Source:
         if hasattr(model, "peft_config") and any(".lora_" in name for name in model.state_dict()):
             raise InputError("This model holds an adapter. Call its merge_and_unload() first, or use peft_model.")
         generation_config = getattr(model, "generation_config", None) or GenerationConfig()
-        return cls(model.config, generation_config, _given_tokenizer(tokenizer), _Loaded(model))
+        warn_of_overruled(model.config.to_dict(), generation_config)
+        source = cls(model.config, generation_config, _given_tokenizer(tokenizer), _Loaded(model))
+        source._keeps_tokenizer = tokenizer is not None
+        return source
 
     @classmethod
     def from_pretrained(
@@ -56,15 +66,24 @@ class Source:
         trust_remote_code_tokenizer: bool = False,
         tokenizer: Any = None,
         subfolder: str = "",
+        peft_model: str | None = None,
     ) -> "Source":
         files = ModelFiles(name, model_revision, token, trust_remote_code, subfolder)
         config = files.read_config()
         trusts = trust_remote_code or trust_remote_code_tokenizer
-        if tokenizer is None:
-            tokenizer = files.read_tokenizer(trusts)
-        else:
-            tokenizer = _given_tokenizer(tokenizer, model_revision if tokenizer == name else "main", token, trusts)
-        return cls(config, files.read_generation_config(config), tokenizer, files)
+        given = _given_tokenizer(tokenizer, model_revision if tokenizer == name else "main", token, trusts)
+        tokenizer = files.read_tokenizer(trusts) if given is None else given
+        source = cls(config, files.read_generation_config(config), tokenizer, files)
+        source._keeps_tokenizer, source._trusts_tokenizers = given is not None, trusts
+        if peft_model is not None:
+            source.add_adapter(peft_model)
+        if files.holds_adapter and (peft_model is None or Path(peft_model) != Path(name, subfolder)):
+            logger.warning(
+                "%s also holds an adapter, which is not applied. Unless the weights have it merged in already, "
+                "give the same name to --peft_model.",
+                name,
+            )
+        return source
 
     def stored_dtype(self) -> str:
         """What dtype="auto" means: the dtype that the config names, or else that of the first weight."""
@@ -87,29 +106,51 @@ class Source:
         weights_file = next(filter(None, map(files.find, adapters.WEIGHT_FILES)), None)
         if weights_file is None:
             raise files.lacking(" or ".join(adapters.WEIGHT_FILES))
-        skeleton = self._weights.skeleton(self._whole_config)
         self.adapter_files = settings, Checkpoint.from_file(weights_file)
+        skeleton = self._weights.skeleton(self._whole_config)
         self._adapter = adapters.Adapter(name, *self.adapter_files, skeleton)
-        if self._adapter.unties:
-            self.config = copy.deepcopy(self.config)
-            self.config.tie_word_embeddings = False
+        if self._adapter.unties or not tied_head.is_tied(skeleton):
+            self.config = tied_head.untied(self.config)
+        self._take_tokenizer(files)
+
+    def _take_tokenizer(self, adapter: ModelFiles) -> None:
+        """An adapter that was saved with a tokenizer was trained with it, perhaps on new tokens or a new template."""
+        try:
+            own = adapter.read_tokenizer(self._trusts_tokenizers)
+        except InputError as error:
+            logger.warning("The adapter's tokenizer is not used. %s", error)
+            return
+        if own is not None and not self._keeps_tokenizer:
+            self.tokenizer = own
+        elif own is not None and own.get_vocab() != self.tokenizer.get_vocab():
+            logger.warning("%s has a tokenizer with other tokens than the given one, and it is not used.", adapter.name)
 
     def stored_checkpoint(self) -> Checkpoint:
         """The model's own tensors, without the adapter."""
         return self._weights.open_checkpoint()
 
     def open_checkpoint(self) -> Checkpoint:
+        """The weights that a family loads. Read `config` afterwards, since they may untie its head."""
         checkpoint = self.stored_checkpoint()
-        if self._adapter is None:
-            return checkpoint
-        stored_names = self.family.stored_names if self.family else lambda name: [name]
-        return self._adapter.merged_checkpoint(checkpoint, stored_names)
+        if getattr(self._whole_config, "tie_word_embeddings", False):
+            skeleton = self._weights.skeleton(self._whole_config)
+            if tied_head.stored_apart(skeleton, checkpoint, self._stored_names):
+                self.config, self._whole_config = tied_head.untied(self.config), tied_head.untied(self._whole_config)
+                if self._adapter is not None:
+                    self._adapter = self._adapter.refitted(self._weights.skeleton(self._whole_config))
+        return checkpoint if self._adapter is None else self._adapter.merged_checkpoint(checkpoint, self._stored_names)
 
     def load_plain_model(self, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Module:
         """transformers' own model. By default it is the reference: in float32, on the CPU."""
         model = self._weights.load_model(dtype, device or torch.device("cpu"), will_change=self._adapter is not None)
+        if isinstance(self._weights, ModelFiles):
+            model.generation_config = copy.deepcopy(self.generation_config)
+            if getattr(model.config, "tie_word_embeddings", False) and (
+                stored := tied_head.stored_apart(model, self.stored_checkpoint(), self._stored_names)
+            ):
+                tied_head.untie(model, *stored)  # which transformers 4 does not do
         if self._adapter is not None:
-            self._adapter.merge_into(model)
+            self._adapter.refitted(model).merge_into(model)
         return model
 
 

@@ -87,10 +87,9 @@ class Startup:
 def _read_source(options: Options, model: Any, tokenizer: Any, hub: dict[str, Any]) -> Source:
     from optimum_gen.source import Source
 
-    is_named = isinstance(model, str)
-    source = (
-        Source.from_pretrained(model, tokenizer=tokenizer, **hub) if is_named else Source.from_model(model, tokenizer)
-    )
+    if isinstance(model, str):
+        return Source.from_pretrained(model, tokenizer=tokenizer, peft_model=options.peft_model, **hub)
+    source = Source.from_model(model, tokenizer)
     if options.peft_model is not None:
         source.add_adapter(options.peft_model)
     return source

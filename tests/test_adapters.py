@@ -1,6 +1,7 @@
 """Merged adapters against peft's own `merge_and_unload`. The `case_*` function runs on two ranks."""
 
 import copy
+import dataclasses
 import json
 import os
 import tempfile
@@ -17,6 +18,7 @@ from optimum_gen import Generator, InputError, adapters
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
 from optimum_gen.source import Source
 from support.checker import check_generator
+from support.checkpoints import byte_tokenizer, save_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -51,6 +53,9 @@ ADAPTERS = {
     "all biases": ("starcoder2", {}, {"target_modules": ["o_proj"], "bias": "all", "modules_to_save": ["norm"]}),
     "own biases": ("llama", TIED, {"target_modules": ATTENTION, "bias": "lora_only"}),
     "lora bias": ("llama", TIED, {"target_modules": ATTENTION, "lora_bias": True}),
+    "velora": ("llama", {}, {"target_modules": ATTENTION, "velora_config": {"num_groups": 4}}),
+    "mica": ("llama", {}, {"target_modules": ATTENTION, "init_lora_weights": "mica"}),
+    "nora": ("llama", {}, {"target_modules": ATTENTION, "init_lora_weights": "nora"}),
     "experts' model": ("mixtral", {}, {"target_modules": ATTENTION}),
 }
 
@@ -200,3 +205,83 @@ def test_a_damaged_adapter_is_refused(llama, tmp_path):
     refused("cut short")
     file.unlink()
     refused("lacks adapter_model.safetensors")
+
+
+def test_every_setting_of_peft_is_merged_or_refused():
+    merged = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias", "lora_bias"}
+    merged |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"}
+    merged |= {"fan_in_fan_out", "ensure_weight_tying", "init_lora_weights"}
+    for_training = {"lora_dropout", "megatron_config", "megatron_core", "runtime_config", "qalora_group_size"}
+    for_training |= {f"{name}_config" for name in ("loftq", "eva", "corda", "astra", "lora_ga", "velora")}
+    own, general = ({field.name for field in dataclasses.fields(each)} for each in (peft.LoraConfig, peft.PeftConfig))
+    assert own - general - merged - for_training == set(adapters.NOT_MERGED)
+
+
+def rename_tensors(folder, rename):
+    file = folder / "adapter_model.safetensors"
+    old = load_file(file)
+    new = {rename(name): tensor.clone() for name, tensor in old.items()}
+    assert new.keys() != old.keys()
+    save_file(new, file)
+
+
+def test_a_head_under_the_name_of_transformers_4(tmp_path):
+    model = save_tiny(tmp_path / "base", "gpt_neox")
+    expected = save_adapter(model, tmp_path, target_modules=["dense"], modules_to_save=["lm_head"])
+    rename_tensors(tmp_path, lambda name: name.replace("lm_head", "embed_out"))
+    check_generator(Generator.from_pretrained(tmp_path / "base", peft_model=str(tmp_path)), expected, CALLS)
+
+
+def test_a_multimodal_model_under_its_older_names(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=DIMENSIONS | {"head_dim": 8}, vision_config=vision)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    expected = save_adapter(model, tmp_path, target_modules=["q_proj"], modules_to_save=["input_layernorm"])
+    rename_tensors(
+        tmp_path,
+        lambda name: name.replace("model.language_model.", "language_model.model.").replace(
+            "model.vision_tower.", "vision_tower.vision_model."
+        ),
+    )
+    source = Source.from_model(model, None)
+    source.add_adapter(str(tmp_path))
+    torch.testing.assert_close(logits(source.load_plain_model()), logits(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("target", ["embed_tokens", "lm_head"])
+def test_a_stored_head_does_not_share_the_embeddings_update(target, tmp_path):
+    model = tiny_model("llama")
+    expected = save_adapter(model, tmp_path / "adapter", target_modules=[target])
+    model.save_pretrained(tmp_path / "base")
+    model.config.tie_word_embeddings = True
+    model.config.save_pretrained(tmp_path / "base")
+    adapter = str(tmp_path / "adapter")
+    check_generator(Generator.from_pretrained(tmp_path / "base", peft_model=adapter), expected, CALLS)
+    check_generator(Generator(model, peft_model=adapter), expected, CALLS)
+    plain = Source.from_pretrained(str(tmp_path / "base"), peft_model=adapter).load_plain_model()
+    torch.testing.assert_close(logits(plain), logits(expected), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_beside_the_model_is_named_or_applied_once(tmp_path, caplog):
+    model = save_tiny(tmp_path)
+    merged = save_adapter(model, tmp_path, target_modules=ATTENTION)
+    for adapter, expected in ((None, model), (str(tmp_path), merged)):
+        caplog.clear()
+        check_generator(Generator.from_pretrained(tmp_path, peft_model=adapter), expected, CALLS)
+        assert ("adapter, which is not applied" in caplog.text) == (adapter is None)
+        plain = Source.from_pretrained(str(tmp_path), peft_model=adapter).load_plain_model()
+        torch.testing.assert_close(logits(plain), logits(expected), atol=1e-4, rtol=0)
+
+
+def test_an_adapters_tokenizer_is_used_unless_another_is_given(tmp_path, caplog):
+    base, own = str(tmp_path / "base"), byte_tokenizer(["new"])
+    save_adapter(save_tiny(base, vocab_size=len(own)), tmp_path, target_modules=ATTENTION)
+    own.save_pretrained(tmp_path)
+
+    def size(**keywords):
+        return len(Source.from_pretrained(base, peft_model=str(tmp_path), **keywords).tokenizer)
+
+    assert size() == len(own) and "tokenizer" not in caplog.text
+    assert size(tokenizer=base) == len(own) - 1 and "a tokenizer with other tokens" in caplog.text
+    (tmp_path / "tokenizer.json").write_text("{")
+    assert size() == len(own) - 1 and "adapter's tokenizer is not used" in caplog.text

@@ -117,6 +117,11 @@ FAULTS = {
     "encoder-decoder": ([become("t5")], "is an encoder-decoder"),
     "images": ([become("vit")], "of another kind"),
     "quantized": ([configure(quantization_config={"quant_method": "gptq"})], "is quantized"),
+    "not causal": ([configure(is_causal=False)], "is_causal"),
+    "layers that differ": ([configure(per_layer_config={"1": {"intermediate_size": 50}})], "per_layer_config"),
+    "weights named outside": ([configure(transformers_weights="../x.safetensors")], "transformers_weights"),
+    "named weights missing": ([configure(transformers_weights="x.safetensors")], "x.safetensors"),
+    "adapter with a config": ([remove("model.safetensors"), write("adapter_config.json", "{}")], "--peft_model"),
     "no heads": ([configure(num_attention_heads=0)], "num_attention_heads in"),
     "no layers": ([configure(num_hidden_layers=0)], "num_hidden_layers in"),
     "negative size": ([configure(vocab_size=-1)], "vocab_size in"),
@@ -167,7 +172,31 @@ def test_the_plain_model_never_has_random_weights(folder, fault):
         Source.from_pretrained(str(folder)).load_plain_model()
 
 
-@pytest.mark.parametrize("convert", [shard, pickle_as(dict), pickle_as(dict, _use_new_zipfile_serialization=False)])
+def name_in_config(folder):
+    shutil.copy(folder / "model.safetensors", folder / "chosen.safetensors")
+    store({UP: torch.zeros(100, 64)})(folder)
+    configure(transformers_weights="chosen.safetensors")(folder)
+
+
+@pytest.mark.parametrize("file", ["chat_template.json", "processor_config.json"])
+def test_a_processors_chat_template_is_found(folder, file):
+    write(file, '{"chat_template": "own"}')(folder)
+    assert Source.from_pretrained(str(folder)).tokenizer.chat_template != "own"
+    remove("chat_template.jinja")(folder)
+    assert Source.from_pretrained(str(folder)).tokenizer.chat_template == "own"
+
+
+def test_trusted_code_that_does_not_run_is_named(folder, caplog):
+    (folder / "custom_generate").mkdir()
+    write("custom_generate/generate.py", "def generate(model): ...")(folder)
+    configure(auto_map={"AutoModelForCausalLM": "own.Model"})(folder)
+    Source.from_pretrained(str(folder), trust_remote_code=True)
+    assert "generate.py of" in caplog.text and "the llama family runs it" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "convert", [name_in_config, shard, pickle_as(dict), pickle_as(dict, _use_new_zipfile_serialization=False)]
+)
 def test_every_weight_format_gives_the_same_tokens(original, folder, convert):
     convert(folder)
     params = SamplingParams(max_new_tokens=4, ignore_eos=True)
@@ -193,7 +222,7 @@ class MockHub(BaseHTTPRequestHandler):
             time.sleep(0.1 if "/slow/" in self.path else 0)  # so that downloads overlap
 
     def answer(self):
-        _, owner, behaviour, _, revision, file, *_ = [*self.path.split("/"), "", "", ""]
+        _, owner, behaviour, _, revision, file, *_ = [*self.path.split("/", 5), "", "", ""]
         path, credentials = self.server.folder / file, self.headers.get("Authorization", "")
         commit = ("b" if behaviour == "moving" and file != "config.json" else "a") * 40
         if owner != "test":
@@ -204,6 +233,10 @@ class MockHub(BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if behaviour == "expired":
             return self.reply(401, {"X-Error-Message": "Invalid credentials in Authorization header"})
+        if behaviour == "limited":
+            return self.reply(429, {"Retry-After": "0"})
+        if behaviour == f"forbids-{file}":
+            return self.reply(403, {"X-Error-Message": "No such permission"})
         if behaviour == "echo" and self.command == "GET":
             return self.reply(418, {}, reason=f"Bad header {credentials}")
         if revision not in ("main", commit):
@@ -233,6 +266,7 @@ def hub(original, tmp_path_factory):
     with ThreadingHTTPServer(("127.0.0.1", 0), MockHub) as server:
         server.folder, server.downloads = Path(shutil.copytree(original[0], home / "served")), collections.Counter()
         shard(server.folder)
+        save_tiny(server.folder / "inner/most", num_hidden_layers=1)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         LAUNCH.variables |= {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -284,6 +318,20 @@ def case_gated_model():
 
 def case_expired_token():
     assert "did not accept the token" in refusal("test/expired", "--token", TOKEN)
+
+
+def case_the_hubs_own_refusal():
+    with mock.patch("time.sleep"):  # the client waits between its tries
+        assert "answered 429 (Too Many Requests)" in refusal("test/limited")
+    for file in ("config.json", "generation_config.json", "part-1.safetensors"):
+        assert f"answered 403 (No such permission) for {file}" in refusal(f"test/forbids-{file}")
+    assert generate("test/forbids-adapter_config.json")[0] == 0
+
+
+def case_subfolder():
+    assert "--subfolder" in refusal("test/whole/inner")
+    source = Source.from_pretrained("test/whole", subfolder="inner/most")
+    assert source.tokenizer.eos_token == "</s>" and len(source.load_plain_model().model.layers) == 1
 
 
 def case_wrong_revision():

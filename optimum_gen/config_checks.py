@@ -1,0 +1,72 @@
+"""What transformers takes from config.json without a word, or drops without one."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from optimum_gen.config_fields import IS_TRANSFORMERS_4, TRAINED_LENGTH, Config, rope_parameters
+from optimum_gen.errors import InputError, require_integer
+
+logger = logging.getLogger(__name__)
+
+# Fields of config.json that count something, in their several spellings.
+SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_kv_heads", "num_experts_per_tok"),
+    *("n_embd", "n_inner", "n_positions", "n_layer", "n_head", "d_model", "max_seq_len", "n_layers", "n_heads"),
+)
+POSITIVE_NUMBERS = ("rope_theta", "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon")
+# transformers 4's fields at the top level, and the keys of 5's rope_parameters that they became.
+ROPE_FIELDS = {
+    "rope_theta": "rope_theta",
+    "rotary_emb_base": "rope_theta",
+    "partial_rotary_factor": "partial_rotary_factor",
+    "rotary_pct": "partial_rotary_factor",
+}
+
+
+def check_numbers(fields: dict[str, Any], path: Path) -> None:
+    """transformers takes most nonsense without a word, or fails later in a way that does not name the field."""
+    fields = fields | (fields.get("rope_parameters") or {})
+    for name in SIZES:
+        if fields.get(name) is not None:
+            require_integer(f"{name} in {path}", fields[name], least=1)
+    if fields.get("sliding_window") is not None:
+        require_integer(f"sliding_window in {path}", fields["sliding_window"], least=0)
+    for name in POSITIVE_NUMBERS:
+        value = fields.get(name)
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise InputError(f"{name} in {path} must be a number above 0; got {value!r}.")
+
+
+def check_rope(fields: dict[str, Any], config: Config, path: Path) -> None:
+    """Where `fields` spell a RoPE setting in two ways that disagree, `config` has kept only one."""
+    fields, config = fields.get("text_config") or fields, config.get_text_config()
+    used, newer = rope_parameters(config), fields.get("rope_parameters") or {}
+    if "full_attention" in used:
+        used, newer = used["full_attention"] or {}, newer.get("full_attention") or {}
+    elif any(isinstance(value, dict) for value in used.values()):
+        return  # nested in a way of the model's own
+    used = {key: getattr(config, key) for key in ROPE_FIELDS.values() if hasattr(config, key)} | used
+    stated = [(name, key, fields.get(name)) for name, key in ROPE_FIELDS.items()]
+    stated += [(f"rope_parameters.{key}", key, value) for key, value in newer.items() if key != "type"]
+    for name, key, value in stated:
+        if value is None or value == used.get(key, value if name in ROPE_FIELDS else None):
+            continue
+        is_lost = used.get(key) not in [other for _, same, other in stated if same == key]
+        scaling = fields.get("rope_scaling")
+        if newer and scaling and key in ROPE_FIELDS and key not in scaling and is_lost:
+            raise InputError(
+                f"{path} has both rope_scaling and rope_parameters, so transformers would drop {name}={value!r}. "
+                "Move the fields of rope_scaling into rope_parameters."
+            )
+        if value != "default":
+            logger.warning("%s sets %s=%r, which is not applied: it is read as %r.", path, name, value, used.get(key))
+    if IS_TRANSFORMERS_4 and not newer and used.get("rope_type") == "yarn" and used.get(TRAINED_LENGTH):
+        derived = config.max_position_embeddings / used[TRAINED_LENGTH]
+        if derived != used.get("factor"):
+            logger.warning(
+                "YaRN's factor in %s is not applied: transformers 4 uses max_position_embeddings / %s, which is %g.",
+                *(path, TRAINED_LENGTH, derived),
+            )

@@ -1,0 +1,61 @@
+"""A config may say that the output head is the embedding, while the checkpoint stores a head of its own."""
+
+import copy
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from optimum_gen.checkpoint import Checkpoint
+from optimum_gen.config_fields import Config
+from optimum_gen.family import Module
+
+logger = logging.getLogger(__name__)
+
+ROWS_AT_ONCE = 1024  # so a comparison copies little, and reads no further than the first difference
+
+
+def stored_apart(model: Module, checkpoint: Checkpoint, stored_names: Callable[[str], list[str]]) -> list[Tensor]:
+    """The embedding and the head, if both are stored and they differ. transformers 5 then uses both, too."""
+    if model.get_output_embeddings() is None:
+        return []
+    paths = {module: path for path, module in model.named_modules()}
+    tensors = []
+    for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+        name = checkpoint.find(stored_names(f"{paths.get(module)}.weight"), model.base_model_prefix)
+        if name is None or checkpoint.tensor(name).is_meta:
+            return []
+        tensors.append(checkpoint.tensor(name))
+    if _are_equal(*tensors):
+        return []
+    logger.warning(
+        "The config sets tie_word_embeddings, but %s holds its own %s, which is used.", checkpoint.origin, name
+    )
+    return tensors
+
+
+def is_tied(model: Module) -> bool:
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    return head is not None and head is getattr(model.get_input_embeddings(), "weight", None)
+
+
+def untie(model: Module, embedding: Tensor, head: Tensor) -> None:
+    for module, stored in ((model.get_input_embeddings(), embedding), (model.get_output_embeddings(), head)):
+        module.weight = nn.Parameter(stored.to(module.weight), requires_grad=False)
+    model.config.tie_word_embeddings = False
+
+
+def untied(config: Config) -> Config:
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings = False
+    return config
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    if first.data_ptr() == second.data_ptr():
+        return True
+    blocks = zip(first.split(ROWS_AT_ONCE), second.split(ROWS_AT_ONCE), strict=True)
+    return all(torch.equal(one.to("cpu", torch.float32), other.to("cpu", torch.float32)) for one, other in blocks)

@@ -1,0 +1,183 @@
+"""Whatever transformers acts on in a checkpoint is applied, named in a warning, or refused."""
+
+import copy
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from optimum_gen import Generator, InputError, SamplingParams, registry
+from optimum_gen.config_fields import read_rope
+from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
+from optimum_gen.generation_config import APPLIED, NOT_APPLIED, SAME_TOKENS
+from optimum_gen.source import Source
+from support.checker import check_generator
+
+CALLS = (((9,), 3),)
+TOKENS = torch.arange(3, 40)[None]
+
+
+def configure(folder, file="config.json", without=(), **fields):
+    kept = {name: value for name, value in json.loads((folder / file).read_text()).items() if name not in without}
+    (folder / file).write_text(json.dumps(kept | fields))
+
+
+def store(folder, more):
+    tensors = load_file(folder / "model.safetensors") | more
+    save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+
+
+def without_family(model_type="olmo2", **fields):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **copy.deepcopy({**DIMENSIONS, "initializer_range": 0.2, **fields}))
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def check_plain_model(folder, model):
+    plain = Source.from_pretrained(str(folder)).load_plain_model()
+    torch.testing.assert_close(plain(TOKENS).logits, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("model_type", registry.model_types())
+def test_a_stored_head_wins_over_a_config_that_ties_it(model_type, tmp_path, caplog):
+    model = tiny_model(model_type, tie_word_embeddings=False)
+    model.save_pretrained(tmp_path)
+    configure(tmp_path, tie_word_embeddings=True)
+    check_generator(Generator.from_pretrained(tmp_path, device="cpu"), model, CALLS)
+    assert "sets tie_word_embeddings, but" in caplog.text
+    model.config.tie_word_embeddings = True
+    check_generator(Generator(model, device="cpu"), model, CALLS)
+    assert model.config.tie_word_embeddings
+
+
+def test_a_stored_head_wins_without_a_family(tmp_path):
+    model = without_family(tie_word_embeddings=False)
+    model.save_pretrained(tmp_path)
+    configure(tmp_path, tie_word_embeddings=True)
+    check_plain_model(tmp_path, model)
+
+
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_stored_head_shares_memory_only_if_equal_to_its_last_row(change, tmp_path, caplog):
+    model = tiny_model("llama", tie_word_embeddings=True, vocab_size=2500)
+    model.save_pretrained(tmp_path)
+    head = model.lm_head.weight.clone()
+    head[-1, -1] += change
+    store(tmp_path, {"lm_head.weight": head})
+    loaded = Generator.from_pretrained(tmp_path, device="cpu").model
+    assert torch.equal(loaded.lm_head.weight, head)
+    is_shared = loaded.lm_head.weight.data_ptr() == loaded.model.embed_tokens.weight.data_ptr()
+    assert is_shared == (change == 0) == ("tie_word_embeddings" not in caplog.text)
+
+
+@pytest.mark.parametrize("build", [lambda: tiny_model("llama"), without_family], ids=["family", "none"])
+def test_each_kind_of_unused_tensor_is_named(build, tmp_path, caplog):
+    build().save_pretrained(tmp_path)
+    strays = ["self_attn.q_proj.bias", "self_attn.k_scale", "self_attn.sinks", "mlp.up_proj.weight_scale"]
+    names = [
+        f"model.layers.{layer}.{name}" for layer in range(2) for name in [*strays, "self_attn.rotary_emb.inv_freq"]
+    ]
+    store(tmp_path, {name: torch.ones(4) for name in names})
+    Generator.from_pretrained(tmp_path, device="cpu")
+    assert all(name in caplog.text for name in strays) and "inv_freq" not in caplog.text
+
+
+def test_every_generation_setting_is_classed_once():
+    classed = [*APPLIED, *NOT_APPLIED, *SAME_TOKENS]
+    assert len(classed) == len(set(classed))
+    assert {name for name in vars(GenerationConfig()) if not name.startswith("_")} - set(classed) == set()
+
+
+def test_a_setting_that_is_not_applied_is_named_unless_it_is_neutral(caplog):
+    model = tiny_model("llama")
+    Source.from_model(model, None)
+    vars(model.generation_config).update(NOT_APPLIED)
+    Source.from_model(model, None)
+    assert "not applied" not in caplog.text
+    vars(model.generation_config).update(dict.fromkeys(NOT_APPLIED, 3), forced_bos_token_id=0)
+    Source.from_model(model, None)
+    assert all(f"sets {name}, which is not applied" in caplog.text for name in NOT_APPLIED)
+
+
+def test_settings_in_config_json_apply_unless_there_is_a_generation_config(tmp_path, caplog):
+    model = tiny_model("llama")
+    model.save_pretrained(tmp_path)
+
+    def tokens(**settings):
+        generator = Generator.from_pretrained(tmp_path, device="cpu")
+        return generator.generate([[5, 6]], SamplingParams(max_new_tokens=8, **settings))[0].token_ids
+
+    plain = tokens()
+    expected = tokens(repetition_penalty=3.0, bad_words=[[plain[1]]])
+    configure(tmp_path, repetition_penalty=3.0, bad_words_ids=[[plain[1]]], typical_p=0.5, top_k=50)
+    assert tokens() == plain != expected
+    assert "config sets repetition_penalty, which is not applied" in caplog.text and "top_k" not in caplog.text
+    caplog.clear()
+    (tmp_path / "generation_config.json").unlink()
+    assert tokens() == expected
+    assert "typical_p, which is not applied" in caplog.text and "repetition_penalty" not in caplog.text
+
+
+@pytest.mark.parametrize("name", APPLIED)
+def test_a_malformed_setting_works_or_is_refused_by_name(name, tmp_path):
+    tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
+    for value in ("3", True, [7.5], [[]], [7, [9]], {"a": 1}, float("nan"), -1, 10**400):
+        (tmp_path / "generation_config.json").write_text(json.dumps({name: value}))
+        try:
+            generator = Generator.from_pretrained(tmp_path, device="cpu")
+            params = SamplingParams(do_sample=True, max_new_tokens=None if name == "max_new_tokens" else 2)
+            assert generator.generate([[5] * 250], params)[0].finish_reason
+        except InputError as error:
+            assert name in str(error), value
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+SAVED_BY_5 = {"rope_type": "default", "rope_theta": 50.0}
+ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "saved"),
+    [
+        ("olmo2", {}, {}),
+        ("olmo2", {"rope_scaling": YARN}, YARN),
+        ("stablelm", {"partial_rotary_factor": 0.5}, {"partial_rotary_factor": 0.5}),
+    ],
+)
+def test_rope_as_transformers_5_saves_it_without_a_family(model_type, fields, saved, tmp_path, caplog):
+    model = without_family(model_type, rope_theta=50.0, **fields)
+    model.save_pretrained(tmp_path)
+    configure(tmp_path, without=ROPE_FIELDS, rope_parameters=SAVED_BY_5 | saved, max_position_embeddings=64)
+    check_plain_model(tmp_path, model)
+    assert "not applied" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("mixed", "meant", "warning"),
+    [
+        ({"rope_theta": 50.0, "rope_scaling": None}, {}, None),
+        ({"rope_theta": 10000.0, "rope_scaling": None}, {}, "rope_theta=10000.0, which is not applied"),
+        ({"rope_theta": 50.0, "rope_scaling": YARN}, YARN, None),
+        ({"rope_scaling": YARN | {"rope_theta": 50.0}, "max_position_embeddings": 64}, YARN, None),
+        (
+            {"rope_theta": 50.0, "rope_scaling": YARN, "rope_parameters": SAVED_BY_5 | YARN | {"factor": 2.0}},
+            YARN,
+            "rope_parameters.factor=2.0, which is not applied",
+        ),
+    ],
+)
+def test_mixed_rope_fields_read_as_in_transformers_5(mixed, meant, warning, tmp_path, caplog):
+    model = tiny_model("llama", rope_theta=50.0, rope_scaling=meant or None)
+    model.config.save_pretrained(tmp_path)
+    configure(tmp_path, without=ROPE_FIELDS, **{"rope_parameters": SAVED_BY_5} | mixed)
+    assert Source.from_pretrained(str(tmp_path)).architecture.layers[0].rope == read_rope(model.config)
+    assert warning in caplog.text if warning else "not applied" not in caplog.text
+
+
+def test_a_scaling_that_would_drop_theta_is_refused(tmp_path):
+    tiny_model("llama").config.save_pretrained(tmp_path)
+    configure(tmp_path, without=ROPE_FIELDS, rope_parameters=SAVED_BY_5, rope_scaling=YARN)
+    with pytest.raises(InputError, match=r"would drop rope_parameters\.rope_theta=50"):
+        Source.from_pretrained(str(tmp_path))
