@@ -116,6 +116,7 @@ class Generator:
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.Generator[str, None, None]:
         """Pieces of text that join to what `generate` gives. No piece holds part of an end string that is cut."""
         sequence = self.reader.sequence(prompt, params, streams=True)
+        self.reader.warn_if_greedy([params])
         if sequence.params.num_return_sequences > 1:
             raise InputError("A stream is one sequence. Drop num_return_sequences, or use generate.")
         return self.pieces(sequence)

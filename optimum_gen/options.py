@@ -71,7 +71,7 @@ class Options:
     dynamo_specialize_float: bool = False
     recipe_cache: str | None = None
 
-    use_flash_attention: bool = False
+    use_flash_attention: bool | None = None  # None: fused for prompts on Gaudi, and nowhere else
     flash_attention_recompute: bool = False
     flash_attention_causal_mask: bool = False
     flash_attention_fast_softmax: bool = False
@@ -87,9 +87,9 @@ class Options:
             object.__setattr__(self, "device", str(self.device).removesuffix(":0"))
             _require_choice("device", self.device, DEVICES)
         _require_choice("parallel_strategy", self.parallel_strategy, PARALLEL_STRATEGIES)
-        require_integer("batch_size", self.batch_size, least=1)
+        require_integer("batch_size", self.batch_size, least=1, most=2**16)
         require_integer("prompt_lookup_num_tokens", self.prompt_lookup_num_tokens, least=0, most=64)
-        require_integer("bucket_size", self.bucket_size, least=-1)
+        require_integer("bucket_size", self.bucket_size, least=-1, most=2**24)
         for name, least in (("max_length", 2), ("prefill_chunk", 1), ("max_graphs", 0), ("cache_size_limit", 1)):
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name), least=least)

@@ -62,13 +62,17 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     add("--recipe_cache", metavar="DIR", help="keep Gaudi's compiled graphs in this folder between runs")
 
     add = parser.add_argument_group("attention").add_argument
-    add("--use_flash_attention", **SWITCH_OR_VALUE, help="fused attention: FusedSDPA on Gaudi, torch's elsewhere")
+    add(
+        "--use_flash_attention",
+        **SWITCH_OR_VALUE | {"default": None},
+        help="fused attention in every step (default: only for prompts, on Gaudi); false for none",
+    )
     add("--flash_attention_recompute", **SWITCH_OR_VALUE, help="FusedSDPA's low-memory mode, for prompts")
     add("--flash_attention_causal_mask", **SWITCH_OR_VALUE, help="the kernel's causal mode, for prompts")
     add("--flash_attention_fast_softmax", **SWITCH_OR_VALUE, help="FusedSDPA's approximate softmax, for bf16 prompts")
     add("--attn_softmax_bf16", **SWITCH, help="with --bf16 and without fused attention, keep the softmax in bfloat16")
     add("--sdp_on_bf16", **SWITCH, help="allow reduced precision in torch's plain attention")
-    add("--attn_implementation", default="eager", metavar="NAME", help="eager (default), or sdpa for fused attention")
+    add("--attn_implementation", metavar="NAME", help="eager for plain attention, or sdpa for fused")
 
     add = parser.add_argument_group("several cards").add_argument
     add(
@@ -89,10 +93,11 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
 def read_options(args: argparse.Namespace, **overrides: Any) -> Options:
     """Refuses flags that are unsupported or contradict each other. It does not import torch."""
     refused_flags.refuse_given(args)
-    if args.attn_implementation not in ("eager", *FUSED_ATTENTION):
+    if args.attn_implementation not in (None, "eager", *FUSED_ATTENTION):
         raise InputError(f"--attn_implementation {args.attn_implementation} is not supported. Use eager or sdpa.")
     values = {field.name: getattr(args, field.name) for field in dataclasses.fields(Options) if field.name in args}
-    values["use_flash_attention"] = args.use_flash_attention or args.attn_implementation in FUSED_ATTENTION
+    if args.attn_implementation is not None:
+        values["use_flash_attention"] = args.use_flash_attention or args.attn_implementation in FUSED_ATTENTION
     values["dtype"] = "bfloat16" if args.bf16 else None
     return Options(**values | overrides)
 
@@ -124,12 +129,16 @@ def start(args: argparse.Namespace, options: Options) -> Startup:
 def _idle_flags(startup: Startup) -> dict[str, list[str]]:
     """The flags that were given and cannot act in this run, by what they lack."""
     options, device = startup.options, startup.device
-    fused, bf16, gaudi = device.kernels.fuses_attention, options.dtype == "bfloat16", device.name == "hpu"
+    fused = device.kernels.fuses_attention or device.kernels.fuses_prompts
+    bf16, gaudi = options.dtype == "bfloat16", device.name == "hpu"
     needs = {
         "flash_attention_recompute": {"--use_flash_attention": fused, "a Gaudi card": gaudi},
         "flash_attention_causal_mask": {"--use_flash_attention": fused},
         "flash_attention_fast_softmax": {"--use_flash_attention": fused, "a Gaudi card": gaudi, "--bf16": bf16},
-        "attn_softmax_bf16": {"--bf16": bf16, "a separate softmax (attention is fused)": not fused},
+        "attn_softmax_bf16": {
+            "--bf16": bf16,
+            "a separate softmax (attention is fused)": not device.kernels.fuses_attention,
+        },
         "limit_hpu_graphs": {"graphs": device.captures},
         "max_graphs": {"graphs": device.captures},
         "force_static_compile": {"hpu_backend": device.compiles},

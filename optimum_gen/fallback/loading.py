@@ -57,7 +57,7 @@ def load_plain_engine(source: "Source", device: Device, group: Group, eos_ids: C
 def _idle_flags(options: Options, applied: set[str]) -> list[str]:
     fields = (field for field in dataclasses.fields(options) if field.name not in applied)
     given = [field.name for field in fields if getattr(options, field.name) != field.default]
-    return [f"--{FLAG_NAMES.get(name, name)}" for name in given]
+    return [f"--{FLAG_NAMES.get(name, name)}" for name in given if getattr(options, name) is not False]
 
 
 def _working_driver(model: Module, device: Device) -> Driver:
