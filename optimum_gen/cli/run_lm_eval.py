@@ -97,7 +97,7 @@ def _check_flags(args: argparse.Namespace) -> None:
     if not _is_stream(output := Path(args.output_file)):
         require_writable(output)
     if args.buckets:
-        logger.warning("--buckets has no effect: shapes are chosen for you, and the context limit is the model's.")
+        logger.warning("--buckets has no effect: shapes are chosen for you, and contexts are not cut to them.")
     flags = idle_flags.given(args, *GENERATION_FLAGS)
     if idle := [flag for flag in flags if flag != "--seed"]:
         logger.warning("No effect in an evaluation, where the tasks and --gen_kwargs decide: %s", " ".join(idle))

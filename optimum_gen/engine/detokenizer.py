@@ -44,6 +44,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], has_text: Callable[[int], bool]) -> None:
         self._tokenizer, self._has_text = tokenizer, has_text
+        self._window: list[int] = []
+        self._shown, self._waiting = 0, ""
         self._restart(list(itertools.islice(filter(has_text, reversed(prompt)), CONTEXT_TOKENS))[::-1])
         self._prompts_own = self._waiting  # it is new text only if the next bytes make a character of it
 

@@ -73,7 +73,8 @@ def sampling_params(keywords: Mapping[str, Any], until: list[str], max_new_token
         raise InputError("num_return_sequences must be 1 in an evaluation. Use the task's `repeats`.")
     # transformers does not check what greedy decoding ignores, so tasks hold such values as top_k=-1.
     used = {name: value for name, value in keywords.items() if keywords["do_sample"] or name not in SAMPLING_ONLY}
-    return SamplingParams(**used | {"seed": seed}, end_strings=until, max_new_tokens=max_new_tokens, eos_alias=False)
+    used["seed"] = seed
+    return SamplingParams(**used, end_strings=until, max_new_tokens=max_new_tokens, eos_alias=False)
 
 
 def request_seed(base: int, context: str, repeat: int) -> int:
