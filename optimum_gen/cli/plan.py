@@ -5,9 +5,10 @@ import argparse
 from optimum_gen.cli import model_flags, sampling_flags, serve
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import SWITCH, Parser, at_least
-from optimum_gen.errors import InputError
+from optimum_gen.errors import InputError, require_integer
 from optimum_gen.planning.cards import CARDS
 
+MOST_ROWS = 2**16
 SERVER_DEFAULTS = ("batch_size", "bucket_size", "reuse_cache")
 
 
@@ -18,7 +19,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument_group("cards and prompts").add_argument
     add("--card", type=str.lower, choices=list(CARDS), default="gaudi2", help="default: gaudi2")
-    add("--world_size", type=at_least(1), default=1, help="the number of cards (default: 1)")
+    add("--world_size", type=at_least(1, most=2**16), default=1, help="the number of cards (default: 1)")
     add("--max_input_tokens", type=at_least(1), default=128, help="the length of every prompt (default: 128)")
     add("--server", **SWITCH, help="plan `optimum-gen serve`, with its defaults and its warm-up for every length")
     add("--warm_up_scoring", **SWITCH, help="with --server, count the graphs that score prompts too")
@@ -38,6 +39,8 @@ def main(argv: list[str] | None = None) -> int:
             raise InputError("--warm_up_scoring is a server's flag. Add --server.")
         name, options = model_flags.model_name(args), model_flags.read_options(args)
         params = sampling_flags.read_params(args, ignore_eos_by_default=True)
+        rows = options.batch_size * max(params.num_beams, params.num_return_sequences)
+        require_integer("--batch_size times the beams or sequences of a prompt", rows, 1, MOST_ROWS)
         if options.device not in (None, "hpu"):
             raise InputError(f"A plan is for the Gaudi card that --card names. Drop --device {options.device}.")
 

@@ -9,7 +9,12 @@ import pytest
 from standin.child import Launch
 
 LAUNCH = Launch(
-    "lazy", __file__, timeout=900, PT_HPU_LAZY_MODE=1, HABANA_LOGS=Path(tempfile.gettempdir(), "habana_logs")
+    "lazy",
+    __file__,
+    timeout=900,
+    PT_HPU_LAZY_MODE=1,
+    PT_HPU_ENABLE_LAZY_COLLECTIVES="true",
+    HABANA_LOGS=Path(tempfile.gettempdir(), "habana_logs"),
 )
 
 
@@ -18,8 +23,20 @@ def test_on_the_stand_in(launch, case):
     launch.check(case)
 
 
+def sum_alone(tensor):
+    """It changes no value, but a graph keeps its result as it would on several cards."""
+    import habana_frameworks.torch.core as htcore
+    import habana_frameworks.torch.distributed.hccl  # noqa: F401
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+    htcore.mark_step()
+    dist.all_reduce(tensor)
+
+
 def start(model, rank=0, ranks=1, prompt=11, params=None, **options):
-    """One rank of a real run, whose collectives do nothing, and the plan for it."""
+    """One rank of a real run, whose sums are over itself alone, and the plan for it."""
     from optimum_gen import Generator, SamplingParams
     from optimum_gen.options import Options
     from optimum_gen.parallel.group import Group
@@ -30,7 +47,7 @@ def start(model, rank=0, ranks=1, prompt=11, params=None, **options):
     options = Options(**{"device": "hpu", "dtype": "bfloat16", "use_hpu_graphs": True, "batch_size": 2} | options)
     params = SamplingParams(**{"max_new_tokens": 3, "ignore_eos": True, "top_k": 0} | (params or {}))
     group = Group()
-    group.rank, group.size = rank, ranks
+    group.rank, group.size, group.all_reduce = rank, ranks, sum_alone
     startup = Startup(options, model, group=group)
     parts = (startup.source.config, startup.source.family, startup.source.architecture)
     plan = Plan(*parts, options, params, card=CARDS["gaudi2"], ranks=ranks, prompt_tokens=prompt)

@@ -109,6 +109,7 @@ def test_the_command_needs_only_the_config(tmp_path, capsys):
         ("--max_input_tokens 4000", "context holds 4096"),
         ("--max_length 64", "max_length is 64"),
         ("--warm_up_scoring", "Add --server"),
+        ("--batch_size 1000 --num_beams 100", "65536"),
         ("--card gaudi9", "invalid choice"),
         ("--device cpu", "Drop --device"),
         ("--quant_config nonesuch", "neither a file nor a built-in name"),
