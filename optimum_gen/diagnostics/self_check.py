@@ -1,24 +1,21 @@
-"""Runs tiny models through each kernel, cache mode and graph mode of a device, beside plain transformers on the CPU."""
+"""The paths of the self-check: each kernel, cache mode and graph mode of a device, beside the CPU."""
 
 import functools
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from optimum_gen import registry
+from optimum_gen.diagnostics import trials
 from optimum_gen.diagnostics.tiny import tiny_model
-from optimum_gen.diagnostics.verify import record_logits, reference_logits
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import first_line
-from optimum_gen.generator import Generator
 
 # A card's float32 matrix units round more coarsely than a CPU's. The tiny models' logits have a spread of about 1.5,
 # and a wrong mask, position or cache row moves them by about as much.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.35}
-NO_FP8 = {"quant_config": ""}  # whatever QUANT_CONFIG says
 FLASH = {"use_flash_attention": True}
 BF16 = {"dtype": "bfloat16"}
 INTERNAL = {"bucket_size": 16, "bucket_internal": True}
@@ -40,7 +37,6 @@ GRAPH_PATHS: dict[str, dict[str, Any]] = {
     "graphs, decode only": {"limit_hpu_graphs": True},
     "graphs, internal buckets, fused attention, bf16": {**INTERNAL, **FLASH, **BF16},
 }
-CALLS = (((13, 5, 14), 5), ((9, 12), 4))  # prompt lengths and new tokens: a refill, then a second call
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class Path:
     name: str
     model_type: str
     options: dict[str, Any]
-    samples: bool = False
+    trial: Callable[[trials.Bench], Tensor] = trials.logits
 
 
 @dataclass(frozen=True)
@@ -63,12 +59,30 @@ class Outcome:
 
 
 def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
-    """Every setting on the first family, then every family on the settings that people run."""
+    """Every setting on the first family, every family on the settings that people run, then the risks of a card."""
     graphs, first = {graph_flag: True}, model_types[0]
     yield from (Path(name, first, options) for name, options in PATHS.items())
     yield from (Path(name, first, options | graphs) for name, options in GRAPH_PATHS.items())
-    yield Path("graphs, sampling", first, graphs, samples=True)
+    yield Path("graphs, sampling", first, graphs, trials.sampled_logits)
     yield from (Path("graphs, fused attention", name, FLASH | graphs) for name in model_types)
+    yield Path("fused attention, long prompt", first, FLASH, trials.long_prompt)
+    yield Path("graphs, beams", first, graphs, trials.beams)
+    yield Path("graphs, filters, bans, drafts, scores", first, graphs, trials.every_setting)
+    yield Path("graphs, unread steps", first, graphs, trials.unread_steps)
+    yield Path("graphs, dropped between captures", first, graphs, trials.dropped_graphs)
+    yield Path("graphs, sampling a large vocabulary", "llama", graphs, trials.large_vocabulary)
+    yield Path("graphs, NaN in one row", "llama", graphs, trials.nan_in_one_row)
+    yield Path("fused attention, NaN in one row", "llama", FLASH, trials.nan_in_one_row)
+
+
+def rank_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
+    """For several ranks: every collective that a step can hold, outside graphs and inside."""
+    graphs, first = {graph_flag: True}, model_types[0]
+    yield Path("ranks", first, {})
+    yield Path("ranks, graphs, broadcast and sum", first, graphs, trials.collectives)
+    yield Path("ranks, graphs, fused attention, bf16", first, FLASH | BF16 | graphs)
+    yield Path("ranks, graphs, sampling", first, graphs, trials.sampled_logits)
+    yield Path("ranks, graphs, beams", first, graphs, trials.beams)
 
 
 def default_model_types() -> list[str]:
@@ -82,40 +96,22 @@ def default_model_types() -> list[str]:
     return sorted(registry.model_types(), key=lacks_kernels)
 
 
-def run_path(path: Path, device: str) -> Outcome:
-    """A failure is reported and not raised, so that it cannot hide the paths that follow."""
-    tolerance = TOLERANCES[path.options.get("dtype", "float32")]
+def run_path(path: Path, device: str, model: Any = None, goes_on: type[Exception] = Exception) -> Outcome:
+    """On `model`, or the family's tiny one. An error of the kind `goes_on` is reported, and hides no later path."""
+    dtype, model = path.options.get("dtype", "float32"), model or _model(path.model_type)
     try:
-        difference = _largest_difference(path, device)
-    except Exception as error:
+        differences = path.trial(trials.Bench(model, path.options | {"device": device}))
+    except goes_on as error:
         cause = f"{type(error).__name__}: {first_line(error)}"
         return Outcome(path.name, path.model_type, False, error=cause, traceback=traceback.format_exc())
-    if not difference < float("inf"):
+    if not differences.isfinite().all():
         return Outcome(path.name, path.model_type, False, error="the logits are not finite")
-    return Outcome(path.name, path.model_type, difference <= tolerance, difference, tolerance)
+    # bfloat16 rightly sends a few tokens to other experts, where the router nearly ties.
+    reroutes = dtype == "bfloat16" and registry.find_family(path.model_type).architecture(model.config).mixture
+    difference = (differences.median() if reroutes else differences.max()).item()
+    return Outcome(path.name, path.model_type, difference <= TOLERANCES[dtype], difference, TOLERANCES[dtype])
 
 
 @functools.cache
 def _model(model_type: str) -> Any:
     return tiny_model(model_type)
-
-
-def _largest_difference(path: Path, device: str) -> float:
-    model, random = _model(path.model_type), torch.Generator().manual_seed(0)
-    generator = Generator(model, device=device, batch_size=2, **NO_FP8, **path.options)
-    differences = []
-    for lengths, new_tokens in CALLS:
-        prompts = [torch.randint(model.config.vocab_size, (length,), generator=random).tolist() for length in lengths]
-        settings: dict[str, Any] = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.3} if path.samples else {}
-        params = SamplingParams(max_new_tokens=new_tokens, ignore_eos=True, seed=0, **settings)
-        sequences = generator.reader.sequences(prompts, params)
-        for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
-            differences.append((logits - reference_logits(model, sequence.prompt, sequence.token_ids)).abs().max())
-            best = logits.amax(-1)
-            if not path.samples and (logits[range(new_tokens), sequence.token_ids] < best).any():
-                raise ValueError("the device did not pick the likeliest token")
-        if path.samples:
-            on_cpu = Generator(model, device="cpu", **NO_FP8).generate(prompts, params)
-            if [each.token_ids for each in on_cpu] != [sequence.token_ids for sequence in sequences]:
-                raise ValueError("the same seed drew other tokens than on the CPU")
-    return torch.stack(differences).max().item()

@@ -37,7 +37,10 @@ def tiny_model(model_type: str, variant: str | None = None, seed: int = 0, **ove
     fields = {**DIMENSIONS, **variants[variant or next(iter(variants))], **overrides}
     attention = fields.pop("attn_implementation", "eager")
     # Deep copies, since configs edit the dictionaries that they are given.
-    config = AutoConfig.for_model(model_type, **copy.deepcopy(fields))
+    return random_model(AutoConfig.for_model(model_type, **copy.deepcopy(fields)), seed, attention)
+
+
+def random_model(config: Any, seed: int = 0, attention: str = "eager") -> Any:
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).float().eval().requires_grad_(False)
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")  # transformers 5's grouped kernel refuses these odd widths

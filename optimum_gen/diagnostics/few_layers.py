@@ -1,0 +1,65 @@
+"""A random model with a real model's widths, and just enough layers to have each of its kinds. For `check MODEL`."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import psutil
+
+from optimum_gen.config_fields import Config
+from optimum_gen.diagnostics.tiny import random_model
+from optimum_gen.errors import InputError
+from optimum_gen.family import Family
+from optimum_gen.model_files import ModelFiles, find_architecture
+
+WINDOW = 8  # a real window is longer than the check's texts, and would never act
+HOST_BYTES_PER_WEIGHT = 8  # the float32 reference, and a generator's copy
+
+
+def few_layer_model(files: ModelFiles, ranks: int = 1) -> Any:
+    """Only config.json is read. Each of `ranks` processes on this host builds the same model."""
+    config = files.read_config()
+    family, _ = find_architecture(config)
+    if family is None:
+        raise InputError(
+            f"Model type {config.model_type!r} has no family here, so it runs on transformers' own code, which has "
+            "no paths to check. Run `optimum-gen check` without a model, and `generate --verify` on this one."
+        )
+    config = with_few_layers(config, family)
+    needed = files.skeleton(config).num_parameters() * HOST_BYTES_PER_WEIGHT * ranks
+    if needed > (available := psutil.virtual_memory().available):
+        raise InputError(
+            f"Checking {config.num_hidden_layers} layers of {files.name} takes about {needed / 2**30:.0f} GiB of host "
+            f"memory, and {available / 2**30:.0f} GiB is free. `--families {config.model_type}` checks tiny ones."
+        )
+    return random_model(config)
+
+
+def with_few_layers(config: Config, family: Family) -> Config:
+    """The first layer of each kind, and at least two. Where the config cannot say that, all layers up to the last."""
+    config = copy.deepcopy(config)
+    if getattr(config, "sliding_window", None):
+        config.sliding_window = min(config.sliding_window, WINDOW)
+    kinds = layer_kinds(config, family)
+    chosen = sorted({kinds.index(kind) for kind in kinds})
+    chosen = chosen if len(chosen) > 1 else list(range(len(kinds)))[:2]
+    few = _keeping(config, chosen)
+    if hasattr(few, "mlp_only_layers"):  # Qwen's way to say which layers have experts
+        few.decoder_sparse_step = 1
+        few.mlp_only_layers = [place for place, index in enumerate(chosen) if not kinds[index][1]]
+    return few if set(layer_kinds(few, family)) == set(kinds) else _keeping(config, list(range(chosen[-1] + 1)))
+
+
+def layer_kinds(config: Config, family: Family) -> list[tuple[object, bool]]:
+    """Each layer's attention, and whether it has experts. A scale is only a number, and may differ in every layer."""
+    architecture = family.architecture(config)
+    sparse = architecture.mixture.layers if architecture.mixture else ()
+    return [(dataclasses.replace(kind, scale=None), index in sparse) for index, kind in enumerate(architecture.layers)]
+
+
+def _keeping(config: Config, layers: list[int]) -> Config:
+    few = copy.deepcopy(config)
+    if layer_types := getattr(config, "layer_types", None):
+        few.layer_types = [layer_types[index] for index in layers]
+    few.num_hidden_layers = len(layers)
+    return few

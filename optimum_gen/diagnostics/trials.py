@@ -1,0 +1,209 @@
+"""What the self-check does on a device. A trial returns its differences from the CPU, or raises `Mismatch`.
+
+On several ranks a trial must finish its device work before it judges, or one rank would leave the others waiting.
+"""
+
+import contextlib
+import gc
+import importlib.util
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optimum_gen import registry
+from optimum_gen.diagnostics.tiny import tiny_model
+from optimum_gen.diagnostics.verify import record_logits, reference_logits
+from optimum_gen.engine.params import SamplingParams
+from optimum_gen.errors import GenerationError
+from optimum_gen.generator import Generator
+from optimum_gen.options import Options
+from optimum_gen.parallel.group import Group
+from optimum_gen.results import Completion
+from optimum_gen.startup import Startup
+
+CALLS = (((13, 5, 14), 5), ((9, 12), 4))  # prompt lengths and new tokens: a refill, then a second call
+SAMPLING: dict[str, Any] = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.3}
+LONG_PROMPT = 1100  # more than one tile of a fused kernel
+LARGE_VOCABULARY = 2**17
+# For the first new token, each seed gives some token id a uniform number below 2**-25, where 1 - u rounds to 1.
+RARE_SEEDS = (308, 616, 1076, 1197)
+
+
+class Mismatch(Exception):
+    """The device ran, and gave another answer than the CPU."""
+
+
+def parallel_strategy() -> str:
+    """DeepSpeed's all-reduce where there is one, since runs use that by default."""
+    return "none" if importlib.util.find_spec("deepspeed") else "tp"
+
+
+@dataclass(frozen=True)
+class Bench:
+    """A model, and how one path runs it. QUANT_CONFIG has no say."""
+
+    model: Any
+    options: dict[str, Any]
+
+    def generator(self, **options: Any) -> Generator:
+        usual = {"batch_size": 2, "quant_config": "", "parallel_strategy": parallel_strategy()}
+        return Generator(self.model, **usual | self.options | options)
+
+    def on_cpu(self) -> Generator:
+        """Plain settings, and the whole model in this process, whatever other ranks there are."""
+        return Generator.from_startup(Startup(Options(device="cpu", quant_config=""), self.model, group=Group()))
+
+    def prompts(self, lengths: Iterable[int]) -> list[list[int]]:
+        """They never hold the last token id."""
+        random, ids = torch.Generator(), self.model.config.vocab_size - 1
+        return [torch.randint(ids, (length,), generator=random.manual_seed(length)).tolist() for length in lengths]
+
+
+def logits(bench: Bench) -> Tensor:
+    generator = bench.generator()
+    return _compare(bench, [run for call in CALLS for run in _record(bench, generator, *call)])
+
+
+def sampled_logits(bench: Bench) -> Tensor:
+    generator = bench.generator()
+    runs = [run for call in CALLS for run in _record(bench, generator, *call, **SAMPLING)]
+    each = [_params(len(tokens), **SAMPLING) for _, tokens, _ in runs]
+    on_cpu = bench.on_cpu().generate([prompt for prompt, _, _ in runs], each)
+    if [completion.token_ids for completion in on_cpu] != [tokens for _, tokens, _ in runs]:
+        raise Mismatch("the same seed drew other tokens than on the CPU")
+    return _compare(bench, runs, is_greedy=False)
+
+
+def long_prompt(bench: Bench) -> Tensor:
+    config = bench.model.config
+    architecture = registry.find_family(config.model_type).architecture(config)
+    # transformers' model would remember a text that took its RoPE past the trained length.
+    trained = [kind.rope.trained_length for kind in architecture.layers if kind.rope and kind.rope.trained_length]
+    length = min(LONG_PROMPT, architecture.context_length, *trained)
+    return _compare(bench, _record(bench, bench.generator(), (length - 3, length // 2), 3))
+
+
+def dropped_graphs(bench: Bench) -> Tensor:
+    """One generator's graphs die between another's replays. That one then outgrows its cache, and captures anew."""
+    doomed, survivor = bench.generator(), bench.generator()
+    runs = _record(bench, doomed, (5,), 3) + _record(bench, survivor, (6,), 3)
+    del doomed
+    gc.collect()
+    return _compare(bench, runs + _record(bench, survivor, (7,), 3) + _record(bench, survivor, (62,), 4))
+
+
+def unread_steps(bench: Bench) -> Tensor:
+    """Nothing reads the logits here, so the host sends several steps' inputs ahead of the device."""
+    generator, prompts = bench.generator(), bench.prompts((5, 7))
+    greedy = generator.generate(prompts, _params(26))
+    _same_as_cpu(bench, generator, prompts[:1], [_params(18, do_sample=True, logprobs=True)])
+    return _shortfalls(bench, [(each.prompt_token_ids, each.token_ids) for each in greedy])
+
+
+def every_setting(bench: Bench) -> Tensor:
+    """The sampler's, the drafter's and the scorer's ops, on integers and booleans as well as on floats."""
+    generator, prompts = bench.generator(prompt_lookup_num_tokens=2), [each * 2 for each in bench.prompts((3, 4))]
+    filters = _params(4, do_sample=True, temperature=0.8, top_k=0, top_p=0.8, min_p=0.02, logprobs=True)
+    likeliest = int(reference_logits(bench.model, prompts[1], [0]).argmax())
+    bans = _params(4, bad_words=[[likeliest]], min_new_tokens=2, repetition_penalty=1.3, logprobs=True)
+    pairs = [(prompts[0], prompts[1])]
+    [score], [expected] = generator.score(pairs), bench.on_cpu().score(pairs)
+    scoring = torch.tensor(score.token_logprobs) - torch.tensor(expected.token_logprobs)
+    return torch.cat((scoring.abs(), _same_as_cpu(bench, generator, prompts, [filters, bans])))
+
+
+def beams(bench: Bench) -> Tensor:
+    params = _params(4, num_beams=2, num_return_sequences=2, logprobs=True)
+    return _same_as_cpu(bench, bench.generator(), bench.prompts((5, 7)), [params] * 2)
+
+
+def large_vocabulary(bench: Bench) -> Tensor:
+    """Noise that is infinite for the rarest uniform numbers would win these draws, or make a filtered token NaN."""
+    bench = Bench(tiny_model("llama", vocab_size=LARGE_VOCABULARY, hidden_size=16), bench.options)
+    kinds: list[dict[str, Any]] = [{"top_k": 0, "temperature": 0.1}, {"top_k": 5}, {"top_k": 0, "top_p": 0.5}, {}]
+    each = [
+        _params(2, do_sample=True, logprobs=True, seed=seed, **kind)
+        for seed, kind in zip(RARE_SEEDS, kinds, strict=True)
+    ]
+    return _same_as_cpu(bench, bench.generator(), bench.prompts((3, 4, 5, 6)), each)
+
+
+def nan_in_one_row(bench: Bench) -> Tensor:
+    """A prompt's NaN must fail that prompt, and reach neither the row beside it nor the next prompt in its slot."""
+    bench = Bench(tiny_model("llama", tie_word_embeddings=False), bench.options)
+    bench.model.get_input_embeddings().weight[-1] = torch.nan
+    bench.model.get_output_embeddings().weight[-1] = 0  # so that no row picks that token
+    generator, prompts = bench.generator(), bench.prompts((14, 12, 5))
+    prompts[0][1] = bench.model.config.vocab_size - 1
+    spoilt, *healthy = sequences = generator.reader.sequences(prompts, [_params(2), _params(12), _params(4)])
+    with contextlib.suppress(GenerationError):
+        list(generator.run(sequences))
+    if spoilt.failure is None:
+        raise Mismatch("NaN logits went unnoticed, and gave tokens")
+    if [len(each.token_ids) for each in healthy] != [12, 4]:
+        raise Mismatch("one row's NaN ended another row")
+    return _shortfalls(bench, [(each.prompt, each.token_ids) for each in healthy])
+
+
+def collectives(bench: Bench) -> Tensor:
+    """A model's ranks agree even without a broadcast. Here they differ, and new values enter each replay."""
+    generator = bench.generator()
+    device, group = generator.device, generator.group
+
+    def step(values: Tensor) -> Tensor:
+        shared = values * 2
+        group.broadcast(shared)
+        total = shared + values
+        group.all_reduce(total)
+        return total + 1
+
+    graph = device.capture(step) if device.should_capture(is_decode=True) else step
+    values = torch.zeros(4, 64, device=device.torch_device)
+    differences, ramp = [], torch.arange(256.0).view(4, 64)
+    for turn in range(3):
+        values.copy_(ramp + turn + group.rank)
+        expected = 3 * group.size * (ramp + turn) + sum(range(group.size)) + 1
+        differences.append((graph(values).cpu() - expected).abs().amax(-1))
+    return torch.cat(differences)
+
+
+Run = tuple[list[int], list[int], Tensor]  # a prompt, its new tokens and their logits
+
+
+def _params(new_tokens: int, **settings: Any) -> SamplingParams:
+    return SamplingParams(max_new_tokens=new_tokens, ignore_eos=True, **{"seed": 0} | settings)
+
+
+def _record(bench: Bench, generator: Generator, lengths: Iterable[int], new_tokens: int, **settings: Any) -> list[Run]:
+    sequences = generator.reader.sequences(bench.prompts(lengths), _params(new_tokens, **settings))
+    recorded = record_logits(generator, sequences)
+    return [(each.prompt, each.token_ids, rows) for each, rows in zip(sequences, recorded, strict=True)]
+
+
+def _compare(bench: Bench, runs: list[Run], is_greedy: bool = True) -> Tensor:
+    """The largest difference in each token's logits."""
+    if is_greedy and any((rows[range(len(tokens)), tokens] < rows.amax(-1)).any() for _, tokens, rows in runs):
+        raise Mismatch("the device did not pick the likeliest token")
+    gaps = [rows - reference_logits(bench.model, prompt, tokens) for prompt, tokens, rows in runs]
+    return torch.cat(gaps).abs().amax(-1)
+
+
+def _shortfalls(bench: Bench, texts: list[tuple[list[int], list[int]]]) -> Tensor:
+    """How far each greedy token lies below transformers' best, which forgives a near tie."""
+    references = [(reference_logits(bench.model, prompt, tokens), tokens) for prompt, tokens in texts]
+    return torch.cat([rows.amax(-1) - rows[range(len(tokens)), tokens] for rows, tokens in references])
+
+
+def _same_as_cpu(bench: Bench, generator: Generator, prompts: list[list[int]], each: list[SamplingParams]) -> Tensor:
+    """The differences in log-probability, of tokens that must be the same."""
+    ours, theirs = generator.generate(prompts, each), bench.on_cpu().generate(prompts, each)
+    if [completion.token_ids for completion in ours] != [completion.token_ids for completion in theirs]:
+        raise Mismatch("the same settings gave other tokens than on the CPU")
+    return (_logprobs(ours) - _logprobs(theirs)).abs()
+
+
+def _logprobs(completions: list[Completion]) -> Tensor:
+    return torch.tensor([value for each in completions for value in each.logprobs or ()])

@@ -1,0 +1,38 @@
+"""The model that `optimum-gen check MODEL` builds."""
+
+import pytest
+from transformers import AutoConfig
+
+from optimum_gen import registry
+from optimum_gen.diagnostics.few_layers import WINDOW, few_layer_model, layer_kinds, with_few_layers
+from optimum_gen.diagnostics.tiny import DIMENSIONS
+from optimum_gen.model_files import ModelFiles
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+
+
+@pytest.mark.parametrize("model_type", registry.model_types())
+def test_a_full_size_config_keeps_its_widths_in_two_layers(model_type):
+    config, family = AutoConfig.for_model(model_type), registry.find_family(model_type)
+    few = with_few_layers(config, family)
+    assert len(layer_kinds(few, family)) == 2
+    assert len(set(layer_kinds(few, family))) == len(set(layer_kinds(config, family)))
+    changed = {name for name, value in few.to_dict().items() if value != config.to_dict()[name]}
+    assert changed <= {"num_hidden_layers", "n_layer", "n_layers", "layer_types", "sliding_window"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "expected"),
+    [
+        ("gemma3_text", {"head_dim": 8}, [(WINDOW, False), (None, False)]),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 39}, [(None, False), (WINDOW, False)]),
+        ("qwen3_moe", {**EXPERTS, "mlp_only_layers": [37]}, [(None, True), (None, False)]),
+        ("qwen3_moe", {**EXPERTS, "decoder_sparse_step": 20}, [(None, False), (None, True)]),
+    ],
+)
+def test_a_kind_of_layer_that_comes_late_is_kept(tmp_path, model_type, fields, expected):
+    AutoConfig.for_model(model_type, **DIMENSIONS | fields | {"num_hidden_layers": 40}).save_pretrained(tmp_path)
+    model = few_layer_model(ModelFiles(str(tmp_path)))
+    kinds = layer_kinds(model.config, registry.find_family(model_type))
+    assert [(attention.window, has_experts) for attention, has_experts in kinds] == expected
+    assert [hasattr(layer.mlp, "experts") for layer in model.model.layers] == [each for _, each in expected]
