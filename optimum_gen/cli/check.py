@@ -40,6 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--families", nargs="+", metavar="MODEL_TYPE", help="default: all")
     add("--json", "--output_file", type=Path, metavar="FILE", help="also write the results here")
     add("--world_size", type=at_least(1), metavar="N", help="also check N ranks (default: 2, if there are two cards)")
+    add("--paths", nargs="+", metavar="TEXT", help="only the paths with one of these in their name")
     add("--model_revision", default="main", help="a branch, tag or commit of MODEL")
     add("--subfolder", default="", metavar="PATH", help="where MODEL lies inside its repository or folder")
     add("--token", help="for a private or gated MODEL (default: HF_TOKEN)")
@@ -65,13 +66,16 @@ def main(argv: list[str] | None = None) -> int:
         runs = [run for mode in modes for run in _check_in_child(args, mode, 1)]
     else:
         runs = [_check(args)]
-    started = [mode for mode, run in zip(modes, runs, strict=True) if run["results"][0].get("error") != COULD_NOT_START]
+    errors = ([outcome.get("error") for outcome in run["results"]] for run in runs)
+    started = [mode for mode, each in zip(modes, errors, strict=True) if COULD_NOT_START not in each]
     if not started:
         raise InputError("The check could not start, for the reason above.")
     if ranks > 1:
         runs += [run for mode in started for run in _check_in_child(args, mode, ranks)]
 
     passed = [outcome["passed"] for run in runs for outcome in run["results"]]
+    if not passed and args.world_size != 1:
+        raise InputError("--paths names only paths for several ranks. Add --world_size 2.")
     if len(runs) > 1:
         print(f"In all {len(runs)} runs together, {sum(passed)} of {len(passed)} paths agree with the CPU.")
     return _finish(runs, args.json)
@@ -120,13 +124,24 @@ def _check(args: argparse.Namespace) -> Report:
         paths, goes_on = self_check.rank_paths, trials.Mismatch  # after any other error, the ranks are out of step
         library = "torch.distributed" if trials.parallel_strategy() == "tp" else f"DeepSpeed {_version('deepspeed')}"
         environment["ranks"] = f"{placement.size}, over {device.collective_backend} and {library}"
+    graph_flag = "torch_compile" if device.compiles else "use_hpu_graphs"
+    names = [path.name for each in (self_check.paths, self_check.rank_paths) for path in each(graph_flag, [""])]
+    for text in args.paths or []:
+        if not any(text in name for name in names):
+            raise InputError(f"No path has {text!r} in its name. They are: {'; '.join(names)}.")
     for name, value in environment.items():
         print(f"{name:<16}{value}")
     print(f"\n{'path':<50}{'family':<14}{'difference':<12}{'limit':<8}result")
 
-    outcomes, graph_flag = [], "torch_compile" if device.compiles else "use_hpu_graphs"
+    outcomes = []
     for path in paths(graph_flag, families or self_check.default_model_types()):
-        outcome = self_check.run_path(path, device.name, model, goes_on)
+        if args.paths and not any(text in path.name for text in args.paths):
+            continue
+        logging.disable(logging.WARNING)  # advice on settings, which are the check's and not the user's
+        try:
+            outcome = self_check.run_path(path, device.name, model, goes_on)
+        finally:
+            logging.disable(logging.NOTSET)
         figures = " " * 20 if outcome.difference is None else f"{outcome.difference:<12.1e}{outcome.tolerance:<8}"
         verdict = "ok" if outcome.passed else f"FAILED {outcome.error or ''}"
         line = f"{outcome.path:<50}{outcome.model_type:<14}{figures}{verdict}".rstrip()
@@ -156,6 +171,7 @@ def _check_in_child(args: argparse.Namespace, mode: dict[str, str], ranks: int) 
         command += ["check", "--world_size", "1", "--json", str(file)]
         command += ["--device", args.device] if args.device else []
         command += ["--families", *args.families] if args.families else []
+        command += ["--paths", *args.paths] if args.paths else []
         if args.model is not None:
             command += [f"--model_revision={args.model_revision}", f"--subfolder={args.subfolder}", "--", args.model]
         secret = {"HF_TOKEN": args.token} if args.token else {}  # `ps` would show a flag

@@ -1,6 +1,7 @@
 """The paths of the self-check: each kernel, cache mode and graph mode of a device, beside the CPU."""
 
 import functools
+import math
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from optimum_gen import registry
 from optimum_gen.diagnostics import trials
-from optimum_gen.diagnostics.tiny import tiny_model
+from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
 from optimum_gen.errors import first_line
 
 # A card's float32 matrix units round more coarsely than a CPU's. The tiny models' logits have a spread of about 1.5,
@@ -106,10 +107,13 @@ def run_path(path: Path, device: str, model: Any = None, goes_on: type[Exception
         return Outcome(path.name, path.model_type, False, error=cause, traceback=traceback.format_exc())
     if not differences.isfinite().all():
         return Outcome(path.name, path.model_type, False, error="the logits are not finite")
-    # bfloat16 rightly sends a few tokens to other experts, where the router nearly ties.
-    reroutes = dtype == "bfloat16" and registry.find_family(path.model_type).architecture(model.config).mixture
-    difference = (differences.median() if reroutes else differences.max()).item()
-    return Outcome(path.name, path.model_type, difference <= TOLERANCES[dtype], difference, TOLERANCES[dtype])
+    difference, tolerance = differences.max().item(), TOLERANCES[dtype]
+    if dtype == "bfloat16":
+        # The largest of n rounding errors grows as the root of log n, and so does that of a real fault's.
+        tolerance = round(tolerance * max(math.log(model.config.vocab_size, DIMENSIONS["vocab_size"]), 1) ** 0.5, 2)
+        if registry.find_family(path.model_type).architecture(model.config).mixture:
+            difference = differences.median().item()  # where the router nearly ties, a token may go to other experts
+    return Outcome(path.name, path.model_type, difference <= tolerance, difference, tolerance)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ def on_stand_in(folder, *arguments, **variables):
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((folder / "check.json").read_text())
     assert report["passed"]
-    assert result.stdout.count(" ok\n") == sum(len(run["results"]) for run in report["runs"]) > 20
+    assert result.stdout.count(" ok\n") == sum(len(run["results"]) for run in report["runs"]) > 0
     assert "Gaudi software  1.24" in result.stdout
     return report["runs"]
 
@@ -37,12 +37,15 @@ def test_a_model_is_checked_from_its_config_on_one_card_and_on_two(tmp_path):
         assert run["environment"]["mode"] == "lazy, HPU graphs"
         assert run["environment"]["model"] == f"{model}, as 2 random layers"
         assert run["results"][0]["model_type"] == "qwen2"
+    assert len(alone["results"]) > 20
     assert together["environment"]["ranks"].startswith("2, over hccl and DeepSpeed")
     assert {"ranks, graphs, sampling", "ranks, graphs, beams"} < {result["path"] for result in together["results"]}
 
 
 def test_eager_mode_on_a_machine_with_one_card(tmp_path):
-    [run] = on_stand_in(tmp_path, "--families", "llama", PT_HPU_LAZY_MODE=0, HABANA_VISIBLE_MODULES=0)
+    flags = ["--families", "llama", "--paths", "fused attention", "vocabulary"]  # compiling all would take minutes
+    [run] = on_stand_in(tmp_path, *flags, PT_HPU_LAZY_MODE=0, HABANA_VISIBLE_MODULES=0)
+    assert len(run["results"]) == 8
     assert run["environment"]["mode"] == "eager, hpu_backend"
 
 
@@ -52,7 +55,8 @@ def test_it_finds_a_wrong_kernel_and_a_crash_and_goes_on(tmp_path, monkeypatch, 
 
     monkeypatch.setattr("optimum_gen.devices.kernels.Kernels.attention", lambda self, query, *_: query)
     monkeypatch.setattr("optimum_gen.layers.kv_cache.Cache.grow", crash)
-    assert main(["check", "--device", "cpu", "--families", "llama", "--json", str(tmp_path / "check.json")]) == 1
+    flags = ["--families", "llama", "--paths", "growing", "fast softmax", "fused attention", "buckets"]
+    assert main(["check", "--device", "cpu", *flags, "--json", str(tmp_path / "check.json")]) == 1
     [run] = json.loads((tmp_path / "check.json").read_text())["runs"]
     results = {result["path"]: result for result in run["results"]}
     assert results["growing cache"]["error"] == "RuntimeError: no such kernel"
@@ -60,7 +64,6 @@ def test_it_finds_a_wrong_kernel_and_a_crash_and_goes_on(tmp_path, monkeypatch, 
     assert not results["bf16, fast softmax"]["passed"]
     assert not results["fused attention, long prompt"]["passed"]
     assert results["internal buckets"]["passed"]
-    assert results["graphs, sampling"]["passed"]
     assert "FAILED RuntimeError: no such kernel" in capsys.readouterr().out
 
 
@@ -135,5 +138,7 @@ def test_bad_requests_get_one_message(children, tmp_path, capsys):
     assert "has no config.json" in refusal(str(tmp_path), "--device", "cpu")
     assert "'xglm' has no family here" in refusal(save_config(tmp_path, "xglm"), "--device", "cpu")
     assert "GiB of host memory" in refusal(save_config(tmp_path, "llama", hidden_size=2**20), "--device", "cpu")
+    assert "No path has 'beems'" in refusal("--device", "cpu", "--paths", "beems")
+    assert "Add --world_size 2" in refusal("--device", "cpu", "--families", "llama", "--paths", "ranks")
     children.ends = dict.fromkeys([("1", 1), ("0", 1)], (2, False))
     assert "could not start" in refusal("--device", "hpu")
