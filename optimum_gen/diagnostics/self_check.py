@@ -17,6 +17,7 @@ from optimum_gen.errors import first_line
 # A card's float32 matrix units round more coarsely than a CPU's. The tiny models' logits have a spread of about 1.5,
 # and a wrong mask, position or cache row moves them by about as much.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.35}
+PLAIN = {"use_flash_attention": False}  # unset, Gaudi fuses attention for prompts
 FLASH = {"use_flash_attention": True}
 BF16 = {"dtype": "bfloat16"}
 INTERNAL = {"bucket_size": 16, "bucket_internal": True}
@@ -62,7 +63,7 @@ class Outcome:
 def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     """Every setting on the first family, every family on the settings that people run, then the risks of a card."""
     graphs, first = {graph_flag: True}, model_types[0]
-    yield from (Path(name, first, options) for name, options in PATHS.items())
+    yield from (Path(name, first, PLAIN | options) for name, options in PATHS.items())
     yield from (Path(name, first, options | graphs) for name, options in GRAPH_PATHS.items())
     yield Path("graphs, sampling", first, graphs, trials.sampled_logits)
     yield from (Path("graphs, fused attention", name, FLASH | graphs) for name in model_types)
@@ -72,7 +73,7 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("graphs, unread steps", first, graphs, trials.unread_steps)
     yield Path("graphs, dropped between captures", first, graphs, trials.dropped_graphs)
     yield Path("graphs, sampling a large vocabulary", "llama", graphs, trials.large_vocabulary)
-    yield Path("graphs, NaN in one row", "llama", graphs, trials.nan_in_one_row)
+    yield Path("graphs, NaN in one row", "llama", PLAIN | graphs, trials.nan_in_one_row)
     yield Path("fused attention, NaN in one row", "llama", FLASH, trials.nan_in_one_row)
 
 
