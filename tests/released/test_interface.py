@@ -13,6 +13,12 @@ from optimum_gen.diagnostics.tiny import tiny_variants
 NAMES, FLAGS = stored("names.json"), stored("flags.json")
 SCRIPTS = Path(__file__).resolve().parents[2] / "scripts"
 
+# Defaults that changed on purpose. Unset, attention is now fused for prompts on Gaudi, which changes no answer.
+NAMES["optimum_gen.options"]["Options"]["keywords"]["use_flash_attention"]["default"] = "None"
+for flags in (command["flags"] for command in FLAGS.values()):
+    for flag in flags.keys() & {"--use_flash_attention", "--attn_implementation"}:
+        flags[flag]["default"] = "None"
+
 
 @pytest.mark.parametrize("path", NAMES)
 def test_a_module_keeps_its_names_and_their_signatures(path):
