@@ -48,7 +48,7 @@ def patch(model: Module, family: Family, architecture: Architecture, kernels: Ke
             eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
             model.set_submodule(path, norm(module.weight, eps, kernels))
     for layer, kind in zip(model.get_submodule(family.layers), architecture.layers, strict=True):
-        layer.sum_ranks = SumRanks(group, kernels)
+        layer.sum_ranks = SumRanks(group)
         attention.equip(
             layer.get_submodule(family.attention),
             kernels,

@@ -62,9 +62,10 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     add("--recipe_cache", metavar="DIR", help="keep Gaudi's compiled graphs in this folder between runs")
 
     add = parser.add_argument_group("attention").add_argument
+    unset_by_default: dict[str, Any] = SWITCH_OR_VALUE | {"default": None}
     add(
         "--use_flash_attention",
-        **SWITCH_OR_VALUE | {"default": None},
+        **unset_by_default,
         help="fused attention in every step (default: only for prompts, on Gaudi); false for none",
     )
     add("--flash_attention_recompute", **SWITCH_OR_VALUE, help="FusedSDPA's low-memory mode, for prompts")

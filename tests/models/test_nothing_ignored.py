@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from optimum_gen import Generator, InputError, SamplingParams, registry
-from optimum_gen.config_fields import read_rope
+from optimum_gen.config_fields import IS_TRANSFORMERS_4, read_rope
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
 from optimum_gen.generation_config import APPLIED, NOT_APPLIED, SAME_TOKENS
 from optimum_gen.source import Source
@@ -174,6 +174,29 @@ def test_mixed_rope_fields_read_as_in_transformers_5(mixed, meant, warning, tmp_
     configure(tmp_path, without=ROPE_FIELDS, **{"rope_parameters": SAVED_BY_5} | mixed)
     assert Source.from_pretrained(str(tmp_path)).architecture.layers[0].rope == read_rope(model.config)
     assert warning in caplog.text if warning else "not applied" not in caplog.text
+
+
+def test_nested_rope_of_a_multimodal_model(tmp_path):
+    text = DIMENSIONS | {
+        "head_dim": 8,
+        "initializer_range": 0.2,
+        "layer_types": ["sliding_attention", "full_attention"],
+    }
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    older = {"rope_theta": 70.0, "rope_local_base_freq": 50.0, "rope_scaling": scaling}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=text | older, vision_config=vision)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model.save_pretrained(tmp_path)
+    nested = {"full_attention": scaling | {"rope_theta": 70.0}, "sliding_attention": SAVED_BY_5}
+    configure(tmp_path, text_config=text | {"rope_parameters": nested})
+    check_plain_model(tmp_path, model)
+
+
+def test_a_yarn_factor_that_transformers_4_overrules_is_named(tmp_path, caplog):
+    tiny_model("llama", rope_scaling=YARN, max_position_embeddings=64).config.save_pretrained(tmp_path)
+    Source.from_pretrained(str(tmp_path))
+    assert ("YaRN's factor" in caplog.text) == IS_TRANSFORMERS_4
 
 
 def test_a_scaling_that_would_drop_theta_is_refused(tmp_path):
