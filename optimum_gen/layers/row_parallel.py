@@ -9,7 +9,7 @@ from optimum_gen.parallel.group import Group
 class SumRanks(nn.Module):
     """Adds up the partial sums of a linear layer that was split by input."""
 
-    def __init__(self, group: Group, _kernels: object = None) -> None:
+    def __init__(self, group: Group) -> None:
         super().__init__()
         self.group = group
 
