@@ -193,12 +193,15 @@ class PromptReader:
 
     def _encode_bad_words(self, words: abc.Iterable[Prompt] | None) -> abc.Iterator[tuple[int, ...]]:
         """Each word's tokens: as at the start of a text, and as in one, with and without a space before it."""
+        label = "The generation config's bad_words_ids" if words is None else "A bad word"
         if words is None:
             words = getattr(self._defaults, "bad_words_ids", None) or []
             # transformers lets EOS through even when it is listed here.
             words = [run for run in words if len(run) > 1 or not self.vocabulary.eos_ids.issuperset(run)]
-        for word in [*([token] for token in getattr(self._defaults, "suppress_tokens", None) or []), *words]:
-            alone = self.encode(word, "A bad word", add_special_tokens=False)
+        suppressed = getattr(self._defaults, "suppress_tokens", None) or []
+        yield from ((token,) for token in suppressed if 0 <= token < self.vocab_size)  # transformers skips the others
+        for word in words:
+            alone = self.encode(word, label, add_special_tokens=False)
             if not isinstance(word, str) or word[0].strip():
                 yield tuple(alone)
             if isinstance(word, str):

@@ -123,7 +123,7 @@ def test_settings_in_config_json_apply_unless_there_is_a_generation_config(tmp_p
 @pytest.mark.parametrize("name", APPLIED)
 def test_a_malformed_setting_works_or_is_refused_by_name(name, tmp_path):
     tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
-    for value in ("3", True, [7.5], [[]], [7, [9]], {"a": 1}, float("nan"), -1, 10**30):
+    for value in ("3", True, [7.5], [[]], [7, [9]], {"a": 1}, float("nan"), -1, 10**30, 10**400, [999], [[999]]):
         (tmp_path / "generation_config.json").write_text(json.dumps({name: value}))
         try:
             generator = Generator.from_pretrained(tmp_path, device="cpu")
