@@ -173,8 +173,8 @@ def collectives(bench: Bench) -> Tensor:
 Run = tuple[list[int], list[int], Tensor]  # a prompt, its new tokens and their logits
 
 
-def _params(new_tokens: int, **settings: Any) -> SamplingParams:
-    return SamplingParams(max_new_tokens=new_tokens, ignore_eos=True, **{"seed": 0} | settings)
+def _params(new_tokens: int, seed: int = 0, **settings: Any) -> SamplingParams:
+    return SamplingParams(max_new_tokens=new_tokens, ignore_eos=True, seed=seed, **settings)
 
 
 def _record(bench: Bench, generator: Generator, lengths: Iterable[int], new_tokens: int, **settings: Any) -> list[Run]:
