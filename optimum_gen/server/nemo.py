@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import to_json
 
+from optimum_gen.engine import faults
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.stopping import EOS_ALIAS
 from optimum_gen.server.bodies import Body, EndStrings, parse
@@ -75,6 +76,8 @@ class NemoGeneration(Exchange):
         if self._body.all_probs:
             zeros = [0.0] * self._vocab_size
             tables = [result.all_probs for result in results if result.all_probs is not None]
+            if any(table.isnan().any() for table in tables):  # the engine checks only where it picks or scores a token
+                raise ApiError(str(faults.explain(faults.NOT_FINITE)), status=500, code="generation_failed")
             answer["full_logprob"] = [_filled(list(table), length - 1, zeros) for table in tables]
         # Distributions become Python numbers one at a time, without digits that float32 never had.
         return to_json(answer, fallback=lambda values: values.double().round(decimals=7).tolist())

@@ -82,7 +82,7 @@ def _all_probs(generator: Generator, tokens: list[int]) -> Tensor:
 
     with torch.no_grad():
         logits = generator.model(torch.tensor([tokens], device=generator.device.torch_device)).logits
-    return logits.cpu()[0].float().log_softmax(-1).nan_to_num(nan=LOWEST_LOGPROB).clamp(min=LOWEST_LOGPROB)
+    return logits.cpu()[0].float().log_softmax(-1).clamp(min=LOWEST_LOGPROB)
 
 
 class Worker:

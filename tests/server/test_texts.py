@@ -137,6 +137,20 @@ def test_nan_logits_fail_their_request_alone():
         assert server.metrics()["abandoned_requests_total"] == 0
 
 
+def test_nan_in_a_distribution_that_nothing_is_picked_from_fails_too():
+    tokenizer = byte_tokenizer()
+    model = scripted_model({}, len(tokenizer))
+    # Only the first position overflows, and only after the last attention.
+    model.transformer.h[0].ln_2.weight[0] = 1
+    model.transformer.h[0].mlp.c_fc.weight[0, 0] = 1000
+    model.transformer.h[0].mlp.c_proj.weight[0, 0] = 1e38
+    with serving(Generator(model, tokenizer, device="cpu")) as server:
+        body = {"sentences": ["ab"], "tokens_to_generate": 1, "greedy": True}
+        status, answer = server.ask(GENERATE, body | {"all_probs": True})
+        assert (status, answer["error"]["code"]) == (500, "generation_failed")
+        server.answer(GENERATE, body)
+
+
 def test_a_request_whose_every_token_is_banned_fails():
     tokenizer = byte_tokenizer()
     model = scripted_model({}, len(tokenizer))
