@@ -100,7 +100,7 @@ class TextCompletion(_OpenAiExchange):
         self._plan([self._task(intake, prompt, label) for prompt, label in zip(prompts, labels, strict=True)])
         texts = self._texts_to_echo(intake) if body.echo else []
         self._echoes = dict(enumerate(text for text in texts for _ in range(body.n)))  # each is taken when it is sent
-        self._offsets = [Offsets(self._spelling) for _ in self.tasks]
+        self._offsets = [Offsets(self._spelling, task.prompt) for task in self.tasks]
 
     def _texts_to_echo(self, intake: Intake) -> list[str]:
         """A token may stand for hundreds of characters, and `n` repeats them."""

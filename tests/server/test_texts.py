@@ -75,6 +75,13 @@ def test_an_echo_of_ids_that_cut_a_character_keeps_the_whole_ones_and_bos_is_not
         assert [(row[0], row.count(1)) for row in rows] == [(1, 1)] * 2
 
 
+def test_offsets_skip_the_dummy_space_that_a_new_document_loses():
+    tokenizer = make_tokenizer("llama_legacy")
+    with serving(scripted(tokenizer, {1: tokenizer.encode("the sky", add_special_tokens=False)})) as server:
+        [choice] = server.answer(COMPLETIONS, GREEDY | {"prompt": "", "max_tokens": 2, "logprobs": 0})["choices"]
+        assert (choice["text"], choice["logprobs"]["text_offset"]) == ("the sky", [0, 3])
+
+
 def test_endoftext_is_a_name_for_eos_only_on_nemos_route():
     tokenizer = byte_tokenizer()
     generator = scripted(tokenizer, {1: tokenizer.encode("a</s>b<|endoftext|>c")})
