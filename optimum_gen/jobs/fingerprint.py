@@ -12,8 +12,8 @@ from optimum_gen.startup import Startup
 if TYPE_CHECKING:
     from optimum_gen.checkpoint import Checkpoint
 
-# At most about 64 million values are read, in runs that are spread over every tensor.
-RUNS, RUN_LENGTH = 16384, 4096
+# Some 64 million values are read, in runs that are spread over every tensor. Each run costs a seek.
+RUNS, RUN_LENGTH = 4096, 16384
 APPROXIMATIONS = ("attn_softmax_bf16", "sdp_on_bf16", "flash_attention_fast_softmax")
 
 
@@ -41,7 +41,7 @@ def fingerprint(startup: Startup) -> dict[str, Any]:
 def digest_weights(checkpoint: Checkpoint) -> str:
     """A small checkpoint is read whole. Training changes all of a tensor, so in a large one a sample shows it."""
     digest, names = hashlib.sha256(), sorted(checkpoint.names())
-    runs = max(2, RUNS // max(1, len(names)))
+    runs = max(1, RUNS // max(1, len(names)))
     for name in names:
         tensor = checkpoint.tensor(name)
         digest.update(f"{name} {list(tensor.shape)}".encode())

@@ -3,7 +3,7 @@
 import json
 import logging
 import zlib
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,10 +46,10 @@ def check_settings(path: Path, before: Origin, now: Origin, defaults: Mapping[st
             raise _mismatch(path, f"{name} {value!r}, and this run has {now.settings[name]!r}")
 
 
-def check_own_settings(path: Path, before: Origin, records: Iterable[Record], done: Container[int]) -> None:
+def check_own_settings(path: Path, before: Origin, records: Iterable[Record], is_done: Callable[[int], bool]) -> None:
     for index, record in enumerate(records if before.fingerprint else ()):
         stored = before.own_settings[index * DIGITS : (index + 1) * DIGITS]
-        if index in done and _checksum(record) != stored.zfill(DIGITS):
+        if is_done(index) and _checksum(record) != stored.zfill(DIGITS):
             raise _mismatch(path, f"other settings in the record of prompt {index + 1} (id {record.id!r})")
 
 

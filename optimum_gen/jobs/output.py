@@ -166,7 +166,7 @@ class OutputFile(Output):
         if sum(answered) < len(self._early):
             raise self._other_input(f"{self._journal_path.name} holds results for other prompts")
         self.errors += sum("error" in result for result in self._early.values())
-        origin.check_own_settings(self.path, self._before, records, done=self)
+        origin.check_own_settings(self.path, self._before, records, is_done=self.__contains__)
 
     def _read_results(self, records: Iterator[Record]) -> int:
         kept_bytes = 0

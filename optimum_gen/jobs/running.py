@@ -72,7 +72,8 @@ def complete(generator: Generator, tasks: Iterable[Task[T]]) -> Iterator[tuple[T
                     engine.submit(sequence)
             engine.step()
             for sequence in [sequence for sequence in active if sequence.finished]:
-                yield active.pop(sequence), sequence.failure or sequence.completion()
+                failure = sequence.failure
+                yield active.pop(sequence), failure if isinstance(failure, GenerationError) else sequence.completion()
     finally:
         for sequence in active:
             engine.cancel(sequence)

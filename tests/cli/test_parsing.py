@@ -77,7 +77,7 @@ def test_a_full_disk_behind_standard_output_gets_one_message(command, flags, cap
 
 
 @pytest.mark.parametrize("number", [2**31, 10**400], ids=["large", "beyond-float"])
-@pytest.mark.parametrize("flag", ["--simulate_dyn_prompt", "--max_new_tokens"])
+@pytest.mark.parametrize("flag", ["--simulate_dyn_prompt", "--max_new_tokens", "--batch_size", "--bucket_size"])
 def test_a_huge_number_gets_one_message(command, flag, number, capsys):
     assert main([*command, flag, str(number)]) == 2
     assert capsys.readouterr().err.splitlines()[-1].startswith("error: ")

@@ -163,6 +163,7 @@ def test_the_first_accent_may_come_late_or_across_a_block(read, encoding):
         ("jsonl", '{"prompt": "a"}\n{"prompt": \n"b"\n{"prompt": 4}\n', r"(?s)line 2: .*JSON.*line 4: .*text"),
         ("jsonl", '{"question": "a", "answer": "b"}', "line 1: .*--column_name"),
         ("jsonl", '{"prompt": "a", "top_p": 7}', "line 1: top_p"),
+        pytest.param("jsonl", json.dumps({"prompt": "a", "top_p": 10**400}), "line 1: top_p", id="huge"),
         ("jsonl", '{"prompt": "a", "id": [1]}', "line 1: its id"),
         ("jsonl", '{"messages": ["a"]}', "line 1: its messages"),
         ("jsonl", '{"prompt": "a", "messages": [{"role": "user", "content": "b"}]}', "both"),
