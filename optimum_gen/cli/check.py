@@ -150,7 +150,10 @@ def _check(args: argparse.Namespace) -> Report:
             print(f"rank {placement.rank}: {line}", file=sys.stderr, flush=True)
         outcomes.append(outcome)
     print(f"\n{sum(outcome.passed for outcome in outcomes)} of {len(outcomes)} paths agree with the CPU.\n", flush=True)
-    return {"environment": environment, "results": [dataclasses.asdict(outcome) for outcome in outcomes]}
+    if fallbacks := device.cpu_fallbacks():
+        print(f"These ops ran on the host, which is right but slow: {', '.join(sorted(fallbacks))}\n", flush=True)
+    results = [dataclasses.asdict(outcome) for outcome in outcomes]
+    return {"environment": environment, "results": results, "cpu_fallbacks": fallbacks}
 
 
 def _check_as_rank(args: argparse.Namespace) -> int:

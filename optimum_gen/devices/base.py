@@ -1,6 +1,7 @@
 """What the engine asks of hardware."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -79,6 +80,10 @@ class Device(ABC):
     @abstractmethod
     def describe(self) -> dict[str, str]:
         """The hardware, its software and the mode in use, for reports."""
+
+    def cpu_fallbacks(self) -> Counter[str]:
+        """How often each op has run on the host for lack of a kernel, in this process."""
+        return Counter()
 
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [torch.profiler.ProfilerActivity.CPU]

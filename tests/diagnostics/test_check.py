@@ -13,13 +13,21 @@ from optimum_gen.cli import check
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import DIMENSIONS
 
+WITH_A_FALLBACK = """
+import sys, torch
+from optimum_gen.cli.main import main
+torch.ones(2, 100, device="hpu").sort(stable=True)
+sys.exit(main())
+"""
 
-def on_stand_in(folder, *arguments, **variables):
-    line = [sys.executable, "-m", "optimum_gen", "check", "--json", str(folder / "check.json"), *map(str, arguments)]
+
+def on_stand_in(folder, *arguments, program=("-m", "optimum_gen"), **variables):
+    line = [sys.executable, *program, "check", "--json", str(folder / "check.json"), *map(str, arguments)]
     result = subprocess.run(line, env=stand_in_environment(**variables), capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads((folder / "check.json").read_text())
     assert report["passed"]
+    assert ("ran on the host" in result.stdout) == any(run["cpu_fallbacks"] for run in report["runs"])
     assert result.stdout.count(" ok\n") == sum(len(run["results"]) for run in report["runs"]) > 0
     assert "Gaudi software  1.24" in result.stdout
     return report["runs"]
@@ -37,15 +45,17 @@ def test_a_model_is_checked_from_its_config_on_one_card_and_on_two(tmp_path):
         assert run["environment"]["mode"] == "lazy, HPU graphs"
         assert run["environment"]["model"] == f"{model}, as 2 random layers"
         assert run["results"][0]["model_type"] == "qwen2"
+        assert not run["cpu_fallbacks"]
     assert len(alone["results"]) > 20
     assert together["environment"]["ranks"].startswith("2, over hccl and DeepSpeed")
     assert {"ranks, graphs, sampling", "ranks, graphs, beams"} < {result["path"] for result in together["results"]}
 
 
-def test_eager_mode_on_a_machine_with_one_card(tmp_path):
+def test_eager_mode_with_one_card_and_an_op_that_ran_on_the_host(tmp_path):
     flags = ["--families", "llama", "--paths", "fused attention", "vocabulary"]  # compiling all would take minutes
-    [run] = on_stand_in(tmp_path, *flags, PT_HPU_LAZY_MODE=0, HABANA_VISIBLE_MODULES=0)
+    [run] = on_stand_in(tmp_path, *flags, program=("-c", WITH_A_FALLBACK), PT_HPU_LAZY_MODE=0, HABANA_VISIBLE_MODULES=0)
     assert len(run["results"]) == 8
+    assert ["sort" in name for name in run["cpu_fallbacks"]] == [True]
     assert run["environment"]["mode"] == "eager, hpu_backend"
 
 

@@ -5,6 +5,7 @@ import importlib.metadata
 import logging
 import os
 import re
+from collections import Counter
 from typing import Any, cast
 
 import torch
@@ -20,6 +21,7 @@ from optimum_gen.parallel.placement import read_placement
 try:
     import habana_frameworks.torch.core as htcore
     from habana_frameworks.torch import hpu
+    from habana_frameworks.torch.hpu.metrics import metric_global
     from habana_frameworks.torch.utils.internal import is_lazy
 
     from optimum_gen.devices.hpu.graph import Graph
@@ -123,6 +125,9 @@ class HpuDevice(Device):
         fast_path = ", HPU graphs" if self.captures else ", hpu_backend" if self.compiles else ""
         mode = ("lazy" if self.is_lazy else "eager") + fast_path
         return {"device": hpu.get_device_name(), "Gaudi software": software, "mode": mode}
+
+    def cpu_fallbacks(self) -> Counter[str]:
+        return Counter(dict(metric_global("cpu_fallback").stats())["FallbackOps"])
 
     def profiler_activities(self) -> list[torch.profiler.ProfilerActivity]:
         return [*super().profiler_activities(), torch.profiler.ProfilerActivity.HPU]
