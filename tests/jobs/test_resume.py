@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
-import peft
 import pytest
 import torch
 import transformers
@@ -110,6 +109,8 @@ def test_other_settings_are_refused(begin, capsys):
 
 
 def test_an_adapter_counts_by_its_content(capsys):
+    import peft
+
     lora = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained("model"), lora).save_pretrained("lora")
     finish("--peft_model lora")
