@@ -34,8 +34,9 @@ CPU_SCALE_METHODS = {
 
 def fit_options(options: Options, config: QuantConfig) -> Options:
     on_gaudi = names_gaudi(options.device)
-    # Measurements cover one attention path, so prompts take the same one as the other steps.
-    changes: dict[str, Any] = {"use_flash_attention": bool(options.use_flash_attention)}
+    changes: dict[str, Any] = {}
+    if on_gaudi:  # measurements cover one attention path, so prompts take the same one as the other steps
+        changes["use_flash_attention"] = bool(options.use_flash_attention)
     if options.dtype == "float16":
         raise InputError("FP8 works from bfloat16 or float32 weights, not float16.")
     if options.dtype is None and on_gaudi:

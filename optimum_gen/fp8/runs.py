@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import inspect
 import logging
 import os
 import weakref
+from collections.abc import Iterable
 from dataclasses import astuple
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,8 +53,6 @@ class Run:
         self.config, self.device, self.group, self.measures = config, device, group, config.measures
         self.chosen: list[str] = []  # this rank's modules that are measured or quantized
         self._settings = compressor_settings(config, device.name, device.options.dtype or "float32")
-        if device.name == "hpu":
-            choose_scale_patching(self._settings, getattr(device, "is_lazy", False))
         device.before_fp8()
         self._compressor = Compressor(device.name, self._settings)
         try:
@@ -73,6 +74,8 @@ class Run:
             self._compressor.patch(model, selection.skipped, selection.measurements)
         for block in selection.fused_blocks:
             block.connect()
+        if self.device.compiles:
+            _unbind_methods(model, selection.fused_blocks)
         self.chosen = selection.chosen
         self.device.after_fp8(model)
         logger.info("FP8: %s %d modules.", "measuring" if self.measures else "quantized", len(self.chosen))
@@ -94,6 +97,8 @@ class QuantizingRun(Run):
             registry.place_experts(skeleton, source.family, source.architecture, device.kernels)
             self._measurements = provenance.under_own_names(stored, skeleton, source.family)
             provenance.check_names(self._measurements, skeleton, config)
+        if device.name == "hpu":
+            choose_scale_patching(config, getattr(device, "is_lazy", False), source.architecture.mixture is not None)
         super().__init__(config, device, group)
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
@@ -177,6 +182,15 @@ class _Observers:
                 "move those files up a folder to use them.",
                 folder,
             )
+
+
+def _unbind_methods(model: nn.Module, blocks: Iterable[object]) -> None:
+    """Patching leaves bound methods in attributes. torch 2.7 breaks its graph in those, but not in a partial."""
+    originals = [vars(module)["orig_mod"] for module in model.modules() if "orig_mod" in vars(module)]
+    for attributes in map(vars, [*originals, *blocks]):
+        for name, value in attributes.items():
+            if inspect.ismethod(value):
+                attributes[name] = partial(value.__func__, value.__self__)
 
 
 def _has_seen_text(measurements: Measurements) -> bool:

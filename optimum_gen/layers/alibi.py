@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optimum_gen.layers.step import Step, key_distances
+from optimum_gen.layers.step import Step, key_distances, with_mask
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def with_alibi(step: Step, alibi: Alibi, slopes: Tensor) -> Step:
     else:
         bias = -slopes * key_distances(step).float()
     mask = torch.where(step.mask < 0, step.mask, (bias * alibi.scale).to(step.mask.dtype))
-    return step._replace(mask=mask, causal=False)
+    return with_mask(step, mask)
 
 
 def _rounded_product(slopes: Tensor, positions: Tensor) -> Tensor:

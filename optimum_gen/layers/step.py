@@ -1,6 +1,6 @@
 """The one argument that tells every layer what to compute."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,4 +74,10 @@ def with_window(step: Step, window: int | None) -> Step:
     if window is None or window >= step.mask.shape[-1]:
         return step
     mask = step.mask.masked_fill(key_distances(step) >= window, masked_value(step.mask.dtype))
-    return step._replace(mask=mask, causal=False)
+    return with_mask(step, mask)
+
+
+def with_mask(step: Step, mask: Tensor) -> Step:
+    """The step with a mask that is no plain triangle. torch 2.7 cannot compile `_replace`."""
+    changed: dict[str, Any] = {"mask": mask, "causal": False}
+    return Step(*[changed.get(name, getattr(step, name)) for name in Step._fields])

@@ -1,5 +1,6 @@
 """Reading QUANT_CONFIG files, and fitting them to a run."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ from fp8.workflow import config, notices
 
 from optimum_gen import InputError
 from optimum_gen.fp8.adapt import compressor_settings, fit_options
+from optimum_gen.fp8.compressor import Compressor
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.options import Options
 from support.checkpoints import ROOT
@@ -103,7 +105,7 @@ def test_a_missing_config_is_refused_with_the_nearest_name(given):
 def test_only_measuring_gives_up_the_batch_and_only_a_cpu_its_graphs():
     asked = {"batch_size": 4, "flash_attention_causal_mask": True, "use_hpu_graphs": True}
     measuring, quantizing = read_config("maxabs_measure"), read_config("maxabs_quant")
-    on_card = Options(device="hpu", dtype="bfloat16", use_hpu_graphs=True)
+    on_card = Options(device="hpu", dtype="bfloat16", use_hpu_graphs=True, use_flash_attention=False)
     assert fit_options(Options(device="hpu", **asked), measuring) == on_card
     assert fit_options(Options(device="cpu", **asked), quantizing) == Options(
         device="cpu", batch_size=4, flash_attention_causal_mask=True
@@ -131,3 +133,12 @@ def test_what_a_device_cannot_do_is_refused():
         compressor_settings(read_config(config(dynamic_quantization=True)), "cpu", "float32")
     with pytest.raises(InputError, match="not float16"):
         fit_options(Options(device="cpu", dtype="float16"), read_config("maxabs_quant"))
+
+
+def test_a_neural_compressor_too_old_for_transformers_names_the_remedy(tmp_path, monkeypatch):
+    (tmp_path / "neural_compressor.py").write_text("import transformers.modeling_utils as utils\nutils.Conv1D\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "neural_compressor"]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(InputError, match=r"beside transformers 5.*Conv1D.*pip install 'transformers==4\.55"):
+        Compressor("cpu", {})

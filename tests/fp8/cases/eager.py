@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 from fp8.workflow import PARAMS, PROMPTS, check_quantized, config, inputs, measure, notices, scratch_folder
 from pytest import approx, raises
+from torch._dynamo.utils import counters
 
 from optimum_gen import Generator, InputError, SamplingParams
 from support.checker import tiny_model
@@ -39,19 +40,19 @@ def case_weights_use_the_range_of_the_card_that_the_scales_are_for():
 GROWS = "warm-up grows with the layer count"
 
 
-def compiled_run(layers, family="llama", **settings):
+def compiled_run(layers):
     """How often a model compiles, what it says, and its logits."""
-    model = tiny_model(family, num_hidden_layers=layers)
+    model = tiny_model("llama", num_hidden_layers=layers)
     measure(model, device="hpu")
     torch._dynamo.reset()
     with notices() as logged:
-        quant_config = config(scale_method="maxabs_arbitrary", **settings)
+        quant_config = config(scale_method="maxabs_arbitrary")
         generator = Generator(model, quant_config=quant_config, device="hpu", torch_compile=True)
     logits = generator.model(PROMPTS[1:2]).logits.cpu()
-    graphs = torch._dynamo.utils.counters["stats"]
-    before = graphs["unique_graphs"]
+    counters.clear()
     generator.generate(PROMPTS[1:2], SamplingParams(max_new_tokens=1))
-    return graphs["unique_graphs"] - before, logged(), logits
+    assert not counters["graph_break"]
+    return counters["stats"]["unique_graphs"], logged(), logits
 
 
 @scratch_folder()
@@ -70,7 +71,8 @@ def case_scales_that_cannot_be_patched_say_why_even_after_ones_that_were():
     model = tiny_model("llama")
     measure(model, device="hpu")
     per_channel = {"scale_method": "act_maxabs_pow2_weights_pcs_maxabs_pow2"}
-    dynamic = {"dynamic_quantization": True, "scale_method": "maxabs_pcs_pow2"}
+    dynamic = {"dynamic_quantization": True, "scale_method": "act_maxabs_pcs_pow2_weight_maxabs_pts_pow2_hw"}
+    dynamic["blocklist"] = {"names": ["matmul"]}  # Neural Compressor 3.5 has no dynamic form of them
     for settings, cause in (
         ({}, None),
         (per_channel, "one scale a tensor"),

@@ -99,6 +99,7 @@ def case_another_attention_path_stays_in_high_precision():
             parts = quantized_parts(check_quantized(model, **quantizing))
         assert parts >= CACHE and not parts & left
         assert all(f"{name} x2" in logged() for name in left)
+        assert "lazy mode leaves out RUNTIME_SCALE_PATCHING=1" in logged()
 
 
 @scratch_folder()
@@ -122,7 +123,7 @@ def case_expert_measurements_serve_the_fused_op_and_plain_layers_alike():
     workflow.edit_nodes(as_on_a_cpu)
     with notices() as logged:
         generator = Generator(model, quant_config="maxabs_quant_arbitrary", **GRAPHS)
-    assert "every expert" not in logged() and "lazy mode leaves out RUNTIME_SCALE_PATCHING=1" in logged()
+    assert "every expert" not in logged() and "RUNTIME_SCALE_PATCHING for a mixture of experts" in logged()
     assert "block_sparse_moe" in quantized_parts(generator)
     assert torch.equal(generator.model(PROMPTS[:1]).logits.cpu(), expected)
 

@@ -1,0 +1,44 @@
+"""Compiled graphs and fused prompts. Runs on the stand-in in eager mode, in a child process."""
+
+from collections import Counter
+
+import torch
+from torch._dynamo.utils import counters
+
+from optimum_gen import Generator, SamplingParams
+from support.checker import plain_greedy, random_prompts, tiny_model
+
+[PROMPT] = random_prompts([21])
+
+
+def case_windows_alibi_experts_and_sampling_compile_without_a_break():
+    for family in ("mixtral", "bloom"):
+        torch._dynamo.reset()
+        counters.clear()
+        generator = Generator(tiny_model(family), torch_compile=True)
+        generator.generate([PROMPT], SamplingParams(max_new_tokens=1, do_sample=family == "bloom"))
+        assert counters["stats"]["unique_graphs"] and not counters["graph_break"], (family, counters["graph_break"])
+
+
+def attention_calls(family, **options):
+    """The kinds of attention module that a prompt runs, and those that it and its decode steps run."""
+    model, calls, kinds = tiny_model(family), Counter(), []
+    generator = Generator(model, **options)
+    for module in generator.model.modules():
+        if (kind := type(module).__name__) in ("Matmul", "ModuleFusedSDPA"):
+            module.register_forward_hook(lambda *_, kind=kind: calls.update([kind]))
+    for count in (1, 4):
+        [completion] = generator.generate([PROMPT], SamplingParams(max_new_tokens=count))
+        assert completion.token_ids == plain_greedy(model, PROMPT, count)
+        kinds.append(set(calls))
+    return kinds
+
+
+def case_prompts_are_fused_unless_that_is_unwanted_or_impossible():
+    fused, plain = {"ModuleFusedSDPA"}, {"Matmul"}
+    assert attention_calls("llama") == attention_calls("bloom") == [fused, fused | plain]
+    assert attention_calls("llama", use_flash_attention=True) == [fused, fused]
+    assert attention_calls("llama", use_flash_attention=False) == [plain, plain]
+    assert attention_calls("llama", attn_softmax_bf16=True) == [plain, plain]
+    assert attention_calls("llama", device="cpu") == [plain, plain]
+    assert attention_calls("gemma2") == [plain, plain]  # it caps its scores
