@@ -54,9 +54,6 @@ class Kernels:
         mix = _mix_every_expert if self.keeps_shapes_static else _mix_chosen_experts
         return mix(block, hidden, routing, weights)
 
-    def cut_queue(self) -> None:
-        """Called between layers and before collectives, where a device that queues work should send it."""
-
 
 def _mix_every_expert(block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
     total = torch.zeros_like(hidden, dtype=torch.float32)

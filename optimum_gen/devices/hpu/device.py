@@ -54,7 +54,7 @@ class HpuDevice(Device):
         self.is_lazy: bool = is_lazy()
         if self.is_lazy and options.torch_compile:
             raise InputError("torch_compile needs eager mode. Unset PT_HPU_LAZY_MODE, or use use_hpu_graphs instead.")
-        self.kernels = HpuKernels(options, self.is_lazy)
+        self.kernels = HpuKernels(options)
         self.captures = self.is_lazy and options.use_hpu_graphs
         self.compiles = not self.is_lazy and options.wants_graphs
         if self.is_lazy:

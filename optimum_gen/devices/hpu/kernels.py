@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import habana_frameworks.torch.core as htcore
 import torch
 from habana_frameworks.torch.hpex.kernels import FusedSDPA, RotaryPosEmbeddingMode, apply_rotary_pos_emb
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
@@ -15,9 +14,9 @@ FUSED_ACTIVATIONS = ("silu", "gelu", "relu")
 
 
 class HpuKernels(Kernels):
-    def __init__(self, options: Options, is_lazy: bool) -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__(options)
-        self.is_lazy, self.keeps_shapes_static = is_lazy, True
+        self.keeps_shapes_static = True
         # Plain products would build a prompt's whole score matrix, and so would the kernel without recomputing.
         self.fuses_prompts = options.use_flash_attention is None and not options.attn_softmax_bf16
         self.recomputes = self.recomputes or self.fuses_prompts
@@ -62,7 +61,3 @@ class HpuKernels(Kernels):
             experts_min=block.experts_min,
             experts_max=block.experts_max,
         )
-
-    def cut_queue(self) -> None:
-        if self.is_lazy:
-            htcore.mark_step()
