@@ -2,14 +2,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLD := .venv-4.55/bin
+OLD_TORCH := .venv-2.7/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest -q -n 2 --dist loadfile
 # torch comes first and alone, so that nothing else gets to choose its build.
 TORCH := torch==2.13.0
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_OPTIMUM_HABANA := $(wildcard tests/*/with_optimum_habana)
+ON_STAND_IN := tests/devices/test_hpu.py tests/standin tests/fp8/test_gaudi.py tests/devices/test_compiled.py
 
-.PHONY: demo test test-4.55 lint benchmark
+.PHONY: demo test test-4.55 test-2.7 lint benchmark
 
 demo: .venv/core
 	$(BIN)/optimum-gen generate $(MODEL) --bf16 --use_hpu_graphs --use_chat_template --stream \
@@ -20,6 +22,13 @@ test: .venv/ready
 
 test-4.55: .venv-4.55/ready
 	$(OLD)/python $(PYTEST) tests/models tests/layers tests/engine/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA)
+
+# The stand-in with the oldest torch and Neural Compressor that are promised: those of Gaudi 1.22.
+# Left out for time: a real checkpoint, DeepSpeed, and FP8 in lazy mode.
+test-2.7: .venv-2.7/ready
+	PATH="$(abspath $(OLD_TORCH)):$$PATH" TORCH_EXTENSIONS_DIR="$(abspath .venv-2.7/extensions)" \
+		python $(PYTEST) $(ON_STAND_IN) \
+		-k '(test_case or test_on_the_stand_in) and not (real- or eager-ranks or (test_gaudi.py and not eager))'
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -49,4 +58,13 @@ benchmark: .venv/benchmark .venv-4.55/ready
 	$(PYTHON) -m venv .venv-4.55
 	$(OLD)/python $(PIP) $(TORCH)
 	$(OLD)/python $(PIP) -c requirements/transformers-4.55.txt -e '.[deepspeed,optimum-habana]' pytest pytest-xdist hypothesis
+	touch $@
+
+# conda-forge has this torch without CUDA. On it, the stand-in needs a C++ compiler.
+.venv-2.7/ready: pyproject.toml requirements/dev.txt
+	test -d $(OLD_TORCH) || micromamba create --yes --quiet --prefix "$(abspath .venv-2.7)" --channel conda-forge \
+		python=3.11 pip 'pytorch=2.7.1=cpu_*'
+	grep -Ev '^(torch|neural_compressor_pt)==' requirements/dev.txt > .venv-2.7/constraints.txt
+	$(OLD_TORCH)/python $(PIP) -c .venv-2.7/constraints.txt -e . torch==2.7.1 neural-compressor-pt==3.5 \
+		accelerate ninja pytest pytest-xdist hypothesis
 	touch $@

@@ -5,6 +5,7 @@ A case is a top-level function named `case_*`, with no arguments, in a file that
 """
 
 import ast
+import importlib.metadata
 import json
 import os
 import runpy
@@ -17,7 +18,9 @@ from pathlib import Path
 import pytest
 
 STAND_IN = Path(__file__).resolve().parents[1] / "gaudi_standin"
-PUBLIC_TORCH = STAND_IN / "public_torch"
+# The metadata that names torch's build also gives its version, which libraries go by.
+TORCH_METADATA = STAND_IN / "torch_2.7" if importlib.metadata.version("torch").startswith("2.7.") else STAND_IN
+PUBLIC_TORCH = TORCH_METADATA / "public_torch"
 WITHOUT_STAND_IN = {"PYTHONPATH": STAND_IN.parent, "GLOO_SOCKET_IFNAME": "lo"}  # for a Launch on the plain CPU
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
@@ -29,7 +32,7 @@ def stand_in_environment(*, public_torch=False, **variables):
         for name, value in os.environ.items()
         if not name.startswith(("PT_", "GAUDI_STANDIN_", "DS_ACCELERATOR")) and name not in _RANK_VARIABLES
     }
-    folders = [PUBLIC_TORCH, STAND_IN] if public_torch else [STAND_IN]
+    folders = dict.fromkeys([PUBLIC_TORCH if public_torch else TORCH_METADATA, STAND_IN])
     path = os.pathsep.join(map(str, [*folders, STAND_IN.parent]))
     return {**inherited, "PYTHONPATH": path, "OMP_NUM_THREADS": "1", **{k: str(v) for k, v in variables.items()}}
 

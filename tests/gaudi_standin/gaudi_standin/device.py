@@ -1,19 +1,17 @@
-"""Turns torch's spare PrivateUse1 device into "hpu", for the rest of the process."""
+"""Gives torch the device "hpu" and its kernels, for the rest of the process."""
 
 import functools
 import math
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from gaudi_standin import settings, transfers
+from gaudi_standin.backend import DEVICE, DISPATCH_KEY, register
 from gaudi_standin.dispatch import DeviceOp, check_device, new_tensor
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.memory import pool
 from gaudi_standin.tensors import (
     CPU_KEYS,
-    DEVICE,
-    DISPATCH_KEY,
     allocation_of,
     device_storage,
     host_alias,
@@ -119,9 +117,9 @@ def _make_tensors_printable():
 
 
 def install(device_module):
-    _setup_privateuseone_for_python_backend("hpu", device_module)
+    register(device_module)
     _all_ops.fallback(_run_any_op, DISPATCH_KEY)
-    _all_ops.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    _all_ops.fallback(torch.library.fallthrough_kernel, f"Autocast{DISPATCH_KEY}")
     kernels = {
         aten.empty.memory_format: functools.partial(_allocate, torch.empty),
         aten.empty_strided.default: functools.partial(_allocate, torch.empty_strided),

@@ -5,10 +5,10 @@ import types
 import torch
 
 from gaudi_standin import execution, host_kernels, op_table, operators, recipes, settings, stats
+from gaudi_standin.backend import DISPATCH_KEY
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
 from gaudi_standin.tensors import (
-    DISPATCH_KEY,
     allocation_of,
     host_alias,
     layout_of,

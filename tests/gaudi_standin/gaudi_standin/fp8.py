@@ -3,8 +3,8 @@
 import torch
 
 from gaudi_standin import settings
+from gaudi_standin.backend import DISPATCH_KEY
 from gaudi_standin.dispatch import define_op
-from gaudi_standin.tensors import DISPATCH_KEY
 
 _LARGEST = {torch.float8_e4m3fn: 240.0 if settings.CARD == "GAUDI2" else 448.0, torch.float8_e5m2: 57344.0}
 # A table, because a CPU's own conversion from float8 is several times slower.

@@ -7,9 +7,10 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from gaudi_standin import execution, recipes, settings, stats
+from gaudi_standin.backend import DEVICE, DISPATCH_KEY, reduction_code
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
-from gaudi_standin.tensors import DEVICE, DISPATCH_KEY, allocation_of, host_alias, layout_of, tensors_in
+from gaudi_standin.tensors import allocation_of, host_alias, layout_of, tensors_in
 
 _library = torch.library.Library("c10d", "IMPL")
 
@@ -65,7 +66,7 @@ def _run(name, start, operands, options):
 @hide_from_dynamo
 def _all_reduce(tensors, group, reduce_op, *rest):
     options = c10d.AllreduceOptions()
-    options.reduceOp = dist.ReduceOp(dist.ReduceOp.RedOpType(reduce_op.op()))
+    options.reduceOp = dist.ReduceOp(dist.ReduceOp.RedOpType(reduction_code(reduce_op)))
     return tensors, _run("all_reduce", _gloo(group).allreduce, [tensors], options)
 
 

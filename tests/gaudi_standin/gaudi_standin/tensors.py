@@ -2,10 +2,9 @@
 
 import torch
 
+from gaudi_standin.backend import DEVICE, empty_tensor
 from gaudi_standin.memory import Allocation
 
-DISPATCH_KEY = "PrivateUse1"
-DEVICE = torch.device("privateuseone", 0)  # prints as hpu:0 once the backend is renamed
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _set_storage = torch.ops.aten.set_.source_Storage_storage_offset.redispatch
 
@@ -24,7 +23,7 @@ def point_at(tensor, host):
 
 
 def on_device(host):
-    return point_at(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
+    return point_at(empty_tensor(host.dtype), host)
 
 
 def allocation_of(tensor):
