@@ -44,9 +44,13 @@ class Architecture:
     reread_length: int | None = None  # transformers reads a text afresh when generation takes it past this length
 
     @property
+    def trained_length(self) -> int | None:
+        """Beyond this, a token's keys change with the length of the text that it is read in."""
+        return min(filter(None, (kind.rope and kind.rope.trained_length for kind in self.layers)), default=None)
+
+    @property
     def depends_on_length(self) -> bool:
-        """Whether a token's keys change with the length of the text that it is read in."""
-        return any(kind.rope and kind.rope.trained_length for kind in self.layers)
+        return self.trained_length is not None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,7 @@ class Device(ABC):
     name: str
     collective_backend: str
     read_interval = 8  # steps between reads of the new tokens, each of which makes the host wait
+    step_overhead = 150  # reading the weights once takes as long as the arithmetic for about this many tokens
     default_prefill_chunk = 2048
     captures = False  # whether `capture` does anything
     compiles = False  # whether `compile` does

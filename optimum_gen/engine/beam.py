@@ -1,22 +1,22 @@
-"""Beam search, by transformers' rules. The host ranks hypotheses; each open one lives in a slot of the cache."""
+"""Beam search, by transformers' rules. The host ranks hypotheses, and each open one is a text in the cache."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
+from optimum_gen.cache.pages import Pages, Table
 from optimum_gen.engine import faults
+from optimum_gen.engine.buckets import Span
 from optimum_gen.engine.params import SamplingParams
-from optimum_gen.engine.sequence import Sequence, TokenResult, Vocabulary
+from optimum_gen.engine.request import Results
+from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.errors import BannedError
 from optimum_gen.results import Completion
 
 
-class Option(NamedTuple):
-    """A token that could extend a beam."""
-
-    token: int
-    score: float  # its log-probability after penalties
-    logprob: float
+def candidate_count(beams: int, eos_ids: Collection[int]) -> int:
+    """Enough that `beams` candidates stay open even if every beam's best tokens are EOS."""
+    return beams * max(2, 1 + len(eos_ids))
 
 
 class Hypothesis(NamedTuple):
@@ -25,44 +25,48 @@ class Hypothesis(NamedTuple):
 
 
 class BeamSearch(Sequence):
-    def __init__(self, prompt: list[int], params: SamplingParams, vocabulary: Vocabulary) -> None:
+    def __init__(self, prompt: list[int], params: SamplingParams, vocabulary: Vocabulary, streams: bool = False):
         super().__init__(prompt, params, vocabulary)
-        self.width = params.num_beams
-        # Enough that `width` candidates stay open even if every beam's best tokens are EOS.
-        self.candidates = self.width * max(2, 1 + len(vocabulary.eos_ids))
-        self._open: dict[int, Hypothesis] = {}
-        self._root = Hypothesis(0.0, Sequence(prompt, params, vocabulary))
+        self.width, self.candidates = params.num_beams, candidate_count(params.num_beams, vocabulary.eos_ids)
+        self._root = Sequence(prompt, params, vocabulary)
+        self._open: list[Hypothesis] = []
         self._closed: list[Hypothesis] = []  # best first, scored with the length penalty
 
-    def beams(self) -> dict[int, Sequence]:
-        """The open hypotheses by slot. At first there is one: the prompt."""
-        return {slot: hypothesis.sequence for slot, hypothesis in self._hypotheses().items()}
+    def texts(self) -> list[Sequence]:
+        """The open hypotheses. At first there is one: the prompt."""
+        return [hypothesis.sequence for hypothesis in self._open] or [self]
 
-    def advance(self, options: Mapping[int, list[Option]]) -> list[tuple[int, int]]:
-        """Extend the beams by their best `options`. Returns the (source, target) slots whose cache must be copied."""
-        parents = self._hypotheses()
-        if any(math.isnan(option.logprob) for slot in parents for option in options[slot]):
-            self.failure, self.finished = faults.explain(faults.NOT_FINITE), True
-            return []
-        ranked = [(parents[slot].score + option.score, slot, option) for slot in parents for option in options[slot]]
-        ranked = sorted(ranked, key=lambda entry: -entry[0])[: self.candidates]
+    def tables(self) -> list[Table]:
+        return [beam.table for beam in self.texts()]
+
+    def unread(self) -> Span | None:
+        return None if self._open else super().unread()
+
+    def advance(self, options: Results, pages: Pages) -> None:
+        """Extend the beams by their best `options`. A child shares its parent's pages."""
+        parents, tables = self._open or [Hypothesis(0.0, self)], self.tables()
+        ranked = [(score + option.score, beam, option) for score, beam in parents for option in options[beam]]
+        if any(math.isnan(option.logprob) for _, _, option in ranked):
+            self.fail(faults.explain(faults.NOT_FINITE))
+            return
         self.picked += 1
-        survivors: list[tuple[int, Hypothesis]] = []
-        for rank, (score, slot, option) in enumerate(ranked):
+        survivors: list[Hypothesis] = []
+        for rank, (score, beam, option) in enumerate(sorted(ranked, key=lambda entry: -entry[0])[: self.candidates]):
             if len(survivors) == self.width or score == -math.inf:
                 break
-            child = parents[slot].sequence.fork()
+            child = (self._root if beam is self else beam).fork()
             child.picked += 1
-            child.accept(TokenResult(option.token, option.logprob))
+            child.accept(option)
             if not child.finished:
-                survivors.append((slot, Hypothesis(score, child)))
+                child.table, child.sampler_rows = pages.fork(beam.table), [self.sampler_rows[len(survivors)]]
+                survivors.append(Hypothesis(score, child))
             elif rank < self.width:
                 self._closed.append(Hypothesis(self._normalized(score, self.picked), child))
-        self._closed = sorted(self._closed, key=lambda hypothesis: -hypothesis.score)[: self.width]
-        if not survivors or self._cannot_improve(survivors[0][1].score):
+        for table in tables:
+            pages.release(table)
+        self._open, self._closed = survivors, sorted(self._closed, key=lambda each: -each.score)[: self.width]
+        if not survivors or self._cannot_improve(survivors[0].score):
             self._finish()
-            return []
-        return self._seat(survivors)
 
     def completion(self) -> Completion:
         return self._closed[0].sequence.completion()
@@ -71,28 +75,14 @@ class BeamSearch(Sequence):
         return [hypothesis.sequence.completion() for hypothesis in self._closed[: self.params.num_return_sequences]]
 
     def _finish(self) -> None:
-        self.finished, found, wanted = True, len(self._closed), self.params.num_return_sequences
+        found, wanted = len(self._closed), self.params.num_return_sequences
         if not found:
-            self.failure = faults.explain(faults.ALL_BANNED)
+            self.fail(faults.explain(faults.ALL_BANNED))
         elif found < wanted:
-            self.failure = BannedError(f"The bans leave {found} texts, and num_return_sequences is {wanted}.")
+            self.fail(BannedError(f"The bans leave {found} texts, and num_return_sequences is {wanted}."))
         else:
             best = self._closed[0].sequence
-            self.token_ids, self.finish_reason = best.token_ids, best.finish_reason
-
-    def _hypotheses(self) -> dict[int, Hypothesis]:
-        return self._open or {self.slots[0]: self._root}
-
-    def _seat(self, survivors: list[tuple[int, Hypothesis]]) -> list[tuple[int, int]]:
-        """A beam's first child stays in its slot. The others move into the slots of beams that died."""
-        spare = sorted(set(self.slots) - {slot for slot, _ in survivors})
-        self._open, copies = {}, []
-        for slot, hypothesis in survivors:
-            if slot in self._open:
-                copies.append((slot, spare.pop()))
-                slot = copies[-1][1]
-            self._open[slot] = hypothesis
-        return copies
+            self.token_ids, self.finish_reason, self.finished = best.token_ids, best.finish_reason, True
 
     def _cannot_improve(self, best_open_score: float) -> bool:
         if len(self._closed) < self.width:

@@ -23,6 +23,10 @@ class Shape(NamedTuple):
     capacity: int
     causal: bool = False  # the rows start at position 0 and attend to nothing else
 
+    @property
+    def decodes(self) -> bool:
+        return self.kind in ("decode", "draft")
+
     def __str__(self) -> str:
         return f"{self.kind} {self.rows} x {self.width}, attending {self.prefix} of {self.capacity}"
 
@@ -69,6 +73,7 @@ class Buckets:
     max_length: int | None = None
     draft_tokens: int = 0
     reread_length: int | None = None  # a text that generation takes past this length is read again, as a prompt
+    trained_length: int | None = None  # beyond this, keys depend on the length of the text that they are read in
 
     @classmethod
     def from_options(cls, options: Options, default_prefill_chunk: int, reread_length: int | None = None) -> "Buckets":
@@ -90,16 +95,17 @@ class Buckets:
             return ladder(length, unit)
         return -(-max(length, self.max_length or 0) // unit) * unit
 
-    def spans(self, start: int, stop: int, scored: bool = False) -> list[Span]:
-        size = self._budget(scored)
-        return [Span(first, min(first + size, stop), scored) for first in range(start, stop, size)]
+    def spans(self, stop: int) -> list[Span]:
+        return [self.first_chunk(Span(start, stop)) for start in range(0, stop, self.prefill_chunk)]
 
-    def decode_shape(self, length: int, capacity: int) -> Shape:
+    def first_chunk(self, span: Span) -> Span:
+        return span._replace(stop=min(span.stop, span.start + self._budget(span.scored)))
+
+    def decode_shape(self, length: int, capacity: int, width: int = 1) -> Shape:
         """The step in which the longest row attends to `length` positions."""
         whole = self.grows or not self.bucket_size
-        return Shape(
-            "decode", self.slots, 1, capacity if whole else min(ladder(length, self.bucket_size), capacity), capacity
-        )
+        prefix = capacity if whole else min(ladder(length, self.bucket_size), capacity)
+        return Shape("decode" if width == 1 else "draft", self.slots, width, prefix, capacity)
 
     def prefill_batch(self, spans: Sequence[Span], capacity: int) -> tuple[Shape, list[int]]:
         """The next step's shape, and which of the waiting chunks it takes: the first, and others like it."""
@@ -183,7 +189,7 @@ class Buckets:
         return [1 << power for power in range(most.bit_length())]
 
     def _batch_prefills(self, prompts: Counter[int], capacity: int) -> set[Shape]:
-        queues, shapes = [deque(self.spans(0, prompt)) for prompt in prompts.elements()], set()
+        queues, shapes = [deque(self.spans(prompt)) for prompt in prompts.elements()], set()
         while queues := [queue for queue in queues if queue]:
             shape, taken = self.prefill_batch([queue[0] for queue in queues], capacity)
             shapes.add(shape)
@@ -192,10 +198,11 @@ class Buckets:
         return shapes
 
     def _any_prefills(self, prompts: Counter[int], capacity: int) -> set[Shape]:
-        alike = Counter[Shape]()
+        # Only a prompt's first and last chunks are its own. Those between are the longest prompt's too.
+        alike = Counter(self._one_row(span, capacity) for span in self.spans(max(prompts, default=0))[1:])
         for prompt, count in prompts.items():
-            for span in self.spans(0, prompt):
-                alike[self._one_row(span, capacity)] += count
+            for start in {0, (prompt - 1) // self.prefill_chunk * self.prefill_chunk}:
+                alike[self._one_row(self.first_chunk(Span(start, prompt)), capacity)] += count
         return {shape._replace(rows=rows) for shape, count in alike.items() for rows in self._row_counts(shape, count)}
 
 

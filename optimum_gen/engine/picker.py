@@ -1,34 +1,36 @@
-"""The device's side of choosing tokens: the last logits, what each row has seen, and the tokens not yet read."""
+"""The device's side of choosing tokens: the last logits, what each text has seen, and the tokens not yet read."""
 
 from collections.abc import Collection, Mapping
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from optimum_gen.engine import noise, sampling
-from optimum_gen.engine.beam import Option
+from optimum_gen.engine.beam import candidate_count
 from optimum_gen.engine.programs import Programs, weakly
-from optimum_gen.engine.sequence import Sequence, TokenResult
+from optimum_gen.engine.request import Results, TokenResult
+from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.warm_up import candidates_needed
 from optimum_gen.parallel.group import Group
 
 
 class Picker:
-    """Each model step ends in `take_likeliest`. `sample` picks again, for batches that want more than that.
+    """Each model step ends in `take_likeliest`. `pick` chooses again, for batches that want more than that.
 
-    Picked tokens feed the next step on the device, and pile up in `history`, a row per turn, until they are read.
+    Tokens feed the next step on the device. Each sampler row has a ring of cells in `history`, where they wait to be
+    read. `logits` and `banned` follow the rows of the step.
     """
 
     def __init__(self, programs: Programs, group: Group, slots: int, vocab_size: int, eos_ids: Collection[int]) -> None:
         self.programs, self.group, self.slots, self.vocab_size = programs, group, slots, vocab_size
         device = self.device = programs.device
-        where, turns = device.torch_device, device.read_interval
-        self.tokens = torch.zeros(slots, dtype=torch.long, device=where)
+        where, self._turns, self._eos_ids = device.torch_device, device.read_interval, eos_ids
+        self.spare_cell, self.zero_cell = slots * self._turns, slots * self._turns + 1  # idle rows write to the first
         self.logits = torch.zeros(slots, vocab_size, device=where)
-        self.seen = torch.zeros(slots, vocab_size, dtype=torch.bool, device=where)
         self.banned = torch.zeros(slots, vocab_size, dtype=torch.bool, device=where)
-        self.history = torch.zeros(turns, slots, dtype=torch.long, device=where)
-        self.details = torch.zeros(turns, slots, sampling.description_width(vocab_size), device=where)
+        self.seen = torch.zeros(slots + 1, vocab_size, dtype=torch.bool, device=where)  # the last is for idle rows
+        self.history = torch.zeros(self.zero_cell + 1, dtype=torch.long, device=where)
+        self.details = torch.zeros(self.zero_cell, sampling.description_width(vocab_size), device=where)
         self._has_bans = False
         self._token_ids = torch.arange(vocab_size, device=where)
         self._is_eos = self._flags({0: eos_ids}, rows=1)[0].to(where)
@@ -36,52 +38,81 @@ class Picker:
         self._pick, self._rank = device.compile(sampling.pick), device.compile(sampling.rank)
         self.describe = device.compile(sampling.describe)
 
-    def set_seen(self, slot: int, tokens: Collection[int]) -> None:
-        """Start a slot's repetition penalty from these tokens."""
-        flags = self._flags({0: tokens}, rows=1)
-        self.programs.run("penalty reset", partial(self.seen.index_copy_, 0), torch.tensor([slot]), flags)
+    def cell(self, sequence: Sequence, offset: int = 0) -> int:
+        """Where in `history` its next token goes or, with an offset of -1, its last one is."""
+        return sequence.sampler_rows[0] * self._turns + (sequence.picked + offset) % self._turns
 
-    def set_banned(self, tokens: Mapping[int, Collection[int]]) -> None:
+    def cells(self, picks: Mapping[int, Sequence]) -> list[int]:
+        """Where each row's next token goes."""
+        return [self.cell(picks[row]) if row in picks else self.spare_cell for row in range(self.slots)]
+
+    def pick(self, picks: Mapping[int, Sequence]) -> Results:
+        """Apply each row's own settings to the last logits. Returns the beams' options, for which the host waits."""
+        beams = {row: sequence for row, sequence in picks.items() if sequence.is_beam}
+        plain = {row: sequence for row, sequence in picks.items() if not sequence.is_beam}
+        for sequence in picks.values():
+            if sequence.params.repetition_penalty != 1.0 and (sequence.is_beam or sequence.is_fresh):
+                self._set_seen(sequence.sampler_rows[0], sequence.prompt + sequence.token_ids)
+        if candidates := candidates_needed((each.params for each in plain.values()), self.vocab_size):
+            self._sample(plain, candidates)
+        if any(sequence.wants_details for sequence in plain.values()):
+            self._note_details(plain)
+        widest = max((beam.params.num_beams for beam in beams.values()), default=0)
+        return self._options(beams, candidate_count(widest, self._eos_ids)) if beams else {}
+
+    def read(self, counts: Mapping[Sequence, int]) -> Results:
+        """So many more tokens of each sequence. The host waits for the device here."""
+        tokens = self.history.cpu().tolist()
+        details = self.details.cpu().tolist() if any(sequence.wants_details for sequence in counts) else []
+        results: Results = {}
+        for sequence, count in counts.items():
+            cells = [self.cell(sequence, index - sequence.unseen) for index in range(count)]
+            results[sequence] = [
+                token_result(tokens[cell], details[cell]) if sequence.wants_details else TokenResult(tokens[cell])
+                for cell in cells
+            ]
+        return results
+
+    def warm_up(self, samplers: Collection[int], beam_candidates: Collection[int]) -> None:
+        self._set_seen(self.slots, [])
+        self._set_banned({})
+        self._note_details({})
+        for candidates in sorted(samplers):
+            self._sample({}, candidates)
+        for count in sorted(beam_candidates):
+            self._options({}, count)
+
+    def _set_seen(self, sampler_row: int, tokens: Collection[int]) -> None:
+        inputs = torch.tensor([sampler_row]), self._flags({0: tokens}, rows=1)
+        self.programs.run("penalty reset", weakly(self._reset_seen), *inputs)
+
+    def _set_banned(self, tokens: Mapping[int, Collection[int]]) -> None:
         self.programs.run("bans", self.banned.copy_, self._flags(tokens, self.slots))
         self._has_bans = any(tokens.values())
 
-    def set_tokens(self, tokens: Mapping[int, int]) -> None:
-        """Feed these slots a token that the host chose."""
-        chosen = torch.tensor([tokens.get(slot, -1) for slot in range(self.slots)])
-        self.programs.run("token choice", weakly(self._override), chosen)
+    def _note_details(self, picks: Mapping[int, Sequence]) -> None:
+        self.programs.run("log-probabilities", weakly(self._describe), torch.tensor(self.cells(picks)))
 
-    def sample(self, sequences: Mapping[int, Sequence], candidates: int, turn: int) -> None:
-        """Replace the last step's tokens in these slots by ones picked with each sequence's settings."""
-        function, inputs = weakly(self._sample, candidates), (*self._settings(sequences), torch.tensor([turn]))
-        self.programs.run(f"sampler over {candidates}", function, *inputs, capture=self._captures)
+    def _sample(self, picks: Mapping[int, Sequence], candidates: int) -> None:
+        function, capture = weakly(self._choose, candidates), self.device.should_capture(is_decode=True)
+        self.programs.run(f"sampler over {candidates}", function, *self._settings(picks), capture=capture)
 
-    def options(self, beams: Mapping[int, Sequence], count: int) -> dict[int, list[Option]]:
-        """The best next tokens of each of these beams. The host waits for the device here."""
-        for slot, beam in beams.items():
-            if beam.params.repetition_penalty != 1.0:
-                self.set_seen(slot, beam.prompt + beam.token_ids)
-        function = weakly(self._options, min(count, self.vocab_size))
-        ranked = self.programs.run(f"best {count} for beams", function, *self._settings(beams), capture=self._captures)
+    def _options(self, beams: Mapping[int, Sequence], count: int) -> Results:
+        function, capture = weakly(self._best, min(count, self.vocab_size)), self.device.should_capture(is_decode=True)
+        ranked = self.programs.run(f"best {count} for beams", function, *self._settings(beams), capture=capture)
         rows = ranked.cpu().tolist()
-        return {slot: [Option(int(token), score, logprob) for token, score, logprob in rows[slot]] for slot in beams}
+        return {
+            beam: [TokenResult(int(token), logprob, score=score) for token, score, logprob in rows[row]]
+            for row, beam in beams.items()
+        }
 
-    def read(self, with_details: bool) -> list[list[TokenResult]]:
-        """The tokens of each turn, by slot. The host waits for the device here."""
-        tokens = self.history.cpu().tolist()
-        if not with_details:
-            return [[TokenResult(token) for token in turn] for turn in tokens]
-        turns = zip(tokens, self.details.cpu().tolist(), strict=True)
-        return [list(map(token_result, turn, details)) for turn, details in turns]
-
-    @property
-    def _captures(self) -> bool:
-        return self.device.should_capture(is_decode=True)
-
-    def _settings(self, sequences: Mapping[int, Sequence]) -> tuple[Tensor, Tensor]:
-        bans = {slot: sequence.banned_tokens() for slot, sequence in sequences.items() if sequence.bans_tokens}
+    def _settings(self, picks: Mapping[int, Sequence]) -> tuple[Tensor, Tensor, Tensor]:
+        bans = {row: sequence.banned_tokens() for row, sequence in picks.items() if sequence.bans_tokens}
         if self._has_bans or any(bans.values()):
-            self.set_banned(bans)
-        return sampling.pack_settings(sequences, self.slots, self.vocab_size)
+            self._set_banned(bans)
+        cells = self.cells(picks)
+        places = torch.tensor([cells, [cell // self._turns for cell in cells]])
+        return (*sampling.pack_settings(picks, self.slots, self.vocab_size), places)
 
     def _flags(self, tokens: Mapping[int, Collection[int]], rows: int) -> Tensor:
         flags = torch.zeros(rows, self.vocab_size, dtype=torch.bool)
@@ -91,33 +122,33 @@ class Picker:
 
     # What follows runs on the device, perhaps only once as Python: it may read tensors, but no host state.
 
-    def take_likeliest(self, logits: Tensor, turn: Tensor, picking: Tensor | None = None) -> Tensor:
-        """`logits` has a row per slot. Slots that are not `picking` keep their token."""
+    def take_likeliest(self, logits: Tensor, cells: Tensor) -> Tensor:
         self.logits.copy_(logits)
-        best = sampling.unless_faulty(logits.argmax(-1), logits)
-        return self._keep(best if picking is None else torch.where(picking > 0, best, self.tokens), turn)
+        return self._keep(sampling.unless_faulty(logits.argmax(-1), logits), cells)
 
-    def _sample(self, candidates: int, numbers: Tensor, integers: Tensor, turn: Tensor) -> Tensor:
-        settings = sampling.Settings.unpack(numbers, integers)
-        picked = self._pick(self.logits, settings, self.seen, self._is_eos, self._halves, candidates, self.banned)
-        tokens = torch.where(settings.is_live[:, 0], picked, self.tokens)
+    def _choose(self, candidates: int, numbers: Tensor, integers: Tensor, places: Tensor) -> Tensor:
+        settings, (cells, sampler_rows) = sampling.Settings.unpack(numbers, integers), places
+        seen = self.seen.index_select(0, sampler_rows)
+        tokens = self._pick(self.logits, settings, seen, self._is_eos, self._halves, candidates, self.banned)
         self.group.broadcast(tokens)  # every rank has the same logits, but their sums may round differently
-        self.seen.copy_(self.seen | ((self._token_ids == tokens[:, None]) & settings.is_live))
-        self.details.index_copy_(0, turn, self.describe(self.logits, tokens.clamp(min=0))[None])
-        return self._keep(tokens, turn)
+        self.seen.index_copy_(0, sampler_rows, seen | (self._token_ids == tokens[:, None]))
+        return self._keep(tokens, cells)
 
-    def _options(self, count: int, numbers: Tensor, integers: Tensor) -> Tensor:
-        settings = sampling.Settings.unpack(numbers, integers)
-        ranked = self._rank(self.logits, settings, self.seen, self._is_eos, count, self.banned)
+    def _best(self, count: int, numbers: Tensor, integers: Tensor, places: Tensor) -> Tensor:
+        settings, seen = sampling.Settings.unpack(numbers, integers), self.seen.index_select(0, places[1])
+        ranked = self._rank(self.logits, settings, seen, self._is_eos, count, self.banned)
         self.group.broadcast(ranked)
         return ranked
 
-    def _override(self, tokens: Tensor) -> Tensor:
-        return self.tokens.copy_(torch.where(tokens < 0, self.tokens, tokens))
+    def _describe(self, cells: Tensor) -> Tensor:
+        tokens = self.history.index_select(0, cells).clamp(min=0)
+        return self.details.index_copy_(0, cells, self.describe(self.logits, tokens))
 
-    def _keep(self, tokens: Tensor, turn: Tensor) -> Tensor:
-        self.tokens.copy_(tokens.clamp(min=0))  # a row with a fault runs on until the host reads it
-        self.history.index_copy_(0, turn, tokens[None])
+    def _reset_seen(self, sampler_row: Tensor, flags: Tensor) -> Tensor:
+        return self.seen.index_copy_(0, sampler_row, flags)
+
+    def _keep(self, tokens: Tensor, cells: Tensor) -> Tensor:
+        self.history.index_copy_(0, cells, tokens)
         return tokens
 
 

@@ -1,23 +1,23 @@
 """Picks tokens from logits. Each row's settings are tensor values, so one graph serves every request."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from optimum_gen.engine import faults, noise
-from optimum_gen.engine.params import MAX_TOP_LOGPROBS, SamplingParams
+from optimum_gen.engine.params import MAX_TOP_LOGPROBS
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.warm_up import SHORTLIST
 
-SHORTLIST = 64  # with top_k up to this, the vocabulary need not be searched
 BISECTIONS = 26  # they place a cutoff more finely than float32 rounds a logit
 HOPELESS = -32.0  # no noise lifts a token from this far below the best
 FLOAT32_SAFE = (1e-20, 1e20)  # divisors and factors in this range leave logits finite
 
 
 class Settings(NamedTuple):
-    """One row per slot. Every field but `keys` is a column, [slots, 1]."""
+    """One row per row of the step. Every field but `keys` is a column."""
 
     temperature: Tensor
     top_p: Tensor
@@ -25,47 +25,31 @@ class Settings(NamedTuple):
     penalty: Tensor
     samples: Tensor
     bans_eos: Tensor
-    is_live: Tensor
     top_k: Tensor
     keys: Tensor
 
     @classmethod
     def unpack(cls, numbers: Tensor, integers: Tensor) -> "Settings":
         temperature, top_p, min_p, penalty = numbers.split(1, dim=1)
-        samples, bans_eos, is_live = (integers[:, :3] > 0).split(1, dim=1)
-        return cls(
-            temperature, top_p, min_p, penalty, samples, bans_eos, is_live, integers[:, 3:4].long(), integers[:, 4:]
-        )
+        samples, bans_eos = (integers[:, :2] > 0).split(1, dim=1)
+        return cls(temperature, top_p, min_p, penalty, samples, bans_eos, integers[:, 2:3].long(), integers[:, 3:])
 
 
 def pack_settings(sequences: Mapping[int, Sequence], slots: int, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """The host's side of `Settings.unpack`, for sequences by slot."""
-    numbers, integers = [[1.0, 1.0, 0.0, 1.0]] * slots, [[0] * (4 + noise.ROUNDS)] * slots
+    """The host's side of `Settings.unpack`, for sequences by row."""
+    numbers, integers = [[1.0, 1.0, 0.0, 1.0]] * slots, [[0] * (3 + noise.ROUNDS)] * slots
     for slot, sequence in sequences.items():
         params = sequence.params
         temperature, penalty = _safe(params.temperature or 1.0), _safe(params.repetition_penalty or 1.0)
         numbers[slot] = [temperature, params.top_p or 1.0, params.min_p or 0.0, penalty]
         bans_eos = sequence.picked < (params.min_new_tokens or 0)
         top_k = min(params.top_k or 0, vocab_size) if params.do_sample else 0
-        integers[slot] = [params.do_sample, bans_eos, 1, top_k, *noise.round_keys(params.seed or 0, sequence.picked)]
+        integers[slot] = [params.do_sample, bans_eos, top_k, *noise.round_keys(params.seed or 0, sequence.picked)]
     return torch.tensor(numbers, dtype=torch.float32), torch.tensor(integers, dtype=torch.int32)
 
 
 def _safe(value: float) -> float:
     return min(max(value, FLOAT32_SAFE[0]), FLOAT32_SAFE[1])
-
-
-def candidates_needed(all_params: Iterable[SamplingParams], vocab_size: int) -> int:
-    """How many of the best tokens `pick` must rank for these requests, or 0 if a plain argmax serves them all."""
-    needed = 0
-    for params in all_params:
-        if params.do_sample and (params.top_k > SHORTLIST if params.top_k else (params.top_p or 1.0) < 1.0):
-            return vocab_size
-        bans = params.min_new_tokens or params.bad_words or params.no_repeat_ngram_size
-        changes_logits = bans or (params.repetition_penalty or 1.0) != 1.0
-        if params.do_sample or changes_logits or params.logprobs or params.top_logprobs:
-            needed = min(SHORTLIST, vocab_size)
-    return needed
 
 
 def pick(

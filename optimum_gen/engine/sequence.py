@@ -2,36 +2,18 @@
 
 import copy
 import functools
-from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
+from optimum_gen.engine import faults
 from optimum_gen.engine.bans import BadRuns, Bans
-from optimum_gen.engine.buckets import Buckets, Span
+from optimum_gen.engine.buckets import Span
 from optimum_gen.engine.detokenizer import Detokenizer
 from optimum_gen.engine.params import SamplingParams
+from optimum_gen.engine.request import UNREAD, Request, TokenResult, Work
 from optimum_gen.engine.stopping import EOS_ALIAS, EndStrings
-from optimum_gen.results import Completion, FinishReason, Score
-
-
-class Chunk(NamedTuple):
-    """Tokens that go into the cache in one row of a prefill step."""
-
-    span: Span
-    tokens: list[int]
-    length: int  # of the whole text that the chunk is part of
-    targets: list[int] | None = None  # when scoring, the token that follows each one
-    continuation: int = 0  # when scoring, whose tokens these are
-
-
-class TokenResult(NamedTuple):
-    """One token as read from the device. `alternatives` lists the likeliest tokens, best first."""
-
-    token: int
-    logprob: float = 0.0
-    alternatives: tuple[tuple[int, float], ...] = ()
-    is_greedy: bool = False
+from optimum_gen.results import Completion, FinishReason
 
 
 @dataclass(frozen=True)
@@ -61,25 +43,6 @@ class Vocabulary:
         return tokens | own, [end for end in params.end_strings if end != EOS_ALIAS or not is_only_eos]
 
 
-class Request:
-    """Anything that needs a slot of the cache."""
-
-    def __init__(self, max_length: int) -> None:
-        self.max_length = max_length
-        self.width = 1  # how many slots it needs
-        self.slots: list[int] = []
-        self.chunks: deque[Chunk] = deque()
-        self.finished = False
-        self.failure: BaseException | None = None
-
-    def plan(self, buckets: Buckets) -> None:
-        """Fill `chunks`."""
-        raise NotImplementedError
-
-    def _add_chunks(self, buckets: Buckets, tokens: list[int], length: int) -> None:
-        self.chunks += [Chunk(span, tokens[span.start : span.stop], length) for span in buckets.spans(0, len(tokens))]
-
-
 class Sequence(Request):
     """A prompt that is being continued. Every field of `params` that has a default is filled in."""
 
@@ -93,6 +56,8 @@ class Sequence(Request):
         self.top_logprobs: list[dict[int, float]] = []
         self.picked = 0  # tokens chosen on the device, including those that the host has yet to read
         self.finish_reason: FinishReason | None = None
+        self.is_beam, self.wants_details = params.num_beams > 1, bool(params.logprobs or params.top_logprobs)
+        self._known = len(prompt)  # how much of the text is read as a prompt
 
         tokenizer, self._special_tokens = vocabulary.tokenizer, vocabulary.special_tokens
         self._eos_ids, strings = vocabulary.ends(params)
@@ -113,11 +78,42 @@ class Sequence(Request):
     def length(self) -> int:
         return len(self.prompt) + self.picked
 
-    def plan(self, buckets: Buckets) -> None:
-        self._add_chunks(buckets, self.prompt + self.token_ids, self.length)
+    @property
+    def unseen(self) -> int:
+        """How many picked tokens the host has yet to read."""
+        return self.picked - len(self.token_ids)
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether its next token comes from reading the text as a prompt."""
+        return self.length == self._known
+
+    def texts(self) -> list["Sequence"]:
+        """Its rows in a decode step."""
+        return [self]
+
+    def unread(self) -> Span | None:
+        return Span(self.table.length, self._known) if self.table.length < self._known else None
+
+    def work(self, span: Span) -> Work:
+        first, last = (max(position - len(self.prompt), 0) for position in span[:2])
+        return Work(self, span.start, self.prompt[span.start : span.stop] + self.token_ids[first:last], self._known)
+
+    def next_work(self, draft: list[int]) -> Work:
+        tokens = [UNREAD if self.unseen else self.token_ids[-1], *draft]
+        return Work(self, self.length - 1, tokens, self.length + len(draft))
+
+    def read_again(self) -> None:
+        self._known, self.table.length = self.length, 0
+
+    def recipe(self) -> Callable[[Vocabulary], Request]:
+        return functools.partial(type(self), self.prompt, self.params, streams=self.streams)
 
     def accept(self, result: TokenResult) -> None:
         """Add the next token, and finish if it ends the text."""
+        if result.token < 0:
+            self.fail(faults.explain(result.token))
+            return
         self.token_ids.append(result.token)
         self._bans.note(self.token_ids)
         if self.params.logprobs:
@@ -172,38 +168,3 @@ class Sequence(Request):
             self._ends.add(self._special_tokens[tokens[-1]], is_special=True, may_end=may_end)
         if is_last and not self._ends.found:
             self._ends.add(self._detokenizer.flush(), may_end=may_end)
-
-
-class Scoring(Request):
-    """Continuations of one context. The context is computed once, and each continuation overwrites the last."""
-
-    def __init__(self, context: list[int], continuations: list[list[int]], top_logprobs: int = 0) -> None:
-        super().__init__(len(context) + max(map(len, continuations)))
-        self.context, self.continuations, self.top_logprobs = context, continuations, top_logprobs
-        self._results: list[list[TokenResult]] = [[] for _ in continuations]
-
-    def plan(self, buckets: Buckets) -> None:
-        shared = len(self.context) - 1  # the context's last token predicts each continuation's first
-        self._add_chunks(buckets, self.context[:shared], self.max_length - 1)
-        for index, continuation in enumerate(self.continuations):
-            text = self.context + continuation
-            for span in buckets.spans(shared, len(text) - 1, scored=True):
-                tokens, targets = text[span.start : span.stop], text[span.start + 1 : span.stop + 1]
-                self.chunks.append(Chunk(span, tokens, len(text) - 1, targets, index))
-
-    def accept(self, chunk: Chunk, results: list[TokenResult]) -> None:
-        self._results[chunk.continuation] += results
-        self.finished = not self.chunks
-
-    def scores(self) -> list[Score]:
-        return [
-            Score(
-                logprob=sum(result.logprob for result in results),
-                is_greedy=all(result.is_greedy for result in results),
-                token_logprobs=[result.logprob for result in results],
-                top_logprobs=[dict(r.alternatives[: self.top_logprobs]) for r in results]
-                if self.top_logprobs
-                else None,
-            )
-            for results in self._results
-        ]

@@ -1,15 +1,26 @@
-"""Runs everything that a job can reach once, on filler, so that no request waits for a graph to be built."""
+"""What warm-up must know of a job, so that no request waits for a graph to be built."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from tqdm import tqdm
-
 from optimum_gen.engine.beam import BeamSearch
-from optimum_gen.engine.buckets import Shape
-from optimum_gen.engine.runner import FILLER, Runner
-from optimum_gen.engine.sampling import SHORTLIST, candidates_needed
+from optimum_gen.engine.buckets import Buckets, Shape, in_warm_up_order
+from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence
+
+SHORTLIST = 64  # with top_k up to this, the sampler need not search the vocabulary
+
+
+def candidates_needed(all_params: Iterable[SamplingParams], vocab_size: int) -> int:
+    """How many of the best tokens the sampler must rank for these requests, or 0 if a plain argmax serves them all."""
+    needed = 0
+    for params in all_params:
+        if params.do_sample and (params.top_k > SHORTLIST if params.top_k else (params.top_p or 1.0) < 1.0):
+            return vocab_size
+        bans = params.min_new_tokens or params.bad_words or params.no_repeat_ngram_size
+        if params.do_sample or bans or (params.repetition_penalty or 1.0) != 1.0:
+            needed = min(SHORTLIST, vocab_size)
+    return needed
 
 
 @dataclass(frozen=True)
@@ -41,37 +52,12 @@ class Workload:
         lengths = [(prompt, max_length - prompt) for prompt in range(1, max_length)] * batch_size
         return cls(lengths, {min(SHORTLIST, vocab_size), vocab_size}, scoring=scoring)
 
-
-def warm_up(runner: Runner, shapes: list[Shape], workload: Workload, progress: bool) -> None:
-    picker, capacity = runner.picker, 0
-    for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not progress):
-        runner.reserve(shape.capacity)
-        runner.programs.cause = "warm-up"
-        if shape.capacity != capacity:
-            capacity = shape.capacity
-            runner.clear_slot(0)
-            if workload.beam_candidates:
-                runner.copy_slot(0, 1)
-        _run_on_filler(runner, shape)
-    picker.set_seen(0, [])
-    picker.set_banned({})
-    for candidates in sorted(workload.samplers):
-        picker.sample({}, candidates, turn=0)
-    for count in sorted(workload.beam_candidates):
-        picker.options({}, count)
-        picker.set_tokens({})
-    runner.device.synchronize()
-    runner.programs.cause = "not covered by warm-up"
-
-
-def _run_on_filler(runner: Runner, shape: Shape) -> None:
-    filler = dict.fromkeys(range(shape.rows), FILLER)
-    if shape.kind == "decode":
-        runner.decode(shape, {}, turn=0)
-    elif shape.kind == "draft":
-        runner.check_drafts(shape, {})
-        runner.pick_column(0, picking=(), turn=0)
-    elif shape.kind == "score":
-        runner.score(shape, filler)
-    else:
-        runner.prefill(shape, filler, picking=(), turn=0)
+    def shapes(self, buckets: Buckets, batch_size: int, capacity: int = 0) -> list[Shape]:
+        """Those that it can reach, in a cache that may hold `capacity` already."""
+        capacity = max(capacity, buckets.capacity(max(prompt + new for prompt, new in self.lengths)))
+        # Beams fill several slots each, so even a short job may be admitted in several waves.
+        repeats = self.beams if len(self.lengths) > batch_size else 1
+        shapes = set(buckets.job_shapes([*self.lengths] * repeats, capacity, self.stops_early))
+        if self.scoring:
+            shapes = shapes.union(*map(buckets.scoring_shapes, {shape.capacity for shape in shapes}))
+        return in_warm_up_order(shapes)

@@ -24,6 +24,7 @@ class CpuDevice(Device):
     name = "cpu"
     collective_backend = "gloo"
     read_interval = 1  # reading costs nothing here
+    step_overhead = 6
     default_prefill_chunk = 256
 
     def __init__(self, options: Options) -> None:

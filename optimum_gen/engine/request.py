@@ -1,0 +1,138 @@
+"""What the scheduler needs of any request, and what it hands to the runner."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from optimum_gen.cache.pages import Copy, Table
+from optimum_gen.engine import faults
+from optimum_gen.engine.buckets import Shape, Span
+from optimum_gen.results import Score
+
+if TYPE_CHECKING:
+    from optimum_gen.engine.sequence import Sequence
+
+UNREAD = -1  # stands for a token that was picked, and is still on the device alone
+
+
+class Work(NamedTuple):
+    """One row of a step: `tokens` go into the request's cache, from position `start` on."""
+
+    request: Request
+    start: int
+    tokens: list[int]
+    length: int  # of the text that they are read in, which some RoPE variants depend on
+    targets: list[int] | None = None  # when scoring, the token that follows each one
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+class Batch(NamedTuple):
+    """One step, planned. A request's row here is neither its address in the cache nor its row in the sampler."""
+
+    shape: Shape
+    rows: dict[int, Work]
+    picks: dict[int, Sequence]  # the rows that get a token, or whose beams get their options
+    reads: dict[Sequence, int]  # how many of each one's tokens the host then waits for
+    copies: list[Copy]
+    column: int = 0  # of a draft. The model runs for the first, and the others use its logits
+
+
+class TokenResult(NamedTuple):
+    """One token as read from the device. `alternatives` lists the likeliest tokens, best first."""
+
+    token: int
+    logprob: float = 0.0
+    alternatives: tuple[tuple[int, float], ...] = ()
+    is_greedy: bool = False
+    score: float = 0.0  # for a beam, the log-probability after penalties
+
+
+class Request:
+    def __init__(self, max_length: int) -> None:
+        self.max_length = max_length
+        self.width = 1  # how many rows it needs
+        self.table = Table()
+        self.sampler_rows: list[int] = []
+        self.finished = False
+        self.failure: BaseException | None = None
+
+    def unread(self) -> Span | None:
+        """The known tokens that the model must read next, if there are any."""
+        raise NotImplementedError
+
+    def work(self, span: Span) -> Work:
+        """The row that reads this much of them."""
+        raise NotImplementedError
+
+    def recipe(self) -> Callable[[Any], Request]:
+        """Makes the same request from another rank's vocabulary. It can be pickled."""
+        raise NotImplementedError
+
+    def tables(self) -> list[Table]:
+        return [self.table]
+
+    def fail(self, error: BaseException) -> None:
+        self.failure, self.finished = error, True
+
+
+Results = dict[Request, list[TokenResult]]  # new tokens, scored targets or a beam's options
+
+
+class Scoring(Request):
+    """Continuations of one context. The context is read once, and each continuation overwrites the last."""
+
+    def __init__(self, context: list[int], continuations: list[list[int]], top_logprobs: int = 0) -> None:
+        super().__init__(len(context) + max(map(len, continuations)))
+        self.context, self.continuations, self.top_logprobs = context, continuations, top_logprobs
+        self._shared = len(context) - 1  # the context's last token predicts each continuation's first
+        self._results: list[list[TokenResult]] = [[]]
+
+    @property
+    def continuation(self) -> list[int]:
+        """The one that is being scored."""
+        return self.continuations[len(self._results) - 1]
+
+    def unread(self) -> Span:
+        if self.table.length < self._shared:
+            return Span(self.table.length, self._shared)
+        return Span(self.table.length, self._shared + len(self.continuation), scored=True)
+
+    def work(self, span: Span) -> Work:
+        if not span.scored:
+            return Work(self, span.start, self.context[span.start : span.stop], self.max_length - 1)
+        text = (self.context[-1:] + self.continuation)[span.start - self._shared : span.stop - self._shared + 1]
+        return Work(self, span.start, text[:-1], self._shared + len(self.continuation), text[1:])
+
+    def recipe(self) -> Callable[[Any], Request]:
+        return partial(_scoring, self.context, self.continuations, self.top_logprobs)
+
+    def accept(self, results: list[TokenResult]) -> None:
+        self._results[-1] += results
+        if any(math.isnan(result.logprob) for result in results):
+            self.fail(faults.explain(faults.NOT_FINITE))
+        elif len(self._results[-1]) == len(self.continuation):
+            self.finished = len(self._results) == len(self.continuations)
+            self._results += [] if self.finished else [[]]
+            self.table.length = self._shared
+
+    def scores(self) -> list[Score]:
+        count = self.top_logprobs
+        return [
+            Score(
+                logprob=sum(result.logprob for result in results),
+                is_greedy=all(result.is_greedy for result in results),
+                token_logprobs=[result.logprob for result in results],
+                top_logprobs=[dict(result.alternatives[:count]) for result in results] if count else None,
+            )
+            for results in self._results
+        ]
+
+
+def _scoring(context: list[int], continuations: list[list[int]], top_logprobs: int, _vocabulary: Any) -> Scoring:
+    return Scoring(context, continuations, top_logprobs)
