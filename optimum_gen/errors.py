@@ -1,6 +1,7 @@
 """Errors that reach the user as one message, without a traceback."""
 
 import numbers
+from typing import Any
 
 
 class InputError(ValueError):
@@ -9,6 +10,10 @@ class InputError(ValueError):
 
 class GenerationError(RuntimeError):
     """One request has no right answer, as when its logits are NaN. The rest of its batch goes on."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.completions: list[Any] = []  # from `generate`: what it would have returned, with None for what failed
 
 
 class BannedError(GenerationError, InputError):

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import os
-import threading
 from collections import abc
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen.engine.params import MAX_TOP_LOGPROBS, SamplingParams
-from optimum_gen.engine.sequence import Request, Sequence
+from optimum_gen.engine.request import Request
+from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.session import Session
+from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import GenerationError, InputError, require_integer
 from optimum_gen.options import Options
 from optimum_gen.prompts import Prompt
@@ -19,8 +20,6 @@ from optimum_gen.startup import Startup
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from optimum_gen.engine.warm_up import Workload
 
 Params = SamplingParams | abc.Iterable[SamplingParams] | None
 
@@ -83,17 +82,15 @@ class Generator:
             startup.reader.limit_length(length)
         self.options, self.device, self.group = startup.options, startup.device, startup.group
         self.tokenizer, self.reader = startup.source.tokenizer, startup.reader
-        self._startup = startup
         warn_if_too_large(startup, longest)
         self.engine = startup.load_engine()
         self.model = self.engine.model
-        self._lock, self._is_busy = threading.RLock(), False
-        self._to_cancel: list[Request] = []
+        self.session = Session(self.engine, self.group, self.reader.vocabulary, startup.save_measurements)
 
     @property
     def graphs_built(self) -> int:
         """How many steps have been captured or compiled."""
-        return self.engine.graphs_built
+        return self.session.stats().graphs_built
 
     @property
     def past_key_values(self) -> list[list[Tensor]] | None:
@@ -109,8 +106,14 @@ class Generator:
     def generate(self, prompts: abc.Iterable[Prompt], params: Params = None) -> list[Completion]:
         """Continue any number of prompts, with one `SamplingParams` for all or one each. Results come in order."""
         sequences = self.reader.sequences(prompts, params)
-        for _ in self.run(sequences):
-            pass
+        try:
+            for _ in self.run(sequences):
+                pass
+        except GenerationError as error:
+            for sequence in sequences:
+                lacking = [None] * (sequence.params.num_return_sequences if sequence.is_beam else 1)
+                error.completions += lacking if sequence.failure else sequence.completions()
+            raise
         return [completion for sequence in sequences for completion in sequence.completions()]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.Generator[str, None, None]:
@@ -141,46 +144,27 @@ class Generator:
         progress: bool = False,
     ) -> None:
         """Build the graphs that this job can reach or, without one, that any prompt within `max_length` can."""
-        from optimum_gen.engine.warm_up import Workload
-
         if prompts is not None:
             self.warm_up_for(self.reader.sequences(prompts, params), scoring=scoring, progress=progress)
         elif (length := self.options.max_length) is not None:
-            self._warm_up(Workload.anything(length, self.options.batch_size, self.reader.vocab_size, scoring), progress)
+            workload = Workload.anything(length, self.options.batch_size, self.reader.vocab_size, scoring)
+            self.session.warm_up(workload, progress)
         else:
             raise InputError("warm_up needs prompts, or a Generator with max_length.")
 
     def warm_up_for(
         self, sequences: abc.Collection[Sequence], *, scoring: bool = False, progress: bool = False
     ) -> None:
-        from optimum_gen.engine.warm_up import Workload
-
         if sequences:
-            self._warm_up(Workload.of(sequences, self.reader.vocab_size, scoring), progress)
-
-    def _warm_up(self, workload: Workload, progress: bool) -> None:
-        with self._lock:
-            if not self.engine.scheduler.idle:
-                raise InputError("warm_up cannot run while a stream is open.")
-            self.engine.warm_up(workload, progress)
+            self.session.warm_up(Workload.of(sequences, self.reader.vocab_size, scoring), progress)
 
     def save_measurements(self) -> None:
         """Write what an FP8 measuring run has seen so far. Every rank calls it. In other runs it does nothing."""
-        with self._lock:
-            self._startup.save_measurements()
+        self.session.save_measurements()
 
     def run(self, requests: abc.Sequence[Request]) -> abc.Generator[list[Request], None, None]:
         """Step the engine until `requests` are done, yielding each step's news. Leaving early cancels the rest."""
-        try:
-            with self._using_engine():
-                for request in requests:
-                    self.engine.submit(request)
-            for request in requests:
-                while not request.finished:
-                    yield self._step()
-        finally:
-            with self._using_engine():
-                self._to_cancel += requests
+        yield from self.session.run(requests)
         if failure := next((request.failure for request in requests if request.failure), None):
             if isinstance(failure, GenerationError):
                 raise failure
@@ -198,24 +182,6 @@ class Generator:
         if piece := self._take_text(sequence):  # another caller's steps may have finished it
             yield piece
 
-    @contextlib.contextmanager
-    def _using_engine(self) -> abc.Iterator[None]:
-        """The garbage collector may close a stream in the middle of a step, so cancelling waits for the step's end."""
-        with self._lock:
-            was_busy, self._is_busy = self._is_busy, True
-            try:
-                yield
-            finally:
-                try:
-                    while self._to_cancel and not was_busy:
-                        self.engine.cancel(self._to_cancel.pop())
-                finally:
-                    self._is_busy = was_busy
-
-    def _step(self) -> list[Request]:
-        with self._using_engine():
-            return self.engine.step()
-
     def _take_text(self, sequence: Sequence) -> str:
-        with self._lock:
+        with self.session.lock:
             return sequence.take_text()

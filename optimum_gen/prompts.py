@@ -7,7 +7,6 @@ import functools
 import logging
 import operator
 import random
-import secrets
 from collections import abc
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
@@ -17,10 +16,10 @@ from optimum_gen.engine.bans import BadRuns
 from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import outgrows
 from optimum_gen.engine.params import SamplingParams
-from optimum_gen.engine.sequence import Scoring, Sequence, Vocabulary
+from optimum_gen.engine.request import Scoring
+from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.stopping import EOS_ALIAS
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.parallel.group import Group
 
 if TYPE_CHECKING:
     from optimum_gen.source import Source
@@ -49,8 +48,8 @@ LEADS = ("\n", "0", "=")  # texts that seldom share a token with what follows th
 class PromptReader:
     """Needs no weights, so a command can refuse bad prompts before it loads any."""
 
-    def __init__(self, source: Source, max_length: int | None, group: Group) -> None:
-        self.tokenizer, self.vocab_size, self.group = source.tokenizer, source.config.vocab_size, group
+    def __init__(self, source: Source, max_length: int | None) -> None:
+        self.tokenizer, self.vocab_size = source.tokenizer, source.config.vocab_size
         self._defaults, self._shares_contexts = source.generation_config, not source.architecture.depends_on_length
         self._reread_length = source.architecture.reread_length
         self.max_length: int = source.architecture.context_length
@@ -127,7 +126,7 @@ class PromptReader:
         params = sequence.params
         count = params.num_return_sequences if params.do_sample else 1
         seeds = [random.Random(f"{params.seed} {index}").getrandbits(63) for index in range(1, count)]
-        others = [dataclasses.replace(params, seed=seed) for seed in seeds]
+        others = [params if params.seed is None else dataclasses.replace(params, seed=seed) for seed in seeds]
         return [sequence, *(Sequence(sequence.prompt, other, self.vocabulary, sequence.streams) for other in others)]
 
     def sequence(
@@ -171,8 +170,6 @@ class PromptReader:
             budget = filled["max_new_tokens"] = max(min(usual, room), params.min_new_tokens or 0, 1)
         if "min_new_tokens" in filled:
             filled["min_new_tokens"] = min(filled["min_new_tokens"], budget)
-        if params.do_sample and params.seed is None:
-            filled["seed"] = self.group.share(secrets.randbits(63))
         filled["bad_words"] = self._bad_runs(params)
         try:
             return dataclasses.replace(params, **filled)

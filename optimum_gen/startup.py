@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from optimum_gen.devices import names_gaudi, open_device
 from optimum_gen.devices.hpu import environment as gaudi
@@ -18,7 +18,7 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.prompts import PromptReader
 
 if TYPE_CHECKING:
-    from optimum_gen.engine.loop import Engine
+    from optimum_gen.engine.session import AnyEngine
     from optimum_gen.fp8.runs import Run
     from optimum_gen.source import Source
 
@@ -49,14 +49,14 @@ class Startup:
         self.source = source or _read_source(options, model, tokenizer, hub)
         if self.source.family is not None:
             plan_shard(self.source.architecture, self.group)  # refuses more ranks than heads
-        self.reader = PromptReader(self.source, options.max_length, self.group)
+        self.reader = PromptReader(self.source, options.max_length)
         self.fp8: Run | None = None
         if quant_config is not None:
             from optimum_gen.fp8.runs import start_run
 
             self.fp8 = start_run(quant_config, self.source, self.device, self.group)
 
-    def load_engine(self) -> Engine:
+    def load_engine(self) -> AnyEngine:
         import torch
 
         from optimum_gen.engine.loop import Engine
@@ -66,8 +66,7 @@ class Startup:
         if source.family is None:
             from optimum_gen.fallback.loading import load_plain_engine
 
-            plain = load_plain_engine(source, self.device, self.group, self.reader.vocabulary.eos_ids)
-            return cast(Engine, plain)  # it has the methods that a Generator calls
+            return load_plain_engine(source, self.device, self.group, self.reader.vocabulary.eos_ids)
         with torch.inference_mode(False):
             checkpoint = source.open_checkpoint()
             if self.fp8 is not None:

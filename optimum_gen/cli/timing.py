@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-from optimum_gen.engine.sequence import Request, Sequence
+from optimum_gen.engine.request import Request
+from optimum_gen.engine.sequence import Sequence
 from optimum_gen.generator import Generator
 from optimum_gen.results import Completion
 

@@ -15,9 +15,8 @@ def record_logits(generator: Generator, sequences: list[Sequence]) -> list[Tenso
     """Run `sequences` through the engine's usual steps and graphs. Returns logits [new tokens, vocabulary] each."""
     rows: dict[Sequence, list[Tensor]] = {sequence: [] for sequence in sequences}
     for _ in generator.run(sequences):
-        logits = generator.engine.last_logits()
-        for slot, sequence in generator.engine.just_picked.items():
-            rows[sequence].append(logits[slot].clone())
+        for sequence, logits in generator.session.last_logits().items():
+            rows[sequence].append(logits.clone())
     return [torch.stack(rows[sequence][: len(sequence.token_ids)]) for sequence in sequences]
 
 

@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from optimum_gen.engine.sequence import Request, Scoring, Sequence
+from optimum_gen.engine.request import Request, Scoring
+from optimum_gen.engine.sequence import Sequence
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.tasks import LOWEST_LOGPROB, Cancel, Order, Submit, Task, Update
 

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from optimum_gen import Generator, SamplingParams
 from optimum_gen.engine.buckets import Buckets, Shape, ladder
+from optimum_gen.engine.warm_up import Workload
 from support.checker import random_prompts
 from support.scripted import scripted_model
 
@@ -52,7 +53,7 @@ def shapes_run(generator):
 @given(shapes, requests, st.booleans())
 def test_listed_shapes_cover_what_runs_and_are_exact_for_one_full_length_batch(options, lengths, ignore_eos):
     generator = Generator(STOPPING_MODEL, **options)
-    listed = set(generator.engine.job_shapes(lengths, stops_early=not ignore_eos))
+    listed = set(generator.engine.job_shapes(Workload(lengths, stops_early=not ignore_eos)))
     prompts = random_prompts([length for length, _ in lengths], vocab_size=10)
     generator.generate(prompts, [SamplingParams(max_new_tokens=new, ignore_eos=ignore_eos) for _, new in lengths])
     assert shapes_run(generator) <= listed
@@ -81,7 +82,7 @@ def test_slots_are_never_shared_and_never_idle_while_prompts_wait(options, lengt
     sequences = generator.reader.sequences(prompts, [SamplingParams(max_new_tokens=new) for _, new in lengths])
     scheduler, started = generator.engine.scheduler, {}
     for news in generator.run(sequences):
-        slots = [slot for request in scheduler.running for slot in request.slots]
+        slots = [slot for request in scheduler.running for slot in request.table.pages]
         assert len(set(slots)) == len(slots)
         if scheduler.waiting:
             assert len(slots) + sum(request.finished for request in news) == options["batch_size"]

@@ -36,6 +36,9 @@ def test_nan_fails_its_own_request_alone(kind, options, read_interval, monkeypat
     with pytest.raises(GenerationError, match="NaN"):
         list(generator.run(sequences))
     assert spoiled.token_ids == []
+    with pytest.raises(GenerationError) as raised:
+        generator.generate([[POISON], SOUND], params)
+    assert raised.value.completions == [None, first.completion()]
     assert first.token_ids == last.token_ids == Generator(poisoned()).generate([SOUND], params)[0].token_ids
 
 

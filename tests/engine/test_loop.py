@@ -63,11 +63,11 @@ def test_requests_that_come_and_go_get_what_they_would_get_alone(cache, drafts, 
         if numbers and chance.random() < 0.2:
             number = numbers.pop()
             kept[request := request_for(generator, number)] = number
-            engine.submit(request)
+            generator.session.submit(request)
         if engine.scheduler.running and chance.random() < 0.03:
-            engine.cancel(request := chance.choice(engine.scheduler.running))
+            generator.session.cancel(request := chance.choice(engine.scheduler.running))
             del kept[request]
-        engine.step()
+        generator.session.step()
     assert len(kept) > 10
     for request, number in kept.items():
         assert answer(request) == pytest.approx(alone(number), abs=1e-4), number
@@ -76,15 +76,16 @@ def test_requests_that_come_and_go_get_what_they_would_get_alone(cache, drafts, 
 def test_a_stream_that_is_collected_during_a_step_does_not_harm_the_batch(monkeypatch):
     generator, params = Generator(*text_model(), batch_size=2), SamplingParams(max_new_tokens=30, ignore_eos=True)
     expected = generator.generate(["other"], params)
-    streams, decode = [generator.stream("left behind", params)], loop.Runner.decode
+    streams, decode = [generator.stream("left behind", params)], loop.Runner.run
     next(streams[0])
 
     def decode_and_collect(*arguments):
-        decode(*arguments)
+        results = decode(*arguments)
         streams.clear()
         gc.collect()
+        return results
 
-    monkeypatch.setattr(loop.Runner, "decode", decode_and_collect)
+    monkeypatch.setattr(loop.Runner, "run", decode_and_collect)
     assert generator.generate(["other"], params) == expected
     assert generator.engine.scheduler.idle
 

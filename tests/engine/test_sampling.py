@@ -10,6 +10,7 @@ from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, T
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.engine import noise, sampling
 from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.warm_up import candidates_needed
 from support.checker import plain_logits, random_prompts, tiny_model
 
 
@@ -21,7 +22,7 @@ def draw(logits, count, candidates=None, same_seed=False, **settings):
         sequences[row] = Sequence([0], params, Vocabulary(None, frozenset()))
         sequences[row].picked = row if same_seed else 0
     packed = sampling.Settings.unpack(*sampling.pack_settings(sequences, count, size))
-    nothing, candidates = torch.zeros(size, dtype=torch.bool), candidates or sampling.candidates_needed([params], size)
+    nothing, candidates = torch.zeros(size, dtype=torch.bool), candidates or candidates_needed([params], size)
     return sampling.pick(logits.expand(count, size), packed, nothing, nothing, noise.token_halves(size), candidates)
 
 

@@ -13,4 +13,4 @@ def test_assigned_tensors_are_used(model_type, mode, graphs):
     generator = Generator(model, device="cpu", use_hpu_graphs=graphs, **CACHE_MODES[mode])
     check_assignments(generator, model, direct_logits)
     check_assignments(generator, model, engine_logits)
-    assert (generator.engine.graphs_built > 0) == graphs
+    assert (generator.graphs_built > 0) == graphs

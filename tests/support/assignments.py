@@ -54,7 +54,7 @@ def engine_logits(generator, prompt, edits):
     params = SamplingParams(max_new_tokens=2 * len(edits) + 3, ignore_eos=True)
     pending, rows = list(edits), []
     for _ in generator.run(generator.reader.sequences([prompt], params)):
-        rows += [generator.engine.last_logits()[slot] for slot in generator.engine.just_picked]
+        rows += generator.session.last_logits().values()
         if pending and len(rows) % 2 and len(rows) > 1:
             _assert_lists(generator.past_key_values)
             edited = pending.pop(0)(generator.past_key_values)
