@@ -1,5 +1,6 @@
 """NVIDIA GPUs. They run the step under CUDA graphs, the nearest relative of HPU graphs."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -20,9 +21,10 @@ class CudaDevice(Device):
             raise InputError("Device cuda was asked for, but torch finds no GPU. Use --device cpu.")
         super().__init__(options)
         self.captures = options.wants_graphs
+        self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
 
     def capture(self, function: Function) -> Function:
-        return cast(Function, _Graph(function))
+        return cast(Function, _Graph(function, self._graphs))
 
     def synchronize(self) -> None:
         torch.cuda.synchronize()
@@ -39,8 +41,8 @@ class CudaDevice(Device):
 
 
 class _Graph:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    def __init__(self, function: Callable[..., Any], others: weakref.WeakSet[torch.cuda.CUDAGraph]) -> None:
+        self.function, self._others = function, others
         self.graph: torch.cuda.CUDAGraph | None = None
         self.outputs: Any = None
 
@@ -51,7 +53,9 @@ class _Graph:
         # A CUDA capture runs nothing, so the plain call both does this step and sets up cuBLAS for the capture.
         results = self.function(*inputs)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # One step runs at a time, and its result is used before the next, so all can share their memory.
+        with torch.cuda.graph(graph, pool=next((other.pool() for other in self._others), None)):
             self.outputs = self.function(*inputs)
         self.graph = graph
+        self._others.add(graph)
         return results

@@ -50,7 +50,7 @@ class Footprint:
 
     def logits(self, buckets: Buckets) -> int:
         """Per slot and token id: a float32 logit, one more for each column of a draft, and two flags."""
-        return buckets.slots * self.vocab_size * (4 + 4 * max(buckets.draft_widths, default=0) + 2)
+        return self.vocab_size * (buckets.slots * (4 + 4 * max(buckets.draft_widths, default=0) + 2) + 1)
 
     def graph(self, tokens: int, is_captured: bool) -> int:
         return tokens * self.graph_per_token * is_captured

@@ -22,7 +22,7 @@ class Program(NamedTuple):
 
 def list_programs(shapes: Iterable[Shape], pickers: Iterable[str], options: Options, ranks: int) -> list[Program]:
     """In warm-up's order, which decides who gets a graph under `max_graphs`."""
-    steps = [(str(shape), shape.rows * shape.width, shape.kind in ("decode", "draft")) for shape in shapes]
+    steps = [(str(shape), shape.rows * shape.width, shape.decodes) for shape in shapes]
     captures, graphs, programs = options.use_hpu_graphs and not options.torch_compile, 0, []
     for name, tokens, is_decode in steps + [(name, 0, True) for name in pickers]:
         is_captured = captures and graphs != options.max_graphs and is_worth_a_graph(options, ranks, is_decode, tokens)

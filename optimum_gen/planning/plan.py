@@ -6,7 +6,7 @@ import dataclasses
 from optimum_gen.config_fields import Config
 from optimum_gen.devices.base import Device
 from optimum_gen.engine.beam import BeamSearch
-from optimum_gen.engine.buckets import Buckets, in_warm_up_order
+from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.warm_up import Workload
@@ -59,9 +59,7 @@ class Plan:
         drafts = 0 if self._measures else buckets.draft_tokens
         self.buckets = dataclasses.replace(buckets, slots=options.batch_size * self.workload.beams, draft_tokens=drafts)
         self.capacity = self.buckets.capacity(prompt_tokens + self.new_tokens)
-        self.shapes = self.buckets.job_shapes(self.workload.lengths, self.capacity, self.workload.stops_early)
-        if self.workload.scoring:
-            self.shapes = in_warm_up_order({*self.shapes, *self.buckets.scoring_shapes(self.capacity)})
+        self.shapes = self.workload.shapes(self.buckets, options.batch_size)
         pickers = [f"sampler over {count}" for count in sorted(self.workload.samplers)]
         pickers += [f"best {count} for beams" for count in sorted(self.workload.beam_candidates)]
         self.programs = [] if self._measures else list_programs(self.shapes, pickers, options, ranks)

@@ -105,3 +105,11 @@ def test_the_tuned_path_keeps_bfloat16_weights_in_bfloat16():
     generator = Generator(tiny_model("llama"), dtype="bfloat16", torch_compile=True)
     assert generator.device.describe()["mode"] == "tuned"
     assert {parameter.dtype for parameter in generator.model.parameters() if parameter.dim() > 1} == {torch.bfloat16}
+
+
+def test_a_tape_refuses_a_row_outside_its_tensor(kernels):
+    state, index = torch.zeros(4, 6), torch.tensor([3])
+    tape = Tape(lambda index: state.index_copy_(0, index, torch.ones(1, 6)), kernels)
+    tape(index)
+    with pytest.raises(IndexError, match="copy_rows"):
+        tape(index.fill_(4))

@@ -149,6 +149,10 @@ static Int mix(const float* weights, const float* values, float* output, Int fir
     return d;
 }
 
+static bool all_below(const Int* indices, Int count, Int limit) {
+    return std::all_of(indices, indices + count, [=](Int index) { return 0 <= index && index < limit; });
+}
+
 extern "C" {
 
 Int panel_width() { return PANEL; }
@@ -248,7 +252,10 @@ void silu(const float* input, float* output, Int size) {
     for (Int i = 0; i < size; i++) output[i] = input[i] / (1 + exponential(-input[i]));
 }
 
-void copy_rows(float* target, const Int* index, const float* source, Int rows, Int size) {
+// Returns 1, having copied nothing, if an index lies outside the target.
+int copy_rows(float* target, const Int* index, const float* source, Int target_rows, Int rows, Int size) {
+    if (!all_below(index, rows, target_rows)) return 1;
     for (Int row = 0; row < rows; row++) std::memcpy(target + index[row] * size, source + row * size, size * sizeof(float));
+    return 0;
 }
 }

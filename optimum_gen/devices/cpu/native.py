@@ -25,6 +25,7 @@ class NativeKernels(Kernels):
         super().__init__(options)
         self.fuses_attention = True
         self.library = library
+        library.copy_rows.errcheck = _require_in_bounds
         self.panel_width: int = library.panel_width()
         self.recorder: Callable[[Callable[[], object], object], None] | None = None  # set while a tape records
         self._linear = LINEAR_SIGNATURE(("linear", library))  # takes plain integers, which is cheaper than `bind`
@@ -154,6 +155,12 @@ def _pack(weight: Tensor, panel: int) -> Tensor:
         else:
             target.view(count, inputs, 2, panel // 2).copy_(halves.permute(0, 3, 1, 2))
     return packed
+
+
+def _require_in_bounds(status: Any, kernel: Any, _arguments: Any) -> Any:
+    if status:
+        raise IndexError(f"{kernel.__name__} was given an index outside its tensor")
+    return status
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class _Recording(TorchDispatchMode):
         if op is aten.index_copy_.default:
             target, dim, index, source = args
             if dim == 0 and target.dim() == 2 and _is_dense(target) and _is_dense(source) and index.is_contiguous():
-                return self.kernels.bind("copy_rows", target, index, source, *source.shape)
+                return self.kernels.bind("copy_rows", target, index, source, len(target), *source.shape)
         return None
 
 
