@@ -23,9 +23,9 @@ def step(engine):
     if (FOLDER / "break").exists():
         raise RuntimeError("the device fell over")
     running = engine.scheduler.running
-    admits = engine.scheduler.waiting and len(running) < engine.buckets.slots
+    admits = engine.scheduler.waiting and len(running) < engine.scheduler.buckets.slots
     is_held = engine.decoder.group.share((FOLDER / "hold").exists())
-    if is_held and not admits and not any(request.chunks for request in running):
+    if is_held and not admits and not any(request.unread() for request in running):
         time.sleep(0.02)
         return []
     return real_step(engine)
