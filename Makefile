@@ -21,7 +21,7 @@ test: .venv/ready
 	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA))
 
 test-4.55: .venv-4.55/ready
-	$(OLD)/python $(PYTEST) tests/models tests/layers tests/engine/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA)
+	$(OLD)/python $(PYTEST) tests/models tests/layers tests/decoding/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA)
 
 # The stand-in with the oldest torch and Neural Compressor that are promised: those of Gaudi 1.22.
 # Left out for time: a real checkpoint, DeepSpeed, and FP8 in lazy mode.

@@ -5,13 +5,13 @@ from dataclasses import replace
 from torch import Tensor
 from torch.nn import functional as F
 
-from optimum_gen.config_fields import (
+from optimum_gen.cache.pool import Pair
+from optimum_gen.layers.alibi import Alibi
+from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import (
     Config,
 )
-from optimum_gen.family import Architecture, AttentionKind, Module, require, uniform
-from optimum_gen.layers.alibi import Alibi
-from optimum_gen.layers.kv_cache import Pair
-from optimum_gen.layers.step import Step
+from optimum_gen.model.family import Architecture, AttentionKind, Module, require, uniform
 
 from . import falcon
 

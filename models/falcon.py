@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from optimum_gen.config_fields import Config, context_length, head_dim, read_rope
-from optimum_gen.family import Architecture, AttentionKind, Family, Module, require, uniform
+from optimum_gen.cache.pool import Pair
 from optimum_gen.layers.alibi import Alibi
-from optimum_gen.layers.kv_cache import Pair
 from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import Config, context_length, head_dim, read_rope
+from optimum_gen.model.family import Architecture, AttentionKind, Family, Module, require, uniform
 
 from . import gpt_neox
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from optimum_gen.config_fields import (
+from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import (
     Config,
 )
-from optimum_gen.family import Architecture, Module, require
-from optimum_gen.layers.step import Step
+from optimum_gen.model.family import Architecture, Module, require
 
 from . import llama
 

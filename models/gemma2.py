@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from optimum_gen.config_fields import (
+from optimum_gen.cache.pool import Pair
+from optimum_gen.layers.rotary import Rope
+from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import (
     Config,
     layer_windows,
     read_rope,
 )
-from optimum_gen.family import Architecture, AttentionKind, Module, require
-from optimum_gen.layers.kv_cache import Pair
-from optimum_gen.layers.rotary import Rope
-from optimum_gen.layers.step import Step
+from optimum_gen.model.family import Architecture, AttentionKind, Module, require
 
 from . import gemma, llama
 

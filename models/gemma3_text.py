@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from optimum_gen.config_fields import (
+from optimum_gen.layers.rotary import Rope
+from optimum_gen.model.config_fields import (
     Config,
     read_rope,
     rope_parameters,
 )
-from optimum_gen.family import Architecture, require
-from optimum_gen.layers.rotary import Rope
+from optimum_gen.model.family import Architecture, require
 
 from . import gemma2, qwen3
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from optimum_gen.config_fields import (
+from optimum_gen.model.config_fields import (
     Config,
 )
-from optimum_gen.family import Architecture, AttentionKind, require, uniform
+from optimum_gen.model.family import Architecture, AttentionKind, require, uniform
 from optimum_gen.parallel.plan import by_kv_head
 
 from . import gpt2

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from optimum_gen.config_fields import Config, context_length, partial_rope
-from optimum_gen.family import Architecture, AttentionKind, Family, Module, uniform
+from optimum_gen.cache.pool import Pair
 from optimum_gen.layers.attention import attend, split_qkv
-from optimum_gen.layers.kv_cache import Pair
 from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import Config, context_length, partial_rope
+from optimum_gen.model.family import Architecture, AttentionKind, Family, Module, uniform
 from optimum_gen.parallel.plan import QUERY, WIDTH, Split, by_input, by_kv_head, by_output
 
 HEAD_NAMES = ("embed_out.weight", "lm_head.weight")  # in the released checkpoints, and in transformers 5

@@ -5,13 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from optimum_gen.config_fields import (
+from optimum_gen.cache.pool import Pair
+from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import (
     Config,
     read_rope,
 )
-from optimum_gen.family import Architecture, AttentionKind, Module
-from optimum_gen.layers.kv_cache import Pair
-from optimum_gen.layers.step import Step
+from optimum_gen.model.family import Architecture, AttentionKind, Module
 
 from . import llama
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from optimum_gen.config_fields import Config, context_length, head_dim, read_rope
-from optimum_gen.family import Architecture, AttentionKind, Family, Module
+from optimum_gen.cache.pool import Pair
 from optimum_gen.layers.attention import attend
-from optimum_gen.layers.kv_cache import Pair
 from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import Config, context_length, head_dim, read_rope
+from optimum_gen.model.family import Architecture, AttentionKind, Family, Module
 from optimum_gen.parallel.plan import KEY_VALUE, QUERY, WIDTH, Split, by_input, by_output
 
 

@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from optimum_gen.config_fields import Config
-from optimum_gen.family import Architecture, AttentionKind, Family, Module, require, uniform
+from optimum_gen.cache.pool import Pair
 from optimum_gen.layers.alibi import Alibi
 from optimum_gen.layers.attention import attend, split_qkv
-from optimum_gen.layers.kv_cache import Pair
 from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import Config
+from optimum_gen.model.family import Architecture, AttentionKind, Family, Module, require, uniform
 from optimum_gen.parallel.plan import KEY_VALUE, QUERY, WIDTH, by_input, by_output
 
 from . import gptj

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from optimum_gen.config_fields import Config
-from optimum_gen.family import Architecture, AttentionKind, Family, Module, uniform
-from optimum_gen.layers.kv_cache import Pair
+from optimum_gen.cache.pool import Pair
 from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import Config
+from optimum_gen.model.family import Architecture, AttentionKind, Family, Module, uniform
 from optimum_gen.parallel.plan import QUERY, WIDTH, by_input, by_output
 
 from . import gptj, llama, phi

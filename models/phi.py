@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from optimum_gen.config_fields import (
+from optimum_gen.cache.pool import Pair
+from optimum_gen.layers.attention import attend, per_head
+from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import (
     Config,
     partial_rope,
 )
-from optimum_gen.family import Architecture, AttentionKind, Module
-from optimum_gen.layers.attention import attend, per_head
-from optimum_gen.layers.kv_cache import Pair
-from optimum_gen.layers.step import Step
+from optimum_gen.model.family import Architecture, AttentionKind, Module
 from optimum_gen.parallel.plan import QUERY, WIDTH, by_input, by_output
 
 from . import llama

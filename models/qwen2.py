@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from optimum_gen.config_fields import Config, layer_windows
-from optimum_gen.family import Architecture
+from optimum_gen.model.config_fields import Config, layer_windows
+from optimum_gen.model.family import Architecture
 
 from . import llama
 

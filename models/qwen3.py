@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from optimum_gen.family import Module
+from optimum_gen.cache.pool import Pair
 from optimum_gen.layers.attention import attend, per_head
-from optimum_gen.layers.kv_cache import Pair
 from optimum_gen.layers.step import Step
+from optimum_gen.model.family import Module
 
 from . import llama, qwen2
 

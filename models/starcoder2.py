@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from optimum_gen.family import Module
+from optimum_gen.model.family import Module
 from optimum_gen.parallel.plan import WIDTH, by_input, by_output
 
 from . import llama, mistral

@@ -10,11 +10,12 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from optimum_gen.aliases import Aliases
 from optimum_gen.errors import GenerationError, InputError
 
 if TYPE_CHECKING:
-    from optimum_gen.engine.params import SamplingParams
     from optimum_gen.generator import Generator
+    from optimum_gen.params import SamplingParams
     from optimum_gen.results import Completion, Score
 
 # In a clone, two subpackages lie beside this folder. This finds them even if the clone was never installed.
@@ -22,9 +23,11 @@ _CLONE = os.path.dirname(__path__[0])
 if not os.path.isdir(os.path.join(__path__[0], "models")):
     __path__.append(_CLONE)
 
+sys.meta_path.append(Aliases())
+
 __all__ = ["Completion", "GenerationError", "Generator", "InputError", "SamplingParams", "Score"]
 
-_HOMES = {"Completion": "results", "Generator": "generator", "SamplingParams": "engine.params", "Score": "results"}
+_HOMES = {"Completion": "results", "Generator": "generator", "SamplingParams": "params", "Score": "results"}
 
 
 def __getattr__(name: str) -> Any:

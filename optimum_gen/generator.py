@@ -7,16 +7,16 @@ import os
 from collections import abc
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.engine.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Session
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import GenerationError, InputError, require_integer
+from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
-from optimum_gen.prompts import Prompt
+from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.results import Completion, Score
-from optimum_gen.startup import Startup
+from optimum_gen.text.prompts import Prompt
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoTokenizer
 
 from optimum_gen import Generator, InputError
+from optimum_gen.loading.source import Source
 from optimum_gen.options import Options
-from optimum_gen.source import Source
 from support.checkpoints import save_tiny
 
 

@@ -24,8 +24,8 @@ from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
-from optimum_gen.prompts import PromptReader
 from optimum_gen.results import Score
+from optimum_gen.text.prompts import PromptReader
 
 if TYPE_CHECKING:
     from optimum_gen.fp8.comparison import Outcome

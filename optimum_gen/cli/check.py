@@ -18,7 +18,7 @@ from optimum_gen.cli.parsing import Parser, at_least
 from optimum_gen.devices import names_gaudi, open_device
 from optimum_gen.devices.hpu.environment import torch_allows_lazy_mode
 from optimum_gen.errors import InputError
-from optimum_gen.folders import require_writable, write_atomically
+from optimum_gen.files.folders import require_writable, write_atomically
 from optimum_gen.options import DEVICES, Options
 from optimum_gen.parallel.launch.hardware import choose_device
 from optimum_gen.parallel.placement import read_placement
@@ -103,10 +103,10 @@ def _finish(runs: list[Report], file: Path | None) -> int:
 
 def _check(args: argparse.Namespace) -> Report:
     device = open_device(Options(device=args.device, dtype="float32", use_hpu_graphs=True))
-    from optimum_gen import registry
     from optimum_gen.diagnostics import self_check, trials
     from optimum_gen.diagnostics.few_layers import few_layer_model
-    from optimum_gen.model_files import ModelFiles
+    from optimum_gen.loading.files import ModelFiles
+    from optimum_gen.model import registry
 
     logging.getLogger("transformers").setLevel(logging.ERROR)
     versions = {name: _version(name) for name in ("optimum-gen", "torch", "transformers")}

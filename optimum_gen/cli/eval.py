@@ -8,7 +8,7 @@ from typing import Any
 from optimum_gen.cli.console import SECRETS, console
 from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.folders import require_writable
+from optimum_gen.files.folders import require_writable
 
 MODEL = "optimum-gen"
 COMMANDS = ("run", "ls", "validate")

@@ -15,7 +15,6 @@ from tqdm import tqdm
 
 from optimum_gen.cli import job_report, model_flags, sampling_flags, timed_run
 from optimum_gen.cli.prompt_flags import encode_and_cut
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.dataset import read_dataset
@@ -25,10 +24,11 @@ from optimum_gen.jobs.output import Output, OutputFile
 from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.jobs.running import Outline, Task, complete
 from optimum_gen.jobs.spool import Spool
+from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
-from optimum_gen.startup import Startup
+from optimum_gen.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any
 from optimum_gen.cli import refused_flags
 from optimum_gen.cli.parsing import SWITCH, SWITCH_OR_VALUE, at_least
 from optimum_gen.errors import InputError
+from optimum_gen.loading.startup import Startup
 from optimum_gen.options import DEVICES, PARALLEL_STRATEGIES, Options
-from optimum_gen.startup import Startup
 
 logger = logging.getLogger(__name__)
 

@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
         if options.device not in (None, "hpu"):
             raise InputError(f"A plan is for the Gaudi card that --card names. Drop --device {options.device}.")
 
-        from optimum_gen.model_files import ModelFiles, find_architecture
+        from optimum_gen.loading.files import ModelFiles, find_architecture
         from optimum_gen.planning.plan import Plan
         from optimum_gen.planning.report import describe
 

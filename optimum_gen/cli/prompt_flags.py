@@ -4,9 +4,9 @@ import argparse
 import logging
 
 from optimum_gen.cli.parsing import SWITCH
-from optimum_gen.engine.detokenizer import UNFINISHED, decode
 from optimum_gen.errors import InputError
-from optimum_gen.prompts import PromptReader
+from optimum_gen.text.detokenizer import UNFINISHED, decode
+from optimum_gen.text.prompts import PromptReader
 
 logger = logging.getLogger(__name__)
 

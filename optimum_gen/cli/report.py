@@ -8,11 +8,11 @@ from statistics import fmean
 from typing import Any
 
 from optimum_gen.cli.timing import Timing
-from optimum_gen.engine.detokenizer import decode
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.folders import write_atomically
+from optimum_gen.files.folders import write_atomically
 from optimum_gen.generator import Generator
 from optimum_gen.results import Completion
+from optimum_gen.text.detokenizer import decode
 
 FORMAT_VERSION = 1
 GIGABYTE = 1024**3

@@ -11,7 +11,7 @@ from optimum_gen.cli import batch_job, idle_flags, model_flags, prompt_flags, re
 from optimum_gen.cli.console import console, public_arguments
 from optimum_gen.cli.parsing import SWITCH, Parser, at_least
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.folders import require_writable, write_atomically
+from optimum_gen.files.folders import require_writable, write_atomically
 
 logger = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ import argparse
 import logging
 
 from optimum_gen.cli.parsing import SWITCH, at_least, yes_or_no
-from optimum_gen.engine.params import SamplingParams
-from optimum_gen.prompts import SAMPLING_ONLY
+from optimum_gen.params import SamplingParams
+from optimum_gen.text.prompts import SAMPLING_ONLY
 
 logger = logging.getLogger(__name__)
 

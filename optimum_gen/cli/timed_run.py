@@ -14,13 +14,13 @@ from optimum_gen.cli.parsing import SWITCH, SWITCH_OR_VALUE, at_least
 from optimum_gen.cli.profiling import TRACE_FOLDER, profiler
 from optimum_gen.cli.prompt_flags import DEFAULT_PROMPTS, encode_prompt
 from optimum_gen.cli.timing import Timing, timed_call
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import InputError
-from optimum_gen.folders import require_writable
+from optimum_gen.files.folders import require_writable
 from optimum_gen.generator import Generator
 from optimum_gen.options import Options
-from optimum_gen.prompts import PromptReader
+from optimum_gen.params import SamplingParams
+from optimum_gen.text.prompts import PromptReader
 
 logger = logging.getLogger(__name__)
 

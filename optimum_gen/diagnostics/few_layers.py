@@ -6,11 +6,11 @@ from typing import Any
 
 import psutil
 
-from optimum_gen.config_fields import Config
 from optimum_gen.diagnostics.tiny import random_model
 from optimum_gen.errors import InputError
-from optimum_gen.family import Family
-from optimum_gen.model_files import ModelFiles, find_architecture
+from optimum_gen.loading.files import ModelFiles, find_architecture
+from optimum_gen.model.config_fields import Config
+from optimum_gen.model.family import Family
 
 WINDOW = 8  # a real window is longer than the check's texts, and would never act
 HOST_BYTES_PER_WEIGHT = 8  # the float32 reference, and a generator's copy

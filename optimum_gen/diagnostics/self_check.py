@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from optimum_gen import registry
 from optimum_gen.diagnostics import trials
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
 from optimum_gen.errors import first_line
+from optimum_gen.model import registry
 
 # A card's float32 matrix units round more coarsely than a CPU's. The tiny models' logits have a spread of about 1.5,
 # and a wrong mask, position or cache row moves them by about as much.

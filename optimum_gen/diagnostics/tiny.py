@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen import registry
+from optimum_gen.model import registry
 
 # Sizes that divide evenly by few things, so that padding and splitting across ranks are put to work.
 DIMENSIONS: dict[str, Any] = {

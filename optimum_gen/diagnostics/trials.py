@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimum_gen import registry
 from optimum_gen.diagnostics.tiny import tiny_model
 from optimum_gen.diagnostics.verify import record_logits, reference_logits
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import GenerationError
 from optimum_gen.generator import Generator
+from optimum_gen.loading.startup import Startup
+from optimum_gen.model import registry
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion
-from optimum_gen.startup import Startup
 
 CALLS = (((13, 5, 14), 5), ((9, 12), 4))  # prompt lengths and new tokens: a refill, then a second call
 SAMPLING: dict[str, Any] = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.3}

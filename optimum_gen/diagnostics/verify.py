@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.generator import Generator
-from optimum_gen.source import Source
+from optimum_gen.loading.source import Source
 
 
 def record_logits(generator: Generator, sequences: list[Sequence]) -> list[Tensor]:

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from optimum_gen.decoder import Decoder
+from optimum_gen.decoding.drafter import Drafter
 from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.drafter import Drafter
 from optimum_gen.engine.request import Batch, Request
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.scheduler import Scheduler
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
 from optimum_gen.engine.warm_up import Workload
+from optimum_gen.model.decoder import Decoder
 
 MEMORY_REMEDY = (
     "Lower --batch_size, --max_new_tokens, --max_input_tokens or --prefill_chunk; "

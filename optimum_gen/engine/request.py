@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from optimum_gen.cache.pages import Copy, Table
-from optimum_gen.engine import faults
+from optimum_gen.decoding import faults
 from optimum_gen.engine.buckets import Shape, Span
 from optimum_gen.results import Score
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Hashable
 import torch
 from torch import Tensor
 
-from optimum_gen.decoder import Decoder
+from optimum_gen.cache.pool import Cache
+from optimum_gen.decoding.picker import Picker, token_result
 from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.picker import Picker, token_result
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.request import UNREAD, Batch, Results
-from optimum_gen.layers.kv_cache import Cache
 from optimum_gen.layers.step import build_step
+from optimum_gen.model.decoder import Decoder
 
 Columns = dict[str, list[int]]  # a program's inputs by name. They travel as one tensor
 EXTRAS = {"prefill": ("slots", "last"), "score": ("slots", "targets"), "decode": ("sources",), "draft": ()}

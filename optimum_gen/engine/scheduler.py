@@ -3,9 +3,9 @@
 from collections import OrderedDict
 
 from optimum_gen.cache.pages import Pages
-from optimum_gen.engine.beam import BeamSearch
+from optimum_gen.decoding.beam import BeamSearch
+from optimum_gen.decoding.drafter import Drafter
 from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.drafter import Drafter
 from optimum_gen.engine.request import Batch, Request, Results, Scoring, Work
 from optimum_gen.engine.sequence import Sequence
 

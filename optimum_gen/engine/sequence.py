@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from optimum_gen.engine import faults
-from optimum_gen.engine.bans import BadRuns, Bans
+from optimum_gen.decoding import faults
+from optimum_gen.decoding.bans import BadRuns, Bans
 from optimum_gen.engine.buckets import Span
-from optimum_gen.engine.detokenizer import Detokenizer
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.request import UNREAD, Request, TokenResult, Work
-from optimum_gen.engine.stopping import EOS_ALIAS, EndStrings
+from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion, FinishReason
+from optimum_gen.text.detokenizer import Detokenizer
+from optimum_gen.text.stopping import EOS_ALIAS, EndStrings
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from optimum_gen.parallel.group import Group
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from optimum_gen.decoder import Decoder
     from optimum_gen.engine.warm_up import Workload
+    from optimum_gen.model.decoder import Decoder
 
 
 class Stats(NamedTuple):

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from optimum_gen.engine.beam import BeamSearch
+from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.engine.buckets import Buckets, Shape, in_warm_up_order
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.params import SamplingParams
 
 SHORTLIST = 64  # with top_k up to this, the sampler need not search the vocabulary
 

@@ -6,11 +6,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import InputError
+from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
-from optimum_gen.prompts import SAMPLING_ONLY
-from optimum_gen.startup import Startup
+from optimum_gen.params import SamplingParams
+from optimum_gen.text.prompts import SAMPLING_ONLY
 
 logger = logging.getLogger(__name__)
 

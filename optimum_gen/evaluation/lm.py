@@ -20,12 +20,12 @@ from lm_eval.models.utils import (
 )
 from tqdm import tqdm
 
-from optimum_gen import chats
 from optimum_gen.errors import InputError, first_line, require_integer
 from optimum_gen.evaluation import arguments
 from optimum_gen.evaluation.worker import Pair, Worker
 from optimum_gen.jobs.running import Task
-from optimum_gen.startup import Startup
+from optimum_gen.loading.startup import Startup
+from optimum_gen.text import chat
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +146,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
                 raise InputError(f"A request does not fit the model's chat template: {first_line(error)}") from error
             logger.warning("The chat template takes no system message, so it is left out.")
             return self.apply_chat_template(others, add_generation_prompt)
-        if not self._has_checked_template and chats.render(chat_history, template) != text:
+        if not self._has_checked_template and chat.render(chat_history, template) != text:
             logger.warning("The chat template reads typed parts. As with hf it gets strings, and so misses their text.")
         self._has_checked_template = True
         return text

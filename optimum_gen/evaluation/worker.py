@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.running import Task, complete
+from optimum_gen.loading.startup import Startup
 from optimum_gen.results import Completion, Score
-from optimum_gen.startup import Startup
 
 Pair = tuple[list[int], list[int]]
 

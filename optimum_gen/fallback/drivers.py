@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList
 
-from optimum_gen.family import Module
+from optimum_gen.model.family import Module
 
 # Yields float32 logits [vocabulary] on the host, and is sent the token that was picked from them.
 Steps = Generator[Tensor, int, None]

@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from optimum_gen.cache.pages import Pages
+from optimum_gen.decoding import sampling
+from optimum_gen.decoding.beam import BeamSearch
+from optimum_gen.decoding.picker import Picker, token_result
 from optimum_gen.devices.base import Device
 from optimum_gen.devices.cpu.device import CpuDevice
-from optimum_gen.engine import sampling
-from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import SCORE_TOKENS
-from optimum_gen.engine.picker import Picker, token_result
 from optimum_gen.engine.programs import Programs
 from optimum_gen.engine.request import Request, Results, Scoring
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.fallback.drivers import Driver, Steps, forward
-from optimum_gen.family import Module
+from optimum_gen.model.family import Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 

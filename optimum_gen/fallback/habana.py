@@ -16,7 +16,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 from optimum_gen.devices.base import Device
 from optimum_gen.errors import first_line
 from optimum_gen.fallback.drivers import Driver, ThroughGenerate
-from optimum_gen.family import Module
+from optimum_gen.model.family import Module
 
 logger = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from optimum_gen.config_fields import Config, context_length
 from optimum_gen.errors import InputError
-from optimum_gen.family import Architecture
+from optimum_gen.model.config_fields import Config, context_length
+from optimum_gen.model.family import Architecture
 
 LENGTH_FIELDS = ("n_positions", "max_seq_len", "max_sequence_length", "seq_length", "model_max_length")
 UNBOUNDED_CONTEXT = 1 << 20  # state-space models name no limit

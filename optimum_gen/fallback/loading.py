@@ -14,12 +14,12 @@ from optimum_gen.errors import InputError, first_line
 from optimum_gen.fallback import habana
 from optimum_gen.fallback.drivers import Driver, ThroughGenerate, without_cache
 from optimum_gen.fallback.engine import PlainEngine
-from optimum_gen.family import Module
+from optimum_gen.model.family import Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 
 if TYPE_CHECKING:
-    from optimum_gen.source import Source
+    from optimum_gen.loading.source import Source
 
 logger = logging.getLogger(__name__)
 

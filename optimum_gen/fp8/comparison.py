@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optimum_gen.decoder import Decoder
+from optimum_gen.cache.pool import KVCache
 from optimum_gen.fp8.ranks import gather
-from optimum_gen.layers.kv_cache import KVCache
+from optimum_gen.model.decoder import Decoder
 from optimum_gen.results import Score
 
 PROBE_TOKENS = 64  # every module's operands are kept for this many tokens

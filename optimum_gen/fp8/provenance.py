@@ -6,15 +6,15 @@ from typing import NoReturn
 import torch
 from torch import nn
 
-from optimum_gen.checkpoint import Checkpoint
 from optimum_gen.errors import InputError
-from optimum_gen.family import Family
 from optimum_gen.fp8 import experts
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.measurements import Measurements
 from optimum_gen.fp8.selection import dense_linears
 from optimum_gen.fp8.store import how_to_measure
 from optimum_gen.layers.moe import MoeBlock
+from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.model.family import Family
 
 TOLERANCE = 2**-7  # twice the rounding of bfloat16, in which maxima are usually kept
 SAMPLED_WEIGHTS = 4

@@ -15,11 +15,9 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from optimum_gen import registry
-from optimum_gen.checkpoint import Checkpoint
 from optimum_gen.devices.base import Device
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.folders import require_writable
+from optimum_gen.files.folders import require_writable
 from optimum_gen.fp8 import provenance, store
 from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.compressor import Compressor
@@ -28,11 +26,13 @@ from optimum_gen.fp8.measurements import Maxima, Measurements, merge
 from optimum_gen.fp8.patching import choose_scale_patching
 from optimum_gen.fp8.ranks import gather
 from optimum_gen.fp8.selection import Selection
-from optimum_gen.loading import build_skeleton
+from optimum_gen.loading.build import build_skeleton
+from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.model import registry
 from optimum_gen.parallel.group import Group, on_first_rank
 
 if TYPE_CHECKING:
-    from optimum_gen.source import Source
+    from optimum_gen.loading.source import Source
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import InputError
+from optimum_gen.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 

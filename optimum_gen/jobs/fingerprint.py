@@ -7,10 +7,10 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen.fp8 import store
-from optimum_gen.startup import Startup
+from optimum_gen.loading.startup import Startup
 
 if TYPE_CHECKING:
-    from optimum_gen.checkpoint import Checkpoint
+    from optimum_gen.loading.checkpoint import Checkpoint
 
 # Some 64 million values are read, in runs that are spread over every tensor. Each run costs a seek.
 RUNS, RUN_LENGTH = 4096, 16384

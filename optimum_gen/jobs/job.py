@@ -5,14 +5,14 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from optimum_gen.engine.detokenizer import decode
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.jobs.fields import Record
 from optimum_gen.jobs.output import Output, Result, heading
 from optimum_gen.jobs.running import Outline, Task
-from optimum_gen.prompts import PromptReader
+from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion
+from optimum_gen.text.detokenizer import decode
+from optimum_gen.text.prompts import PromptReader
 
 logger = logging.getLogger(__name__)
 

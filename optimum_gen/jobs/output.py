@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any, NoReturn
 
 from optimum_gen.errors import InputError
-from optimum_gen.folders import require_writable, write_atomically
+from optimum_gen.files.folders import require_writable, write_atomically
 from optimum_gen.jobs import origin
 from optimum_gen.jobs.fields import Record
 from optimum_gen.jobs.origin import Origin

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import GenerationError
 from optimum_gen.generator import Generator
+from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO
 
-from optimum_gen.charsets import SAMPLE_BYTES, guess_encoding
 from optimum_gen.errors import InputError
+from optimum_gen.files.charsets import SAMPLE_BYTES, guess_encoding
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from optimum_gen.cache.pool import KVCache, Pair
 from optimum_gen.devices.kernels import Kernels
-from optimum_gen.layers.kv_cache import KVCache, Pair
 from optimum_gen.layers.rotary import rotate
 from optimum_gen.layers.step import Step
 from optimum_gen.parallel.plan import Shard

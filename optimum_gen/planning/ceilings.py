@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from optimum_gen.family import Architecture
+from optimum_gen.model.family import Architecture
 from optimum_gen.planning.footprint import Footprint
 
 

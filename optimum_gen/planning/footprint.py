@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from optimum_gen import registry
-from optimum_gen.config_fields import Config
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.engine.buckets import Buckets
-from optimum_gen.family import Architecture, Family, Module
 from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.selection import Selection
-from optimum_gen.loading import build_skeleton, weight_splits
+from optimum_gen.loading.build import build_skeleton, weight_splits
+from optimum_gen.model import registry
+from optimum_gen.model.config_fields import Config
+from optimum_gen.model.family import Architecture, Family, Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import INPUT_AXIS, Shard, Split

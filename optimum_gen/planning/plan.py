@@ -3,18 +3,18 @@
 import bisect
 import dataclasses
 
-from optimum_gen.config_fields import Config
+from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import Buckets
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
-from optimum_gen.family import Architecture, Family
 from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config
+from optimum_gen.model.config_fields import Config
+from optimum_gen.model.family import Architecture, Family
 from optimum_gen.options import Options
+from optimum_gen.params import SamplingParams
 from optimum_gen.planning.cards import Card
 from optimum_gen.planning.ceilings import Roofline, StepTime
 from optimum_gen.planning.footprint import Footprint, Layout

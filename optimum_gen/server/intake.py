@@ -13,13 +13,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from optimum_gen.engine.detokenizer import decode
-from optimum_gen.engine.params import SamplingParams
-from optimum_gen.prompts import PromptReader
+from optimum_gen.params import SamplingParams
 from optimum_gen.server.errors import ApiError, blaming
 from optimum_gen.server.settings import MAX_LOGPROBS, SMALL_BODY, Settings
-from optimum_gen.server.spelling import Spelling
 from optimum_gen.server.tasks import Task, Update
+from optimum_gen.text.detokenizer import decode
+from optimum_gen.text.prompts import PromptReader
+from optimum_gen.text.spelling import Spelling
 
 logger = logging.getLogger(__name__)
 

@@ -19,9 +19,10 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.errors import InputError
 from optimum_gen.generator import Generator
+from optimum_gen.loading.startup import Startup
+from optimum_gen.params import SamplingParams
 from optimum_gen.server.address import BACKLOG, url_of
 from optimum_gen.server.app import build_app
 from optimum_gen.server.connection import Connection
@@ -31,7 +32,6 @@ from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.settings import KEEP_ALIVE_SECONDS, LARGEST_BODIES, LINGER_SECONDS, SPARE_CONNECTIONS, Settings
 from optimum_gen.server.tasks import Stop
 from optimum_gen.server.worker import Worker
-from optimum_gen.startup import Startup
 
 logger = logging.getLogger(__name__)
 

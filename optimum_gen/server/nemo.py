@@ -9,13 +9,13 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import to_json
 
-from optimum_gen.engine import faults
-from optimum_gen.engine.params import SamplingParams
-from optimum_gen.engine.stopping import EOS_ALIAS
+from optimum_gen.decoding import faults
+from optimum_gen.params import SamplingParams
 from optimum_gen.server.bodies import Body, EndStrings, parse
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Exchange, Intake, require_few_logprobs, seeded
 from optimum_gen.server.tasks import Task, Update, finite
+from optimum_gen.text.stopping import EOS_ALIAS
 
 logger = logging.getLogger(__name__)
 

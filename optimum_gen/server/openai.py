@@ -14,8 +14,8 @@ from optimum_gen.server.bodies import parse
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Exchange, Intake, require_few_logprobs, seeded
 from optimum_gen.server.openai_bodies import ChatBody, CompletionBody, SharedBody
-from optimum_gen.server.spelling import Offsets
 from optimum_gen.server.tasks import Task, Update, finite
+from optimum_gen.text.spelling import Offsets
 
 Json = dict[str, Any]
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from optimum_gen.engine.params import MAX_TOP_LOGPROBS, SamplingParams
+from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.server.bodies import Body, EndStrings
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.settings import MAX_MESSAGES

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from optimum_gen.engine.params import SamplingParams
+from optimum_gen.params import SamplingParams
 from optimum_gen.results import FinishReason, Score
 
 if TYPE_CHECKING:

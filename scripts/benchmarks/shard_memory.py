@@ -16,10 +16,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from optimum_gen.loading import load_decoder
+from optimum_gen.loading.build import load_decoder
+from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
-from optimum_gen.startup import Startup
 
 SIZES = {
     "vocab_size": 10_000,

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from optimum_gen import Generator, SamplingParams, loading
+from optimum_gen import Generator, SamplingParams
 from optimum_gen.cli import generate, refused_flags
 from optimum_gen.cli.main import main
 from optimum_gen.cli.timing import timed_call
 from optimum_gen.devices.base import Memory
+from optimum_gen.loading import build as loading
 from support.checker import plain_greedy
 from support.checkpoints import ROOT, byte_tokenizer, save_tiny
 from support.scripted import scripted_model

@@ -94,7 +94,7 @@ def case_the_counted_job_waits_for_the_card_at_most_24_times():
 def case_noise_is_the_cpus_at_a_real_vocabularys_size():
     import torch
 
-    from optimum_gen.engine import noise
+    from optimum_gen.decoding import noise
 
     # Each of these seeds has a token whose uniform number is so small that one plus it rounds to one.
     keys = torch.tensor([noise.round_keys(seed, 0) for seed in (308, 616)], dtype=torch.int32)

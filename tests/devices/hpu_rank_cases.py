@@ -13,8 +13,8 @@ import habana_frameworks.torch.distributed.hccl  # noqa: E402, F401
 import torch.distributed as dist  # noqa: E402
 from gaudi_standin import stats  # noqa: E402
 
+from optimum_gen.loading.startup import Startup  # noqa: E402
 from optimum_gen.parallel.group import Group  # noqa: E402
-from optimum_gen.startup import Startup  # noqa: E402
 from support.checker import plain_greedy, random_prompts, tiny_model  # noqa: E402
 from support.planned import check_server_memory  # noqa: E402
 

@@ -64,7 +64,7 @@ def test_it_finds_a_wrong_kernel_and_a_crash_and_goes_on(tmp_path, monkeypatch, 
         raise RuntimeError("no such kernel")
 
     monkeypatch.setattr("optimum_gen.devices.kernels.Kernels.attention", lambda self, query, *_: query)
-    monkeypatch.setattr("optimum_gen.layers.kv_cache.Cache.grow", crash)
+    monkeypatch.setattr("optimum_gen.cache.pool.Cache.grow", crash)
     flags = ["--families", "llama", "--paths", "growing", "fast softmax", "fused attention", "buckets"]
     assert main(["check", "--device", "cpu", *flags, "--json", str(tmp_path / "check.json")]) == 1
     [run] = json.loads((tmp_path / "check.json").read_text())["runs"]

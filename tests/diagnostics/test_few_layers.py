@@ -3,10 +3,10 @@
 import pytest
 from transformers import AutoConfig
 
-from optimum_gen import registry
 from optimum_gen.diagnostics.few_layers import WINDOW, few_layer_model, layer_kinds, with_few_layers
 from optimum_gen.diagnostics.tiny import DIMENSIONS
-from optimum_gen.model_files import ModelFiles
+from optimum_gen.loading.files import ModelFiles
+from optimum_gen.model import registry
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 

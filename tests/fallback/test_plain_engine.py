@@ -12,13 +12,14 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, dynamic_module_utils
 
-from optimum_gen import Generator, InputError, SamplingParams, registry
+from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import DIMENSIONS
 from optimum_gen.diagnostics.verify import record_logits, reference_logits
+from optimum_gen.loading.startup import Startup
+from optimum_gen.model import registry
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
-from optimum_gen.startup import Startup
 from support.checker import plain_greedy, random_prompts, tiny_model
 from support.checkpoints import byte_tokenizer
 

@@ -15,10 +15,11 @@ from fp8 import workflow
 from fp8.workflow import MEASUREMENTS, PARAMS, PROMPTS, config, edit_nodes, measure, nodes, notices, quantized_linears
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen import Generator, InputError, SamplingParams, loading
+from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_variants
 from optimum_gen.fp8 import store
+from optimum_gen.loading import build as loading
 from support.checker import tiny_model
 from support.checkpoints import ROOT, save_tiny
 

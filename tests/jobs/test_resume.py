@@ -11,10 +11,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from optimum_gen.checkpoint import Checkpoint
 from optimum_gen.cli.main import main
 from optimum_gen.fp8.config import read_config
 from optimum_gen.jobs import fingerprint
+from optimum_gen.loading.checkpoint import Checkpoint
 from support.checker import tiny_model
 from support.checkpoints import save_tiny
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from standin.child import Launch
 
-from optimum_gen import registry
+from optimum_gen.model import registry
 
 EAGER = Launch("eager", Path(__file__).parent / "cases" / "eager.py", timeout=1800, PT_HPU_LAZY_MODE=0)
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from optimum_gen import Generator, InputError, registry
+from optimum_gen import Generator, InputError
 from optimum_gen.diagnostics.tiny import tiny_variants
+from optimum_gen.model import registry
 from support.checker import TOLERANCE, check_family, random_prompts, tiny_model
 from support.checkpoints import ROOT
 

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 from standin.child import Launch
 
-from optimum_gen import registry
 from optimum_gen.diagnostics.tiny import tiny_variants
+from optimum_gen.model import registry
 
 CASES = Path(__file__).parent / "cases"
 LAZY = {"timeout": 1200, "PT_HPU_LAZY_MODE": 1}

@@ -8,11 +8,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from optimum_gen import Generator, InputError, SamplingParams, registry
-from optimum_gen.config_fields import IS_TRANSFORMERS_4, read_rope
+from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
-from optimum_gen.generation_config import APPLIED, NOT_APPLIED, SAME_TOKENS
-from optimum_gen.source import Source
+from optimum_gen.loading.generation_config import APPLIED, NOT_APPLIED, SAME_TOKENS
+from optimum_gen.loading.source import Source
+from optimum_gen.model import registry
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, read_rope
 from support.checker import check_generator
 
 CALLS = (((9,), 3),)

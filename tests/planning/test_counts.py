@@ -38,11 +38,11 @@ def sum_alone(tensor):
 def start(model, rank=0, ranks=1, prompt=11, params=None, **options):
     """One rank of a real run, whose sums are over itself alone, and the plan for it."""
     from optimum_gen import Generator, SamplingParams
+    from optimum_gen.loading.startup import Startup
     from optimum_gen.options import Options
     from optimum_gen.parallel.group import Group
     from optimum_gen.planning.cards import CARDS
     from optimum_gen.planning.plan import Plan
-    from optimum_gen.startup import Startup
 
     options = Options(**{"device": "hpu", "dtype": "bfloat16", "use_hpu_graphs": True, "batch_size": 2} | options)
     params = SamplingParams(**{"max_new_tokens": 3, "ignore_eos": True, "top_k": 0} | (params or {}))

@@ -10,13 +10,13 @@ from transformers import AutoConfig
 from optimum_gen import SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.devices.base import Memory
-from optimum_gen.model_files import find_architecture
+from optimum_gen.loading.files import find_architecture
+from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.planning.cards import CARDS
 from optimum_gen.planning.fit import warn_if_too_large
 from optimum_gen.planning.footprint import Layout
 from optimum_gen.planning.plan import Plan
-from optimum_gen.startup import Startup
 from support.checker import tiny_model
 
 FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"

@@ -18,7 +18,7 @@ from optimum_gen.server.app import GENERATING_ROUTES
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Intake
 from optimum_gen.server.settings import Settings
-from optimum_gen.server.spelling import Spelling
+from optimum_gen.text.spelling import Spelling
 from support.checkpoints import byte_tokenizer
 from support.scripted import scripted_model
 

@@ -16,8 +16,8 @@ from optimum_gen.server import address
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import require_few_logprobs
 from optimum_gen.server.settings import Settings
-from optimum_gen.server.spelling import Offsets, Spelling
 from optimum_gen.server.tasks import Task, finite
+from optimum_gen.text.spelling import Offsets, Spelling
 from support.checkpoints import byte_tokenizer
 
 

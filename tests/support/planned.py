@@ -6,10 +6,10 @@ import torch
 from gaudi_standin import stats
 
 from optimum_gen import Generator, SamplingParams
+from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.planning.cards import CARDS
 from optimum_gen.planning.plan import Plan
-from optimum_gen.startup import Startup
 
 
 def check_server_memory(model, ranks=1, scoring=False, **options):

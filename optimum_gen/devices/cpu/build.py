@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from optimum_gen.devices.cpu import cpuinfo
-from optimum_gen.folders import cache_folder
+from optimum_gen.files.folders import cache_folder
 
 SOURCE = Path(__file__).with_name("kernels.cpp")
 FLAGS = (

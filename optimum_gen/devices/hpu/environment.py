@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from optimum_gen.errors import InputError
-from optimum_gen.folders import require_writable
+from optimum_gen.files.folders import require_writable
 from optimum_gen.options import Options
 from optimum_gen.parallel.placement import read_placement
 

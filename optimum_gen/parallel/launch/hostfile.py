@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from optimum_gen.charsets import guess_encoding
 from optimum_gen.errors import InputError
+from optimum_gen.files.charsets import guess_encoding
 from optimum_gen.parallel.launch.job import MOST_RANKS
 
 # A host never starts with a dash, which ssh would take for an option. Open MPI's max_slots means nothing here.

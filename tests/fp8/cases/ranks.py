@@ -11,10 +11,10 @@ from pytest import approx, raises
 
 from optimum_gen import Generator, InputError
 from optimum_gen.cli.main import main
+from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.join import join
-from optimum_gen.startup import Startup
 from support.checker import tiny_model
 from support.checkpoints import save_tiny
 

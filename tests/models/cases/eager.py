@@ -7,7 +7,7 @@ from gaudi_standin import stats
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.utils import counters
 
-from optimum_gen import decoder, registry
+from optimum_gen.model import decoder, registry
 from support.checker import check_family
 
 CALLS = (((7,), 4), ((3,), 6), ((8,), 2))

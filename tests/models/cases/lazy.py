@@ -5,8 +5,9 @@ from functools import partial
 import torch
 from gaudi_standin import stats
 
-from optimum_gen import Generator, SamplingParams, registry
+from optimum_gen import Generator, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_variants
+from optimum_gen.model import registry
 from support.assignments import CACHE_MODES, check_assignments, direct_logits, engine_logits
 from support.checker import check_family, check_generator, tiny_model
 

@@ -1,12 +1,17 @@
 """The KV cache: flat buffers for the device, and a mutable list of [key, value] lists for people."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from optimum_gen.errors import InputError
-from optimum_gen.layers.step import CacheGrid, Step
+
+if TYPE_CHECKING:
+    from optimum_gen.layers.step import CacheGrid, Step
 
 Pair = list[Tensor]
 
@@ -48,12 +53,12 @@ class Cache:
         self.pairs: list[Pair] = [[] for _ in attentions]
         self._views: list[Pair] = []
 
-    def allocate(self) -> "Cache":
+    def allocate(self) -> Cache:
         self.buffers = [[self._new_buffer(layer, side) for side in (0, 1)] for layer in range(len(self.pairs))]
         self._publish()
         return self
 
-    def take_over(self, pairs: Sequence[Sequence[Tensor]]) -> "Cache":
+    def take_over(self, pairs: Sequence[Sequence[Tensor]]) -> Cache:
         """Continue from `pairs`: in place if they are views that a cache gave out, otherwise on a copy."""
         self.grid = self.grid._replace(capacity=max(self.grid.capacity, self._checked_capacity(pairs)))
         taken: set[int] = set()

@@ -11,18 +11,18 @@ from collections import abc
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen import chats
-from optimum_gen.engine.bans import BadRuns
-from optimum_gen.engine.beam import BeamSearch
+from optimum_gen.decoding.bans import BadRuns
+from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.engine.buckets import outgrows
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.request import Scoring
 from optimum_gen.engine.sequence import Sequence, Vocabulary
-from optimum_gen.engine.stopping import EOS_ALIAS
 from optimum_gen.errors import InputError, first_line
+from optimum_gen.params import SamplingParams
+from optimum_gen.text import chat
+from optimum_gen.text.stopping import EOS_ALIAS
 
 if TYPE_CHECKING:
-    from optimum_gen.source import Source
+    from optimum_gen.loading.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class PromptReader:
             raise InputError("This model's tokenizer has no chat template. Give it plain prompts.")
         template = functools.partial(self.tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
         try:
-            return chats.render(messages, template)
+            return chat.render(messages, template)
         except Exception as error:  # templates raise whatever they like
             raise InputError(f"{label} does not fit the model's chat template: {first_line(error)}") from error
 

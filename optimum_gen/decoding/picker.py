@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from optimum_gen.engine import noise, sampling
-from optimum_gen.engine.beam import candidate_count
+from optimum_gen.decoding import noise, sampling
+from optimum_gen.decoding.beam import candidate_count
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.request import Results, TokenResult
 from optimum_gen.engine.sequence import Sequence

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
-from optimum_gen.family import Architecture, Family, Module
 from optimum_gen.layers import attention
 from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.layers.norm import OffsetRMSNorm, RMSNorm
 from optimum_gen.layers.row_parallel import SumRanks
+from optimum_gen.model.family import Architecture, Family, Module
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import Shard
 

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from optimum_gen.cache.pages import Pages, Table
-from optimum_gen.engine import faults
+from optimum_gen.decoding import faults
 from optimum_gen.engine.buckets import Span
-from optimum_gen.engine.params import SamplingParams
 from optimum_gen.engine.request import Results
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.errors import BannedError
+from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion
 
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from optimum_gen.checkpoint import Checkpoint
 from optimum_gen.errors import InputError
-from optimum_gen.family import Module
-from optimum_gen.tied_head import is_tied
+from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.loading.tied_head import is_tied
+from optimum_gen.model.family import Module
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optimum_gen.engine import faults, noise
-from optimum_gen.engine.params import MAX_TOP_LOGPROBS
+from optimum_gen.decoding import faults, noise
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.warm_up import SHORTLIST
+from optimum_gen.params import MAX_TOP_LOGPROBS
 
 BISECTIONS = 26  # they place a cutoff more finely than float32 rounds a logit
 HOPELESS = -32.0  # no noise lifts a token from this far below the best

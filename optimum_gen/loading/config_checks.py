@@ -5,8 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from optimum_gen.config_fields import IS_TRANSFORMERS_4, TRAINED_LENGTH, Config, rope_parameters
 from optimum_gen.errors import InputError, require_integer
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, TRAINED_LENGTH, Config, rope_parameters
 
 logger = logging.getLogger(__name__)
 

@@ -15,12 +15,12 @@ from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
-from optimum_gen.prompts import PromptReader
+from optimum_gen.text.prompts import PromptReader
 
 if TYPE_CHECKING:
     from optimum_gen.engine.session import AnyEngine
     from optimum_gen.fp8.runs import Run
-    from optimum_gen.source import Source
+    from optimum_gen.loading.source import Source
 
 # The fp8 extra installs torchao, and transformers then imports it. On every rank, it would log these harmless lines.
 logging.getLogger("torchao").addFilter(lambda record: not record.getMessage().startswith("Failed to load"))
@@ -42,7 +42,7 @@ class Startup:
         self.device = open_device(options if quant_config is None else fit_options(options, quant_config))
         self.options = self.device.options
 
-        from optimum_gen.loading import plan_shard
+        from optimum_gen.loading.build import plan_shard
         from optimum_gen.parallel.join import join
 
         self.group = group or join(self.device.collective_backend, use_deepspeed=options.parallel_strategy != "tp")
@@ -60,7 +60,7 @@ class Startup:
         import torch
 
         from optimum_gen.engine.loop import Engine
-        from optimum_gen.loading import load_decoder
+        from optimum_gen.loading.build import load_decoder
 
         source = self.source
         if source.family is None:
@@ -84,7 +84,7 @@ class Startup:
 
 
 def _read_source(options: Options, model: Any, tokenizer: Any, hub: dict[str, Any]) -> Source:
-    from optimum_gen.source import Source
+    from optimum_gen.loading.source import Source
 
     if isinstance(model, str):
         return Source.from_pretrained(model, tokenizer=tokenizer, peft_model=options.peft_model, **hub)

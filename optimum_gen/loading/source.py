@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from optimum_gen import adapters, tied_head
-from optimum_gen.checkpoint import Checkpoint, read_json
-from optimum_gen.config_fields import IS_TRANSFORMERS_4, Config
 from optimum_gen.errors import InputError, require_integer
-from optimum_gen.family import Module
-from optimum_gen.generation_config import check_forms, warn_of_overruled, warn_of_unapplied
-from optimum_gen.model_files import ModelFiles, find_architecture
+from optimum_gen.loading import adapters, tied_head
+from optimum_gen.loading.checkpoint import Checkpoint, read_json
+from optimum_gen.loading.files import ModelFiles, find_architecture
+from optimum_gen.loading.generation_config import check_forms, warn_of_overruled, warn_of_unapplied
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config
+from optimum_gen.model.family import Module
 
 logger = logging.getLogger(__name__)
 

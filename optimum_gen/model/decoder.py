@@ -7,14 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from optimum_gen.cache.pool import Cache, Pair
 from optimum_gen.devices.base import Device
-from optimum_gen.family import Architecture, AttentionKind, Family, Module
 from optimum_gen.layers.alibi import head_slopes, with_alibi
-from optimum_gen.layers.kv_cache import Cache, Pair
 from optimum_gen.layers.moe import describe_load
 from optimum_gen.layers.rotary import Rotary
 from optimum_gen.layers.row_parallel import SumRanks
 from optimum_gen.layers.step import CacheGrid, Step, with_window
+from optimum_gen.model.family import Architecture, AttentionKind, Family, Module
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import Shard
 

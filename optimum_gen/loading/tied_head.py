@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from optimum_gen.checkpoint import Checkpoint
-from optimum_gen.config_fields import Config
-from optimum_gen.family import Module
+from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.model.config_fields import Config
+from optimum_gen.model.family import Module
 
 logger = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from optimum_gen.config_fields import Config, head_dim
 from optimum_gen.errors import InputError
 from optimum_gen.layers.alibi import Alibi
 from optimum_gen.layers.moe import Mixture
 from optimum_gen.layers.rotary import Rope
 from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import Config, head_dim
 from optimum_gen.parallel.plan import Split
 
 Module = Any  # one of transformers' modules, whose children differ by family

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from optimum_gen.engine.detokenizer import BYTE_TOKEN, UNFINISHED
+from optimum_gen.text.detokenizer import BYTE_TOKEN, UNFINISHED
 
 SENTENCEPIECE_SPACE = "\u2581"
 BYTE_LEVEL_SPACE = "\u0120"

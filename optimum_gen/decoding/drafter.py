@@ -1,9 +1,9 @@
 """Decides when the batch speculates, and follows each row until it leaves its draft."""
 
+from optimum_gen.decoding.speculation import PromptLookup, best_width
 from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.request import Batch, Request, Work
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.speculation import PromptLookup, best_width
 
 
 class Drafter:

@@ -10,8 +10,8 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from optimum_gen.checkpoint import is_inside_folder, refuse_lfs_pointer
 from optimum_gen.errors import InputError, first_line
+from optimum_gen.loading.checkpoint import is_inside_folder, refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import pytest
 
 from optimum_gen import Generator, SamplingParams
 from optimum_gen.cli.prompt_flags import encode_prompt
-from optimum_gen.engine.detokenizer import decode
 from optimum_gen.engine.sequence import TokenResult
-from optimum_gen.server.spelling import Offsets, Spelling
+from optimum_gen.text.detokenizer import decode
+from optimum_gen.text.spelling import Offsets, Spelling
 from support.scripted import scripted_model
 from support.tokenizers import KINDS, SAMPLES, byte_token, make_tokenizer, random_tokens, true_text
 

@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from optimum_gen import registry
-from optimum_gen.checkpoint import Checkpoint, some, warn_of_unused
-from optimum_gen.config_fields import Config
-from optimum_gen.decoder import Decoder
 from optimum_gen.devices.base import Device
-from optimum_gen.direct_call import direct_call
 from optimum_gen.errors import InputError
-from optimum_gen.family import Architecture, Family, Module
 from optimum_gen.layers.moe import MoeBlock
+from optimum_gen.loading.checkpoint import Checkpoint, some, warn_of_unused
+from optimum_gen.model import registry
+from optimum_gen.model.config_fields import Config
+from optimum_gen.model.decoder import Decoder
+from optimum_gen.model.direct_call import direct_call
+from optimum_gen.model.family import Architecture, Family, Module
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, WIDTH, Shard, Split, Stored, by_output
 

@@ -11,8 +11,10 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from optimum_gen import adapters, registry
-from optimum_gen.checkpoint import (
+from optimum_gen.errors import InputError
+from optimum_gen.fallback.limits import plain_architecture, require_causal
+from optimum_gen.loading import adapters
+from optimum_gen.loading.checkpoint import (
     INDEX_SUFFIX,
     WEIGHT_FILES,
     Checkpoint,
@@ -21,13 +23,12 @@ from optimum_gen.checkpoint import (
     shard_names,
     warn_of_unused,
 )
-from optimum_gen.config_checks import check_numbers, check_rope
-from optimum_gen.config_fields import IS_TRANSFORMERS_4, Config, restate_rope
-from optimum_gen.errors import InputError
-from optimum_gen.fallback.limits import plain_architecture, require_causal
-from optimum_gen.family import Architecture, Family, Module, require
-from optimum_gen.generation_config import check_forms, settings_in_config, warn_of_overruled
-from optimum_gen.repository import Repository
+from optimum_gen.loading.config_checks import check_numbers, check_rope
+from optimum_gen.loading.generation_config import check_forms, settings_in_config, warn_of_overruled
+from optimum_gen.loading.repository import Repository
+from optimum_gen.model import registry
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config, restate_rope
+from optimum_gen.model.family import Architecture, Family, Module, require
 
 logger = logging.getLogger(__name__)
 

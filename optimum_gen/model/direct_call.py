@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from optimum_gen.decoder import Decoder
+from optimum_gen.cache.pool import Pair
 from optimum_gen.errors import InputError
-from optimum_gen.layers.kv_cache import Pair
 from optimum_gen.layers.moe import balance_loss
 from optimum_gen.layers.step import Step, build_step, real_tokens
+from optimum_gen.model.decoder import Decoder
 
 DEFAULT_GROWTH = 64
 

@@ -24,8 +24,8 @@ from transformers import AutoConfig
 
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.cli.main import main
-from optimum_gen.model_files import ModelFiles
-from optimum_gen.source import Source
+from optimum_gen.loading.files import ModelFiles
+from optimum_gen.loading.source import Source
 from support.checker import plain_greedy
 from support.checkpoints import save_tiny
 

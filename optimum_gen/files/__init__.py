@@ -1,0 +1,1 @@
+"""Plumbing for the files that the product reads and writes."""

@@ -1,0 +1,1 @@
+"""transformers' module tree, patched to run a step."""
