@@ -46,7 +46,7 @@ class Architecture:
     @property
     def trained_length(self) -> int | None:
         """Beyond this, a token's keys change with the length of the text that it is read in."""
-        return min(filter(None, (kind.rope and kind.rope.trained_length for kind in self.layers)), default=None)
+        return min(filter(None, (kind.rope.trained_length for kind in self.layers if kind.rope)), default=None)
 
     @property
     def depends_on_length(self) -> bool:
