@@ -25,7 +25,7 @@ MOVED = {
     "folders": "files.folders",
     "layers.kv_cache": "cache.pool",
     "model_files": "loading.files",
-    "prompts": "text.prompts",
+    "prompts": "engine.reader",
     "registry": "model.registry",
     "server.spelling": "text.spelling",
     "source": "loading.source",

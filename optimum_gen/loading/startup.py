@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from optimum_gen.devices import names_gaudi, open_device
 from optimum_gen.devices.hpu import environment as gaudi
+from optimum_gen.engine.reader import RequestReader
 from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
-from optimum_gen.text.prompts import PromptReader
 
 if TYPE_CHECKING:
     from optimum_gen.engine.session import AnyEngine
@@ -49,7 +49,7 @@ class Startup:
         self.source = source or _read_source(options, model, tokenizer, hub)
         if self.source.family is not None:
             plan_shard(self.source.architecture, self.group)  # refuses more ranks than heads
-        self.reader = PromptReader(self.source, options.max_length)
+        self.reader = RequestReader(self.source, options.max_length)
         self.fp8: Run | None = None
         if quant_config is not None:
             from optimum_gen.fp8.runs import start_run
