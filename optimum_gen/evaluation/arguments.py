@@ -1,16 +1,15 @@
 """The harness's ways of saying things, in this package's terms."""
 
-import dataclasses
 import hashlib
 import logging
 from collections.abc import Mapping
 from typing import Any
 
 from optimum_gen.errors import InputError
+from optimum_gen.keywords.declaring import declared
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
-from optimum_gen.params import SamplingParams
-from optimum_gen.text.prompts import SAMPLING_ONLY
+from optimum_gen.params import SAMPLING_ONLY, SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ ALWAYS = {
     "softmax_dtype": (("float32", None), "Log-probabilities are always computed in float32."),
 }
 NOT_FOR_TASKS = {"end_strings", "max_new_tokens", "eos_alias", "hold_end_strings", "is_chat", "known_tokens_only"}
-GENERATION_KEYWORDS = {field.name for field in dataclasses.fields(SamplingParams)} - NOT_FOR_TASKS
+GENERATION_KEYWORDS = declared(SamplingParams).keys() - NOT_FOR_TASKS
 
 
 def start(

@@ -32,6 +32,10 @@ CPU_SCALE_METHODS = {
 }
 
 
+def dtype_beside(config: QuantConfig) -> str:
+    return "float32" if config.settings.get("hp_dtype") == "FP32" else "bfloat16"
+
+
 def fit_options(options: Options, config: QuantConfig) -> Options:
     on_gaudi = names_gaudi(options.device)
     changes: dict[str, Any] = {}
@@ -40,7 +44,7 @@ def fit_options(options: Options, config: QuantConfig) -> Options:
     if options.dtype == "float16":
         raise InputError("FP8 works from bfloat16 or float32 weights, not float16.")
     if options.dtype is None and on_gaudi:
-        changes["dtype"] = "float32" if config.settings.get("hp_dtype") == "FP32" else "bfloat16"
+        changes["dtype"] = dtype_beside(config)
         logger.warning("With FP8 on Gaudi, the rest of the model runs in %s.", changes["dtype"])
     if options.wants_graphs and not on_gaudi:
         logger.warning("FP8 on a CPU needs plain linear layers, so the tuned path is off.")

@@ -4,19 +4,18 @@ import dataclasses
 import json
 import logging
 import re
-import typing
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from optimum_gen.errors import InputError
+from optimum_gen.keywords.declaring import BOOLEANS, declared
 from optimum_gen.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-SETTING_TYPES = {name: typing.get_args(hint) or (hint,) for name, hint in typing.get_type_hints(SamplingParams).items()}
+SETTING_TYPES = {name: each.types for name, each in declared(SamplingParams).items()}
 RESERVED = {"id", "messages", *SETTING_TYPES}
-BOOLEANS = dict.fromkeys(("true", "yes", "t", "y", "1"), True) | dict.fromkeys(("false", "no", "f", "n", "0"), False)
 MOST_NOTICES = 20
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, create_model, field_validator, model_validator
 
-from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
+from optimum_gen.keywords.declaring import declared
+from optimum_gen.params import FALLBACKS, MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.server.bodies import Body, EndStrings
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.settings import MAX_MESSAGES
@@ -42,6 +43,11 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
 }
 # What is offered under the first key is not used if the second is "none".
 SWITCHES = {"tools": "tool_choice", "functions": "function_call"}
+SERVED: dict[str, Any] = {
+    name: (each.type, Field(default=FALLBACKS.get(name, each.default), ge=each.least, gt=each.above, le=each.most))
+    for name, each in declared(SamplingParams).items()
+    if each.served
+}
 
 
 def _unsupported(name: str, key: str) -> ApiError:
@@ -53,7 +59,7 @@ class StreamOptions(Body):
     include_obfuscation: bool = False  # asks for padding, which cannot change the text
 
 
-class SharedBody(Body):
+class SharedBody(create_model("Served", __base__=Body, **SERVED)):  # type: ignore[misc]
     """The defaults are OpenAI's, whatever the checkpoint's generation config says."""
 
     model: str | None = None
@@ -66,10 +72,7 @@ class SharedBody(Body):
     stream_options: StreamOptions = StreamOptions()
     # Beyond OpenAI's own parameters, under the names that other open servers use.
     top_k: int = Field(default=0, ge=-1)
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    repetition_penalty: float = Field(default=1.0, gt=0)
     min_tokens: int = Field(default=0, ge=0)
-    ignore_eos: bool = False
     max_new_tokens: int | None = Field(default=None, ge=1)  # lm-eval sends a task's own beside its default max_tokens
 
     @field_validator("stop", mode="before")
@@ -105,15 +108,13 @@ class SharedBody(Body):
             temperature=self.temperature,
             top_k=max(self.top_k, 0),
             top_p=self.top_p or 1.0,
-            min_p=self.min_p,
-            repetition_penalty=self.repetition_penalty,
             end_strings=self.stop,
-            ignore_eos=self.ignore_eos,
             logprobs=alternatives is not None,
             top_logprobs=alternatives or 0,
             eos_alias=False,
             hold_end_strings=True,
             is_chat=isinstance(self, ChatBody),
+            **{name: getattr(self, name) for name in SERVED},
         )
 
 

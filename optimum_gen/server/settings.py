@@ -1,6 +1,9 @@
 """What the operator decides. The command's --help reads this, so it imports nothing heavy."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import MISSING, dataclass
+
+from optimum_gen.keywords.declaring import option
 
 MAX_END_STRINGS = 32  # each is searched for after every token, on the thread that drives the device
 MAX_END_STRING_LENGTH = 128
@@ -14,23 +17,26 @@ SPARE_CONNECTIONS = 1024  # beyond one for each place in the queue
 UPLOAD_SECONDS = 60
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 LINGER_SECONDS = 10  # for clients to read their answers, once the engine has stopped
+KEY_VARIABLE = "OPTIMUM_GEN_API_KEY"
+
+_limit = functools.partial(option, group="limits")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Each field has the name of its command-line flag."""
 
-    served_model_name: str
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    log_prompts: bool = False
-    skip_warm_up: bool = False
+    served_model_name: str = option(MISSING, "the model's name in requests (default: MODEL as given)")
+    host: str = option("127.0.0.1", "the address to listen on")
+    port: int = option(8000, "0 takes a free one", least=0, most=65535)
+    api_key: str | None = option(None, f"for all but /health (default: {KEY_VARIABLE})", secret=True, alias="--api-key")
+    log_prompts: bool = option(False, "write each prompt to the log")
+    skip_warm_up: bool = option(False, "be ready sooner, and build each graph when a request first needs it")
 
-    max_body_size: int = 4 << 20
-    max_prompts: int = 128
-    max_new_tokens: int | None = None
-    max_queue: int = 1024
-    max_all_probs: int = 1 << 23
+    max_body_size: int = _limit(4 << 20, "bytes in a request's body", least=1)
+    max_prompts: int = _limit(128, "prompts in a request, times n", least=1)
+    max_new_tokens: int | None = _limit(None, "new tokens a choice (default: all that fit)", least=1)
+    max_queue: int = _limit(1024, "choices beyond the batch that may be open before requests get 429", least=0)
+    max_all_probs: int = _limit(1 << 23, "numbers in NeMo's full_logprob", least=0)
 
-    warm_up_scoring: bool = False
+    warm_up_scoring: bool = option(False, "also build the graphs that score prompts (echo, compute_logprob)")

@@ -8,8 +8,9 @@ import re
 import pytest
 
 from optimum_gen import InputError
-from optimum_gen.cli import foreign_flags, generate
+from optimum_gen.cli import generate
 from optimum_gen.cli.main import main
+from optimum_gen.keywords import foreign
 from support.checkpoints import save_tiny
 
 
@@ -58,7 +59,7 @@ def test_other_runners_flags_get_our_spelling(arguments, remedy, capsys):
 
 
 def test_advice_names_only_flags_that_exist():
-    named = re.findall(r"--\w+", " ".join([*foreign_flags.OURS.values(), *foreign_flags.NEEDLESS.values()]))
+    named = re.findall(r"--\w+", " ".join(foreign.ADVICE))
     assert set(named) - generate.build_parser()._option_string_actions.keys() == {"--world_size"}
 
 

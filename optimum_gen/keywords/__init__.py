@@ -1,0 +1,1 @@
+"""How an option is declared, and what other runners call ours."""

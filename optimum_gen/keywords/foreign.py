@@ -1,0 +1,68 @@
+"""What vLLM, OpenAI and transformers call our options. They are not accepted, since few mean exactly the same."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable
+
+from optimum_gen.errors import InputError
+
+CARD_COUNTS = ("tensor_parallel_size", "tp", "tp_size", "tp_plan", "num_shard", "num_gpus", "nproc_per_node")
+# Each is given only where the options that it names exist. In Python they lose their hyphens.
+ADVICE = {
+    "Use --max_length.": ("max_model_len", "max_seq_len", "max_total_tokens"),
+    "Use --batch_size.": ("max_num_seqs", "max_batch_size"),
+    "Use --prefill_chunk.": ("max_num_batched_tokens",),
+    "Use --bf16 for bfloat16; float32 is the default.": ("dtype", "torch_dtype"),
+    "Use --model_revision.": ("revision",),
+    "Use --token.": ("hf_token", "use_auth_token"),
+    "Use --device. For several cards, start the script with gaudi_spawn.py.": ("device_map", "max_memory"),
+    "Use --world_size.": CARD_COUNTS,
+    "Set --parallel_strategy to ep.": ("enable_expert_parallel",),
+    "Use --use_flash_attention.": ("attn_implementation", "use_flash_attention_2"),
+    "Use --quant_config.": ("quantization", "quantization_config", "kv_cache_dtype", "load_in_8bit", "load_in_4bit"),
+    "Use --peft_model.": ("enable_lora", "lora_modules", "adapter_name", "adapter_kwargs"),
+    "Use --prompt_lookup_num_tokens.": ("speculative_config", "num_speculative_tokens"),
+    "Use --max_input_tokens.": ("truncate_prompt_tokens",),
+    "Use --prompt_file.": ("input_file",),
+    "Use --max_new_tokens.": ("max_tokens", "max_completion_tokens", "max_gen_toks", "tokens_to_generate"),
+    "Use --max_new_tokens, which does not count the prompt.": ("max_length",),
+    "Use --min_new_tokens.": ("min_tokens", "min_length"),
+    "Use --end_strings.": ("stop", "stop_strings", "stop_sequence", "stop_sequences", "until"),
+    "Use --end_strings, which may name special tokens.": ("stop_token_ids", "eos_token_id"),
+    "Use --include_end_string.": ("include_stop_str_in_output",),
+    "Use --num_return_sequences.": ("n", "best_of"),
+    "Use --num_beams.": ("use_beam_search", "beam_width"),
+    "Use --bad_words.": ("bad_words_ids", "suppress_tokens"),
+    "Drop it: graphs are used only with --use_hpu_graphs or --torch_compile.": ("enforce_eager", "compilation_config"),
+    "Drop it: --batch_size and --max_length size the cache.": ("gpu_memory_utilization", "block_size", "swap_space"),
+    "Drop it: long prompts are always read in chunks, of --prefill_chunk.": ("enable_chunked_prefill",),
+    "Set the variable HF_HUB_CACHE.": ("cache_dir", "download_dir"),
+    "Set the variable HF_HUB_OFFLINE=1.": ("local_files_only",),
+    "Drop it: this is always so.": ("low_cpu_mem_usage", "use_cache", "use_safetensors", "weights_only"),
+}
+IN_PYTHON = {
+    "Use model_revision, with from_pretrained.": ("revision", "model_revision"),
+    "Use token, with from_pretrained.": ("hf_token", "use_auth_token", "token"),
+    "Give it to from_pretrained.": ("subfolder", "trust_remote_code", "trust_remote_code_tokenizer"),
+    "Start the script with gaudi_spawn.py --world_size N.": CARD_COUNTS,
+    "Give tokenizer a tokenizer that you loaded.": ("tokenizer_mode", "tokenizer_revision", "use_fast"),
+    "Give it to SamplingParams.": ("seed", "temperature", "top_p", "top_k", "do_sample", "max_new_tokens"),
+    "Give it to the Generator.": ("prompt_lookup_num_tokens",),
+    "Give Generator a model that you loaded with it.": ("config", "hf_overrides", "rope_scaling", "variant"),
+    "Use logprobs and top_logprobs.": ("output_scores", "output_logits"),
+    "Use Generator.score.": ("prompt_logprobs",),
+    "Use Generator.stream.": ("stream", "streamer"),
+    "Drop it: it is not needed.": ("pad_token_id", "return_dict_in_generate", "attention_mask"),
+}
+
+
+def advice_for(name: str, known: Collection[str]) -> list[str]:
+    return [text for text, names in ADVICE.items() if name in names and set(re.findall(r"--(\w+)", text)) <= set(known)]
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str], complaint: str) -> None:
+    for name in sorted(set(given) - set(known)):
+        advice = [text.replace("--", "") for text in advice_for(name, known)]
+        advice += [text for text, names in IN_PYTHON.items() if name in names]
+        advice += [f"Did you mean {near!r}?" for near in difflib.get_close_matches(name, known, n=1, cutoff=0.8)]
+        raise InputError(" ".join([f"{complaint} {name!r}.", *advice[:1]]))
