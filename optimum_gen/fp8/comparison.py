@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from optimum_gen.cache.pool import KVCache
-from optimum_gen.fp8.ranks import gather
+from optimum_gen.fp8.measurements import largest_over
 from optimum_gen.model.decoder import Decoder
 from optimum_gen.results import Score
 
@@ -30,7 +30,7 @@ class Outcome:
     def of(cls, decoder: Decoder, scores: Sequence[Score]) -> "Outcome":
         logprobs = [logprob for score in scores for logprob in score.token_logprobs]
         top_tokens = [next(iter(best)) for score in scores for best in score.top_logprobs or ()]
-        ranks = gather(decoder.group, decoder.device, (_weight_bytes(decoder.model), _cache_bytes(decoder)))
+        ranks = decoder.group.gather((_weight_bytes(decoder.model), _cache_bytes(decoder)))
         weights, cache = map(sum, zip(*ranks, strict=True))
         return cls(math.exp(min(-sum(logprobs) / len(logprobs), 700)), top_tokens, weights, cache)
 
@@ -55,30 +55,23 @@ class Probe:
     def errors(self, decoder: Decoder, paths: Iterable[str]) -> dict[str, float]:
         """Each of these modules' mean relative error a token, on the rank where it is largest. Largest first."""
         own = {path: self._error(decoder, path) for path in _units(paths) if path in self._calls}
-        ranks = gather(decoder.group, decoder.device, own)
-        errors = {path: max(each.get(path, 0.0) for each in ranks) for rank in ranks for path in rank}
-        return dict(sorted(errors.items(), key=lambda item: -item[1]))
+        return dict(sorted(largest_over(decoder.group.gather(own)).items(), key=lambda item: -item[1]))
 
     def _keep(self, path: str, module: nn.Module, operands: tuple[Any, ...], result: Tensor) -> None:
         if isinstance(module, KVCache):  # of the buffer, only the shape is needed
-            operands = (_Buffer(operands[0].shape), *operands[1:])
+            operands = (operands[0].shape, *operands[1:])
         self._calls[path] = ([_moved(operand, "cpu") for operand in operands], _moved(result, "cpu"))
 
     @torch.no_grad()
     def _error(self, decoder: Decoder, path: str) -> float:
         module, device, (kept, expected) = decoder.model.get_submodule(path), decoder.device, self._calls[path]
         operands = [_moved(operand, device.torch_device) for operand in kept]
-        if isinstance(kept[0], _Buffer):
-            operands[0] = module.allocate(kept[0].shape[0], device.dtype, device.torch_device, kept[0].shape)
+        if isinstance(kept[0], torch.Size):
+            operands[0] = module.allocate(kept[0][0], device.dtype, device.torch_device, kept[0])
         # Token by token, because the first token's values can outweigh all the others together.
         sizes = expected.float().norm(dim=-1)
         errors = (module(*operands).cpu().float() - expected.float()).norm(dim=-1)
         return float((errors / sizes)[sizes > 0].mean()) if sizes.any() else 0.0
-
-
-@dataclass(frozen=True)
-class _Buffer:
-    shape: torch.Size
 
 
 def _moved(operand: Any, device: str | torch.device) -> Any:

@@ -16,7 +16,6 @@ from optimum_gen.layers.moe import Expert, MoeBlock
 
 BLOCK_CLASS, EXPERT_CLASS = "GaudiMixtralSparseMoeBlock", "MixtralBlockSparseTop2MLP"  # what it looks for
 ROUTERS = ("gate", "shared_expert_gate")  # a rounded score would send a token to other experts
-FUSED_ACTIVATIONS = ("silu", "gelu", "relu")
 UNSEEN = Maxima((0.0,))
 
 

@@ -38,6 +38,10 @@ def merge(ranks: Iterable[Measurements]) -> Measurements:
     return merged
 
 
+def largest_over(ranks: list[dict[str, float]]) -> dict[str, float]:
+    return {path: max(each.get(path, 0.0) for each in ranks) for rank in ranks for path in rank}
+
+
 def from_json(text: str | bytes) -> Measurements:
     """Raises ValueError, with the cause, for anything but sound measurements."""
     stored = json.loads(text)

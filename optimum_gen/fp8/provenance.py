@@ -13,7 +13,7 @@ from optimum_gen.fp8.measurements import Measurements
 from optimum_gen.fp8.selection import dense_linears
 from optimum_gen.fp8.store import how_to_measure
 from optimum_gen.layers.moe import MoeBlock
-from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.loading.checkpoint import Checkpoint, some
 from optimum_gen.model.family import Family
 
 TOLERANCE = 2**-7  # twice the rounding of bfloat16, in which maxima are usually kept
@@ -32,7 +32,7 @@ def under_own_names(measurements: Measurements, skeleton: nn.Module, family: Fam
 def check_names(measurements: Measurements, skeleton: nn.Module, config: QuantConfig) -> None:
     modules = dict(skeleton.named_modules())
     if foreign := [path for path, maxima in measurements.items() if maxima.weight is not None and path not in modules]:
-        _refuse(config, f"are another model's: this one has no {_some(foreign)}.")
+        _refuse(config, f"are another model's: this one has no {some(foreign, 1)}.")
     missing = [
         path
         for path, module in dense_linears(skeleton).items()
@@ -48,7 +48,7 @@ def check_names(measurements: Measurements, skeleton: nn.Module, config: QuantCo
     ]
     is_unrelated = not measurements.keys() & modules.keys()
     if missing and (is_unrelated or not config.settings.get("ignore_modules_wo_measures")):
-        _refuse(config, f"lack {_some(missing)}, so they are incomplete or another model's.")
+        _refuse(config, f"lack {some(missing, 1)}, so they are incomplete or another model's.")
 
 
 def check_weights(measurements: Measurements, largest: Mapping[str, float], config: QuantConfig) -> None:
@@ -82,7 +82,3 @@ def largest_weights(model: nn.Module) -> dict[str, float]:
 
 def _refuse(config: QuantConfig, fault: str) -> NoReturn:
     raise InputError(f"The measurements in {config.stem.parent} {fault} {how_to_measure(config)}")
-
-
-def _some(paths: list[str]) -> str:
-    return paths[0] + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")

@@ -8,7 +8,6 @@ import logging
 import os
 import weakref
 from collections.abc import Iterable
-from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,9 +21,8 @@ from optimum_gen.fp8 import provenance, store
 from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.compressor import Compressor
 from optimum_gen.fp8.config import QuantConfig
-from optimum_gen.fp8.measurements import Maxima, Measurements, merge
+from optimum_gen.fp8.measurements import Measurements, largest_over, merge
 from optimum_gen.fp8.patching import choose_scale_patching
-from optimum_gen.fp8.ranks import gather
 from optimum_gen.fp8.selection import Selection
 from optimum_gen.loading.build import build_skeleton
 from optimum_gen.loading.checkpoint import Checkpoint
@@ -69,7 +67,7 @@ class Run:
         """Patch the loaded model. Its cache must be allocated afterwards."""
         with self.device.explaining_memory("preparing for FP8", MEMORY_REMEDY):
             selection = self._select(model)
-            if not any(gather(self.group, self.device, bool(selection.chosen))):
+            if not any(self.group.gather(bool(selection.chosen))):
                 raise InputError(f"The FP8 config {self.config.origin} leaves no module of this model to work on.")
             self._compressor.patch(model, selection.skipped, selection.measurements)
         for block in selection.fused_blocks:
@@ -109,9 +107,7 @@ class QuantizingRun(Run):
     def _select(self, model: nn.Module) -> Selection:
         own = provenance.largest_weights(model)
         if self._measurements is not None:
-            ranks = gather(self.group, self.device, own)
-            whole = {path: max(each.get(path, 0.0) for each in ranks) for rank in ranks for path in rank}
-            provenance.check_weights(self._measurements, whole, self.config)
+            provenance.check_weights(self._measurements, largest_over(self.group.gather(own)), self.config)
         zeroed = frozenset(path for path, largest in own.items() if not largest)
         return Selection(model, self.config, self._settings, self.device.name == "hpu", self._measurements, zeroed)
 
@@ -133,22 +129,20 @@ class MeasuringRun(Run):
             own, fault = self._observers.read(), None
         except (OSError, ValueError) as error:
             own, fault = {}, first_line(error)
-        plain = {path: astuple(maxima) for path, maxima in own.items()}
-        ranks = gather(self.group, self.device, (plain, self.chosen, fault))
-        for rank, (_, _, fault) in enumerate(ranks):
+        measured, chosen, faults = zip(*self.group.gather((own, self.chosen, fault)), strict=True)
+        for rank, fault in enumerate(faults):
             if fault:
                 raise InputError(f"Rank {rank} has no usable measurements ({fault}). Earlier ones were left in place.")
-        measured = [{path: Maxima(tuple(i), tuple(o), w) for path, (i, o, w) in each.items()} for each, _, _ in ranks]
         if not any(map(_has_seen_text, measured)):
             logger.warning("No text has been run, so no measurements were written.")
             return
         places = {self._place(rank): each for rank, each in enumerate(measured)}
         if not self.config.settings.get("seperate_measure_files", True):
             places = {None: merge(measured)}
-        modules = list(dict.fromkeys(path for _, chosen, _ in ranks for path in chosen))
+        modules = list(dict.fromkeys(path for paths in chosen for path in paths))
         on_first_rank(self.group, lambda: store.save(self._stem, places, modules))
         self._observers.saved = own
-        logger.info("Wrote the measurements of %d rank(s) to %s*", len(ranks), self.config.stem)
+        logger.info("Wrote the measurements of %d rank(s) to %s*", self.group.size, self.config.stem)
 
     def _place(self, rank: int) -> store.Place:
         return (rank, self.group.size) if self.group.size > 1 or "LOCAL_RANK" in os.environ else None

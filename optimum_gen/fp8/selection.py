@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from optimum_gen.cache.pool import KVCache
+from optimum_gen.devices.hpu import FUSED_ACTIVATIONS
 from optimum_gen.fp8 import experts
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.measurements import Measurements
@@ -130,7 +131,7 @@ class Selection:
         self.skipped += [f"{path}.{name}" for name in experts.ROUTERS]
 
     def _fuses(self, block: MoeBlock) -> bool:
-        return self._on_gaudi and not self._unfused_by and block.activation in experts.FUSED_ACTIVATIONS
+        return self._on_gaudi and not self._unfused_by and block.activation in FUSED_ACTIVATIONS
 
     def _report(self, paths: list[str]) -> None:
         if self._runs_every_expert:

@@ -22,13 +22,13 @@ def fingerprint(startup: Startup) -> dict[str, Any]:
     import transformers
 
     source, options = startup.source, startup.options
-    adapter = source.adapter_files
+    adapter = source.adapter
     precision = [options.dtype or "float32"]
     if precision != ["float32"]:
         precision += [name for name in APPROXIMATIONS if getattr(options, name)]
     return {
         "weights": digest_weights(source.stored_checkpoint()),
-        "adapter": adapter and _digest(_adapter_settings(adapter[0]), digest_weights(adapter[1])),
+        "adapter": adapter and _digest(_adapter_settings(adapter.settings), digest_weights(adapter.tensors)),
         "config": _digest(_fields(source.config), source.has_remote_code),
         "generation config": _digest(_fields(source.generation_config)),
         "tokenizer": source.tokenizer and _digest_tokenizer(source.tokenizer),

@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, cast
 
 from optimum_gen.errors import InputError
 from optimum_gen.files.charsets import SAMPLE_BYTES, guess_encoding
@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 MAX_RECORD_CHARACTERS = 4_000_000
 TOO_LARGE = f"the record has more than {MAX_RECORD_CHARACTERS:,} characters, which is the limit"
+BAD_BYTES_AS_ZERO = "optimum_gen.zero"  # no text holds a zero, so one search finds both faults
+codecs.register_error(BAD_BYTES_AS_ZERO, lambda error: ("\0", cast(UnicodeDecodeError, error).end))
 
 
 class Malformed(Exception):
@@ -41,10 +43,10 @@ class TextFile:
             # Files that were joined keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
             yield line.lstrip("\ufeff").removesuffix("\x1a")
 
-    def pieces(self) -> Iterator[str]:
+    def pieces(self, encoding: str | None = None) -> Iterator[str]:
         """Each line, in several pieces if it is longer than a record may be."""
         self._data.seek(0)
-        text = io.TextIOWrapper(self._data, self._encoding)
+        text = io.TextIOWrapper(self._data, encoding or self._encoding, BAD_BYTES_AS_ZERO)
         try:
             yield from iter(lambda: text.readline(MAX_RECORD_CHARACTERS + 2), "")
         finally:
@@ -56,8 +58,10 @@ class TextFile:
         return iter(lambda: self._data.read(SAMPLE_BYTES), b"")
 
     def _choose_encoding(self, given: str | None) -> str:
-        if given is not None:
-            _require_text_encoding(given)
+        try:
+            "a".encode("utf-8" if given is None else given)
+        except (LookupError, ValueError) as error:
+            raise InputError(f"--encoding {given} is not a text encoding. Try utf-8, utf-16 or cp1252.") from error
         sample = next((block for block in self._blocks() if not block.isascii() or b"\0" in block), b"")
         guess = guess_encoding(sample)
         encoding = guess.encoding if guess and guess.bom else given or "utf-8"
@@ -77,19 +81,14 @@ class TextFile:
         )
 
     def _first_bad_line(self, encoding: str) -> int | None:
-        decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("replace"), translate=True)
-        strict, line = codecs.getincrementaldecoder(encoding)(), 1
-        text = ""
-        try:
-            for block in self._blocks():
-                text = decoder.decode(block)
-                if "\0" in strict.decode(block):
-                    return line + text.partition("\0")[0].count("\n")
-                line, text = line + text.count("\n"), ""
-            strict.decode(b"", final=True)
-        except UnicodeError:
-            return line + text.partition("\ufffd")[0].count("\n")
-        return None
+        line = 1
+        with contextlib.suppress(UnicodeError):  # as for UTF-16 without its byte-order mark
+            for piece in self.pieces(encoding):
+                if "\0" in piece:
+                    return line
+                line += piece.endswith("\n")
+            return None
+        return line
 
 
 @contextlib.contextmanager
@@ -108,10 +107,3 @@ def open_text(path: str, encoding: str | None) -> Iterator[TextFile]:
         except OSError as error:
             raise InputError(f"Cannot read {name}: {error.strerror}.") from error
         yield file
-
-
-def _require_text_encoding(name: str) -> None:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError) as error:
-        raise InputError(f"--encoding {name} is not a text encoding. Try utf-8, utf-16 or cp1252.") from error

@@ -1,6 +1,5 @@
 """A LoRA adapter in PEFT's format, merged into one weight at a time. The result is that of `merge_and_unload`."""
 
-import functools
 import logging
 import math
 import re
@@ -15,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from optimum_gen.errors import InputError
 from optimum_gen.loading.checkpoint import Checkpoint
-from optimum_gen.loading.tied_head import is_tied
+from optimum_gen.loading.skeleton import is_tied
 from optimum_gen.model.family import Module
 
 logger = logging.getLogger(__name__)
@@ -76,7 +75,7 @@ class Adapter:
     """Checked against `skeleton`, transformers' model without weights."""
 
     def __init__(self, name: str, settings: dict[str, Any], tensors: Checkpoint, skeleton: Module) -> None:
-        self.name, self._settings, self._tensors = name, settings, tensors
+        self.name, self.settings, self.tensors = name, settings, tensors
         self._was_tied = is_tied(skeleton)
         self._modules = dict(skeleton.named_modules())
         self._parameters = dict(skeleton.named_parameters(remove_duplicate=False))
@@ -97,20 +96,18 @@ class Adapter:
 
     def refitted(self, model: Module) -> "Adapter":
         """For `model`, whose weights may have shown that its head is not tied after all."""
-        return self if is_tied(model) == self._was_tied else Adapter(self.name, self._settings, self._tensors, model)
+        return self if is_tied(model) == self._was_tied else Adapter(self.name, self.settings, self.tensors, model)
 
-    def merged_checkpoint(self, base: Checkpoint, stored_names: Callable[[str], list[str]]) -> Checkpoint:
-        """`base` with the adapter in it. Nothing is merged until a tensor's values are used."""
-        changed = {}
+    def change_checkpoint(self, base: Checkpoint, stored_names: Callable[[str], list[str]]) -> None:
+        """Each weight is merged when it is read, so only one at a time is whole in memory."""
         for parameter, change in self.changes.items():
             own = base.find(stored_names(parameter), self._prefix)
             stored = own or base.find([each for name in change.tied_to for each in stored_names(name)], self._prefix)
-            if stored is None or base.tensor(stored).shape != change.shape:
+            if stored is None or base.stored(stored).shape != change.shape:
                 raise InputError(
                     f"{self.name} changes {parameter} of shape {list(change.shape)}, which {base.origin} does not hold."
                 )
-            changed[own or parameter] = (stored, change)
-        return _MergedCheckpoint(base, changed)
+            base.change(own or parameter, stored, change.apply)
 
     @torch.no_grad()
     def merge_into(self, model: Module) -> None:
@@ -149,9 +146,9 @@ class Adapter:
         down, up, magnitude = parts.get("A"), parts.get("B"), parts.get("magnitude_vector")
         if down is None or up is None or down.dim() != 2 or up.shape[1:] != down.shape[:1] or not len(down):
             raise InputError(f"{self.name} is damaged: {path} needs lora_A and lora_B, as matrices of one rank.")
-        if (None if magnitude is None else len(magnitude)) != (len(up) if self._settings.get("use_dora") else None):
+        if (None if magnitude is None else len(magnitude)) != (len(up) if self.settings.get("use_dora") else None):
             raise InputError(f"{self.name} is damaged: the magnitudes of {path} do not agree with use_dora.")
-        scale = self._alpha(path) / (math.sqrt(len(down)) if self._settings.get("use_rslora") else len(down))
+        scale = self._alpha(path) / (math.sqrt(len(down)) if self.settings.get("use_rslora") else len(down))
         path = self._path_here(path)  # alpha_pattern goes by the adapter's own names
         # PEFT too goes by the module's class, whatever fan_in_fan_out says.
         transposed = isinstance(self._modules.get(path), Conv1D | nn.Embedding)
@@ -169,9 +166,9 @@ class Adapter:
 
     def _alpha(self, path: str) -> float:
         try:
-            patterns = self._settings.get("alpha_pattern") or {}
+            patterns = self.settings.get("alpha_pattern") or {}
             matching = (alpha for pattern, alpha in patterns.items() if re.match(rf"(.*\.)?({pattern})$", path))
-            return float(next(matching, self._settings.get("lora_alpha", 8)))
+            return float(next(matching, self.settings.get("lora_alpha", 8)))
         except (re.error, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"lora_alpha or alpha_pattern of {self.name} is not valid: {error}") from error
 
@@ -196,9 +193,9 @@ class Adapter:
 
     def _require_targets(self, adapted: Iterable[str], replaced: dict[str, Tensor]) -> None:
         """An adapter for a shallower model of the same width would otherwise fit."""
-        targets = self._settings.get("target_modules")
+        targets = self.settings.get("target_modules")
         if not isinstance(targets, list) or any(
-            self._settings.get(limit) not in (None, []) for limit in ("layers_to_transform", "exclude_modules")
+            self.settings.get(limit) not in (None, []) for limit in ("layers_to_transform", "exclude_modules")
         ):
             return
         endings = tuple(f".{target}" for target in targets)
@@ -210,7 +207,7 @@ class Adapter:
     def _settle_ties(self, replaced: dict[str, Tensor]) -> None:
         """A module that was saved whole leaves its tie. Those that stay tied share every update, as in PEFT."""
         # Both modules then store one and the same LoRA, which PEFT's own merge adds twice.
-        shares_lora = bool(self._settings.get("ensure_weight_tying"))
+        shares_lora = bool(self.settings.get("ensure_weight_tying"))
         names_of = defaultdict(list)
         for name, parameter in self._parameters.items():
             names_of[id(parameter)].append(name)
@@ -238,39 +235,3 @@ class Adapter:
 
 def _unwrapped(path: str) -> str:
     return WRAPPERS.sub("", path).replace("embed_out", "lm_head")  # GPT-NeoX's head in transformers 4
-
-
-class _MergedCheckpoint(Checkpoint):
-    def __init__(self, base: Checkpoint, changed: dict[str, tuple[str, Change]]) -> None:
-        super().__init__(dict.fromkeys([*base.names(), *changed]), base.origin)
-        self._base, self._changed = base, changed
-
-    def tensor(self, name: str) -> Tensor:
-        if name not in self._changed:
-            return self._base.tensor(name)
-        stored_name, change = self._changed[name]
-        stored = self._base.tensor(stored_name)
-        if stored.is_meta or not stored.is_floating_point() or stored.element_size() < 2:
-            return stored  # for the loader to refuse
-        return _Deferred.of(stored.shape, functools.partial(change.apply, stored))
-
-
-class _Deferred(Tensor):
-    """A float32 host tensor whose values are computed at their first use, so that checking its shape costs nothing."""
-
-    _values: Callable[[], Tensor]
-    _FACTS = ("shape", "dtype", "is_meta", "dim", "size", "is_floating_point", "element_size")
-
-    @classmethod
-    def of(cls, shape: torch.Size, compute: Callable[[], Tensor]) -> "_Deferred":
-        deferred = torch.full((), torch.nan, dtype=torch.float32, device="cpu").expand(shape).as_subclass(cls)
-        deferred._values = functools.cache(compute)
-        return deferred
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name not in cls._FACTS:
-            args, kwargs = torch.utils._pytree.tree_map_only(cls, lambda each: each._values(), (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))

@@ -2,17 +2,17 @@
 
 import copy
 import functools
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from optimum_gen.devices.base import Device
 from optimum_gen.errors import InputError
 from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.loading.checkpoint import Checkpoint, some, warn_of_unused
+from optimum_gen.loading.skeleton import meta_model
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.decoder import Decoder
@@ -22,8 +22,7 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, WIDTH, Shard, Split, Stored, by_output
 
 
-@dataclass(frozen=True)
-class Weight:
+class Weight(NamedTuple):
     """One parameter of the model, and where it comes from."""
 
     name: str
@@ -32,14 +31,10 @@ class Weight:
     split: Split | None
 
 
-def plan_shard(architecture: Architecture, group: Group) -> Shard:
-    return Shard(architecture.heads, architecture.kv_heads, architecture.head_dim, group.rank, group.size)
-
-
 def load_decoder(
     config: Config, family: Family, architecture: Architecture, checkpoint: Checkpoint, device: Device, group: Group
 ) -> Decoder:
-    shard = plan_shard(architecture, group)
+    shard = architecture.shard(group.rank, group.size)
     model, transposed = build_skeleton(config)
     ep_place = (group.rank, group.size) if device.options.parallel_strategy == "ep" else (0, 1)
     registry.place_experts(model, family, architecture, device.kernels, *ep_place)
@@ -56,10 +51,7 @@ def load_decoder(
 
 def build_skeleton(config: Config) -> tuple[Module, set[str]]:
     """transformers' module tree without weights, and the names of the weights that are stored transposed."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), attn_implementation="eager", trust_remote_code=False
-        )
+    model = copy.deepcopy(meta_model(config))
     transposed = set()
     for path, module in list(model.named_modules()):
         for name, _ in list(module.named_buffers(recurse=False)):
@@ -129,7 +121,7 @@ def _match_weights(model: Module, family: Family, checkpoint: Checkpoint, transp
 
 
 def _check_stored(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
-    stored = checkpoint.tensor(name)
+    stored = checkpoint.stored(name)
     if stored.shape != shape:
         raise InputError(
             f"{name} in {checkpoint.origin} has shape {list(stored.shape)}, but its config calls for {list(shape)}."

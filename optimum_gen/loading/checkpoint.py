@@ -4,7 +4,9 @@ import json
 import logging
 import pickle
 import re
-from collections.abc import Iterable, Mapping
+import zipfile
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +18,6 @@ from optimum_gen.errors import InputError, first_line
 
 logger = logging.getLogger(__name__)
 
-# In order of preference. Each may instead be sharded, with an index file.
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-INDEX_SUFFIX = ".index.json"
 LFS_POINTER = b"version https://git-lfs"
 # Masks and position tables, which older versions of transformers saved and every version computes.
 COMPUTED = re.compile(
@@ -30,20 +29,13 @@ COMPUTED = re.compile(
 class Checkpoint:
     """Tensors by name. Those from files are memory-mapped, so only the parts that are used get read."""
 
-    def __init__(self, tensors: Mapping[str, Any], origin: str) -> None:
-        self._tensors, self.origin = tensors, origin
+    def __init__(self, tensors: Mapping[str, Tensor | Callable[[], Tensor]], origin: str) -> None:
+        self._tensors, self.origin = dict(tensors), origin
+        self._changes: dict[str, Callable[[Tensor], Tensor]] = {}
 
     @classmethod
-    def from_folder(cls, folder: Path, files: Iterable[Path] = ()) -> "Checkpoint":
-        """From these `files`, or else from those of the usual names."""
-        tensors: dict[str, Any] = {}
-        for path in files or _weight_files(folder):
-            tensors |= _open(path)
-        return cls(tensors, str(folder))
-
-    @classmethod
-    def from_file(cls, path: Path) -> "Checkpoint":
-        return cls(_open(path), str(path))
+    def from_files(cls, files: Iterable[Path], origin: Path) -> "Checkpoint":
+        return cls({name: tensor for path in files for name, tensor in _open(path).items()}, str(origin))
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -56,10 +48,17 @@ class Checkpoint:
         candidates = names + [name.removeprefix(f"{base_model_prefix}.") for name in names]
         return next((name for name in candidates if name in self), None)
 
-    def tensor(self, name: str) -> Tensor:
-        """A view of the stored tensor. It may share memory with the file, or with the model it came from."""
+    def stored(self, name: str) -> Tensor:
+        """A view that costs nothing. It may share memory with the file, or with the model it came from."""
         stored = self._tensors[name]
-        return stored.detach() if isinstance(stored, Tensor) else stored.get_tensor(name)
+        return stored.detach() if isinstance(stored, Tensor) else stored()
+
+    def tensor(self, name: str) -> Tensor:
+        """The weight to use: the stored one, with any change to it computed now."""
+        return self._changes[name](self.stored(name)) if name in self._changes else self.stored(name)
+
+    def change(self, name: str, stored_name: str, change: Callable[[Tensor], Tensor]) -> None:
+        self._tensors[name], self._changes[name] = self._tensors[stored_name], change
 
 
 def warn_of_unused(names: Iterable[str], origin: str) -> None:
@@ -101,24 +100,12 @@ def is_inside_folder(name: object) -> bool:
     return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    for name in WEIGHT_FILES:
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / (name + INDEX_SUFFIX)).is_file():
-            shards = shard_names(index)
-            if missing := [shard for shard in shards if not (folder / shard).is_file()]:
-                raise InputError(f"{folder} lacks {', '.join(missing)}. Its download is incomplete: run it again.")
-            return [folder / shard for shard in shards]
-    raise InputError(f"{folder} holds no weights: neither {' nor '.join(WEIGHT_FILES)}, whole or sharded.")
-
-
 def _open(path: Path) -> dict[str, Any]:
     try:
         refuse_lfs_pointer(path)
         if path.suffix == ".safetensors":
             file = safe_open(path, "pt")
-            return dict.fromkeys(file.keys(), file)
+            return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
         return _unpickle(path)
     except InputError:
         raise
@@ -131,9 +118,8 @@ def _open(path: Path) -> dict[str, Any]:
 
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
-    with path.open("rb") as stream:
-        is_zip = stream.read(2) == b"PK"  # torch's older format cannot be mapped
-    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    # torch's older format, which is no zip file, cannot be mapped.
+    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     if not isinstance(stored, dict):
         raise InputError(f"{path} holds a {type(stored).__name__}, not tensors by name.")
     if strays := [name for name, value in stored.items() if not isinstance(name, str) or not isinstance(value, Tensor)]:

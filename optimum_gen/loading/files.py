@@ -1,10 +1,8 @@
 """Reads a model's files, and says what is wrong with them."""
 
-import copy
 import functools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,24 +12,19 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoT
 from optimum_gen.errors import InputError
 from optimum_gen.fallback.limits import plain_architecture, require_causal
 from optimum_gen.loading import adapters
-from optimum_gen.loading.checkpoint import (
-    INDEX_SUFFIX,
-    WEIGHT_FILES,
-    Checkpoint,
-    is_inside_folder,
-    read_json,
-    shard_names,
-    warn_of_unused,
-)
+from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names, warn_of_unused
 from optimum_gen.loading.config_checks import check_numbers, check_rope
 from optimum_gen.loading.generation_config import check_forms, settings_in_config, warn_of_overruled
 from optimum_gen.loading.repository import Repository
+from optimum_gen.loading.skeleton import meta_model
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config, restate_rope
 from optimum_gen.model.family import Architecture, Family, Module, require
 
 logger = logging.getLogger(__name__)
 
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # by preference; each may be sharded, with an index
+INDEX_SUFFIX = ".index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 
 
@@ -66,7 +59,6 @@ class ModelFiles(Repository):
         super().__init__(name, revision, token, subfolder)
         self._trusts_code = trust_remote_code
         self._fields: dict[str, Any] = {}  # of config.json
-        self._skeleton: Module = None
 
     def read_config(self) -> Config:
         path = self.find("config.json")
@@ -128,13 +120,8 @@ class ModelFiles(Repository):
         return tokenizer
 
     def skeleton(self, config: Config) -> Module:
-        """The model without weights. It is built once, unless the config comes to untie its head."""
-        if self._skeleton is None or _ties(self._skeleton.config) != _ties(config):
-            with self._explaining("the model that config.json describes"), torch.device("meta"):
-                self._skeleton = AutoModelForCausalLM.from_config(
-                    copy.deepcopy(config), attn_implementation="eager", trust_remote_code=self._trusts_code
-                )
-        return self._skeleton
+        with self._explaining("the model that config.json describes"):
+            return meta_model(config, self._trusts_code)
 
     def open_checkpoint(self) -> Checkpoint:
         names = [name + suffix for name in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX)]
@@ -145,17 +132,16 @@ class ModelFiles(Repository):
         for name in names:
             if path := self.find(name):
                 parts = shard_names(path) if name.endswith(INDEX_SUFFIX) else [name]
-                files = {part: self.find(part) for part in parts}
-                if missing := [part for part in parts if files[part] is None]:
-                    raise self.lacking(", ".join(missing))
-                return Checkpoint.from_folder(path.parent, list(filter(None, files.values())))
+                return Checkpoint.from_files(self.find_all(parts), path.parent)
         if self.holds_adapter:
             raise self._only_an_adapter()
         raise self.lacking(f"the weights ({named or ' or '.join(WEIGHT_FILES)}, whole or sharded)")
 
     def load_model(self, dtype: torch.dtype, device: torch.device, will_change: bool) -> Module:
         checkpoint = self.open_checkpoint()  # which fetches the files, and refuses damaged or unsafe ones
-        with self._explaining("the model"), _without_load_report():
+        with self._explaining("the model"), ExitStack() as afterwards:
+            afterwards.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+            transformers.logging.set_verbosity_error()  # its own report advises training the weights that it made up
             config = self._build_config()  # anew, since optimum-habana may have replaced its class
             restate_rope(config.get_text_config())
             loader = AutoModelForCausalLM
@@ -193,10 +179,6 @@ class ModelFiles(Repository):
         return f"Model type {model_type!r} is unknown to transformers {transformers.__version__}. Try a newer release."
 
 
-def _ties(config: Config) -> bool:
-    return bool(getattr(config, "tie_word_embeddings", False))
-
-
 def _check_load_report(report: dict[str, Any], origin: str) -> None:
     """transformers fills what is missing or misshapen with random values."""
     misshapen = [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
@@ -204,14 +186,3 @@ def _check_load_report(report: dict[str, Any], origin: str) -> None:
         if names:
             raise InputError(f"{origin} {fault} {len(names)} of the weights that its config calls for: {min(names)}.")
     warn_of_unused(report["unexpected_keys"], origin)
-
-
-@contextmanager
-def _without_load_report() -> Iterator[None]:
-    """transformers' own report advises training the weights that it made up."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)

@@ -25,16 +25,6 @@ NOT_APPLIED: dict[str, Any] = {
     "encoder_repetition_penalty": 1,
     "max_length": 20,
 }
-# These choose transformers' speed, or the form of its result, or need an empty prompt.
-SAME_TOKENS = (
-    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "return_legacy_cache", "low_memory"),
-    *("compile_config", "disable_compile", "continuous_batching_config", "prefill_chunk_size"),
-    *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
-    *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "speculation_type", "use_mtp"),
-    *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
-    *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
-    *("pad_token_id", "bos_token_id", "decoder_start_token_id", "transformers_version"),
-)
 # transformers 4 writes these defaults into every config.
 DEFAULTS = NOT_APPLIED | {"top_k": 50, "no_repeat_ngram_size": 0, "early_stopping": False}
 DEFAULTS |= dict.fromkeys(("temperature", "top_p", "repetition_penalty", "length_penalty"), 1)

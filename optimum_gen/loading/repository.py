@@ -1,5 +1,6 @@
 """Finds files in a folder or on the Hub, and says why one cannot be had."""
 
+import glob
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,8 +8,8 @@ from http.client import responses
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import get_token, hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.loading.checkpoint import is_inside_folder, refuse_lfs_pointer
@@ -33,11 +34,10 @@ class Repository:
         self._folder = Path(name) if name and Path(name).is_dir() else None
         self._snapshot: Path | None = None  # in the cache; every file must come from the same commit
         self._is_offline = False
-        secret = self.token or (None if self._folder else huggingface_hub.get_token())
+        secret = self._secret = self.token or (None if self._folder else get_token())
         if secret and not (secret.isascii() and secret.isprintable() and " " not in secret):
             # HTTP libraries would quote it in their own error.
             raise InputError("The Hub token holds spaces or other characters that no token has. Copy it again.")
-        self._secret = secret
 
     def find(self, file: str) -> Path | None:
         with self._explaining(file):
@@ -46,6 +46,17 @@ class Repository:
                 return None
             refuse_lfs_pointer(path)
         return path
+
+    def find_all(self, files: list[str]) -> list[Path]:
+        """Several are fetched side by side, from the commit of those found before."""
+        if self._snapshot and not self._is_offline and sum(self._cached(file) is None for file in files) > 1:
+            wanted = [glob.escape(self._within(file)) for file in files]
+            with suppress(Exception):  # it does not say which file failed, and `find` will
+                snapshot_download(self.name, revision=self._snapshot.name, allow_patterns=wanted, token=self.token)
+        paths = {file: self.find(file) for file in files}
+        if missing := [file for file in files if paths[file] is None]:
+            raise self.lacking(", ".join(missing))
+        return list(filter(None, paths.values()))
 
     def lacking(self, what: str) -> InputError:
         if self._is_offline:
@@ -63,7 +74,7 @@ class Repository:
         if (cached := self._cached(file)) is not None:
             return Path(cached) if isinstance(cached, str) else None
         try:
-            path = Path(huggingface_hub.hf_hub_download(self.name, file, **self._hub_keywords()))
+            path = Path(hf_hub_download(self.name, file, **self._hub_keywords()))
         except hub_errors.LocalEntryNotFoundError as error:
             if self._snapshot is None or _hub_status(error) in range(400, 500):
                 raise
@@ -80,7 +91,7 @@ class Repository:
         """The file's path, a marker if the commit is known to lack it, or None if the cache cannot tell."""
         if self._snapshot is None:
             return None
-        return huggingface_hub.try_to_load_from_cache(self.name, self._within(file), revision=self._snapshot.name)
+        return try_to_load_from_cache(self.name, self._within(file), revision=self._snapshot.name)
 
     def _probe(self, file: str) -> Path | None:
         """For a file that few models have. A model that is in the cache must run while the Hub refuses to say."""
@@ -121,7 +132,8 @@ class Repository:
             return f"{self.name!r} is neither a local folder nor a model on the Hub. {advice}"
         if (status := _hub_status(error)) in HUB_REFUSALS or status in range(500, 600):
             advice = HUB_REFUSALS.get(status, "Try again later.")
-            return f"The Hub answered {status} ({_hub_words(error)}) for {what} of {self.name}. {advice}"
+            words = _hub_response(error).headers.get("X-Error-Message") or responses.get(status, "an error")
+            return f"The Hub answered {status} ({words}) for {what} of {self.name}. {advice}"
         if isinstance(error, hub_errors.LocalEntryNotFoundError):
             return (
                 f"{self.name!r} is not a local folder, is not in the cache, and could not be fetched from the Hub. "
@@ -134,20 +146,15 @@ class Repository:
 
 def _hub_response(error: BaseException | None) -> Any:
     """The Hub's client and transformers report a refusal as a lack of connection, and keep it as the cause."""
-    while error is not None and not isinstance(error, hub_errors.HfHubHTTPError):
+    while error is not None:
+        if isinstance(error, hub_errors.HfHubHTTPError) and error.response is not None:  # a wrapper may have none
+            return error.response
         error = error.__cause__
-    if error is not None and error.response is None:  # before 1.0, the wrapper is of that class too
-        return _hub_response(error.__cause__)
-    return None if error is None else error.response
+    return None
 
 
 def _hub_status(error: Exception) -> int:
     return getattr(_hub_response(error), "status_code", 0)
-
-
-def _hub_words(error: Exception) -> str:
-    response = _hub_response(error)
-    return str(response.headers.get("X-Error-Message") or responses.get(response.status_code, "an error"))
 
 
 def _gist(error: BaseException) -> str:

@@ -10,10 +10,11 @@ import torch
 from transformers import GenerationConfig
 
 from optimum_gen.errors import InputError, require_integer
-from optimum_gen.loading import adapters, tied_head
+from optimum_gen.loading import adapters
 from optimum_gen.loading.checkpoint import Checkpoint, read_json
 from optimum_gen.loading.files import ModelFiles, find_architecture
 from optimum_gen.loading.generation_config import check_forms, warn_of_overruled, warn_of_unapplied
+from optimum_gen.loading.skeleton import is_tied, stored_apart, untie, untied
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config
 from optimum_gen.model.family import Module
 
@@ -33,8 +34,7 @@ class Source:
         self.generation_config, self.tokenizer = generation_config, tokenizer
         self.has_remote_code = type(config).__module__.startswith("transformers_modules")
         self._whole_config, self._weights = config, weights
-        self._adapter: adapters.Adapter | None = None
-        self.adapter_files: tuple[dict[str, Any], Checkpoint] | None = None  # its settings and its tensors
+        self.adapter: adapters.Adapter | None = None
         require_integer("The config's vocab_size", getattr(self.config, "vocab_size", None), least=1)
         self._keeps_tokenizer = False  # whether the caller chose it
         self._trusts_tokenizers = False
@@ -106,11 +106,10 @@ class Source:
         weights_file = next(filter(None, map(files.find, adapters.WEIGHT_FILES)), None)
         if weights_file is None:
             raise files.lacking(" or ".join(adapters.WEIGHT_FILES))
-        self.adapter_files = settings, Checkpoint.from_file(weights_file)
         skeleton = self._weights.skeleton(self._whole_config)
-        self._adapter = adapters.Adapter(name, *self.adapter_files, skeleton)
-        if self._adapter.unties or not tied_head.is_tied(skeleton):
-            self.config = tied_head.untied(self.config)
+        self.adapter = adapters.Adapter(name, settings, Checkpoint.from_files([weights_file], weights_file), skeleton)
+        if self.adapter.unties or not is_tied(skeleton):
+            self.config = untied(self.config)
         self._take_tokenizer(files)
 
     def _take_tokenizer(self, adapter: ModelFiles) -> None:
@@ -132,25 +131,26 @@ class Source:
     def open_checkpoint(self) -> Checkpoint:
         """The weights that a family loads. Read `config` afterwards, since they may untie its head."""
         checkpoint = self.stored_checkpoint()
-        if getattr(self._whole_config, "tie_word_embeddings", False):
-            skeleton = self._weights.skeleton(self._whole_config)
-            if tied_head.stored_apart(skeleton, checkpoint, self._stored_names):
-                self.config, self._whole_config = tied_head.untied(self.config), tied_head.untied(self._whole_config)
-                if self._adapter is not None:
-                    self._adapter = self._adapter.refitted(self._weights.skeleton(self._whole_config))
-        return checkpoint if self._adapter is None else self._adapter.merged_checkpoint(checkpoint, self._stored_names)
+        skeleton = self._weights.skeleton
+        ties = getattr(self._whole_config, "tie_word_embeddings", False)
+        if ties and stored_apart(skeleton(self._whole_config), checkpoint, self._stored_names):
+            self.config, self._whole_config = untied(self.config), untied(self._whole_config)
+            self.adapter = self.adapter and self.adapter.refitted(skeleton(self._whole_config))
+        if self.adapter is not None:
+            self.adapter.change_checkpoint(checkpoint, self._stored_names)
+        return checkpoint
 
     def load_plain_model(self, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Module:
         """transformers' own model. By default it is the reference: in float32, on the CPU."""
-        model = self._weights.load_model(dtype, device or torch.device("cpu"), will_change=self._adapter is not None)
+        model = self._weights.load_model(dtype, device or torch.device("cpu"), will_change=self.adapter is not None)
         if isinstance(self._weights, ModelFiles):
             model.generation_config = copy.deepcopy(self.generation_config)
             if getattr(model.config, "tie_word_embeddings", False) and (
-                stored := tied_head.stored_apart(model, self.stored_checkpoint(), self._stored_names)
+                stored := stored_apart(model, self.stored_checkpoint(), self._stored_names)
             ):
-                tied_head.untie(model, *stored)  # which transformers 4 does not do
-        if self._adapter is not None:
-            self._adapter.refitted(model).merge_into(model)
+                untie(model, *stored)  # which transformers 4 does not do
+        if self.adapter is not None:
+            self.adapter.refitted(model).merge_into(model)
         return model
 
 

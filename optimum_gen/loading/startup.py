@@ -40,16 +40,18 @@ class Startup:
             source = _read_source(options, model, tokenizer, hub)
             options = dataclasses.replace(options, dtype=source.stored_dtype())
         self.device = open_device(options if quant_config is None else fit_options(options, quant_config))
-        self.options = self.device.options
 
-        from optimum_gen.loading.build import plan_shard
         from optimum_gen.parallel.join import join
 
         self.group = group or join(self.device.collective_backend, use_deepspeed=options.parallel_strategy != "tp")
         self.source = source or _read_source(options, model, tokenizer, hub)
         if self.source.family is not None:
-            plan_shard(self.source.architecture, self.group)  # refuses more ranks than heads
+            self.source.architecture.shard(self.group.rank, self.group.size)  # refuses more ranks than heads
         self.reader = RequestReader(self.source, options.max_length)
+        if options.max_length is None and options.max_length_cap:
+            self.reader.limit_length(min(options.max_length_cap, self.reader.max_length))
+            self.device.options = dataclasses.replace(self.device.options, max_length=self.reader.max_length)
+        self.options = self.device.options
         self.fp8: Run | None = None
         if quant_config is not None:
             from optimum_gen.fp8.runs import start_run

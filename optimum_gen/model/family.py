@@ -13,7 +13,7 @@ from optimum_gen.layers.moe import Mixture
 from optimum_gen.layers.rotary import Rope
 from optimum_gen.layers.step import Step
 from optimum_gen.model.config_fields import Config, head_dim
-from optimum_gen.parallel.plan import Split
+from optimum_gen.parallel.plan import Shard, Split
 
 Module = Any  # one of transformers' modules, whose children differ by family
 
@@ -51,6 +51,9 @@ class Architecture:
     @property
     def depends_on_length(self) -> bool:
         return self.trained_length is not None
+
+    def shard(self, rank: int, ranks: int) -> Shard:
+        return Shard(self.heads, self.kv_heads, self.head_dim, rank, ranks)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,6 @@ from optimum_gen.layers.norm import OffsetRMSNorm, RMSNorm
 from optimum_gen.layers.row_parallel import SumRanks
 from optimum_gen.model.family import Architecture, Family, Module
 from optimum_gen.parallel.group import Group
-from optimum_gen.parallel.plan import Shard
 
 PACKAGE = "optimum_gen.models"  # also the entry-point group through which other packages add families
 
@@ -41,7 +40,7 @@ def find_family(model_type: str) -> Family:
 
 def patch(model: Module, family: Family, architecture: Architecture, kernels: Kernels, group: Group) -> None:
     """Make this instance run the family's forwards. transformers' own classes stay as they are."""
-    shard = Shard(architecture.heads, architecture.kv_heads, architecture.head_dim, group.rank, group.size)
+    shard = architecture.shard(group.rank, group.size)
     norm = OffsetRMSNorm if family.offsets_rms_norm else RMSNorm
     for path, module in list(model.named_modules()):
         if type(module).__name__.endswith("RMSNorm"):

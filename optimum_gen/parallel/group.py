@@ -32,6 +32,10 @@ class Group:
         """Rank 0's value, sent from host to host."""
         return value
 
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value, sent from host to host."""
+        return [value]
+
     def barrier(self) -> None:
         """Wait for every rank."""
 

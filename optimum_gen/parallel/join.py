@@ -60,6 +60,11 @@ class DistributedGroup(Group):
         dist.broadcast_object_list(box, src=0, group=self._hosts, device=torch.device("cpu"))
         return box[0]
 
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self._hosts)
+        return values
+
     def barrier(self) -> None:
         dist.barrier(group=self._hosts)
 

@@ -15,6 +15,7 @@ from optimum_gen.cli.main import main
 from optimum_gen.fp8.config import read_config
 from optimum_gen.jobs import fingerprint
 from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.loading.files import ModelFiles
 from support.checker import tiny_model
 from support.checkpoints import save_tiny
 
@@ -193,7 +194,7 @@ def test_resharding_keeps_the_fingerprint():
     for name, size in (("whole", "1GB"), ("shards", "20KB")):
         tiny_model("llama").save_pretrained(name, max_shard_size=size)
     assert len(list(Path("shards").glob("*.safetensors"))) > 1
-    assert len({fingerprint.digest_weights(Checkpoint.from_folder(Path(name))) for name in ("whole", "shards")}) == 1
+    assert len({fingerprint.digest_weights(ModelFiles(name).open_checkpoint()) for name in ("whole", "shards")}) == 1
 
 
 def test_nan_in_a_chat_is_written_as_null_and_resumes():

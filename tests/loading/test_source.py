@@ -20,12 +20,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from standin.child import WITHOUT_STAND_IN, Launch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.loading.files import ModelFiles
 from optimum_gen.loading.source import Source
+from optimum_gen.loading.startup import Startup
+from optimum_gen.options import Options
 from support.checker import plain_greedy
 from support.checkpoints import save_tiny
 
@@ -204,6 +206,28 @@ def test_every_weight_format_gives_the_same_tokens(original, folder, convert):
     assert completion.token_ids == plain_greedy(original[1], [5, 6, 7], 4)
 
 
+def test_one_load_builds_one_meta_model_and_leaves_it_whole(folder):
+    configure(name_of_this_test="no other config is like it")(folder)
+    with mock.patch.object(AutoModelForCausalLM, "from_config", wraps=AutoModelForCausalLM.from_config) as built:
+        for _ in range(2):
+            Generator.from_pretrained(folder, device="cpu")
+    assert built.call_count == 1
+
+
+def test_a_changed_config_gets_its_own_meta_model(folder):
+    files = ModelFiles(str(folder))
+    config = files.read_config()
+    config.num_hidden_layers = 1
+    assert len(files.skeleton(config).model.layers) == 1
+
+
+@pytest.mark.parametrize(("cap", "given", "length"), [(24, None, 24), (24, 32, 32), (10**9, None, None)])
+def test_the_length_cap_is_settled_before_the_weights(folder, cap, given, length):
+    startup = Startup(Options(device="cpu", max_length_cap=cap, max_length=given), str(folder))
+    length = length or startup.source.architecture.context_length
+    assert startup.options.max_length == startup.device.options.max_length == startup.reader.max_length == length
+
+
 def test_a_token_that_cannot_be_sent_is_not_quoted(folder):
     assert "Copy it again" in refusal(folder, "--token", f"{TOKEN}\nmore")
 
@@ -225,6 +249,11 @@ class MockHub(BaseHTTPRequestHandler):
         _, owner, behaviour, _, revision, file, *_ = [*self.path.split("/", 5), "", "", ""]
         path, credentials = self.server.folder / file, self.headers.get("Authorization", "")
         commit = ("b" if behaviour == "moving" and file != "config.json" else "a") * 40
+        if owner == "api" and commit in file:  # the files of a commit, as either version of the client asks
+            names = [each.name for each in self.server.folder.iterdir() if each.is_file()]
+            tree = [{"type": "file", "path": name, "size": 0, "oid": name} for name in names]
+            info = {"id": "test", "sha": commit, "siblings": [{"rfilename": name} for name in names]}
+            return self.reply(200, {}, json.dumps(tree if file.startswith("tree") else info).encode())
         if owner != "test":
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
         if behaviour == "unknown":
@@ -287,7 +316,8 @@ def test_on_a_mock_hub(hub, launch, case):
 
 def test_ranks_that_start_together_download_each_shard_once(hub):
     LAUNCH.check("test_source.case_ranks_fetch_together")
-    assert [hub.downloads[f"/test/slow/resolve/main/part-{number}.safetensors"] for number in (0, 1)] == [1, 1]
+    by_commit = f"/test/slow/resolve/{'a' * 40}"  # which only the download of all shards at once asks for
+    assert [hub.downloads[f"{by_commit}/part-{number}.safetensors"] for number in (0, 1)] == [1, 1]
 
 
 def case_ranks_fetch_together():

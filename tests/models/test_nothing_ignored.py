@@ -10,12 +10,22 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
-from optimum_gen.loading.generation_config import APPLIED, NOT_APPLIED, SAME_TOKENS
+from optimum_gen.loading.generation_config import APPLIED, NOT_APPLIED
 from optimum_gen.loading.source import Source
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, read_rope
 from support.checker import check_generator
 
+# These choose transformers' speed, or the form of its result, or need an empty prompt.
+SAME_TOKENS = (
+    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "return_legacy_cache", "low_memory"),
+    *("compile_config", "disable_compile", "continuous_batching_config", "prefill_chunk_size"),
+    *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "speculation_type", "use_mtp"),
+    *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
+    *("pad_token_id", "bos_token_id", "decoder_start_token_id", "transformers_version"),
+)
 CALLS = (((9,), 3),)
 TOKENS = torch.arange(3, 40)[None]
 

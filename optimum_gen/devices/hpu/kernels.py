@@ -7,10 +7,9 @@ from habana_frameworks.torch.hpex.kernels import FusedSDPA, RotaryPosEmbeddingMo
 from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from torch import Tensor, nn
 
+from optimum_gen.devices.hpu import FUSED_ACTIVATIONS
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.options import Options
-
-FUSED_ACTIVATIONS = ("silu", "gelu", "relu")
 
 
 class HpuKernels(Kernels):

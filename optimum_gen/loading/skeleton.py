@@ -1,4 +1,4 @@
-"""A config may say that the output head is the embedding, while the checkpoint stores a head of its own."""
+"""transformers' model without weights, and whether its output head is its embedding, as its config may say."""
 
 import copy
 import logging
@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
 
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.model.config_fields import Config
@@ -14,6 +15,19 @@ from optimum_gen.model.family import Module
 logger = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 1024  # so a comparison copies little, and reads no further than the first difference
+_latest: dict[object, Module] = {}
+
+
+def meta_model(config: Config, trusts_code: bool = False) -> Module:
+    """The checks, the plan and the loader all ask for one config's, which is built once. Change only a copy of it."""
+    key = (type(config), repr(config.to_dict()), trusts_code)
+    if (model := _latest.get(key)) is None:
+        with torch.device("meta"):
+            own = copy.deepcopy(config)
+            model = AutoModelForCausalLM.from_config(own, attn_implementation="eager", trust_remote_code=trusts_code)
+        _latest.clear()
+        _latest[key] = model
+    return model
 
 
 def stored_apart(model: Module, checkpoint: Checkpoint, stored_names: Callable[[str], list[str]]) -> list[Tensor]:
@@ -24,9 +38,9 @@ def stored_apart(model: Module, checkpoint: Checkpoint, stored_names: Callable[[
     tensors = []
     for module in (model.get_input_embeddings(), model.get_output_embeddings()):
         name = checkpoint.find(stored_names(f"{paths.get(module)}.weight"), model.base_model_prefix)
-        if name is None or checkpoint.tensor(name).is_meta:
+        if name is None or checkpoint.stored(name).is_meta:
             return []
-        tensors.append(checkpoint.tensor(name))
+        tensors.append(checkpoint.stored(name))
     if _are_equal(*tensors):
         return []
     logger.warning(
