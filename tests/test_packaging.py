@@ -6,6 +6,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from support.checkpoints import ROOT, save_tiny
 
 SOURCES = {
@@ -13,14 +15,33 @@ SOURCES = {
     "models": "optimum_gen/models",
     "quantization_config": "optimum_gen/quantization_config",
 }
+AS_INSTALLED = """
+import importlib.metadata, os, sys
+site = os.environ["PYTHONPATH"]
+[wheel] = importlib.metadata.distributions(path=[site])
+status = wheel.entry_points["optimum-gen"].load()()
+from optimum_gen.fp8.config import read_config
+assert read_config("maxabs_measure").measures
+files = {name: module.__file__ for name, module in sys.modules.items() if name.startswith("optimum_gen")}
+assert "optimum_gen.models.starcoder2" in files and all(file.startswith(site) for file in files.values()), files
+sys.exit(status)
+"""
 
 
-def test_the_wheel_holds_every_file_and_generates(tmp_path):
-    source = tmp_path / "source"
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy of the checkout, with a new package that pyproject.toml cannot know of."""
+    source = tmp_path_factory.mktemp("source")
     for folder in SOURCES:
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
+    (source / "optimum_gen/loading/brand_new").mkdir()
+    (source / "optimum_gen/loading/brand_new/__init__.py").touch()
+    return source
+
+
+def test_the_wheel_holds_every_file_and_generates(source, tmp_path):
     expected = {
         f"{package}/{path.relative_to(source / folder)}"
         for folder, package in SOURCES.items()
@@ -35,24 +56,12 @@ def test_the_wheel_holds_every_file_and_generates(tmp_path):
         archive.extractall(tmp_path / "site")
 
     save_tiny(tmp_path / "model", "starcoder2")
-    program = (
-        "import optimum_gen.models.starcoder2 as family; print(family.__file__);"
-        "from optimum_gen.cli.main import main; raise SystemExit(main())"
-    )
-    command = [
-        sys.executable,
-        "-c",
-        program,
-        "generate",
-        "model",
-        "--stream",
-        "--use_hpu_graphs",
-        "--show_graphs_count",
-    ]
+    command = [sys.executable, "-c", AS_INSTALLED, "generate", "model", "--stream", "--use_hpu_graphs"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [*command, "--show_graphs_count"], cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
+    )
     assert result.returncode == 0, result.stderr
-    assert result.stdout.startswith(str(tmp_path / "site"))
     assert "Number of HPU graphs                = 1" in result.stdout
 
 

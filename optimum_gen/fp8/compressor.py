@@ -7,6 +7,7 @@ for another run, or move the user's measurements away at the start of a run that
 import json
 import os
 import re
+import shutil
 import sys
 import tempfile
 import warnings
@@ -69,9 +70,7 @@ class Compressor:
                 self._api.finalize_calibration(model)
             return formats.from_json(file.read_bytes())  # it swallows write errors, which come to light here
         finally:
-            for written in file.parent.iterdir():
-                written.unlink()
-            file.parent.rmdir()
+            shutil.rmtree(file.parent)
 
     def _config(self, folder: Path, skipped: Collection[str]) -> Any:
         names = [f"^({'|'.join(map(re.escape, skipped))})$"] if skipped else []

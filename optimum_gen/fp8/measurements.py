@@ -27,6 +27,7 @@ class Maxima:
 
 
 Measurements = dict[str, Maxima]  # by module path
+_SIDES = ("input", "output")  # older files have these keys in the singular
 
 
 def merge(ranks: Iterable[Measurements]) -> Measurements:
@@ -45,14 +46,11 @@ def largest_over(ranks: list[dict[str, float]]) -> dict[str, float]:
 def from_json(text: str | bytes) -> Measurements:
     """Raises ValueError, with the cause, for anything but sound measurements."""
     stored = json.loads(text)
-    if (
-        not isinstance(stored, dict)
-        or stored.get("Mode") != "DynamicRange"
-        or not isinstance(stored.get("Nodes"), dict)
-    ):
+    nodes = stored.get("Nodes") if isinstance(stored, dict) else None
+    if not isinstance(nodes, dict) or stored.get("Mode") != "DynamicRange":
         raise ValueError('it lacks "Nodes" of the "Mode" "DynamicRange"')
     measurements = {}
-    for path, node in stored["Nodes"].items():
+    for path, node in nodes.items():
         try:
             weight = node.get("params", {}).get("weight")
             inputs, outputs = (tuple(map(_largest, node.get(f"{side}s", node.get(side, ())))) for side in _SIDES)
@@ -71,9 +69,6 @@ def to_npz(measurements: Measurements, rank: int | None) -> bytes:
     buffer = io.BytesIO()
     np.savez(buffer, np.array(_document(measurements, rank, lambda value: np.full((1, 1), value, np.float32))))
     return buffer.getvalue()
-
-
-_SIDES = ("input", "output")  # older files have these keys in the singular
 
 
 def _largest(values: Any) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 from optimum_gen.jobs.text import MAX_RECORD_CHARACTERS, TOO_LARGE, Malformed, TextFile
 
 DECODER = json.JSONDecoder()
-BLANK = re.compile(r"[\s\ufeff\x1a]*")
+NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")
 
 
 def line_rows(file: TextFile) -> Iterator[tuple[int, Any]]:
@@ -46,12 +46,12 @@ class _Scanner:
 
     def peek(self) -> str:
         """The next character that is not blank, or nothing at the end of the file."""
-        while True:
-            blank = BLANK.match(self._text, self._at)
-            assert blank is not None
-            self._advance(blank.end())
-            if self._at < len(self._text) or not self._read_more():
-                return self._text[self._at : self._at + 1]
+        while not (found := NOT_BLANK.search(self._text, self._at)):
+            self._advance(len(self._text))
+            if not self._read_more():
+                return ""
+        self._advance(found.start())
+        return found[0]
 
     def take(self, character: str) -> bool:
         found = self.peek() == character

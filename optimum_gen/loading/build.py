@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +21,6 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, WIDTH, Shard, Split, Stored, by_output
 
 
-class Weight(NamedTuple):
-    """One parameter of the model, and where it comes from."""
-
-    name: str
-    stored: Stored
-    transposed: bool
-    split: Split | None
-
-
 def load_decoder(
     config: Config, family: Family, architecture: Architecture, checkpoint: Checkpoint, device: Device, group: Group
 ) -> Decoder:
@@ -39,10 +29,9 @@ def load_decoder(
     ep_place = (group.rank, group.size) if device.options.parallel_strategy == "ep" else (0, 1)
     registry.place_experts(model, family, architecture, device.kernels, *ep_place)
     registry.patch(model, family, architecture, device.kernels, group)
-    weights = _match_weights(model, family, checkpoint, transposed)
     remedy = "Use --bf16, or more cards with gaudi_spawn.py."
     with device.explaining_memory("loading the weights", remedy), torch.no_grad():
-        _fill(model, weights, checkpoint, shard, device)
+        _fill(model, family, checkpoint, transposed, shard, device)
         device.tune(model)
     decoder = Decoder(model, family, architecture, shard, device, group)
     model.forward = functools.partial(direct_call, decoder)
@@ -101,10 +90,9 @@ def _places(model: Module, family: Family) -> dict[str, list[Stored]]:
     }
 
 
-def _match_weights(model: Module, family: Family, checkpoint: Checkpoint, transposed: set[str]) -> list[Weight]:
+def _match_weights(model: Module, family: Family, checkpoint: Checkpoint, transposed: set[str]) -> dict[str, Stored]:
     """Find every parameter in the checkpoint and check its shape, before any is read."""
-    splits, places = weight_splits(model, family), _places(model, family)
-    weights, missing = [], []
+    places, found, missing = _places(model, family), {}, []
     for name, parameter in model.named_parameters(remove_duplicate=False):
         stored = next((place for place in places[name] if place.name in checkpoint), None)
         if stored is None:
@@ -112,12 +100,12 @@ def _match_weights(model: Module, family: Family, checkpoint: Checkpoint, transp
             continue
         shape = parameter.shape[::-1] if name in transposed else parameter.shape
         _check_stored(checkpoint, stored.name, stored.shape or shape)
-        weights.append(Weight(name, stored, name in transposed, splits.get(name.rpartition(".")[0])))
+        found[name] = stored
     if missing:
         raise InputError(f"{checkpoint.origin} lacks weights that its config calls for: {some(missing)}.")
     known = {place.name for candidates in places.values() for place in candidates}
     warn_of_unused(set(checkpoint.names()) - known, checkpoint.origin)
-    return weights
+    return found
 
 
 def _check_stored(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
@@ -132,19 +120,21 @@ def _check_stored(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> 
         raise InputError(f"{name} in {checkpoint.origin} is quantized ({stored.dtype}). Use the original checkpoint.")
 
 
-def _fill(model: Module, weights: list[Weight], checkpoint: Checkpoint, shard: Shard, device: Device) -> None:
+def _fill(
+    model: Module, family: Family, checkpoint: Checkpoint, transposed: set[str], shard: Shard, device: Device
+) -> None:
+    splits = weight_splits(model, family)
     whole: dict[str, Tensor] = {}  # a tied head shares the embedding's memory
-    for weight in weights:
-        path, _, attribute = weight.name.rpartition(".")
-        module = model.get_submodule(path)
-        name, stack_shape, part = weight.stored
+    for parameter, (name, stack_shape, part) in _match_weights(model, family, checkpoint, transposed).items():
+        path, _, attribute = parameter.rpartition(".")
+        module, split = model.get_submodule(path), splits.get(path)
         stored = whole[name] if name in whole else checkpoint.tensor(name)[part]
-        pieces, axis = _own_pieces(stored.T if weight.transposed else stored, weight.split, shard)
+        pieces, axis = _own_pieces(stored.T if parameter in transposed else stored, split, shard)
         if not pieces:
             setattr(module, attribute, None)
             continue
         tensor = _joined(pieces, axis, device.weight_dtype).to(device.torch_device)
-        if weight.split is None and not weight.transposed and stack_shape is None:
+        if split is None and parameter not in transposed and stack_shape is None:
             whole[name] = tensor
         setattr(module, attribute, nn.Parameter(tensor, requires_grad=False))
         if isinstance(module, nn.Linear) and attribute == "weight":

@@ -1,12 +1,15 @@
-"""What transformers takes from config.json without a word, or drops without one."""
+"""Whether a config can run, and what transformers would take from it, or drop, without a word."""
 
 import logging
 import math
 from pathlib import Path
 from typing import Any
 
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
 from optimum_gen.errors import InputError, require_integer
-from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, TRAINED_LENGTH, Config, rope_parameters
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, TRAINED_LENGTH, Config, context_length, rope_parameters
+from optimum_gen.model.family import Architecture
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +27,33 @@ ROPE_FIELDS = {
     "partial_rotary_factor": "partial_rotary_factor",
     "rotary_pct": "partial_rotary_factor",
 }
+LENGTH_FIELDS = ("n_positions", "max_seq_len", "max_sequence_length", "seq_length", "model_max_length")
+UNBOUNDED_CONTEXT = 1 << 20  # state-space models name no limit
+
+
+def require_causal(config: Config) -> None:
+    """transformers would put a causal head on an encoder, or on half of an encoder-decoder, and generate nonsense."""
+    model_type = config.model_type
+    if getattr(config, "is_encoder_decoder", False):
+        kind = "an encoder-decoder"
+    elif "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
+        return
+    elif model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False):
+        kind = "an encoder"
+    elif model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        kind = "of another kind"
+    else:
+        return
+    raise InputError(f"Only causal language models can generate here, and this {model_type} model is {kind}.")
+
+
+def plain_architecture(config: Config) -> Architecture:
+    """Of a model without a family. Heads and layers are the business of its own code, so only the length is known."""
+    lengths = [getattr(config, name, None) for name in ("max_position_embeddings", *LENGTH_FIELDS)]
+    length = next((each for each in lengths if isinstance(each, int) and each > 0), UNBOUNDED_CONTEXT)
+    if length == lengths[0]:
+        length = context_length(config)  # which RoPE may stretch
+    return Architecture(heads=1, kv_heads=1, head_dim=1, context_length=length, layers=[])
 
 
 def check_numbers(fields: dict[str, Any], path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,10 +11,9 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from optimum_gen.errors import InputError
-from optimum_gen.fallback.limits import plain_architecture, require_causal
 from optimum_gen.loading import adapters
 from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names, warn_of_unused
-from optimum_gen.loading.config_checks import check_numbers, check_rope
+from optimum_gen.loading.config_checks import check_numbers, check_rope, plain_architecture, require_causal
 from optimum_gen.loading.generation_config import check_forms, settings_in_config, warn_of_overruled
 from optimum_gen.loading.repository import Repository
 from optimum_gen.loading.skeleton import meta_model
@@ -48,17 +48,7 @@ def find_architecture(config: Config) -> tuple[Family | None, Architecture]:
 
 
 class ModelFiles(Repository):
-    def __init__(
-        self,
-        name: str,
-        revision: str = "main",
-        token: str | None = None,
-        trust_remote_code: bool = False,
-        subfolder: str = "",
-    ) -> None:
-        super().__init__(name, revision, token, subfolder)
-        self._trusts_code = trust_remote_code
-        self._fields: dict[str, Any] = {}  # of config.json
+    _fields: Mapping[str, Any] = {}  # of config.json, once it has been read
 
     def read_config(self) -> Config:
         path = self.find("config.json")
@@ -68,15 +58,15 @@ class ModelFiles(Repository):
             raise InputError(f"{self.name} has no {self._within('config.json')}. Is the model in another --subfolder?")
         self._fields = fields = read_json(path)
         model_type = fields.get("model_type")
-        if self._trusts_code and self._probe("custom_generate/generate.py"):
+        if self.trust_remote_code and self._probe("custom_generate/generate.py"):
             logger.warning("custom_generate/generate.py of %s is not applied: tokens are picked as usual.", self.name)
         with self._explaining("config.json"):
             if model_type in registry.model_types():
-                if self._trusts_code and fields.get("auto_map"):
+                if self.trust_remote_code and fields.get("auto_map"):
                     logger.warning("The model code of %s is not used: the %s family runs it.", self.name, model_type)
-                self._trusts_code = False
+                self.trust_remote_code = False
                 check_numbers(fields, path)
-            elif not (self._trusts_code and fields.get("auto_map")) and model_type not in CONFIG_MAPPING:
+            elif not (self.trust_remote_code and fields.get("auto_map")) and model_type not in CONFIG_MAPPING:
                 raise InputError(self._why_unknown(model_type, has_code=bool(fields.get("auto_map"))))
             config = self._build_config()
             check_rope(fields, config, path)
@@ -121,7 +111,7 @@ class ModelFiles(Repository):
 
     def skeleton(self, config: Config) -> Module:
         with self._explaining("the model that config.json describes"):
-            return meta_model(config, self._trusts_code)
+            return meta_model(config, self.trust_remote_code)
 
     def open_checkpoint(self) -> Checkpoint:
         names = [name + suffix for name in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX)]
@@ -146,7 +136,7 @@ class ModelFiles(Repository):
             restate_rope(config.get_text_config())
             loader = AutoModelForCausalLM
             name: str | None = self.name
-            keywords = {"config": config, "trust_remote_code": self._trusts_code, **self._hub_keywords()}
+            keywords = {"config": config, "trust_remote_code": self.trust_remote_code, **self._hub_keywords()}
             if self.holds_adapter:  # given the name, transformers would apply it wherever peft is installed
                 skeleton = self.skeleton(config)
                 tensors = {each: checkpoint.tensor(each) for each in checkpoint.names()}
@@ -164,7 +154,7 @@ class ModelFiles(Repository):
         return model.eval().to(device)
 
     def _build_config(self) -> Config:
-        if self._trusts_code:
+        if self.trust_remote_code:
             return AutoConfig.from_pretrained(self.name, trust_remote_code=True, **self._hub_keywords())
         return AutoConfig.from_pretrained(self.find("config.json"), trust_remote_code=False)
 

@@ -4,6 +4,7 @@ import glob
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from http.client import responses
 from pathlib import Path
 from typing import Any
@@ -22,16 +23,22 @@ HUB_REFUSALS = {
 }
 
 
+@dataclass(repr=False, eq=False)  # a repr would show the token
 class Repository:
     """The files of a local folder or a Hub repository. The Hub's cache locks each, so ranks may fetch together."""
 
-    def __init__(self, name: str, revision: str = "main", token: str | None = None, subfolder: str = "") -> None:
-        self.name, self.revision = name, revision
-        self.subfolder = "/".join(Path(subfolder or "").parts)
-        if not is_inside_folder(self.subfolder):
-            raise InputError(f"subfolder must be a path inside {name}; got {subfolder!r}.")
-        self.token = (token or "").strip() or None
-        self._folder = Path(name) if name and Path(name).is_dir() else None
+    name: str
+    revision: str = "main"
+    token: str | None = None
+    trust_remote_code: bool = False
+    subfolder: str = ""
+
+    def __post_init__(self) -> None:
+        if not is_inside_folder(str(self.subfolder or "")):
+            raise InputError(f"subfolder must be a path inside {self.name}; got {self.subfolder!r}.")
+        self.subfolder = "/".join(Path(self.subfolder or "").parts)
+        self.token = (self.token or "").strip() or None
+        self._folder = Path(self.name) if self.name and Path(self.name).is_dir() else None
         self._snapshot: Path | None = None  # in the cache; every file must come from the same commit
         self._is_offline = False
         secret = self._secret = self.token or (None if self._folder else get_token())

@@ -15,7 +15,7 @@ from optimum_gen.model.family import Module
 logger = logging.getLogger(__name__)
 
 ROWS_AT_ONCE = 1024  # so a comparison copies little, and reads no further than the first difference
-_latest: dict[object, Module] = {}
+_latest: dict[object, Module] = {}  # of the last config asked for
 
 
 def meta_model(config: Config, trusts_code: bool = False) -> Module:
@@ -31,8 +31,8 @@ def meta_model(config: Config, trusts_code: bool = False) -> Module:
 
 
 def stored_apart(model: Module, checkpoint: Checkpoint, stored_names: Callable[[str], list[str]]) -> list[Tensor]:
-    """The embedding and the head, if both are stored and they differ. transformers 5 then uses both, too."""
-    if model.get_output_embeddings() is None:
+    """The embedding and the head, if they should be tied but are stored and differ. transformers 5 uses both, too."""
+    if not getattr(model.config, "tie_word_embeddings", False) or model.get_output_embeddings() is None:
         return []
     paths = {module: path for path, module in model.named_modules()}
     tensors = []

@@ -132,8 +132,7 @@ class Source:
         """The weights that a family loads. Read `config` afterwards, since they may untie its head."""
         checkpoint = self.stored_checkpoint()
         skeleton = self._weights.skeleton
-        ties = getattr(self._whole_config, "tie_word_embeddings", False)
-        if ties and stored_apart(skeleton(self._whole_config), checkpoint, self._stored_names):
+        if stored_apart(skeleton(self._whole_config), checkpoint, self._stored_names):
             self.config, self._whole_config = untied(self.config), untied(self._whole_config)
             self.adapter = self.adapter and self.adapter.refitted(skeleton(self._whole_config))
         if self.adapter is not None:
@@ -145,9 +144,7 @@ class Source:
         model = self._weights.load_model(dtype, device or torch.device("cpu"), will_change=self.adapter is not None)
         if isinstance(self._weights, ModelFiles):
             model.generation_config = copy.deepcopy(self.generation_config)
-            if getattr(model.config, "tie_word_embeddings", False) and (
-                stored := stored_apart(model, self.stored_checkpoint(), self._stored_names)
-            ):
+            if stored := stored_apart(model, self.stored_checkpoint(), self._stored_names):
                 untie(model, *stored)  # which transformers 4 does not do
         if self.adapter is not None:
             self.adapter.refitted(model).merge_into(model)

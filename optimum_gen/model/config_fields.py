@@ -52,7 +52,11 @@ def read_rope(
         return Rope(tuple(frequencies.tolist()), interleaved=interleaved)
     if variant not in ROPE_INIT_FUNCTIONS:
         raise InputError(f"RoPE scaling {variant!r} is unknown to transformers {transformers.__version__}.")
-    config = _with_rope(config, parameters)
+    config = copy.copy(config)
+    if IS_TRANSFORMERS_4:
+        _state_for_4(config, parameters)
+    else:
+        config.rope_parameters = dict(parameters)
 
     def compute(length: int | None) -> tuple[tuple[float, ...], float]:
         frequencies, amplitude = ROPE_INIT_FUNCTIONS[variant](config, torch.device("cpu"), seq_len=length)
@@ -96,15 +100,6 @@ def restate_rope(config: Config) -> None:
             raise InputError(f"This {config.model_type} config has nested rope_parameters, which need transformers 5.")
         config.rope_local_base_freq, parameters = local["rope_theta"], parameters["full_attention"]
     _state_for_4(config, parameters)
-
-
-def _with_rope(config: Config, parameters: dict[str, Any]) -> Config:
-    config = copy.copy(config)
-    if IS_TRANSFORMERS_4:
-        _state_for_4(config, parameters)
-    else:
-        config.rope_parameters = dict(parameters)
-    return config
 
 
 def _state_for_4(config: Config, parameters: dict[str, Any]) -> None:

@@ -44,7 +44,7 @@ class DistributedGroup(Group):
         self.size = dist.get_world_size()
         self._sum_in_place = sum_in_place
         self._cleanup = cleanup
-        self._cut_queue = QUEUE_CUTS.get(backend, lambda: None)
+        self._backend = backend
         self._hosts: dist.ProcessGroup | None = dist.new_group(backend="gloo", timeout=IDLE_TIMEOUT)
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
@@ -78,6 +78,9 @@ class DistributedGroup(Group):
             dist.destroy_process_group(self._hosts)
         self._hosts = _joined = None
         self._cleanup.close()
+
+    def _cut_queue(self) -> None:
+        QUEUE_CUTS.get(self._backend, lambda: None)()  # looked up now, since the device may have opened after the join
 
 
 def join(backend: str, use_deepspeed: bool = True) -> Group:

@@ -13,6 +13,8 @@ from pytest import approx
 
 from optimum_gen import Generator, SamplingParams
 from optimum_gen.fp8.comparison import Probe
+from optimum_gen.loading.startup import Startup
+from optimum_gen.options import Options
 from support.checker import plain_greedy, random_prompts, tiny_model
 
 E4M3 = torch.float8_e4m3fn
@@ -89,9 +91,10 @@ def quantized_parts(generator):
 
 def check_quantized(model, quant_config="maxabs_quant", most_error=MODULE_ERROR, **options):
     """Each module is near its high-precision self, and the engine's steps agree with one pass over the text."""
-    generator = Generator(model, quant_config=quant_config, **options)
+    startup = Startup(Options.from_keywords({"dtype": model.dtype, "quant_config": quant_config, **options}), model)
+    generator = Generator.from_startup(startup)
     same_attention = {"use_flash_attention": generator.device.options.use_flash_attention}
-    paths, plain = generator._startup.fp8.chosen, Generator(model, quant_config="", **options | same_attention)
+    paths, plain = startup.fp8.chosen, Generator(model, quant_config="", **options | same_attention)
     errors = Probe(plain.engine.decoder, paths, PROMPTS[0]).errors(generator.engine.decoder, paths)
     assert 0.005 < min(errors.values()) <= max(errors.values()) < most_error, errors
 

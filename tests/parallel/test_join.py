@@ -45,6 +45,7 @@ def test_collectives_give_every_rank_the_same_result(plain_mpirun, way):
         assert result["place"] == [rank, 2]
         assert (result["sum"], result["broadcast"], result["compiled"]) == (3, 1, 7)
         assert result["shared"] == {"from": 0}
+        assert result["gathered"] == [{"from": each} for each in range(result["place"][1])]
         assert result["same_group_again"]
 
 

@@ -5,7 +5,7 @@ supervisor      the user's process: names the first fault, and tells every host 
                 It forks once, so that either half can clean up when the other is killed
     launcher    serves the ranks' store, and runs DeepSpeed's launcher, torchrun or mpirun
       rank      one for each rank: reports how its script ended
-        script  the user's script, watched by `stalls`
+        script  the user's script, and a thread that notices when it waits for a rank that has left
 
 Only `launcher` and the user's script import torch.
 """

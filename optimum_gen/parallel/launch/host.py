@@ -8,23 +8,20 @@ then any of `peer-left` and `stop SECONDS`. The end of the orders means that the
 import contextlib
 import dataclasses
 import ipaddress
-import json
 import math
 import os
 import queue
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 from typing import IO
 
 from optimum_gen.errors import InputError
 from optimum_gen.parallel import store
 from optimum_gen.parallel.launch import commands, environment
-from optimum_gen.parallel.launch.events import Event
+from optimum_gen.parallel.launch.events import Event, write
 from optimum_gen.parallel.launch.faults import FAULT_GRACE, SHUTDOWN_GRACE
 from optimum_gen.parallel.launch.hardware import choose_device
 from optimum_gen.parallel.launch.job import Job, JobFolder
@@ -51,8 +48,8 @@ class Uplink:
         return self.over_ssh and time.monotonic() - self._last_heard > _SILENCE_LIMIT
 
     def send(self, event: Event) -> None:
-        with self._lock, contextlib.suppress(OSError), open(self._events, "wb", closefd=False) as stream:
-            stream.write(event.encode())
+        with self._lock:
+            write(self._events, event.encode())
 
     def relay_output(self, output: IO[bytes]) -> None:
         while data := os.read(output.fileno(), 1 << 16):
@@ -73,8 +70,7 @@ class LocalRanks:
     def __init__(self, folder: JobFolder, uplink: Uplink) -> None:
         self._folder = folder
         self._uplink = uplink
-        self._scripts: dict[int, int] = {}  # rank -> process id, until the rank is gone
-        self._keepers: dict[int, int] = {}
+        self._running: dict[int, Event] = {}  # each rank's "started", until it is gone
         self._asked_to_stop: set[int] = set()
         self._gone = 0
         self._deadline = math.inf
@@ -94,7 +90,7 @@ class LocalRanks:
 
     def _obey(self, order: str) -> None:
         if order == "peer-left":
-            Path(self._folder.peer_left).touch()
+            self._folder.peer_left.touch()
         elif order.startswith("stop "):
             self._end_within(float(order.split()[1]))
 
@@ -103,46 +99,38 @@ class LocalRanks:
 
     def _ask_to_stop(self) -> None:
         """Only the scripts get the signal. The launcher stays, because they may still need its store."""
-        for rank in self._scripts.keys() - self._asked_to_stop:
+        for rank in self._running.keys() - self._asked_to_stop:
             self._asked_to_stop.add(rank)
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self._scripts[rank], signal.SIGTERM)
-        if not self._scripts:
+                os.kill(self._running[rank].number, signal.SIGTERM)
+        if not self._running:
             self._end_within(_FLUSH_TIME if self._gone else 0)
 
     def _pass_events_on(self) -> None:
         # Looked up first, so that a keeper that left in good order has its last event read below.
-        dead_keepers = [rank for rank, keeper in self._keepers.items() if not is_running(keeper)]
+        dead_keepers = [rank for rank, started in self._running.items() if not is_running(started.keeper)]
         with open(self._folder.events, "rb") as file:
             file.seek(self._read_so_far)
             for line in file:
                 if (event := Event.decode(line)) is None:
                     break
                 self._read_so_far += len(line)
-                self._note(event)
+                if event.kind == "started":
+                    self._running[event.rank] = event
+                elif event.kind == "gone":
+                    self._gone += 1
+                    del self._running[event.rank]
                 self._uplink.send(event)
         for rank in dead_keepers:
-            if self._keepers.pop(rank, None) is not None:
-                self._scripts.pop(rank, None)
+            if self._running.pop(rank, None):
                 self._uplink.send(Event("failed", rank, 128 + signal.SIGKILL, "was killed"))
 
-    def _note(self, event: Event) -> None:
-        if event.kind == "kept":
-            self._keepers[event.rank] = event.number
-        elif event.kind == "started":
-            self._scripts[event.rank] = event.number
-        elif event.kind == "gone":
-            self._gone += 1
-            del self._scripts[event.rank]
-            self._keepers.pop(event.rank, None)
 
-
-def _claim_port(job: Job) -> socket.socket:
+def _store_address(job: Job) -> str:
     try:
-        address = str(ipaddress.IPv4Address(job.addresses[0]))
+        return str(ipaddress.IPv4Address(job.addresses[0]))
     except ValueError:
-        address = ""  # A name can stand for different addresses here and on the other hosts.
-    return store.listen(address, job.port)
+        return ""  # A name can stand for different addresses here and on the other hosts.
 
 
 def _run(job: Job, uplink: Uplink, folder: JobFolder) -> int:
@@ -150,7 +138,7 @@ def _run(job: Job, uplink: Uplink, folder: JobFolder) -> int:
     commands.check_installed(job)
     if job.program[0] != "-m" and not os.path.exists(job.program[0]):
         raise InputError(f"cannot find the script {job.program[0]}")
-    listener = _claim_port(job) if job.host_index == 0 else None
+    listener = store.listen(_store_address(job), job.port) if job.host_index == 0 else None
     device = choose_device(job.program, job.local_size)
     if listener is not None:
         job = dataclasses.replace(job, port=listener.getsockname()[1])
@@ -159,11 +147,8 @@ def _run(job: Job, uplink: Uplink, folder: JobFolder) -> int:
     if not order.isdigit():
         return 0
     job = dataclasses.replace(job, port=int(order))
-
-    rank_variables = environment.for_ranks(job, device)
-    Path(folder.job).write_text(job.to_json())
-    Path(folder.rank_variables).write_text(json.dumps(rank_variables))
-    Path(folder.events).touch()
+    folder.job.write_text(dataclasses.replace(job, rank_variables=environment.for_ranks(job, device)).to_json())
+    folder.events.touch()
     descriptors = [] if listener is None else [listener.fileno()]
     launcher = subprocess.Popen(
         [

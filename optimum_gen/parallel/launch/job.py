@@ -2,8 +2,8 @@
 
 import dataclasses
 import json
-import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from optimum_gen.parallel.store import LOOPBACK
@@ -23,6 +23,7 @@ class Job:
     host_index: int = 0
     variables: dict[str, str] = field(default_factory=dict)  # carried to other hosts
     to_expand: list[str] = field(default_factory=list)  # those of them that each host's shell expands
+    rank_variables: dict[str, str | None] = field(default_factory=dict)  # what this host's ranks set; None unsets
 
     @property
     def world_size(self) -> int:
@@ -52,12 +53,5 @@ class JobFolder:
     """The private files through which the processes of one host talk."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
-        self.job = os.path.join(path, "job.json")
-        self.rank_variables = os.path.join(path, "variables.json")
-        self.events = os.path.join(path, "events")
-        self.peer_left = os.path.join(path, "peer-left")  # exists once any rank's script has finished
-
-    def read_job(self) -> Job:
-        with open(self.job) as file:
-            return Job.from_json(file.read())
+        self.path, self.job, self.events = path, Path(path, "job.json"), Path(path, "events")
+        self.peer_left = Path(path, "peer-left")  # exists once any rank's script has finished

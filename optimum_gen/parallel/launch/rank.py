@@ -7,17 +7,15 @@ and bury the cause under its own report. Argument: the job's folder.
 import collections
 import contextlib
 import dataclasses
-import json
 import os
 import select
 import signal
 import sys
 import time
 
-from optimum_gen.parallel.launch.events import Event
-from optimum_gen.parallel.launch.job import JobFolder
+from optimum_gen.parallel.launch.events import Event, ending, write
+from optimum_gen.parallel.launch.job import Job, JobFolder
 from optimum_gen.parallel.launch.script import run_script
-from optimum_gen.parallel.launch.stalls import watch_for_stalls
 from optimum_gen.parallel.placement import read_placement
 
 STDERR_DELAY = 1.0
@@ -27,13 +25,9 @@ _INTERVAL = 0.1
 class Pipe:
     def __init__(self) -> None:
         self.reader, self.writer = os.pipe()
-        os.set_blocking(self.reader, False)
 
     def drain(self) -> bytes:
-        try:
-            return os.read(self.reader, 1 << 20)
-        except BlockingIOError:
-            return b""
+        return os.read(self.reader, 1 << 20) if select.select([self.reader], [], [], 0)[0] else b""
 
 
 class Keeper:
@@ -52,7 +46,7 @@ class Keeper:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: os.kill(child, number))
         launcher = os.getppid()
-        self.send(Event("started", number=child))
+        self.send(Event("started", number=child, keeper=os.getpid()))
         while True:
             select.select([self.reports.reader, self.stderr.reader], [], [], _INTERVAL)
             ended, wait_status = os.waitpid(child, os.WNOHANG)
@@ -64,7 +58,7 @@ class Keeper:
                 os.kill(child, signal.SIGKILL)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, signal.SIG_IGN)
-        self._conclude(_describe_status(os.waitstatus_to_exitcode(wait_status)))
+        self._conclude(ending(os.waitstatus_to_exitcode(wait_status)))
         self._release(older_than=0)
         self.send(Event("gone"))
 
@@ -90,8 +84,7 @@ class Keeper:
 
     def _release(self, older_than: float) -> None:
         while self._held and time.monotonic() - self._held[0][0] >= older_than:
-            with contextlib.suppress(OSError):
-                _write_all(2, self._held.popleft()[1])
+            write(2, self._held.popleft()[1])
 
     def send(self, event: Event) -> None:
         # One appending write, so that the ranks' lines do not mix.
@@ -99,29 +92,14 @@ class Keeper:
             file.write(dataclasses.replace(event, rank=self.rank).encode())
 
 
-def _describe_status(status: int) -> Event:
-    if status >= 0:
-        return Event("failed", number=status, summary=f"exited with status {status}") if status else Event("finished")
-    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-    hint = ", as happens when the host runs out of memory" if name == "SIGKILL" else ""
-    return Event("failed", number=128 - status, summary=f"was killed by {name}{hint}")
-
-
-def _write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
-
-
 def main(folder: JobFolder) -> int:
-    job = folder.read_job()
-    with open(folder.rank_variables) as file:
-        for name, value in json.load(file).items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    job = Job.from_json(folder.job.read_text())
+    for name, value in job.rank_variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
     keeper = Keeper(folder, read_placement().rank)
-    keeper.send(Event("kept", number=os.getpid()))
     if child := os.fork():
         keeper.watch(child)
         return 0
@@ -129,13 +107,7 @@ def main(folder: JobFolder) -> int:
     os.close(keeper.stderr.reader)
     if keeper.rank != 0:  # Rank 0 keeps the terminal, for its progress bars.
         os.dup2(keeper.stderr.writer, 2)
-
-    def report(event: Event) -> None:
-        with contextlib.suppress(OSError):
-            _write_all(keeper.reports.writer, event.encode())
-
-    watch_for_stalls(job, folder, report)
-    return run_script(job.program, report)
+    return run_script(job, folder, lambda event: write(keeper.reports.writer, event.encode()))
 
 
 if __name__ == "__main__":

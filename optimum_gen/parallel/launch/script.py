@@ -1,25 +1,32 @@
-"""Runs the user's script as Python would, but reports its end at once and leaves the printing to the supervisor."""
+"""Inside a rank: runs the user's script as Python would, and reports at once when it ends or waits in vain."""
 
 import os
 import re
 import runpy
 import sys
+import threading
+import time
 import traceback
 from collections.abc import Callable
+from types import FrameType
 
-from optimum_gen.parallel.launch.events import Event
+from optimum_gen.parallel.launch.events import Event, ending
+from optimum_gen.parallel.launch.job import Job, JobFolder
 
+PATIENCE = 4.0
+_INTERVAL = 0.5
 # How gloo, NCCL and the store say that the other end has gone.
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Connection was likely closed|remote process exited", re.IGNORECASE
 )
 
 
-def run_script(program: list[str], report: Callable[[Event], None]) -> int:
+def run_script(job: Job, folder: JobFolder, report: Callable[[Event], None]) -> int:
     """The exit status. The report goes out before Python shuts down, which is when peers begin to fail too."""
+    threading.Thread(target=lambda: report(_await_stall(job, folder)), name="stall-watch", daemon=True).start()
     own_process = os.getpid()
     try:
-        _run_as_main(program)
+        _run_as_main(job.program)
         outcome = Event("finished")
     except BaseException as error:
         if os.getpid() != own_process:  # a fork made by the script
@@ -41,10 +48,9 @@ def _run_as_main(program: list[str]) -> None:
 
 
 def _describe_exit(request: SystemExit) -> Event:
-    if request.code is not None and not isinstance(request.code, int):
-        return Event("failed", number=1, summary="exited with status 1", text=f"{request.code}\n")
-    status = (request.code or 0) % 256
-    return Event("failed", number=status, summary=f"exited with status {status}") if status else Event("finished")
+    if isinstance(request.code, int | None):
+        return ending((request.code or 0) % 256)
+    return Event("failed", number=1, summary="exited with status 1", text=f"{request.code}\n")
 
 
 def _describe_exception(error: BaseException) -> Event:
@@ -58,3 +64,47 @@ def _describe_exception(error: BaseException) -> Event:
         summary=f"raised {type(error).__name__}: {first_line}".removesuffix(": "),
         text="".join(traceback.format_exception(type(error), error, frames)),
     )
+
+
+def _await_stall(job: Job, folder: JobFolder) -> Event:
+    watched, since = None, 0.0
+    while True:
+        time.sleep(_INTERVAL)
+        calls = _distributed_calls()
+        port = _store_port(calls)
+        if port not in (None, job.port):
+            advice = f"meets its peers on port {port}, which the script chose; pass --master_port {port}"
+            return Event("failed", number=2, summary=advice)
+        if not calls or not folder.peer_left.exists() or not _needs_every_rank(calls[-1], job):
+            watched = None
+        elif calls[-1] is not watched:
+            watched, since = calls[-1], time.monotonic()
+        elif time.monotonic() - since >= PATIENCE:
+            return Event("stalled", summary=f"waited in {calls[-1].f_code.co_name}")
+        del calls  # Frames keep their tensors alive.
+
+
+def _distributed_calls() -> list[FrameType]:
+    """The main thread's open calls into torch.distributed, innermost first."""
+    calls = []
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        if frame.f_globals.get("__name__") in ("torch.distributed.distributed_c10d", "torch.distributed.rendezvous"):
+            calls.append(frame)
+        frame = frame.f_back
+    return calls
+
+
+def _store_port(calls: list[FrameType]) -> int | None:
+    """The port on which the script is looking for a store that it expects the launcher to serve."""
+    for call in calls:
+        if call.f_code.co_name == "_create_c10d_store" and call.f_globals["_torchelastic_use_agent_store"]():
+            return call.f_locals.get("port")
+    return None
+
+
+def _needs_every_rank(call: FrameType, job: Job) -> bool:
+    if call.f_code.co_name in ("<module>", "destroy_process_group") or call.f_code.co_name.startswith(("send", "recv")):
+        return False
+    group = call.f_locals.get("group")
+    return group is None or not hasattr(group, "size") or group.size() == job.world_size

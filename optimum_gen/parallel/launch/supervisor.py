@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import queue
@@ -10,13 +11,13 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
 
 from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch import commands, environment
-from optimum_gen.parallel.launch.events import Event
+from optimum_gen.parallel.launch.events import Event, write
 from optimum_gen.parallel.launch.faults import BAD_INPUT, FAULT_GRACE, SHUTDOWN_GRACE, Fault, Witness
 from optimum_gen.parallel.launch.job import Job
+from optimum_gen.parallel.launch.processes import STOP_SIGNALS
 
 _HOST_PROGRAM = [sys.executable, "-m", "optimum_gen.parallel.launch.host"]
 _HOST_CLEANUP_TIME = 2.0
@@ -34,21 +35,14 @@ class HostLink:
         self._heartbeat = threading.Thread(target=self._beat, daemon=True)
         order_reader, self._order_writer = os.pipe()
         event_reader, event_writer = os.pipe()
+        start = functools.partial(subprocess.Popen, start_new_session=True)
         if job.on_one_host:
-            self.process = subprocess.Popen(
-                [*_HOST_PROGRAM, str(order_reader), str(event_writer)],
-                env=environment.inherited(),
-                pass_fds=[order_reader, event_writer],
-                start_new_session=True,
-            )
+            command = [*_HOST_PROGRAM, str(order_reader), str(event_writer)]
+            self.process = start(command, env=environment.inherited(), pass_fds=[order_reader, event_writer])
         else:
             known = environment.inherited() if "PYTHONPATH" in job.to_expand else job.variables
-            self.process = subprocess.Popen(
-                commands.ssh_command(self.name, [*_HOST_PROGRAM, "0", "1"], known.get("PYTHONPATH", "")),
-                stdin=order_reader,
-                stdout=event_writer,
-                start_new_session=True,
-            )
+            command = commands.ssh_command(self.name, [*_HOST_PROGRAM, "0", "1"], known.get("PYTHONPATH", ""))
+            self.process = start(command, stdin=order_reader, stdout=event_writer)
         os.close(order_reader)
         os.close(event_writer)
         threading.Thread(target=self._listen, args=[event_reader, inbox], daemon=True).start()
@@ -56,8 +50,7 @@ class HostLink:
         self._heartbeat.start()
 
     def order(self, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError), open(self._order_writer, "w", closefd=False) as orders:
-            orders.write(line + "\n")
+        write(self._order_writer, f"{line}\n".encode())
 
     def close(self) -> None:
         self._closing.set()
@@ -92,13 +85,18 @@ class Supervisor:
         self._deadline = math.inf
 
     def run(self) -> Fault | None:
-        with _caught_signals() as signals, contextlib.ExitStack() as cleanup:
+        signals: list[int] = []
+        with contextlib.ExitStack() as cleanup:
+            for number in STOP_SIGNALS:
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it
+                    previous = signal.signal(number, lambda received, _: signals.append(received))
+                    cleanup.callback(signal.signal, number, previous)
             for index in range(len(self._job.slots)):
                 self._hosts.append(HostLink(dataclasses.replace(self._job, host_index=index), self._inbox))
                 cleanup.callback(self._hosts[-1].close)
             while any(host.running for host in self._hosts) and time.monotonic() < self._deadline:
                 while signals:
-                    self._on_signal(signals.pop(0))
+                    self._on_signal(signal.Signals(signals.pop(0)))
                 try:
                     self._on_event(*self._inbox.get(timeout=_INTERVAL))
                 except queue.Empty:
@@ -158,20 +156,6 @@ class Supervisor:
     def _order(self, line: str) -> None:
         for host in self._hosts:
             host.order(line)
-
-
-@contextlib.contextmanager
-def _caught_signals() -> Iterator[list[signal.Signals]]:
-    received: list[signal.Signals] = []
-    wanted = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        wanted.append(signal.SIGHUP)
-    previous = {each: signal.signal(each, lambda number, _: received.append(signal.Signals(number))) for each in wanted}
-    try:
-        yield received
-    finally:
-        for each, handler in previous.items():
-            signal.signal(each, handler)
 
 
 def supervise(job: Job) -> int:

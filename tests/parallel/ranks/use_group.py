@@ -34,6 +34,7 @@ def exercise(group, use_deepspeed):
         "broadcast": first.item(),
         "compiled": compiled.item(),
         "shared": shared,
+        "gathered": group.gather({"from": group.rank}),
         "busy_while_idle": time.process_time() - busy_before,
         "same_group_again": join("gloo", use_deepspeed) is group,
     }

@@ -1,0 +1,73 @@
+"""Each rule about imports fails when it is broken. `make lint` shows that they hold."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.checkpoints import ROOT
+
+UPWARD = "Nothing imports upward"
+# By contract: a module, and an import that it may not make.
+BREAKS = {
+    UPWARD: [
+        ("optimum_gen.text.chat", "optimum_gen.engine.buckets"),
+        ("optimum_gen.loading.checkpoint", "optimum_gen.fp8.config"),
+        ("optimum_gen.loading.startup", "optimum_gen.planning.cards"),
+        ("optimum_gen.fallback.drivers", "optimum_gen.fp8.config"),
+        ("optimum_gen.server.errors", "optimum_gen.diagnostics.tiny"),
+    ],
+    "Only the engine and Startup import the loop, the runner and the scheduler": [
+        ("optimum_gen.generator", "optimum_gen.engine.loop"),
+        ("optimum_gen.jobs.output", "optimum_gen.engine.runner"),
+        ("optimum_gen.planning.cards", "optimum_gen.engine.scheduler"),
+    ],
+    "The scheduler and the pages need no torch": [
+        ("optimum_gen.cache.pages", "torch"),
+        ("optimum_gen.engine.scheduler", "optimum_gen.decoding.noise"),
+    ],
+    "Families use only the shared layers": [("models.llama", "optimum_gen.model.decoder")],
+    "Only devices.hpu imports habana_frameworks": [("optimum_gen.layers.norm", "habana_frameworks")],
+    "Only parallel imports deepspeed": [("optimum_gen.layers.norm", "deepspeed")],
+    "Only fp8 imports neural_compressor": [("optimum_gen.layers.norm", "neural_compressor")],
+    "Only fallback.habana imports optimum": [("optimum_gen.layers.norm", "optimum")],
+}
+
+
+def test_every_contract_has_a_break():
+    names = re.findall(r'contracts]]\nname = "(.*)"', (ROOT / "pyproject.toml").read_text())
+    assert sorted(names) == sorted(BREAKS)
+
+
+@pytest.mark.parametrize("contract", BREAKS)
+def test_a_contract_names_the_imports_that_break_it(contract, tmp_path):
+    for folder in ("optimum_gen", "models"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    settings = (ROOT / "pyproject.toml").read_text()
+    (tmp_path / "pyproject.toml").write_text(
+        settings.replace(f'name = "{contract}"', f'id = "it"\nname = "{contract}"')
+    )
+    for module, imported in BREAKS[contract]:
+        with (tmp_path / f"{module.replace('.', '/')}.py").open("a") as file:
+            file.write(f"import {imported}\n")
+    program = "from importlinter.cli import lint_imports_command; lint_imports_command()"
+    command = [sys.executable, "-c", program, "--no-cache", "--contract", "it"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    report = " ".join(result.stdout.split())
+    assert result.returncode == 1 and f"{contract} BROKEN" in report, result.stdout + result.stderr
+    for module, imported in BREAKS[contract]:
+        assert f"{module} -> {imported}" in report
+
+
+@pytest.mark.parametrize(("folder", "status"), [("optimum_gen/loading", 1), ("models", 0)])
+@pytest.mark.parametrize(
+    "line",
+    ["from optimum_gen.models import llama", "from optimum_gen import models as llama", "from models import llama"],
+)
+def test_only_a_family_imports_a_family(folder, status, line):
+    command = [sys.executable, "-m", "ruff", "check", "--no-cache", "--stdin-filename", f"{folder}/new.py"]
+    code = f"{line}\n\nprint(llama)\n"
+    result = subprocess.run(command, input=code, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (result.returncode, "TID251" in result.stdout) == (status, bool(status)), result.stdout + result.stderr
