@@ -36,7 +36,7 @@ class Device(ABC):
     def __init__(self, options: Options) -> None:
         self.options = options
         self.kernels = Kernels(options)
-        self.weight_dtype: torch.dtype = getattr(torch, options.dtype or "float32")
+        self.weight_dtype: torch.dtype = getattr(torch, options.precision)
         self.dtype = self.weight_dtype  # of activations and the cache
         if options.sdp_on_bf16:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # the switch of every device's math path

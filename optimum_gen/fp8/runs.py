@@ -50,7 +50,7 @@ class Run:
     def __init__(self, config: QuantConfig, device: Device, group: Group) -> None:
         self.config, self.device, self.group, self.measures = config, device, group, config.measures
         self.chosen: list[str] = []  # this rank's modules that are measured or quantized
-        self._settings = compressor_settings(config, device.name, device.options.dtype or "float32")
+        self._settings = compressor_settings(config, device.name, device.options.precision)
         device.before_fp8()
         self._compressor = Compressor(device.name, self._settings)
         try:

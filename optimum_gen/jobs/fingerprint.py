@@ -23,7 +23,7 @@ def fingerprint(startup: Startup) -> dict[str, Any]:
 
     source, options = startup.source, startup.options
     adapter = source.adapter
-    precision = [options.dtype or "float32"]
+    precision = [options.precision]
     if precision != ["float32"]:
         precision += [name for name in APPROXIMATIONS if getattr(options, name)]
     return {

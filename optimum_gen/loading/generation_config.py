@@ -5,14 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from optimum_gen.errors import InputError
+from optimum_gen.params import FALLBACKS
 
 logger = logging.getLogger(__name__)
 
-APPLIED = (
-    *("max_new_tokens", "min_new_tokens", "eos_token_id", "bad_words_ids", "suppress_tokens"),
-    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size"),
-    *("length_penalty", "early_stopping"),
-)
+APPLIED = ("max_new_tokens", "eos_token_id", "bad_words_ids", "suppress_tokens", *FALLBACKS)
 # These change transformers' answer, and are named in a warning unless they have the value that is given here.
 NOT_APPLIED: dict[str, Any] = {
     **dict.fromkeys(("do_sample", "remove_invalid_values", "renormalize_logits", "token_healing"), False),
@@ -26,8 +23,7 @@ NOT_APPLIED: dict[str, Any] = {
     "max_length": 20,
 }
 # transformers 4 writes these defaults into every config.
-DEFAULTS = NOT_APPLIED | {"top_k": 50, "no_repeat_ngram_size": 0, "early_stopping": False}
-DEFAULTS |= dict.fromkeys(("temperature", "top_p", "repetition_penalty", "length_penalty"), 1)
+DEFAULTS = NOT_APPLIED | FALLBACKS
 
 
 def settings_in_config(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from optimum_gen.devices.base import Device, Function, Memory
 from optimum_gen.devices.hpu.capture_rule import is_worth_a_graph
 from optimum_gen.devices.hpu.environment import torch_allows_lazy_mode
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.options import Options
+from optimum_gen.options import Options, default_dtype
 from optimum_gen.parallel.group import QUEUE_CUTS
 from optimum_gen.parallel.placement import read_placement
 
@@ -47,9 +47,9 @@ class HpuDevice(Device):
             raise InputError(
                 "Intel's Gaudi software is installed, but finds no card. Check hl-smi, or use --device cpu."
             )
-        if options.dtype is None and read_placement().size > 1:
+        if options.dtype is None and (cards := read_placement().size) > 1:
             logger.warning("Several Gaudi cards run in bfloat16, as they do under optimum-habana.")
-            options = dataclasses.replace(options, dtype="bfloat16")
+            options = dataclasses.replace(options, dtype=default_dtype(cards))
         super().__init__(options)
         self.is_lazy: bool = is_lazy()
         if self.is_lazy and options.torch_compile:
