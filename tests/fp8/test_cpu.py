@@ -15,7 +15,7 @@ from fp8 import workflow
 from fp8.workflow import MEASUREMENTS, PARAMS, PROMPTS, config, edit_nodes, measure, nodes, notices, quantized_linears
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import GenerationError, Generator, InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_variants
 from optimum_gen.fp8 import store
@@ -189,8 +189,11 @@ def test_a_failed_write_is_reported_and_leaves_earlier_measurements(model, measu
 def test_values_that_overflowed_do_not_replace_earlier_measurements(model, measured):
     before, broken = files(), tiny_model.__wrapped__("llama")
     broken.model.norm.weight[0] = float("inf")
+    generator = Generator(broken, quant_config="maxabs_measure")
+    with pytest.raises(GenerationError, match="NaN or infinite"):
+        generator.generate(workflow.PROMPTS, workflow.PARAMS)
     with pytest.raises(InputError, match="lm_head has a value that is not a finite number"):
-        measure(broken)
+        generator.save_measurements()
     assert files() == before
 
 
