@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 import os
 from collections import abc
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Params = SamplingParams | abc.Iterable[SamplingParams] | None
+R = TypeVar("R", bound=Request)
+T = TypeVar("T")
+
+BATCHES_HELD = 4
 
 
 class Generator:
@@ -170,18 +176,24 @@ class Generator:
                 raise failure
             raise RuntimeError("The request was dropped, because a step that it shared failed.") from failure
 
+    def as_finished(self, keyed: abc.Iterable[tuple[R, T]]) -> abc.Iterator[tuple[R, T]]:
+        """Run any number of requests, holding a few batches at a time. Each comes back with its key, even if failed."""
+        held: dict[R, T] = {}
+
+        def take() -> abc.Iterator[R]:
+            for request, key in keyed:
+                held[request] = key
+                yield request
+
+        with contextlib.closing(self.session.run(take(), BATCHES_HELD * self.options.batch_size)) as steps:
+            for _ in steps:
+                yield from [(request, held.pop(request)) for request in list(held) if request.finished]
+
     def pieces(self, sequence: Sequence) -> abc.Generator[str, None, None]:
         """Run a streaming sequence, and yield its text."""
-        steps = self.run([sequence])
-        try:
-            for _ in steps:
-                if piece := self._take_text(sequence):
+        with contextlib.closing(self.run([sequence])) as steps:
+            for _ in itertools.chain(steps, [None]):  # once more, since another caller's steps may have finished it
+                with self.session.lock:
+                    piece = sequence.take_text()
+                if piece:
                     yield piece
-        finally:
-            steps.close()
-        if piece := self._take_text(sequence):  # another caller's steps may have finished it
-            yield piece
-
-    def _take_text(self, sequence: Sequence) -> str:
-        with self.session.lock:
-            return sequence.take_text()

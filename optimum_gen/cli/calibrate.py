@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING, Any
 from optimum_gen.cli import model_flags
 from optimum_gen.cli.console import console, shows_progress
 from optimum_gen.cli.parsing import SWITCH, Parser
+from optimum_gen.engine.reader import RequestReader
 from optimum_gen.errors import InputError
-from optimum_gen.fp8.adapt import fit_options
+from optimum_gen.fp8.adapt import dtype_beside, fit_options
 from optimum_gen.fp8.config import QuantConfig, named_config, read_config
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.records import Record, read_records
@@ -25,10 +26,10 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.results import Score
-from optimum_gen.text.prompts import PromptReader
 
 if TYPE_CHECKING:
     from optimum_gen.fp8.comparison import Outcome
+    from optimum_gen.model.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -64,8 +65,7 @@ def main(argv: list[str] | None = None) -> int:
         if config.measures:
             logger.warning("%s is a config for measuring, so its default scale method is used.", config.origin)
             config = read_config(_write_config(folder, config.settings | {"mode": "QUANTIZE"}))
-        dtype = options.dtype or ("float32" if config.settings.get("hp_dtype") == "FP32" else "bfloat16")
-        options = fit_options(dataclasses.replace(options, dtype=dtype), config)
+        options = fit_options(dataclasses.replace(options, dtype=options.dtype or dtype_beside(config)), config)
         reads = read_placement().rank == 0  # standard input can be read once, and other hosts may lack the file
         records = list(read_records(args.prompt_file, args.encoding, args.column_name)) if reads else []
         held_out, paths = _measure(args, options, config, records, folder)
@@ -103,19 +103,21 @@ def _compare(
 ) -> list[str]:
     from optimum_gen.fp8.comparison import Outcome, Probe
 
-    def load(quant_config: str) -> tuple[Generator, list[str]]:
+    def load(quant_config: str) -> tuple[Generator, Decoder, list[str]]:
         gc.collect()  # a card may not hold two models
         gc.collect()  # the first pass only ran the finalizers that held the last one
         startup = model_flags.start(args, dataclasses.replace(options, quant_config=quant_config))
-        return Generator.from_startup(startup), startup.fp8.chosen if startup.fp8 else []
+        generator = Generator.from_startup(startup)
+        assert generator.engine.decoder is not None  # measuring refused a model without a family
+        return generator, generator.engine.decoder, startup.fp8.chosen if startup.fp8 else []
 
-    generator, _ = load("")
-    plain = Outcome.of(generator.engine.decoder, _score(generator, held_out, "High precision"))
-    probe = Probe(generator.engine.decoder, paths, max(held_out, key=len))
-    del generator
-    generator, paths = load(config.origin)
-    quantized = Outcome.of(generator.engine.decoder, _score(generator, held_out, "FP8"))
-    errors = probe.errors(generator.engine.decoder, paths)
+    generator, decoder, _ = load("")
+    plain = Outcome.of(decoder, _score(generator, held_out, "High precision"))
+    probe = Probe(decoder, paths, max(held_out, key=len))
+    del generator, decoder
+    generator, decoder, paths = load(config.origin)
+    quantized = Outcome.of(decoder, _score(generator, held_out, "FP8"))
+    errors = probe.errors(decoder, paths)
     where = "a CPU emulation of the linear layers" if generator.device.name == "cpu" else generator.device.name
     return [
         f"Compared on {_amount(held_out)} that were not measured; FP8 ran on {where}.",
@@ -124,7 +126,7 @@ def _compare(
     ]
 
 
-def _windows(records: list[Record], reader: PromptReader, args: argparse.Namespace) -> Iterator[Text]:
+def _windows(records: list[Record], reader: RequestReader, args: argparse.Namespace) -> Iterator[Text]:
     """Each begins with BOS if its text does."""
     size = min(WINDOW, reader.max_length)
     for record in records:

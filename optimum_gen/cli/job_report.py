@@ -61,7 +61,7 @@ class Totals:
             lines.append(report.line("Number of HPU graphs", generator.graphs_built))
         lines += report.memory_lines(generator)
         lines += [report.line("Graph compilation duration", f"{self.warmup_seconds} seconds"), dashes]
-        if args.count_expert_load and hasattr(generator.engine, "decoder"):
+        if args.count_expert_load and generator.engine.decoder is not None:
             lines += generator.engine.decoder.expert_load_report()
         print("\nStats:", dashes, *lines, sep="\n", file=sys.stderr if prints_json(args) else sys.stdout)
 

@@ -1,4 +1,4 @@
-"""Runs a prompt file or a dataset. Rank 0 alone reads and writes, and sends the other ranks their prompts."""
+"""Runs a prompt file or a dataset. Rank 0 alone reads and writes, and the other ranks follow its session."""
 
 import argparse
 import contextlib
@@ -15,14 +15,15 @@ from tqdm import tqdm
 
 from optimum_gen.cli import job_report, model_flags, sampling_flags, timed_run
 from optimum_gen.cli.prompt_flags import encode_and_cut
-from optimum_gen.errors import GenerationError, InputError
+from optimum_gen.engine.reader import RequestReader
+from optimum_gen.engine.sequence import Sequence
+from optimum_gen.errors import InputError
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.dataset import read_dataset
 from optimum_gen.jobs.fingerprint import fingerprint
-from optimum_gen.jobs.job import Place, Planner, finished_result
+from optimum_gen.jobs.job import Outline, Planned, Planner, finished_result
 from optimum_gen.jobs.output import Output, OutputFile
 from optimum_gen.jobs.records import Record, read_records
-from optimum_gen.jobs.running import Outline, Task, complete
 from optimum_gen.jobs.spool import Spool
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
@@ -39,7 +40,7 @@ TEXT_FLAGS = ("model_revision", "peft_model", "bf16", "use_chat_template", "max_
 
 def run(args: argparse.Namespace, options: Options) -> int:
     with contextlib.ExitStack() as stack:
-        job = _Job(args, stack)
+        job = _BatchRun(args, stack)
         # A file is checked before the seconds that torch takes to import. `datasets` must wait for the device.
         if args.prompt_file is not None and read_placement().rank == 0:
             job.open()
@@ -48,20 +49,20 @@ def run(args: argparse.Namespace, options: Options) -> int:
         generator = Generator.from_startup(startup) if outline.lengths else None
         if generator is not None and options.wants_graphs and args.warmup != 0:
             started = time.perf_counter()
-            outline.warm_up(generator, progress=startup.group.rank == 0)
+            generator.session.warm_up(outline.workload(), progress=startup.group.rank == 0)
             job.totals.warmup_seconds = time.perf_counter() - started
         if startup.group.rank == 0:
-            job.generate(generator)
+            with generator.session.leading() if generator else contextlib.nullcontext():
+                job.generate(generator, startup.reader)
         elif generator is not None:
-            for _ in complete(generator, ()):
-                pass
+            generator.session.follow()
         if generator is not None:
             generator.save_measurements()
         startup.group.barrier()  # a launcher ends every rank when one exits with a failure
         return job.report(generator) if startup.group.rank == 0 else 0
 
 
-class _Job:
+class _BatchRun:
     """Rank 0's part."""
 
     def __init__(self, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
@@ -99,21 +100,19 @@ class _Job:
             self.output.check_model(fingerprint(startup))
         return planner.outline
 
-    def generate(self, generator: Generator | None) -> None:
+    def generate(self, generator: Generator | None, reader: RequestReader) -> None:
         """There is no generator when nothing is left that can run."""
         started = time.perf_counter()
         self.output.release()
         with tqdm(total=len(self.records), initial=len(self.output), desc="Generating", unit="prompt") as bar:
-            if generator is None:
-                list(self._tasks())
-            else:
-                for place, completion in complete(generator, self._tasks()):
-                    self.output.add(place.position, finished_result(place, completion))
-                    if isinstance(completion, GenerationError):
-                        logger.warning("Prompt %d failed. %s", place.position + 1, completion)
-                    else:
-                        self.totals.tokens += len(completion.token_ids)
-                    bar.update(len(self.output) - bar.n)
+            runnable = self._runnable(reader)
+            for sequence, planned in generator.as_finished(runnable) if generator else runnable:
+                self.output.add(planned.position, finished_result(planned, sequence))
+                if sequence.failure:
+                    logger.warning("Prompt %d failed. %s", planned.position + 1, sequence.failure)
+                else:
+                    self.totals.tokens += len(sequence.completion().token_ids)
+                bar.update(len(self.output) - bar.n)
             bar.update(len(self.output) - bar.n)
         self.batches.flush()
         self.output.finish()
@@ -126,10 +125,10 @@ class _Job:
             logger.error("%d of %d prompts have an error in place of a text.", self.output.errors, len(self.records))
         return SOME_PROMPTS_FAILED if self.output.errors else 0
 
-    def _tasks(self) -> Iterator[Task[Place]]:
+    def _runnable(self, reader: RequestReader) -> Iterator[tuple[Sequence, Planned]]:
         for item in self.planned:
-            if isinstance(item, Task):
-                yield item
+            if item.tokens:
+                yield reader.sequence(item.tokens, item.params), item
             else:
                 logger.warning("Prompt %d did not run. %s", item.position + 1, item.result["error"])
                 self.output.add(item.position, item.result)

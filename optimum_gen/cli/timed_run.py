@@ -14,13 +14,13 @@ from optimum_gen.cli.parsing import SWITCH, SWITCH_OR_VALUE, at_least
 from optimum_gen.cli.profiling import TRACE_FOLDER, profiler
 from optimum_gen.cli.prompt_flags import DEFAULT_PROMPTS, encode_prompt
 from optimum_gen.cli.timing import Timing, timed_call
+from optimum_gen.engine.reader import RequestReader
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import InputError
 from optimum_gen.files.folders import require_writable
 from optimum_gen.generator import Generator
 from optimum_gen.options import Options
 from optimum_gen.params import SamplingParams
-from optimum_gen.text.prompts import PromptReader
 
 logger = logging.getLogger(__name__)
 
@@ -48,17 +48,17 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 
 @dataclasses.dataclass
-class Job:
+class TimedRows:
     """The rows of one call. Each timed call tokenizes afresh, since throughput includes that."""
 
     args: argparse.Namespace
-    reader: PromptReader
+    reader: RequestReader
     params: SamplingParams
 
     def __post_init__(self) -> None:
         given = self.args.prompt or DEFAULT_PROMPTS[: self.args.batch_size]
-        rows = len(given) if self.args.stream else max(len(given), self.args.batch_size)
-        self.prompts: list[str] = list(itertools.islice(itertools.cycle(given), rows))
+        count = len(given) if self.args.stream else max(len(given), self.args.batch_size)
+        self.prompts: list[str] = list(itertools.islice(itertools.cycle(given), count))
         self.lengths: list[int | None] = self.args.simulate_dyn_prompt or [None]
 
     def sequences(self, call: int = 0) -> list[Sequence]:
@@ -86,37 +86,37 @@ def run(args: argparse.Namespace, options: Options) -> int:
     startup = model_flags.start(args, options)
     if args.clear_hpu_graphs_cache and not startup.device.captures:
         logger.warning("No effect here, for lack of graphs: --clear_hpu_graphs_cache")
-    job = Job(args, startup.reader, params)
-    calls = [job.sequences(call) for call in range(len(job.lengths))]
+    rows = TimedRows(args, startup.reader, params)
+    calls = [rows.sequences(call) for call in range(len(rows.lengths))]
     generator = Generator.from_startup(startup, max(sequence.max_length for call in calls for sequence in call))
     logger.info("Model initialization took %.3fs", time.perf_counter() - started)
 
-    warmup_seconds = 0.0 if args.stream else _warm_up(generator, job, calls)
+    warmup_seconds = 0.0 if args.stream else _warm_up(generator, rows, calls)
     logger.info("Running generate...")
     with profiler(args, generator) as (after_step, after_call):
         timings = []
         for call in range(1 if args.stream else args.n_iterations or DEFAULT_ITERATIONS):
             if args.simulate_dyn_prompt:
-                print(f"Generating for shape, {job.lengths[call % len(job.lengths)]}")
-            timings.append(_call(generator, job, call, after_step))
+                print(f"Generating for shape, {rows.lengths[call % len(rows.lengths)]}")
+            timings.append(_call(generator, rows, call, after_step))
             after_call()
 
     generator.save_measurements()
-    results = report.Results(job.prompts, timings, generator, warmup_seconds)
+    results = report.Results(rows.prompts, timings, generator, warmup_seconds)
     if results_file is not None and generator.group.rank == 0:
         results.write(results_file)  # before printing, which a closed pipe would cut short
     if not args.stream:
         results.print_texts()
     results.print_stats(show_graphs=args.show_graphs_count)
     if options.prompt_lookup_num_tokens and startup.source.family is not None:
-        drafter = generator.engine.drafter
-        print(report.line("Draft tokens accepted", f"{drafter.accepted} of {drafter.drafted}"))
-    if args.count_expert_load and startup.source.family is not None:
+        stats = generator.session.stats()
+        print(report.line("Draft tokens accepted", f"{stats.accepted} of {stats.drafted}"))
+    if args.count_expert_load and generator.engine.decoder is not None:
         print(*generator.engine.decoder.expert_load_report(), sep="\n")
     if args.verify:
         from optimum_gen.diagnostics.verify import verify
 
-        print(*verify(generator, startup.source, job.sequences(len(timings) - 1)), sep="\n")
+        print(*verify(generator, startup.source, rows.sequences(len(timings) - 1)), sep="\n")
     return 0
 
 
@@ -136,8 +136,8 @@ def _check_flags(args: argparse.Namespace) -> None:
                 logger.warning("No effect here, for lack of --profiling_steps: --%s", name)
 
 
-def _warm_up(generator: Generator, job: Job, calls: list[list[Sequence]]) -> float:
-    rounds = DEFAULT_WARMUP if job.args.warmup is None else job.args.warmup
+def _warm_up(generator: Generator, rows: TimedRows, calls: list[list[Sequence]]) -> float:
+    rounds = DEFAULT_WARMUP if rows.args.warmup is None else rows.args.warmup
     started = time.perf_counter()
     if rounds:
         logger.info("Graph compilation...")
@@ -146,22 +146,22 @@ def _warm_up(generator: Generator, job: Job, calls: list[list[Sequence]]) -> flo
             generator.warm_up_for(sequences, progress=shows_progress())
     for number in range(rounds):
         print(f"Warming up iteration {number + 1}/{rounds}", flush=True)
-        _call(generator, job, number, lambda: None)
+        _call(generator, rows, number, lambda: None)
     return time.perf_counter() - started
 
 
-def _call(generator: Generator, job: Job, call: int, after_step: Callable[[], None]) -> Timing:
-    printer = report.StreamPrinter(job.prompts, job.params.num_return_sequences) if job.args.stream else None
+def _call(generator: Generator, rows: TimedRows, call: int, after_step: Callable[[], None]) -> Timing:
+    printer = report.StreamPrinter(rows.prompts, rows.params.num_return_sequences) if rows.args.stream else None
 
     def on_step(sequences: list[Sequence]) -> None:
         after_step()
         if printer is not None:
             printer.show(sequences)
 
-    timing = timed_call(generator, lambda: job.sequences(call), on_step)
+    timing = timed_call(generator, lambda: rows.sequences(call), on_step)
     logger.info("Time to first token = %sms", timing.first_token * 1000)
     logger.info("Time to rest of tokens = %sms", timing.rest_token * 1000)
     logger.info("End to end latency = %sms", timing.total * 1000)
-    if job.args.clear_hpu_graphs_cache:
-        generator.engine.drop_graphs("--clear_hpu_graphs_cache")
+    if rows.args.clear_hpu_graphs_cache:
+        generator.session.drop_graphs("--clear_hpu_graphs_cache")
     return timing

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence, Vocabulary
-from optimum_gen.errors import InputError
+from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.parallel.group import Group
 
 if TYPE_CHECKING:
@@ -72,10 +72,10 @@ class Session:
 
     def submit(self, request: Request) -> None:
         with self._using_engine():
+            self.engine.submit(request)  # first, so that the other ranks never hear of one that it refuses
             self._order("submit", id(request), request.recipe())
             if isinstance(request, Sequence) and request.params.do_sample and request.params.seed is None:
                 request.params = dataclasses.replace(request.params, seed=self._seeds.getrandbits(63))
-            self.engine.submit(request)
 
     def cancel(self, request: Request) -> None:
         """Stop work on a request, and free what it holds. Nothing happens if it has finished."""
@@ -97,8 +97,8 @@ class Session:
             while True:
                 with self.lock:
                     for request in itertools.islice(source, ahead and ahead - len(unfinished)):
-                        unfinished[request] = None
                         self.submit(request)
+                        unfinished[request] = None
                 if not unfinished:
                     return
                 yield (news := self.step())
@@ -141,11 +141,11 @@ class Session:
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
-        """For rank 0. The others leave `follow` when this block ends, or when it refuses its input."""
+        """For rank 0. The others leave `follow` when this block ends, even with a refusal or a failed request."""
         self._orders = []
         try:
             yield
-        except (InputError, BrokenPipeError):
+        except (InputError, GenerationError, BrokenPipeError):
             self._send("leave")
             raise
         else:

@@ -22,8 +22,7 @@ from tqdm import tqdm
 
 from optimum_gen.errors import InputError, first_line, require_integer
 from optimum_gen.evaluation import arguments
-from optimum_gen.evaluation.worker import Pair, Worker
-from optimum_gen.jobs.running import Task
+from optimum_gen.evaluation.harness import Generation, HarnessWorker, Pair
 from optimum_gen.loading.startup import Startup
 from optimum_gen.text import chat
 
@@ -58,7 +57,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         startup = pretrained if isinstance(pretrained, Startup) else arguments.start(pretrained, **keywords)
-        self.worker, self.tokenizer = Worker(startup), startup.reader.tokenizer
+        self.worker, self.tokenizer = HarnessWorker(startup), startup.reader.tokenizer
         if self.tokenizer is None:
             raise InputError("Evaluation needs a tokenizer, and this model came without one.")
         if max_length is not None:
@@ -198,15 +197,15 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         tasks, repeats, truncated = [], Counter[str](), 0
-        for index, (context, settings) in enumerate(request.args for request in requests):
-            task, is_cut = self._generation_task(index, context, settings, repeats[context])
+        for context, settings in (request.args for request in requests):
+            task, is_cut = self._generation_task(context, settings, repeats[context])
             tasks.append(task)
             repeats[context] += 1
             truncated += is_cut
         self._report_truncation(truncated)
         texts = [""] * len(tasks)
         for index, completion in self._own(self.worker.generate(tasks), len(tasks), "Generating", disable_tqdm):
-            texts[index] = self._answer(completion.token_ids, tasks[index].params.end_strings)
+            texts[index] = self._answer(completion.token_ids, tasks[index][1].end_strings)
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
 
@@ -218,7 +217,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         text = self.tokenizer.decode(tokens[start:], skip_special_tokens=True)
         return postprocess_generated_text(text.lstrip(), until, None)
 
-    def _generation_task(self, index: int, context: str, settings: Any, repeat: int) -> tuple[Task[int], bool]:
+    def _generation_task(self, context: str, settings: Any, repeat: int) -> tuple[Generation, bool]:
         import torch  # the harness seeds it, and the device is open by now
 
         keywords = dict(normalize_gen_kwargs(settings, self.max_gen_toks))
@@ -235,7 +234,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         seed = arguments.request_seed(keywords.get("seed", torch.initial_seed()), context, repeat)
         params = arguments.sampling_params(keywords, until, budget, seed)
         self.worker.startup.reader.sequence(tokens, params)  # refuses what it must before the weights load
-        return Task(index, tokens, params), len(tokens) < len(whole)
+        return (tokens, params), len(tokens) < len(whole)
 
     def _share_context(self, whole: list[int], budget: int, total: int | None) -> tuple[list[int], int]:
         """A prompt cut from the left, and how many tokens may follow it. `total` is a task's limit for both."""

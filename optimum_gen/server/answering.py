@@ -6,12 +6,13 @@ import time
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from optimum_gen.server.dispatcher import Claim, Dispatcher, Job
+from optimum_gen.server.dispatcher import Claim, Dispatcher, Ticket
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Exchange, Reading, TextThreads
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.openai import event
 from optimum_gen.server.settings import NUMBERS_A_PLACE, UPLOAD_SECONDS
+from optimum_gen.server.tasks import Choice
 
 PIECE = 1 << 20  # bytes that a client must read before the next are written
 STREAM_HEADERS = [
@@ -32,29 +33,29 @@ class Answering:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._metrics.open_requests.track_inprogress(), self._dispatcher.admit() as claim:
-            arrived = time.monotonic()
-            exchange = await self._read(Request(scope, receive), claim)
+            exchange, choices = await self._read(Request(scope, receive), claim)
             places = max(len(exchange.tasks), exchange.numbers // NUMBERS_A_PLACE)
             self._dispatcher.resize(claim, places, claim.body_size)
-            job = self._dispatcher.submit(exchange.tasks, arrived)
-            watcher = asyncio.create_task(self._cancel_when_left(job, receive))
+            ticket = self._dispatcher.submit(choices)
+            watcher = asyncio.create_task(self._cancel_when_left(ticket, receive))
             try:
                 if exchange.tasks[0].streams:
-                    await self._stream(exchange, job, send)
+                    await self._stream(exchange, ticket, send)
                 else:
-                    await self._answer_whole(exchange, job, send)
+                    await self._answer_whole(exchange, ticket, send)
             finally:
                 watcher.cancel()
-                self._dispatcher.cancel(job)
+                self._dispatcher.cancel(ticket)
 
-    async def _read(self, request: Request, claim: Claim) -> Exchange:
+    async def _read(self, request: Request, claim: Claim) -> tuple[Exchange, list[Choice]]:
+        arrived = time.monotonic()
         try:
             body = await asyncio.wait_for(self._upload(request, claim), UPLOAD_SECONDS)
         except asyncio.TimeoutError as error:
             raise ApiError(f"The body did not arrive within {UPLOAD_SECONDS} s.", status=408) from error
         except ClientDisconnect as error:
             raise ApiError("The client has left.", status=499) from error
-        return await self._threads.read(self._reading, body)
+        return await self._threads.read(self._reading, body, arrived)
 
     async def _upload(self, request: Request, claim: Claim) -> bytes:
         self._require_small(int(request.headers.get("content-length", 0)))
@@ -70,13 +71,13 @@ class Answering:
             message = f"The body is larger than the limit of {self._max_body_size} bytes."
             raise ApiError(message, status=413, code="body_too_large")
 
-    async def _cancel_when_left(self, job: Job, receive: Receive) -> None:
+    async def _cancel_when_left(self, ticket: Ticket, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._dispatcher.cancel(job)
+        self._dispatcher.cancel(ticket)
 
-    async def _answer_whole(self, exchange: Exchange, job: Job, send: Send) -> None:
-        results = [update async for updates in job.updates() for update in updates]
+    async def _answer_whole(self, exchange: Exchange, ticket: Ticket, send: Send) -> None:
+        results = [update async for updates in ticket.updates() for update in updates]
         results.sort(key=lambda update: update.choice)
         answer = await self._threads.write(exchange.answer, results)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
@@ -84,10 +85,11 @@ class Answering:
         await _write(answer, send)
         await send({"type": "http.response.body"})
 
-    async def _stream(self, exchange: Exchange, job: Job, send: Send) -> None:
+    async def _stream(self, exchange: Exchange, ticket: Ticket, send: Send) -> None:
+        await ticket.require_accepted()
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
-            async for updates in job.updates():
+            async for updates in ticket.updates():
                 await _write(await self._threads.write(exchange.events, updates), send)
             last = exchange.last_events()
         except ApiError as error:

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp
 from optimum_gen.server.answering import Answering
 from optimum_gen.server.dispatcher import Dispatcher
 from optimum_gen.server.errors import ApiError
-from optimum_gen.server.gate import POLLED_PATHS, Gate, error_response
+from optimum_gen.server.gate import POLLED_PATHS, Gate
 from optimum_gen.server.intake import Reading, TextThreads
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.nemo import NemoGeneration
@@ -59,10 +59,10 @@ def build_app(settings: Settings, dispatcher: Dispatcher, threads: TextThreads, 
 
 async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
-        return error_response(error)
+        return error.response()
     if not isinstance(error, HTTPException):
-        return error_response(ApiError("The server failed on this request. Its log has the cause.", status=500))
+        return ApiError("The server failed on this request. Its log has the cause.", status=500).response()
     routes = ", ".join(f"{method} {path}" for path, (method, _) in GENERATING_ROUTES.items())
-    response = error_response(ApiError(f"{error.detail}. Text comes from {routes}.", status=error.status_code))
+    response = ApiError(f"{error.detail}. Text comes from {routes}.", status=error.status_code).response()
     response.headers.update(error.headers or {})
     return response

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import logging
 import queue
 from collections.abc import AsyncIterator, Iterator
@@ -15,7 +14,7 @@ from optimum_gen.errors import InputError
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.settings import SMALL_BODY
-from optimum_gen.server.tasks import Cancel, Order, Stop, Submit, Task, Update
+from optimum_gen.server.tasks import Choice, Update
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +27,19 @@ UNAVAILABLE = {
 }
 
 
-class Job:
-    """One request's tasks. Updates pile up here, so the engine never waits for a client that reads slowly."""
+class Ticket:
+    """One request's choices. Updates pile up here, so the engine never waits for a client that reads slowly."""
 
-    def __init__(self, number: int, tasks: int) -> None:
-        self.number, self.unfinished = number, tasks
+    def __init__(self, choices: list[Choice]) -> None:
+        self.choices, self.unfinished = choices, len(choices)
+        self.error: ApiError | None = None
+        self.accepted = False  # by the session
         self._updates: list[Update] = []
-        self._error: ApiError | None = None
         self._news = asyncio.Event()
+
+    def accept(self) -> None:
+        self.accepted = True
+        self._news.set()
 
     def add(self, update: Update) -> None:
         self._updates.append(update)
@@ -43,8 +47,14 @@ class Job:
         self._news.set()
 
     def fail(self, error: ApiError) -> None:
-        self._error = error
+        self.error = error
         self._news.set()
+
+    async def require_accepted(self) -> None:
+        """A refusal needs a status of its own, so nothing may be sent before this."""
+        await self._news.wait()
+        if self.error and not self.accepted:
+            raise self.error
 
     async def updates(self) -> AsyncIterator[list[Update]]:
         """Each time, all that has come since the last."""
@@ -52,8 +62,8 @@ class Job:
             if self._updates:
                 updates, self._updates = self._updates, []
                 yield updates
-            elif self._error:
-                raise self._error
+            elif self.error:
+                raise self.error
             else:
                 self._news.clear()
                 await self._news.wait()
@@ -71,11 +81,11 @@ class Dispatcher:
     def __init__(self, room: int, body_room: int, metrics: Metrics) -> None:
         """Requests are turned away once `room` places are taken, and large ones beyond `body_room` bytes of bodies."""
         self.state: State = "starting"
-        self.orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
+        # For the worker: a ticket when it comes, and again if it is dropped. None tells it to finish and return.
+        self.orders = queue.SimpleQueue[Ticket | None]()
         self.room, self._body_room, self._metrics = room, body_room, metrics
         self._claimed = Claim()  # by all requests together
-        self._jobs: dict[int, Job] = {}  # those with unfinished tasks
-        self._numbers = itertools.count()
+        self._tickets: set[Ticket] = set()  # those with unfinished choices
 
     @contextmanager
     def admit(self) -> Iterator[Claim]:
@@ -98,33 +108,30 @@ class Dispatcher:
         claim.places, claim.body_size = places, body_size
         self._claimed = Claim(others.places + places, others.body_size + body_size)
 
-    def submit(self, tasks: list[Task], arrived: float) -> Job:
+    def submit(self, choices: list[Choice]) -> Ticket:
         self._require_ready()
-        job = Job(next(self._numbers), len(tasks))
-        self._jobs[job.number] = job
-        self.orders.put(Submit(job.number, tasks, arrived))
-        return job
+        self._tickets.add(ticket := Ticket(choices))
+        self.orders.put(ticket)
+        return ticket
 
-    def cancel(self, job: Job) -> None:
-        """Free the job's slots. Nothing happens if it has finished."""
-        if job.number in self._jobs:
-            self._drop(job, ApiError("The client has left.", status=499))
-            self.orders.put(Cancel(job.number))
+    def cancel(self, ticket: Ticket) -> None:
+        """Free the request's slots. Nothing happens if it has finished."""
+        if ticket in self._tickets:
+            self._drop(ticket, ApiError("The client has left.", status=499))
+            self.orders.put(ticket)
             self._metrics.abandoned.inc()
 
-    def deliver(self, updates: list[Update]) -> None:
-        for update in updates:
-            if not (job := self._jobs.get(update.job)):
-                continue
-            if update.failure:
-                logger.error("A request failed: %s", update.failure)
-                status = 400 if isinstance(update.failure, InputError) else 500
-                self._drop(job, ApiError(str(update.failure), status=status, code="generation_failed"))
-                self.orders.put(Cancel(job.number))  # its other choices
-                continue
-            job.add(update)
-            if not job.unfinished:
-                del self._jobs[job.number]
+    def deliver(self, updates: list[tuple[Ticket, Update]]) -> None:
+        for ticket, update in updates:
+            if ticket in self._tickets:
+                ticket.add(update)
+                if not ticket.unfinished:
+                    self._tickets.remove(ticket)
+
+    def report_failure(self, ticket: Ticket, failure: BaseException) -> None:
+        logger.error("A request failed: %s", failure)
+        status = 400 if isinstance(failure, InputError) else 500
+        self._drop(ticket, ApiError(str(failure), status=status, code="generation_failed"))
 
     def open(self) -> None:
         if self.state == "starting":
@@ -133,17 +140,17 @@ class Dispatcher:
     def drain(self) -> None:
         """Refuse new requests, and let the worker return once it has finished the others."""
         self.state = "stopping"
-        self.orders.put(Stop())
+        self.orders.put(None)
 
     def fail(self) -> None:
         self.state = "failed"
-        for job in list(self._jobs.values()):
-            self._drop(job, ApiError(UNAVAILABLE["failed"], status=500, code="engine_failed"))
+        for ticket in list(self._tickets):
+            self._drop(ticket, ApiError(UNAVAILABLE["failed"], status=500, code="engine_failed"))
 
     def _require_ready(self) -> None:
         if self.state != "ready":
             raise ApiError(UNAVAILABLE[self.state], status=503, code=self.state)
 
-    def _drop(self, job: Job, error: ApiError) -> None:
-        del self._jobs[job.number]
-        job.fail(error)
+    def _drop(self, ticket: Ticket, error: ApiError) -> None:
+        self._tickets.discard(ticket)
+        ticket.fail(error)

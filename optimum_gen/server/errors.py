@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from starlette.responses import JSONResponse
+
 from optimum_gen.errors import InputError
 
 
@@ -20,15 +22,13 @@ class ApiError(Exception):
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    @property
-    def headers(self) -> dict[str, str]:
-        if self.status == 401:
-            return {"WWW-Authenticate": "Bearer"}
-        return {"Retry-After": "1"} if self.status in (429, 503) else {}
+    def response(self) -> JSONResponse:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+        return JSONResponse(self.body, self.status, headers.get(self.status))
 
 
 @contextmanager
-def blaming(param: str) -> Iterator[None]:
+def blaming(param: str | None) -> Iterator[None]:
     """Report what the prompt reader refuses as a fault of this key."""
     try:
         yield

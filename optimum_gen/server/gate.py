@@ -4,7 +4,6 @@ import hmac
 import logging
 import time
 
-from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from optimum_gen.server.errors import ApiError
@@ -14,10 +13,6 @@ logger = logging.getLogger(__name__)
 
 OPEN_PATH = "/health"
 POLLED_PATHS = (OPEN_PATH, "/metrics")
-
-
-def error_response(error: ApiError) -> Response:
-    return JSONResponse(error.body, error.status, error.headers)
 
 
 class Gate:
@@ -37,7 +32,7 @@ class Gate:
         app = self._app
         if scope["path"] != OPEN_PATH and not self._has_key(scope):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            app = error_response(ApiError(message, status=401, code="invalid_api_key"))
+            app = ApiError(message, status=401, code="invalid_api_key").response()
         try:
             await app(scope, receive, send_and_note)
         finally:

@@ -6,19 +6,18 @@ import asyncio
 import copy
 import dataclasses
 import logging
-import secrets
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from optimum_gen.engine.reader import RequestReader
 from optimum_gen.params import SamplingParams
 from optimum_gen.server.errors import ApiError, blaming
 from optimum_gen.server.settings import MAX_LOGPROBS, SMALL_BODY, Settings
-from optimum_gen.server.tasks import Task, Update
+from optimum_gen.server.tasks import Choice, Task, Update
 from optimum_gen.text.detokenizer import decode
-from optimum_gen.text.prompts import PromptReader
 from optimum_gen.text.spelling import Spelling
 
 logger = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ Reading = Callable[["Intake", bytes], Exchange]
 class Intake:
     """It has a tokenizer of its own, because tokenizers may not be shared between threads."""
 
-    def __init__(self, reader: PromptReader, spelling: Spelling, settings: Settings) -> None:
+    def __init__(self, reader: RequestReader, spelling: Spelling, settings: Settings) -> None:
         self.reader, self.spelling, self.settings = copy.copy(reader), spelling, settings
         self.tokenizer = self.reader.tokenizer = copy.deepcopy(reader.tokenizer)
         self._engines_reader = reader
@@ -58,6 +57,11 @@ class Intake:
     @property
     def max_length(self) -> int:
         return self._engines_reader.max_length  # settled only when the weights load, after the copy was made
+
+    def read(self, reading: Reading, body: bytes, arrived: float) -> tuple[Exchange, list[Choice]]:
+        exchange = reading(self, body)
+        with blaming(None):
+            return exchange, [Choice(self.reader, task, index, arrived) for index, task in enumerate(exchange.tasks)]
 
     def encode(self, prompt: Any, key: str, label: str, add_special_tokens: bool = True) -> list[int]:
         if isinstance(prompt, str):
@@ -79,9 +83,6 @@ class Intake:
         """The token that stands before a text."""
         known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, *sorted(self.reader.vocabulary.eos_ids), 0)
         return next(token for token in known if token is not None)
-
-    def decode(self, tokens: list[int]) -> str:
-        return decode(self.tokenizer, tokens)
 
     def require_few(self, choices: int, key: str) -> None:
         if choices > self.settings.max_prompts:
@@ -121,7 +122,7 @@ class Intake:
         if len(tokens) > self.max_length:
             raise self._too_long(len(tokens), key, label)
         if self.settings.log_prompts:
-            logger.info("%s: %r", label, self.decode(tokens))
+            logger.info("%s: %r", label, decode(self.tokenizer, tokens))
         return tokens
 
 
@@ -129,8 +130,8 @@ def seeded(tasks: list[Task], seed: int | None) -> list[Task]:
     """A prompt gets the seed that it would get alone. Its repeats get the following ones, so that they differ."""
     repeats, result = Counter[tuple[int, ...]](), []
     for task in tasks:
-        if task.params is not None and task.params.do_sample:
-            own = secrets.randbits(63) if seed is None else (seed + repeats[tuple(task.prompt)]) % 2**64
+        if seed is not None and task.params is not None and task.params.do_sample:
+            own = (seed + repeats[tuple(task.prompt)]) % 2**64
             repeats[tuple(task.prompt)] += 1
             task = dataclasses.replace(task, params=dataclasses.replace(task.params, seed=own))
         result.append(task)
@@ -155,14 +156,14 @@ def require_few_logprobs(tasks: list[Task], key: str) -> int:
 class TextThreads:
     """Keeps slow text work off the event loop. Large jobs have a thread of their own, so small ones need not wait."""
 
-    def __init__(self, reader: PromptReader, settings: Settings) -> None:
+    def __init__(self, reader: RequestReader, settings: Settings) -> None:
         spelling = Spelling(reader.tokenizer, reader.vocabulary.special_tokens)
         self._small = ThreadPoolExecutor(1, "small-texts"), Intake(reader, spelling, settings)
         self._large = ThreadPoolExecutor(1, "large-texts"), Intake(reader, spelling, settings)
 
-    async def read(self, reading: Reading, body: bytes) -> Exchange:
+    async def read(self, reading: Reading, body: bytes, arrived: float) -> tuple[Exchange, list[Choice]]:
         thread, intake = self._small if len(body) <= SMALL_BODY else self._large
-        return await asyncio.get_running_loop().run_in_executor(thread, reading, intake, body)
+        return await asyncio.get_running_loop().run_in_executor(thread, intake.read, reading, body, arrived)
 
     async def write(self, writing: Callable[[list[Update]], bytes], updates: list[Update]) -> bytes:
         if sum(update.size for update in updates) <= SMALL_ANSWER:

@@ -6,19 +6,18 @@ import asyncio
 import contextlib
 import gc
 import logging
-import queue
 import resource
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
+from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
 from optimum_gen.generator import Generator
 from optimum_gen.loading.startup import Startup
@@ -30,8 +29,7 @@ from optimum_gen.server.dispatcher import Dispatcher
 from optimum_gen.server.intake import TextThreads
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.settings import KEEP_ALIVE_SECONDS, LARGEST_BODIES, LINGER_SECONDS, SPARE_CONNECTIONS, Settings
-from optimum_gen.server.tasks import Stop
-from optimum_gen.server.worker import Worker
+from optimum_gen.server.worker import EngineWorker
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +45,10 @@ def serve(startup: Startup, settings: Settings, listener: socket.socket | None) 
     # A generation config that the engine refuses must stop the start, and not the first request.
     startup.reader.resolve(SamplingParams(), room=1)
     if listener is None:
-        _follow(startup, settings)
+        session = _prepare(startup, settings)
+        # A launcher signals every rank, but rank 0 needs the others until it has finished its requests.
+        with _handling_signals(lambda *_: None):
+            session.follow()
     else:
         _lead(startup, settings, listener)
 
@@ -61,8 +62,8 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
     app = build_app(settings, dispatcher, threads, metrics)
     with contextlib.closing(threads), _http_thread(app, listener, dispatcher) as on_loop:
         logger.info("Listening on %s. /health turns ready after loading and warm-up.", url_of(listener))
-        generator = _prepare(startup, settings)
-        worker = Worker(generator, dispatcher.orders, partial(on_loop, dispatcher.deliver), metrics)
+        session = _prepare(startup, settings)
+        worker = EngineWorker(session, dispatcher, on_loop, metrics)
 
         def drain(number: int, _: object) -> None:
             if number == signal.SIGINT:
@@ -70,31 +71,23 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
             on_loop(logger.info, "Received %s. Finishing the accepted requests.", signal.Signals(number).name)
             on_loop(dispatcher.drain)
 
-        with _handling_signals(drain):
+        with _handling_signals(drain), session.leading():
             sys.setswitchinterval(SWITCH_SECONDS)
             on_loop(dispatcher.open)
-            slots, length = generator.engine.scheduler.buckets.slots, generator.reader.max_length
+            slots, length = session.stats().rows, startup.reader.max_length
             logger.info("Ready: %s, with %d slots of %d tokens.", settings.served_model_name, slots, length)
             worker.run()
-            generator.save_measurements()
+            session.save_measurements()
 
 
-def _follow(startup: Startup, settings: Settings) -> None:
-    generator = _prepare(startup, settings)
-    # A launcher signals every rank, but rank 0 needs the others until it has finished its requests.
-    with _handling_signals(lambda *_: None):
-        Worker(generator, queue.SimpleQueue(), lambda _: None, Metrics()).run()
-        generator.save_measurements()
-
-
-def _prepare(startup: Startup, settings: Settings) -> Generator:
+def _prepare(startup: Startup, settings: Settings) -> Session:
     generator = Generator.from_startup(startup)
     if not settings.skip_warm_up:
         generator.warm_up(scoring=settings.warm_up_scoring, progress=startup.group.rank == 0)
     generator.group.barrier()
     gc.collect()
     gc.freeze()  # or each full collection would stop all streams while it walks torch and transformers
-    return generator
+    return generator.session
 
 
 def _allow_many_connections() -> None:
@@ -143,7 +136,7 @@ def _http_thread(app: ASGIApp, listener: socket.socket, dispatcher: Dispatcher) 
         try:
             loop.run_until_complete(server.serve([listener]))
         finally:
-            dispatcher.orders.put(Stop())  # if this thread dies, the engine must not wait for ever
+            dispatcher.orders.put(None)  # if this thread dies, the engine must not wait for ever
 
     def hang_up() -> None:
         for connection in list(server.server_state.connections):

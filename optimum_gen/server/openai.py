@@ -15,6 +15,7 @@ from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Exchange, Intake, require_few_logprobs, seeded
 from optimum_gen.server.openai_bodies import ChatBody, CompletionBody, SharedBody
 from optimum_gen.server.tasks import Task, Update, finite
+from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.spelling import Offsets
 
 Json = dict[str, Any]
@@ -107,7 +108,7 @@ class TextCompletion(_OpenAiExchange):
         settings, texts, size = intake.settings, [], 0
         limit = settings.max_body_size + ECHOED_A_TOKEN * settings.max_prompts * intake.max_length
         for prompt in self._body.prompts():
-            texts.append(prompt if isinstance(prompt, str) else intake.decode(prompt))
+            texts.append(prompt if isinstance(prompt, str) else decode(intake.tokenizer, prompt))
             size += len(texts[-1]) * self._body.n
             if size > limit:
                 raise ApiError(f"echo would repeat more than the limit of {limit} characters.", "echo")

@@ -1,12 +1,16 @@
-"""What passes between the HTTP side and the engine's thread. Orders also travel to the other ranks."""
+"""What passes between the HTTP side and the engine's thread."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from optimum_gen.engine.reader import RequestReader
+from optimum_gen.engine.request import Request, Scoring
+from optimum_gen.engine.session import Session
 from optimum_gen.params import SamplingParams
 from optimum_gen.results import FinishReason, Score
+from optimum_gen.server.metrics import Metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,7 +20,7 @@ LOWEST_LOGPROB = -9999.0  # JSON has no infinity, and this is what OpenAI sends 
 
 @dataclass(frozen=True)
 class Task:
-    """One choice of an answer. It has been checked, and its seed is set, so every rank makes the same of it."""
+    """One choice of an answer. It is within the server's limits."""
 
     prompt: list[int]
     params: SamplingParams | None  # None generates nothing
@@ -25,27 +29,9 @@ class Task:
     all_probs: bool = False
 
 
-class Submit(NamedTuple):
-    job: int
-    tasks: list[Task]
-    arrived: float  # by time.monotonic
-
-
-class Cancel(NamedTuple):
-    job: int
-
-
-class Stop:
-    """Finish what has been submitted, then return."""
-
-
-Order = Submit | Cancel | Stop
-
-
 class Update(NamedTuple):
     """What a task has produced since its last update. A task that does not stream has only one."""
 
-    job: int
     choice: int
     text: str
     token_ids: list[int]
@@ -54,7 +40,6 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None
     prompt_score: Score | None = None  # in the first update, from the prompt's second token on
     all_probs: Tensor | None = None  # in the last update, [tokens - 1, vocabulary]
-    failure: BaseException | None = None  # why the task has no right answer. No update follows
 
     @property
     def size(self) -> int:
@@ -67,3 +52,45 @@ class Update(NamedTuple):
 
 def finite(logprob: float) -> float:
     return logprob if logprob > LOWEST_LOGPROB else LOWEST_LOGPROB  # NaN fails the test too
+
+
+class Choice:
+    """A task in the engine: a sequence, a scoring of its prompt, or both side by side. Making one checks it."""
+
+    def __init__(self, reader: RequestReader, task: Task, index: int, arrived: float) -> None:
+        self.task, self._index, self._timed_at = task, index, arrived  # by time.monotonic
+        self._reported = self._timed = 0
+        self.sequence = reader.sequence(task.prompt, task.params, streams=task.streams) if task.params else None
+        self._scoring: Scoring | None = None
+        if task.prompt_alternatives is not None and len(task.prompt) > 1:
+            [(self._scoring, _)] = reader.scorings([(task.prompt[:1], task.prompt[1:])], task.prompt_alternatives)
+        self.requests: list[Request] = [each for each in (self._scoring, self.sequence) if each is not None]
+
+    def time_new_tokens(self, metrics: Metrics, now: float) -> None:
+        """A device that is read every few steps delivers several tokens at once, which share the wait."""
+        new = len(self.sequence.token_ids) - self._timed if self.sequence else 0
+        if not new:
+            return
+        metrics.generated_tokens.inc(new)
+        if self._timed:
+            for _ in range(new):
+                metrics.per_token.observe((now - self._timed_at) / new)
+        else:
+            metrics.first_token.observe(now - self._timed_at)
+        self._timed, self._timed_at = self._timed + new, now
+
+    def take_update(self, session: Session) -> Update | None:
+        sequence, scoring = self.sequence, self._scoring
+        if scoring is not None and not scoring.finished:
+            return None  # the prompt's scores go first
+        if sequence is not None and not (sequence.finished or self.task.streams):
+            return None
+        score, self._scoring = scoring.scores()[0] if scoring else None, None
+        if sequence is None:
+            return Update(self._index, "", [], [], [], "length", score)
+        new, self._reported = slice(self._reported, None), len(sequence.token_ids)
+        tokens = sequence.token_ids[new], sequence.logprobs[new], sequence.top_logprobs[new]
+        table = None
+        if self.task.all_probs and sequence.finished:
+            table = session.logits(sequence.prompt + sequence.token_ids[:-1]).log_softmax(-1).clamp(min=LOWEST_LOGPROB)
+        return Update(self._index, sequence.take_text(), *tokens, sequence.finish_reason, score, table)

@@ -19,7 +19,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from optimum_gen import Generator, SamplingParams
-from optimum_gen.jobs.running import Task, complete
 
 PROMPTS = 200
 SUBSET = 8
@@ -46,10 +45,10 @@ def run_ours(model: str, cases: list[Case]) -> tuple[float, list[int], int]:
     params = [SamplingParams(max_new_tokens=LONGEST, end_strings=[end]) for _, end in cases]
     generator.warm_up([prompt for prompt, _ in cases], params)
     started = time.perf_counter()
-    tasks = (Task(index, generator.reader.encode(cases[index][0]), params[index]) for index in range(len(cases)))
-    completions = dict(complete(generator, tasks))
-    lengths = [len(completions[index].token_ids) for index in range(len(cases))]
-    return time.perf_counter() - started, lengths, generator.engine.decode_steps
+    sequences = generator.reader.sequences([prompt for prompt, _ in cases], params)
+    list(generator.as_finished((sequence, None) for sequence in sequences))
+    lengths = [len(sequence.token_ids) for sequence in sequences]
+    return time.perf_counter() - started, lengths, generator.session.stats().decode_steps
 
 
 def padded_batch(model: Any, tokenizer: Any, cases: list[Case], most: int) -> int:

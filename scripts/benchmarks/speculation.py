@@ -47,10 +47,10 @@ PARAMS = SamplingParams(max_new_tokens=160)
 def measure(model: str) -> dict[str, float]:
     plain = Generator.from_pretrained(model, **TUNED)
     drafting = Generator.from_pretrained(model, prompt_lookup_num_tokens=DRAFT_TOKENS, **TUNED)
-    drafter, figures = drafting.engine.drafter, {}
+    figures = {}
     for task, texts in TASKS.items():
         prompts = [plain.reader.encode_chat([{"role": "user", "content": text}]) for text in texts]
-        drafter.drafted = drafter.accepted = 0
+        before = drafting.session.stats()
         completions = plain.generate(prompts, PARAMS)
         if drafting.generate(prompts, PARAMS) != completions:
             raise RuntimeError("drafting changed the output")
@@ -58,9 +58,10 @@ def measure(model: str) -> dict[str, float]:
             "plain": partial(plain.generate, prompts, PARAMS),
             "drafting": partial(drafting.generate, prompts, PARAMS),
         }
-        best = best_seconds(runs, rounds=3)
+        best, after = best_seconds(runs, rounds=3), drafting.session.stats()
+        accepted, drafted = after.accepted - before.accepted, after.drafted - before.drafted
         figures[f"{task}: speed-up"] = best["plain"] / best["drafting"]
-        figures[f"{task}: share of draft tokens accepted"] = drafter.accepted / max(drafter.drafted, 1)
+        figures[f"{task}: share of draft tokens accepted"] = accepted / max(drafted, 1)
         figures[f"{task}: new tokens"] = sum(len(completion.token_ids) for completion in completions)
         figures[f"{task}: share of output that repeats itself"] = max(
             _repetition(each.token_ids) for each in completions

@@ -17,7 +17,7 @@ from optimum_gen import Generator, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.engine.loop import Engine
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.jobs.running import BATCHES_HELD, Task, complete
+from optimum_gen.generator import BATCHES_HELD
 from support.checker import plain_greedy, tiny_model
 from support.checkpoints import ROOT, byte_tokenizer, save_tiny
 
@@ -272,12 +272,13 @@ def test_refilling_takes_nearly_the_least_possible_steps():
 
     lengths = [random.Random(index).randint(8, 256) for index in range(200)]
     tasks = [
-        Task(index, [size - 1 - length], SamplingParams(max_new_tokens=300))
+        ([size - 1 - length], SamplingParams(max_new_tokens=300))
         if index % 2
-        else Task(index, [first], SamplingParams(max_new_tokens=300, end_strings=[words[length]]))
+        else ([first], SamplingParams(max_new_tokens=300, end_strings=[words[length]]))
         for index, length in enumerate(lengths)
     ]
-    completions = dict(complete(generator, tasks))
+    keyed = ((generator.reader.sequence(*task), index) for index, task in enumerate(tasks))
+    completions = {index: sequence.completion() for sequence, index in generator.as_finished(keyed)}
     assert [len(completions[index].token_ids) for index in range(200)] == lengths
     assert {each.finish_reason for each in completions.values()} == {"eos", "end_string"}
     least = math.ceil(sum(length - 1 for length in lengths) / 8)  # a first token comes from its prompt's step
@@ -288,8 +289,9 @@ def test_only_a_few_batches_are_held():
     generator = Generator(tiny_model("llama"), device="cpu", batch_size=2)
     gc.collect()
     before, taken = sum(type(each) is Sequence for each in gc.get_objects()), []
-    tasks = (taken.append(key) or Task(key, [5], SamplingParams(max_new_tokens=2)) for key in range(100))
-    for done, _ in enumerate(complete(generator, tasks)):
+    params = SamplingParams(max_new_tokens=2)
+    keyed = (taken.append(key) or (generator.reader.sequence([5], params), key) for key in range(100))
+    for done, _ in enumerate(generator.as_finished(keyed)):
         assert len(taken) - done <= BATCHES_HELD * 2
         if done == 90:
             gc.collect()

@@ -7,9 +7,16 @@ from pathlib import Path
 
 from optimum_gen.cli.main import main
 from optimum_gen.engine.loop import Engine
+from optimum_gen.errors import InputError
 
 FOLDER = Path(os.environ["CONTROL_FOLDER"])
-real_step, real_warm_up = Engine.step, Engine.warm_up
+real_submit, real_step, real_warm_up = Engine.submit, Engine.step, Engine.warm_up
+
+
+def submit(engine, request):
+    if (FOLDER / "refuse").exists() and len(request.prompt) == 3:
+        raise InputError("It could never fit.")
+    real_submit(engine, request)
 
 
 def warm_up(engine, *arguments, **keywords):
@@ -20,6 +27,8 @@ def warm_up(engine, *arguments, **keywords):
 
 def step(engine):
     """While held, requests get their slots and first tokens, and go no further."""
+    if engine.scheduler.idle:
+        return real_step(engine)
     if (FOLDER / "break").exists():
         raise RuntimeError("the device fell over")
     running = engine.scheduler.running
@@ -31,5 +40,5 @@ def step(engine):
     return real_step(engine)
 
 
-Engine.step, Engine.warm_up = step, warm_up
+Engine.submit, Engine.step, Engine.warm_up = submit, step, warm_up
 sys.exit(main(["serve", *sys.argv[1:]]))

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import threading
-from functools import partial
 
 from server.running import MODEL, Client
 
@@ -13,7 +12,7 @@ from optimum_gen.server.dispatcher import Dispatcher
 from optimum_gen.server.intake import TextThreads
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.settings import Settings
-from optimum_gen.server.worker import Worker
+from optimum_gen.server.worker import EngineWorker
 
 
 @contextlib.contextmanager
@@ -25,7 +24,7 @@ def serving(generator, room=64, body_room=1 << 26, **settings):
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a short answer waits for its reader
     with listener, contextlib.closing(threads), lifecycle._http_thread(app, listener, dispatcher) as on_loop:
-        worker = Worker(generator, dispatcher.orders, partial(on_loop, dispatcher.deliver), metrics)
+        worker = EngineWorker(generator.session, dispatcher, on_loop, metrics)
         engine = threading.Thread(target=worker.run, daemon=True)
         engine.start()
         on_loop(dispatcher.open)

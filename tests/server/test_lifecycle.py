@@ -145,6 +145,12 @@ def test_two_ranks_answer_as_one_idle_quietly_and_finish_on_sigterm(own_folder, 
         (own_folder / "hold").touch()
         abandoned = server.send(COMPLETIONS, REQUEST)
         server.await_metrics(batch_occupancy=0.5)
+        (own_folder / "refuse").touch()
+        for stream in (False, True):  # the first prompt is accepted, and must be taken back on both ranks
+            status, answer = server.ask(COMPLETIONS, {"prompt": [[5], [5, 6, 7]], "stream": stream})
+            assert (status, answer["error"]["message"]) == (400, "It could never fit.")
+        (own_folder / "refuse").unlink()
+        server.await_metrics(batch_occupancy=0.5, open_choices=1)
         abandoned.close()
         server.await_idle()
         (own_folder / "hold").unlink()
