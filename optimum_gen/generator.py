@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import os
 from collections import abc
@@ -82,10 +81,6 @@ class Generator:
     def _start(self, startup: Startup, longest: int | None = None) -> None:
         from optimum_gen.planning.fit import warn_if_too_large
 
-        if startup.options.max_length is None and (cap := startup.options.max_length_cap):
-            length = min(cap, startup.reader.max_length)
-            startup.options = startup.device.options = dataclasses.replace(startup.options, max_length=length)
-            startup.reader.limit_length(length)
         self.options, self.device, self.group = startup.options, startup.device, startup.group
         self.tokenizer, self.reader = startup.source.tokenizer, startup.reader
         warn_if_too_large(startup, longest)

@@ -52,11 +52,7 @@ class Intake:
     def __init__(self, reader: RequestReader, spelling: Spelling, settings: Settings) -> None:
         self.reader, self.spelling, self.settings = copy.copy(reader), spelling, settings
         self.tokenizer = self.reader.tokenizer = copy.deepcopy(reader.tokenizer)
-        self._engines_reader = reader
-
-    @property
-    def max_length(self) -> int:
-        return self._engines_reader.max_length  # settled only when the weights load, after the copy was made
+        self.max_length = reader.max_length
 
     def read(self, reading: Reading, body: bytes, arrived: float) -> tuple[Exchange, list[Choice]]:
         exchange = reading(self, body)
