@@ -11,6 +11,7 @@ from optimum_gen.keywords.foreign import refuse_unknown
 DEVICES = ("hpu", "cpu", "cuda")
 DTYPES = ("float32", "bfloat16", "float16")
 PARALLEL_STRATEGIES = ("none", "tp", "ep")
+HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer", "subfolder")
 GAUDI, GRAPHS, COMPILER, RANKS = "a Gaudi card", "graphs", "hpu_backend", "several ranks"
 BF16, FUSED, UNFUSED = "--bf16", "--use_flash_attention", "a separate softmax (attention is fused)"
 
@@ -85,7 +86,7 @@ class Options:
             if cls(dtype=keywords.get("dtype") or dtype) != cls(dtype=dtype):
                 raise InputError("dtype and torch_dtype are one option, and they disagree. Give only dtype.")
             keywords["dtype"] = dtype
-        refuse_unknown(keywords, declared(cls), "Unknown option")
+        refuse_unknown(keywords, declared(Options), "Unknown option")
         return cls(**keywords)
 
     @property

@@ -23,7 +23,7 @@ def _explaining_keywords(cls: Class) -> Class:
 
     @functools.wraps(init)
     def checked(self: Any, **keywords: Any) -> None:
-        refuse_unknown(keywords, declared(cls), "SamplingParams has no setting")
+        refuse_unknown(keywords, declared(self.__class__), "SamplingParams has no setting")
         init(self, **keywords)
 
     cls.__init__ = checked
@@ -68,7 +68,11 @@ class SamplingParams:
             raise InputError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens}).")
         if self.temperature == 0 and self.do_sample:
             raise InputError("temperature must be above 0 when sampling. For the likeliest tokens, drop do_sample.")
-        object.__setattr__(self, "end_strings", _checked_end_strings(self.end_strings))
+        ends = () if self.end_strings is None else self.end_strings
+        ends = tuple(ends) if isinstance(ends, Iterable) and not isinstance(ends, str) else (ends,)
+        if not all(isinstance(end, str) and end for end in ends):
+            raise InputError(f"end_strings must be strings that are not empty; got {self.end_strings!r}.")
+        object.__setattr__(self, "end_strings", ends)
         if isinstance(self.bad_words, str):
             object.__setattr__(self, "bad_words", (self.bad_words,))
         elif isinstance(self.bad_words, Iterator):  # it would be used up by the first prompt
@@ -83,12 +87,3 @@ class SamplingParams:
 
 FALLBACKS = {name: each.fallback for name, each in declared(SamplingParams).items() if each.fallback is not None}
 SAMPLING_ONLY = tuple(name for name, each in declared(SamplingParams).items() if SAMPLING in each.needs)
-
-
-def _checked_end_strings(given: object) -> tuple[str, ...]:
-    if given is None:
-        return ()
-    strings = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if not all(isinstance(string, str) and string for string in strings):
-        raise InputError(f"end_strings must be strings that are not empty; got {given!r}.")
-    return strings

@@ -1,9 +1,10 @@
 """Who prints, and where: results to stdout and the log to stderr, from rank 0 alone."""
 
 import argparse
-import collections
 import contextlib
+import functools
 import io
+import itertools
 import logging
 import os
 import sys
@@ -12,19 +13,30 @@ from collections.abc import Iterator
 from optimum_gen.parallel.placement import read_placement
 
 SECRETS = ("token", "api_key")
+# The libraries read these as they are imported. A variable that the user has set stays as it is.
+QUIET = dict.fromkeys(("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"), "error")
+NO_BARS = dict.fromkeys(("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"), "1")
+VERBOSE = {"LOGLEVEL": "INFO"}  # Neural Compressor's, which is otherwise held at ERROR
 
 
 @contextlib.contextmanager
 def console(args: argparse.Namespace) -> Iterator[None]:
     speaks = read_placement().rank == 0 or getattr(args, "verbose_workers", False)
+    quiet = QUIET if speaks and sys.stderr.isatty() else QUIET | NO_BARS  # on a terminal, a download shows its bar
+    variables = VERBOSE if speaks and getattr(args, "verbose", False) else quiet
+    # Each timed call tokenizes again, and would repeat its warnings.
+    repeats = functools.lru_cache(4096)(lambda message: itertools.count())
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s - %(levelname)s - %(name)s - %(message)s", "%m/%d/%Y %H:%M:%S"))
-    handler.addFilter(_WarnOnce())
+    handler.addFilter(lambda record: record.levelno != logging.WARNING or next(repeats(record.getMessage())) == 0)
     logger = logging.getLogger("optimum_gen")
     with contextlib.ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
         stack.callback(logger.removeHandler, handler)
         stack.callback(setattr, logger, "propagate", logger.propagate)
+        for name in variables.keys() - os.environ.keys():
+            os.environ[name] = variables[name]
+            stack.callback(os.environ.pop, name, None)
         logger.setLevel(logging.INFO if speaks else logging.ERROR)
         logger.addHandler(handler)
         logger.propagate = False  # libraries may give the root logger a handler of their own
@@ -33,22 +45,6 @@ def console(args: argparse.Namespace) -> Iterator[None]:
         if not speaks:
             stack.enter_context(contextlib.redirect_stdout(stack.enter_context(open(os.devnull, "w", errors="ignore"))))
         yield
-
-
-class _WarnOnce(logging.Filter):
-    """Each timed call tokenizes again, and would repeat its notices."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._recent: collections.deque[str] = collections.deque(maxlen=4096)
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if record.levelno != logging.WARNING:
-            return True
-        if record.getMessage() in self._recent:
-            return False
-        self._recent.append(record.getMessage())
-        return True
 
 
 def shows_progress() -> bool:

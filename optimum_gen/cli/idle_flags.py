@@ -9,12 +9,16 @@ from optimum_gen.keywords.declaring import declared
 logger = logging.getLogger(__name__)
 
 
-def given(args: argparse.Namespace, *adders: Callable[[argparse.ArgumentParser], None]) -> list[str]:
-    """Those of the flags that `adders` declare whose values are not their defaults."""
-    parser = argparse.ArgumentParser(add_help=False)
+def added(parser: argparse.ArgumentParser, *adders: Callable[[argparse.ArgumentParser], None]) -> list[argparse.Action]:
+    known = len(parser._actions)
     for add_flags in adders:
         add_flags(parser)
-    actions = parser._actions
+    return parser._actions[known:]
+
+
+def given(args: argparse.Namespace, *adders: Callable[[argparse.ArgumentParser], None]) -> list[str]:
+    """Those of the flags that `adders` declare whose values are not their defaults."""
+    actions = added(argparse.ArgumentParser(), *adders)
     return [each.option_strings[0] for each in actions if getattr(args, each.dest, each.default) != each.default]
 
 

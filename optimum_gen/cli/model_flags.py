@@ -8,7 +8,7 @@ from optimum_gen.cli.parsing import SWITCH, add_declared, group
 from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.loading.startup import Startup
-from optimum_gen.options import BF16, COMPILER, FUSED, GAUDI, GRAPHS, RANKS, UNFUSED, Options
+from optimum_gen.options import BF16, COMPILER, FUSED, GAUDI, GRAPHS, HUB_KEYWORDS, RANKS, UNFUSED, Options
 
 FUSED_ATTENTION = ("sdpa", "flash_attention_2", "flash_attention_3")
 ALWAYS_IN_EFFECT = {
@@ -68,16 +68,7 @@ def model_name(args: argparse.Namespace) -> str:
 
 def start(args: argparse.Namespace, options: Options) -> Startup:
     """Open the device and read the model's config and tokenizer."""
-    startup = Startup(
-        options,
-        model_name(args),
-        args.tokenizer,
-        subfolder=args.subfolder,
-        model_revision=args.model_revision,
-        token=args.token,
-        trust_remote_code=args.trust_remote_code,
-        trust_remote_code_tokenizer=args.trust_remote_code_tokenizer,
-    )
+    startup = Startup(options, model_name(args), args.tokenizer, **{name: getattr(args, name) for name in HUB_KEYWORDS})
     device, kernels = startup.device, startup.device.kernels
     is_met = {
         GAUDI: device.name == "hpu",

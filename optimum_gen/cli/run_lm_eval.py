@@ -22,17 +22,6 @@ GENERATION_FLAGS = (
     timed_run.add_run_flags,
     batch_job.add_dataset_flags,
 )
-PASSED_ON = (
-    "limit",
-    "samples",
-    "num_fewshot",
-    "fewshot_as_multiturn",
-    "apply_chat_template",
-    "system_instruction",
-    "gen_kwargs",
-    "log_samples",
-    "confirm_run_unsafe_code",
-)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -45,6 +34,18 @@ def build_parser() -> argparse.ArgumentParser:
     add("--output_file", "-o", required=True, metavar="FILE", help="write the results here, as JSON (required)")
     add("--tasks", nargs="+", default=DEFAULT_TASKS, metavar="TASK", help=f"default: {' '.join(DEFAULT_TASKS)}")
     add("--include_path", metavar="DIR", help="a folder of further task files")
+    add("--metadata", type=_json_object, metavar="JSON", help="for the tasks; its max_length limits the context")
+    add("--show_config", **SWITCH, help="print the results as JSON too")
+    add("--buckets", type=at_least(1), nargs="+", metavar="N", help="no effect: shapes are chosen for you")
+    _add_harness_flags(parser)
+    model_flags.add_model_flags(parser)
+    for action in idle_flags.added(parser, *GENERATION_FLAGS):  # parsed, so that optimum-habana's command lines run
+        action.help = argparse.SUPPRESS
+    return parser
+
+
+def _add_harness_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("passed on to the harness").add_argument
     add("--limit", "-L", "--limit_iters", type=float, help="documents of each task, or below 1 a fraction of them")
     add("--samples", "-E", type=_samples, metavar="JSON", help="each task's document indices, as text or a file")
     add("--num_fewshot", "-f", type=at_least(0), help="examples in each context (default: the task's)")
@@ -52,23 +53,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--apply_chat_template", nargs="?", const=True, default=False, metavar="NAME", help="put prompts in a chat")
     add("--system_instruction", metavar="TEXT", help="put this before each prompt")
     add("--gen_kwargs", type=_json_or_pairs, metavar="JSON", help="generation settings, as JSON or k=v,...")
-    add("--metadata", type=_json_object, metavar="JSON", help="for the tasks; its max_length limits the context")
     add("--log_samples", **SWITCH, help="keep each document and response in the results")
     add("--confirm_run_unsafe_code", **SWITCH, help="allow tasks that run the model's code")
-    add("--show_config", **SWITCH, help="print the results as JSON too")
-    add("--buckets", type=at_least(1), nargs="+", metavar="N", help="no effect: shapes are chosen for you")
-    model_flags.add_model_flags(parser)
-    _add_generation_flags(parser)
-    return parser
-
-
-def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
-    """They are parsed, so that optimum-habana's command lines run, but left out of --help."""
-    known = len(parser._actions)
-    for add_flags in GENERATION_FLAGS:
-        add_flags(parser)
-    for action in parser._actions[known:]:
-        action.help = argparse.SUPPRESS
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -121,11 +107,15 @@ def _evaluate(args: argparse.Namespace, lm: Any) -> None:
         batch_size=args.batch_size,
         device=lm.worker.startup.device.name,
         torch_random_seed=args.seed,
-        **{name: getattr(args, name) for name in PASSED_ON},
+        **{each.dest: getattr(args, each.dest) for each in idle_flags.added(Parser(), _add_harness_flags)},
     )
     results |= {"args": public_arguments(args), "duration": time.perf_counter() - started}
     text = report.to_json(results, indent=2, default=utils.handle_non_serializable)
-    _write(Path(args.output_file), text + "\n")  # before printing, which a closed pipe would cut short
+    output = Path(args.output_file)  # it is written before printing, which a closed pipe would cut short
+    if _is_stream(output):
+        output.write_text(text + "\n", encoding="utf-8")
+    else:
+        write_atomically(output, text + "\n")
     print(utils.make_table(results))
     if "groups" in results:
         print(utils.make_table(results, "groups"))
@@ -137,13 +127,6 @@ def _evaluate(args: argparse.Namespace, lm: Any) -> None:
 def _is_stream(path: Path) -> bool:
     """Such as /dev/null, which a rename by root would replace with a plain file."""
     return path.is_char_device() or path.is_fifo()
-
-
-def _write(path: Path, text: str) -> None:
-    if _is_stream(path):
-        path.write_text(text, encoding="utf-8")
-    else:
-        write_atomically(path, text)
 
 
 def _json_object(text: str) -> dict[str, Any]:

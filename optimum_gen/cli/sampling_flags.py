@@ -21,12 +21,8 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 def read_params(args: argparse.Namespace, ignore_eos_by_default: bool) -> SamplingParams:
     given = {name: getattr(args, name) for name in declared(SamplingParams) if getattr(args, name, None) is not None}
-    unless_given = {
-        "top_k": 0,
-        "ignore_eos": ignore_eos_by_default,
-        "is_chat": getattr(args, "use_chat_template", False),
-    }
-    params = SamplingParams(**unless_given | given)
+    given = {"top_k": 0, "ignore_eos": ignore_eos_by_default} | given
+    params = SamplingParams(**given, is_chat=getattr(args, "use_chat_template", False))
     is_met = {SAMPLING: params.do_sample, BEAMS: params.num_beams > 1, END_STRINGS: bool(params.end_strings)}
     idle_flags.warn(SamplingParams, args, is_met)
     return params

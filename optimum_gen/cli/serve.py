@@ -38,8 +38,8 @@ def read_settings(args: argparse.Namespace) -> Settings:
     if args.skip_warm_up and args.warm_up_scoring:
         raise InputError("--warm_up_scoring adds to the warm-up that --skip_warm_up leaves out. Give one of them.")
     given = {name: getattr(args, name) for name in declared(Settings)}
-    name = args.served_model_name or model_flags.model_name(args)
-    return Settings(**given | {"api_key": key, "served_model_name": name})
+    given.update(api_key=key, served_model_name=args.served_model_name or model_flags.model_name(args))
+    return Settings(**given)
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -7,7 +7,7 @@ import sys
 from typing import NoReturn
 
 from optimum_gen.cli.main import COMMANDS
-from optimum_gen.cli.parsing import Parser, with_underscores
+from optimum_gen.cli.parsing import SWITCH, Parser, with_underscores
 from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch import commands, environment
 from optimum_gen.parallel.launch.hostfile import read_hostfile
@@ -23,16 +23,13 @@ def build_parser() -> argparse.ArgumentParser:
         description="Run a script, or a command of optimum-gen such as `generate`, once for each card. "
         "Without --use_deepspeed or --use_mpi, torchrun starts the ranks.",
     )
-    parser.add_argument("--world_size", type=int, default=1, metavar="N", help="number of ranks (default: 1)")
-    parser.add_argument("--use_deepspeed", action="store_true", help="start the ranks with DeepSpeed's launcher")
-    parser.add_argument("--use_mpi", action="store_true", help="start the ranks with Open MPI's mpirun")
-    parser.add_argument(
-        "--hostfile", metavar="FILE", help="lines of `HOST slots=N`; needs --use_deepspeed and replaces --world_size"
-    )
-    parser.add_argument(
-        "--master_port", type=int, default=0, metavar="PORT", help="where the ranks meet (default: a free port)"
-    )
-    parser.add_argument("-m", "--module", action="store_true", help="run a module, as `python -m` does")
+    add = parser.add_argument
+    add("--world_size", type=int, default=1, metavar="N", help="number of ranks (default: 1)")
+    add("--use_deepspeed", **SWITCH, help="start the ranks with DeepSpeed's launcher")
+    add("--use_mpi", **SWITCH, help="start the ranks with Open MPI's mpirun")
+    add("--hostfile", metavar="FILE", help="lines of `HOST slots=N`; needs --use_deepspeed and replaces --world_size")
+    add("--master_port", type=int, default=0, metavar="PORT", help="where the ranks meet (default: a free port)")
+    add("-m", "--module", **SWITCH, help="run a module, as `python -m` does")
     return parser
 
 

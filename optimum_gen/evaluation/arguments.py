@@ -8,14 +8,13 @@ from typing import Any
 from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.loading.startup import Startup
-from optimum_gen.options import Options
+from optimum_gen.options import HUB_KEYWORDS, Options
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
 
 logger = logging.getLogger(__name__)
 
 AUTO_BATCH_SIZE = 8
 ALIASES = {"revision": "model_revision", "peft": "peft_model"}  # the `hf` model's names
-HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer", "subfolder")
 # Arguments of the `hf` model that are taken only with these values, and what to do about another.
 ALWAYS = {
     "backend": (("default", "causal"), "Only causal models run here."),

@@ -1,7 +1,6 @@
 """Loads a model that has no family, and says what that costs."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 from collections.abc import Collection
@@ -14,6 +13,7 @@ from optimum_gen.errors import InputError, first_line
 from optimum_gen.fallback import habana
 from optimum_gen.fallback.drivers import Driver, ThroughGenerate, without_cache
 from optimum_gen.fallback.engine import PlainEngine
+from optimum_gen.keywords.declaring import declared
 from optimum_gen.model.family import Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
@@ -45,19 +45,16 @@ def load_plain_engine(source: "Source", device: Device, group: Group, eos_ids: C
         "optimum-habana" if uses_habana else "plain transformers",
         ", and the card compiles anew for each length" if device.name == "hpu" and not uses_habana else "",
     )
-    if idle := _idle_flags(options, APPLIED | GRAPH_OPTIONS if uses_habana and device.captures else APPLIED):
-        logger.warning("No effect here, for lack of a family: %s", " ".join(idle))
+    applied = APPLIED | GRAPH_OPTIONS if uses_habana and device.captures else APPLIED
+    given = [name for name, each in declared(Options).items() if getattr(options, name) != each.default]
+    if idle := [name for name in given if name not in applied and getattr(options, name) is not False]:
+        flags = " ".join(f"--{FLAG_NAMES.get(name, name)}" for name in idle)
+        logger.warning("No effect here, for lack of a family: %s", flags)
 
     with torch.inference_mode(False), device.explaining_memory("loading the weights", "Use --bf16."):
         model = source.load_plain_model(device.weight_dtype, device.torch_device)
         driver = habana.static_driver(model, device) if uses_habana else _working_driver(model, device)
     return PlainEngine(model, driver, device, source.config.vocab_size, eos_ids)
-
-
-def _idle_flags(options: Options, applied: set[str]) -> list[str]:
-    fields = (field for field in dataclasses.fields(options) if field.name not in applied)
-    given = [field.name for field in fields if getattr(options, field.name) != field.default]
-    return [f"--{FLAG_NAMES.get(name, name)}" for name in given if getattr(options, name) is not False]
 
 
 def _working_driver(model: Module, device: Device) -> Driver:

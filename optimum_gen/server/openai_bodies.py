@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, create_model, field_validator, model_validator
+from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.params import FALLBACKS, MAX_TOP_LOGPROBS, SamplingParams
@@ -48,6 +48,7 @@ SERVED: dict[str, Any] = {
     for name, each in declared(SamplingParams).items()
     if each.served
 }
+Stop = Annotated[EndStrings, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 
 
 def _unsupported(name: str, key: str) -> ApiError:
@@ -67,18 +68,13 @@ class SharedBody(create_model("Served", __base__=Body, **SERVED)):  # type: igno
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, ge=0, le=1)
     seed: int | None = None
-    stop: EndStrings = Field(default=[])
+    stop: Stop = Field(default=[])
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # Beyond OpenAI's own parameters, under the names that other open servers use.
     top_k: int = Field(default=0, ge=-1)
     min_tokens: int = Field(default=0, ge=0)
     max_new_tokens: int | None = Field(default=None, ge=1)  # lm-eval sends a task's own beside its default max_tokens
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_several(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else given
 
     def require_supported(self) -> None:
         for key, value in self.other_keys.items():

@@ -271,10 +271,7 @@ def test_older_spellings_and_harmless_defaults_are_accepted(run):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        *[
-            ([flag, "2"], f"{flag} is not supported. {refusal.advice}")
-            for flag, refusal in refused_flags.REFUSED.items()
-        ],
+        *[([flag, "2"], f"{flag} is not supported. {advice}") for flag, advice in refused_flags.REFUSED.items()],
         (["--prompt", "a", ""], "Prompt 2 is empty"),
         (["--prompt"], "without a prompt"),
         (["--prompt", "a" * 200, "--max_new_tokens", "57"], "context holds 256"),
