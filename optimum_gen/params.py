@@ -1,5 +1,6 @@
 """What one prompt asks for."""
 
+import argparse
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from optimum_gen.keywords.foreign import refuse_unknown
 
 MAX_TOP_LOGPROBS = 20
 SAMPLING, BEAMS, END_STRINGS = "--do_sample", "--num_beams", "--end_strings"
+ON_OR_OFF = {"action": argparse.BooleanOptionalAction, "default": None}
 
 Class = TypeVar("Class", bound=type[Any])
 _sampling = functools.partial(option, needs=(SAMPLING,))
@@ -35,7 +37,7 @@ def _explaining_keywords(cls: Class) -> Class:
 class SamplingParams:
     """Greedy unless `do_sample`. A field left as None takes the checkpoint's generation config, as in transformers."""
 
-    max_new_tokens: int | None = option(None, "tokens to generate", least=1)
+    max_new_tokens: int | None = option(None, "tokens to generate", least=1, flag={"default": 100})
     min_new_tokens: int | None = option(None, "forbid EOS until this many tokens are made", least=0, fallback=0)
     do_sample: bool = option(False, "sample, in place of taking the likeliest token")
     temperature: float | None = _sampling(None, "divides the logits", least=0, fallback=1.0)
@@ -43,10 +45,10 @@ class SamplingParams:
     top_p: float | None = _sampling(None, "keep this much of the probability", above=0, most=1, fallback=1.0)
     min_p: float | None = _sampling(None, "a floor, as a share of the best", least=0, most=1, fallback=0.0, served=True)
     repetition_penalty: float | None = option(None, "above 1 discourages repeats", above=0, fallback=1.0, served=True)
-    seed: int | None = option(None, "the first prompt's seed; each next one adds 1", least=0)
+    seed: int | None = option(None, "the first prompt's seed; each next one adds 1", least=0, flag={"default": 27})
     end_strings: Sequence[str] = option((), "stop at any of these, and cut it off")
     include_end_string: bool = option(False, "keep the end string in the text", needs=(END_STRINGS,))
-    ignore_eos: bool = option(False, "go on past EOS (default: in timed runs only)", served=True)
+    ignore_eos: bool = option(False, "go on past EOS (default: in timed runs only)", served=True, flag=ON_OR_OFF)
     logprobs: bool = option(False)
     top_logprobs: int = option(0, least=0, most=MAX_TOP_LOGPROBS)
     num_return_sequences: int = option(1, "outputs per prompt, with sampling or beams", least=1, most=100_000)

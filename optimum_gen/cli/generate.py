@@ -26,7 +26,6 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     with console(args):
-        model_flags.model_name(args)
         options = model_flags.read_options(args, allow_optimum_habana=not args.verify)  # it patches the reference
         logger.log(logging.INFO if args.verbose else logging.DEBUG, "Args: %s", public_arguments(args))
         if args.truncation_side == "left" and args.max_input_tokens <= 0:

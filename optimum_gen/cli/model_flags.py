@@ -49,6 +49,7 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
 
 def read_options(args: argparse.Namespace, **overrides: Any) -> Options:
     """Refuses flags that are unsupported or contradict each other. It does not import torch."""
+    model_name(args)
     refused_flags.refuse_given(args)
     if args.attn_implementation not in (None, "eager", *FUSED_ATTENTION):
         raise InputError(f"--attn_implementation {args.attn_implementation} is not supported. Use eager or sdpa.")

@@ -38,10 +38,8 @@ class Parser(argparse.ArgumentParser):
         flag, equals, value = arg_string.partition("=")
         known = self._option_string_actions
         if flag.startswith("--") and not any(name.startswith(flag) for name in known):
-            alike = sorted(
-                (name for name in known if with_underscores(name).startswith(with_underscores(flag))), key=len
-            )
-            arg_string = alike[0][: len(flag)] + equals + value if alike else arg_string
+            alike = [name for name in known if with_underscores(name).startswith(with_underscores(flag))]
+            arg_string = min(alike, key=len)[: len(flag)] + equals + value if alike else arg_string
         return super()._parse_optional(arg_string)
 
     def error(self, message: str) -> NoReturn:
@@ -70,11 +68,11 @@ SWITCH: dict[str, Any] = {"action": "store_true"}
 SWITCH_OR_VALUE: dict[str, Any] = {"nargs": "?", "const": True, "default": False, "type": yes_or_no, "metavar": "BOOL"}
 
 
-def add_declared(parser: argparse.ArgumentParser, cls: type, title: str, **changes: dict[str, Any]) -> None:
-    """A flag for each of the options of `cls` that has help. `changes` are this command's keywords for argparse."""
+def add_declared(parser: argparse.ArgumentParser, cls: type, title: str) -> None:
+    """A flag for each of the options of `cls` that has help."""
     for name, each in declared(cls).items():
         if each.help:
-            keywords = _flag_keywords(each) | each.flag | changes.get(name, {})
+            keywords = _flag_keywords(each) | each.flag
             default = f"the checkpoint's, else {each.fallback}" if each.fallback is not None else "%(default)s"
             is_stated = each.fallback is not None or (keywords["default"] is not None and each.type is not bool)
             text = f"{each.help} (default: {default})" if is_stated and "default:" not in each.help else each.help
@@ -99,6 +97,5 @@ def _flag_keywords(option: Option) -> dict[str, Any]:
         return common | {"type": at_least(option.least or 0, option.most or math.inf), "metavar": "N"}
     if float in option.types:
         return common | {"type": float, "metavar": "X"}
-    return (
-        common if option.type in (str, str | None) else common | {"nargs": "+", "action": "extend", "metavar": "TEXT"}
-    )
+    is_text = option.type in (str, str | None)
+    return common if is_text else common | {"nargs": "+", "action": "extend", "metavar": "TEXT"}

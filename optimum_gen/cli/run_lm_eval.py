@@ -60,7 +60,6 @@ def _add_harness_flags(parser: argparse.ArgumentParser) -> None:
 def main(argv: list[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     with console(args):
-        model_flags.model_name(args)
         options = model_flags.read_options(args)
         _check_flags(args)
         from optimum_gen.evaluation import OptimumGenLM

@@ -7,16 +7,9 @@ from optimum_gen.cli.parsing import add_declared
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.params import BEAMS, END_STRINGS, SAMPLING, SamplingParams
 
-# Where optimum-habana's script differs from the Python API.
-CHANGES: dict[str, dict[str, object]] = {
-    "max_new_tokens": {"default": 100},
-    "seed": {"default": 27},
-    "ignore_eos": {"action": argparse.BooleanOptionalAction, "default": None},
-}
-
 
 def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
-    add_declared(parser, SamplingParams, "sampling and stopping", **CHANGES)
+    add_declared(parser, SamplingParams, "sampling and stopping")
 
 
 def read_params(args: argparse.Namespace, ignore_eos_by_default: bool) -> SamplingParams:

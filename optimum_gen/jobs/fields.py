@@ -14,8 +14,7 @@ from optimum_gen.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-SETTING_TYPES = {name: each.types for name, each in declared(SamplingParams).items()}
-RESERVED = {"id", "messages", *SETTING_TYPES}
+RESERVED = {"id", "messages", *declared(SamplingParams)}
 MOST_NOTICES = 20
 
 
@@ -62,9 +61,8 @@ class RecordMaker:
             raise InputError(f"two of its fields have the same name: {listing(row)}")
         column = self._prompt_column(fields)
         content = fields.pop(column)
-        settings = {
-            name: _setting(name, fields[name]) for name in fields if name in SETTING_TYPES and _is_set(fields[name])
-        }
+        given = [name for name in fields if name in declared(SamplingParams) and _is_set(fields[name])]
+        settings = {name: _setting(name, fields[name]) for name in given}
         SamplingParams(**settings)
         self._note_unused(fields.keys() - RESERVED)
         record_id = _id(fields["id"]) if _is_set(fields.get("id")) else number
@@ -142,7 +140,7 @@ def _json_list(text: str) -> Any:
 
 def _setting(name: str, value: Any) -> Any:
     """Tables hold only text, and spreadsheets write 20 as 20.0. `SamplingParams` refuses what stays wrong."""
-    types = SETTING_TYPES[name]
+    types = declared(SamplingParams)[name].types
     if bool in types:
         switch = BOOLEANS.get(str(value).strip().lower())
         if switch is None and len(types) == 1:

@@ -26,7 +26,7 @@ class Option:
     served: bool = False  # a field of OpenAI's routes too, under this name
     group: str | None = None  # its heading in --help
     alias: str | None = None  # another flag for it
-    flag: dict[str, Any] = dataclasses.field(default_factory=dict)  # for argparse, where the type does not say all
+    flag: dict[str, Any] = dataclasses.field(default_factory=dict)  # argparse's keywords, where the flag differs
     type: Any = None  # the field's annotation
 
     @property
