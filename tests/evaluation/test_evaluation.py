@@ -118,15 +118,13 @@ def test_a_real_model_matches_hf(tmp_path):
 
 
 def test_a_context_is_computed_once_and_logits_in_parts(model, monkeypatch):
-    steps = []
-    for name in ("prefill", "score"):
-        original = getattr(Runner, name)
+    steps, original = [], Runner.run
 
-        def record(runner, shape, chunks, *rest, original=original, **keywords):
-            steps.append((shape, sum(len(chunk.tokens) for chunk in chunks.values())))
-            return original(runner, shape, chunks, *rest, **keywords)
+    def record(runner, batch):
+        steps.append((batch.shape, sum(len(work.tokens) for work in batch.rows.values())))
+        return original(runner, batch)
 
-        monkeypatch.setattr(Runner, name, record)
+    monkeypatch.setattr(Runner, "run", record)
     lm = OptimumGenLM(model, device="cpu", batch_size=2)
     lm.loglikelihood(requests(*[(letter * 100, choice) for choice in ("ab", "cd", "ef") for letter in "xyz"]))
     assert sum(tokens for _, tokens in steps) <= 3 * (100 + 3 * 2)
