@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from optimum_gen.errors import InputError
-from optimum_gen.keywords.declaring import check_values, declared, option
+from optimum_gen.keywords.declaring import ON_OR_OFF, check_values, declared, option
 from optimum_gen.keywords.foreign import refuse_unknown
 
 DEVICES = ("hpu", "cpu", "cuda")
@@ -68,6 +68,12 @@ class Options:
     flash_attention_fast_softmax: bool = _fused_mode(False, "approximate, for prompts", needs=(FUSED, GAUDI, BF16))
     attn_softmax_bf16: bool = _attention(False, "keep unfused attention's softmax in bfloat16", needs=(BF16, UNFUSED))
     sdp_on_bf16: bool = _attention(False, "allow reduced precision in torch's plain attention")
+
+    page_size: int | None = _shape(None, "keep the cache in pages of N tokens", least=1, most=2**16)
+    cache_tokens: int | None = _shape(
+        None, "the pool of pages holds N tokens (default: what fits)", least=1, most=2**40
+    )
+    prefix_caching: bool | None = _shape(None, "reuse prefixes (default: with pages)", flag=ON_OR_OFF)
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.

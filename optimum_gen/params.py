@@ -1,18 +1,17 @@
 """What one prompt asks for."""
 
-import argparse
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from optimum_gen.errors import InputError
-from optimum_gen.keywords.declaring import check_values, declared, option
+from optimum_gen.keywords.declaring import ON_OR_OFF, check_values, declared, option
 from optimum_gen.keywords.foreign import refuse_unknown
 
 MAX_TOP_LOGPROBS = 20
 SAMPLING, BEAMS, END_STRINGS = "--do_sample", "--num_beams", "--end_strings"
-ON_OR_OFF = {"action": argparse.BooleanOptionalAction, "default": None}
+
 
 Class = TypeVar("Class", bound=type[Any])
 _sampling = functools.partial(option, needs=(SAMPLING,))
@@ -63,6 +62,7 @@ class SamplingParams:
     hold_end_strings: bool = option(False)  # until min_new_tokens are made
     is_chat: bool = option(False)  # a turn also ends at the tokenizer's EOS
     known_tokens_only: bool = option(False)  # bans the ids that the model has beyond its tokenizer's
+    cache_salt: str | None = option(None, served=True)  # only requests with the same one share a prefix
 
     def __post_init__(self) -> None:
         check_values(self)

@@ -1,6 +1,6 @@
 """What `Generator` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["eos", "end_string", "length"]
@@ -16,6 +16,7 @@ class Completion:
     finish_reason: FinishReason
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, which were not read again
 
 
 @dataclass(frozen=True)

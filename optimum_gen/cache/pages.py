@@ -1,10 +1,15 @@
 """Who holds which page of the pool. Plain host code: the tensors are the runner's."""
 
 import heapq
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from optimum_gen.cache.prefixes import Node, closest
+
 WHOLE_TEXT = 1 << 40  # as a page's size: one page for each text
+SCRATCH = 0  # in a pool of smaller pages, where padding is written
+GONE = -1  # in a table, a page that was given back
 
 
 @dataclass(eq=False)
@@ -13,50 +18,136 @@ class Table:
 
     pages: list[int] = field(default_factory=list)
     length: int = 0  # tokens whose keys and values are in those pages
+    depth: int = 0  # how many of its pages the prefix tree has whole
+    tip: Node | None = None  # the last of those
 
 
 class Copy(NamedTuple):
+    """The first `count` positions of a page. The rest of the target becomes zero."""
+
     source: int
     target: int
+    count: int
 
 
 class Pages:
-    """A page that several texts hold is copied before one of them writes to it."""
+    """A page that several texts hold is copied before one of them writes to it.
 
-    def __init__(self, count: int, size: int = WHOLE_TEXT) -> None:
-        self.count, self.size = count, size
+    A published page that nobody holds keeps its contents, until it is the oldest such and no page is free.
+    """
+
+    def __init__(self, size: int = WHOLE_TEXT) -> None:
+        self.size, self.count = size, 0
+        self._holders = [] if size == WHOLE_TEXT else [1]  # SCRATCH is never handed out
+        self._free: list[int] = []  # a heap: low pages go first, so that a CPU never touches the others
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._nodes: dict[int, Node] = {}
+        self._roots: list[Node] = []
         self._copies: list[Copy] = []
-        self._holders = [0] * count
-        self._free = list(range(count))  # a heap
 
-    def reserve(self, table: Table, stop: int) -> None:
-        """Give a text pages of its own for its positions up to `stop`."""
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._evictable)
+
+    def grow(self, count: int) -> None:
+        while self.count < count:
+            self._free.append(len(self._holders))
+            self._holders.append(0)
+            self.count += 1
+
+    def lacking(self, table: Table, length: int) -> int:
+        return max(-(-length // self.size) - len(table.pages), 0)
+
+    def reserve(self, table: Table, stop: int) -> bool:
+        """Give a text pages of its own for its positions up to `stop`. False if they ran out."""
         for index in range(table.length // self.size, (stop - 1) // self.size + 1):
-            if index == len(table.pages):
-                table.pages.append(self._take())
-            elif self._holders[shared := table.pages[index]] > 1:
-                self._holders[shared] -= 1
-                table.pages[index] = self._take()
-                self._copies.append(Copy(shared, table.pages[index]))
+            old = table.pages[index] if index < len(table.pages) else GONE
+            if old != GONE and self._holders[old] == 1:
+                continue
+            if not self.available:
+                return False
+            table.pages[index : index + 1] = [self._take()]
+            if old != GONE:
+                self._drop(old)
+                self._copies.append(Copy(old, table.pages[index], self.size))
+        return True
 
     def fork(self, table: Table) -> Table:
         for page in table.pages:
-            self._holders[page] += 1
+            self._hold(page)
         return Table(list(table.pages), table.length)
 
     def release(self, table: Table) -> None:
-        for page in table.pages:
-            self._holders[page] -= 1
-            if not self._holders[page]:
-                heapq.heappush(self._free, page)
-        table.pages, table.length = [], 0
+        for page in reversed(table.pages):  # so that a text's end is evicted before its beginning
+            self._drop(page)
+        table.pages, table.length, table.depth, table.tip = [], 0, 0, None
+
+    def release_before(self, table: Table, position: int) -> None:
+        """Give back the pages that lie wholly before `position`."""
+        index = max(position, 0) // self.size
+        while index and table.pages[index := index - 1] != GONE:
+            self._drop(table.pages[index])
+            table.pages[index] = GONE
+
+    def match(self, table: Table, tokens: list[int], salt: str) -> Copy:
+        """Add the whole pages that `tokens` go on with to a table. Returns what else could be copied, to no target."""
+        while True:
+            node, count = closest(self._below(table), (salt, tuple(tokens[table.length : table.length + self.size])))
+            if node is None or count < self.size:
+                return Copy(node.page if node else GONE, GONE, count)
+            self._hold(node.page)
+            table.pages.append(node.page)
+            table.length, table.depth, table.tip = table.length + count, table.depth + 1, node
+
+    def copy_in(self, table: Table, rest: Copy) -> None:
+        """Take what `match` has just found of one more page."""
+        if rest.count and self.available:
+            table.pages.append(self._take())
+            table.length += rest.count
+            self._copies.append(rest._replace(target=table.pages[-1]))
+
+    def publish(self, table: Table, tokens: list[int], salt: str) -> None:
+        """Let later texts reuse the pages that hold `tokens`. Its holder may go on filling the last one."""
+        tokens = tokens[: table.length]
+        while own := tuple(tokens[table.depth * self.size : (table.depth + 1) * self.size]):
+            node, count = closest(self._below(table), (salt, own))
+            if node is None or count < len(own):
+                if (page := table.pages[table.depth]) == GONE:
+                    return
+                self._unpublish(page)
+                node = self._nodes[page] = Node((salt, own), page, self._below(table))
+            if len(own) < self.size:
+                return
+            table.depth, table.tip = table.depth + 1, node
 
     def take_copies(self) -> list[Copy]:
         """What the device must copy, in this order, before its next step."""
         copies, self._copies = self._copies, []
         return copies
 
+    def _below(self, table: Table) -> list[Node]:
+        return self._roots if table.tip is None else table.tip.children
+
     def _take(self) -> int:
-        page = heapq.heappop(self._free)
+        page = heapq.heappop(self._free) if self._free else self._evictable.popitem(last=False)[0]
+        self._unpublish(page)
         self._holders[page] = 1
         return page
+
+    def _hold(self, page: int) -> None:
+        if page != GONE:
+            self._holders[page] += 1
+            self._evictable.pop(page, None)
+
+    def _drop(self, page: int) -> None:
+        if page == GONE:
+            return
+        self._holders[page] -= 1
+        if not self._holders[page] and page in self._nodes:
+            self._evictable[page] = None
+        elif not self._holders[page]:
+            heapq.heappush(self._free, page)
+
+    def _unpublish(self, page: int) -> None:
+        if node := self._nodes.pop(page, None):
+            node.detach()

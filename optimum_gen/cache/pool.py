@@ -28,6 +28,11 @@ class KVCache(nn.Module):
     def update(self, prev: Tensor, cur: Tensor, dim: int, idx: Step, inp_seq_len: int) -> Tensor:
         """Write `cur` into the flat buffer `prev`, and return the attended prefix: [R, KV heads, S, D]."""
         prev.index_copy_(dim, idx.write_rows, cur)  # Gaudi writes in place only on a base tensor
+        if idx.page_table is not None:
+            return prev
+        if idx.blocks is not None:  # the pages that the step reads, and not the pool, since FP8 widens the result
+            pages = prev.view(-1, idx.grid.capacity * prev.shape[1]).index_select(0, idx.blocks)
+            return pages.view(-1, idx.grid.kv_heads, inp_seq_len, prev.shape[1])
         prefix = prev.view(*idx.grid, -1)[:, :, :inp_seq_len]
         return prefix if idx.slots is None else prefix.index_select(0, idx.slots)
 
@@ -39,7 +44,7 @@ class KVCache(nn.Module):
 
 
 class Cache:
-    """Keys and values of every layer, for `grid.slots` sequences.
+    """Keys and values of every layer, in `grid.slots` pages.
 
     `pairs` holds views [slots, KV heads, capacity, D] of `buffers`. `adopt` honours what was assigned into it.
     """
@@ -49,6 +54,7 @@ class Cache:
     ) -> None:
         self.grid, self.head_dim, self.dtype, self.device = grid, head_dim, dtype, device
         self._attentions = attentions
+        self.is_lazy = False  # new buffers are left unwritten
         self.buffers: list[Pair] = [[] for _ in attentions]
         self.pairs: list[Pair] = [[] for _ in attentions]
         self._views: list[Pair] = []
@@ -80,16 +86,18 @@ class Cache:
         self.take_over(self.pairs)
         return True
 
-    def grow(self, capacity: int) -> None:
-        """Lengthen every slot, keeping its contents. A layer at a time, so that the cache is never held twice."""
-        self.grid = self.grid._replace(capacity=capacity)
+    def grow(self, capacity: int, slots: int | None = None) -> None:
+        """Lengthen the slots or add some, keeping their contents. A layer at a time, so it is never held twice."""
+        old, self.grid = self.grid, self.grid._replace(capacity=capacity, slots=slots or self.grid.slots)
+        if self.grid == old:
+            return
         for layer, side, tensor in _entries(self._views):
             buffer = self.buffers[layer][side] = self._buffer_from(tensor, layer, side)
             self._views[layer][side] = self.pairs[layer][side] = buffer.view(*self.grid, -1)
 
-    def clear_slot(self, slot: Tensor) -> None:
-        """Zero a slot, because a stale NaN survives a mask."""
-        rows, zeros = self._rows_of(slot), None
+    def clear_slot(self, slot: Tensor, start: Tensor | None = None) -> None:
+        """Zero a slot, from position `start` on."""
+        rows, zeros = self._rows_of(slot, start), None
         for _, _, buffer in _entries(self.buffers):
             if zeros is None or zeros.dtype != buffer.dtype:
                 zeros = torch.zeros(len(rows), self.head_dim, dtype=buffer.dtype, device=self.device)
@@ -101,20 +109,28 @@ class Cache:
         for _, _, buffer in _entries(self.buffers):
             buffer.index_copy_(0, target_rows, buffer.index_select(0, source_rows))
 
-    def _rows_of(self, slots: Tensor) -> Tensor:
-        per_slot = self.grid.kv_heads * self.grid.capacity
-        return (slots[:, None] * per_slot + torch.arange(per_slot, device=self.device)).flatten()
+    def _rows_of(self, slots: Tensor, start: Tensor | None = None) -> Tensor:
+        """Those before `start` are replaced by repeats of it, so that the count is fixed."""
+        _, kv_heads, capacity = self.grid
+        heads = slots[:, None] * kv_heads + torch.arange(kv_heads, device=self.device)
+        positions = torch.arange(capacity, device=self.device)
+        return (heads[:, :, None] * capacity + (positions if start is None else positions.maximum(start))).flatten()
 
     def _new_buffer(self, layer: int, side: int) -> Tensor:
         # Looked up on each use, since quantizing replaces the module.
         module = getattr(self._attentions[layer], ("k_cache", "v_cache")[side])
         slots, kv_heads, capacity = self.grid
-        return module.allocate(capacity, self.dtype, self.device, (slots * kv_heads * capacity, self.head_dim))
+        shape = (slots * kv_heads * capacity, self.head_dim)
+        return (
+            torch.empty(shape, dtype=self.dtype)
+            if self.is_lazy
+            else module.allocate(capacity, self.dtype, self.device, shape)
+        )
 
     def _buffer_from(self, tensor: Tensor, layer: int, side: int) -> Tensor:
         buffer = self._new_buffer(layer, side)
-        slots, kv_heads, capacity = self.grid
-        starts = torch.arange(slots * kv_heads, device=self.device) * capacity
+        _, kv_heads, capacity = self.grid
+        starts = torch.arange(len(tensor) * kv_heads, device=self.device) * capacity
         rows = (starts[:, None] + torch.arange(tensor.shape[2], device=self.device)).flatten()
         return buffer.index_copy_(0, rows, tensor.to(self.device, buffer.dtype).reshape(-1, self.head_dim))
 

@@ -42,6 +42,13 @@ class BeamSearch(Sequence):
     def unread(self) -> Span | None:
         return None if self._open else super().unread()
 
+    def leave(self, trained_length: int | None) -> None:
+        """The search has shown nothing yet, so it simply starts again."""
+        for beam in (self, *self.texts()):
+            beam.sampler_rows = []
+        if not self.finished:
+            self._open, self._closed, self.picked = [], [], 0
+
     def advance(self, options: Results, pages: Pages) -> None:
         """Extend the beams by their best `options`. A child shares its parent's pages."""
         parents, tables = self._open or [Hypothesis(0.0, self)], self.tables()
@@ -49,7 +56,7 @@ class BeamSearch(Sequence):
         if any(math.isnan(option.logprob) for _, _, option in ranked):
             self.fail(faults.explain(faults.NOT_FINITE))
             return
-        self.picked += 1
+        self.picked, self._root.cached_tokens = self.picked + 1, self.cached_tokens
         survivors: list[Hypothesis] = []
         for rank, (score, beam, option) in enumerate(sorted(ranked, key=lambda entry: -entry[0])[: self.candidates]):
             if len(survivors) == self.width or score == -math.inf:

@@ -24,7 +24,7 @@ class Drafter:
                 self._lookups[sequence] = PromptLookup(sequence.prompt)
             room = min(sequence.max_length - 1, capacity - 1, buckets.trained_length or capacity) - sequence.length
             drafts.append(self._lookups[sequence].draft(sequence.token_ids, max(min(buckets.draft_tokens, room), 0)))
-        width = best_width(drafts, buckets.draft_widths, buckets.slots, self._step_overhead)
+        width = best_width(drafts, buckets.draft_widths, buckets.row_rung(len(drafts)), self._step_overhead)
         works = [each.next_work(draft.tokens[: width - 1]) for each, draft in zip(sequences, drafts, strict=True)]
         self.drafted += sum(len(work.tokens) - 1 for work in works)
         return width, works

@@ -10,7 +10,7 @@ from optimum_gen.decoding.beam import candidate_count
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.request import Results, TokenResult
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.warm_up import candidates_needed
+from optimum_gen.engine.warm_up import candidates_needed, ranker_name, sampler_name
 from optimum_gen.parallel.group import Group
 
 
@@ -18,20 +18,23 @@ class Picker:
     """Each model step ends in `take_likeliest`. `pick` chooses again, for batches that want more than that.
 
     Tokens feed the next step on the device. Each sampler row has a ring of cells in `history`, where they wait to be
-    read. `logits` and `banned` follow the rows of the step.
+    read. `logits` and `banned` follow the rows of the step, and exist once for each count of rows in `rungs`.
     """
 
-    def __init__(self, programs: Programs, group: Group, slots: int, vocab_size: int, eos_ids: Collection[int]) -> None:
-        self.programs, self.group, self.slots, self.vocab_size = programs, group, slots, vocab_size
+    def __init__(
+        self, programs: Programs, group: Group, rungs: list[int], vocab_size: int, eos_ids: Collection[int]
+    ) -> None:
+        self.programs, self.group, self.vocab_size = programs, group, vocab_size
+        slots = self.slots = rungs[-1]
         device = self.device = programs.device
         where, self._turns, self._eos_ids = device.torch_device, device.read_interval, eos_ids
         self.spare_cell, self.zero_cell = slots * self._turns, slots * self._turns + 1  # idle rows write to the first
-        self.logits = torch.zeros(slots, vocab_size, device=where)
-        self.banned = torch.zeros(slots, vocab_size, dtype=torch.bool, device=where)
+        self.logits = {rows: torch.zeros(rows, vocab_size, device=where) for rows in rungs}
+        self.banned = {rows: torch.zeros(rows, vocab_size, dtype=torch.bool, device=where) for rows in rungs}
         self.seen = torch.zeros(slots + 1, vocab_size, dtype=torch.bool, device=where)  # the last is for idle rows
         self.history = torch.zeros(self.zero_cell + 1, dtype=torch.long, device=where)
         self.details = torch.zeros(self.zero_cell, sampling.description_width(vocab_size), device=where)
-        self._has_bans = False
+        self._bans: dict[int, Mapping[int, Collection[int]]] = {rows: {} for rows in rungs}  # what `banned` holds
         self._token_ids = torch.arange(vocab_size, device=where)
         self._is_eos = self._flags({0: eos_ids}, rows=1)[0].to(where)
         self._halves = noise.token_halves(vocab_size).to(where)
@@ -42,11 +45,11 @@ class Picker:
         """Where in `history` its next token goes or, with an offset of -1, its last one is."""
         return sequence.sampler_rows[0] * self._turns + (sequence.picked + offset) % self._turns
 
-    def cells(self, picks: Mapping[int, Sequence]) -> list[int]:
+    def cells(self, picks: Mapping[int, Sequence], rows: int) -> list[int]:
         """Where each row's next token goes."""
-        return [self.cell(picks[row]) if row in picks else self.spare_cell for row in range(self.slots)]
+        return [self.cell(picks[row]) if row in picks else self.spare_cell for row in range(rows)]
 
-    def pick(self, picks: Mapping[int, Sequence]) -> Results:
+    def pick(self, picks: Mapping[int, Sequence], rows: int) -> Results:
         """Apply each row's own settings to the last logits. Returns the beams' options, for which the host waits."""
         beams = {row: sequence for row, sequence in picks.items() if sequence.is_beam}
         plain = {row: sequence for row, sequence in picks.items() if not sequence.is_beam}
@@ -54,11 +57,11 @@ class Picker:
             if sequence.params.repetition_penalty != 1.0 and (sequence.is_beam or sequence.is_fresh):
                 self._set_seen(sequence.sampler_rows[0], sequence.prompt + sequence.token_ids)
         if candidates := candidates_needed((each.params for each in plain.values()), self.vocab_size):
-            self._sample(plain, candidates)
+            self._sample(plain, rows, candidates)
         if any(sequence.wants_details for sequence in plain.values()):
-            self._note_details(plain)
+            self._note_details(plain, rows)
         widest = max((beam.params.num_beams for beam in beams.values()), default=0)
-        return self._options(beams, candidate_count(widest, self._eos_ids)) if beams else {}
+        return self._options(beams, rows, candidate_count(widest, self._eos_ids)) if beams else {}
 
     def read(self, counts: Mapping[Sequence, int]) -> Results:
         """So many more tokens of each sequence. The host waits for the device here."""
@@ -73,46 +76,47 @@ class Picker:
             ]
         return results
 
-    def warm_up(self, samplers: Collection[int], beam_candidates: Collection[int]) -> None:
+    def warm_up(self, rungs: Collection[int], samplers: Collection[int], beam_candidates: Collection[int]) -> None:
         self._set_seen(self.slots, [])
-        self._set_banned({})
-        self._note_details({})
-        for candidates in sorted(samplers):
-            self._sample({}, candidates)
-        for count in sorted(beam_candidates):
-            self._options({}, count)
+        for rows in sorted(rungs):
+            self._set_banned({}, rows)
+            self._note_details({}, rows)
+            for candidates in sorted(samplers):
+                self._sample({}, rows, candidates)
+            for count in sorted(beam_candidates):
+                self._options({}, rows, count)
 
     def _set_seen(self, sampler_row: int, tokens: Collection[int]) -> None:
         inputs = torch.tensor([sampler_row]), self._flags({0: tokens}, rows=1)
         self.programs.run("penalty reset", weakly(self._reset_seen), *inputs)
 
-    def _set_banned(self, tokens: Mapping[int, Collection[int]]) -> None:
-        self.programs.run("bans", self.banned.copy_, self._flags(tokens, self.slots))
-        self._has_bans = any(tokens.values())
+    def _set_banned(self, tokens: Mapping[int, Collection[int]], rows: int) -> None:
+        self.programs.run(f"bans for {rows}", self.banned[rows].copy_, self._flags(tokens, rows))
+        self._bans[rows] = tokens
 
-    def _note_details(self, picks: Mapping[int, Sequence]) -> None:
-        self.programs.run("log-probabilities", weakly(self._describe), torch.tensor(self.cells(picks)))
+    def _note_details(self, picks: Mapping[int, Sequence], rows: int) -> None:
+        self.programs.run(f"details for {rows}", weakly(self._describe), torch.tensor(self.cells(picks, rows)))
 
-    def _sample(self, picks: Mapping[int, Sequence], candidates: int) -> None:
+    def _sample(self, picks: Mapping[int, Sequence], rows: int, candidates: int) -> None:
         function, capture = weakly(self._choose, candidates), self.device.should_capture(is_decode=True)
-        self.programs.run(f"sampler over {candidates}", function, *self._settings(picks), capture=capture)
+        self.programs.run(sampler_name(rows, candidates), function, *self._settings(picks, rows), capture=capture)
 
-    def _options(self, beams: Mapping[int, Sequence], count: int) -> Results:
+    def _options(self, beams: Mapping[int, Sequence], rows: int, count: int) -> Results:
         function, capture = weakly(self._best, min(count, self.vocab_size)), self.device.should_capture(is_decode=True)
-        ranked = self.programs.run(f"best {count} for beams", function, *self._settings(beams), capture=capture)
-        rows = ranked.cpu().tolist()
+        ranked = self.programs.run(ranker_name(rows, count), function, *self._settings(beams, rows), capture=capture)
+        options = ranked.cpu().tolist()
         return {
-            beam: [TokenResult(int(token), logprob, score=score) for token, score, logprob in rows[row]]
+            beam: [TokenResult(int(token), logprob, score=score) for token, score, logprob in options[row]]
             for row, beam in beams.items()
         }
 
-    def _settings(self, picks: Mapping[int, Sequence]) -> tuple[Tensor, Tensor, Tensor]:
-        bans = {row: sequence.banned_tokens() for row, sequence in picks.items() if sequence.bans_tokens}
-        if self._has_bans or any(bans.values()):
-            self._set_banned(bans)
-        cells = self.cells(picks)
+    def _settings(self, picks: Mapping[int, Sequence], rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        bans = {row: banned for row, each in picks.items() if each.bans_tokens and (banned := each.banned_tokens())}
+        if bans != self._bans[rows]:
+            self._set_banned(bans, rows)
+        cells = self.cells(picks, rows)
         places = torch.tensor([cells, [cell // self._turns for cell in cells]])
-        return (*sampling.pack_settings(picks, self.slots, self.vocab_size), places)
+        return (*sampling.pack_settings(picks, rows, self.vocab_size), places)
 
     def _flags(self, tokens: Mapping[int, Collection[int]], rows: int) -> Tensor:
         flags = torch.zeros(rows, self.vocab_size, dtype=torch.bool)
@@ -123,26 +127,27 @@ class Picker:
     # What follows runs on the device, perhaps only once as Python: it may read tensors, but no host state.
 
     def take_likeliest(self, logits: Tensor, cells: Tensor) -> Tensor:
-        self.logits.copy_(logits)
+        self.logits[len(cells)].copy_(logits)
         return self._keep(sampling.unless_faulty(logits.argmax(-1), logits), cells)
 
     def _choose(self, candidates: int, numbers: Tensor, integers: Tensor, places: Tensor) -> Tensor:
         settings, (cells, sampler_rows) = sampling.Settings.unpack(numbers, integers), places
         seen = self.seen.index_select(0, sampler_rows)
-        tokens = self._pick(self.logits, settings, seen, self._is_eos, self._halves, candidates, self.banned)
+        logits, banned = self.logits[len(cells)], self.banned[len(cells)]
+        tokens = self._pick(logits, settings, seen, self._is_eos, self._halves, candidates, banned)
         self.group.broadcast(tokens)  # every rank has the same logits, but their sums may round differently
         self.seen.index_copy_(0, sampler_rows, seen | (self._token_ids == tokens[:, None]))
         return self._keep(tokens, cells)
 
     def _best(self, count: int, numbers: Tensor, integers: Tensor, places: Tensor) -> Tensor:
         settings, seen = sampling.Settings.unpack(numbers, integers), self.seen.index_select(0, places[1])
-        ranked = self._rank(self.logits, settings, seen, self._is_eos, count, self.banned)
+        ranked = self._rank(self.logits[len(seen)], settings, seen, self._is_eos, count, self.banned[len(seen)])
         self.group.broadcast(ranked)
         return ranked
 
     def _describe(self, cells: Tensor) -> Tensor:
         tokens = self.history.index_select(0, cells).clamp(min=0)
-        return self.details.index_copy_(0, cells, self.describe(self.logits, tokens))
+        return self.details.index_copy_(0, cells, self.describe(self.logits[len(cells)], tokens))
 
     def _reset_seen(self, sampler_row: Tensor, flags: Tensor) -> Tensor:
         return self.seen.index_copy_(0, sampler_row, flags)

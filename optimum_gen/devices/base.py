@@ -30,6 +30,9 @@ class Device(ABC):
     read_interval = 8  # steps between reads of the new tokens, each of which makes the host wait
     step_overhead = 150  # reading the weights once takes as long as the arithmetic for about this many tokens
     default_prefill_chunk = 2048
+    default_page_size = 128
+    builds_per_shape = True  # so steps are padded to few shapes
+    walks_pages = False  # whether its kernels have `walk_pages`
     captures = False  # whether `capture` does anything
     compiles = False  # whether `compile` does
 

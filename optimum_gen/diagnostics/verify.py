@@ -13,11 +13,11 @@ from optimum_gen.loading.source import Source
 
 def record_logits(generator: Generator, sequences: list[Sequence]) -> list[Tensor]:
     """Run `sequences` through the engine's usual steps and graphs. Returns logits [new tokens, vocabulary] each."""
-    rows: dict[Sequence, list[Tensor]] = {sequence: [] for sequence in sequences}
+    rows: dict[Sequence, dict[int, Tensor]] = {sequence: {} for sequence in sequences}
     for _ in generator.run(sequences):
         for sequence, logits in generator.session.last_logits().items():
-            rows[sequence].append(logits.clone())
-    return [torch.stack(rows[sequence][: len(sequence.token_ids)]) for sequence in sequences]
+            rows[sequence][sequence.picked] = logits.clone()  # a text that was set aside may pick a token again
+    return [torch.stack([*rows[sequence].values()][: len(sequence.token_ids)]) for sequence in sequences]
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from optimum_gen.cache.pages import WHOLE_TEXT
 from optimum_gen.options import Options
 
 LINEAR_BUCKETS = 8  # beyond this many, bucket lengths grow geometrically
@@ -38,6 +39,14 @@ class Span(NamedTuple):
     stop: int
     scored: bool = False
 
+    @property
+    def kind(self) -> Literal["prefill", "score"]:
+        return "score" if self.scored else "prefill"
+
+
+def decode_kind(width: int) -> Literal["decode", "draft"]:
+    return "decode" if width == 1 else "draft"
+
 
 def ladder(length: int, unit: int) -> int:
     """The first rung at or above `length`: multiples of `unit` up to 8, then 12, 16, 24, 32, 48 and so on."""
@@ -55,17 +64,19 @@ def in_warm_up_order(shapes: Iterable[Shape]) -> list[Shape]:
     return sorted(shapes, key=lambda shape: (shape.capacity, -shape.rows * shape.width, -shape.prefix, shape))
 
 
-def _power_of_two(count: int) -> int:
+def power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
 def _geometric(count: int) -> int:
-    power = _power_of_two(count)
+    power = power_of_two(count)
     return power * 3 // 4 if count <= power * 3 // 4 else power
 
 
 @dataclass(frozen=True)
 class Buckets:
+    """For a cache with one page for each text, which a step attends in place."""
+
     slots: int
     bucket_size: int  # 0 for none
     prefill_chunk: int  # the most tokens in one prefill step, over all its rows
@@ -74,12 +85,45 @@ class Buckets:
     draft_tokens: int = 0
     reread_length: int | None = None  # a text that generation takes past this length is read again, as a prompt
     trained_length: int | None = None  # beyond this, keys depend on the length of the text that they are read in
+    beams: int = 1  # the most slots that one request takes
+    page_size: int = WHOLE_TEXT
+    window: int | None = None  # pages further back than this are given back
+    shares_prefixes: bool = False
 
     @classmethod
     def from_options(cls, options: Options, default_prefill_chunk: int, reread_length: int | None = None) -> "Buckets":
         chunk = options.prefill_chunk or default_prefill_chunk
         size, drafts = max(options.bucket_size, 0), options.prompt_lookup_num_tokens
         return cls(options.batch_size, size, chunk, options.grows_cache, options.max_length, drafts, reread_length)
+
+    @property
+    def in_place(self) -> bool:
+        return self.page_size == WHOLE_TEXT
+
+    @property
+    def row_rungs(self) -> list[int]:
+        """The counts of rows at which tokens are decoded and picked."""
+        return [self.slots]
+
+    def row_rung(self, rows: int) -> int:
+        return next(rung for rung in self.row_rungs if rung >= rows)
+
+    def pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
+
+    def pool_pages(self, capacity: int) -> int:
+        return self.slots
+
+    def most_listed(self, capacity: int) -> int:
+        """The most pages that one decode step reads."""
+        return self.slots
+
+    def require_room(self, length: int, common: int, width: int) -> None:
+        """Refuse `width` texts of this length that could never fit, even with `common` tokens shared."""
+
+    def is_walked(self, width: int) -> bool:
+        """Whether a kernel follows the page tables in a step of this width."""
+        return False
 
     @property
     def draft_widths(self) -> list[int]:
@@ -98,20 +142,21 @@ class Buckets:
     def spans(self, stop: int) -> list[Span]:
         return [self.first_chunk(Span(start, stop)) for start in range(0, stop, self.prefill_chunk)]
 
-    def first_chunk(self, span: Span) -> Span:
-        return span._replace(stop=min(span.stop, span.start + self._budget(span.scored)))
+    def first_chunk(self, span: Span, is_brief: bool = False) -> Span:
+        """A brief one keeps the pause of running streams short."""
+        return span._replace(stop=min(span.stop, span.start + self._budget(span.scored, is_brief)))
 
-    def decode_shape(self, length: int, capacity: int, width: int = 1) -> Shape:
-        """The step in which the longest row attends to `length` positions."""
+    def decode_shape(self, length: int, capacity: int, width: int = 1, rows: int = 1, listed: int = 1) -> Shape:
+        """The step in which the longest row attends to `length` positions, and all `rows` to `listed` pages."""
         whole = self.grows or not self.bucket_size
         prefix = capacity if whole else min(ladder(length, self.bucket_size), capacity)
-        return Shape("decode" if width == 1 else "draft", self.slots, width, prefix, capacity)
+        return Shape(decode_kind(width), self.slots, width, prefix, capacity)
 
-    def prefill_batch(self, spans: Sequence[Span], capacity: int) -> tuple[Shape, list[int]]:
+    def prefill_batch(self, spans: Sequence[Span], capacity: int, is_brief: bool = False) -> tuple[Shape, list[int]]:
         """The next step's shape, and which of the waiting chunks it takes: the first, and others like it."""
         shapes = [self._one_row(span, capacity) for span in spans]
         alike = [index for index, shape in enumerate(shapes) if shape == shapes[0]]
-        rows = self._row_counts(shapes[0], len(alike))[-1]
+        rows = self._row_counts(shapes[0], len(alike), is_brief)[-1]
         return shapes[0]._replace(rows=rows), alike[:rows]
 
     def job_shapes(self, requests: Iterable[tuple[int, int]], capacity: int, stops_early: bool = True) -> list[Shape]:
@@ -168,20 +213,23 @@ class Buckets:
                 rereads[limit + 1, prompt + new - limit - 1] += count
         return rereads
 
-    def _budget(self, scored: bool) -> int:
+    def _budget(self, scored: bool, is_brief: bool = False) -> int:
         return min(self.prefill_chunk, SCORE_TOKENS) if scored else self.prefill_chunk
 
-    def _one_row(self, span: Span, capacity: int) -> Shape:
-        count, budget = span.stop - span.start, self._budget(span.scored)
+    def _width(self, span: Span) -> int:
+        count = span.stop - span.start
         # Short chunks cost little whatever their padding, so they need few rungs.
-        width = ladder(count, WIDTH_UNIT) if count > 2 * WIDTH_UNIT else max(SMALLEST_WIDTH, _power_of_two(count))
-        width = min(width, budget, capacity)
+        width = ladder(count, WIDTH_UNIT) if count > 2 * WIDTH_UNIT else max(SMALLEST_WIDTH, power_of_two(count))
+        return min(width, self._budget(span.scored))
+
+    def _one_row(self, span: Span, capacity: int) -> Shape:
+        width = min(self._width(span), capacity)
         if span.scored:
-            return Shape("score", 1, width, min(max(_power_of_two(span.stop), SCORE_TOKENS), capacity), capacity)
-        prefix = width if span.start == 0 else min(ladder(span.stop, budget), capacity)
+            return Shape("score", 1, width, min(max(power_of_two(span.stop), SCORE_TOKENS), capacity), capacity)
+        prefix = width if span.start == 0 else min(ladder(span.stop, self.prefill_chunk), capacity)
         return Shape("prefill", 1, width, prefix, capacity, causal=span.start == 0)
 
-    def _row_counts(self, shape: Shape, available: int) -> list[int]:
+    def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:
         """Powers of two, so that no row is padding. Later chunks of long prompts go alone, which saves graphs."""
         most = min(available, self.slots, self._budget(shape.kind == "score") // shape.width)
         if shape.kind == "prefill" and not shape.causal:

@@ -27,33 +27,35 @@ MEMORY_REMEDY = (
 class Engine:
     """Requests join and leave the running batch between steps. On several ranks, each makes the same calls."""
 
-    def __init__(self, decoder: Decoder, eos_ids: Collection[int], measuring: bool = False) -> None:
+    def __init__(self, decoder: Decoder, buckets: Buckets, eos_ids: Collection[int], measuring: bool = False) -> None:
         """While `measuring` for FP8, nothing but real text may run: no filler, no draft, no step past a stop."""
         self.decoder, self.model, self.device, self.measuring = decoder, decoder.model, decoder.device, measuring
-        device, architecture = self.device, decoder.architecture
-        buckets = Buckets.from_options(device.options, device.default_prefill_chunk, architecture.reread_length)
-        drafts = 0 if measuring else buckets.draft_tokens
-        buckets = dataclasses.replace(buckets, draft_tokens=drafts, trained_length=architecture.trained_length)
+        device, buckets = self.device, dataclasses.replace(buckets, draft_tokens=0) if measuring else buckets
         self.drafter = Drafter(device.step_overhead)
         self.scheduler = Scheduler(buckets, self.drafter, 1 if measuring else device.read_interval)
         self.decode_steps = 0
-        self._picks: dict[int, Sequence] = {}
+        self._batch: Batch | None = None  # the last
         self._eos_ids = eos_ids
         with self._running():
             self.runner = Runner(decoder, buckets, eos_ids)
 
     @property
     def past_key_values(self) -> list[list[Tensor]] | None:
-        return None if self.runner.cache is None else self.runner.cache.pairs
+        cache = self.runner.cache
+        return cache.pairs if cache is not None and self.scheduler.buckets.in_place else None
 
     def stats(self) -> Stats:
         scheduler, drafter = self.scheduler, self.drafter
         counts = len(scheduler.waiting), len(scheduler.running), scheduler.buckets.slots
-        return Stats(*counts, self.runner.programs.graphs_built, self.decode_steps, drafter.drafted, drafter.accepted)
+        work = self.runner.programs.graphs_built, self.decode_steps, drafter.drafted, drafter.accepted
+        pages = scheduler.pages
+        return Stats(*counts, *work, pages.count, pages.count - pages.available, scheduler.set_aside)
 
     def last_logits(self) -> dict[Sequence, Tensor]:
-        logits = self.runner.picker.logits.to("cpu", copy=True)
-        return {sequence: logits[row] for row, sequence in self._picks.items()}
+        if not (batch := self._batch) or not batch.picks:
+            return {}
+        logits = self.runner.picker.logits[self.runner.buckets.row_rung(batch.shape.rows)].to("cpu", copy=True)
+        return {sequence: logits[row] for row, sequence in batch.picks.items()}
 
     def drop_graphs(self, cause: str) -> None:
         self.runner.programs.drop(cause)
@@ -78,6 +80,7 @@ class Engine:
                 request.fail(error)
                 self.scheduler.release(request)
             self.runner.release()
+            self.scheduler.reset(self.scheduler.buckets)
             raise
 
     def job_shapes(self, workload: Workload) -> list[Shape]:
@@ -91,14 +94,16 @@ class Engine:
             self._fit_slots(workload.beams)
             runner = self.runner
             runner.adopt()
-            for shape in tqdm(self.job_shapes(workload), desc="Warming up", unit="shape", disable=not progress):
+            shapes = self.job_shapes(workload)
+            for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not progress):
                 runner.reserve(shape.capacity)
                 runner.programs.cause = "warm-up"
                 runner.clear_page(0)
-                if workload.beam_candidates:
-                    runner.copy_page(0, 1)
+                if workload.beam_candidates or runner.buckets.shares_prefixes:
+                    runner.copy_page(0, 0)
                 runner.run(Batch(shape, {}, {}, {}, []))
-            runner.picker.warm_up(workload.samplers, workload.beam_candidates)
+            rungs = {runner.buckets.row_rung(shape.rows) for shape in shapes if shape.kind != "score"}
+            runner.picker.warm_up(rungs, workload.samplers, workload.beam_candidates)
             self.device.synchronize()
             runner.programs.cause = "not covered by warm-up"
         self._rest_if_idle()
@@ -115,25 +120,26 @@ class Engine:
             self._fit_slots(scheduler.widest)
         self.runner.adopt()
         scheduler.capacity = self.runner.capacity
-        batch = scheduler.plan()
-        self._picks = batch.picks
+        batch = self._batch = scheduler.plan()
         self.decode_steps += batch.shape.decodes and not batch.column
         news = scheduler.commit(batch, self.runner.run(batch))
         self._rest_if_idle()
         return news
 
     def _fit_slots(self, beams: int) -> None:
-        """`batch_size` counts prompts, and each has a slot per beam."""
-        slots = self.device.options.batch_size * beams
-        if slots != self.scheduler.buckets.slots:
+        """`batch_size` counts prompts, and each has a slot per beam. With pages, spare slots are kept."""
+        buckets = self.scheduler.buckets
+        if beams > buckets.beams or (beams < buckets.beams and buckets.in_place):
             self.runner.release()
-            buckets = dataclasses.replace(self.scheduler.buckets, slots=slots)
+            self.scheduler.reset(buckets)
+            slots = self.device.options.batch_size * beams
+            buckets = dataclasses.replace(buckets, slots=slots, beams=beams)
             runner = Runner(self.decoder, buckets, self._eos_ids)  # first, since it may not fit
             runner.programs.graphs_built = self.runner.programs.graphs_built
             runner.programs.cause = f"the batch changed to {slots} slots"
             self.runner = runner
-            self.scheduler.resize(buckets)
+            self.scheduler.reset(buckets)
 
     def _rest_if_idle(self) -> None:
-        if self.scheduler.idle and not self.device.options.keeps_cache:
+        if self.scheduler.idle and self.scheduler.buckets.in_place and not self.device.options.keeps_cache:
             self.runner.release()

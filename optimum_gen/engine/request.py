@@ -54,13 +54,25 @@ class TokenResult(NamedTuple):
 
 
 class Request:
-    def __init__(self, max_length: int) -> None:
-        self.max_length = max_length
+    def __init__(self, max_length: int, common_length: int, salt: str | None) -> None:
+        self.max_length, self.common_length = max_length, common_length  # of a text; of what all its texts share
+        self.salt = salt or ""  # it shares pages only with requests of the same
+        self.cached_tokens = 0  # of its prompt, which it did not have to read
+        self._has_started = False
         self.width = 1  # how many rows it needs
         self.table = Table()
         self.sampler_rows: list[int] = []
         self.finished = False
         self.failure: BaseException | None = None
+
+    @property
+    def length(self) -> int:
+        """How much of the cache it needs by now."""
+        return self.max_length - 1
+
+    def prefix(self) -> list[int]:
+        """The known tokens whose logits it does not need, and so may find in the cache."""
+        raise NotImplementedError
 
     def unread(self) -> Span | None:
         """The known tokens that the model must read next, if there are any."""
@@ -77,6 +89,14 @@ class Request:
     def tables(self) -> list[Table]:
         return [self.table]
 
+    def note_cached(self, count: int) -> None:
+        if not self._has_started:  # what it finds of its own after being set aside does not count
+            self.cached_tokens, self._has_started = count, True
+
+    def leave(self, trained_length: int | None) -> None:
+        """It has lost its pages and its rows. Unless it has finished, it is read again later."""
+        self.sampler_rows = []
+
     def fail(self, error: BaseException) -> None:
         self.failure, self.finished = error, True
 
@@ -87,8 +107,10 @@ Results = dict[Request, list[TokenResult]]  # new tokens, scored targets or a be
 class Scoring(Request):
     """Continuations of one context. The context is read once, and each continuation overwrites the last."""
 
-    def __init__(self, context: list[int], continuations: list[list[int]], top_logprobs: int = 0) -> None:
-        super().__init__(len(context) + max(map(len, continuations)))
+    def __init__(
+        self, context: list[int], continuations: list[list[int]], top_logprobs: int = 0, salt: str | None = None
+    ) -> None:
+        super().__init__(len(context) + max(map(len, continuations)), len(context), salt)
         self.context, self.continuations, self.top_logprobs = context, continuations, top_logprobs
         self._shared = len(context) - 1  # the context's last token predicts each continuation's first
         self._results: list[list[TokenResult]] = [[]]
@@ -97,6 +119,14 @@ class Scoring(Request):
     def continuation(self) -> list[int]:
         """The one that is being scored."""
         return self.continuations[len(self._results) - 1]
+
+    def prefix(self) -> list[int]:
+        return self.context[:-1]
+
+    def leave(self, trained_length: int | None) -> None:
+        super().leave(trained_length)
+        if not self.finished:
+            self._results[-1] = []
 
     def unread(self) -> Span:
         if self.table.length < self._shared:
@@ -110,7 +140,7 @@ class Scoring(Request):
         return Work(self, span.start, text[:-1], self._shared + len(self.continuation), text[1:])
 
     def recipe(self) -> Callable[[Any], Request]:
-        return partial(_scoring, self.context, self.continuations, self.top_logprobs)
+        return partial(_scoring, (self.context, self.continuations, self.top_logprobs, self.salt))
 
     def accept(self, results: list[TokenResult]) -> None:
         self._results[-1] += results
@@ -134,5 +164,5 @@ class Scoring(Request):
         ]
 
 
-def _scoring(context: list[int], continuations: list[list[int]], top_logprobs: int, _vocabulary: Any) -> Scoring:
-    return Scoring(context, continuations, top_logprobs)
+def _scoring(arguments: tuple[Any, ...], _vocabulary: Any) -> Scoring:
+    return Scoring(*arguments)

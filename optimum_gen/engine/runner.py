@@ -1,8 +1,9 @@
-"""Carries out the scheduler's batches: pads their rows into a step's tensors, and runs the model on them."""
+"""Carries out the scheduler's batches: keeps the cache in order, and runs the model on each."""
 
 import array
 import itertools
 from collections.abc import Callable, Collection, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,34 +11,30 @@ from torch import Tensor
 from optimum_gen.cache.pool import Cache
 from optimum_gen.decoding.picker import Picker, token_result
 from optimum_gen.engine.buckets import Buckets, Shape
+from optimum_gen.engine.inputs import Columns, page_columns, slot_columns, token_columns
 from optimum_gen.engine.programs import Programs, weakly
-from optimum_gen.engine.request import UNREAD, Batch, Results
-from optimum_gen.layers.step import build_step
+from optimum_gen.engine.request import Batch, Results
+from optimum_gen.layers.step import build_paged_step, build_step
 from optimum_gen.model.decoder import Decoder
-
-Columns = dict[str, list[int]]  # a program's inputs by name. They travel as one tensor
-EXTRAS = {"prefill": ("slots", "last"), "score": ("slots", "targets"), "decode": ("sources",), "draft": ()}
 
 
 class Runner:
     """Owns the cache, and a program per shape."""
 
     def __init__(self, decoder: Decoder, buckets: Buckets, eos_ids: Collection[int]) -> None:
-        self.decoder, self.device, self.slots = decoder, decoder.device, buckets.slots
+        self.decoder, self.device, self.buckets = decoder, decoder.device, buckets
         self.programs = Programs(self.device)
-        self.picker = Picker(self.programs, decoder.group, self.slots, decoder.vocab_size, eos_ids)
+        self.picker = Picker(self.programs, decoder.group, buckets.row_rungs, decoder.vocab_size, eos_ids)
         self.cache: Cache | None = None
-        columns = max(buckets.draft_widths, default=0)
-        self._draft_logits = torch.zeros(self.slots, columns, decoder.vocab_size, device=self.device.torch_device)
+        self.capacity = 0  # the longest text that it holds
+        size, where = (max(buckets.draft_widths, default=0), decoder.vocab_size), self.device.torch_device
+        self._draft_logits = {rows: torch.zeros(rows, *size, device=where) for rows in buckets.row_rungs}
         self.device.flush()
-
-    @property
-    def capacity(self) -> int:
-        return 0 if self.cache is None else self.cache.grid.capacity
 
     def adopt(self) -> None:
         """Honour tensors that were assigned into the cache."""
-        if self.cache is not None and self.cache.adopt():
+        if self.cache is not None and self.buckets.in_place and self.cache.adopt():
+            self.capacity = self.cache.grid.capacity
             self.programs.drop("a tensor was assigned into the cache")
             self.device.flush()
 
@@ -45,70 +42,71 @@ class Runner:
         """Make the cache hold texts of `capacity` positions."""
         if capacity <= self.capacity:
             return
+        buckets = self.buckets
+        pages, size = buckets.pool_pages(capacity), capacity if buckets.in_place else buckets.page_size
+        pages += not buckets.in_place  # the scratch page
         if self.cache is None:
-            self.cache = self.decoder.new_cache(self.slots, capacity).allocate()
+            self.cache = self.decoder.new_cache(pages, size)
+            # Every page is cleared before its first use, so a CPU need not touch the memory of the others.
+            self.cache.is_lazy = self.device.name == "cpu" and not buckets.in_place
+            self.cache.allocate()
         else:
             self.programs.drop(f"the cache grew to {capacity}")
-            self.cache.grow(capacity)
+            self.cache.grow(size, pages)
+        self.capacity = capacity
         self.device.flush()
 
     def release(self) -> None:
         self.programs.drop("the cache was released")
-        self.cache = None
+        self.cache, self.capacity = None, 0
 
     def run(self, batch: Batch) -> Results:
         """Rows that `batch` leaves out are filler, so an empty one warms its shape up."""
         shape = batch.shape
         self.reserve(shape.capacity)
-        for source, target in batch.copies:
-            self.copy_page(source, target)
-        for work in batch.rows.values():
-            if work.start == 0:
-                self.clear_page(work.request.table.pages[0])
+        if not batch.column:
+            self._prepare_pages(batch)
         if shape.kind == "score":
             details = self._launch(shape, self._score, self._columns(batch)).cpu().view(shape.rows, shape.width, -1)
             return {
                 work.request: list(map(token_result, work.targets or [], details[row].tolist()))
                 for row, work in batch.rows.items()
             }
-        cells = {"cells": self.picker.cells(batch.picks)}
+        rows = self.buckets.row_rung(shape.rows)
+        cells = {"cells": self.picker.cells(batch.picks, rows)}
         if shape.kind != "draft":
             self._launch(shape, self._step, self._columns(batch) | cells)
         else:
             if not batch.column:
                 self._launch(shape, self._check_drafts, self._columns(batch))
-            self._launch("draft column", self._take_column, {"column": [batch.column]} | cells)
-        return self.picker.pick(batch.picks) | (self.picker.read(batch.reads) if batch.reads else {})
+            self._launch(f"draft column for {rows}", self._take_column, {"column": [batch.column]} | cells)
+        return self.picker.pick(batch.picks, rows) | (self.picker.read(batch.reads) if batch.reads else {})
 
-    def clear_page(self, page: int) -> None:
-        self._launch("page reset", self._clear_page, {"page": [page]})
+    def clear_page(self, page: int, start: int = 0) -> None:
+        self._launch("page reset", self._clear_page, {"page": [page], "start": [start]})
 
     def copy_page(self, source: int, target: int) -> None:
         self._launch("page copy", self._copy_page, {"source": [source], "target": [target]})
 
+    def _prepare_pages(self, batch: Batch) -> None:
+        """What a step reads and does not write must be zero, because a stale NaN survives a mask."""
+        size = self.buckets.page_size
+        for source, target, count in batch.copies:
+            self.copy_page(source, target)
+            if count < size:
+                self.clear_page(target, count)
+        for work in batch.rows.values():
+            last, filled = divmod(work.stop, size)
+            if filled and work.start <= last * size:
+                self.clear_page(work.request.table.pages[last])
+
     def _columns(self, batch: Batch) -> Columns:
-        """Padding repeats a row's last token at its own position, so FP8 measurement sees only real values."""
-        shape, picker = batch.shape, self.picker
-        columns: Columns = {name: [] for name in ("tokens", "positions", "writes", "lengths", *EXTRAS[shape.kind])}
-        for row in range(shape.rows):
-            work = batch.rows.get(row)
-            tokens, positions = (work.tokens, list(range(work.start, work.stop))) if work else ([], [])
-            padding, is_unread = shape.width - len(tokens), tokens == [UNREAD]
-            own = {
-                "tokens": _padded([] if is_unread else tokens, shape.width),
-                "positions": _padded(positions, shape.width),
-                "writes": positions + [shape.capacity - 1] * padding,  # no text needs its last position
-                "lengths": [work.length if work else 1],
-                "slots": [work.request.table.pages[0] if work else row],
-                "last": [row * shape.width + max(len(tokens) - 1, 0)],
-                "targets": _padded(work.targets if work and work.targets else [], shape.width),
-                "sources": [picker.cell(batch.picks[row], -1) if is_unread else picker.zero_cell],
-            }
-            for name, values in columns.items():
-                values += own[name]
-        if shape.kind == "prefill":
-            columns["spread"] = _padded(list(range(shape.rows)), self.slots)
-        return columns
+        columns = token_columns(batch, self.picker, self.buckets.row_rung(batch.shape.rows))
+        if self.buckets.in_place:
+            return columns | slot_columns(batch)
+        assert self.cache is not None
+        is_listed = batch.shape.decodes and not self.buckets.is_walked(batch.shape.width)
+        return columns | page_columns(batch, self.cache.grid, is_listed)
 
     def _launch(self, key: Hashable, method: Callable[..., Tensor], columns: Columns) -> Tensor:
         capture = None
@@ -128,7 +126,7 @@ class Runner:
 
     def _clear_page(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
         assert self.cache is not None
-        self.cache.clear_slot(inputs["page"])
+        self.cache.clear_slot(inputs["page"], inputs["start"])
         return inputs["page"]
 
     def _copy_page(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
@@ -141,18 +139,15 @@ class Runner:
         tokens, size = inputs["tokens"], (shape.rows, shape.width)
         if "sources" in inputs:  # one of the two is zero. A fault's code becomes zero too, until the host reads it
             tokens = torch.maximum(tokens, self.picker.history.index_select(0, inputs["sources"]))
-        step = build_step(
-            tokens.view(size),
-            inputs["positions"].view(size),
-            grid=self.cache.grid,
-            prefix=shape.prefix,
-            dtype=self.device.dtype,
-            lengths=inputs["lengths"],
-            write_positions=inputs["writes"].view(size),
-            slots=inputs.get("slots"),
-            logit_index=inputs.get("last"),
-            causal=shape.causal,
-        )
+        rows, writes = (tokens.view(size), inputs["positions"].view(size)), inputs["writes"].view(size)
+        fields: dict[str, Any] = {"grid": self.cache.grid, "dtype": self.device.dtype, "lengths": inputs["lengths"]}
+        fields["logit_index"] = inputs.get("last")
+        if self.buckets.in_place:
+            fields |= {"prefix": shape.prefix, "slots": inputs.get("slots"), "causal": shape.causal}
+            step = build_step(*rows, write_positions=writes, **fields)
+        else:
+            fields |= {name: inputs.get(name) for name in ("pages", "owners", "starts")}
+            step = build_paged_step(*rows, writes=writes, walks=self.buckets.is_walked(shape.width), **fields)
         return self.decoder(step, self.cache.buffers)
 
     def _step(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
@@ -167,12 +162,9 @@ class Runner:
     def _check_drafts(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
         logits = self._forward(shape, inputs).view(shape.rows, shape.width, -1)
         columns = torch.arange(shape.width, device=logits.device)
-        self._draft_logits.index_copy_(1, columns, logits)
+        self._draft_logits[shape.rows].index_copy_(1, columns, logits)
         return columns
 
     def _take_column(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
-        return self.picker.take_likeliest(self._draft_logits.index_select(1, inputs["column"])[:, 0], inputs["cells"])
-
-
-def _padded(values: list[int], width: int) -> list[int]:
-    return values + (values[-1:] or [0]) * (width - len(values))
+        logits = self._draft_logits[len(inputs["cells"])].index_select(1, inputs["column"])[:, 0]
+        return self.picker.take_likeliest(logits, inputs["cells"])

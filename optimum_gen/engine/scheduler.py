@@ -2,16 +2,21 @@
 
 from collections import OrderedDict
 
-from optimum_gen.cache.pages import Pages
+from optimum_gen.cache.pages import GONE, Pages
 from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.decoding.drafter import Drafter
 from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.request import Batch, Request, Results, Scoring, Work
+from optimum_gen.engine.reuse import Reuse
 from optimum_gen.engine.sequence import Sequence
 
 
 class Scheduler:
-    """First come, first served. Prompts go before decoding, so that decode steps run as full as they can."""
+    """First come, first served. When pages run out the newest request gives up its own, so the oldest always ends.
+
+    With a page for each text, every step costs the same however few rows decode, so prompts go first. With smaller
+    pages, a chunk of a prompt and a decode step alternate.
+    """
 
     def __init__(self, buckets: Buckets, drafter: Drafter, read_interval: int) -> None:
         self.drafter, self.read_interval = drafter, read_interval
@@ -19,18 +24,23 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.capacity = 0  # the longest text that the cache holds
         self.longest = self.widest = 0  # of the requests submitted since it was last idle
-        self._drafts: Batch | None = None  # the last step, if it checked drafts
-        self.resize(buckets)
+        self.set_aside = 0  # requests, ever
+        self._last: Batch | None = None
+        self._overtaken = 0  # prompt steps since the oldest prompt had one
+        self.reset(buckets)
 
     @property
     def idle(self) -> bool:
         return not self.waiting and not self.running
 
-    def resize(self, buckets: Buckets) -> None:
+    def reset(self, buckets: Buckets) -> None:
+        """Start on an empty cache."""
         assert not self.running
-        self.buckets, self.pages, self._sampler_rows = buckets, Pages(buckets.slots), list(range(buckets.slots))
+        self.buckets, self.pages, self._sampler_rows = buckets, Pages(buckets.page_size), list(range(buckets.slots))
+        self._reuse = Reuse(self.pages, buckets.shares_prefixes)
 
     def submit(self, request: Request) -> None:
+        self.buckets.require_room(request.max_length, request.common_length, request.width)
         self.longest, self.widest = max(self.longest, request.max_length), max(self.widest, request.width)
         self.waiting[request] = None
 
@@ -38,30 +48,35 @@ class Scheduler:
         """Forget a request, whether it has finished, is running or still waits."""
         self.waiting.pop(request, None)
         if request.sampler_rows:
-            self.running.remove(request)
-            self._sampler_rows += request.sampler_rows
-            request.sampler_rows = []
-            for table in request.tables():
-                self.pages.release(table)
+            self._vacate(request)
         self.drafter.forget(request)
         if self.idle:
-            self.longest, self.widest, self._drafts = 0, 0, None
+            self.longest, self.widest, self._last = 0, 0, None
 
     def plan(self) -> Batch:
-        if self._drafts and (rows := self.drafter.still_agreeing(self._drafts)):
-            return self._batch(self._drafts.shape, rows, self._drafts.column + 1)
-        self._admit()
-        self.capacity = max(self.capacity, self._capacity_needed())
-        readers = [request for request in self.running if request.unread()]
-        return self._plan_prompts(readers) if readers else self._plan_decode()
+        last = self._last
+        if last and last.shape.kind == "draft" and (rows := self.drafter.still_agreeing(last)):
+            return self._batch(last.shape, rows, last.column + 1)
+        self.pages.grow(self.buckets.pool_pages(max(self.capacity, self.buckets.capacity(self.longest))))
+        while True:  # until a step's own rows were not all set aside to make room for it
+            self._admit()
+            self.capacity = max(self.capacity, self._capacity_needed())
+            readers = [request for request in self.running if request.unread() and self._reuse.may_start(request)]
+            decoders = [each for each in self.running if isinstance(each, Sequence) and not each.unread()]
+            has_turn = self.buckets.in_place or not decoders or last is None or last.shape.decodes
+            if batch := self._plan_prompts(readers, decoders) if readers and has_turn else self._plan_decode(decoders):
+                return batch
 
     def commit(self, batch: Batch, results: Results) -> list[Request]:
         """Returns the requests that have news: tokens on the host, or their end."""
-        self._drafts = batch if batch.shape.kind == "draft" else None
+        self._last = batch
         for work in batch.rows.values():
-            work.request.table.length = work.start + batch.column + 1 if self._drafts else work.stop
+            work.request.table.length = work.start + batch.column + 1 if batch.shape.decodes else work.stop
+        self._reuse.note(results)
         for sequence in batch.picks.values():
             sequence.picked += not sequence.is_beam
+            if window := self.buckets.window:
+                self.pages.release_before(sequence.table, sequence.table.length + 1 - window)
         news = [request for request in self.running if self._accept(request, results)]
         for request in news:
             if request.finished:
@@ -69,36 +84,80 @@ class Scheduler:
         return news
 
     def _admit(self) -> None:
-        while self.waiting and next(iter(self.waiting)).width <= len(self._sampler_rows):
-            request, _ = self.waiting.popitem(last=False)
+        while self.waiting and (request := next(iter(self.waiting))).width <= len(self._sampler_rows):
+            self._reuse.admit(request)
+            if self.buckets.in_place:
+                self.pages.reserve(request.table, 1)
+            elif self.running and not self._has_room(request):
+                self._reuse.release(request)
+                self.pages.release(request.table)
+                return
+            del self.waiting[request]
             request.sampler_rows = [self._sampler_rows.pop() for _ in range(request.width)]
-            self.pages.reserve(request.table, 1)
             self.running.append(request)
+
+    def _has_room(self, newcomer: Request) -> bool:
+        """For every prompt that is still to be read, and for one more page for each row that can grow."""
+        needed = 0
+        for request in (*self.running, newcomer):
+            reach = min(request.length + self.pages.size, request.max_length - 1)
+            needed += sum(self.pages.lacking(table, reach) for table in request.tables()) + request.width - 1
+        return needed <= self.pages.available
+
+    def _vacate(self, request: Request) -> None:
+        self._reuse.release(request)
+        for table in request.tables():
+            self.pages.release(table)
+        self.running.remove(request)
+        self._sampler_rows += request.sampler_rows
+        request.leave(self.buckets.trained_length)
+
+    def _with_pages(self, works: list[Work]) -> list[Work]:
+        """Those rows whose requests still run, once all of them have their pages."""
+        for work in works:
+            while work.request.sampler_rows and not self.pages.reserve(work.request.table, work.stop):
+                self._vacate(newest := self.running[-1])
+                self.waiting[newest] = None
+                self.waiting.move_to_end(newest, last=False)
+                self.set_aside += 1
+        return [work for work in works if work.request.sampler_rows]
 
     def _capacity_needed(self) -> int:
         if not self.buckets.grows:
             return self.buckets.capacity(self.longest)
         decodes = not any(request.unread() for request in self.running)
-        return self.buckets.capacity(
-            max(
-                each.length + (decodes or bool(each.unread())) if isinstance(each, Sequence) else each.max_length
-                for each in self.running
-            )
-        )
+        return self.buckets.capacity(max(each.length + (decodes or bool(each.unread())) for each in self.running))
 
-    def _plan_prompts(self, readers: list[Request]) -> Batch:
-        chunks = [(request, self.buckets.first_chunk(span)) for request in readers if (span := request.unread())]
-        chunks.sort(key=lambda chunk: chunk[1].scored)  # contexts first, so that continuations share steps
-        shape, taken = self.buckets.prefill_batch([span for _, span in chunks], self.capacity)
-        return self._batch(shape, {row: chunks[index][0].work(chunks[index][1]) for row, index in enumerate(taken)})
+    def _plan_prompts(self, readers: list[Request], decoders: list[Sequence]) -> Batch | None:
+        spans = {request: span for request in readers if (span := request.unread())}
+        order, is_brief = list(spans), any(sequence.streams for sequence in decoders)
+        if self.buckets.in_place:
+            order.sort(key=lambda request: spans[request].scored)  # contexts first, so that continuations share steps
+        elif self._overtaken < self.buckets.slots:
+            order.sort(key=lambda request: (spans[request].scored, spans[request].stop - spans[request].start))
+        chunks = [self.buckets.first_chunk(spans[request], is_brief) for request in order]
+        shape, taken = self.buckets.prefill_batch(chunks, self.capacity, is_brief)
+        works = [order[index].work(chunks[index]) for index in taken]
+        if len(self._with_pages(works)) < len(works):
+            return None
+        self._overtaken = 0 if any(work.request is readers[0] for work in works) else self._overtaken + 1
+        return self._batch(shape, dict(enumerate(works)))
 
-    def _plan_decode(self) -> Batch:
-        texts = [text for request in self.running if isinstance(request, Sequence) for text in request.texts()]
+    def _plan_decode(self, decoders: list[Sequence]) -> Batch | None:
+        texts, room = list[Sequence](), self.buckets.most_listed(self.capacity)
+        for sequence in decoders:
+            reach = min(sequence.length + self.buckets.draft_tokens, self.capacity)
+            room -= len(sequence.texts()) * self.buckets.pages_for(reach)
+            if room >= 0 or not texts:
+                texts += sequence.texts()
         width, works = self.drafter.propose(texts, self.buckets, self.capacity)
-        for work in works:
-            self.pages.reserve(work.request.table, work.stop)
-        shape = self.buckets.decode_shape(max(work.stop for work in works), self.capacity, width)
-        return self._batch(shape, {work.request.table.pages[0]: work for work in works})  # each is attended in place
+        if not (works := self._with_pages(works)):
+            return None
+        tables = [work.request.table for work in works]
+        listed = sum(len(table.pages) - table.pages.count(GONE) for table in tables)
+        shape = self.buckets.decode_shape(max(work.stop for work in works), self.capacity, width, len(works), listed)
+        rows = [table.pages[0] for table in tables] if self.buckets.in_place else range(len(works))
+        return self._batch(shape, dict(zip(rows, works, strict=True)))
 
     def _batch(self, shape: Shape, rows: dict[int, Work], column: int = 0) -> Batch:
         picks = {

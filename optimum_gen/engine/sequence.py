@@ -48,7 +48,7 @@ class Sequence(Request):
 
     def __init__(self, prompt: list[int], params: SamplingParams, vocabulary: Vocabulary, streams: bool = False):
         assert params.max_new_tokens is not None
-        super().__init__(len(prompt) + params.max_new_tokens)
+        super().__init__(len(prompt) + params.max_new_tokens, len(prompt), params.cache_salt)
         self.prompt, self.params, self.streams = prompt, params, streams
         self.max_new_tokens = params.max_new_tokens
         self.token_ids: list[int] = []
@@ -58,6 +58,8 @@ class Sequence(Request):
         self.finish_reason: FinishReason | None = None
         self.is_beam, self.wants_details = params.num_beams > 1, bool(params.logprobs or params.top_logprobs)
         self._known = len(prompt)  # how much of the text is read as a prompt
+        self._read_in = len(prompt)  # the length of the text in which those tokens were first read
+        self._together = self.max_length  # later tokens were each read in a text of their own length
 
         tokenizer, self._special_tokens = vocabulary.tokenizer, vocabulary.special_tokens
         self._eos_ids, strings = vocabulary.ends(params)
@@ -93,18 +95,33 @@ class Sequence(Request):
         return [self]
 
     def unread(self) -> Span | None:
-        return Span(self.table.length, self._known) if self.table.length < self._known else None
+        start = self.table.length
+        return Span(start, min(self._known, max(self._together, start + 1))) if start < self._known else None
+
+    def prefix(self) -> list[int]:
+        return (self.prompt + self.token_ids)[:-1]
 
     def work(self, span: Span) -> Work:
         first, last = (max(position - len(self.prompt), 0) for position in span[:2])
-        return Work(self, span.start, self.prompt[span.start : span.stop] + self.token_ids[first:last], self._known)
+        tokens = self.prompt[span.start : span.stop] + self.token_ids[first:last]
+        return Work(self, span.start, tokens, max(self._read_in, span.stop))
 
     def next_work(self, draft: list[int]) -> Work:
         tokens = [UNREAD if self.unseen else self.token_ids[-1], *draft]
         return Work(self, self.length - 1, tokens, self.length + len(draft))
 
     def read_again(self) -> None:
-        self._known, self.table.length = self.length, 0
+        self._known = self._read_in = self.length
+        self._together, self.table.length = self.max_length, 0
+
+    def leave(self, trained_length: int | None) -> None:
+        super().leave(trained_length)
+        if self.finished:
+            return
+        self.picked = len(self.token_ids)  # those still on the device are picked again, with the same noise
+        self._known = self.length
+        if trained_length is not None:
+            self._together = max(trained_length, self._read_in)
 
     def recipe(self) -> Callable[[Vocabulary], Request]:
         return functools.partial(type(self), self.prompt, self.params, streams=self.streams)
@@ -153,6 +170,7 @@ class Sequence(Request):
             finish_reason=self.finish_reason,
             logprobs=self.logprobs if self.params.logprobs else None,
             top_logprobs=self.top_logprobs if self.params.top_logprobs else None,
+            cached_tokens=self.cached_tokens,
         )
 
     def completions(self) -> list[Completion]:

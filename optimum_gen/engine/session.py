@@ -33,6 +33,9 @@ class Stats(NamedTuple):
     decode_steps: int = 0
     drafted: int = 0  # tokens
     accepted: int = 0
+    pages: int = 0  # in the pool
+    pages_held: int = 0  # the others are free, or hold a prefix that may be evicted
+    set_aside: int = 0  # requests that had to give up their pages, ever
 
 
 class AnyEngine(Protocol):

@@ -23,6 +23,14 @@ def candidates_needed(all_params: Iterable[SamplingParams], vocab_size: int) -> 
     return needed
 
 
+def sampler_name(rows: int, candidates: int) -> str:
+    return f"sampler over {candidates}, for {rows}"
+
+
+def ranker_name(rows: int, count: int) -> str:
+    return f"best {count} for beams, for {rows}"
+
+
 @dataclass(frozen=True)
 class Workload:
     """As much of a job as decides its graphs."""

@@ -90,7 +90,7 @@ class PlainEngine:
         if isinstance(sequence, BeamSearch):
             # Each beam is read whole, since a cache of unknown form cannot be copied from one beam to another.
             logits = {beam: forward(self.model, beam.prompt + beam.token_ids)[-1] for beam in sequence.texts()}
-            sequence.advance(self._pick(logits, sequence.width), Pages(0))
+            sequence.advance(self._pick(logits, sequence.width), Pages())
             return
         if self._steps is None:
             self._steps = self._driver(sequence.prompt, sequence.max_new_tokens)
@@ -102,11 +102,13 @@ class PlainEngine:
     def _pick(self, logits: dict[Sequence, Tensor], rows: int) -> Results:
         if self._picker is None or self._picker.slots != rows:
             programs = Programs(CpuDevice(Options(device="cpu")))
-            self._picker = Picker(programs, Group(), rows, self._vocab_size, self._eos_ids)
+            self._picker = Picker(programs, Group(), [rows], self._vocab_size, self._eos_ids)
         picker, picks = self._picker, dict(enumerate(logits))
         self._logits = {sequence: self._in_vocabulary(row) for sequence, row in logits.items()}
-        picker.take_likeliest(torch.stack(([*self._logits.values()] * rows)[:rows]), torch.tensor(picker.cells(picks)))
-        return picker.pick(picks) or picker.read(dict.fromkeys(logits, 1))
+        picker.take_likeliest(
+            torch.stack(([*self._logits.values()] * rows)[:rows]), torch.tensor(picker.cells(picks, rows))
+        )
+        return picker.pick(picks, rows) or picker.read(dict.fromkeys(logits, 1))
 
     def _score_next_continuation(self, scoring: Scoring) -> None:
         targets = scoring.continuation

@@ -1,5 +1,6 @@
 """An option is declared once, as a dataclass's field. Its checks, flag, request field and record field follow."""
 
+import argparse
 import dataclasses
 import functools
 import math
@@ -11,6 +12,7 @@ from typing import Any
 from optimum_gen.errors import InputError, require_integer
 
 BOOLEANS = dict.fromkeys(("true", "yes", "t", "y", "1"), True) | dict.fromkeys(("false", "no", "f", "n", "0"), False)
+ON_OR_OFF = {"action": argparse.BooleanOptionalAction, "default": None}  # as an option's `flag`
 
 
 @dataclasses.dataclass(frozen=True)

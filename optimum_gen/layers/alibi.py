@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optimum_gen.layers.step import Step, key_distances, with_mask
+from optimum_gen.layers.step import Step, key_distances, mask_positions, with_mask
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ def with_alibi(step: Step, alibi: Alibi, slopes: Tensor) -> Step:
     The bias is zero at the query's own position, so that near keys keep their precision in any dtype.
     """
     if alibi.is_rounded:
-        keys = torch.arange(step.mask.shape[-1], device=slopes.device)
-        bias = _rounded_product(slopes, keys) - _rounded_product(slopes, step.positions[:, None, :, None])
+        queries, keys = mask_positions(step)
+        bias = _rounded_product(slopes, keys) - _rounded_product(slopes, queries)
     else:
         bias = -slopes * key_distances(step).float()
     mask = torch.where(step.mask < 0, step.mask, (bias * alibi.scale).to(step.mask.dtype))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from optimum_gen.cache.pool import KVCache, Pair
 from optimum_gen.devices.kernels import Kernels
+from optimum_gen.layers.paged import attend_listed
 from optimum_gen.layers.rotary import rotate
 from optimum_gen.layers.step import Step
 from optimum_gen.parallel.plan import Shard
@@ -82,8 +83,16 @@ def attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, step: Step
         key = rotate(attention.kernels, key, step.rotation, attention.rotates_neighbours)
     keys = attention.k_cache(pair[0], key.reshape(-1, head_dim), 0, step, prefix)
     values = attention.v_cache(pair[1], value.reshape(-1, head_dim), 0, step, prefix)
-    mix = _fused if attention.is_fused or (attention.fuses_prompts and width > 1) else _products
-    return mix(attention, query.transpose(1, 2), keys, values, step).transpose(1, 2).reshape(rows, width, -1)
+    return _mix(attention, query.transpose(1, 2), keys, values, step).transpose(1, 2).reshape(rows, width, -1)
+
+
+def _mix(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    if step.page_table is not None:
+        return attention.kernels.walk_pages(query, keys, values, step, attention.score_scale)
+    if step.listing is not None:
+        return attend_listed(attention, query, keys, values, step.mask, step.listing)
+    is_fused = attention.is_fused or (attention.fuses_prompts and query.shape[2] > 1)
+    return (_fused if is_fused else _products)(attention, query, keys, values, step)
 
 
 def _fused(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:

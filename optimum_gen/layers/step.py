@@ -14,6 +14,16 @@ class CacheGrid(NamedTuple):
     capacity: int
 
 
+class Listing(NamedTuple):
+    """Whose the N pages of a list are, and where they lie in their texts."""
+
+    owners: Tensor  # [N], rows of the step; R for padding
+    readers: Tensor  # [N], the same, but with a real row for padding
+    ownership: Tensor  # [R, N], one-hot
+    queries: Tensor  # [N, 1, T, 1], positions
+    keys: Tensor  # [N, 1, 1, page], positions
+
+
 class Step(NamedTuple):
     """R rows of T tokens. Prefill, prompt chunks, decode and scoring differ only in R and T."""
 
@@ -28,6 +38,10 @@ class Step(NamedTuple):
     causal: bool = False  # the mask is a plain triangle, so a kernel may do without it
     rotation: tuple[Tensor, Tensor] | None = None  # cos and sin, [R, T, 1, rotary width]
     router_log: list[Tensor] | None = None  # if given, each MoE layer appends its routing probabilities
+    # With a pool of pages, `grid.slots` counts pages and `grid.capacity` is their size.
+    page_table: Tensor | None = None  # [R, S / page], if a kernel reads the pages where they lie
+    blocks: Tensor | None = None  # otherwise what to gather, as page * KV heads + head
+    listing: Listing | None = None  # if that is one list for all rows. The mask is then [N, 1 or H, T, page]
 
 
 def masked_value(dtype: torch.dtype) -> float:
@@ -58,20 +72,61 @@ def build_step(
     return Step(tokens, positions, lengths, slots, write_rows, mask, logit_index, grid, causal)
 
 
+def build_paged_step(
+    tokens: Tensor,
+    positions: Tensor,
+    *,
+    grid: CacheGrid,
+    dtype: torch.dtype,
+    lengths: Tensor,
+    logit_index: Tensor | None,
+    writes: Tensor,
+    pages: Tensor,
+    owners: Tensor | None,
+    starts: Tensor | None,
+    walks: bool,
+) -> Step:
+    """`writes` are the first KV head's rows. `pages` is a list if it has `owners`, and otherwise a table."""
+    rows, heads = len(tokens), torch.arange(grid.kv_heads, device=tokens.device)
+    table = pages.view(rows if owners is None else len(pages), -1)
+    queries, keys = positions[:, None, :, None], torch.arange(table.shape[1] * grid.capacity, device=tokens.device)
+    listing = None
+    if owners is not None and starts is not None:
+        readers = owners.clamp(max=rows - 1)
+        queries, keys = queries.index_select(0, readers), starts[:, None, None, None] + keys
+        ownership = (torch.arange(rows, device=tokens.device)[:, None] == owners).float()
+        listing = Listing(owners, readers, ownership, queries, keys)
+    write_rows = (writes[:, :, None] + heads * grid.capacity).flatten()
+    mask = (keys > queries).to(dtype) * masked_value(dtype)
+    blocks = None if walks else (table[:, None] * grid.kv_heads + heads[:, None]).flatten()
+    fields = (tokens, positions, lengths, None, write_rows, mask, logit_index, grid)
+    return Step(*fields, page_table=table if walks else None, blocks=blocks, listing=listing)
+
+
 def real_tokens(step: Step) -> Tensor:
     """[R, T], false for padding and idle rows: those write to a scratch position instead of their own."""
-    written = step.write_rows.view(*step.positions.shape, -1)[:, :, 0] % step.grid.capacity
-    return written == step.positions
+    written = step.write_rows.view(*step.positions.shape, -1)[:, :, 0]
+    if step.page_table is None and step.blocks is None:
+        return written % step.grid.capacity == step.positions
+    return written >= step.grid.capacity  # the scratch page is the first
+
+
+def mask_positions(step: Step) -> tuple[Tensor, Tensor]:
+    """Of the queries and of the keys, in shapes that broadcast to the mask's."""
+    if step.listing is not None:
+        return step.listing.queries, step.listing.keys
+    return step.positions[:, None, :, None], torch.arange(step.mask.shape[-1], device=step.mask.device)
 
 
 def key_distances(step: Step) -> Tensor:
     """How far each attended position lies behind each query: [R, 1, T, S]."""
-    return step.positions[:, None, :, None] - torch.arange(step.mask.shape[-1], device=step.mask.device)
+    queries, keys = mask_positions(step)
+    return queries - keys
 
 
 def with_window(step: Step, window: int | None) -> Step:
     """The step for layers in which a token sees only the last `window` positions, its own included."""
-    if window is None or window >= step.mask.shape[-1]:
+    if window is None or (step.listing is None and window >= step.mask.shape[-1]):
         return step
     mask = step.mask.masked_fill(key_distances(step) >= window, masked_value(step.mask.dtype))
     return with_mask(step, mask)

@@ -62,6 +62,7 @@ class Startup:
         import torch
 
         from optimum_gen.engine.loop import Engine
+        from optimum_gen.engine.paged_buckets import buckets_for
         from optimum_gen.loading.build import load_decoder
 
         source = self.source
@@ -78,7 +79,10 @@ class Startup:
             )
             if self.fp8 is not None:
                 self.fp8.apply(decoder.model)
-        return Engine(decoder, self.reader.vocabulary.eos_ids, measuring=self.fp8 is not None and self.fp8.measures)
+        buckets = buckets_for(self.options, source.architecture, self.device)
+        return Engine(
+            decoder, buckets, self.reader.vocabulary.eos_ids, measuring=self.fp8 is not None and self.fp8.measures
+        )
 
     def save_measurements(self) -> None:
         if self.fp8 is not None:

@@ -41,17 +41,21 @@ def cached_logits(model, prompt, tokens):
     return reference_logits(copy.deepcopy(model), prompt, tokens)
 
 
-def check_generator(generator, model, calls=CALLS):
+def check_prompts(generator, model, prompts, new_tokens):
     # Keys may depend on the length at which they were read, and then a cache changes the answer.
     reference = cached_logits if generator.engine.decoder.architecture.depends_on_length else plain_logits
+    sequences = generator.reader.sequences(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
+    for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
+        assert len(sequence.token_ids) == new_tokens
+        assert sequence.token_ids == logits.argmax(-1).tolist()
+        expected = reference(model, sequence.prompt, sequence.token_ids)
+        torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
+    return sequences
+
+
+def check_generator(generator, model, calls=CALLS):
     for seed, (lengths, new_tokens) in enumerate(calls):
-        prompts = random_prompts(lengths, model.config.vocab_size, seed)
-        sequences = generator.reader.sequences(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
-        for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
-            assert len(sequence.token_ids) == new_tokens
-            assert sequence.token_ids == logits.argmax(-1).tolist()
-            expected = reference(model, sequence.prompt, sequence.token_ids)
-            torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
+        check_prompts(generator, model, random_prompts(lengths, model.config.vocab_size, seed), new_tokens)
 
 
 def check_family(model_type, variant=None, calls=CALLS, **options):
@@ -59,4 +63,20 @@ def check_family(model_type, variant=None, calls=CALLS, **options):
     model = tiny_model(model_type, variant)
     generator = Generator(model, **options)
     check_generator(generator, model, calls)
+    return generator
+
+
+def check_pages(model_type, variant=None, **options):
+    """Prefixes that end inside, at and just past a page's end, a full pool, and reuse after eviction."""
+    model = tiny_model(model_type, variant)
+    generator = Generator(model, batch_size=3, page_size=4, cache_tokens=44, prefill_chunk=16, **options)
+    first, other = random_prompts([14, 40], model.config.vocab_size)
+    branches = [[*first[:common], (first[common] + 1) % model.config.vocab_size, 5] for common in (6, 8, 9)]
+    calls = [([first], 2), (branches, 15), ([other], 4), (branches[:1] * 2, 2)]
+    cached = [[each.cached_tokens for each in check_prompts(generator, model, *call)] for call in calls]
+    shares = not generator.engine.decoder.architecture.depends_on_length
+    assert cached == ([[0], [6, 8, 9], [0], [0, 7]] if shares else [[0], [0, 0, 0], [0], [0, 0]])
+    stats = generator.session.stats()
+    assert stats.set_aside or generator.engine.scheduler.buckets.window
+    assert stats.pages_held == 0
     return generator

@@ -26,6 +26,8 @@ class CpuDevice(Device):
     read_interval = 1  # reading costs nothing here
     step_overhead = 6
     default_prefill_chunk = 256
+    default_page_size = 32
+    builds_per_shape = False
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -35,7 +37,7 @@ class CpuDevice(Device):
             except build.BuildError as error:
                 logger.warning("%s Running eagerly, without the tuned CPU path.", error)
             else:
-                self.dtype = torch.float32
+                self.dtype, self.walks_pages = torch.float32, True
                 # A tape cannot replay collectives, and waiting for them outweighs what it saves.
                 self.captures = read_placement().size == 1 and not torch.distributed.is_initialized()
         self.kernels.keeps_shapes_static = False

@@ -133,20 +133,70 @@ static inline float dot(const float* a, const float* b, Int size) {
     return sum;
 }
 
-// output = sum over positions of weights * values, WIDTH vectors of features at a time.
+constexpr Int SPAN = 256;  // positions in one task of attention. Fixed, so that neither pages nor batches reorder a sum
+
+// output = sum over `count` positions of weights * values, WIDTH vectors of features at a time.
 template <int WIDTH>
-static Int mix(const float* weights, const float* values, float* output, Int first, Int stop, Int size, Int d, float scale) {
+static Int mix(const float* weights, const float* values, const Int* places, Int count, float* output, Int size, Int d) {
     for (; d + WIDTH * LANES <= size; d += WIDTH * LANES) {
         Floats sums[WIDTH] = {};
-        for (Int s = first; s < stop; s++) {
-            for (int line = 0; line < WIDTH * LANES; line += 16) __builtin_prefetch(values + (s + 16) * size + d + line);
+        for (Int s = 0; s < count; s++)
 #pragma GCC unroll 16
-            for (int v = 0; v < WIDTH; v++) sums[v] += weights[s] * load(values + s * size + d + v * LANES);
-        }
-#pragma GCC unroll 8
-        for (int v = 0; v < WIDTH; v++) store(output + d + v * LANES, sums[v] * scale);
+            for (int v = 0; v < WIDTH; v++) sums[v] += weights[s] * load(values + places[s] + d + v * LANES);
+#pragma GCC unroll 16
+        for (int v = 0; v < WIDTH; v++) store(output + d + v * LANES, sums[v]);
     }
     return d;
+}
+
+// One query over `count` positions, whose keys and values lie at `places`. Leaves `size` weighted sums in `part`,
+// then the sum of the weights, then the highest score. The first head to read them fetches ahead.
+static void attend_span(const float* query, const float* keys, const float* values, const Int* places, const float* bias,
+                        Int count, Int size, float scale, bool fetches, float* part) {
+    float scores[SPAN];
+    Int s = 0;
+    for (; size % LANES == 0 && s + 4 <= count; s += 4) {  // four keys share the loads of the query
+        Floats sums[4] = {};
+        for (Int d = 0; d < size; d += LANES)
+#pragma GCC unroll 4
+            for (int n = 0; n < 4; n++) {
+                if (fetches && d % 16 == 0) {
+                    __builtin_prefetch(keys + places[std::min(s + n + 12, count - 1)] + d);
+                    __builtin_prefetch(values + places[s + n] + d, 0, 2);
+                }
+                sums[n] += load(query + d) * load(keys + places[s + n] + d);
+            }
+#pragma GCC unroll 4
+        for (int n = 0; n < 4; n++) scores[s + n] = total(sums[n]);
+    }
+    for (; s < count; s++) scores[s] = dot(query, keys + places[s], size);
+    float best = -INFINITY, sum = 0;
+#pragma omp simd reduction(max : best)
+    for (Int s = 0; s < count; s++) {
+        scores[s] = scores[s] * scale + bias[s];
+        best = scores[s] > best ? scores[s] : best;
+    }
+#pragma omp simd reduction(+ : sum)
+    for (Int s = 0; s < count; s++) sum += scores[s] = exponential(scores[s] - best);
+    Int d = mix<64 / LANES>(scores, values, places, count, part, size, 0);
+    for (d = mix<1>(scores, values, places, count, part, size, d); d < size; d++) {
+        part[d] = 0;
+        for (Int s = 0; s < count; s++) part[d] += scores[s] * values[places[s] + d];
+    }
+    part[size] = sum, part[size + 1] = best;
+}
+
+// Joins the `count` parts of one query, which lie `stride` apart.
+static void merge_spans(const float* parts, Int count, Int stride, Int size, float* output) {
+    float best = -INFINITY, sum = 0;
+    for (Int n = 0; n < count; n++) best = std::max(best, parts[n * stride + size + 1]);
+    std::fill(output, output + size, 0.f);
+    for (const float* part = parts; part < parts + count * stride; part += stride) {
+        float share = exponential(part[size + 1] - best);
+        sum += share * part[size];
+        for (Int d = 0; d < size; d++) output[d] += share * part[d];
+    }
+    for (Int d = 0; d < size; d++) output[d] /= sum;
 }
 
 static bool all_below(const Int* indices, Int count, Int limit) {
@@ -188,53 +238,51 @@ void rotate(const float* input, const float* cos, const float* sin, float* __res
 }
 
 // query and output are [rows, width, heads, size]; mask is [rows, mask_heads, width, prefix].
-// keys and values are [rows, kv_heads, prefix, size], with `stride` numbers from one head to the next.
-void attend(const float* query, const float* keys, const float* values, const float* mask, float* output, Int rows, Int width,
-            Int heads, Int kv_heads, Int mask_heads, Int prefix, Int size, Int stride, double scale, Int threads) {
-#pragma omp parallel num_threads(threads) if (rows * width * heads * prefix * size > PARALLEL_WORK)
+// keys and values are [pages, kv_heads, page_size, size], with `stride` numbers from one head to the next.
+// table is [rows, prefix / page_size] and positions [rows, width]. Without them, each row has the page of its number.
+// Returns 1, having done nothing, if a page or a position lies outside its tensor.
+int attend(const float* query, const float* mask, float* output, const float* keys, const float* values, const Int* table,
+           const Int* positions, Int pages, Int kv_heads, Int page_size, Int stride, Int rows, Int width, Int heads,
+           Int mask_heads, Int prefix, Int size, double scale, Int threads) {
+    Int per_row = prefix / page_size, group = heads / kv_heads, tokens = rows * width, attended = 0;
+    if (table && !(all_below(table, rows * per_row, pages) && all_below(positions, tokens, prefix))) return 1;
+    auto bias = [=](Int token, Int head) {
+        return mask + ((token / width * mask_heads + head % mask_heads) * width + token % width) * prefix;
+    };
+    struct Span { Int token, first, stop; };
+    std::vector<Span> spans;
+    std::vector<Int> first_span(tokens + 1);
+    for (Int token = 0; token < tokens; token++) {
+        const float* hidden = bias(token, 0);  // skip what the mask hides at either end: padding costs nothing
+        Int first = 0, stop = positions ? positions[token] + 1 : prefix;
+        while (stop > 1 && hidden[stop - 1] <= -1e8f) stop--;
+        while (first < stop - 1 && hidden[first] <= -1e8f) first++;
+        for (Int s = first; s < stop; s += SPAN) spans.push_back({token, s, std::min(s + SPAN, stop)});
+        first_span[token + 1] = spans.size(), attended += stop - first;
+    }
+    Int per_span = heads * (size + 2), tasks = spans.size() * kv_heads;
+    std::vector<float> parts(spans.size() * per_span);
+#pragma omp parallel num_threads(threads) if (attended * heads * size > PARALLEL_WORK)
     {
-        std::vector<float> buffer(prefix);
-        float* scores = buffer.data();
+#pragma omp for schedule(dynamic)
+        for (Int task = 0; task < tasks; task++) {
+            auto [token, first, stop] = spans[task / kv_heads];
+            Int row = token / width, kv_head = task % kv_heads, places[SPAN];
+            for (Int s = first, index = first / page_size; s < stop; index++) {
+                Int start = ((table ? table[row * per_row + index] : row) * kv_heads + kv_head) * stride;
+                for (; s < std::min(stop, (index + 1) * page_size); s++) places[s - first] = start + (s - index * page_size) * size;
+            }
+            for (Int head = kv_head * group; head < (kv_head + 1) * group; head++)
+                attend_span(query + (token * heads + head) * size, keys, values, places, bias(token, head) + first, stop - first,
+                            size, scale, head == kv_head * group, &parts[task / kv_heads * per_span + head * (size + 2)]);
+        }
 #pragma omp for schedule(static)
-        for (Int task = 0; task < rows * heads * width; task++) {
-            Int row = task / (heads * width), head = task / width % heads, column = task % width;
-            Int at = ((row * width + column) * heads + head) * size, kv = (row * kv_heads + head / (heads / kv_heads)) * stride;
-            const float* bias = mask + ((row * mask_heads + head % mask_heads) * width + column) * prefix;
-            Int first = 0, stop = prefix;  // skip what the mask hides at either end: bucket padding costs nothing
-            while (stop > 1 && bias[stop - 1] <= -1e8f) stop--;
-            while (first < stop - 1 && bias[first] <= -1e8f) first++;
-
-            // Four keys at a time share the loads of the query, and their sums do not wait for each other.
-            Int s = first;
-            for (; size % LANES == 0 && s + 4 <= stop; s += 4) {
-                const float* key = keys + kv + s * size;
-                Floats sums[4] = {};
-                for (Int d = 0; d < size; d += LANES) {
-                    __builtin_prefetch(key + 16 * size + 4 * d), __builtin_prefetch(key + 16 * size + 4 * d + 16);
-#pragma GCC unroll 4
-                    for (int n = 0; n < 4; n++) sums[n] += load(query + at + d) * load(key + n * size + d);
-                }
-#pragma GCC unroll 4
-                for (int n = 0; n < 4; n++) scores[s + n] = total(sums[n]);
-            }
-            for (; s < stop; s++) scores[s] = dot(query + at, keys + kv + s * size, size);
-            float best = -INFINITY, sum = 0;
-#pragma omp simd reduction(max : best)
-            for (Int s = first; s < stop; s++) {
-                scores[s] = scores[s] * (float)scale + bias[s];
-                best = scores[s] > best ? scores[s] : best;
-            }
-#pragma omp simd reduction(+ : sum)
-            for (Int s = first; s < stop; s++) sum += scores[s] = exponential(scores[s] - best);
-
-            Int d = mix<64 / LANES>(scores, values + kv, output + at, first, stop, size, 0, 1 / sum);
-            for (d = mix<1>(scores, values + kv, output + at, first, stop, size, d, 1 / sum); d < size; d++) {
-                float mixed = 0;
-                for (Int s = first; s < stop; s++) mixed += scores[s] * values[kv + s * size + d];
-                output[at + d] = mixed / sum;
-            }
+        for (Int task = 0; task < tokens * heads; task++) {
+            Int first = first_span[task / heads], count = first_span[task / heads + 1] - first;
+            merge_spans(&parts[first * per_span + task % heads * (size + 2)], count, per_span, size, output + task * size);
         }
     }
+    return 0;
 }
 
 // What a tape runs in place of torch's own small operations, whose dispatch costs more than their arithmetic.

@@ -25,7 +25,7 @@ class NativeKernels(Kernels):
         super().__init__(options)
         self.fuses_attention = True
         self.library = library
-        library.copy_rows.errcheck = _require_in_bounds
+        library.copy_rows.errcheck = library.attend.errcheck = _require_in_bounds
         self.panel_width: int = library.panel_width()
         self.recorder: Callable[[Callable[[], object], object], None] | None = None  # set while a tape records
         self._linear = LINEAR_SIGNATURE(("linear", library))  # takes plain integers, which is cheaper than `bind`
@@ -89,17 +89,29 @@ class NativeKernels(Kernels):
         softmax_mode: str,
         recompute: bool,
     ) -> Tensor:
-        (rows, heads, width, size), (_, kv_heads, prefix, _) = query.shape, key.shape
+        (rows, _, width, size), (_, kv_heads, prefix, _) = query.shape, key.shape
         if mask is None or width > THIN_WIDTH:
             return super().attention(query, key, value, mask, scale, softmax_mode, recompute)
         stride = key.stride(1 if kv_heads > 1 else 0)
         layout = (kv_heads * stride, stride, size, 1)
         if any(n > 1 and x.stride(i) != layout[i] for x in (key, value) for i, n in enumerate(x.shape)):
             key, value, stride = key.contiguous(), value.contiguous(), prefix * size
+        pool = (key.float(), value.float(), None, None, rows, kv_heads, prefix, stride)
+        return self._attend(query, mask, scale, pool)
+
+    def walk_pages(self, query: Tensor, keys: Tensor, values: Tensor, step: Any, scale: float) -> Tensor:
+        """Attention over the flat pool, through each row's page table."""
+        pages, kv_heads, size = step.grid
+        pool = (keys, values, step.page_table, step.positions, pages, kv_heads, size, size * keys.shape[1])
+        return self._attend(query, step.mask, scale, pool)
+
+    def _attend(self, query: Tensor, mask: Tensor, scale: float, pool: tuple[Argument, ...]) -> Tensor:
+        rows, heads, width, size = query.shape
         output = torch.empty(rows, width, heads, size, dtype=torch.float32)
-        sizes = (rows, width, heads, kv_heads, mask.shape[1], prefix, size, stride)
-        tensors = (_dense(query.transpose(1, 2)), key.float(), value.float(), _dense(mask), output)
-        self.launch("attend", *tensors, *sizes, float(scale), _threads())
+        sizes = (rows, width, heads, mask.shape[1], mask.shape[-1], size)
+        self.launch(
+            "attend", _dense(query.transpose(1, 2)), _dense(mask), output, *pool, *sizes, float(scale), _threads()
+        )
         return output.transpose(1, 2)
 
 

@@ -1,0 +1,73 @@
+"""Pads a batch's rows into the lists of numbers that its step reads."""
+
+from optimum_gen.cache.pages import GONE, SCRATCH
+from optimum_gen.decoding.picker import Picker
+from optimum_gen.engine.request import UNREAD, Batch, Work
+from optimum_gen.layers.step import CacheGrid
+
+Columns = dict[str, list[int]]  # a program's inputs by name. They travel as one tensor
+
+
+def token_columns(batch: Batch, picker: Picker, picker_rows: int) -> Columns:
+    """Padding repeats a row's last token at its own position, so FP8 measurement sees only real values."""
+    width, kind, works = batch.shape.width, batch.shape.kind, _works(batch)
+    unread = {row for row, work in batch.rows.items() if work.tokens == [UNREAD]}
+    columns = {
+        "tokens": _joined([work.tokens if work and row not in unread else [] for row, work in enumerate(works)], width),
+        "positions": _joined([_positions(work) for work in works], width),
+        "lengths": [work.length if work else 1 for work in works],
+    }
+    if kind == "decode":
+        cells = {row: picker.cell(batch.picks[row], -1) for row in unread}
+        columns["sources"] = [cells.get(row, picker.zero_cell) for row in range(len(works))]
+    elif kind == "score":
+        columns["targets"] = _joined([(work and work.targets) or [] for work in works], width)
+    elif kind == "prefill":
+        columns["last"] = [row * width + (len(work.tokens) - 1 if work else 0) for row, work in enumerate(works)]
+        columns["spread"] = _joined([list(range(len(works)))], picker_rows)
+    return columns
+
+
+def slot_columns(batch: Batch) -> Columns:
+    """With a page for each text. Padding is written to its last position, which no text needs."""
+    shape, works = batch.shape, _works(batch)
+    columns = {"writes": _joined([_positions(work) for work in works], shape.width, shape.capacity - 1)}
+    if not shape.decodes:
+        columns["slots"] = [work.request.table.pages[0] if work else row for row, work in enumerate(works)]
+    return columns
+
+
+def page_columns(batch: Batch, grid: CacheGrid, is_listed: bool) -> Columns:
+    """The pages go in one list for all rows, or in a table of equal rows."""
+    shape, works, size = batch.shape, _works(batch), grid.capacity
+    tables = [work.request.table.pages[: -(-work.stop // size)] if work else [] for work in works]
+    writes = [
+        [table[position // size] * grid.kv_heads * size + position % size for position in _positions(work)]
+        for work, table in zip(works, tables, strict=True)
+    ]
+    columns, count = {"writes": _joined(writes, shape.width, SCRATCH)}, shape.prefix // size
+    if not is_listed:
+        # A mask lets a NaN through, so what stands in for a missing page is the row's own last one.
+        own = [[table[-1] if page == GONE else page for page in table] if GONE in table else table for table in tables]
+        return columns | {"pages": _joined(own, count)}
+    listed = [
+        (page, row, at * size) for row, table in enumerate(tables) for at, page in enumerate(table) if page != GONE
+    ]
+    listed += [(SCRATCH, shape.rows, 0)] * (count - len(listed))
+    return columns | dict(zip(("pages", "owners", "starts"), map(list, zip(*listed, strict=True)), strict=True))
+
+
+def _works(batch: Batch) -> list[Work | None]:
+    return [batch.rows.get(row) for row in range(batch.shape.rows)]
+
+
+def _positions(work: Work | None) -> list[int]:
+    return list(range(work.start, work.stop)) if work else []
+
+
+def _joined(rows: list[list[int]], width: int, padding: int | None = None) -> list[int]:
+    """Each row is padded to `width`: by default with its last number, or 0."""
+    joined: list[int] = []
+    for row in rows:
+        joined += row + ((row[-1:] or [0]) if padding is None else [padding]) * (width - len(row))
+    return joined

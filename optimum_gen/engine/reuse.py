@@ -1,0 +1,57 @@
+"""When a request takes its prefix from the cache, and when it offers its own."""
+
+import math
+
+from optimum_gen.cache.pages import Pages
+from optimum_gen.engine.request import Request, Results
+
+WORTH_A_WAIT = 16  # tokens
+
+
+class Reuse:
+    """A prompt is published once a step has come out sound behind it: a NaN would have reached that step."""
+
+    def __init__(self, pages: Pages, is_on: bool) -> None:
+        self._pages, self._is_on = pages, is_on
+        self._unpublished: dict[Request, list[int]] = {}  # their prefixes, oldest first
+        self._unstarted: set[Request] = set()
+
+    def admit(self, request: Request) -> None:
+        if self._is_on:
+            self._unpublished[request] = request.prefix()
+            self._unstarted.add(request)
+            self._pages.match(request.table, self._unpublished[request], request.salt)
+
+    def may_start(self, request: Request) -> bool:
+        """False while an older request reads a prefix that this one would read again. Else it takes its own."""
+        if request not in self._unstarted:
+            return True
+        table, tokens = request.table, self._unpublished[request]
+        rest = self._pages.match(table, tokens, request.salt)
+        start, stop = table.length, table.length + rest.count + min(WORTH_A_WAIT, self._pages.size)
+        for older, theirs in self._unpublished.items():
+            if older is request or stop > len(tokens):
+                break
+            if (
+                older.salt == request.salt
+                and theirs[start:stop] == tokens[start:stop]
+                and theirs[:start] == tokens[:start]
+            ):
+                return False
+        self._pages.copy_in(table, rest)
+        self._unstarted.remove(request)
+        request.note_cached(table.length)
+        return True
+
+    def note(self, results: Results) -> None:
+        for request, tokens in results.items():
+            if request in self._unpublished and all(
+                each.token >= 0 and not math.isnan(each.logprob) for each in tokens
+            ):
+                self._pages.publish(request.table, self._unpublished.pop(request), request.salt)
+
+    def release(self, request: Request) -> None:
+        """Call it while the request still holds its pages."""
+        self._unstarted.discard(request)
+        if self._unpublished.pop(request, None) is None and self._is_on and request.failure is None:
+            self._pages.publish(request.table, request.prefix(), request.salt)

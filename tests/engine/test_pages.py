@@ -1,0 +1,114 @@
+"""The paged cache on real models: it changes what is read, and no answer."""
+
+import random
+
+import pytest
+
+from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen.devices.cpu.device import CpuDevice
+from optimum_gen.diagnostics import tiny
+from support.checker import check_pages, random_prompts, tiny_model
+
+MODES = {"walked": {"use_hpu_graphs": True}, "listed": {}, "a card's ladders": {"use_flash_attention": True}}
+
+
+@pytest.fixture(params=MODES)
+def mode(request, monkeypatch):
+    if request.param == "a card's ladders":
+        monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+        monkeypatch.setattr(CpuDevice, "read_interval", 8)
+    return MODES[request.param]
+
+
+@pytest.mark.parametrize(("model_type", "variant"), tiny.tiny_variants())
+@pytest.mark.parametrize("graphs", [False, True], ids=["listed", "walked"])
+def test_every_family_equals_transformers(model_type, variant, graphs):
+    check_pages(model_type, variant, use_hpu_graphs=graphs)
+
+
+def mixed_traffic(generator):
+    chance, [shared] = random.Random(0), random_prompts([13], vocab_size=6)
+    kinds = [{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}, {"repetition_penalty": 1.4}, {"num_beams": 2}]
+    kinds += [{"no_repeat_ngram_size": 3}, {"do_sample": True, "num_return_sequences": 3}]
+    prompts = [shared[: chance.randint(0, 13)] + tail for tail in random_prompts(range(1, 13), vocab_size=6)]
+    each = [SamplingParams(max_new_tokens=20, seed=row, ignore_eos=True, **kinds[row % 6]) for row in range(12)]
+    completions = generator.generate(prompts, each)
+    scores = generator.score([(prompt, [3] * count) for prompt in prompts for count in (1, 19)])
+    numbers = [logprob for each in completions for logprob in each.logprobs or []] + [each.logprob for each in scores]
+    return [each.token_ids for each in completions], numbers
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_texts_that_are_set_aside_come_out_the_same(mode, drafts):
+    model = tiny.tiny_model("llama", vocab_size=6)
+    generator = Generator(model, batch_size=4, page_size=4, cache_tokens=72, prompt_lookup_num_tokens=drafts, **mode)
+    (tokens, numbers), expected = mixed_traffic(generator), mixed_traffic(Generator(model))
+    assert tokens == expected[0]
+    assert numbers == pytest.approx(expected[1], abs=1e-4)
+    stats = generator.session.stats()
+    assert (stats.set_aside > 0, stats.accepted > 0, stats.pages_held) == (True, drafts > 0, 0)
+
+
+def test_keys_that_depend_on_the_length_are_read_again_as_they_were(mode):
+    rope = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
+    for model in (tiny.tiny_model("llama", **rope), tiny_model("phi3", "longrope")):
+        generator = Generator(model, batch_size=3, page_size=4, cache_tokens=80, **mode)
+        job = random_prompts([5, 18, 3]), SamplingParams(max_new_tokens=36, ignore_eos=True, logprobs=True)
+        for ours, expected in zip(generator.generate(*job), Generator(model).generate(*job), strict=True):
+            assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        assert generator.session.stats().set_aside > 0
+        assert generator.generate(*job)[1].cached_tokens == 0
+
+
+def test_a_nan_reaches_neither_its_neighbours_nor_those_who_get_its_pages(mode):
+    model, params = tiny.tiny_model("llama"), SamplingParams(max_new_tokens=7, ignore_eos=True)
+    model.model.embed_tokens.weight[77] = float("nan")
+    generator, sound = Generator(model, batch_size=2, page_size=4, cache_tokens=40, **mode), [5, 6, 7, 8, 9, 10]
+    [expected] = Generator(model).generate([sound], params)
+    for prompts in ([[*sound, 77], sound], [[77] * 33, sound]):
+        with pytest.raises(GenerationError) as raised:
+            generator.generate(prompts, params)
+        assert raised.value.completions == [None, expected]
+    assert generator.session.stats().pages_held == 0
+
+
+def test_a_chat_reads_only_its_new_turn_unless_salted_or_told_not_to():
+    def cached(salt=None, **options):
+        generator, params = Generator(tiny_model("llama"), page_size=8, **options), {"max_new_tokens": 5}
+        [first] = generator.generate(random_prompts([21]), SamplingParams(ignore_eos=True, **params))
+        history = first.prompt_token_ids + first.token_ids + [5, 6]
+        return generator.generate([history], SamplingParams(cache_salt=salt, **params))[0].cached_tokens
+
+    assert (cached(), cached("mine"), cached(prefix_caching=False)) == (25, 0, 0)
+
+
+def test_the_pool_grows_without_losing_a_prefix_and_beams_rebuild_it_once():
+    generator, [prompt] = Generator(tiny_model("llama"), page_size=8, use_hpu_graphs=True), random_prompts([150])
+    plain, beams = (SamplingParams(max_new_tokens=3, num_beams=count, ignore_eos=True) for count in (1, 2))
+    generator.generate([prompt[:20]], plain)
+    [longer] = generator.generate([prompt], plain)
+    assert (longer.cached_tokens, [longer]) == (20, Generator(tiny_model("llama")).generate([prompt], plain))
+    counts = [generator.generate([prompt], params) and generator.graphs_built for params in (beams, plain) * 2]
+    assert counts[1] == counts[3]
+
+
+def test_an_abandoned_run_and_a_failed_step_give_back_every_page():
+    generator, job = Generator(tiny_model("llama"), batch_size=2, page_size=4), (random_prompts([9, 14, 5]), None)
+    expected, steps = generator.generate(*job), generator.run(generator.reader.sequences(*job))
+    next(steps)
+    assert generator.session.stats().pages_held > 0
+    steps.close()
+    assert generator.session.stats().pages_held == 0
+    hook = generator.engine.decoder.layers[1].register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        generator.generate(*job)
+    hook.remove()
+    assert generator.session.stats().pages_held == 0
+    assert generator.generate(*job) == expected
+
+
+def test_a_request_that_can_never_fit_is_refused_before_any_work():
+    generator = Generator(tiny_model("llama"), page_size=4, cache_tokens=40)
+    with pytest.raises(InputError, match=r"(?s)pool holds 40"):
+        generator.generate([[1], [1] * 9], SamplingParams(max_new_tokens=20, num_beams=3))
+    assert not generator.engine.runner.programs.built

@@ -1,0 +1,219 @@
+"""The scheduler and the pages against a pretend device, without torch: a cell of the cache holds the text up to it."""
+
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+from optimum_gen.cache.pages import GONE, SCRATCH
+from optimum_gen.decoding.beam import BeamSearch
+from optimum_gen.decoding.drafter import Drafter
+from optimum_gen.engine.paged_buckets import FineBuckets, PagedBuckets
+from optimum_gen.engine.request import UNREAD, Scoring, TokenResult
+from optimum_gen.engine.scheduler import Scheduler
+from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.warm_up import Workload
+from optimum_gen.errors import InputError
+from optimum_gen.params import SamplingParams
+
+EOS, POISON, MAX_LENGTH = 0, 9, 48
+VOCABULARY = Vocabulary(None, frozenset({EOS}))
+
+
+def ranked(text):
+    """The pretend model's next tokens, best first. Few, so that texts repeat and share prefixes."""
+    if POISON in text:
+        return [TokenResult(-1, float("nan"))]
+    tokens = [1 + (hash(text) >> 8) % 3, 4, 5, EOS, 6, 7]
+    tokens = [EOS, *tokens[:3], 6, 7] if hash(text) % 29 == 0 else tokens
+    return [TokenResult(token, -rank / 3 - hash(text) % 97 / 970, score=-rank / 3) for rank, token in enumerate(tokens)]
+
+
+class Device:
+    """Checks every read and write of a batch, and computes from the cache alone."""
+
+    def __init__(self, scheduler):
+        self.scheduler, self.size, self.cells, self.history = scheduler, scheduler.pages.size, {}, {}
+
+    def run(self, batch):
+        for source, target, count in batch.copies:
+            self.cells |= {
+                (target, at): self.cells.get((source, at)) if at < count else None for at in range(self.size)
+            }
+        holders = Counter(page for each in self.scheduler.running for table in each.tables() for page in table.pages)
+        assert all(self.scheduler.pages._holders[page] == count for page, count in holders.items() if page != GONE)
+        assert self.scheduler.pages.available == self.scheduler.pages.count - len(holders.keys() - {GONE})
+        if not batch.column:
+            self.texts = {row: self.write(work, holders) for row, work in batch.rows.items()}
+        texts = self.texts
+        results = {
+            work.request: [ranked(text)[0] for text in texts[row]] for row, work in batch.rows.items() if work.targets
+        }
+        for row, sequence in batch.picks.items():
+            options = ranked(texts[row][batch.column if batch.shape.decodes else -1])
+            self.history[sequence.sampler_rows[0], sequence.picked % 8] = options[0]
+            results |= {sequence: options} if sequence.is_beam else {}
+        for sequence, count in batch.reads.items():
+            first = len(sequence.token_ids)
+            results[sequence] = [self.history[sequence.sampler_rows[0], (first + at) % 8] for at in range(count)]
+        return results
+
+    def write(self, work, holders):
+        request, window, texts = work.request, self.scheduler.buckets.window or MAX_LENGTH, []
+        for position, token in enumerate(work.tokens, work.start):
+            if token == UNREAD:
+                token = max(self.history[request.sampler_rows[0], (request.picked - 1) % 8].token, 0)
+            seen = [self.cells[self.place(request, at)] for at in range(max(position - window + 1, 0), position)]
+            text = (*(seen[-1] if seen else [request.salt]), token)
+            assert all(cell == text[: len(cell)] for cell in seen) and len(text) == position + 2
+            assert text[0] == request.salt
+            assert holders[self.place(request, position)[0]] == 1, "a shared page was written"
+            self.cells[self.place(request, position)] = text
+            texts.append(text)
+        return texts
+
+    def place(self, request, position):
+        page = request.table.pages[position // self.size]
+        assert page not in (GONE, SCRATCH)
+        return page, position % self.size
+
+
+def sequence(prompt, new=4, streams=False, **settings):
+    params = SamplingParams(max_new_tokens=new, length_penalty=1.0, **settings)
+    return (BeamSearch if params.num_beams > 1 else Sequence)(prompt, params, VOCABULARY, streams)
+
+
+def random_request(chance):
+    prompt = [1, 2, 3, 1, 2, 3, 3, 2, 1, 1, 2, 2, 3, 3, 1, 3, 2, 1][: chance.randint(0, 18)]
+    prompt += chance.choices([1, 2, 3, POISON], [30, 30, 30, 1], k=chance.randint(1, 12))
+    salt, kind = chance.choice([None, None, "other"]), chance.random()
+    if kind < 0.15:
+        return Scoring(prompt, [[4] * chance.randint(1, 12) for _ in range(chance.randint(1, 3))], salt=salt)
+    return sequence(prompt, chance.randint(1, 18), kind > 0.9, cache_salt=salt, num_beams=1 + (kind < 0.3))
+
+
+def answer(request):
+    if request.failure:
+        return "failed"
+    return [score.token_logprobs for score in request.scores()] if isinstance(request, Scoring) else request.token_ids
+
+
+def new_scheduler(kind=PagedBuckets, slots=4, read_interval=1, **fields):
+    fields = {"page_size": 4, "shares_prefixes": True, "max_length": MAX_LENGTH, "prefill_chunk": 8} | fields
+    scheduler = Scheduler(kind(slots, bucket_size=0, **fields), Drafter(1000), read_interval)
+    return scheduler, Device(scheduler)
+
+
+def finish(scheduler, device, *requests):
+    batches = []
+    for request in requests:
+        scheduler.submit(request)
+    while not scheduler.idle:
+        batches.append(scheduler.plan())
+        scheduler.commit(batches[-1], device.run(batches[-1]))
+    return batches
+
+
+def alone(request):
+    twin = request.recipe()(VOCABULARY)
+    finish(*new_scheduler(shares_prefixes=False), twin)
+    return answer(twin)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_traffic_leaks_no_page_writes_none_that_is_shared_and_starves_nobody(seed):
+    chance = random.Random(seed)
+    size = chance.choice([2, 4, 7, 16])
+    fields = {"page_size": size, "most_pages": chance.choice([70, 100, 300]) // size, "beams": 2}
+    fields |= {"window": chance.choice([None, None, 5]), "draft_tokens": chance.choice([0, 0, 3])}
+    scheduler, device = new_scheduler([PagedBuckets, FineBuckets][seed % 2], 6, chance.choice([1, 8]), **fields)
+    warmed = set(Workload.anything(MAX_LENGTH, 3, 10, scoring=True).shapes(scheduler.buckets, 3))
+    kept, oldest, waited = [], None, 0
+    while len(kept) < 150 or not scheduler.idle:
+        if len(kept) < 150 and len(scheduler.waiting) < 3 and chance.random() < 0.6:
+            kept.append(random_request(chance))
+            scheduler.submit(kept[-1])
+        if kept and chance.random() < 0.03 and not (request := chance.choice(kept[-8:])).finished:
+            request.finished = True
+            scheduler.release(request)
+            kept.remove(request)
+        if not scheduler.idle:
+            batch = scheduler.plan()
+            assert seed % 2 or batch.shape in warmed
+            waited, oldest = waited + 1 if scheduler.running[0] is oldest else 0, scheduler.running[0]
+            assert waited < 150, "the oldest request takes a bounded number of steps"
+            assert sorted(scheduler.running, key=kept.index) == scheduler.running
+            scheduler.commit(batch, device.run(batch))
+    assert scheduler.pages.available == scheduler.pages.count
+    assert [answer(request) for request in kept] == [alone(request) for request in kept]
+    assert any(request.cached_tokens for request in kept)
+
+
+def test_a_full_pool_sets_the_newest_aside():
+    scheduler, device = new_scheduler(most_pages=14, read_interval=8)
+    requests = [sequence([token] * 3, 40, ignore_eos=True) for token in (1, 2, 3)]
+    finish(scheduler, device, *requests)
+    assert scheduler.set_aside >= 2
+    assert [answer(request) for request in requests] == [alone(request) for request in requests]
+
+
+@pytest.mark.parametrize("common", [1, 7, 8, 9])
+def test_a_prefix_is_reused_to_the_token_and_only_under_the_same_salt(common):
+    scheduler, device = new_scheduler()
+    finish(scheduler, device, sequence([1] * 12))
+    later = [sequence([1] * common + [2, 2], cache_salt=salt) for salt in (None, "other")]
+    finish(scheduler, device, *later)
+    assert [request.cached_tokens for request in later] == [common, 0]
+
+
+def test_requests_that_arrive_together_read_their_prefix_once():
+    batches = finish(*new_scheduler(), *(sequence([1] * 30 + [last], 1) for last in (2, 3, 4, 4)))
+    assert sum(len(work.tokens) for batch in batches for work in batch.rows.values()) == 30 + 4
+
+
+def test_chunks_alternate_with_decode_steps_and_are_brief_beside_a_stream():
+    scheduler, device = new_scheduler(max_length=400, prefill_chunk=128)
+    batches = finish(scheduler, device, sequence([1], 20, True, ignore_eos=True), sequence([2] * 100, 1))
+    assert [(batch.shape.kind, batch.shape.width) for batch in batches[1:9]] == [("decode", 1), ("prefill", 32)] * 4
+
+
+def test_pages_behind_a_window_are_given_back():
+    scheduler, device = new_scheduler(window=5)
+    scheduler.submit(sequence([1], 40, ignore_eos=True))
+    while not scheduler.idle:
+        batch = scheduler.plan()
+        assert scheduler.pages.count - scheduler.pages.available <= 2
+        scheduler.commit(batch, device.run(batch))
+
+
+def test_a_request_that_can_never_fit_is_refused_with_both_sizes():
+    scheduler, _ = new_scheduler(most_pages=5)
+    scheduler.submit(sequence([1] * 11, 10))
+    with pytest.raises(InputError, match="24 tokens of cache, and the pool holds 20"):
+        scheduler.submit(sequence([1] * 11, 11))
+    with pytest.raises(InputError, match="32 tokens of cache"):
+        scheduler.submit(sequence([1] * 11, 10, num_beams=2))
+
+
+@pytest.mark.parametrize(("rows", "length", "median", "pool"), [(16, 4096, 1000, 512), (64, 32768, 2000, 4096)])
+def test_decode_reads_little_beyond_the_live_tokens(rows, length, median, pool):
+    chance, read, live = random.Random(0), 0, 0
+    for _ in range(20):
+        buckets = PagedBuckets(rows, 0, 2048, max_length=length, page_size=128, most_pages=pool)
+        scheduler = Scheduler(buckets, Drafter(), 1)
+        for _ in range(rows):
+            count = min(int(chance.lognormvariate(0, 1) * median) + 1, length - 1000)
+            scheduler.submit(sequence([1] * count, 1000, ignore_eos=True))
+        while len((batch := scheduler.plan()).rows) < rows or not batch.shape.decodes:
+            scheduler.commit(batch, {each: [TokenResult(1)] * count for each, count in batch.reads.items()})
+        read, live = read + batch.shape.prefix, live + sum(work.stop for work in batch.rows.values())
+    assert 1 <= read / live < 1.3
+
+
+def test_planning_needs_no_torch():
+    code = (
+        "import sys, optimum_gen.engine.scheduler, optimum_gen.engine.paged_buckets; sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
