@@ -6,23 +6,12 @@ from torch.nn import functional as F
 
 from optimum_gen import Generator
 from optimum_gen.devices.cpu import build
-from optimum_gen.devices.cpu.native import NativeKernels, PackedLinear
+from optimum_gen.devices.cpu.native import PackedLinear
 from optimum_gen.devices.cpu.tape import Tape
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.options import Options
 from support.checker import check_family, tiny_model
-
-
-@pytest.fixture(scope="module", params=["-march=native", "-O3"], ids=["this processor", "baseline vectors"])
-def kernels(request):
-    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(build, "FLAGS", tuple(request.param if flag == "-march=native" else flag for flag in build.FLAGS))
-        library = build.load_library()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    torch.manual_seed(0)
-    yield NativeKernels(Options(), library)
-    torch.set_num_threads(threads)
+from support.native import native_kernels  # noqa: F401
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

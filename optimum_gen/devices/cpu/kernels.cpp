@@ -2,6 +2,7 @@
 // Compiler vector types keep it portable, and with no torch headers it builds in seconds.
 // A row's sums are taken in one order whatever the other rows are, so batching cannot change them.
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -176,6 +177,7 @@ static void attend_span(const float* query, const float* keys, const float* valu
         scores[s] = scores[s] * scale + bias[s];
         best = scores[s] > best ? scores[s] : best;
     }
+    best = std::max(best, -FLT_MAX);  // a span that is all -inf gets weights of 0, not NaN
 #pragma omp simd reduction(+ : sum)
     for (Int s = 0; s < count; s++) sum += scores[s] = exponential(scores[s] - best);
     Int d = mix<64 / LANES>(scores, values, places, count, part, size, 0);
@@ -245,7 +247,7 @@ int attend(const float* query, const float* mask, float* output, const float* ke
            const Int* positions, Int pages, Int kv_heads, Int page_size, Int stride, Int rows, Int width, Int heads,
            Int mask_heads, Int prefix, Int size, double scale, Int threads) {
     Int per_row = prefix / page_size, group = heads / kv_heads, tokens = rows * width, attended = 0;
-    if (table && !(all_below(table, rows * per_row, pages) && all_below(positions, tokens, prefix))) return 1;
+    if (table && !(all_below(table, rows * per_row, pages) && all_below(positions, tokens, per_row * page_size))) return 1;
     auto bias = [=](Int token, Int head) {
         return mask + ((token / width * mask_heads + head % mask_heads) * width + token % width) * prefix;
     };
@@ -253,10 +255,16 @@ int attend(const float* query, const float* mask, float* output, const float* ke
     std::vector<Span> spans;
     std::vector<Int> first_span(tokens + 1);
     for (Int token = 0; token < tokens; token++) {
-        const float* hidden = bias(token, 0);  // skip what the mask hides at either end: padding costs nothing
-        Int first = 0, stop = positions ? positions[token] + 1 : prefix;
-        while (stop > 1 && hidden[stop - 1] <= -1e8f) stop--;
-        while (first < stop - 1 && hidden[first] <= -1e8f) first++;
+        // Skip what every head's mask hides at either end: padding and what has left a window cost nothing.
+        Int end = positions ? positions[token] + 1 : prefix, first = end - 1, stop = 1;
+        for (Int head = 0; head < mask_heads; head++) {
+            const float* hidden = bias(token, head);
+            Int from = 0, to = end;
+            while (to > stop && hidden[to - 1] <= -1e8f) to--;
+            while (from < first && hidden[from] <= -1e8f) from++;
+            first = from, stop = to;
+        }
+        first = std::min(first, stop - 1);
         for (Int s = first; s < stop; s += SPAN) spans.push_back({token, s, std::min(s + SPAN, stop)});
         first_span[token + 1] = spans.size(), attended += stop - first;
     }

@@ -92,17 +92,19 @@ class NativeKernels(Kernels):
         (rows, _, width, size), (_, kv_heads, prefix, _) = query.shape, key.shape
         if mask is None or width > THIN_WIDTH:
             return super().attention(query, key, value, mask, scale, softmax_mode, recompute)
+        key, value = key.float(), value.float()  # before the strides are read, which a conversion changes
         stride = key.stride(1 if kv_heads > 1 else 0)
         layout = (kv_heads * stride, stride, size, 1)
         if any(n > 1 and x.stride(i) != layout[i] for x in (key, value) for i, n in enumerate(x.shape)):
             key, value, stride = key.contiguous(), value.contiguous(), prefix * size
-        pool = (key.float(), value.float(), None, None, rows, kv_heads, prefix, stride)
+        pool = (key, value, None, None, rows, kv_heads, prefix, stride)
         return self._attend(query, mask, scale, pool)
 
     def walk_pages(self, query: Tensor, keys: Tensor, values: Tensor, step: Any, scale: float) -> Tensor:
         """Attention over the flat pool, through each row's page table."""
         pages, kv_heads, size = step.grid
-        pool = (keys, values, step.page_table, step.positions, pages, kv_heads, size, size * keys.shape[1])
+        indices = (step.page_table.contiguous(), step.positions.contiguous())
+        pool = (keys, values, *indices, pages, kv_heads, size, size * keys.shape[1])
         return self._attend(query, step.mask, scale, pool)
 
     def _attend(self, query: Tensor, mask: Tensor, scale: float, pool: tuple[Argument, ...]) -> Tensor:

@@ -1,0 +1,142 @@
+"""The CPU kernel that attends through a page table, against torch."""
+
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import Tensor
+
+from optimum_gen.devices.cpu.tape import Tape
+from optimum_gen.layers.step import CacheGrid
+from support.native import native_kernels  # noqa: F401
+
+SCALE, HIDDEN = 0.2, -1e9
+LENGTHS = [700, 3, 256, 257, 40, 513]  # the kernel takes 256 positions at a time
+
+
+@dataclass
+class Texts:
+    query: Tensor  # [rows, heads, width, size]
+    keys: Tensor  # [rows, KV heads, positions, size]
+    values: Tensor
+    positions: Tensor  # [rows, width]
+    mask: Tensor  # [rows, 1 or heads, width, positions]
+
+    def alone(self, row):
+        stop = int(self.positions[row].max()) + 1
+        query, keys, values, positions, mask = (tensor[row : row + 1] for tensor in vars(self).values())
+        return Texts(query, keys[:, :, :stop], values[:, :, :stop], positions, mask[..., :stop])
+
+
+def random_texts(heads=4, kv_heads=2, size=32, width=1, window=None, mask_heads=1):
+    torch.manual_seed(0)
+    rows, longest = len(LENGTHS), max(LENGTHS)
+    positions = torch.tensor(LENGTHS)[:, None] - width + torch.arange(width)
+    distances = positions[:, None, :, None] - torch.arange(longest)
+    mask = torch.randn(rows, mask_heads, width, longest)
+    mask.masked_fill_((distances < 0) | (distances >= (window or longest)), HIDDEN)
+    query = torch.randn(rows, width, heads, size).transpose(1, 2)
+    return Texts(query, *torch.randn(2, rows, kv_heads, longest, size), positions, mask)
+
+
+def by_torch(texts):
+    group = texts.query.shape[1] // texts.keys.shape[1]
+    keys, values = (tensor.double().repeat_interleave(group, 1) for tensor in (texts.keys, texts.values))
+    return ((texts.query.double() @ keys.mT * SCALE + texts.mask).softmax(-1) @ values).float()
+
+
+def in_pages(texts, page_size):
+    """The arguments of `walk_pages`. The pages are scattered, and what no text has written is NaN."""
+    rows, kv_heads, longest, size = texts.keys.shape
+    per_row = -(-longest // page_size)
+    grid, spare = CacheGrid(rows * per_row + 3, kv_heads, page_size), per_row * page_size - longest
+    table = torch.randperm(grid.slots)[: rows * per_row].view(rows, per_row)
+    pools = torch.full((2, *grid, size), torch.nan)
+    for pool, tensor in zip(pools, (texts.keys, texts.values), strict=True):
+        for row in range(rows):
+            at = torch.arange(texts.positions[row].max() + 1)
+            pool[table[row, at // page_size], :, at % page_size] = tensor[row, :, at].transpose(0, 1)
+    mask = torch.nn.functional.pad(texts.mask, (0, spare), value=HIDDEN)
+    step = SimpleNamespace(grid=grid, page_table=table, positions=texts.positions.clone(), mask=mask)
+    return texts.query, *pools.view(2, -1, size), step, SCALE
+
+
+def assert_equals_torch(kernels, texts, page_size=16):
+    torch.testing.assert_close(kernels.walk_pages(*in_pages(texts, page_size)), by_torch(texts), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (4, 1, 7), (2, 2, 80), (5, 1, 131)])
+@pytest.mark.parametrize(("page_size", "width", "window"), [(1, 1, None), (7, 3, 300), (32, 2, 5), (300, 1, 1)])
+def test_walking_pages_equals_torch(kernels, heads, kv_heads, size, page_size, width, window):
+    for mask_heads in (1, heads):
+        assert_equals_torch(kernels, random_texts(heads, kv_heads, size, width, window, mask_heads), page_size)
+
+
+@pytest.mark.parametrize("head", [0, 3])
+def test_what_one_head_hides_the_others_still_see(kernels, head):
+    texts = random_texts(mask_heads=4)
+    texts.mask[0, head, :, :300] = texts.mask[0, head, :, 600:] = HIDDEN
+    assert_equals_torch(kernels, texts)
+
+
+@pytest.mark.parametrize("hidden", [HIDDEN, torch.finfo(torch.float32).min, -torch.inf])
+def test_a_whole_span_may_be_hidden(kernels, hidden):
+    texts = random_texts()
+    texts.mask[0, ..., 4:600] = hidden
+    assert_equals_torch(kernels, texts)
+
+
+@pytest.mark.parametrize("size", [64, 19])
+@pytest.mark.parametrize("window", [None, 300])
+def test_no_bit_depends_on_the_batch_the_width_or_the_pages(kernels, size, window):
+    texts = random_texts(size=size, width=3, window=window)
+    whole = kernels.attention(texts.query, texts.keys, texts.values, texts.mask, SCALE, "None", False)
+    for page_size in (1, 5, 32, 256, 1000):
+        assert torch.equal(kernels.walk_pages(*in_pages(texts, page_size)), whole)
+    for row in range(len(LENGTHS)):
+        assert torch.equal(kernels.walk_pages(*in_pages(texts.alone(row), 32))[0], whole[row])
+    last = replace(texts, query=texts.query[:, :, 2:], positions=texts.positions[:, 2:], mask=texts.mask[:, :, 2:])
+    assert torch.equal(kernels.walk_pages(*in_pages(last, 32)), whole[:, :, 2:])
+
+
+@pytest.mark.parametrize("name", ["query", "keys", "values"])
+def test_a_nan_fills_its_own_row_and_no_other(kernels, name):
+    texts = random_texts()
+    clean = kernels.walk_pages(*in_pages(texts, 16))
+    getattr(texts, name)[0, :, -1] = torch.nan
+    spoiled = kernels.walk_pages(*in_pages(texts, 16))
+    assert spoiled[0].isnan().all()
+    assert torch.equal(spoiled[1:], clean[1:])
+
+
+def test_what_has_left_the_window_is_not_read(kernels):
+    texts = random_texts(window=100)
+    clean = kernels.walk_pages(*in_pages(texts, 16))
+    texts.keys[0, :, :600] = texts.values[0, :, :600] = torch.nan
+    assert torch.equal(kernels.walk_pages(*in_pages(texts, 16)), clean)
+
+
+def test_any_memory_layout_is_read_rightly(kernels):
+    texts = random_texts(width=2)
+    query, keys, values, step, _ = in_pages(texts, 16)
+    step.page_table, step.positions = (tensor.T.contiguous().T for tensor in (step.page_table, step.positions))
+    torch.testing.assert_close(kernels.walk_pages(query, keys, values, step, SCALE), by_torch(texts), atol=1e-5, rtol=0)
+    keys, values = (tensor.bfloat16()[:, :, :600] for tensor in (texts.keys, texts.values))
+    texts = replace(texts, keys=keys, values=values, mask=texts.mask[..., :600])
+    in_place = kernels.attention(query, keys, values, texts.mask, SCALE, "None", False)
+    torch.testing.assert_close(in_place, by_torch(texts), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["page_table", "positions"])
+def test_an_index_out_of_bounds_is_refused_in_a_replay_too(kernels, name):
+    query, keys, values, step, _ = arguments = in_pages(random_texts(), 16)
+    limit = step.grid.slots if name == "page_table" else step.mask.shape[-1]
+    tape = Tape(lambda: kernels.walk_pages(query, keys, values, step, SCALE), kernels)
+    getattr(step, name)[-1, -1] = limit - 1
+    tape()
+    for index in (-1, limit):
+        getattr(step, name)[-1, -1] = index
+        for run in (tape, lambda: kernels.walk_pages(*arguments)):
+            with pytest.raises(IndexError, match="attend"):
+                run()
