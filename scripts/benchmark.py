@@ -20,49 +20,76 @@ SECTIONS = sorted(path.stem for path in Path(__file__).with_name("benchmarks").g
 DEFAULT_SECTIONS = ["speed", "memory", "gaudi_counts"]
 PACKAGES = ("optimum-gen", "torch", "transformers", "llama-cpp-python", "lm-eval")
 FORMAT_VERSION = 1
+SECTION_OPTIONS = {"speed": ("baseline", "no_peers"), "serving": ("server", "flags", "workloads", "scale")}
+CHART_OPTIONS = {"speed": "chart", "serving": "serving_chart"}
 
 
-def main() -> int:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "sections", nargs="*", help=f"all, or any of: {' '.join(SECTIONS)} (default: {' '.join(DEFAULT_SECTIONS)})"
     )
     parser.add_argument("--model", default=MODEL, help="a Llama-family model (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the speed section here, as .svg or .png")
-    parser.add_argument("--child", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    add = parser.add_argument_group("speed").add_argument
+    add("--chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
+    add("--baseline", type=Path, metavar="PATH", help="another checkout of this project, which takes turns with this")
+    add("--no_peers", action="store_true", default=None, help="leave out llama.cpp and transformers")
+    add = parser.add_argument_group("serving").add_argument
+    add("--serving_chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
+    add("--server", choices=("optimum_gen", "llama-server"), help="run only this one")
+    add("--flags", help="more flags for that server, as in --flags='--page_size 64'")
+    add("--workloads", nargs="+", choices=("lone", "chat", "mixed", "stall"), help="run only these")
+    add("--scale", type=float, help="shorten every prompt and answer to this fraction, for a trial")
     args = parser.parse_args()
-    sections = SECTIONS if args.sections == ["all"] else args.sections or DEFAULT_SECTIONS
-    unknown = set(sections) - set(SECTIONS)  # no walrus, which Python 3.7 could not parse to reach its message
+    args.sections = SECTIONS if args.sections == ["all"] else args.sections or DEFAULT_SECTIONS
+    unknown = set(args.sections) - set(SECTIONS)  # no walrus, which Python 3.7 could not parse to reach its message
     if unknown:
         parser.error(f"no section is called {unknown.pop()}")
-    if args.chart and "speed" not in sections:
-        parser.error("--chart draws the speed section, so name that too")
+    for section, names in SECTION_OPTIONS.items():
+        for name in (*names, CHART_OPTIONS[section]):
+            if getattr(args, name) is not None and section not in args.sections:
+                parser.error(f"--{name} is for the {section} section, so name that too")
+    if args.baseline and not (args.baseline / "optimum_gen" / "__init__.py").exists():
+        parser.error(f"--baseline {args.baseline} is not a checkout of this project")
+    if args.flags and not args.server:
+        parser.error("--flags are for one server, so name it with --server")
+    if args.scale is not None and not 0 < args.scale <= 1:
+        parser.error("--scale must be above 0 and at most 1")
+    return args
+
+
+def main() -> int:
+    args = parse_arguments()
     if args.child:
-        args.child.write_text(json.dumps(importlib.import_module(f"benchmarks.{sections[0]}").measure(args.model)))
+        section, file = args.child
+        given = {name: vars(args)[name] for name in SECTION_OPTIONS.get(section, ()) if vars(args)[name] is not None}
+        Path(file).write_text(json.dumps(importlib.import_module(f"benchmarks.{section}").measure(args.model, **given)))
         return 0
 
     results: dict[str, Any] = {"format_version": FORMAT_VERSION, "machine": describe_machine(), "sections": {}}
     print(*(f"{name}: {value}" for name, value in results["machine"].items()), sep="\n")
-    for section in sections:
+    for section in args.sections:
         print(f"\n{section}", flush=True)
-        figures = results["sections"][section] = run_section(section, args.model)
+        figures = results["sections"][section] = run_section(section)
         for name, value in (figures or {}).items():
             print(f"  {name:<76}{value:>10.4g}", flush=True)
         if figures is None:
             print("  FAILED, for the reason above", flush=True)
         if args.json:
             args.json.write_text(json.dumps(results, indent=2) + "\n")
-    if args.chart and results["sections"]["speed"]:
-        importlib.import_module("benchmarks._chart").draw(results["sections"]["speed"], results["machine"], args.chart)
+        if figures and section in CHART_OPTIONS and vars(args)[CHART_OPTIONS[section]]:
+            draw = getattr(importlib.import_module("benchmarks._chart"), f"draw_{section}")
+            draw(figures, results["machine"], vars(args)[CHART_OPTIONS[section]])
     return 0 if None not in results["sections"].values() else 1
 
 
-def run_section(section: str, model: str) -> dict[str, float] | None:
+def run_section(section: str) -> dict[str, float] | None:
     """In a process of its own, so that one section's threads and memory cannot touch the next."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "figures.json"
-        command = [sys.executable, __file__, section, "--model", model, "--child", str(file)]
+        command = [sys.executable, __file__, "--child", section, str(file), *sys.argv[1:]]
         subprocess.run(command, stdout=sys.stderr, check=False)
         return json.loads(file.read_text()) if file.exists() else None
 

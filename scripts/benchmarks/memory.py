@@ -34,14 +34,12 @@ def _peak_and_need(model: str, rows: int) -> tuple[int, int]:
     from transformers import AutoConfig
 
     from optimum_gen import Generator, SamplingParams
-    from optimum_gen.loading import build, source  # noqa: F401
-    from optimum_gen.devices.cpu import build
-    from optimum_gen.engine import loop  # noqa: F401
+    from optimum_gen.devices.cpu.build import load_library
+    from optimum_gen.loading import startup  # noqa: F401
+    from optimum_gen.loading.build import build_skeleton
 
-    build.load_library()
-    skeleton = build.build_skeleton(AutoConfig.from_pretrained(model))[
-        0
-    ]  # transformers imports a family on first use
+    load_library()
+    skeleton = build_skeleton(AutoConfig.from_pretrained(model))[0]  # transformers imports a family on first use
     before, samples, done = _private_bytes(), [0], threading.Event()
 
     def watch() -> None:

@@ -14,24 +14,19 @@ import asyncio
 import contextlib
 import json
 import random
-import re
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from optimum_gen import Generator, SamplingParams
+
+from ._process import HOST, KEY, our_command, running_server
 
 SHAPES: dict[str, Any] = {"batch_size": 8, "bucket_size": 128, "max_length": 128}
 REQUESTS = 40
 PROMPT_TOKENS = (16, 48)
 NEW_TOKENS = (32, 80)
 ROUNDS = 3
-PATIENCE = 600
 
 Work = list[tuple[list[int], int]]  # prompts and their budgets
 
@@ -42,7 +37,7 @@ def measure(model: str) -> dict[str, float]:
     work = _work(generator.reader.vocab_size)
     seconds: dict[str, list[float]] = {"offline": [], "served": [], "streamed": []}
     latencies: list[float] = []
-    with _server(model) as port:
+    with running_server(our_command(model, **SHAPES)) as (port, _):
         for _ in range(ROUNDS):
             seconds["offline"].append(_time_offline(generator, work))
             seconds["served"].append(asyncio.run(_time_served(port, work, None)))
@@ -72,25 +67,6 @@ def _time_offline(generator: Generator, work: Work) -> float:
     return time.perf_counter() - started
 
 
-@contextlib.contextmanager
-def _server(model: str) -> Iterator[int]:
-    """Yields the port of a server that is ready."""
-    flags = ["--device=cpu", "--bf16", "--use_hpu_graphs", "--port=0", "--api_key=benchmark"]
-    flags += [f"--{name}={value}" for name, value in SHAPES.items()]
-    with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen([sys.executable, "-m", "optimum_gen", "serve", model, *flags], stderr=log)
-        try:
-            deadline = time.monotonic() + PATIENCE
-            while not (found := re.search(r"127\.0\.0\.1:(\d+).*Ready", Path(log.name).read_text(), re.DOTALL)):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"The server did not start:\n{Path(log.name).read_text()}")
-                time.sleep(0.2)
-            yield int(found[1])
-        finally:
-            process.kill()
-            process.wait()
-
-
 async def _time_served(port: int, work: Work, latencies: list[float] | None) -> float:
     """Streams if there is a list for the first-token latencies."""
     pending = iter(work)
@@ -107,9 +83,9 @@ async def _time_served(port: int, work: Work, latencies: list[float] | None) -> 
 async def _request(port: int, prompt: list[int], budget: int, latencies: list[float] | None) -> None:
     streaming = {} if latencies is None else {"stream": True, "stream_options": {"include_usage": True}}
     body = json.dumps({"prompt": prompt, "max_tokens": budget, "temperature": 0, "ignore_eos": True, **streaming})
-    headers = f"Host: 127.0.0.1\r\nAuthorization: Bearer benchmark\r\nConnection: close\r\nContent-Length: {len(body)}"
+    headers = f"Host: {HOST}\r\nAuthorization: Bearer {KEY}\r\nConnection: close\r\nContent-Length: {len(body)}"
     started = time.perf_counter()
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    reader, writer = await asyncio.open_connection(HOST, port)
     with contextlib.closing(writer):
         writer.write(f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
         if latencies is not None:

@@ -2,48 +2,54 @@
 
 This product and llama.cpp take turns, best of ROUNDS. transformers runs in each of its settings, and its best one runs
 again. The ceiling is a batch-1 decode step that only reads the weights once, at the speed of torch's `sum`.
+A baseline is another checkout of this project, which takes its turns too.
 """
 
+import contextlib
 import importlib.util
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, CompileConfig
 
-from optimum_gen import Generator, SamplingParams
-
-from ._timing import TUNED, Run, best_seconds, random_prompts, seconds
+from ._checkouts import generating
+from ._timing import Run, best_seconds, random_prompts, seconds
 
 PROMPT, LONG_PROMPT, NEW, ROUNDS = 128, 2048, 128, 4
-OURS, PEER = "optimum_gen", "llama.cpp"
+OURS, PEER, BASELINE = "optimum_gen", "llama.cpp", "baseline"
+ROOT = Path(__file__).resolve().parents[2]
 
 
-def measure(model: str) -> dict[str, float]:
+def measure(model: str, baseline: Path | None = None, no_peers: bool = False) -> dict[str, float]:
     plain = {
         name: AutoModelForCausalLM.from_pretrained(model).to(getattr(torch, name)) for name in ("bfloat16", "float32")
     }
     same_bytes = torch.ones(plain["float32"].num_parameters() // 2)
-    peer = _open_peer(model)
+    peer = None if no_peers else _open_peer(model)
     figures: dict[str, float] = {}
     for rows, length in ((1, PROMPT), (8, PROMPT), (1, LONG_PROMPT)):
         label, prompts = f"batch {rows}, {length} in", random_prompts(rows, length)
-        ours = partial(_generate, Generator.from_pretrained(model, batch_size=rows, **TUNED), prompts)
-        runs: dict[str, Run] = {OURS: partial(ours, NEW)}
-        if peer is not None:
-            peer.prepare(rows, length + NEW)
-            runs[PEER] = partial(peer.generate, prompts, NEW)
-        extras: dict[str, Run] = {}
-        if (rows, length) == (1, PROMPT):
-            extras = {"prompt": partial(ours, 1), "reads": lambda: [same_bytes.sum() for _ in range(NEW - 1)]}
-        best = best_seconds(runs | extras, ROUNDS if length == PROMPT else 2)
-        times = {name: best[name] for name in runs} | _transformers_seconds(plain, prompts)
+        with contextlib.ExitStack() as workers:
+            ours = workers.enter_context(generating(ROOT, model, prompts))
+            runs: dict[str, Run] = {OURS: partial(ours, NEW)}
+            if baseline is not None:
+                runs[BASELINE] = partial(workers.enter_context(generating(baseline, model, prompts)), NEW)
+            if peer is not None:
+                peer.prepare(rows, length + NEW)
+                runs[PEER] = partial(peer.generate, prompts, NEW)
+            extras: dict[str, Run] = {}
+            if (rows, length) == (1, PROMPT):
+                extras = {"prompt": partial(ours, 1), "reads": lambda: [same_bytes.sum() for _ in range(NEW - 1)]}
+            best = best_seconds(runs | extras, ROUNDS if length == PROMPT else 2)
+        theirs = {} if no_peers else _transformers_seconds(plain, prompts)
+        times = {name: best[name] for name in runs} | theirs
         figures |= {f"{label}: {name}, tokens/s": rows * NEW / time for name, time in times.items()}
-        fastest = min(time for name, time in times.items() if name.startswith("transformers"))
-        figures[f"{label}: over transformers' best"] = fastest / best[OURS]
-        if peer is not None:
-            figures[f"{label}: over llama.cpp"] = best[PEER] / best[OURS]
+        if theirs:
+            figures[f"{label}: over transformers' best"] = min(theirs.values()) / best[OURS]
+        figures |= {f"{label}: over {name}": best[name] / best[OURS] for name in runs if name != OURS}
         if extras:
             figures[f"{label}: bandwidth ceiling, tokens/s"] = (NEW - 1) / best["reads"]
             figures[f"{label}: decode's share of the ceiling"] = best["reads"] / (best[OURS] - best["prompt"])
@@ -57,10 +63,6 @@ def _open_peer(model: str) -> Any:
     from ._llama_cpp import LlamaCpp
 
     return LlamaCpp(model)
-
-
-def _generate(generator: Generator, prompts: list[list[int]], new_tokens: int) -> None:
-    generator.generate(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
 
 
 def _transformers_seconds(models: dict[str, Any], prompts: list[list[int]]) -> dict[str, float]:
