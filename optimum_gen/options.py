@@ -74,6 +74,7 @@ class Options:
         None, "the pool of pages holds N tokens (default: what fits)", least=1, most=2**40
     )
     prefix_caching: bool | None = _shape(None, "reuse prefixes (default: with pages)", flag=ON_OR_OFF)
+    pages_by_default: bool = _shape(False)
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.

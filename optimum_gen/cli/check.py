@@ -44,6 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--model_revision", default="main", help="a branch, tag or commit of MODEL")
     add("--subfolder", default="", metavar="PATH", help="where MODEL lies inside its repository or folder")
     add("--token", help="for a private or gated MODEL (default: HF_TOKEN)")
+    add("--is_part", action="store_true", help=argparse.SUPPRESS)  # of a check whose other parts may have the paths
     return parser
 
 
@@ -74,7 +75,7 @@ def main(argv: list[str] | None = None) -> int:
         runs += [run for mode in started for run in _check_in_child(args, mode, ranks)]
 
     passed = [outcome["passed"] for run in runs for outcome in run["results"]]
-    if not passed and args.world_size != 1:
+    if not passed and not args.is_part:
         raise InputError("--paths names only paths for several ranks. Add --world_size 2.")
     if len(runs) > 1:
         print(f"In all {len(runs)} runs together, {sum(passed)} of {len(passed)} paths agree with the CPU.")
@@ -158,7 +159,10 @@ def _check(args: argparse.Namespace) -> Report:
 
 def _check_as_rank(args: argparse.Namespace) -> int:
     """Each rank judges for itself. Rank 0 reports, and another's failure shows in the launcher's exit status."""
-    status = _finish([_check(args)], args.json if read_placement().rank == 0 else None)
+    run = _check(args)
+    if not run["results"] and not args.is_part:
+        raise InputError("--paths names only paths for one rank. Run it without a launcher.")
+    status = _finish([run], args.json if read_placement().rank == 0 else None)
     import torch.distributed
 
     from optimum_gen.parallel.join import join
@@ -171,7 +175,7 @@ def _check_in_child(args: argparse.Namespace, mode: dict[str, str], ranks: int) 
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "check.json"
         command = [sys.executable, "-m", "optimum_gen", *(["spawn", "--world_size", str(ranks)] if ranks > 1 else [])]
-        command += ["check", "--world_size", "1", "--json", str(file)]
+        command += ["check", "--world_size", "1", "--is_part", "--json", str(file)]
         command += ["--device", args.device] if args.device else []
         command += ["--families", *args.families] if args.families else []
         command += ["--paths", *args.paths] if args.paths else []

@@ -1,6 +1,7 @@
 """`optimum-gen plan`: memory, graphs and speed ceilings, from config.json alone."""
 
 import argparse
+import dataclasses
 
 from optimum_gen.cli import model_flags, sampling_flags, serve
 from optimum_gen.cli.console import console
@@ -9,7 +10,7 @@ from optimum_gen.errors import InputError, require_integer
 from optimum_gen.planning.cards import CARDS
 
 MOST_ROWS = 2**16
-SERVER_DEFAULTS = ("batch_size", "bucket_size", "reuse_cache")
+SERVER_DEFAULTS = ("batch_size", "bucket_size")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -38,6 +39,9 @@ def main(argv: list[str] | None = None) -> int:
         if args.warm_up_scoring and not args.server:
             raise InputError("--warm_up_scoring is a server's flag. Add --server.")
         name, options = model_flags.model_name(args), model_flags.read_options(args)
+        if args.server:
+            by_default = not (options.bucket_internal or options.reuse_cache)
+            options = dataclasses.replace(options, pages_by_default=by_default, reuse_cache=True)
         params = sampling_flags.read_params(args, ignore_eos_by_default=True)
         rows = options.batch_size * max(params.num_beams, params.num_return_sequences)
         require_integer("--batch_size times the beams or sequences of a prompt", rows, 1, MOST_ROWS)

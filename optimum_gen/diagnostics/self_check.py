@@ -21,6 +21,7 @@ PLAIN = {"use_flash_attention": False}  # unset, Gaudi fuses attention for promp
 FLASH = {"use_flash_attention": True}
 BF16 = {"dtype": "bfloat16"}
 INTERNAL = {"bucket_size": 16, "bucket_internal": True}
+PAGES = {"page_size": 8}
 PATHS: dict[str, dict[str, Any]] = {
     "plain attention, whole cache": {},
     "growing cache": {"bucket_size": 16},
@@ -75,6 +76,13 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("graphs, sampling a large vocabulary", "llama", graphs, trials.large_vocabulary)
     yield Path("graphs, NaN in one row", "llama", PLAIN | graphs, trials.nan_in_one_row)
     yield Path("fused attention, NaN in one row", "llama", FLASH, trials.nan_in_one_row)
+    yield Path("pages, plain attention", first, PLAIN | PAGES, trials.shared_pages)
+    yield Path("pages, graphs", first, PAGES | graphs, trials.shared_pages)
+    yield Path("pages, graphs, bf16", first, PAGES | BF16 | graphs, trials.shared_pages)
+    yield Path("pages, graphs, long prompt", first, {"prefix_caching": True} | graphs, trials.long_prompt)
+    yield Path("pages, graphs, beams", first, PAGES | graphs, trials.beams)
+    yield Path("pages, graphs, filters, bans, drafts, scores", first, PAGES | graphs, trials.every_setting)
+    yield Path("pages, graphs, NaN in one row", "llama", PAGES | graphs, trials.nan_in_one_row)
 
 
 def rank_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
@@ -85,6 +93,7 @@ def rank_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("ranks, graphs, fused attention, bf16", first, FLASH | BF16 | graphs)
     yield Path("ranks, graphs, sampling", first, graphs, trials.sampled_logits)
     yield Path("ranks, graphs, beams", first, graphs, trials.beams)
+    yield Path("ranks, pages, graphs", first, PAGES | graphs, trials.shared_pages)
 
 
 def default_model_types() -> list[str]:

@@ -86,6 +86,19 @@ def long_prompt(bench: Bench) -> Tensor:
     return _compare(bench, _record(bench, bench.generator(), (length - 3, length // 2), 3))
 
 
+def shared_pages(bench: Bench) -> Tensor:
+    """Two texts share a page and a half of an earlier one, and then outgrow a pool of five pages."""
+    size = bench.options["page_size"]
+    generator, [first] = bench.generator(cache_tokens=5 * size), bench.prompts((2 * size,))
+    branches = [first[: size + size // 2] + tail for tail in bench.prompts((2, 3))]
+    runs = []
+    for prompts, new_tokens in (([first], 2), (branches, size + size // 2 + 1)):
+        sequences = generator.reader.sequences(prompts, _params(new_tokens))
+        recorded = record_logits(generator, sequences)
+        runs += [(each.prompt, each.token_ids, rows) for each, rows in zip(sequences, recorded, strict=True)]
+    return _compare(bench, runs)
+
+
 def dropped_graphs(bench: Bench) -> Tensor:
     """One generator's graphs die between another's replays. That one then outgrows its cache, and captures anew."""
     doomed, survivor = bench.generator(), bench.generator()

@@ -89,6 +89,7 @@ class Buckets:
     page_size: int = WHOLE_TEXT
     window: int | None = None  # pages further back than this are given back
     shares_prefixes: bool = False
+    captures_page_work: bool = False  # clearing and copying a page are graphs too, where steps are
 
     @classmethod
     def from_options(cls, options: Options, default_prefill_chunk: int, reread_length: int | None = None) -> "Buckets":
@@ -113,6 +114,10 @@ class Buckets:
 
     def pool_pages(self, capacity: int) -> int:
         return self.slots
+
+    def allocation(self, capacity: int) -> tuple[int, int]:
+        """How many pages the device holds, a pool's scratch page included, and their size."""
+        return (self.slots, capacity) if self.in_place else (self.pool_pages(capacity) + 1, self.page_size)
 
     def most_listed(self, capacity: int) -> int:
         """The most pages that one decode step reads."""

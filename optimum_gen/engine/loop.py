@@ -15,7 +15,7 @@ from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.scheduler import Scheduler
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
-from optimum_gen.engine.warm_up import Workload
+from optimum_gen.engine.warm_up import Workload, picker_rungs
 from optimum_gen.model.decoder import Decoder
 
 MEMORY_REMEDY = (
@@ -99,11 +99,10 @@ class Engine:
                 runner.reserve(shape.capacity)
                 runner.programs.cause = "warm-up"
                 runner.clear_page(0)
-                if workload.beam_candidates or runner.buckets.shares_prefixes:
+                if workload.copies_pages(runner.buckets):
                     runner.copy_page(0, 0)
                 runner.run(Batch(shape, {}, {}, {}, []))
-            rungs = {runner.buckets.row_rung(shape.rows) for shape in shapes if shape.kind != "score"}
-            runner.picker.warm_up(rungs, workload.samplers, workload.beam_candidates)
+            runner.picker.warm_up(picker_rungs(shapes, runner.buckets), workload.samplers, workload.beam_candidates)
             self.device.synchronize()
             runner.programs.cause = "not covered by warm-up"
         self._rest_if_idle()

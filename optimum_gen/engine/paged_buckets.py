@@ -46,6 +46,8 @@ def buckets_for(
         "window": max(filter(None, windows)) if all(windows) else None,
         # A reused key must be the one that the text would have had, and a counted token must pass the experts.
         "shares_prefixes": not (options.prefix_caching is False or whole.trained_length or options.count_expert_load),
+        # Each takes a few ops a layer, between steps. Graphs that are rationed go to the steps.
+        "captures_page_work": device.builds_per_shape and options.max_graphs is None,
         "most_pages": tokens and -(-tokens // size),
         "is_fixed": options.cache_tokens is not None,
     }
@@ -132,13 +134,17 @@ class PagedBuckets(Buckets):
     def _one_row(self, span: Span, capacity: int) -> Shape:
         width = next(each for each in self._widths(span.scored) if each >= span.stop - span.start)
         pages = max(power_of_two(self.pages_for(max(span.stop, width))), SHORTEST_CONTEXT)
+        if span.scored and pages > SHORTEST_CONTEXT:  # its few queries make a padded context cheap
+            pages = max(pages, 4 * SHORTEST_CONTEXT)
         return Shape(span.kind, 1, width, min(pages * self.page_size, capacity), capacity)
 
     def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:
         """Only short prompts share a step, since a longer one fills it alone."""
-        is_score = shape.kind == "score"
-        shares = is_score or shape.prefix <= SHORTEST_CONTEXT * self.page_size
-        most = min(available, self._budget(is_score, is_brief) // shape.width) if shares else 1
+        if shape.kind == "score":  # so few tokens cost no more than reading the weights, so the rows are padded
+            listed = self.most_listed(shape.capacity) * self.page_size
+            return [max(min(self.slots, self._budget(scored=True) // shape.width, listed // shape.prefix), 1)]
+        shares = shape.prefix <= SHORTEST_CONTEXT * self.page_size
+        most = min(available, self._budget(False, is_brief) // shape.width) if shares else 1
         return [rows for rows in self.row_rungs if rows <= max(most, 1)]
 
     def _chunk_shapes(self, scored: bool, rows: int, longest: int, capacity: int) -> set[Shape]:
@@ -151,7 +157,7 @@ class PagedBuckets(Buckets):
 @functools.lru_cache(maxsize=64)
 def _decode_shapes(buckets: PagedBuckets, capacity: int, width: int) -> list[Shape]:
     """By rows, then pages. Only the most rows go on to long lists, where padded rows cost little beside the pages."""
-    longest, rungs = buckets.most_listed(capacity), [SHORTEST_LIST]
+    longest, rungs = buckets.most_listed(capacity), [SHORTEST_LIST] if width == 1 else [SHORT_LIST // 4, SHORT_LIST]
     while (last := rungs[-1]) < longest:
         rungs.append(2 * last if last < SHORT_LIST or width > 1 else last + power_of_two(last + 1) // 8)
     shapes, fewer = [], 0

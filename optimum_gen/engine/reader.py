@@ -47,11 +47,11 @@ class RequestReader(PromptReader):
                 self.tokenizer.eos_token,
             )
 
-    def limit_length(self, max_length: int) -> None:
+    def limit_length(self, max_length: int, cause: str = "") -> None:
         if max_length > self.max_length:
             raise InputError(f"max_length is {max_length}, but {self._limit}.")
         if max_length < self.max_length:
-            self.max_length, self._limit = max_length, f"max_length is {max_length}"
+            self.max_length, self._limit = max_length, cause or f"max_length is {max_length}"
 
     def sequences(
         self, prompts: abc.Iterable[Prompt], params: SamplingParams | abc.Iterable[SamplingParams] | None

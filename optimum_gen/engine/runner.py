@@ -14,6 +14,7 @@ from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.inputs import Columns, page_columns, slot_columns, token_columns
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.request import Batch, Results
+from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET
 from optimum_gen.layers.step import build_paged_step, build_step
 from optimum_gen.model.decoder import Decoder
 
@@ -43,8 +44,7 @@ class Runner:
         if capacity <= self.capacity:
             return
         buckets = self.buckets
-        pages, size = buckets.pool_pages(capacity), capacity if buckets.in_place else buckets.page_size
-        pages += not buckets.in_place  # the scratch page
+        pages, size = buckets.allocation(capacity)
         if self.cache is None:
             self.cache = self.decoder.new_cache(pages, size)
             # Every page is cleared before its first use, so a CPU need not touch the memory of the others.
@@ -83,10 +83,10 @@ class Runner:
         return self.picker.pick(batch.picks, rows) | (self.picker.read(batch.reads) if batch.reads else {})
 
     def clear_page(self, page: int, start: int = 0) -> None:
-        self._launch("page reset", self._clear_page, {"page": [page], "start": [start]})
+        self._launch(PAGE_RESET, self._clear_page, {"page": [page], "start": [start]})
 
     def copy_page(self, source: int, target: int) -> None:
-        self._launch("page copy", self._copy_page, {"source": [source], "target": [target]})
+        self._launch(PAGE_COPY, self._copy_page, {"source": [source], "target": [target]})
 
     def _prepare_pages(self, batch: Batch) -> None:
         """What a step reads and does not write must be zero, because a stale NaN survives a mask."""
@@ -114,6 +114,8 @@ class Runner:
             capture = self.device.should_capture(key.decodes, key.rows * key.width)
             if key not in self.programs:
                 self.device.expect_compilations(len(self.decoder.layers))
+        elif key in (PAGE_RESET, PAGE_COPY) and self.buckets.captures_page_work and self.device.captures:
+            capture = True
         packed = torch.frombuffer(array.array("q", itertools.chain(*columns.values())), dtype=torch.long)
         function, sizes = weakly(method, key), {name: len(values) for name, values in columns.items()}
 

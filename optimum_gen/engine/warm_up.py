@@ -9,6 +9,7 @@ from optimum_gen.engine.sequence import Sequence
 from optimum_gen.params import SamplingParams
 
 SHORTLIST = 64  # with top_k up to this, the sampler need not search the vocabulary
+PAGE_RESET, PAGE_COPY = "page reset", "page copy"
 
 
 def candidates_needed(all_params: Iterable[SamplingParams], vocab_size: int) -> int:
@@ -29,6 +30,11 @@ def sampler_name(rows: int, candidates: int) -> str:
 
 def ranker_name(rows: int, count: int) -> str:
     return f"best {count} for beams, for {rows}"
+
+
+def picker_rungs(shapes: Iterable[Shape], buckets: Buckets) -> list[int]:
+    """The counts of rows at which these steps pick tokens."""
+    return sorted({buckets.row_rung(shape.rows) for shape in shapes if shape.kind != "score"})
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,9 @@ class Workload:
         """Any prompts that fit, with any sampling settings."""
         lengths = [(prompt, max_length - prompt) for prompt in range(1, max_length)] * batch_size
         return cls(lengths, {min(SHORTLIST, vocab_size), vocab_size}, scoring=scoring)
+
+    def copies_pages(self, buckets: Buckets) -> bool:
+        return bool(self.beam_candidates) or buckets.shares_prefixes
 
     def shapes(self, buckets: Buckets, batch_size: int, capacity: int = 0) -> list[Shape]:
         """Those that it can reach, in a cache that may hold `capacity` already."""

@@ -42,6 +42,7 @@ class Startup:
         self.device = open_device(options if quant_config is None else fit_options(options, quant_config))
 
         from optimum_gen.parallel.join import join
+        from optimum_gen.planning.pool import settle_pool
 
         self.group = group or join(self.device.collective_backend, use_deepspeed=options.parallel_strategy != "tp")
         self.source = source or _read_source(options, model, tokenizer, hub)
@@ -57,6 +58,7 @@ class Startup:
             from optimum_gen.fp8.runs import start_run
 
             self.fp8 = start_run(quant_config, self.source, self.device, self.group)
+        self.most_tokens = settle_pool(self)
 
     def load_engine(self) -> AnyEngine:
         import torch
@@ -79,7 +81,7 @@ class Startup:
             )
             if self.fp8 is not None:
                 self.fp8.apply(decoder.model)
-        buckets = buckets_for(self.options, source.architecture, self.device)
+        buckets = buckets_for(self.options, source.architecture, self.device, self.most_tokens)
         return Engine(
             decoder, buckets, self.reader.vocabulary.eos_ids, measuring=self.fp8 is not None and self.fp8.measures
         )

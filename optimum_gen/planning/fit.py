@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from optimum_gen.devices.base import Device
 from optimum_gen.engine.buckets import SMALLEST_WIDTH, Buckets
+from optimum_gen.engine.warm_up import Workload
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
@@ -28,7 +29,7 @@ class Started(Protocol):
 def warn_if_too_large(startup: Started, longest: int | None) -> None:
     """`longest` is the job's longest prompt with its new tokens, if that is known. Activations are not counted."""
     options, device = startup.options, startup.device
-    if startup.source.family is None:
+    if startup.source.family is None or options.page_size is not None:  # a pool was fitted to the memory at the start
         return
     memory, buckets = device.memory().total, Buckets.from_options(options, device.default_prefill_chunk)
     capacity = buckets.capacity(longest or options.max_length or 0)
@@ -57,18 +58,18 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
 
 
 def _programs(startup: Started, buckets: Buckets, capacity: int, longest: int | None) -> list[Program]:
-    """Those of a server, which meets every length. A job whose prompts are not known here has at least one."""
+    """Those of a server, which meets every length. A job whose prompts are not known here has at least two."""
     if not (startup.device.name == "hpu" and startup.device.captures and capacity):
         return []
     if longest is None and (length := startup.options.max_length):
         requests = [(prompt, length - prompt) for prompt in range(1, length, SMALLEST_WIDTH)]  # some on every rung
-        shapes = buckets.job_shapes(requests * buckets.slots, capacity)
+        workload = Workload(requests * buckets.slots)
     else:
-        shapes = [buckets.decode_shape(capacity, capacity)]
-    return list_programs(shapes, (), startup.options, startup.group.size)
+        workload = Workload([(1, 2)])
+    return list_programs(workload, buckets, startup.options, startup.group.size)
 
 
 def _footprint(startup: Started, fp8: QuantConfig | None) -> Footprint:
     source, group = startup.source, startup.group
-    layout = Layout(source.config, source.family, source.architecture, startup.options, fp8)
+    layout = Layout(source.config, source.family, source.architecture, startup.options, fp8, startup.device.dtype)
     return layout.footprint(group.rank, group.size)

@@ -26,6 +26,7 @@ from optimum_gen.planning.graphs import Program
 EXPERT = re.compile(r"\.experts\.(\d+)\.")
 # Upper bounds, in bytes, on the engine's small tensors. Tests hold the stand-in's memory to the total.
 INPUTS_PER_TOKEN, INPUTS_PER_SLOT = 64, 128  # of each program
+INPUTS_PER_PAGE = 24
 OUTPUTS_PER_TOKEN = 256  # a scored token's alternatives are the most
 TABLES_PER_TOKEN_ID, HISTORY_PER_SLOT, ROTARY_TABLES = 32, 2048, 8192
 
@@ -45,26 +46,36 @@ class Footprint:
     head_products: float
     graph_per_token: int  # what a captured step keeps
 
-    def cache(self, slots: int, capacity: int) -> int:
-        return sum(self.cache_per_position) * slots * capacity
+    def cache(self, buckets: Buckets, capacity: int) -> int:
+        return sum(self.cache_per_position) * math.prod(buckets.allocation(capacity))
+
+    def gathered(self, buckets: Buckets, capacity: int) -> int:
+        """While a layer attends to the longest list: its pages and their widened copy, and three tensors of scores."""
+        if buckets.in_place or buckets.is_walked(1):
+            return 0
+        scores = 3 * 4 * len(self.shard.own_heads) * (buckets.draft_tokens + 1)
+        return buckets.most_listed(capacity) * buckets.page_size * (3 * max(self.cache_per_position) + scores)
 
     def logits(self, buckets: Buckets) -> int:
-        """Per slot and token id: a float32 logit, one more for each column of a draft, and two flags."""
-        return self.vocab_size * (buckets.slots * (4 + 4 * max(buckets.draft_widths, default=0) + 2) + 1)
-
-    def graph(self, tokens: int, is_captured: bool) -> int:
-        return tokens * self.graph_per_token * is_captured
+        """Per row of each rung: float32 logits, more for each column of a draft, and bans. Per slot: what it saw."""
+        per_row = 4 + 4 * max(buckets.draft_widths, default=0) + 1
+        return self.vocab_size * (sum(buckets.row_rungs) * per_row + buckets.slots + 1)
 
     def graphs(self, programs: Iterable[Program]) -> int:
-        return sum(self.graph(program.tokens, program.is_captured) for program in programs)
+        per_page = (len(self.shard.own_kv_heads) + 1) * torch.long.itemsize  # where its heads lie, and who reads it
+        return sum(each.tokens * self.graph_per_token + each.pages * per_page for each in programs if each.is_captured)
 
-    def small_tensors(self, slots: int, programs: Iterable[Program]) -> int:
+    def small_tensors(self, buckets: Buckets, programs: Iterable[Program]) -> int:
         """Each program's inputs, tables over the vocabulary, and the tokens that the host has yet to read."""
-        inputs = sum(program.tokens * INPUTS_PER_TOKEN + slots * INPUTS_PER_SLOT for program in programs)
-        return inputs + self.vocab_size * (TABLES_PER_TOKEN_ID + slots) + slots * HISTORY_PER_SLOT + ROTARY_TABLES
+        slots = buckets.slots
+        inputs = sum(
+            each.tokens * INPUTS_PER_TOKEN + each.pages * INPUTS_PER_PAGE + slots * INPUTS_PER_SLOT for each in programs
+        )
+        tables = self.vocab_size * (TABLES_PER_TOKEN_ID + sum(buckets.row_rungs))
+        return inputs + tables + slots * HISTORY_PER_SLOT + ROTARY_TABLES
 
     def total(self, buckets: Buckets, capacity: int, programs: Collection[Program] = ()) -> int:
-        state = self.cache(buckets.slots, capacity) + self.logits(buckets) + self.small_tensors(buckets.slots, programs)
+        state = self.cache(buckets, capacity) + self.logits(buckets) + self.small_tensors(buckets, programs)
         return self.weights + state + self.graphs(programs)
 
 
@@ -82,7 +93,13 @@ class Layout:
     """A model's weights and cache, as they would be loaded with these options on Gaudi."""
 
     def __init__(
-        self, config: Config, family: Family, architecture: Architecture, options: Options, fp8: QuantConfig | None
+        self,
+        config: Config,
+        family: Family,
+        architecture: Architecture,
+        options: Options,
+        fp8: QuantConfig | None,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         self.architecture, self._vocab_size, self._width = architecture, config.vocab_size, config.hidden_size
         self._element_size: int = getattr(torch, options.dtype or "float32").itemsize
@@ -94,8 +111,9 @@ class Layout:
         self.uses_fp8 = bool(in_fp8)
         self._weights = list(_list_weights(model, splits, in_fp8))
         attentions = [f"{family.layers}.{index}.{family.attention}" for index in range(len(architecture.layers))]
+        cached_size = self._element_size if cache_dtype is None else cache_dtype.itemsize
         self._pair_sizes = [
-            sum(1 if f"{path}.{side}" in in_fp8 else self._element_size for side in ("k_cache", "v_cache"))
+            sum(1 if f"{path}.{side}" in in_fp8 else cached_size for side in ("k_cache", "v_cache"))
             for path in attentions
         ]
 

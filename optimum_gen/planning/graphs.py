@@ -1,31 +1,39 @@
 """The graphs that warm-up builds on a card."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from optimum_gen.devices.hpu.capture_rule import is_worth_a_graph
-from optimum_gen.engine.buckets import Shape
+from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET, Workload, picker_rungs, ranker_name, sampler_name
 from optimum_gen.options import Options
 
 
 class Program(NamedTuple):
-    """A step of one shape, or a sampler."""
+    """A step of one shape, a sampler, or work on a page."""
 
     name: str
-    tokens: int  # that pass through the model, in all its rows
-    is_decode: bool  # so it has a row for each slot
-    is_captured: bool
+    tokens: int = 0  # that pass through the model, in all its rows
+    is_decode: bool = True  # so without pages it has a row for each slot
+    pages: int = 0  # that it gathers
+    is_captured: bool = False
 
     def resized(self, slots: int, new_slots: int) -> "Program":
         return self._replace(tokens=self.tokens // slots * new_slots) if self.is_decode else self
 
 
-def list_programs(shapes: Iterable[Shape], pickers: Iterable[str], options: Options, ranks: int) -> list[Program]:
+def list_programs(workload: Workload, buckets: Buckets, options: Options, ranks: int) -> list[Program]:
     """In warm-up's order, which decides who gets a graph under `max_graphs`."""
-    steps = [(str(shape), shape.rows * shape.width, shape.decodes) for shape in shapes]
+    shapes = workload.shapes(buckets, options.batch_size)
     captures, graphs, programs = options.use_hpu_graphs and not options.torch_compile, 0, []
-    for name, tokens, is_decode in steps + [(name, 0, True) for name in pickers]:
-        is_captured = captures and graphs != options.max_graphs and is_worth_a_graph(options, ranks, is_decode, tokens)
-        graphs += is_captured
-        programs.append(Program(name, tokens, is_decode, is_captured))
+    if captures and buckets.captures_page_work:
+        programs = [Program(PAGE_RESET)] + [Program(PAGE_COPY)] * workload.copies_pages(buckets)
+    for shape in shapes:
+        pages = shape.prefix // buckets.page_size * (1 if shape.decodes else shape.rows)
+        programs.append(Program(str(shape), shape.rows * shape.width, shape.decodes, pages))
+    for rows in picker_rungs(shapes, buckets):
+        programs += [Program(sampler_name(rows, count)) for count in sorted(workload.samplers)]
+        programs += [Program(ranker_name(rows, count)) for count in sorted(workload.beam_candidates)]
+    for index, each in enumerate(programs):
+        if captures and graphs != options.max_graphs and is_worth_a_graph(options, ranks, each.is_decode, each.tokens):
+            programs[index], graphs = each._replace(is_captured=True), graphs + 1
     return programs

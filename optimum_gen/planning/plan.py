@@ -5,7 +5,7 @@ import dataclasses
 
 from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.paged_buckets import buckets_for
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
@@ -19,6 +19,7 @@ from optimum_gen.planning.cards import Card
 from optimum_gen.planning.ceilings import Roofline, StepTime
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import list_programs
+from optimum_gen.planning.pool import Pool, with_page_size
 
 
 class Plan:
@@ -51,21 +52,21 @@ class Plan:
         self.fp8 = read_config(named) if (named := named_config(options)) else None
         self.options = options = self._as_on_gaudi(options, ranks)
 
+        self.layout = Layout(config, family, architecture, options, self.fp8)
+        self.footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
+        self.pool = Pool(options, architecture, Device, self.footprints, card.memory) if options.page_size else None
+
         if server and options.max_length:
             self.workload = Workload.anything(options.max_length, options.batch_size, config.vocab_size, scoring)
         else:
             self.workload = _workload(prompt_tokens, params, options.batch_size, config.vocab_size)
-        buckets = Buckets.from_options(options, Device.default_prefill_chunk, architecture.reread_length)
-        drafts = 0 if self._measures else buckets.draft_tokens
-        self.buckets = dataclasses.replace(buckets, slots=options.batch_size * self.workload.beams, draft_tokens=drafts)
+        # A pool that cannot hold the text is shown at the size of one.
+        text = options.max_length or prompt_tokens + self.new_tokens
+        buckets = buckets_for(options, architecture, Device, self.pool and max(self.pool.tokens, text))
+        drafts, beams = 0 if self._measures else buckets.draft_tokens, self.workload.beams
+        self.buckets = dataclasses.replace(buckets, slots=options.batch_size * beams, beams=beams, draft_tokens=drafts)
         self.capacity = self.buckets.capacity(prompt_tokens + self.new_tokens)
-        self.shapes = self.workload.shapes(self.buckets, options.batch_size)
-        pickers = [f"sampler over {count}" for count in sorted(self.workload.samplers)]
-        pickers += [f"best {count} for beams" for count in sorted(self.workload.beam_candidates)]
-        self.programs = [] if self._measures else list_programs(self.shapes, pickers, options, ranks)
-
-        self.layout = Layout(config, family, architecture, options, self.fp8)
-        self.footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
+        self.programs = [] if self._measures else list_programs(self.workload, self.buckets, options, ranks)
         flops = card.fp8_flops if self.layout.uses_fp8 else card.bf16_flops
         self._rooflines = [Roofline(architecture, each, card.bandwidth, flops) for each in self.footprints]
 
@@ -78,7 +79,7 @@ class Plan:
         return all(footprint.weights_while_loading <= self.card.memory for footprint in self.footprints)
 
     def largest_batch(self) -> int:
-        """With this plan's graphs, of which the decode steps grow with the batch."""
+        """Without pages, and with this plan's graphs, of which the decode steps grow with the batch."""
 
         def is_too_large(batch: int) -> bool:
             slots = batch * self.workload.beams
@@ -87,6 +88,10 @@ class Plan:
             return any(each.total(buckets, self.capacity, programs) > self.card.memory for each in self.footprints)
 
         return bisect.bisect_left(range(1, self.card.memory), True, key=is_too_large) if self.weights_load else 0
+
+    def texts_within(self, tokens: int) -> int:
+        """How many of this plan's texts a pool of this size holds, if they share nothing."""
+        return self.buckets.pages_for(tokens) // self.buckets.pages_for(self.prompt_tokens + self.new_tokens)
 
     def graphs(self) -> list[str]:
         """What warm-up captures or compiles on each rank, in its order."""
@@ -114,6 +119,7 @@ class Plan:
         options = dataclasses.replace(options, device="hpu")
         if self.fp8 is not None:
             options = fit_options(options, self.fp8)
+        options = with_page_size(options, Device.default_page_size, self._measures)
         return dataclasses.replace(options, dtype=options.dtype or ("bfloat16" if ranks > 1 else "float32"))
 
 

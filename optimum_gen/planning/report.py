@@ -17,8 +17,19 @@ def _job(plan: Plan) -> list[str]:
     return [
         *[server] * plan.is_server,
         f"Batch {plan.options.batch_size}, {plan.prompt_tokens} tokens in and {plan.new_tokens} out, in {precision}.",
-        f"The cache holds {plan.buckets.slots} x {plan.capacity} positions.",
+        _cache(plan),
     ]
+
+
+def _cache(plan: Plan) -> str:
+    if plan.pool is None:
+        return f"The cache holds {plan.buckets.slots} x {plan.capacity} positions."
+    pages, size = plan.buckets.pool_pages(plan.capacity), plan.buckets.page_size
+    return f"The cache is a pool of {pages} pages of {size} tokens: {_texts(plan, pages * size)}."
+
+
+def _texts(plan: Plan, tokens: int) -> str:
+    return f"{tokens} tokens, or {plan.texts_within(tokens)} texts of {plan.prompt_tokens + plan.new_tokens}"
 
 
 def _memory(plan: Plan) -> list[str]:
@@ -29,6 +40,12 @@ def _memory(plan: Plan) -> list[str]:
     if plan.layout.uses_fp8:
         loading = max(footprint.weights_while_loading for footprint in plan.footprints)
         lines.append(f"Before they are quantized, the weights take up to {in_units(loading)} a card.")
+    if pool := plan.pool:
+        gathered = max(own.gathered(plan.buckets, plan.capacity) for own in plan.footprints)
+        lines.append(f"Of the headroom, the pages that a step gathers take up to {in_units(gathered)}.")
+        if (refusal := pool.refusal()) or not (plan.weights_load and plan.texts_within(pool.tokens)):
+            lines.append(f"This run does not fit. {refusal or ''}".rstrip())
+        return [*lines, f"Largest pool that leaves room for activations: {_texts(plan, pool.most_tokens)}"]
     largest = plan.largest_batch()
     if largest < plan.options.batch_size:
         lines.append("This run does not fit.")
@@ -36,9 +53,9 @@ def _memory(plan: Plan) -> list[str]:
 
 
 def _row(plan: Plan, own: Footprint) -> tuple[str, ...]:
-    slots, programs = plan.buckets.slots, plan.programs
-    state = (own.weights, own.cache(slots, plan.capacity), own.logits(plan.buckets))
-    sizes = (*state, own.graphs(programs), own.small_tensors(slots, programs), plan.headroom(own))
+    buckets, programs = plan.buckets, plan.programs
+    state = (own.weights, own.cache(buckets, plan.capacity), own.logits(buckets))
+    sizes = (*state, own.graphs(programs), own.small_tensors(buckets, programs), plan.headroom(own))
     return (str(own.shard.rank), _span(own.shard.own_heads), _span(own.shard.own_kv_heads), *map(in_units, sizes))
 
 

@@ -3,10 +3,11 @@
 from collections import Counter
 
 import torch
+from gaudi_standin import stats
 from torch._dynamo.utils import counters
 
 from optimum_gen import Generator, SamplingParams
-from support.checker import plain_greedy, random_prompts, tiny_model
+from support.checker import check_prompts, plain_greedy, random_prompts, tiny_model
 
 [PROMPT] = random_prompts([21])
 
@@ -17,6 +18,18 @@ def case_windows_alibi_experts_and_sampling_compile_without_a_break():
         counters.clear()
         generator = Generator(tiny_model(family), torch_compile=True)
         generator.generate([PROMPT], SamplingParams(max_new_tokens=1, do_sample=family == "bloom"))
+        assert counters["stats"]["unique_graphs"] and not counters["graph_break"], (family, counters["graph_break"])
+
+
+def case_pages_with_a_window_or_alibi_compile_without_a_break():
+    for family in ("mistral", "bloom"):
+        torch._dynamo.reset()
+        counters.clear()
+        generator = Generator(tiny_model(family), torch_compile=True, page_size=4, max_length=32)
+        with stats.counting() as added:
+            check_prompts(generator, tiny_model(family), [PROMPT], 3)
+            [branch] = check_prompts(generator, tiny_model(family), [[*PROMPT[:6], *PROMPT[:15]]], 3)
+        assert (branch.cached_tokens, added["cpu_fallbacks"], added["graph_view_writes"]) == (6, 0, 0), added
         assert counters["stats"]["unique_graphs"] and not counters["graph_break"], (family, counters["graph_break"])
 
 

@@ -45,6 +45,8 @@ def case_a_warm_servers_memory_is_within_the_plan():
     model = tiny_model("llama", max_position_embeddings=512)
     kept, planned = check_server_memory(model, ranks=2, max_length=320, **FAST)
     assert kept > planned / 2, "the plan is not far above"
+    kept, planned = check_server_memory(model, ranks=2, max_length=128, page_size=32, **FAST)
+    assert kept > planned / 2
 
 
 def case_sampling_and_beams_broadcast_after_a_cut():

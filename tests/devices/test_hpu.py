@@ -19,7 +19,7 @@ LAUNCHES = [
     Launch("lazy", HERE / "hpu_cases.py", HERE / "hpu_lazy_cases.py", EXPECTED_MODE="lazy, HPU graphs", **SHARED),
     # With public PyTorch, --use_hpu_graphs has to compile.
     Launch("eager", HERE / "hpu_cases.py", public_torch=True, EXPECTED_MODE="eager, hpu_backend", **SHARED),
-    Launch("graphs", HERE / "hpu_graph_cases.py", PT_HPU_LAZY_MODE=1, timeout=900),
+    Launch("graphs", HERE / "hpu_graph_cases.py", HERE / "hpu_page_cases.py", PT_HPU_LAZY_MODE=1, timeout=900),
     Launch("ranks", HERE / "hpu_rank_cases.py", ranks=2, GLOO_SOCKET_IFNAME="lo", timeout=900),
     Launch("real", HERE / "hpu_real_checkpoint_cases.py", timeout=900),
 ]

@@ -150,5 +150,6 @@ def test_bad_requests_get_one_message(children, tmp_path, capsys):
     assert "GiB of host memory" in refusal(save_config(tmp_path, "llama", hidden_size=2**20), "--device", "cpu")
     assert "No path has 'beems'" in refusal("--device", "cpu", "--paths", "beems")
     assert "Add --world_size 2" in refusal("--device", "cpu", "--families", "llama", "--paths", "ranks")
+    assert "Add --world_size 2" in refusal("--device=cpu", "--families=llama", "--world_size=1", "--paths=ranks")
     children.ends = dict.fromkeys([("1", 1), ("0", 1)], (2, False))
     assert "could not start" in refusal("--device", "hpu")

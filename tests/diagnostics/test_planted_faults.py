@@ -91,6 +91,13 @@ def test_nan_that_spreads_to_another_row(fails):
     assert not fails("graphs", {aten.bmm.default: spreads})
 
 
+def test_a_merge_of_pages_that_takes_the_wrong_peak_or_a_copy_that_is_lost(fails, monkeypatch):
+    assert not fails("pages, graphs", {})
+    assert fails("pages, graphs", {aten.index_reduce.default: lambda peaks, *_, **__: torch.full_like(peaks, 50)})
+    monkeypatch.setattr("optimum_gen.cache.pool.Cache.copy_slot", lambda *_: None)
+    assert fails("pages, graphs", {})
+
+
 def test_nan_that_a_kernel_hides(fails):
     assert fails("graphs, NaN in one row", {aten.embedding.default: lambda table, ids, *_: table[ids].nan_to_num()})
 

@@ -1,13 +1,12 @@
 """The paged cache on real models: it changes what is read, and no answer."""
 
-import random
-
 import pytest
 
 from optimum_gen import GenerationError, Generator, InputError, SamplingParams
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import tiny
 from support.checker import check_pages, random_prompts, tiny_model
+from support.traffic import mixed_traffic
 
 MODES = {"walked": {"use_hpu_graphs": True}, "listed": {}, "a card's ladders": {"use_flash_attention": True}}
 
@@ -24,18 +23,6 @@ def mode(request, monkeypatch):
 @pytest.mark.parametrize("graphs", [False, True], ids=["listed", "walked"])
 def test_every_family_equals_transformers(model_type, variant, graphs):
     check_pages(model_type, variant, use_hpu_graphs=graphs)
-
-
-def mixed_traffic(generator):
-    chance, [shared] = random.Random(0), random_prompts([13], vocab_size=6)
-    kinds = [{}, {"do_sample": True, "top_p": 0.9, "logprobs": True}, {"repetition_penalty": 1.4}, {"num_beams": 2}]
-    kinds += [{"no_repeat_ngram_size": 3}, {"do_sample": True, "num_return_sequences": 3}]
-    prompts = [shared[: chance.randint(0, 13)] + tail for tail in random_prompts(range(1, 13), vocab_size=6)]
-    each = [SamplingParams(max_new_tokens=20, seed=row, ignore_eos=True, **kinds[row % 6]) for row in range(12)]
-    completions = generator.generate(prompts, each)
-    scores = generator.score([(prompt, [3] * count) for prompt in prompts for count in (1, 19)])
-    numbers = [logprob for each in completions for logprob in each.logprobs or []] + [each.logprob for each in scores]
-    return [each.token_ids for each in completions], numbers
 
 
 @pytest.mark.parametrize("drafts", [0, 3])

@@ -24,6 +24,11 @@ def test_assigned_tensors_are_used_under_hpu_graphs(model_type):
     ONE_CARD.check(f"lazy.case_assignments-{model_type}")
 
 
+@pytest.mark.parametrize("model_type", registry.model_types())
+def test_pages_under_hpu_graphs(model_type):
+    ONE_CARD.check(f"lazy.case_pages-{model_type}")
+
+
 @pytest.mark.parametrize(("launch", "case"), ONE_CARD.cases() + TWO_CARDS.cases())
 def test_case(launch, case):
     launch.check(case)

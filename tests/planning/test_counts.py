@@ -63,9 +63,10 @@ def check_bytes(generator, plan, label):
     own, runner = plan.footprints[generator.group.rank], generator.engine.runner
     matrices = [each for name, each in generator.model.named_parameters(remove_duplicate=False) if "scale" not in name]
     assert device_bytes(matrices) == own.weights, label
-    cache = device_bytes(itertools.chain(*generator.past_key_values))
-    assert cache == own.cache(plan.buckets.slots, plan.capacity), label
-    logits = device_bytes([runner.picker.logits, runner.picker.seen, runner.picker.banned, runner._draft_logits])
+    cache = device_bytes(itertools.chain(*runner.cache.buffers))
+    assert cache == own.cache(plan.buckets, plan.capacity), label
+    by_rung = (runner.picker.logits, runner.picker.banned, runner._draft_logits)
+    logits = device_bytes([runner.picker.seen, *(tensor for each in by_rung for tensor in each.values())])
     assert logits == own.logits(plan.buckets), label
 
 
@@ -109,7 +110,7 @@ def case_the_card_holds_little_else():
     generator.engine.runner.reserve(plan.capacity)
     gc.collect()
     own, held = plan.footprints[0], torch.hpu.memory_stats()["InUse"] - before
-    small = held - own.weights - own.cache(plan.buckets.slots, plan.capacity) - own.logits(plan.buckets)
+    small = held - own.weights - own.cache(plan.buckets, plan.capacity) - own.logits(plan.buckets)
     assert 0 <= small < 8192, "rotary frequencies, token ids and the last tokens"
 
 
@@ -119,6 +120,19 @@ def case_a_warm_servers_memory_is_within_the_plan():
 
     check_server_memory(tiny_model("llama", num_hidden_layers=3), max_length=64, scoring=True)
     check_server_memory(tiny_model("starcoder2", vocab_size=20000), max_length=64, use_flash_attention=True)
+    pages = {"page_size": 8, "max_length": 64, "prompt_lookup_num_tokens": 2}
+    check_server_memory(tiny_model("mistral"), scoring=True, **pages)
+    check_server_memory(tiny_model("bloom"), pages_by_default=True, max_length=256)
+
+
+def case_a_server_of_16_texts_of_4096_tokens_warms_up_at_most_64_graphs():
+    from optimum_gen.diagnostics.tiny import tiny_model
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = tiny_model("llama", num_hidden_layers=1, max_position_embeddings=4096, **sizes)
+    generator, _, _ = start(model, batch_size=16, max_length=4096, pages_by_default=True, prompt_lookup_num_tokens=4)
+    generator.warm_up(scoring=True)
+    assert 48 < generator.graphs_built <= 64
 
 
 def case_graphs_under_each_flag():
@@ -133,6 +147,8 @@ def case_graphs_under_each_flag():
         {"params": {"num_beams": 2}},
         {"prompt_lookup_num_tokens": 2},
         {"use_hpu_graphs": False, "reuse_cache": True},
+        {"page_size": 4, "params": {"num_beams": 2}},
+        {"page_size": 4, "cache_tokens": 24, "max_graphs": 2, "params": {"do_sample": True}},
     ):
         check_run(model, settings, **settings)
 

@@ -10,6 +10,7 @@ from transformers import AutoConfig
 from optimum_gen import SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.devices.base import Memory
+from optimum_gen.engine.buckets import Buckets
 from optimum_gen.loading.files import find_architecture
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
@@ -126,7 +127,7 @@ def plan_small_tensors(startup):
     return (
         Layout(source.config, source.family, source.architecture, startup.options, None)
         .footprint(0, 1)
-        .small_tensors(1, [])
+        .small_tensors(Buckets(1, 0, 1), [])
     )
 
 
@@ -143,10 +144,25 @@ def planned_server(folder, capsys, model, *flags):
 @pytest.mark.parametrize(("model", "ranks"), [("starcoder2-15b", 1), ("llama-3-70b", 4)])
 def test_the_default_server_fits(tmp_path, capsys, model, ranks):
     lines, graphs, headroom = planned_server(tmp_path, capsys, model, "--world_size", str(ranks))
-    assert "The cache holds 8 x 4096 positions." in lines and "This run does not fit." not in lines
+    assert "The cache is a pool of 256 pages of 128 tokens: 32768 tokens, or 128 texts of 228." in lines
+    assert not any("does not fit" in line for line in lines)
     assert graphs > 0 and headroom > 40
     assert any(line.startswith("prefill 1 x 2048") for line in lines) == (ranks == 1)
     assert any(line.startswith("Shapes that run uncaptured") for line in lines) == (ranks > 1)
+
+
+def test_a_server_has_slots_when_its_flags_mean_them(tmp_path, capsys):
+    for flag in ("--reuse_cache", "--bucket_internal"):
+        assert "The cache holds 8 x 4096 positions." in planned_server(tmp_path, capsys, "starcoder2-3b", flag)[0]
+
+
+def test_a_large_servers_pool_is_what_memory_leaves(tmp_path, capsys):
+    lines, _, headroom = planned_server(tmp_path, capsys, "llama-2-7b", "--batch_size", "256")
+    [pool, largest] = (re.search(r": (\d+) tokens, or", line)[1] for line in lines if "texts of 228" in line)
+    [gathered] = (float(line.split()[-2]) for line in lines if "a step gathers" in line)
+    assert pool == largest and headroom - gathered == pytest.approx(9.6, abs=0.2)
+    lines, _, _ = planned_server(tmp_path, capsys, "llama-3-70b")
+    assert any(line.startswith("This run does not fit. The weights need 131.") for line in lines)
 
 
 def test_a_servers_graphs_follow_its_flags(tmp_path, capsys):
@@ -163,7 +179,7 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
     def warning(**flags):
         caplog.clear()
         device = SimpleNamespace(
-            name="hpu", captures=True, default_prefill_chunk=2048, memory=lambda: Memory(0, 0, memory)
+            name="hpu", dtype=None, captures=True, default_prefill_chunk=2048, memory=lambda: Memory(0, 0, memory)
         )
         startup = SimpleNamespace(
             options=Options(
@@ -185,7 +201,7 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
 def test_a_run_that_cannot_fit_is_announced(caplog):
     model = tiny_model("llama")
     weights, startup = sum(each.nbytes for each in model.parameters()), Startup(Options(device="cpu"), model)
-    cache, logits = 2 * 2 * 16 * 4 * 128, 131 * 6 + plan_small_tensors(startup)
+    cache, logits = 2 * 2 * 16 * 4 * 128, 131 * 7 + plan_small_tensors(startup)
 
     def warning(memory, longest):
         caplog.clear()

@@ -91,6 +91,19 @@ def case_batches_buckets_and_graphs_do_not_change_quantized_tokens():
 
 
 @scratch_folder()
+def case_pages_hold_float8_and_are_shared_as_they_are():
+    model, pages = tiny_model("llama"), {"page_size": 4, "batch_size": 2}
+    for options in (GRAPHS, FLASH):
+        measure(model, **options, **pages)
+        generator = check_quantized(model, **options, **pages)
+        with stats.counting() as added:
+            first, again = (generator.generate(PROMPTS, PARAMS) for _ in range(2))
+        assert first == again and [each.cached_tokens for each in again] == [len(each) - 1 for each in PROMPTS]
+        assert added["cpu_fallbacks"] == added["graph_view_writes"] == 0, added
+        assert {buffer.dtype for pair in generator.engine.runner.cache.buffers for buffer in pair} == {E4M3}
+
+
+@scratch_folder()
 def case_another_attention_path_stays_in_high_precision():
     model = tiny_model("llama")
     for measuring, quantizing, left in ((GRAPHS, FLASH, FUSED), (FLASH, GRAPHS, PRODUCTS)):

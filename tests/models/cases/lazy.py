@@ -9,7 +9,7 @@ from optimum_gen import Generator, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_variants
 from optimum_gen.model import registry
 from support.assignments import CACHE_MODES, check_assignments, direct_logits, engine_logits
-from support.checker import check_family, check_generator, tiny_model
+from support.checker import check_family, check_generator, check_pages, tiny_model
 
 GRAPHS = {"device": "hpu", "use_hpu_graphs": True}
 FLASH = {"use_flash_attention": True, "flash_attention_recompute": True, "flash_attention_causal_mask": True}
@@ -23,6 +23,12 @@ def matches_transformers(model_type, variant):
         assert added["replays"] > 0 == added["cpu_fallbacks"] == added["graph_view_writes"], added
 
 
+def pages_match_transformers(model_type):
+    with stats.counting() as added:
+        check_pages(model_type, **GRAPHS)
+    assert added["replays"] > 0 == added["cpu_fallbacks"] == added["graph_view_writes"], added
+
+
 def honours_assignments(model_type):
     model = tiny_model(model_type)
     for mode in CACHE_MODES.values():
@@ -34,6 +40,7 @@ for name, variant in tiny_variants():
     globals()[f"case_{name}-{variant}"] = partial(matches_transformers, name, variant)
 for name in registry.model_types():
     globals()[f"case_assignments-{name}"] = partial(honours_assignments, name)
+    globals()[f"case_pages-{name}"] = partial(pages_match_transformers, name)
 
 
 def ops_per_call(model):

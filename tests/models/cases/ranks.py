@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.diagnostics import tiny
-from support.checker import check_generator, tiny_model
+from support.checker import check_generator, check_pages, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 SHARED_FOLDER = Path(url2pathname(urlparse(os.environ["INIT_METHOD"]).path)).parent
@@ -76,6 +76,11 @@ def case_the_tuned_path_splits_experts_both_ways():
     model = tiny_model("qwen3_moe", "windowed_top_1")  # with one choice, most ranks have no expert to run
     for strategy in ("none", "ep"):
         check_generator(load(saved(model, "tuned"), use_hpu_graphs=True, parallel_strategy=strategy), model, CALLS)
+
+
+def case_pages_are_listed_or_walked_on_every_rank():
+    for model_type, is_tuned in (("mistral", False), ("bloom", True)):
+        assert check_pages(model_type, use_hpu_graphs=is_tuned).group.size == RANKS
 
 
 def case_parallel_residuals_are_summed_once_a_layer():

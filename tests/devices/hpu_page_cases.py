@@ -1,0 +1,56 @@
+"""The paged cache under HPU graphs. Runs on the stand-in, in a child process."""
+
+import pytest
+from gaudi_standin import stats
+
+from optimum_gen import GenerationError, Generator, SamplingParams
+from optimum_gen.diagnostics import tiny
+from support.checker import random_prompts, tiny_model
+from support.traffic import mixed_traffic
+
+PAGES = {"use_hpu_graphs": True, "page_size": 4}
+
+
+def case_a_mixed_load_on_a_small_pool_builds_nothing_and_changes_no_answer():
+    model = tiny.tiny_model("llama", vocab_size=6)
+    expected_tokens, expected_numbers = mixed_traffic(Generator(model, device="cpu"))
+    for drafts in (0, 3):
+        options = {"batch_size": 4, "max_length": 48, "cache_tokens": 72, "prefill_chunk": 32}
+        generator = Generator(model, prompt_lookup_num_tokens=drafts, **PAGES, **options)
+        generator.warm_up([[1] * 28] * 4, SamplingParams(max_new_tokens=20, num_beams=2))
+        generator.warm_up(scoring=True)
+        with stats.counting() as added:
+            tokens, numbers = mixed_traffic(generator)
+        assert [added[name] for name in ("graphs", "compilations", "cpu_fallbacks", "view_writes")] == [0] * 4, added
+        assert (tokens, numbers) == (expected_tokens, pytest.approx(expected_numbers, abs=1e-4))
+        after = generator.session.stats()
+        assert (after.set_aside > 0, after.accepted > 0, after.pages_held) == (True, drafts > 0, 0)
+
+
+def case_the_counted_job_waits_for_the_card_at_most_24_times():
+    generator = Generator(tiny_model("llama", eos_token_id=131), **PAGES)
+    for settings in ({}, {"do_sample": True, "seed": 0, "repetition_penalty": 1.1}):
+        with stats.counting() as added:
+            [completion] = generator.generate(random_prompts([20]), SamplingParams(max_new_tokens=128, **settings))
+        assert len(completion.token_ids) == 128
+        assert added["syncs"] <= 24
+
+
+def case_nan_reaches_neither_its_neighbours_nor_those_who_get_its_pages():
+    model, params, sound = tiny.tiny_model("llama"), SamplingParams(max_new_tokens=7, ignore_eos=True), [5, 6, 7, 8, 9]
+    model.model.embed_tokens.weight[77] = float("nan")
+    [expected] = Generator(model, device="cpu").generate([sound], params)
+    generator = Generator(model, batch_size=2, cache_tokens=40, **PAGES)
+    for prompts in ([[*sound, 77], sound], [[77] * 33, sound]):
+        with pytest.raises(GenerationError) as raised:
+            generator.generate(prompts, params)
+        assert raised.value.completions == [None, expected]
+
+
+def case_expert_load_counts_no_padding():
+    loads = []
+    for options in (PAGES, {"device": "cpu"}):
+        generator = Generator(tiny_model("mixtral"), batch_size=3, count_expert_load=True, **options)
+        generator.generate([[5, 6, 7, 8, 9], [5, 6, 7, 8, 3]], SamplingParams(max_new_tokens=5, ignore_eos=True))
+        loads.append(generator.engine.decoder.expert_load())
+    assert loads[0] == loads[1]
