@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
 
-def write_gguf(model: str, path: Path, with_tokenizer: bool = False) -> None:
+def write_gguf(model: str, path: Path) -> None:
     folder = Path(
         model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
     )
@@ -26,15 +26,11 @@ def write_gguf(model: str, path: Path, with_tokenizer: bool = False) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_rope_dimension_count(config["hidden_size"] // heads)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_BF16)
-    writer.add_tokenizer_model("gpt2" if with_tokenizer else "none")
-    if with_tokenizer:  # prompts are token ids, so it only has to spell the answers
-        tokenizer = json.loads((folder / "tokenizer.json").read_text())
-        ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
-        spellings = {number: text for text, number in ids.items()}
-        writer.add_tokenizer_pre("smollm")
-        writer.add_token_list([spellings.get(number, f"<{number}>") for number in range(config["vocab_size"])])
-        merges = tokenizer["model"]["merges"]
-        writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in merges])
+    # Prompts are token ids. Each token is spelled as its number, since llama-server can fail on half a character.
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([str(token) for token in range(config["vocab_size"])])
+    writer.add_token_merges(["1 0"])  # there must be one
     writer.add_vocab_size(config["vocab_size"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])

@@ -82,7 +82,7 @@ def _peer_command(model: str, weights: Path) -> list[str] | None:
         return None
     from ._gguf import write_gguf
 
-    write_gguf(model, weights, with_tokenizer=True)
+    write_gguf(model, weights)
     settings = f"--parallel {SLOTS} --ctx-size {SLOTS * LENGTH} --threads {len(os.sched_getaffinity(0))}"
     settings += " --flash-attn on --no-kv-unified --batch-size 512 --cache-ram 0 --no-ui --offline"
     return [str(program), "--model", str(weights), *settings.split()]
