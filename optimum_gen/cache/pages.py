@@ -23,11 +23,11 @@ class Table:
 
 
 class Copy(NamedTuple):
-    """The first `count` positions of a page. The rest of the target becomes zero."""
+    """The first `length` positions of a page. The rest of the target becomes zero."""
 
     source: int
     target: int
-    count: int
+    length: int
 
 
 class Pages:
@@ -101,9 +101,9 @@ class Pages:
 
     def copy_in(self, table: Table, rest: Copy) -> None:
         """Take what `match` has just found of one more page."""
-        if rest.count and self.available:
+        if rest.length and self.available:
             table.pages.append(self._take())
-            table.length += rest.count
+            table.length += rest.length
             self._copies.append(rest._replace(target=table.pages[-1]))
 
     def publish(self, table: Table, tokens: list[int], salt: str) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from optimum_gen.engine.buckets import (
     CAPACITY_UNIT,
@@ -40,7 +40,7 @@ def buckets_for(
         return whole
     windows = [kind.window for kind in architecture.layers]
     tokens, size = options.cache_tokens or most_tokens, options.page_size
-    fields = dataclasses.asdict(whole) | {
+    fields: dict[str, Any] = dataclasses.asdict(whole) | {
         "page_size": size,
         "grows": False,
         "window": max(filter(None, windows)) if all(windows) else None,

@@ -28,7 +28,7 @@ class Reuse:
             return True
         table, tokens = request.table, self._unpublished[request]
         rest = self._pages.match(table, tokens, request.salt)
-        start, stop = table.length, table.length + rest.count + min(WORTH_A_WAIT, self._pages.size)
+        start, stop = table.length, table.length + rest.length + min(WORTH_A_WAIT, self._pages.size)
         for older, theirs in self._unpublished.items():
             if older is request or stop > len(tokens):
                 break

@@ -50,11 +50,12 @@ class Footprint:
         return sum(self.cache_per_position) * math.prod(buckets.allocation(capacity))
 
     def gathered(self, buckets: Buckets, capacity: int) -> int:
-        """While a layer attends to the longest list: its pages and their widened copy, and three tensors of scores."""
+        """While a layer attends to the longest list: its pages, a 16-bit copy of them, and three tensors of scores."""
         if buckets.in_place or buckets.is_walked(1):
             return 0
         scores = 3 * 4 * len(self.shard.own_heads) * (buckets.draft_tokens + 1)
-        return buckets.most_listed(capacity) * buckets.page_size * (3 * max(self.cache_per_position) + scores)
+        pairs = max(self.cache_per_position) + 2 * 2 * len(self.shard.own_kv_heads) * self.shard.head_dim
+        return buckets.most_listed(capacity) * buckets.page_size * (pairs + scores)
 
     def logits(self, buckets: Buckets) -> int:
         """Per row of each rung: float32 logits, more for each column of a draft, and bans. Per slot: what it saw."""

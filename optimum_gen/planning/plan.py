@@ -62,7 +62,7 @@ class Plan:
             self.workload = _workload(prompt_tokens, params, options.batch_size, config.vocab_size)
         # A pool that cannot hold the text is shown at the size of one.
         text = options.max_length or prompt_tokens + self.new_tokens
-        buckets = buckets_for(options, architecture, Device, self.pool and max(self.pool.tokens, text))
+        buckets = buckets_for(options, architecture, Device, max(self.pool.tokens, text) if self.pool else None)
         drafts, beams = 0 if self._measures else buckets.draft_tokens, self.workload.beams
         self.buckets = dataclasses.replace(buckets, slots=options.batch_size * beams, beams=beams, draft_tokens=drafts)
         self.capacity = self.buckets.capacity(prompt_tokens + self.new_tokens)

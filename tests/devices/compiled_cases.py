@@ -26,10 +26,12 @@ def case_pages_with_a_window_or_alibi_compile_without_a_break():
         torch._dynamo.reset()
         counters.clear()
         generator = Generator(tiny_model(family), torch_compile=True, page_size=4, max_length=32)
+        generator.warm_up([PROMPT], SamplingParams(max_new_tokens=3))
         with stats.counting() as added:
             check_prompts(generator, tiny_model(family), [PROMPT], 3)
             [branch] = check_prompts(generator, tiny_model(family), [[*PROMPT[:6], *PROMPT[:15]]], 3)
-        assert (branch.cached_tokens, added["cpu_fallbacks"], added["graph_view_writes"]) == (6, 0, 0), added
+        assert branch.cached_tokens == 6
+        assert added["compilations"] == added["cpu_fallbacks"] == added["view_writes"] == 0, added
         assert counters["stats"]["unique_graphs"] and not counters["graph_break"], (family, counters["graph_break"])
 
 

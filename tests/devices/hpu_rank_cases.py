@@ -15,7 +15,7 @@ from gaudi_standin import stats  # noqa: E402
 
 from optimum_gen.loading.startup import Startup  # noqa: E402
 from optimum_gen.parallel.group import Group  # noqa: E402
-from support.checker import plain_greedy, random_prompts, tiny_model  # noqa: E402
+from support.checker import check_pages, plain_greedy, random_prompts, tiny_model  # noqa: E402
 from support.planned import check_server_memory  # noqa: E402
 
 dist.init_process_group("hccl", os.environ["INIT_METHOD"], rank=int(os.environ["RANK"]), world_size=2)
@@ -56,3 +56,9 @@ def case_sampling_and_beams_broadcast_after_a_cut():
         params = SamplingParams(max_new_tokens=4, **settings)
         [completion] = Generator(model, **FAST).generate(prompts, params)
         assert completion.token_ids == alone.generate(prompts, params)[0].token_ids
+
+
+def case_pages_match_transformers():
+    with stats.counting() as added:
+        assert check_pages("falcon", "alibi", dtype="float32", **FAST).group.size == 2
+    assert added["collectives"] > added["replays"] > 0 == added["cpu_fallbacks"], added

@@ -1,10 +1,12 @@
 """Whether a run has pages, and how many, is settled before its weights load."""
 
 import pytest
+from transformers import AutoConfig
 
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.devices.base import Memory
 from optimum_gen.devices.cpu.device import CpuDevice
+from optimum_gen.diagnostics.tiny import DIMENSIONS, random_model
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
@@ -83,3 +85,10 @@ def test_ranks_of_unequal_size_get_one_pool():
     for rank, group in enumerate(groups):
         group.rank, group.size = rank, 3
     assert len({start(group, page_size=4).most_tokens for group in groups}) == 1
+
+
+def test_a_model_without_a_family_has_no_pages():
+    model = random_model(AutoConfig.for_model("olmo", **DIMENSIONS))
+    generator = Generator(model, pages_by_default=True)
+    assert generator.options.page_size is None
+    assert generator.generate([[5]], SamplingParams(max_new_tokens=2, ignore_eos=True))[0].finish_reason == "length"

@@ -6,7 +6,7 @@ import habana_frameworks.torch.distributed.hccl  # noqa: F401  (registers the ba
 import torch.distributed as dist
 from gaudi_standin import stats
 
-from support.checker import check_family, check_pages
+from support.checker import check_family
 
 CALLS = (((7, 9), 4), ((5,), 3))
 
@@ -27,9 +27,3 @@ def case_plain_torch_distributed():
 
 def case_whole_experts_per_card():
     check("granitemoe", None, "ep")
-
-
-def case_pages():
-    with stats.counting() as added:
-        check_pages("falcon", "alibi", device="hpu", use_hpu_graphs=True, parallel_strategy="tp")
-    assert added["collectives"] > added["replays"] > 0 == added["cpu_fallbacks"], added
