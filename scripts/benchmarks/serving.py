@@ -55,7 +55,7 @@ def measure(
         load_library()
         for name, command in commands.items():
             results[name] = _serve([*command, *shlex.split(flags)], workloads, scale)
-    figures = {}
+    figures: dict[str, float] = {}
     for label in next(iter(results.values()), {}):
         figures |= {f"{label}: {name}": each[label] for name, each in results.items()}
         if OURS in results and PEER in results:
@@ -64,7 +64,8 @@ def measure(
 
 
 def _serve(command: list[str], workloads: Sequence[str], scale: float) -> dict[str, float]:
-    figures, started = {}, time.perf_counter()
+    figures: dict[str, float] = {}
+    started = time.perf_counter()
     with running_server(command) as (port, pid):
         ready = time.perf_counter() - started
         first = Client(port, "first request", scale=1)
