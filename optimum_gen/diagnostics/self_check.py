@@ -64,6 +64,9 @@ class Outcome:
 def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     """Every setting on the first family, every family on the settings that people run, then the risks of a card."""
     graphs, first = {graph_flag: True}, model_types[0]
+    usual = next(filter(_has_kernels, registry.model_types()))  # for the trials that build a model of their own
+    large_vocabulary = functools.partial(trials.large_vocabulary, usual)
+    nan_in_one_row = functools.partial(trials.nan_in_one_row, usual)
     yield from (Path(name, first, PLAIN | options) for name, options in PATHS.items())
     yield from (Path(name, first, options | graphs) for name, options in GRAPH_PATHS.items())
     yield Path("graphs, sampling", first, graphs, trials.sampled_logits)
@@ -73,16 +76,16 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("graphs, filters, bans, drafts, scores", first, graphs, trials.every_setting)
     yield Path("graphs, unread steps", first, graphs, trials.unread_steps)
     yield Path("graphs, dropped between captures", first, graphs, trials.dropped_graphs)
-    yield Path("graphs, sampling a large vocabulary", "llama", graphs, trials.large_vocabulary)
-    yield Path("graphs, NaN in one row", "llama", PLAIN | graphs, trials.nan_in_one_row)
-    yield Path("fused attention, NaN in one row", "llama", FLASH, trials.nan_in_one_row)
+    yield Path("graphs, sampling a large vocabulary", usual, graphs, large_vocabulary)
+    yield Path("graphs, NaN in one row", usual, PLAIN | graphs, nan_in_one_row)
+    yield Path("fused attention, NaN in one row", usual, FLASH, nan_in_one_row)
     yield Path("pages, plain attention", first, PLAIN | PAGES, trials.shared_pages)
     yield Path("pages, graphs", first, PAGES | graphs, trials.shared_pages)
     yield Path("pages, graphs, bf16", first, PAGES | BF16 | graphs, trials.shared_pages)
     yield Path("pages, graphs, long prompt", first, {"prefix_caching": True} | graphs, trials.long_prompt)
     yield Path("pages, graphs, beams", first, PAGES | graphs, trials.beams)
     yield Path("pages, graphs, filters, bans, drafts, scores", first, PAGES | graphs, trials.every_setting)
-    yield Path("pages, graphs, NaN in one row", "llama", PAGES | graphs, trials.nan_in_one_row)
+    yield Path("pages, graphs, NaN in one row", usual, PAGES | graphs, nan_in_one_row)
 
 
 def rank_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
@@ -98,13 +101,13 @@ def rank_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
 
 def default_model_types() -> list[str]:
     """All of them, led by one that uses the fused norm and rotary kernels."""
+    return sorted(registry.model_types(), key=lambda model_type: not _has_kernels(model_type))
 
-    def lacks_kernels(model_type: str) -> bool:
-        model = _model(model_type)
-        has_rope = registry.find_family(model_type).architecture(model.config).layers[0].rope is not None
-        return not (has_rope and hasattr(model.config, "rms_norm_eps"))
 
-    return sorted(registry.model_types(), key=lacks_kernels)
+def _has_kernels(model_type: str) -> bool:
+    config = _model(model_type).config
+    has_rope = registry.find_family(model_type).architecture(config).layers[0].rope is not None
+    return has_rope and hasattr(config, "rms_norm_eps")
 
 
 def run_path(path: Path, device: str, model: Any = None, goes_on: type[Exception] = Exception) -> Outcome:

@@ -133,9 +133,9 @@ def beams(bench: Bench) -> Tensor:
     return _same_as_cpu(bench, bench.generator(), bench.prompts((5, 7)), [params] * 2)
 
 
-def large_vocabulary(bench: Bench) -> Tensor:
+def large_vocabulary(model_type: str, bench: Bench) -> Tensor:
     """Noise that is infinite for the rarest uniform numbers would win these draws, or make a filtered token NaN."""
-    bench = Bench(tiny_model("llama", vocab_size=LARGE_VOCABULARY, hidden_size=16), bench.options)
+    bench = Bench(tiny_model(model_type, vocab_size=LARGE_VOCABULARY, hidden_size=16), bench.options)
     kinds: list[dict[str, Any]] = [{"top_k": 0, "temperature": 0.1}, {"top_k": 5}, {"top_k": 0, "top_p": 0.5}, {}]
     each = [
         _params(2, do_sample=True, logprobs=True, seed=seed, **kind)
@@ -144,9 +144,9 @@ def large_vocabulary(bench: Bench) -> Tensor:
     return _same_as_cpu(bench, bench.generator(), bench.prompts((3, 4, 5, 6)), each)
 
 
-def nan_in_one_row(bench: Bench) -> Tensor:
+def nan_in_one_row(model_type: str, bench: Bench) -> Tensor:
     """A prompt's NaN must fail that prompt, and reach neither the row beside it nor the next prompt in its slot."""
-    bench = Bench(tiny_model("llama", tie_word_embeddings=False), bench.options)
+    bench = Bench(tiny_model(model_type, tie_word_embeddings=False), bench.options)
     bench.model.get_input_embeddings().weight[-1] = torch.nan
     bench.model.get_output_embeddings().weight[-1] = 0  # so that no row picks that token
     generator, prompts = bench.generator(), bench.prompts((14, 12, 5))

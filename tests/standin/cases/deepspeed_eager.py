@@ -37,7 +37,9 @@ def case_collectives_compile_into_one_graph():
         torch._dynamo.reset()
         fast = torch.compile(step, backend="hpu_backend", dynamic=False, fullgraph=True)
         for scale, compilations in ((1.0, 1), (10.0, 0)):
-            with mode(), stats.counting() as added:
-                result = fast(torch.tensor([scale * (RANK + 1)], device="hpu"))
+            with mode():
+                values = torch.tensor([scale * (RANK + 1)], device="hpu")
+                with stats.counting() as added:
+                    result = fast(values)
             assert result.tolist() == [19 * scale, 20 * scale]
             assert (added["collectives"], added["compilations"], added["syncs"]) == (3, compilations, 0)
