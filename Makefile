@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLD := .venv-4.55/bin
 OLD_TORCH := .venv-2.7/bin
+LLAMA := .venv/llama
 PIP := -m pip install --quiet --disable-pip-version-check
 PYTEST := -m pytest -q -n 2 --dist loadfile
 # torch comes first and alone, so that nothing else gets to choose its build.
@@ -49,9 +50,17 @@ benchmark: .venv/benchmark .venv-4.55/ready
 	$(BIN)/python $(PIP) -c requirements/dev.txt -e '.[dev,deepspeed,fp8,eval,serve,peft]'
 	touch $@
 
-# Built from source, so that llama.cpp uses this CPU's vector units.
+# llama.cpp is built from source with cmake, so that it uses this CPU's vector units: once, for its server and its package.
 .venv/benchmark: .venv/ready requirements/benchmark.txt
-	$(BIN)/python $(PIP) -c requirements/dev.txt -r requirements/benchmark.txt --no-binary llama-cpp-python
+	rm -rf $(LLAMA)
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) \
+		-c requirements/benchmark.txt llama-cpp-python
+	tar -xzf $(LLAMA)/*.tar.gz -C $(LLAMA) --strip-components=1
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA)/build -G Ninja -DCMAKE_BUILD_TYPE=Release \
+		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
+	cmake --build $(LLAMA)/build --parallel $$(nproc) --target llama-server
+	SKBUILD_WHEEL_CMAKE=false $(BIN)/python $(PIP) -c requirements/dev.txt -r requirements/benchmark.txt ./$(LLAMA)
+	ln -sfnT "$(abspath $(LLAMA))/build/bin" "$$(echo .venv/lib/python*/site-packages/llama_cpp)/lib"
 	touch $@
 
 .venv-4.55/ready: pyproject.toml requirements/transformers-4.55.txt

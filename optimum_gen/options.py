@@ -1,7 +1,7 @@
 """How a model is run. Each field has the name of its command-line flag."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from optimum_gen.errors import InputError
@@ -14,6 +14,7 @@ PARALLEL_STRATEGIES = ("none", "tp", "ep")
 HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer", "subfolder")
 GAUDI, GRAPHS, COMPILER, RANKS = "a Gaudi card", "graphs", "hpu_backend", "several ranks"
 BF16, FUSED, UNFUSED = "--bf16", "--use_flash_attention", "a separate softmax (attention is fused)"
+SLOTS = "a slot for each text (the cache is in pages)"
 
 _shape = functools.partial(option, group="shapes and cache")
 _graph = functools.partial(option, group="graphs and compilation")
@@ -46,7 +47,7 @@ class Options:
     max_length: int | None = _shape(None, "fix the cache at this many tokens a row", least=2)
     max_length_cap: int | None = _shape(None)  # stands in for max_length, but gives way to a shorter context
     prefill_chunk: int | None = _shape(None, "the most prompt tokens a step (default: 2048; 256 on a CPU)", least=1)
-    bucket_size: int = _shape(-1, "grow the cache by this many positions at a time", least=-1, most=2**24)
+    bucket_size: int = _shape(-1, "grow the cache N positions at a time", least=-1, most=2**24, needs=(SLOTS,))
     bucket_internal: bool = _shape(False, "allocate the cache whole, and attend to a whole number of buckets")
     reuse_cache: bool = _shape(False, "keep the cache between calls")
     prompt_lookup_num_tokens: int = _shape(0, "speculate: draft up to N tokens", least=0, most=64)
@@ -64,15 +65,13 @@ class Options:
 
     use_flash_attention: bool | None = _fused_mode(None, "fuse attention in every step (default: prompts, on Gaudi)")
     flash_attention_recompute: bool = _fused_mode(False, "the low-memory mode, for prompts", needs=(FUSED, GAUDI))
-    flash_attention_causal_mask: bool = _fused_mode(False, "the causal mode, for prompts", needs=(FUSED,))
+    flash_attention_causal_mask: bool = _fused_mode(False, "the causal mode, for prompts", needs=(FUSED, SLOTS))
     flash_attention_fast_softmax: bool = _fused_mode(False, "approximate, for prompts", needs=(FUSED, GAUDI, BF16))
     attn_softmax_bf16: bool = _attention(False, "keep unfused attention's softmax in bfloat16", needs=(BF16, UNFUSED))
     sdp_on_bf16: bool = _attention(False, "allow reduced precision in torch's plain attention")
 
     page_size: int | None = _shape(None, "keep the cache in pages of N tokens", least=1, most=2**16)
-    cache_tokens: int | None = _shape(
-        None, "the pool of pages holds N tokens (default: what fits)", least=1, most=2**40
-    )
+    cache_tokens: int | None = _shape(None, "a pool of pages for N tokens (default: what fits)", least=1, most=2**40)
     prefix_caching: bool | None = _shape(None, "reuse prefixes (default: with pages)", flag=ON_OR_OFF)
     pages_by_default: bool = _shape(False)
 
@@ -95,6 +94,10 @@ class Options:
             keywords["dtype"] = dtype
         refuse_unknown(keywords, declared(Options), "Unknown option")
         return cls(**keywords)
+
+    def for_many_requests(self) -> "Options":
+        """A server, a job and an evaluation use pages, unless an option asks for a slot for each text."""
+        return replace(self, pages_by_default=not (self.bucket_internal or self.reuse_cache))
 
     @property
     def precision(self) -> str:

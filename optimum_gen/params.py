@@ -9,7 +9,7 @@ from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import ON_OR_OFF, check_values, declared, option
 from optimum_gen.keywords.foreign import refuse_unknown
 
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS, MAX_SALT = 20, 1024
 SAMPLING, BEAMS, END_STRINGS = "--do_sample", "--num_beams", "--end_strings"
 
 
@@ -70,6 +70,8 @@ class SamplingParams:
             raise InputError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens}).")
         if self.temperature == 0 and self.do_sample:
             raise InputError("temperature must be above 0 when sampling. For the likeliest tokens, drop do_sample.")
+        if not isinstance(self.cache_salt, str | None) or len(self.cache_salt or "") > MAX_SALT:
+            raise InputError(f"cache_salt must be a text of at most {MAX_SALT} characters.")
         ends = () if self.end_strings is None else self.end_strings
         ends = tuple(ends) if isinstance(ends, Iterable) and not isinstance(ends, str) else (ends,)
         if not all(isinstance(end, str) and end for end in ends):

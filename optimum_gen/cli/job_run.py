@@ -44,7 +44,7 @@ def run(args: argparse.Namespace, options: Options) -> int:
         # A file is checked before the seconds that torch takes to import. `datasets` must wait for the device.
         if args.prompt_file is not None and read_placement().rank == 0:
             job.open()
-        startup = model_flags.start(args, options)
+        startup = model_flags.start(args, options.for_many_requests())
         outline = on_first_rank(startup.group, lambda: job.plan(startup))
         generator = Generator.from_startup(startup) if outline.lengths else None
         if generator is not None and options.wants_graphs and args.warmup != 0:

@@ -8,7 +8,7 @@ from optimum_gen.cli.parsing import SWITCH, add_declared, group
 from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.loading.startup import Startup
-from optimum_gen.options import BF16, COMPILER, FUSED, GAUDI, GRAPHS, HUB_KEYWORDS, RANKS, UNFUSED, Options
+from optimum_gen.options import BF16, COMPILER, FUSED, GAUDI, GRAPHS, HUB_KEYWORDS, RANKS, SLOTS, UNFUSED, Options
 
 FUSED_ATTENTION = ("sdpa", "flash_attention_2", "flash_attention_3")
 ALWAYS_IN_EFFECT = {
@@ -76,6 +76,7 @@ def start(args: argparse.Namespace, options: Options) -> Startup:
         GRAPHS: device.captures,
         COMPILER: device.compiles,
         RANKS: startup.group.size > 1,
+        SLOTS: startup.options.page_size is None,
         BF16: startup.options.dtype == "bfloat16",
         FUSED: kernels.fuses_attention or kernels.fuses_prompts,
         UNFUSED: not kernels.fuses_attention,

@@ -1,7 +1,6 @@
 """`optimum-gen plan`: memory, graphs and speed ceilings, from config.json alone."""
 
 import argparse
-import dataclasses
 
 from optimum_gen.cli import model_flags, sampling_flags, serve
 from optimum_gen.cli.console import console
@@ -10,7 +9,6 @@ from optimum_gen.errors import InputError, require_integer
 from optimum_gen.planning.cards import CARDS
 
 MOST_ROWS = 2**16
-SERVER_DEFAULTS = ("batch_size", "bucket_size")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -32,16 +30,14 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: list[str] | None = None) -> int:
     parser = build_parser()
     if parser.parse_args(argv).server:
-        defaults = {name: serve.build_parser().get_default(name) for name in SERVER_DEFAULTS}
-        parser.set_defaults(**defaults, max_length_cap=serve.MAX_LENGTH_CAP)
+        parser.set_defaults(**serve.DEFAULTS)
     args = parser.parse_args(argv)
     with console(args):
         if args.warm_up_scoring and not args.server:
             raise InputError("--warm_up_scoring is a server's flag. Add --server.")
         name, options = model_flags.model_name(args), model_flags.read_options(args)
         if args.server:
-            by_default = not (options.bucket_internal or options.reuse_cache)
-            options = dataclasses.replace(options, pages_by_default=by_default, reuse_cache=True)
+            options = serve.as_served(options)
         params = sampling_flags.read_params(args, ignore_eos_by_default=True)
         rows = options.batch_size * max(params.num_beams, params.num_return_sequences)
         require_integer("--batch_size times the beams or sequences of a prompt", rows, 1, MOST_ROWS)

@@ -60,7 +60,7 @@ def _add_harness_flags(parser: argparse.ArgumentParser) -> None:
 def main(argv: list[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     with console(args):
-        options = model_flags.read_options(args)
+        options = model_flags.read_options(args).for_many_requests()
         _check_flags(args)
         from optimum_gen.evaluation import OptimumGenLM
         from optimum_gen.evaluation.harness import run_harness

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import importlib.util
 import os
 
@@ -10,11 +11,13 @@ from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import Parser, add_declared
 from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import declared
+from optimum_gen.options import Options
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.server import address
 from optimum_gen.server.settings import KEY_VARIABLE, Settings
 
 MAX_LENGTH_CAP = 4096
+DEFAULTS = {"batch_size": 8, "bucket_size": 128}
 EXTRA_MODULES = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
 
 
@@ -22,12 +25,19 @@ def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         usage="%(prog)s MODEL [flags]",
         description="Serve a model over HTTP, with NeMo's PUT /generate and OpenAI's completion routes.",
-        epilog=f"The cache is allocated whole, and kept. --max_length defaults to the context, up to {MAX_LENGTH_CAP}.",
+        epilog=f"The cache is a pool of pages. --max_length defaults to the context, up to {MAX_LENGTH_CAP}.",
     )
     add_declared(parser, Settings, "server")
     model_flags.add_model_flags(parser, positional=True)
-    parser.set_defaults(batch_size=8, bucket_size=128, reuse_cache=True)
+    parser.set_defaults(**DEFAULTS)
     return parser
+
+
+def as_served(options: Options) -> Options:
+    options = dataclasses.replace(options.for_many_requests(), reuse_cache=True, max_length_cap=MAX_LENGTH_CAP)
+    is_idle = not options.bucket_internal and (options.pages_by_default or options.page_size or options.cache_tokens)
+    is_own = options.bucket_size != DEFAULTS["bucket_size"]
+    return dataclasses.replace(options, bucket_size=-1) if is_idle and not is_own else options
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
@@ -46,7 +56,7 @@ def main(argv: list[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     with console(args):
         settings = read_settings(args)
-        options = model_flags.read_options(args, max_length_cap=MAX_LENGTH_CAP)
+        options = as_served(model_flags.read_options(args))
         if missing := [name for name in EXTRA_MODULES if importlib.util.find_spec(name) is None]:
             raise InputError(f"The server needs {', '.join(missing)}. Run `pip install 'optimum-gen[serve]'`.")
         from optimum_gen.server.lifecycle import serve

@@ -49,8 +49,8 @@ def start(
     keywords["batch_size"] = _batch_size(batch_size, max_batch_size)
     if hasattr(pretrained, "config"):
         own = {} if "torch_dtype" in keywords else {"dtype": pretrained.dtype}
-        return Startup(Options.from_keywords(own | keywords), pretrained, tokenizer)
-    return Startup(Options.from_keywords(keywords), str(pretrained), tokenizer, **hub)
+        return Startup(Options.from_keywords(own | keywords).for_many_requests(), pretrained, tokenizer)
+    return Startup(Options.from_keywords(keywords).for_many_requests(), str(pretrained), tokenizer, **hub)
 
 
 def _batch_size(given: int | str, most: int | None) -> int | str:

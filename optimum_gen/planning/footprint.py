@@ -103,7 +103,7 @@ class Layout:
         cache_dtype: torch.dtype | None = None,
     ) -> None:
         self.architecture, self._vocab_size, self._width = architecture, config.vocab_size, config.hidden_size
-        self._element_size: int = getattr(torch, options.dtype or "float32").itemsize
+        self._element_size: int = getattr(torch, options.precision).itemsize
         self._splits_by_expert = options.parallel_strategy == "ep"
         model, _ = build_skeleton(config)
         registry.place_experts(model, family, architecture, Kernels(options))
@@ -157,7 +157,7 @@ def _fp8_modules(model: Module, options: Options, fp8: QuantConfig | None) -> Co
     """Those that a run quantizes when its measurements cover them all."""
     if fp8 is None or fp8.measures:
         return ()
-    settings = compressor_settings(fp8, "hpu", options.dtype or "float32")
+    settings = compressor_settings(fp8, "hpu", options.precision)
     return set(Selection(model, fp8, settings, on_gaudi=True).chosen)
 
 

@@ -13,7 +13,7 @@ from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family
-from optimum_gen.options import Options
+from optimum_gen.options import Options, default_dtype
 from optimum_gen.params import SamplingParams
 from optimum_gen.planning.cards import Card
 from optimum_gen.planning.ceilings import Roofline, StepTime
@@ -120,7 +120,7 @@ class Plan:
         if self.fp8 is not None:
             options = fit_options(options, self.fp8)
         options = with_page_size(options, Device.default_page_size, self._measures)
-        return dataclasses.replace(options, dtype=options.dtype or ("bfloat16" if ranks > 1 else "float32"))
+        return dataclasses.replace(options, dtype=options.dtype or default_dtype(ranks))
 
 
 def _check_length(length: int, max_length: int | None, context: int) -> None:

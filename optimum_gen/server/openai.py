@@ -42,7 +42,7 @@ class _OpenAiExchange(Exchange):
         body.require_supported()
         self._shared, self._spelling = body.trimmed("messages"), intake.spelling
         self._head = {"id": id_prefix + uuid.uuid4().hex, "object": kind, "created": int(time.time()), "model": model}
-        self._prompt_tokens = self._completion_tokens = 0
+        self._prompt_tokens = self._completion_tokens = self._cached_tokens = 0
 
     def answer(self, results: list[Update]) -> bytes:
         choices = [choice for result in results for choice in self._count_and_write(result)]
@@ -65,6 +65,8 @@ class _OpenAiExchange(Exchange):
 
     def _count_and_write(self, update: Update) -> Iterator[Json]:
         self._completion_tokens += len(update.token_ids)
+        if update.finish_reason and update.choice % self._shared.n == 0:  # a prompt counts once, whatever `n`
+            self._cached_tokens += update.cached_tokens
         return self._choices(update)
 
     @abstractmethod
@@ -73,7 +75,8 @@ class _OpenAiExchange(Exchange):
 
     def _usage(self) -> Json:
         prompt, completion = self._prompt_tokens, self._completion_tokens
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return counts | {"prompt_tokens_details": {"cached_tokens": self._cached_tokens}}
 
 
 def _choice(update: Update, logprobs: Json | None, **content: Any) -> Json:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from optimum_gen.keywords.declaring import declared
-from optimum_gen.params import FALLBACKS, MAX_TOP_LOGPROBS, SamplingParams
+from optimum_gen.params import FALLBACKS, MAX_SALT, MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.server.bodies import Body, EndStrings
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.settings import MAX_MESSAGES
@@ -73,6 +73,7 @@ class SharedBody(create_model("Served", __base__=Body, **SERVED)):  # type: igno
     stream_options: StreamOptions = StreamOptions()
     # Beyond OpenAI's own parameters, under the names that other open servers use.
     top_k: int = Field(default=0, ge=-1)
+    cache_salt: str | None = Field(default=None, max_length=MAX_SALT)
     min_tokens: int = Field(default=0, ge=0)
     max_new_tokens: int | None = Field(default=None, ge=1)  # lm-eval sends a task's own beside its default max_tokens
 

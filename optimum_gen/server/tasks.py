@@ -40,6 +40,7 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None
     prompt_score: Score | None = None  # in the first update, from the prompt's second token on
     all_probs: Tensor | None = None  # in the last update, [tokens - 1, vocabulary]
+    cached_tokens: int = 0  # of the prompt
 
     @property
     def size(self) -> int:
@@ -69,7 +70,7 @@ class Choice:
     def time_new_tokens(self, metrics: Metrics, now: float) -> None:
         """A device that is read every few steps delivers several tokens at once, which share the wait."""
         new = len(self.sequence.token_ids) - self._timed if self.sequence else 0
-        if not new:
+        if not self.sequence or not new:
             return
         metrics.generated_tokens.inc(new)
         if self._timed:
@@ -77,6 +78,7 @@ class Choice:
                 metrics.per_token.observe((now - self._timed_at) / new)
         else:
             metrics.first_token.observe(now - self._timed_at)
+            metrics.cached_prompt_tokens.inc(self.sequence.cached_tokens)
         self._timed, self._timed_at = self._timed + new, now
 
     def take_update(self, session: Session) -> Update | None:
@@ -93,4 +95,6 @@ class Choice:
         table = None
         if self.task.all_probs and sequence.finished:
             table = session.logits(sequence.prompt + sequence.token_ids[:-1]).log_softmax(-1).clamp(min=LOWEST_LOGPROB)
-        return Update(self._index, sequence.take_text(), *tokens, sequence.finish_reason, score, table)
+        return Update(
+            self._index, sequence.take_text(), *tokens, sequence.finish_reason, score, table, sequence.cached_tokens
+        )

@@ -90,7 +90,7 @@ def random_request(chance):
     prompt += chance.choices([1, 2, 3, POISON], [30, 30, 30, 1], k=chance.randint(1, 12))
     salt, kind = chance.choice([None, None, "other"]), chance.random()
     if kind < 0.15:
-        return Scoring(prompt, [[4] * chance.randint(1, 12) for _ in range(chance.randint(1, 3))], salt=salt)
+        return Scoring(prompt, [[4] * chance.randint(1, 12) for _ in range(chance.randint(1, 3))])
     return sequence(prompt, chance.randint(1, 18), kind > 0.9, cache_salt=salt, num_beams=1 + (kind < 0.3))
 
 

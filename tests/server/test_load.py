@@ -19,12 +19,28 @@ ALLOWED_GROWTH = 3 << 20  # bytes after the first round, or 2 KiB a request
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with Server(folder, "--device", "cpu", "--batch_size", 16, "--bucket_size", 32, "--skip_warm_up") as server:
+    pool = ("--page_size", 8, "--cache_tokens", 16 * 256 // 4)  # a quarter of what 16 whole texts take
+    with Server(folder, "--device", "cpu", "--batch_size", 16, *pool) as server:
         yield server.ready()
 
 
 def test_64_clients_each_get_what_they_would_alone(server, alone):
     check_together(server, mixed_cases(alone, 64, longest_prompt=180, most_tokens=60))
+    assert server.metrics()["set_aside"] > 0
+
+
+def test_a_prefix_is_read_once_for_each_salt_and_reported(server):
+    def cached(prompt, **fields):
+        usage = server.answer(COMPLETIONS, {"prompt": prompt, "max_tokens": 1, **fields})["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    system, before = list(range(100, 150)), server.metrics()["cached_prompt_tokens_total"]
+    assert cached([*system, 5], cache_salt="ours", n=3) == 0
+    assert server.metrics()["cached_prompt_tokens_total"] - before == 2 * 50
+    assert cached([[*system, 6], [*system[:20], 7, 8]], cache_salt="ours") == 50 + 20
+    assert cached([*system, 6], cache_salt="theirs") == 0
+    status, answer = server.ask(COMPLETIONS, {"prompt": "a", "cache_salt": "s" * 2000})
+    assert (status, answer["error"]["param"]) == (400, "cache_salt")
 
 
 def abandon(server, number):
@@ -60,6 +76,7 @@ def test_2000_requests_with_bad_and_abandoned_ones_lose_nothing_and_leak_nothing
             memory.append(server.metrics()["process_resident_memory_bytes"])
     print("Resident MiB after each round:", [round(size / 2**20, 1) for size in memory])
     assert server.metrics()["abandoned_requests_total"] > before["abandoned_requests_total"]
+    assert (server.metrics()["cache_pages"], server.metrics()["cache_pages_held"]) == (128, 0)
     assert memory[-1] - memory[0] < ALLOWED_GROWTH
     assert "Traceback" not in server.log
 
