@@ -1,6 +1,8 @@
 """How a model is run. Each field has the name of its command-line flag."""
 
 import functools
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +17,7 @@ HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_co
 GAUDI, GRAPHS, COMPILER, RANKS = "a Gaudi card", "graphs", "hpu_backend", "several ranks"
 BF16, FUSED, UNFUSED = "--bf16", "--use_flash_attention", "a separate softmax (attention is fused)"
 SLOTS = "a slot for each text (the cache is in pages)"
+MAX_ADAPTERS, MAX_ADAPTER_RANK = 64, 256
 
 _shape = functools.partial(option, group="shapes and cache")
 _graph = functools.partial(option, group="graphs and compilation")
@@ -24,6 +27,17 @@ _fused_mode = functools.partial(_attention, flag={"nargs": "?"})  # some release
 
 def default_dtype(gaudi_cards: int = 1) -> str:
     return "bfloat16" if gaudi_cards > 1 else "float32"
+
+
+def _checked_adapters(adapters: object) -> dict[str, str] | None:
+    if not isinstance(adapters, Mapping) or not all(
+        isinstance(name, str) and name and isinstance(folder, str | os.PathLike) and folder
+        for name, folder in adapters.items()
+    ):
+        raise InputError(f"adapters must map names to folders, as in {{'sql': 'loras/sql'}}; got {adapters!r:.60}.")
+    if len(adapters) > MAX_ADAPTERS:
+        raise InputError(f"There are {len(adapters)} adapters, and the limit is {MAX_ADAPTERS}.")
+    return {name: os.fspath(folder) for name, folder in adapters.items()} or None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +88,7 @@ class Options:
     cache_tokens: int | None = _shape(None, "a pool of pages for N tokens (default: what fits)", least=1, most=2**40)
     prefix_caching: bool | None = _shape(None, "reuse prefixes (default: with pages)", flag=ON_OR_OFF)
     pages_by_default: bool = _shape(False)
+    adapters: Mapping[str, str] | None = option(None)  # LoRA folders by name; the flag is --lora_modules
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.
@@ -81,6 +96,8 @@ class Options:
             object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
         if self.device is not None:
             object.__setattr__(self, "device", str(self.device).removesuffix(":0"))
+        if self.adapters is not None:
+            object.__setattr__(self, "adapters", _checked_adapters(self.adapters))
         check_values(self)
         if self.bucket_internal and self.bucket_size <= 0:
             raise InputError("bucket_internal needs a positive bucket_size, such as 128.")

@@ -35,6 +35,7 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     add("--trust_remote_code_tokenizer", **SWITCH, help="allow it for the tokenizer alone")
     add("--bf16", **SWITCH, help="bfloat16 weights in place of float32")
     add_declared(parser, Options, "model")
+    add("--lora_modules", nargs="+", action="extend", metavar="NAME=PATH", help="LoRA adapters that requests choose")
     group(parser, "attention")("--attn_implementation", metavar="NAME", help="eager for plain, or sdpa for fused")
 
     add = group(parser, "several cards")
@@ -57,7 +58,20 @@ def read_options(args: argparse.Namespace, **overrides: Any) -> Options:
     if args.attn_implementation is not None:
         values["use_flash_attention"] = args.use_flash_attention or args.attn_implementation in FUSED_ATTENTION
     values["dtype"] = "bfloat16" if args.bf16 else None
+    values["adapters"] = _named_adapters(getattr(args, "lora_modules", None) or [])
     return Options(**values | overrides)
+
+
+def _named_adapters(pairs: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for pair in pairs:
+        name, _, folder = pair.partition("=")
+        if not name or not folder:
+            raise InputError(f"--lora_modules takes NAME=PATH, as in sql=loras/sql; got {pair!r:.60}.")
+        if name in adapters:
+            raise InputError(f"--lora_modules gives the name {name!r} twice.")
+        adapters[name] = folder
+    return adapters
 
 
 def model_name(args: argparse.Namespace) -> str:

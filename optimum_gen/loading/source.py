@@ -34,7 +34,8 @@ class Source:
         self.generation_config, self.tokenizer = generation_config, tokenizer
         self.has_remote_code = type(config).__module__.startswith("transformers_modules")
         self._whole_config, self._weights = config, weights
-        self.adapter: adapters.Adapter | None = None
+        self.adapter: adapters.Adapter | None = None  # merged into the weights
+        self.adapters: dict[str, adapters.Adapter] = {}  # kept apart, for requests to choose by name
         require_integer("The config's vocab_size", getattr(self.config, "vocab_size", None), least=1)
         self._keeps_tokenizer = False  # whether the caller chose it
         self._trusts_tokenizers = False
@@ -98,6 +99,15 @@ class Source:
     def add_adapter(self, name: str) -> None:
         """Check a LoRA adapter against the config. Weights that are read afterwards have it merged in."""
         files = ModelFiles(str(name), token=self._weights.token)
+        self.adapter = self._read_adapter(name, files)
+        if self.adapter.unties or not is_tied(self._weights.skeleton(self._whole_config)):
+            self.config = untied(self.config)
+        self._take_tokenizer(files)
+
+    def add_unmerged(self, name: str, folder: str) -> None:
+        self.adapters[name] = self._read_adapter(folder, ModelFiles(folder, token=self._weights.token))
+
+    def _read_adapter(self, name: str, files: ModelFiles) -> adapters.Adapter:
         settings_file = files.find(adapters.CONFIG_FILE)
         if settings_file is None:
             raise InputError(f"{name} has no {adapters.CONFIG_FILE}, so it is not a PEFT adapter.")
@@ -107,10 +117,7 @@ class Source:
         if weights_file is None:
             raise files.lacking(" or ".join(adapters.WEIGHT_FILES))
         skeleton = self._weights.skeleton(self._whole_config)
-        self.adapter = adapters.Adapter(name, settings, Checkpoint.from_files([weights_file], weights_file), skeleton)
-        if self.adapter.unties or not is_tied(skeleton):
-            self.config = untied(self.config)
-        self._take_tokenizer(files)
+        return adapters.Adapter(name, settings, Checkpoint.from_files([weights_file], weights_file), skeleton)
 
     def _take_tokenizer(self, adapter: ModelFiles) -> None:
         """An adapter that was saved with a tokenizer was trained with it, perhaps on new tokens or a new template."""

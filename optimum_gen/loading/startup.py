@@ -48,6 +48,8 @@ class Startup:
         self.source = source or _read_source(options, model, tokenizer, hub)
         if self.source.family is not None:
             self.source.architecture.shard(self.group.rank, self.group.size)  # refuses more ranks than heads
+        for name, folder in (options.adapters or {}).items():
+            self.source.add_unmerged(name, folder)
         self.reader = RequestReader(self.source, options.max_length)
         if options.max_length is None and options.max_length_cap:
             self.reader.limit_length(min(options.max_length_cap, self.reader.max_length))
