@@ -1,21 +1,39 @@
 """What one prompt asks for."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from optimum_gen.errors import InputError
+from optimum_gen.keywords import values
 from optimum_gen.keywords.declaring import ON_OR_OFF, check_values, declared, option
 from optimum_gen.keywords.foreign import refuse_unknown
 
 MAX_TOP_LOGPROBS, MAX_SALT = 20, 1024
 SAMPLING, BEAMS, END_STRINGS = "--do_sample", "--num_beams", "--end_strings"
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+STEERING = ("presence_penalty", "frequency_penalty", "logit_bias")
+ONE_VALUE = {"nargs": None, "action": "store", "metavar": "JSON"}
+FILE_OR_TEXT = ONE_VALUE | {"type": values.file_or_text, "metavar": "FILE_OR_TEXT"}
 
 
 Class = TypeVar("Class", bound=type[Any])
 _sampling = functools.partial(option, needs=(SAMPLING,))
 _beams = functools.partial(option, needs=(BEAMS,))
+_penalty = functools.partial(option, 0.0, least=-2, most=2, served=True)
+_constraint = functools.partial(option, None, group="constrained output")
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "logit_bias": values.biases,
+    "stop_token_ids": functools.partial(values.token_ids, "stop_token_ids"),
+    "json_schema": values.schema,
+    "regex": functools.partial(values.text, "regex"),
+    "choices": functools.partial(values.texts, "choices", most=values.MAX_CHOICES),
+    "grammar": functools.partial(values.text, "grammar"),
+    "reasoning_end": functools.partial(values.text, "reasoning_end", most=values.MAX_NAME),
+    "adapter": functools.partial(values.text, "adapter", most=values.MAX_NAME),
+    "keep_tokens": functools.partial(values.texts, "keep_tokens", most=values.MAX_ENTRIES),
+}
 
 
 def _explaining_keywords(cls: Class) -> Class:
@@ -63,6 +81,18 @@ class SamplingParams:
     is_chat: bool = option(False)  # a turn also ends at the tokenizer's EOS
     known_tokens_only: bool = option(False)  # bans the ids that the model has beyond its tokenizer's
     cache_salt: str | None = option(None, served=True)  # only requests with the same one share a prefix
+    presence_penalty: float = _penalty("taken from the logit of each token that was generated before")
+    frequency_penalty: float = _penalty("the same, once for each time that it was")
+    logit_bias: Mapping[int, float] | None = option(None, 'added to logits, as in {"13": -100}', flag=ONE_VALUE)
+    stop_token_ids: Sequence[int] | None = option((), "stop at these tokens", flag={"type": int, "metavar": "ID"})
+    json_schema: Mapping[str, Any] | str | None = _constraint("write JSON that fits this schema", flag=FILE_OR_TEXT)
+    regex: str | None = _constraint("write a text that matches this")
+    choices: Sequence[str] | None = _constraint("write one of these")
+    grammar: str | None = _constraint("write a text of this Lark or GBNF grammar", flag=FILE_OR_TEXT)
+    reasoning_end: str | None = _constraint("the text is free up to and including this marker")
+    adapter: str | None = option(None)
+    skip_special_tokens: bool = option(True)
+    keep_tokens: Sequence[str] = option(())  # special tokens that stay in the text even so
 
     def __post_init__(self) -> None:
         check_values(self)
@@ -81,12 +111,32 @@ class SamplingParams:
             object.__setattr__(self, "bad_words", (self.bad_words,))
         elif isinstance(self.bad_words, Iterator):  # it would be used up by the first prompt
             object.__setattr__(self, "bad_words", tuple(self.bad_words))
+        self._read_values()
         if self.num_beams > 1 and (self.do_sample or self.top_logprobs):
             raise InputError("Beam search takes neither do_sample nor top_logprobs. Drop that, or num_beams.")
         if self.num_return_sequences > self.num_beams and not self.do_sample:
             raise InputError(
                 f"num_return_sequences={self.num_return_sequences} needs do_sample, or at least as many num_beams."
             )
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the field that constrains the text."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
+    def _read_values(self) -> None:
+        for name, read in _READERS.items():
+            value, default = getattr(self, name), declared(SamplingParams)[name].default
+            object.__setattr__(self, name, default if value is None or value is default else read(value))
+        if self.choices == ():
+            raise InputError("choices must hold at least one text.")
+        constraints = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(constraints) > 1:
+            raise InputError(f"A text takes one constraint; got {' and '.join(constraints)}.")
+        if constraints and self.ignore_eos:
+            raise InputError(f"{constraints[0]} ends its text with EOS, so it cannot go with ignore_eos.")
+        if self.num_beams > 1 and (unfit := constraints + [name for name in STEERING if getattr(self, name)]):
+            raise InputError(f"Beam search does not take {unfit[0]}. Drop that, or num_beams.")
 
 
 FALLBACKS = {name: each.fallback for name, each in declared(SamplingParams).items() if each.fallback is not None}

@@ -15,7 +15,7 @@ from support.scripted import scripted_model
         ("stop", "Use end_strings"),
         ("n", "Use num_return_sequences"),
         ("temprature", "Did you mean 'temperature'"),
-        ("presence_penalty", "no setting 'presence_penalty'.$"),
+        ("mirostat", "no setting 'mirostat'.$"),
     ],
 )
 def test_another_librarys_keyword_gets_our_spelling(theirs, advice):
