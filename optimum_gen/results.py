@@ -1,7 +1,7 @@
 """What `Generator` returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["eos", "end_string", "length"]
 
@@ -27,3 +27,31 @@ class Score:
     is_greedy: bool
     token_logprobs: list[float]
     top_logprobs: list[dict[int, float]] | None = None
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str = field(compare=False)  # drawn at random
+    name: str
+    arguments: str  # a JSON object, as text
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The assistant's turn in a chat. `content` is None where it holds calls and no text."""
+
+    content: str | None
+    reasoning: str | None
+    tool_calls: list[ToolCall]
+    finish_reason: Literal["stop", "tool_calls", "length"]
+    completion: Completion  # the text before it was split, and its tokens
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """In OpenAI's form, to append to the chat."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {key: value for key, value in extras.items() if value}

@@ -29,6 +29,10 @@ def render(messages: Sequence[Message], template: Callable[[list[Message]], str]
     return template(list(map(best, messages)))
 
 
+def text_of(message: Message) -> str:
+    return "\n".join(_texts(message))
+
+
 def _texts(message: Message) -> list[str]:
     content = message.get("content")
     if isinstance(content, str | None):
@@ -51,7 +55,7 @@ def _as_given(message: Message) -> Message:
 
 
 def _as_string(message: Message) -> Message:
-    return message if message.get("content") is None else {**message, "content": "\n".join(_texts(message))}
+    return message if message.get("content") is None else {**message, "content": text_of(message)}
 
 
 def _as_parts(message: Message) -> Message:

@@ -1,14 +1,13 @@
 """Turns texts and chats into checked token ids."""
 
-import functools
 import operator
 from collections import abc
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from optimum_gen.errors import InputError, first_line
-from optimum_gen.text import chat
+from optimum_gen.errors import InputError
+from optimum_gen.text.conversation import Chat, prepare, read_template
 
 Prompt = str | abc.Sequence[int]
 
@@ -19,6 +18,8 @@ LEADS = ("\n", "0", "=")  # texts that seldom share a token with what follows th
 class PromptReader:
     tokenizer: Any
     vocab_size: int
+    chat_template: str | None = None  # in place of the tokenizer's
+    tool_format: str | None = None
 
     def encode(self, prompt: Prompt, label: str = "The prompt", add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text, or the given ids, checked."""
@@ -39,13 +40,16 @@ class PromptReader:
 
     def render_chat(self, messages: abc.Sequence[abc.Mapping[str, Any]], label: str = "The chat") -> str:
         """One conversation in the model's chat template, ready for the assistant's turn."""
-        if not getattr(self.tokenizer, "chat_template", None):
-            raise InputError("This model's tokenizer has no chat template. Give it plain prompts.")
-        template = functools.partial(self.tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
-        try:
-            return chat.render(messages, template)
-        except Exception as error:  # templates raise whatever they like
-            raise InputError(f"{label} does not fit the model's chat template: {first_line(error)}") from error
+        return self.chat(messages, label=label).text
+
+    def chat(self, messages: abc.Sequence[abc.Mapping[str, Any]], **keywords: Any) -> Chat:
+        """The keywords are those of `prepare`."""
+        return prepare(self.tokenizer, self.chat_template, self.tool_format, messages, **keywords)
+
+    def use_template(self, chat_template: str | None, tool_format: str | None) -> None:
+        """The tokenizer may be the caller's, so it is left as it is."""
+        self.chat_template = None if chat_template is None else read_template(chat_template)
+        self.tool_format = tool_format
 
     def encode_inside(self, text: Prompt, label: str) -> list[int]:
         """The tokens of a text that follows another: without the space that some tokenizers put at a text's start."""

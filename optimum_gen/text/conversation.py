@@ -1,0 +1,159 @@
+"""Prepares a chat: its prompt, the settings that hold the answer to its form, and the parser of that answer."""
+
+import dataclasses
+import functools
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from optimum_gen.errors import InputError, first_line
+from optimum_gen.params import SamplingParams
+from optimum_gen.results import Completion, Reply
+from optimum_gen.text import chat, history
+from optimum_gen.text.answers import AnswerParser, Parser, Thinking
+from optimum_gen.text.formats import FORMATS, CallFormat, format_of
+from optimum_gen.text.tools import ChatError, Json, Tools, read_tools, response_schema
+
+THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+
+
+@dataclass(frozen=True)
+class Chat:
+    text: str  # the prompt, with its special tokens written out
+    tools: Tools
+    form: CallFormat
+    thinking: Thinking | None
+    constraint: dict[str, Any]
+    kept: tuple[str, ...]  # the special tokens that the parser must see
+
+    def params(self, params: SamplingParams | None = None) -> SamplingParams:
+        """`params`, with what this chat needs."""
+        if not isinstance(params := SamplingParams() if params is None else params, SamplingParams):
+            raise InputError(f"params must be SamplingParams; got {type(params).__name__}.")
+        own = [name for name in CONSTRAINTS if getattr(params, name) is not None]
+        if own and self.constraint:
+            raise InputError(f"{own[0]} cannot join response_format, or a required, named or strict tool. Drop one.")
+        fields = {**self.constraint, "is_chat": True, "keep_tokens": (*params.keep_tokens, *self.kept)}
+        if self.thinking and (own or self.constraint) and params.reasoning_end is None:
+            fields["reasoning_end"] = self.thinking.closer
+            if not self.thinking.is_open:
+                fields["reasoning_start"] = self.thinking.opener
+        return dataclasses.replace(params, **fields)
+
+    def parser(self) -> Parser:
+        return AnswerParser(self.tools, self.form, self.thinking)
+
+    def reply(self, completion: Completion) -> Reply:
+        whole = self.parser().feed(completion.text, last=True)
+        content = whole.content or (None if whole.calls else "")
+        if completion.finish_reason == "length":
+            return Reply(content, whole.reasoning or None, whole.calls, "length", completion)
+        return Reply(content, whole.reasoning or None, whole.calls, "tool_calls" if whole.calls else "stop", completion)
+
+
+def prepare(
+    tokenizer: Any,
+    template: str | None,
+    tool_format: str | None,
+    messages: Sequence[chat.Message],
+    *,
+    tools: Any = None,
+    tool_choice: Any = None,
+    parallel_tool_calls: bool | None = None,
+    response_format: Any = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    reasoning_effort: str | None = None,
+    add_generation_prompt: bool | None = None,
+    continue_final_message: bool | None = None,
+    label: str = "The chat",
+) -> Chat:
+    if tokenizer is None or not (template or getattr(tokenizer, "chat_template", None)):
+        raise InputError("This model's tokenizer has no chat template. Give it plain prompts, or set chat_template.")
+    offer, schema = read_tools(tools, tool_choice, parallel_tool_calls), response_schema(response_format)
+    keywords = _keywords(tokenizer, chat_template_kwargs, reasoning_effort)
+    ending = _ending(add_generation_prompt, continue_final_message)
+    turns = _checked(messages, label)
+
+    def render(turns: Sequence[chat.Message], tools: list[Json] | None, **ending: bool) -> str:
+        settings = {"tools": tools, "chat_template": source, "tokenize": False, **ending, **keywords}
+        return chat.render(turns, functools.partial(tokenizer.apply_chat_template, **settings))
+
+    try:
+        source = template or tokenizer.get_chat_template(None, offer.offered or None)
+        form = FORMATS[tool_format or format_of(source) or "hermes"]
+        text = render(*history.fit(turns, offer, form, render), **ending)
+    except Exception as error:  # templates raise whatever they like
+        raise InputError(f"{label} does not fit the model's chat template: {first_line(error)}") from error
+
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+    thinking = next((each for each in THINKING if each.closer in source or each.closer in added), None)
+    if thinking and continue_final_message:
+        begun = chat.text_of(turns[-1])
+        is_open = begun.lstrip().startswith(thinking.opener) and thinking.closer not in begun
+        thinking = dataclasses.replace(thinking, is_open=is_open) if is_open or not begun else None
+    elif thinking and ending["add_generation_prompt"]:
+        is_open, is_over = (text.rstrip().endswith(marker) for marker in (thinking.opener, thinking.closer))
+        thinking = None if is_over else dataclasses.replace(thinking, is_open=is_open)
+
+    constraint: dict[str, Any] = {} if schema is None else {"json_schema": schema}
+    if offer.constrained or (offer.callable and constraint):
+        constraint = {"grammar": form.grammar(offer, schema, added)}
+        # Only what the grammar has checked counts as a call.
+        form = dataclasses.replace(form, openers=form.openers[:1], bare="" if form.openers[0] else form.bare)
+    markers = [*form.openers, form.closer, form.after_name] if offer.callable else []
+    markers += [thinking.opener, thinking.closer] if thinking else []
+    return Chat(text, offer, form, thinking, constraint, tuple(marker for marker in markers if marker in added))
+
+
+def read_template(given: str | os.PathLike[str]) -> str:
+    """A template's text, from a file or as it is given."""
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given
+    try:
+        text = Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"chat_template is neither a template nor a file that can be read: {error}") from error
+    if "{{" not in text:
+        raise InputError(f"chat_template: {given} holds no Jinja template.")
+    return text
+
+
+def _checked(messages: Any, label: str) -> list[Json]:
+    if not (isinstance(messages, Sequence) and messages and all(isinstance(each, Mapping) for each in messages)):
+        raise InputError(f"{label} must be a list of one or more messages, each with a role and its content.")
+    turns = [dict(message) for message in messages]
+    for turn in turns:
+        if not turn.get("tool_calls"):  # templates ask whether the key is there
+            turn.pop("tool_calls", None)
+        if turn.get("reasoning"):  # and most know only this name
+            turn.setdefault("reasoning_content", turn["reasoning"])
+    return turns
+
+
+def _keywords(tokenizer: Any, given: Any, effort: Any) -> Json:
+    if not isinstance(given := {} if given is None else given, Mapping) or not all(isinstance(k, str) for k in given):
+        raise ChatError("chat_template_kwargs", f"must be an object; got {given!r:.60}.")
+    if given:
+        own = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self", "messages", "conversations"}
+        if taken := sorted(own.intersection(given) - {"documents"}):
+            raise ChatError("chat_template_kwargs", f"cannot set {taken[0]!r}, only the template's own variables.")
+    if effort is None:
+        return dict(given)
+    if effort not in EFFORTS:
+        raise ChatError("reasoning_effort", f"must be one of {', '.join(EFFORTS)}; got {effort!r:.60}.")
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none", **given}
+
+
+def _ending(starts: Any, continues: Any) -> dict[str, bool]:
+    for key, value in (("add_generation_prompt", starts), ("continue_final_message", continues)):
+        if not isinstance(value, bool | None):
+            raise ChatError(key, f"must be true or false; got {value!r:.60}.")
+    if starts and continues:
+        raise ChatError("continue_final_message", "and add_generation_prompt cannot both be true.")
+    starts = not continues if starts is None else starts
+    return {"add_generation_prompt": starts, "continue_final_message": bool(continues)}

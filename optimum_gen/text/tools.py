@@ -1,0 +1,128 @@
+"""The tools that a chat offers, checked. The shapes are OpenAI's."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from optimum_gen.errors import InputError, first_line
+
+MAX_TOOLS, MAX_TOOLS_SIZE, MAX_NAME, MAX_DEPTH = 128, 500_000, 128, 64
+
+Json = dict[str, Any]
+
+
+class ChatError(InputError):
+    """One keyword of a chat is wrong."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(key, message)
+        self.key = key
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: list[Json]  # as templates read them
+    callable: dict[str, Json]  # the functions that the answer may call, by name
+    required: bool
+    parallel: bool
+
+    @property
+    def constrained(self) -> bool:
+        return self.required or any(function.get("strict") for function in self.callable.values())
+
+
+def read_tools(tools: Any, choice: Any, parallel: Any) -> Tools:
+    if not isinstance(tools, list | tuple | None):
+        raise ChatError("tools", f"must be a list; got {tools!r:.60}.")
+    if len(tools or ()) > MAX_TOOLS:
+        raise ChatError("tools", f"has {len(tools or ())} entries, but the limit is {MAX_TOOLS}.")
+    if not isinstance(parallel, bool | None):
+        raise ChatError("parallel_tool_calls", f"must be true or false; got {parallel!r:.60}.")
+    offered = [{"type": "function", "function": _function(tool)} for tool in tools or ()]
+    _require_small_json(offered, "tools")
+    functions: dict[str, Json] = {}
+    for function in (tool["function"] for tool in offered):
+        if functions.setdefault(function["name"], function) is not function:
+            raise ChatError("tools", f"has two functions named {function['name']!r}.")
+    if choice in (None, "auto", "none"):
+        return Tools(offered, {} if choice == "none" else functions, False, parallel is not False)
+    if choice == "required":
+        if not functions:
+            raise ChatError("tool_choice", "is 'required', but there are no tools.")
+        return Tools(offered, functions, True, parallel is not False)
+    named = choice.get("function", choice) if isinstance(choice, Mapping) else None
+    if not isinstance(named, Mapping) or not isinstance(name := named.get("name"), str):
+        form = '{"type": "function", "function": {"name": ...}}'
+        raise ChatError("tool_choice", f"must be 'none', 'auto', 'required' or {form}; got {choice!r:.60}.")
+    if name not in functions:
+        raise ChatError("tool_choice", f"names {name!r:.60}, which is not among the tools.")
+    return Tools(offered, {name: functions[name]}, True, False)
+
+
+def response_schema(response_format: Any) -> Json | None:
+    """The JSON schema that OpenAI's `response_format` asks for, if any."""
+    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
+    if response_format in (None, {}) or kind == "text":
+        return None
+    if kind == "json_object":
+        return {"type": "object"}
+    if kind != "json_schema":
+        kinds = "'text', 'json_object' or 'json_schema'"
+        raise ChatError("response_format", f"must have the type {kinds}; got {response_format!r:.60}.")
+    holder = response_format.get("json_schema", response_format)
+    if not isinstance(holder, Mapping) or not isinstance(holder.get("schema"), Mapping):
+        raise ChatError("response_format", "needs an object in json_schema.schema.")
+    _require_small_json(schema := dict(holder["schema"]), "response_format")
+    return schema
+
+
+def _function(tool: Any) -> Json:
+    if callable(tool):
+        from transformers.utils import get_json_schema
+
+        try:
+            tool = get_json_schema(tool)
+        except Exception as error:  # its errors have no common class
+            raise ChatError("tools", f"has a function that cannot be described: {first_line(error)}") from error
+    is_function = isinstance(tool, Mapping) and tool.get("type", "function") == "function"
+    if not is_function or not isinstance(given := tool.get("function", tool), Mapping):
+        raise ChatError("tools", f"must each have the type 'function', and a function; got {tool!r:.60}.")
+    function = {key: value for key, value in given.items() if value is not None and key != "type"}
+    name = function.get("name")
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_NAME and name.isprintable()):
+        raise ChatError("tools", f"must each have a name of 1 to {MAX_NAME} printable characters; got {name!r:.60}.")
+    for key, kind, word in (
+        ("description", str, "text"),
+        ("parameters", dict, "an object"),
+        ("strict", bool, "a flag"),
+    ):
+        if not isinstance(function.get(key, kind()), kind):
+            raise ChatError("tools", f"has a function, {name}, whose {key!r} is not {word}.")
+    if function.get("parameters", {}).get("type", "object") != "object":
+        raise ChatError("tools", f"has a function, {name}, whose parameters are not of the type 'object'.")
+    return function
+
+
+def _require_small_json(value: Any, key: str) -> None:
+    level, count = [value], 0
+    for _ in range(MAX_DEPTH):
+        holders = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [inner for holder in holders for inner in holder]
+        if (count := count + len(level)) > MAX_TOOLS_SIZE:
+            break
+    else:
+        if level:
+            raise ChatError(key, f"is nested deeper than the limit of {MAX_DEPTH}.")
+    try:
+        too_large = (
+            count > MAX_TOOLS_SIZE
+            or len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode()) > MAX_TOOLS_SIZE
+        )
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ChatError(key, f"is not JSON: {first_line(error)}") from error
+    if too_large:
+        raise ChatError(key, f"is larger than the limit of {MAX_TOOLS_SIZE} bytes of JSON.")
