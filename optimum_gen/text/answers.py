@@ -88,10 +88,10 @@ class AnswerParser:
                 self._content.append("" if after_call else gap)
                 return
             self._taken.clear()
-            if (yield from self._take(*openers)) or (first == form.bare and not has_text):
-                if after_call := (yield from self._call()):
-                    gap = ""
-                    continue
+            may_be_call = (yield from self._take(*openers)) or (first == form.bare and not has_text)
+            if may_be_call and (yield from self._call()):
+                gap, after_call = "", True
+                continue
             self._content += [gap if has_text or not self.calls else "", *self._taken]
             has_text, after_call = True, False
             gap = yield from self._copy(self._content, *openers)
@@ -101,7 +101,7 @@ class AnswerParser:
         yield from self._run(SPACE)
         if form.after_name and (name := (yield from self._run(NAME))):
             yield from self._take(form.after_name)
-        value = yield from self._json()
+        value = yield from self._json(0 if name else 2 if (yield from self._peek()) == "[" else 1)
         values = [{"name": name, "arguments": value}] if name else value if isinstance(value, list) else [value]
         calls = [as_call(each, self._tools, form) for each in values]
         if not calls or None in calls:
@@ -109,22 +109,29 @@ class AnswerParser:
         self.calls += filter(None, calls if self._tools.parallel else calls[: not self.calls])
         if form.closer:
             yield from self._run(SPACE)
-            yield from self._take(form.closer)
+            if not (yield from self._take(form.closer)) and form.closer.startswith(self._text[self._at :]):
+                self._advance(len(self._text))  # the text ends inside it
         return True
 
-    def _json(self) -> Waiting[Any]:
-        """An object or a list. It gives None at the first character that cannot belong to one, and leaves that."""
-        start, depth = len(self._taken), 0
+    def _json(self, arguments_depth: int) -> Waiting[Any]:
+        """An object or a list, or None at the first character that cannot belong to one.
+
+        What is nested at `arguments_depth` comes as its text, so that numbers keep their digits.
+        """
+        start, depth, outer = len(self._taken), 0, list[str]()
         while mark := (yield from self._peek()):
             if mark not in ('{["]}' if depth else "{["):
                 break
+            if mark in "{[" and depth == arguments_depth:
+                outer += self._taken[start:]
+                start = len(self._taken)
             self._take_next()
             depth += (mark in "{[") - (mark in "]}")
+            if mark in "]}" and depth == arguments_depth:
+                outer.append(json.dumps("".join(self._taken[start:])))
+                start = len(self._taken)
             if not depth:
-                try:
-                    return json.loads("".join(self._taken[start:]))
-                except (ValueError, RecursionError):
-                    break
+                return _parsed("".join(outer + self._taken[start:]))
             while mark == '"':
                 yield from self._run(IN_STRING)
                 if (inner := (yield from self._take('"', "\\"))) == '"':
@@ -180,17 +187,21 @@ class AnswerParser:
 
 
 def as_call(value: Any, tools: Tools, form: CallFormat) -> ToolCall | None:
+    """`value` holds its arguments as text."""
     if not isinstance(value, dict) or not isinstance(name := value.get("name"), str) or name not in tools.callable:
         return None
     # An object with a name and other keys is data that happens to hold a tool's name.
-    arguments = value.get("arguments", value.get("parameters", {} if len(value) == 1 else None))
+    text = value.get("arguments", value.get("parameters", "{}" if len(value) == 1 else None))
+    if not isinstance(text, str) or not isinstance(_parsed(text), dict):
+        return None
+    return ToolCall(form.new_id(), name, text.encode(errors="backslashreplace").decode())  # for lone surrogates
+
+
+def _parsed(text: str) -> Any:
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        return json.loads(text, parse_int=float, parse_constant=int)  # which refuses NaN and Infinity
     except (ValueError, RecursionError):
         return None
-    text = text.encode(errors="backslashreplace").decode()  # a lone surrogate goes back to its escape
-    return ToolCall(form.new_id(), name, text) if isinstance(arguments, dict) else None
 
 
 def _end(characters: re.Pattern[str], text: str, start: int) -> int:
