@@ -45,10 +45,12 @@ def main(argv: list[str] | None = None) -> int:
             raise InputError(f"A plan is for the Gaudi card that --card names. Drop --device {options.device}.")
 
         from optimum_gen.loading.files import ModelFiles, find_architecture
+        from optimum_gen.loading.source import Source
         from optimum_gen.planning.plan import Plan
         from optimum_gen.planning.report import describe
 
-        config = ModelFiles(name, args.model_revision, args.token, args.trust_remote_code, args.subfolder).read_config()
+        files = ModelFiles(name, args.model_revision, args.token, args.trust_remote_code, args.subfolder)
+        config = files.read_config()
         family, architecture = find_architecture(config)
         if family is None:
             raise InputError(f"Model type {config.model_type!r} has no family here, so its run cannot be planned.")
@@ -58,6 +60,10 @@ def main(argv: list[str] | None = None) -> int:
             "server": args.server,
             "scoring": args.warm_up_scoring,
         }
+        if options.adapters:
+            source = Source(config, files.read_generation_config(config), None, files)
+            source.add_unmerged(options)
+            run["adapters"] = source.adapters.values()
         plan = Plan(config, family, architecture, options, params, prompt_tokens=args.max_input_tokens, **run)
         print(f"{name} ({config.model_type}) on {args.world_size} x {args.card}", *describe(plan), sep="\n")
     return 0

@@ -54,6 +54,18 @@ class Kernels:
         mix = _mix_every_expert if self.keeps_shapes_static else _mix_chosen_experts
         return mix(block, hidden, routing, weights)
 
+    def add_adapters(
+        self, output: Tensor, hidden: Tensor, down: Tensor, up: Tensor, owners: Tensor, rows: Tensor
+    ) -> Tensor:
+        """`output`, which it may overwrite, plus `hidden @ down.T @ up` over the ranks that each row's adapter owns."""
+        return add_own_ranks(output, F.linear(hidden, down), up, owners, rows)
+
+
+def add_own_ranks(output: Tensor, low: Tensor, up: Tensor, owners: Tensor, rows: Tensor) -> Tensor:
+    """Another adapter may overflow on a row, so its ranks are overwritten: a factor of zero would leave NaN."""
+    own = low.reshape(rows.shape[0], -1, owners.shape[0]).masked_fill(rows[:, None, None] != owners, 0)
+    return output + (own @ up).view(output.shape)
+
 
 def _mix_every_expert(block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
     total = torch.zeros_like(hidden, dtype=torch.float32)

@@ -28,6 +28,11 @@ def token_columns(batch: Batch, picker: Picker, picker_rows: int) -> Columns:
     return columns
 
 
+def adapter_columns(batch: Batch, numbers: dict[str | None, int]) -> Columns:
+    """`numbers` always lists the base model, as None. Where that is all, a step has no such input."""
+    return {"adapters": [numbers[work and work.request.adapter] for work in _works(batch)]} if len(numbers) > 1 else {}
+
+
 def slot_columns(batch: Batch) -> Columns:
     """With a page for each text. Padding is written to its last position, which no text needs."""
     shape, works = batch.shape, _works(batch)

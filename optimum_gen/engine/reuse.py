@@ -20,20 +20,20 @@ class Reuse:
         if self._is_on:
             self._unpublished[request] = request.prefix()
             self._unstarted.add(request)
-            self._pages.match(request.table, self._unpublished[request], request.salt)
+            self._pages.match(request.table, self._unpublished[request], _scope(request))
 
     def may_start(self, request: Request) -> bool:
         """False while an older request reads a prefix that this one would read again. Else it takes its own."""
         if request not in self._unstarted:
             return True
         table, tokens = request.table, self._unpublished[request]
-        rest = self._pages.match(table, tokens, request.salt)
+        rest = self._pages.match(table, tokens, _scope(request))
         start, stop = table.length, table.length + rest.length + min(WORTH_A_WAIT, self._pages.size)
         for older, theirs in self._unpublished.items():
             if older is request or stop > len(tokens):
                 break
             if (
-                older.salt == request.salt
+                _scope(older) == _scope(request)
                 and theirs[start:stop] == tokens[start:stop]
                 and theirs[:start] == tokens[:start]
             ):
@@ -48,10 +48,15 @@ class Reuse:
             if request in self._unpublished and all(
                 each.token >= 0 and not math.isnan(each.logprob) for each in tokens
             ):
-                self._pages.publish(request.table, self._unpublished.pop(request), request.salt)
+                self._pages.publish(request.table, self._unpublished.pop(request), _scope(request))
 
     def release(self, request: Request) -> None:
         """Call it while the request still holds its pages."""
         self._unstarted.discard(request)
         if self._unpublished.pop(request, None) is None and self._is_on and request.failure is None:
-            self._pages.publish(request.table, request.prefix(), request.salt)
+            self._pages.publish(request.table, request.prefix(), _scope(request))
+
+
+def _scope(request: Request) -> str:
+    """Pages are shared only within one of these, since an adapter changes the keys and values."""
+    return repr((request.adapter, request.salt))

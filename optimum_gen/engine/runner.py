@@ -11,7 +11,7 @@ from torch import Tensor
 from optimum_gen.cache.pool import Cache
 from optimum_gen.decoding.picker import Picker, token_result
 from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.inputs import Columns, page_columns, slot_columns, token_columns
+from optimum_gen.engine.inputs import Columns, adapter_columns, page_columns, slot_columns, token_columns
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.request import Batch, Results
 from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET
@@ -102,6 +102,7 @@ class Runner:
 
     def _columns(self, batch: Batch) -> Columns:
         columns = token_columns(batch, self.picker, self.buckets.row_rung(batch.shape.rows))
+        columns |= adapter_columns(batch, self.decoder.adapter_choice.numbers)
         if self.buckets.in_place:
             return columns | slot_columns(batch)
         assert self.cache is not None
@@ -150,7 +151,8 @@ class Runner:
         else:
             fields |= {name: inputs.get(name) for name in ("pages", "owners", "starts")}
             step = build_paged_step(*rows, writes=writes, walks=self.buckets.is_walked(shape.width), **fields)
-        return self.decoder(step, self.cache.buffers)
+        with self.decoder.adapter_choice.of(inputs.get("adapters")):
+            return self.decoder(step, self.cache.buffers)
 
     def _step(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
         logits = self._forward(shape, inputs)

@@ -1,12 +1,11 @@
-"""A LoRA adapter in PEFT's format, merged into one weight at a time. The result is that of `merge_and_unload`."""
+"""A LoRA adapter in PEFT's format. Merged, one weight at a time, it gives the result of `merge_and_unload`."""
 
-import logging
 import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +15,6 @@ from optimum_gen.errors import InputError
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.skeleton import is_tied
 from optimum_gen.model.family import Module
-
-logger = logging.getLogger(__name__)
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -39,6 +36,12 @@ LORA_TENSOR = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vect
 TRAINING_ONLY = re.compile(r"\.(original_module\.|lora_velora_embed)")
 # Versions of transformers nest the same layers in different wrappers, most of all in multimodal models.
 WRAPPERS = re.compile(r"(?<![^.])(model|language_model|vision_model)\.")
+
+
+class Lora(NamedTuple):
+    down: Tensor  # A, [rank, inputs]
+    up: Tensor  # B, [outputs, rank]
+    scale: float
 
 
 @dataclass
@@ -85,8 +88,11 @@ class Adapter:
             self._paths[_unwrapped(path)].append(path)
         self.changes: dict[str, Change] = {}
         self.unties = False  # whether the output head and the embedding were one weight, and are two now
+        self.notices: list[str] = []  # of what a merge does that its user may not expect
+        self.loras: dict[str, Lora] = {}  # by their modules' paths
 
         loras, replaced = self._sort_tensors(tensors)
+        self.whole = replaced  # the parameters that it stores whole
         for path, parts in loras.items():
             self._add_lora(path, parts)
         self._require_targets(set(map(self._path_here, loras)), replaced)
@@ -101,13 +107,19 @@ class Adapter:
     def change_checkpoint(self, base: Checkpoint, stored_names: Callable[[str], list[str]]) -> None:
         """Each weight is merged when it is read, so only one at a time is whole in memory."""
         for parameter, change in self.changes.items():
-            own = base.find(stored_names(parameter), self._prefix)
-            stored = own or base.find([each for name in change.tied_to for each in stored_names(name)], self._prefix)
-            if stored is None or base.stored(stored).shape != change.shape:
-                raise InputError(
-                    f"{self.name} changes {parameter} of shape {list(change.shape)}, which {base.origin} does not hold."
-                )
-            base.change(own or parameter, stored, change.apply)
+            base.change(*self.find_stored(parameter, base, stored_names), change.apply)
+
+    def find_stored(
+        self, parameter: str, base: Checkpoint, stored_names: Callable[[str], list[str]]
+    ) -> tuple[str, str]:
+        """A changed parameter's own name in `base`, and that of the tensor which holds it, perhaps through a tie."""
+        change, own = self.changes[parameter], base.find(stored_names(parameter), self._prefix)
+        stored = own or base.find([each for name in change.tied_to for each in stored_names(name)], self._prefix)
+        if stored is None or base.stored(stored).shape != change.shape:
+            raise InputError(
+                f"{self.name} changes {parameter} of shape {list(change.shape)}, which {base.origin} does not hold."
+            )
+        return own or parameter, stored
 
     @torch.no_grad()
     def merge_into(self, model: Module) -> None:
@@ -133,7 +145,7 @@ class Adapter:
             if not tensor.isfinite().all():
                 raise InputError(f"{stored} in {self.name} holds NaN or infinity.")
             if match := LORA_TENSOR.fullmatch(name):
-                loras[match[1]][match[2]] = tensor.float()
+                loras[match[1]][match[2]] = tensor
             elif not TRAINING_ONLY.search(name):
                 path, _, attribute = name.replace(".modules_to_save.", ".").rpartition(".")
                 path, base_layer, _ = path.partition(".base_layer")
@@ -150,12 +162,13 @@ class Adapter:
             raise InputError(f"{self.name} is damaged: the magnitudes of {path} do not agree with use_dora.")
         scale = self._alpha(path) / (math.sqrt(len(down)) if self.settings.get("use_rslora") else len(down))
         path = self._path_here(path)  # alpha_pattern goes by the adapter's own names
+        self.loras[path] = Lora(down, up, scale)
         # PEFT too goes by the module's class, whatever fan_in_fan_out says.
         transposed = isinstance(self._modules.get(path), Conv1D | nn.Embedding)
 
         def update(weight: Tensor) -> None:
             rows = weight.T if transposed else weight
-            rows.addmm_(up, down, alpha=scale)
+            rows.addmm_(up.float(), down.float(), alpha=scale)
             if magnitude is not None:
                 rows.mul_(magnitude[:, None] / rows.norm(dim=1, keepdim=True))
 
@@ -225,7 +238,7 @@ class Adapter:
                 shared.replacement = own.replacement if own.replacement is not None else shared.replacement
                 self.changes[name] = shared
             if shared.updates and not shares_lora and not replaced.keys() & names:
-                logger.warning("%s are tied, so the adapter's update to either changes both.", " and ".join(names))
+                self.notices.append(f"{' and '.join(names)} are tied, so the adapter's update to either changes both.")
 
     def _path_here(self, path: str) -> str:
         """The path of a module that the adapter names as another version of transformers did."""

@@ -129,7 +129,7 @@ def _fill(
         path, _, attribute = parameter.rpartition(".")
         module, split = model.get_submodule(path), splits.get(path)
         stored = whole[name] if name in whole else checkpoint.tensor(name)[part]
-        pieces, axis = _own_pieces(stored.T if parameter in transposed else stored, split, shard)
+        pieces, axis = own_pieces(stored.T if parameter in transposed else stored, split, shard)
         if not pieces:
             setattr(module, attribute, None)
             continue
@@ -154,7 +154,7 @@ def _joined(pieces: list[Tensor], axis: int, dtype: torch.dtype) -> Tensor:
     return joined
 
 
-def _own_pieces(tensor: Tensor, split: Split | None, shard: Shard) -> tuple[list[Tensor], int]:
+def own_pieces(tensor: Tensor, split: Split | None, shard: Shard) -> tuple[list[Tensor], int]:
     """Views of this rank's parts of a weight or bias, and the axis to join them on."""
     if split is None:
         return [tensor], OUTPUT_AXIS

@@ -10,13 +10,14 @@ import torch
 from transformers import GenerationConfig
 
 from optimum_gen.errors import InputError, require_integer
-from optimum_gen.loading import adapters
+from optimum_gen.loading import adapters, unmerged
 from optimum_gen.loading.checkpoint import Checkpoint, read_json
 from optimum_gen.loading.files import ModelFiles, find_architecture
 from optimum_gen.loading.generation_config import check_forms, warn_of_overruled, warn_of_unapplied
 from optimum_gen.loading.skeleton import is_tied, stored_apart, untie, untied
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config
 from optimum_gen.model.family import Module
+from optimum_gen.options import Options
 
 logger = logging.getLogger(__name__)
 
@@ -100,12 +101,24 @@ class Source:
         """Check a LoRA adapter against the config. Weights that are read afterwards have it merged in."""
         files = ModelFiles(str(name), token=self._weights.token)
         self.adapter = self._read_adapter(name, files)
+        for notice in self.adapter.notices:
+            logger.warning(notice)
         if self.adapter.unties or not is_tied(self._weights.skeleton(self._whole_config)):
             self.config = untied(self.config)
         self._take_tokenizer(files)
 
-    def add_unmerged(self, name: str, folder: str) -> None:
-        self.adapters[name] = self._read_adapter(folder, ModelFiles(folder, token=self._weights.token))
+    def add_unmerged(self, options: Options) -> None:
+        """Read and check `options.adapters`. They apply on top of a merged one."""
+        if not options.adapters:
+            return
+        if self.family is None:
+            raise InputError(
+                f"Adapters in one batch need a built-in family, and {self.model_type!r} has none. "
+                "Use --peft_model, which merges one adapter into the weights."
+            )
+        for name, folder in options.adapters.items():
+            self.adapters[name] = self._read_adapter(folder, ModelFiles(folder, token=self._weights.token))
+        unmerged.check_servable(self.adapters.values(), self.config, self.family, self.architecture, options)
 
     def _read_adapter(self, name: str, files: ModelFiles) -> adapters.Adapter:
         settings_file = files.find(adapters.CONFIG_FILE)
@@ -144,6 +157,8 @@ class Source:
             self.adapter = self.adapter and self.adapter.refitted(skeleton(self._whole_config))
         if self.adapter is not None:
             self.adapter.change_checkpoint(checkpoint, self._stored_names)
+        for adapter in self.adapters.values():
+            unmerged.check_copies(adapter, checkpoint, self._stored_names)
         return checkpoint
 
     def load_plain_model(self, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Module:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from optimum_gen.devices import names_gaudi, open_device
 from optimum_gen.devices.hpu import environment as gaudi
 from optimum_gen.engine.reader import RequestReader
+from optimum_gen.errors import InputError
 from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.options import Options
@@ -33,6 +34,8 @@ class Startup:
     def __init__(self, options: Options, model: Any, tokenizer: Any = None, group: Group | None = None, **hub: Any):
         """`model` is a loaded model, or a name to which the keywords of `Source.from_pretrained` apply."""
         quant_config = read_config(named) if (named := named_config(options)) else None
+        if options.adapters and quant_config is not None and quant_config.measures:
+            raise InputError("FP8 measures the base model. Leave out adapters (--lora_modules) until it is quantized.")
         source = None
         if options.dtype == "auto":  # the device needs a dtype, so the config comes first
             if names_gaudi(options.device):
@@ -48,8 +51,7 @@ class Startup:
         self.source = source or _read_source(options, model, tokenizer, hub)
         if self.source.family is not None:
             self.source.architecture.shard(self.group.rank, self.group.size)  # refuses more ranks than heads
-        for name, folder in (options.adapters or {}).items():
-            self.source.add_unmerged(name, folder)
+        self.source.add_unmerged(self.device.options)
         self.reader = RequestReader(self.source, options.max_length)
         if options.max_length is None and options.max_length_cap:
             self.reader.limit_length(min(options.max_length_cap, self.reader.max_length))
@@ -68,6 +70,7 @@ class Startup:
         from optimum_gen.engine.loop import Engine
         from optimum_gen.engine.paged_buckets import buckets_for
         from optimum_gen.loading.build import load_decoder
+        from optimum_gen.loading.unmerged import attach
 
         source = self.source
         if source.family is None:
@@ -83,6 +86,8 @@ class Startup:
             )
             if self.fp8 is not None:
                 self.fp8.apply(decoder.model)
+            if source.adapters:
+                attach(source.adapters, decoder)
         buckets = buckets_for(self.options, source.architecture, self.device, self.most_tokens)
         return Engine(
             decoder, buckets, self.reader.vocabulary.eos_ids, measuring=self.fp8 is not None and self.fp8.measures

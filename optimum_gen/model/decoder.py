@@ -10,6 +10,7 @@ from torch import Tensor
 from optimum_gen.cache.pool import Cache, Pair
 from optimum_gen.devices.base import Device
 from optimum_gen.layers.alibi import head_slopes, with_alibi
+from optimum_gen.layers.lora import Choice
 from optimum_gen.layers.moe import describe_load
 from optimum_gen.layers.rotary import Rotary
 from optimum_gen.layers.row_parallel import SumRanks
@@ -33,6 +34,7 @@ class Decoder:
         self._final_norm = model.get_submodule(final) if isinstance(final, str) else partial(final, model)
         self._own_vocabulary = shard.share(self.vocab_size)
         self._ranks = SumRanks(group)
+        self.adapter_choice = Choice()
         self._expert_loads = self._start_counting() if device.options.count_expert_load else {}
 
         kinds = list(dict.fromkeys(architecture.layers))

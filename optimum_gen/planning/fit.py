@@ -71,5 +71,6 @@ def _programs(startup: Started, buckets: Buckets, capacity: int, longest: int | 
 
 def _footprint(startup: Started, fp8: QuantConfig | None) -> Footprint:
     source, group = startup.source, startup.group
-    layout = Layout(source.config, source.family, source.architecture, startup.options, fp8, startup.device.dtype)
+    model = (source.config, source.family, source.architecture)
+    layout = Layout(*model, startup.options, fp8, startup.device.dtype, source.adapters.values())
     return layout.footprint(group.rank, group.size)

@@ -14,7 +14,9 @@ from optimum_gen.engine.buckets import Buckets
 from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.selection import Selection
+from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.build import build_skeleton, weight_splits
+from optimum_gen.loading.unmerged import factor_splits, stacked_ranks
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family, Module
@@ -101,6 +103,7 @@ class Layout:
         options: Options,
         fp8: QuantConfig | None,
         cache_dtype: torch.dtype | None = None,
+        adapters: Collection[Adapter] = (),
     ) -> None:
         self.architecture, self._vocab_size, self._width = architecture, config.vocab_size, config.hidden_size
         self._element_size: int = getattr(torch, options.precision).itemsize
@@ -111,6 +114,8 @@ class Layout:
         splits, in_fp8 = weight_splits(model, family), _fp8_modules(model, options, fp8)
         self.uses_fp8 = bool(in_fp8)
         self._weights = list(_list_weights(model, splits, in_fp8))
+        for path, ranks in stacked_ranks(adapters, model, family).items():
+            self._weights += _adapter_weights(model, path, sum(ranks), splits.get(path), self._element_size)
         attentions = [f"{family.layers}.{index}.{family.attention}" for index in range(len(architecture.layers))]
         cached_size = self._element_size if cache_dtype is None else cache_dtype.itemsize
         self._pair_sizes = [
@@ -176,6 +181,16 @@ def _list_weights(model: Module, splits: dict[str, Split], in_fp8: Collection[st
                 is_head=is_head,
                 is_tied=is_head and ties_head,
             )
+
+
+def _adapter_weights(model: Module, path: str, rank: int, split: Split | None, element_size: int) -> list[_Weight]:
+    """One layer's stacked A and B, and the list of their ranks' owners."""
+    module = model.get_submodule(path)
+    is_table, is_head = isinstance(module, nn.Embedding), module is model.get_output_embeddings()
+    outputs, inputs = module.weight.shape[::-1] if is_table else module.weight.shape
+    (down, up), owners = factor_splits(split), rank * torch.long.itemsize // element_size
+    parts = (((rank, inputs), down, is_table), ((outputs, rank), up, False), ((owners,), None, True))
+    return [_Weight(shape, cut, None, False, is_looked_up, is_head, False) for shape, cut, is_looked_up in parts]
 
 
 def _own_elements(weight: _Weight, shard: Shard) -> int:

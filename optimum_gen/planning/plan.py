@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+from collections.abc import Collection
 
 from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.devices.base import Device
@@ -11,6 +12,7 @@ from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config
+from optimum_gen.loading.adapters import Adapter
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family
 from optimum_gen.options import Options, default_dtype
@@ -41,6 +43,7 @@ class Plan:
         prompt_tokens: int,
         server: bool = False,
         scoring: bool = False,
+        adapters: Collection[Adapter] = (),
     ) -> None:
         assert params.max_new_tokens is not None
         self.is_server = server
@@ -52,7 +55,7 @@ class Plan:
         self.fp8 = read_config(named) if (named := named_config(options)) else None
         self.options = options = self._as_on_gaudi(options, ranks)
 
-        self.layout = Layout(config, family, architecture, options, self.fp8)
+        self.layout = Layout(config, family, architecture, options, self.fp8, adapters=adapters)
         self.footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
         self.pool = Pool(options, architecture, Device, self.footprints, card.memory) if options.page_size else None
 

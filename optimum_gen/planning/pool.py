@@ -46,7 +46,8 @@ def settle_pool(startup: Startup) -> int | None:
     if options.page_size is None:
         return None
     quantized = fp8.config if fp8 is not None and device.name == "hpu" else None
-    layout = Layout(source.config, source.family, source.architecture, options, quantized, device.dtype)
+    model = (source.config, source.family, source.architecture)
+    layout = Layout(*model, options, quantized, device.dtype, source.adapters.values())
     footprints = [layout.footprint(rank, group.size) for rank in range(group.size)]
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE") or group.size) if device.name == "cpu" else 1
     memory = group.share(device.memory().total // sharers)  # the ranks must agree on every page

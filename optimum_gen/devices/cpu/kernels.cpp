@@ -2,6 +2,7 @@
 // Compiler vector types keep it portable, and with no torch headers it builds in seconds.
 // A row's sums are taken in one order whatever the other rows are, so batching cannot change them.
 #include <algorithm>
+#include <array>
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
@@ -201,6 +202,51 @@ static void merge_spans(const float* parts, Int count, Int stride, Int size, flo
     for (Int d = 0; d < size; d++) output[d] /= sum;
 }
 
+// Weights in their plain order, one or a vector at a time.
+static inline float widened(float weight) { return weight; }
+static inline float widened(uint16_t weight) {
+    uint32_t bits = (uint32_t)weight << 16;
+    float value;
+    std::memcpy(&value, &bits, 4);
+    return value;
+}
+static inline Floats load(const uint16_t* from) {
+    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    return (Floats)(__builtin_convertvector(*(const Halves*)from, Words) << 16);
+}
+
+// y += x @ down.T @ up for one token, RANKS ranks at a time while there are that many. The next ones are fetched meanwhile.
+template <int RANKS, typename Weight>
+static void add_ranks(const float* x, const Weight* down, const Weight* up, float* y, Int ranks, Int inputs, Int outputs) {
+    for (; ranks >= RANKS; ranks -= RANKS, down += RANKS * inputs, up += RANKS * outputs) {
+        Floats sums[RANKS] = {};
+        Int d = 0, n = 0;
+        for (; d + LANES <= inputs; d += LANES)
+#pragma GCC unroll 4
+            for (int k = 0; k < RANKS; k++) {
+                __builtin_prefetch(down + RANKS * (inputs + d) + k * LANES);
+                sums[k] += load(x + d) * load(down + k * inputs + d);
+            }
+        float low[RANKS];
+        for (int k = 0; k < RANKS; k++) {
+            low[k] = total(sums[k]);
+            for (Int rest = d; rest < inputs; rest++) low[k] += x[rest] * widened(down[k * inputs + rest]);
+        }
+        for (; n + LANES <= outputs; n += LANES) {
+            Floats sum = load(y + n);
+#pragma GCC unroll 4
+            for (int k = 0; k < RANKS; k++) {
+                __builtin_prefetch(up + RANKS * (outputs + n) + k * LANES);
+                sum += low[k] * load(up + k * outputs + n);
+            }
+            store(y + n, sum);
+        }
+        for (; n < outputs; n++)
+            for (int k = 0; k < RANKS; k++) y[n] += low[k] * widened(up[k * outputs + n]);
+    }
+    if constexpr (RANKS > 1) add_ranks<1>(x, down, up, y, ranks, inputs, outputs);
+}
+
 static bool all_below(const Int* indices, Int count, Int limit) {
     return std::all_of(indices, indices + count, [=](Int index) { return 0 <= index && index < limit; });
 }
@@ -215,6 +261,28 @@ void linear(const float* input, const void* weight, const float* bias, float* ou
         Product<uint16_t>{input, (const uint16_t*)weight, bias, output, inputs, outputs}.run(rows, threads);
     else
         Product<float>{input, (const float*)weight, bias, output, inputs, outputs}.run(rows, threads);
+}
+
+// Adds each row's own adapter to output [rows, width, outputs], and reads no other. down is [ranks, inputs] and up is
+// [ranks, outputs]. A row's ranks are looked up in `owners`, which is sorted, so no number in `chosen` leads outside them.
+void add_adapters(const float* input, const void* down, const void* up, const Int* owners, const Int* chosen, float* output,
+                  Int rows, Int width, Int ranks, Int inputs, Int outputs, Int is_bfloat16, Int threads) {
+    std::vector<std::array<Int, 3>> jobs;
+    for (Int row = 0; row < rows; row++)
+        if (auto [first, stop] = std::equal_range(owners, owners + ranks, chosen[row]); first < stop)
+            jobs.push_back({first - owners, stop - first, row});
+    std::sort(jobs.begin(), jobs.end());  // the rows of one adapter go to one thread, which fetches it once
+    Int tasks = jobs.size() * width;
+#pragma omp parallel for schedule(static) num_threads(threads) if (tasks > 1 && tasks * ranks * inputs > PARALLEL_WORK)
+    for (Int task = 0; task < tasks; task++) {
+        auto [first, count, row] = jobs[task / width];
+        const float* x = input + (row * width + task % width) * inputs;
+        float* y = output + (row * width + task % width) * outputs;
+        if (is_bfloat16)
+            add_ranks<4>(x, (const uint16_t*)down + first * inputs, (const uint16_t*)up + first * outputs, y, count, inputs, outputs);
+        else
+            add_ranks<4>(x, (const float*)down + first * inputs, (const float*)up + first * outputs, y, count, inputs, outputs);
+    }
 }
 
 void rms_norm(const float* input, const float* weight, float* output, Int rows, Int size, double eps, Int threads) {

@@ -65,6 +65,17 @@ class NativeKernels(Kernels):
         packed, sizes = linear.packed, (rows, linear.in_features, linear.out_features)
         self._linear(source, packed.data_ptr(), None, target, *sizes, packed.dtype == torch.bfloat16, _threads())
 
+    def add_adapters(
+        self, output: Tensor, hidden: Tensor, down: Tensor, up: Tensor, owners: Tensor, rows: Tensor
+    ) -> Tensor:
+        (ranks, inputs), outputs, width = down.shape, output.shape[-1], hidden.shape[:-1].numel() // len(rows)
+        tokens, shapes = len(rows) * width, (up.shape, owners.shape, hidden.numel(), output.numel())
+        if shapes != ((ranks, outputs), (ranks,), tokens * inputs, tokens * outputs):
+            raise ValueError(f"the adapters do not fit {len(rows)} rows of {hidden.shape} and {output.shape}")
+        output, sizes = _dense(output), (len(rows), width, ranks, inputs, outputs, down.dtype == torch.bfloat16)
+        self.launch("add_adapters", _dense(hidden), down, up, owners, rows.contiguous(), output, *sizes, _threads())
+        return output
+
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         hidden, size = _dense(hidden), hidden.shape[-1]
         output = torch.empty_like(hidden)

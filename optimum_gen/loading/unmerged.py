@@ -1,0 +1,112 @@
+"""LoRA adapters that stay apart from the weights, so that each row of a batch can have its own."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from optimum_gen.devices.kernels import Kernels
+from optimum_gen.errors import InputError
+from optimum_gen.layers.lora import AdaptedEmbedding, AdaptedLinear
+from optimum_gen.loading.adapters import Adapter
+from optimum_gen.loading.build import build_skeleton, own_pieces, weight_splits
+from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.model import registry
+from optimum_gen.model.config_fields import Config
+from optimum_gen.model.decoder import Decoder
+from optimum_gen.model.family import Architecture, Family, Module
+from optimum_gen.options import MAX_ADAPTER_RANK, Options
+from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, Split
+
+MERGE_INSTEAD = "Give it to --peft_model instead, which merges one adapter into the weights."
+COPY = ".base_layer.weight"  # peft saves an embedding or a head beside its LoRA, whether or not that has changed
+
+
+def check_servable(
+    adapters: Collection[Adapter], config: Config, family: Family, architecture: Architecture, options: Options
+) -> None:
+    """Refuse what is more than a low-rank sum onto layers that every token passes through."""
+    model, _ = build_skeleton(config)
+    registry.place_experts(model, family, architecture, Kernels(options))
+    layers = {path for path, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding)}
+    for adapter in adapters:
+        obstacles = [name for name in ("use_dora", "lora_bias", "modules_to_save") if adapter.settings.get(name)]
+        obstacles += [f"its own {name}" for name in adapter.whole if not name.endswith(COPY)]
+        for path, lora in adapter.loras.items():
+            if path not in layers or ".experts." in path:
+                obstacles.append(f"a LoRA on the experts or their router ({path})")
+            elif f"{path}.bias" in adapter.changes:
+                obstacles.append(f"a bias for {path}")
+            elif len(lora.down) > MAX_ADAPTER_RANK:
+                obstacles.append(f"rank {len(lora.down)}, above the limit of {MAX_ADAPTER_RANK}")
+        if obstacles:
+            raise InputError(f"{adapter.name} has {obstacles[0]}, so it cannot share a batch. {MERGE_INSTEAD}")
+        _check_range(adapter, getattr(torch, options.precision))
+
+
+def check_copies(adapter: Adapter, base: Checkpoint, stored_names: Callable[[str], list[str]]) -> None:
+    for name, copy in adapter.whole.items():
+        parameter = name.removesuffix(COPY) + ".weight"
+        stored = base.tensor(adapter.find_stored(parameter, base, stored_names)[1])
+        if not torch.equal(stored.to(copy), copy):
+            raise InputError(f"{adapter.name} has its own {parameter}, so it cannot share a batch. {MERGE_INSTEAD}")
+
+
+def stacked_ranks(adapters: Collection[Adapter], model: Module, family: Family) -> dict[str, list[int]]:
+    """By path, the rank that each adapter takes. All decoder layers get the same, so one compiled layer serves all."""
+    layer = re.compile(rf"^{re.escape(family.layers)}\.\d+\.")
+    largest: dict[str, list[int]] = defaultdict(lambda: [0] * len(adapters))
+    for index, adapter in enumerate(adapters):
+        for path, lora in adapter.loras.items():
+            ranks = largest[layer.sub("*", path)]
+            ranks[index] = max(ranks[index], len(lora.down))
+    return {path: largest[kind] for path, _ in model.named_modules() if (kind := layer.sub("*", path)) in largest}
+
+
+def factor_splits(split: Split | None) -> tuple[Split | None, Split | None]:
+    """Of A and of B. Only the side that the layer cuts is cut, so the layer's own sum over the ranks serves."""
+    axis = None if split is None else split.axis
+    return split if axis == INPUT_AXIS else None, split if axis == OUTPUT_AXIS else None
+
+
+def attach(adapters: Mapping[str, Adapter], decoder: Decoder) -> None:
+    """Wraps the loaded layers, which may be packed or in FP8 by now."""
+    model, device, choice = decoder.model, decoder.device, decoder.adapter_choice
+    choice.numbers |= {name: number for number, name in enumerate(adapters, 1)}
+    splits = weight_splits(model, decoder.family)
+    with device.explaining_memory("loading the adapters", "Load fewer, or use more cards."):
+        for path, ranks in stacked_ranks(adapters.values(), model, decoder.family).items():
+            base = model.get_submodule(path)
+            down, up = _stacked(adapters.values(), path, ranks, splits.get(path), decoder)
+            owners = torch.tensor([number for number, rank in enumerate(ranks, 1) for _ in range(rank)])
+            kind = AdaptedEmbedding if isinstance(base, nn.Embedding) else AdaptedLinear
+            tensors = (down.T.contiguous() if kind is AdaptedEmbedding else down, up, owners)
+            down, up, owners = (each.to(device.torch_device) for each in tensors)
+            model.set_submodule(path, kind(base, down, up, owners, choice, device.kernels))
+        device.flush()
+
+
+def _stacked(
+    adapters: Collection[Adapter], path: str, ranks: list[int], split: Split | None, decoder: Decoder
+) -> tuple[Tensor, Tensor]:
+    """This rank's slices of every A and B, as [ranks, features], with zeros where an adapter has less."""
+    base, device = decoder.model.get_submodule(path), decoder.device
+    dtype = torch.bfloat16 if device.weight_dtype == torch.bfloat16 else device.dtype  # no CPU kernel reads float16
+    sizes = base.weight.shape if isinstance(base, nn.Embedding) else (base.in_features, base.out_features)
+    down, up = (torch.zeros(sum(ranks), size, dtype=dtype) for size in sizes)
+    for adapter, own_down, own_up in zip(adapters, down.split(ranks), up.split(ranks), strict=True):
+        if lora := adapter.loras.get(path):
+            factors = zip((lora.down, lora.up.float() * lora.scale), factor_splits(split), strict=True)
+            first, second = (torch.cat(*own_pieces(factor, cut, decoder.shard)) for factor, cut in factors)
+            own_down[: len(first)], own_up[: len(first)] = first, second.T
+    return down, up
+
+
+def _check_range(adapter: Adapter, dtype: torch.dtype) -> None:
+    """Other rows multiply an adapter's weights by zero, which would not cancel an infinity."""
+    for path, (down, up, scale) in adapter.loras.items():
+        largest = torch.stack([down.abs().max().float(), up.abs().max().float() * scale])
+        if not largest.to(dtype).isfinite().all():
+            raise InputError(f"The weights or the scale of {path} in {adapter.name} are out of the range of {dtype}.")
