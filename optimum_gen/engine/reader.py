@@ -32,6 +32,7 @@ class RequestReader(PromptReader):
     def __init__(self, source: Source, max_length: int | None) -> None:
         super().__init__(source.tokenizer, source.config.vocab_size)
         self._defaults, self._shares_contexts = source.generation_config, not source.architecture.depends_on_length
+        self.adapters = list(source.adapters)
         self._reread_length = source.architecture.reread_length
         self.max_length: int = source.architecture.context_length
         self._limit = f"the model's context holds {self.max_length} tokens"
@@ -52,6 +53,11 @@ class RequestReader(PromptReader):
             raise InputError(f"max_length is {max_length}, but {self._limit}.")
         if max_length < self.max_length:
             self.max_length, self._limit = max_length, cause or f"max_length is {max_length}"
+
+    def check_adapter(self, name: str | None) -> None:
+        if name is not None and name not in self.adapters:
+            loaded = ", ".join(self.adapters) or "none (give adapters=, or --lora_modules, at the start)"
+            raise InputError(f"There is no adapter {name!r:.60}. Loaded: {loaded}.")
 
     def sequences(
         self, prompts: abc.Iterable[Prompt], params: SamplingParams | abc.Iterable[SamplingParams] | None
@@ -112,6 +118,7 @@ class RequestReader(PromptReader):
 
     def resolve(self, params: SamplingParams, room: int) -> SamplingParams:
         """Fill in what the user left unset. An unset token budget shrinks to the `room` that is left."""
+        self.check_adapter(params.adapter)
         filled: dict[str, Any] = {}
         for name, fallback in FALLBACKS.items():
             if getattr(params, name) is None:
@@ -160,16 +167,17 @@ class RequestReader(PromptReader):
                     yield tuple(self.encode_inside(form, "A bad word"))
 
     def scorings(
-        self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0
+        self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0, adapter: str | None = None
     ) -> list[tuple[Scoring, list[int]]]:
         """A request per distinct context, each with the indices of the pairs that it answers."""
+        self.check_adapter(adapter)
         groups: dict[tuple[tuple[int, ...], int], list[tuple[int, list[int]]]] = {}
         for index, pair in enumerate(_as_list(pairs, "pairs")):
             context, continuation = self._encode_pair(pair, f"pair {index + 1}")
             variant = 0 if self._shares_contexts else len(continuation)
             groups.setdefault((tuple(context), variant), []).append((index, continuation))
         return [
-            (Scoring(list(context), [tokens for _, tokens in members], top_logprobs), [index for index, _ in members])
+            (Scoring(list(context), [ids for _, ids in members], top_logprobs, adapter), [at for at, _ in members])
             for (context, _), members in groups.items()
         ]
 

@@ -57,6 +57,7 @@ class Request:
     def __init__(self, max_length: int, common_length: int, salt: str | None = None) -> None:
         self.max_length, self.common_length = max_length, common_length  # of a text; of what all its texts share
         self.salt = salt or ""  # it shares pages only with requests of the same
+        self.adapter: str | None = None  # the name of its LoRA adapter
         self.cached_tokens = 0  # of its prompt, which it did not have to read
         self._has_started = False
         self.width = 1  # how many rows it needs
@@ -107,9 +108,12 @@ Results = dict[Request, list[TokenResult]]  # new tokens, scored targets or a be
 class Scoring(Request):
     """Continuations of one context. The context is read once, and each continuation overwrites the last."""
 
-    def __init__(self, context: list[int], continuations: list[list[int]], top_logprobs: int = 0) -> None:
+    def __init__(
+        self, context: list[int], continuations: list[list[int]], top_logprobs: int = 0, adapter: str | None = None
+    ) -> None:
         super().__init__(len(context) + max(map(len, continuations)), len(context))
         self.context, self.continuations, self.top_logprobs = context, continuations, top_logprobs
+        self.adapter = adapter
         self._shared = len(context) - 1  # the context's last token predicts each continuation's first
         self._results: list[list[TokenResult]] = [[]]
 
@@ -138,7 +142,7 @@ class Scoring(Request):
         return Work(self, span.start, text[:-1], self._shared + len(self.continuation), text[1:])
 
     def recipe(self) -> Callable[[Any], Request]:
-        return partial(_scoring, (self.context, self.continuations, self.top_logprobs))
+        return partial(_scoring, (self.context, self.continuations, self.top_logprobs, self.adapter))
 
     def accept(self, results: list[TokenResult]) -> None:
         self._results[-1] += results

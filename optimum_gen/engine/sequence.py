@@ -50,7 +50,7 @@ class Sequence(Request):
         assert params.max_new_tokens is not None
         super().__init__(len(prompt) + params.max_new_tokens, len(prompt), params.cache_salt)
         self.prompt, self.params, self.streams = prompt, params, streams
-        self.max_new_tokens = params.max_new_tokens
+        self.max_new_tokens, self.adapter = params.max_new_tokens, params.adapter
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
