@@ -13,6 +13,7 @@ from optimum_gen.keywords.foreign import refuse_unknown
 DEVICES = ("hpu", "cpu", "cuda")
 DTYPES = ("float32", "bfloat16", "float16")
 PARALLEL_STRATEGIES = ("none", "tp", "ep")
+TOOL_FORMATS = ("hermes", "llama3", "mistral", "granite")
 HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer", "subfolder")
 GAUDI, GRAPHS, COMPILER, RANKS = "a Gaudi card", "graphs", "hpu_backend", "several ranks"
 BF16, FUSED, UNFUSED = "--bf16", "--use_flash_attention", "a separate softmax (attention is fused)"
@@ -89,6 +90,10 @@ class Options:
     prefix_caching: bool | None = _shape(None, "reuse prefixes (default: with pages)", flag=ON_OR_OFF)
     pages_by_default: bool = _shape(False)
     adapters: Mapping[str, str] | None = option(None)  # LoRA folders by name; the flag is --lora_modules
+    chat_template: str | None = option(None, "a chat template, as a file or as text, in place of the model's own")
+    tool_format: str | None = option(
+        None, "how the model writes tool calls (default: by its template)", choices=TOOL_FORMATS
+    )
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.

@@ -7,6 +7,7 @@ from gaudi_standin import stats
 from torch._dynamo.utils import counters
 
 from optimum_gen import Generator, SamplingParams
+from support.adapters import check_mixed, mixed_job, with_adapters
 from support.checker import check_prompts, plain_greedy, random_prompts, tiny_model
 
 [PROMPT] = random_prompts([21])
@@ -57,3 +58,13 @@ def case_prompts_are_fused_unless_that_is_unwanted_or_impossible():
     assert attention_calls("llama", attn_softmax_bf16=True) == [plain, plain]
     assert attention_calls("llama", device="cpu") == [plain, plain]
     assert attention_calls("gemma2") == [plain, plain]  # it caps its scores
+
+
+def case_one_compiled_layer_serves_adapters_that_differ_by_layer():
+    torch._dynamo.reset()
+    counters.clear()
+    generator, references = with_adapters(tiny_model("llama", num_hidden_layers=3), torch_compile=True)
+    with stats.counting() as added:
+        check_mixed(generator, references, mixed_job(references, (5, 5, 5), 3))
+    assert not counters["graph_break"] and not added["cpu_fallbacks"], (counters["graph_break"], added)
+    assert counters["stats"]["unique_graphs"] == 3 * generator.graphs_built  # the start, a layer and the end

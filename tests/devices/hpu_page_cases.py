@@ -5,6 +5,7 @@ from gaudi_standin import stats
 
 from optimum_gen import GenerationError, Generator, SamplingParams
 from optimum_gen.diagnostics import tiny
+from support.adapters import check_mixed, mixed_job, with_adapters
 from support.checker import random_prompts, tiny_model
 from support.traffic import mixed_traffic
 
@@ -54,3 +55,16 @@ def case_expert_load_counts_no_padding():
         generator.generate([[5, 6, 7, 8, 9], [5, 6, 7, 8, 3]], SamplingParams(max_new_tokens=5, ignore_eos=True))
         loads.append(generator.engine.decoder.expert_load())
     assert loads[0] == loads[1]
+
+
+def case_adapters_add_no_graph_with_slots_or_pages():
+    for options in ({"use_hpu_graphs": True}, PAGES):
+        plain = Generator(tiny_model("llama"), batch_size=3, **options)
+        generator, references = with_adapters(tiny_model("llama"), **options)
+        prompts, each = mixed_job(references)
+        for warmed in (plain, generator):
+            warmed.warm_up(prompts, each[0])  # which names no adapter
+        with stats.counting() as added:
+            check_mixed(generator, references)
+        assert [added[name] for name in ("graphs", "compilations", "cpu_fallbacks", "view_writes")] == [0] * 4, added
+        assert generator.graphs_built == plain.graphs_built > 0

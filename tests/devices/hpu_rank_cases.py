@@ -15,6 +15,7 @@ from gaudi_standin import stats  # noqa: E402
 
 from optimum_gen.loading.startup import Startup  # noqa: E402
 from optimum_gen.parallel.group import Group  # noqa: E402
+from support.adapters import check_mixed, with_adapters  # noqa: E402
 from support.checker import check_pages, plain_greedy, random_prompts, tiny_model  # noqa: E402
 from support.planned import check_server_memory  # noqa: E402
 
@@ -62,3 +63,16 @@ def case_pages_match_transformers():
     with stats.counting() as added:
         assert check_pages("falcon", "alibi", dtype="float32", **FAST).group.size == 2
     assert added["collectives"] > added["replays"] > 0 == added["cpu_fallbacks"], added
+
+
+def case_adapters_are_split_with_their_layers_and_add_no_collective():
+    for model in (tiny_model("llama"), tiny_model("gpt2"), tiny_model("falcon", "alibi")):
+        generator, references = with_adapters(model, dtype="float32", **FAST)
+        check_mixed(generator, references)
+    counts = []
+    for each, name in ((generator, "wide"), (Generator(model, dtype="float32", batch_size=3, **FAST), None)):
+        each.generate([[5, 6]], GREEDY)
+        with stats.counting() as added:
+            each.generate([[5, 6]], SamplingParams(max_new_tokens=3, ignore_eos=True, adapter=name))
+        counts.append(added["collectives"])
+    assert counts[0] == counts[1] > 0

@@ -314,3 +314,7 @@ def test_calibrate_needs_two_texts(capsys):
     assert main(["calibrate", "model", "--prompt_file", "texts.txt"]) == 2
     assert "at least two different texts" in capsys.readouterr().err
     assert not MEASUREMENTS.exists()
+
+
+def test_adapters_mix_over_quantized_weights():
+    workflow.check_adapters()

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import tempfile
+from dataclasses import replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
@@ -12,10 +13,12 @@ import torch
 from pytest import approx
 
 from optimum_gen import Generator, SamplingParams
+from optimum_gen.diagnostics.verify import record_logits
 from optimum_gen.fp8.comparison import Probe
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
-from support.checker import plain_greedy, random_prompts, tiny_model
+from support.adapters import with_adapters
+from support.checker import plain_greedy, plain_logits, random_prompts, tiny_model
 
 E4M3 = torch.float8_e4m3fn
 PROMPTS = random_prompts([21, 5, 9])
@@ -162,3 +165,18 @@ def check_unreached_experts(**options):
     blocks = [f"model.layers.{layer}.block_sparse_moe" for layer in loads]
     errors = Probe(plain.engine.decoder, blocks, PROMPTS[0]).errors(generator.engine.decoder, blocks)
     assert max(errors.values()) < MODULE_ERROR, errors
+
+
+def check_adapters(**options):
+    """Over FP8 weights, the base model is as it was, and each adapter is nearest to its own reference."""
+    model, params = tiny_model("llama"), SamplingParams(max_new_tokens=1)
+    generator, references = with_adapters(model, quant_config="unit_scale_quant", **options)
+    assert "model.layers.1.mlp.up_proj.base" in quantized_linears(generator)
+    sequences = generator.reader.sequences(PROMPTS[1:2] * 3, [replace(params, adapter=name) for name in references])
+    logits = torch.cat(record_logits(generator, sequences))
+    expected = torch.cat([plain_logits(each, PROMPTS[1], [0]) for each in references.values()])
+    assert torch.cdist(logits, expected).argmin(1).tolist() == [0, 1, 2]
+    assert torch.cosine_similarity(logits, expected).min() > 1 - MODULE_ERROR
+    plain = Generator(model, quant_config="unit_scale_quant", batch_size=3, **options)
+    alone = record_logits(plain, plain.reader.sequences(PROMPTS[1:2] * 3, params))[0]
+    torch.testing.assert_close(logits[:1], alone)

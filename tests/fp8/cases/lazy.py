@@ -177,3 +177,8 @@ def case_calibrate_halves_the_cache():
         assert main(["calibrate", "model", "--prompt_file", "texts.txt", "--use_hpu_graphs"]) == 0
     rows = {line[:24].strip(): line[24:].split() for line in Path("report").read_text().splitlines()}
     assert rows["KV cache (KiB a token)"] == ["0.125", "0.062", "-50.00%"]
+
+
+@scratch_folder()
+def case_adapters_mix_over_quantized_weights():
+    workflow.check_adapters(device="hpu", use_hpu_graphs=True)
