@@ -53,6 +53,7 @@ class Startup:
             self.source.architecture.shard(self.group.rank, self.group.size)  # refuses more ranks than heads
         self.source.add_unmerged(self.device.options)
         self.reader = RequestReader(self.source, options.max_length)
+        self.reader.use_template(options.chat_template, options.tool_format)
         if options.max_length is None and options.max_length_cap:
             self.reader.limit_length(min(options.max_length_cap, self.reader.max_length))
             self.device.options = dataclasses.replace(self.device.options, max_length=self.reader.max_length)
