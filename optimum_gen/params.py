@@ -30,6 +30,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "regex": functools.partial(values.text, "regex"),
     "choices": functools.partial(values.texts, "choices", most=values.MAX_CHOICES),
     "grammar": functools.partial(values.text, "grammar"),
+    "reasoning_start": functools.partial(values.text, "reasoning_start", most=values.MAX_NAME),
     "reasoning_end": functools.partial(values.text, "reasoning_end", most=values.MAX_NAME),
     "adapter": functools.partial(values.text, "adapter", most=values.MAX_NAME),
     "keep_tokens": functools.partial(values.texts, "keep_tokens", most=values.MAX_ENTRIES),
@@ -90,6 +91,7 @@ class SamplingParams:
     choices: Sequence[str] | None = _constraint("write one of these")
     grammar: str | None = _constraint("write a text of this Lark or GBNF grammar", flag=FILE_OR_TEXT)
     reasoning_end: str | None = _constraint("the text is free up to and including this marker")
+    reasoning_start: str | None = _constraint("with it, only a text that starts with this marker has that free part")
     adapter: str | None = option(None)
     skip_special_tokens: bool = option(True)
     keep_tokens: Sequence[str] = option(())  # special tokens that stay in the text even so
@@ -130,6 +132,8 @@ class SamplingParams:
             object.__setattr__(self, name, default if value is None or value is default else read(value))
         if self.choices == ():
             raise InputError("choices must hold at least one text.")
+        if self.reasoning_start and not self.reasoning_end:
+            raise InputError("reasoning_start needs reasoning_end.")
         constraints = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if len(constraints) > 1:
             raise InputError(f"A text takes one constraint; got {' and '.join(constraints)}.")

@@ -5,7 +5,11 @@ from optimum_gen.errors import BannedError, GenerationError
 NOT_FINITE, ALL_BANNED = -1, -2
 
 
-def explain(code: int) -> GenerationError:
+def explain(code: int, constraint: str | None = None, fault: str = "") -> GenerationError:
+    """`constraint` is the name of the request's, and `fault` what its matcher says."""
+    if code == ALL_BANNED and constraint:
+        bans = "bad_words, no_repeat_ngram_size, min_new_tokens or stop_token_ids ban every token that it allows."
+        return BannedError(f"The text cannot go on under its {constraint}: {fault or bans}")
     if code == ALL_BANNED:
         return BannedError("Every token is banned, by bad_words, no_repeat_ngram_size or min_new_tokens. Ban fewer.")
     return GenerationError(

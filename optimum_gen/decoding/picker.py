@@ -7,6 +7,8 @@ from torch import Tensor
 
 from optimum_gen.decoding import noise, sampling
 from optimum_gen.decoding.beam import candidate_count
+from optimum_gen.decoding.constraint import WORD_BITS, mask_bytes, set_bits
+from optimum_gen.decoding.steering import Steering
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.request import Results, TokenResult
 from optimum_gen.engine.sequence import Sequence
@@ -34,7 +36,11 @@ class Picker:
         self.seen = torch.zeros(slots + 1, vocab_size, dtype=torch.bool, device=where)  # the last is for idle rows
         self.history = torch.zeros(self.zero_cell + 1, dtype=torch.long, device=where)
         self.details = torch.zeros(self.zero_cell, sampling.description_width(vocab_size), device=where)
-        self._bans: dict[int, Mapping[int, Collection[int]]] = {rows: {} for rows in rungs}  # what `banned` holds
+        self._steering = Steering(programs, self.logits, self.seen, self.history)
+        self.counts, self.biases = self._steering.counts, self._steering.biases
+        # What `banned` holds, or None for a mask.
+        self._bans: dict[int, Mapping[int, Collection[int]] | None] = {rows: {} for rows in rungs}
+        self._bit_values = (1 << torch.arange(WORD_BITS)).int().to(where)
         self._token_ids = torch.arange(vocab_size, device=where)
         self._is_eos = self._flags({0: eos_ids}, rows=1)[0].to(where)
         self._halves = noise.token_halves(vocab_size).to(where)
@@ -56,8 +62,11 @@ class Picker:
         for sequence in picks.values():
             if sequence.params.repetition_penalty != 1.0 and (sequence.is_beam or sequence.is_fresh):
                 self._set_seen(sequence.sampler_rows[0], sequence.prompt + sequence.token_ids)
-        if candidates := candidates_needed((each.params for each in plain.values()), self.vocab_size):
-            self._sample(plain, rows, candidates)
+        if steered := {row: sequence for row, sequence in plain.items() if sequence.is_steered}:
+            with self._steering.applied(steered, self.cells(plain, rows)):
+                self._pick_again(plain, rows)
+        else:
+            self._pick_again(plain, rows)
         if any(sequence.wants_details for sequence in plain.values()):
             self._note_details(plain, rows)
         widest = max((beam.params.num_beams for beam in beams.values()), default=0)
@@ -78,13 +87,41 @@ class Picker:
 
     def warm_up(self, rungs: Collection[int], samplers: Collection[int], beam_candidates: Collection[int]) -> None:
         self._set_seen(self.slots, [])
+        self._steering.reset(self.slots, [], {})
         for rows in sorted(rungs):
+            with self._steering.applied({}, self.cells({}, rows)):
+                self._take_allowed({}, rows)
             self._set_banned({}, rows)
             self._note_details({}, rows)
             for candidates in sorted(samplers):
                 self._sample({}, rows, candidates)
             for count in sorted(beam_candidates):
                 self._options({}, rows, count)
+
+    def _pick_again(self, picks: Mapping[int, Sequence], rows: int) -> None:
+        if candidates := candidates_needed((each.params for each in picks.values()), self.vocab_size):
+            self._sample(picks, rows, candidates)
+        elif any(each.is_constrained or each.is_steered for each in picks.values()):
+            self._take_allowed(picks, rows)
+
+    def _take_allowed(self, picks: Mapping[int, Sequence], rows: int) -> None:
+        self._ban(picks, rows, as_mask=not picks)  # warm-up has no picks
+        self.programs.run(f"likeliest for {rows}", weakly(self._choose_allowed), torch.tensor(self.cells(picks, rows)))
+
+    def _ban(self, picks: Mapping[int, Sequence], rows: int, as_mask: bool = False) -> None:
+        """The model's step has been sent by now, so the masks are computed while the device works."""
+        bans = {row: banned for row, each in picks.items() if each.bans_tokens and (banned := each.banned_tokens())}
+        if as_mask or any(each.is_constrained for each in picks.values()):
+            size = mask_bytes(self.vocab_size)
+            masks = bytearray(b"\xff") * (rows * size)
+            for row, sequence in picks.items():
+                sequence.fill_mask(mask := memoryview(masks)[row * size : (row + 1) * size])
+                set_bits(mask, bans.get(row, ()), allowed=False)
+            words = torch.frombuffer(masks, dtype=torch.int32).view(rows, -1, 1)
+            self.programs.run(f"masks for {rows}", weakly(self._unpack), words)
+            self._bans[rows] = None
+        elif bans != self._bans[rows]:
+            self._set_banned(bans, rows)
 
     def _set_seen(self, sampler_row: int, tokens: Collection[int]) -> None:
         inputs = torch.tensor([sampler_row]), self._flags({0: tokens}, rows=1)
@@ -111,9 +148,7 @@ class Picker:
         }
 
     def _settings(self, picks: Mapping[int, Sequence], rows: int) -> tuple[Tensor, Tensor, Tensor]:
-        bans = {row: banned for row, each in picks.items() if each.bans_tokens and (banned := each.banned_tokens())}
-        if bans != self._bans[rows]:
-            self._set_banned(bans, rows)
+        self._ban(picks, rows)
         cells = self.cells(picks, rows)
         places = torch.tensor([cells, [cell // self._turns for cell in cells]])
         return (*sampling.pack_settings(picks, rows, self.vocab_size), places)
@@ -137,6 +172,15 @@ class Picker:
         tokens = self._pick(logits, settings, seen, self._is_eos, self._halves, candidates, banned)
         self.group.broadcast(tokens)  # every rank has the same logits, but their sums may round differently
         self.seen.index_copy_(0, sampler_rows, seen | (self._token_ids == tokens[:, None]))
+        return self._keep(tokens, cells)
+
+    def _unpack(self, words: Tensor) -> Tensor:
+        bits = (words & self._bit_values).flatten(1)[:, : self.vocab_size]
+        return self.banned[len(words)].copy_(bits == 0)
+
+    def _choose_allowed(self, cells: Tensor) -> Tensor:
+        tokens = sampling.likeliest_allowed(self.logits[len(cells)], self.banned[len(cells)])
+        self.group.broadcast(tokens)  # only rank 0 need have the masks
         return self._keep(tokens, cells)
 
     def _best(self, count: int, numbers: Tensor, integers: Tensor, places: Tensor) -> Tensor:

@@ -40,7 +40,8 @@ def pack_settings(sequences: Mapping[int, Sequence], slots: int, vocab_size: int
     numbers, integers = [[1.0, 1.0, 0.0, 1.0]] * slots, [[0] * (3 + noise.ROUNDS)] * slots
     for slot, sequence in sequences.items():
         params = sequence.params
-        temperature, penalty = _safe(params.temperature or 1.0), _safe(params.repetition_penalty or 1.0)
+        temperature = safe(params.temperature or 1.0)
+        penalty = 1.0 if sequence.is_steered else safe(params.repetition_penalty or 1.0)  # `Steering` has applied it
         numbers[slot] = [temperature, params.top_p or 1.0, params.min_p or 0.0, penalty]
         bans_eos = sequence.picked < (params.min_new_tokens or 0)
         top_k = min(params.top_k or 0, vocab_size) if params.do_sample else 0
@@ -48,7 +49,7 @@ def pack_settings(sequences: Mapping[int, Sequence], slots: int, vocab_size: int
     return torch.tensor(numbers, dtype=torch.float32), torch.tensor(integers, dtype=torch.int32)
 
 
-def _safe(value: float) -> float:
+def safe(value: float) -> float:
     return min(max(value, FLOAT32_SAFE[0]), FLOAT32_SAFE[1])
 
 
@@ -68,6 +69,12 @@ def pick(
     kept = scaled.masked_fill(scaled < _cutoff(scaled, settings, candidates), -torch.inf)
     tokens = torch.where(settings.samples, kept + noise.gumbel(halves, settings.keys), allowed).argmax(-1)
     return unless_faulty(torch.where(peak[:, 0] > -torch.inf, tokens, faults.ALL_BANNED), logits)
+
+
+def likeliest_allowed(logits: Tensor, banned: Tensor) -> Tensor:
+    """What `pick` gives a greedy row that has only bans, for a fraction of the work."""
+    allowed = logits.masked_fill(banned, -torch.inf)
+    return unless_faulty(torch.where(allowed.amax(-1) > -torch.inf, allowed.argmax(-1), faults.ALL_BANNED), logits)
 
 
 def unless_faulty(tokens: Tensor, logits: Tensor) -> Tensor:

@@ -74,6 +74,7 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("fused attention, long prompt", first, FLASH, trials.long_prompt)
     yield Path("graphs, beams", first, graphs, trials.beams)
     yield Path("graphs, filters, bans, drafts, scores", first, graphs, trials.every_setting)
+    yield Path("graphs, masks and penalties", usual, graphs, functools.partial(trials.masks_and_penalties, usual))
     yield Path("graphs, unread steps", first, graphs, trials.unread_steps)
     yield Path("graphs, dropped between captures", first, graphs, trials.dropped_graphs)
     yield Path("graphs, sampling a large vocabulary", usual, graphs, large_vocabulary)

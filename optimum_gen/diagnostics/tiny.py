@@ -4,7 +4,8 @@ import copy
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from optimum_gen.model import registry
 
@@ -38,6 +39,14 @@ def tiny_model(model_type: str, variant: str | None = None, seed: int = 0, **ove
     attention = fields.pop("attn_implementation", "eager")
     # Deep copies, since configs edit the dictionaries that they are given.
     return random_model(AutoConfig.for_model(model_type, **copy.deepcopy(fields)), seed, attention)
+
+
+def ascii_tokenizer() -> Any:
+    """For the tiny models: a token's id is its character's code, except that EOS is theirs."""
+    pieces = {"</s>" if code == DIMENSIONS["eos_token_id"] else chr(code): code for code in range(128)}
+    backend = Tokenizer(models.BPE(pieces, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
 
 def random_model(config: Any, seed: int = 0, attention: str = "eager") -> Any:

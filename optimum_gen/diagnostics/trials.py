@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimum_gen.diagnostics.tiny import tiny_model
+from optimum_gen.diagnostics.tiny import ascii_tokenizer, tiny_model
 from optimum_gen.diagnostics.verify import record_logits, reference_logits
 from optimum_gen.errors import GenerationError
 from optimum_gen.generator import Generator
@@ -47,14 +47,16 @@ class Bench:
 
     model: Any
     options: dict[str, Any]
+    tokenizer: Any = None
 
     def generator(self, **options: Any) -> Generator:
         usual = {"batch_size": 2, "quant_config": "", "parallel_strategy": parallel_strategy()}
-        return Generator(self.model, **usual | self.options | options)
+        return Generator(self.model, self.tokenizer, **usual | self.options | options)
 
     def on_cpu(self) -> Generator:
         """Plain settings, and the whole model in this process, whatever other ranks there are."""
-        return Generator.from_startup(Startup(Options(device="cpu", quant_config=""), self.model, group=Group()))
+        options = Options(device="cpu", quant_config="")
+        return Generator.from_startup(Startup(options, self.model, self.tokenizer, group=Group()))
 
     def prompts(self, lengths: Iterable[int]) -> list[list[int]]:
         """They never hold the last token id."""
@@ -131,6 +133,17 @@ def every_setting(bench: Bench) -> Tensor:
 def beams(bench: Bench) -> Tensor:
     params = _params(4, num_beams=2, num_return_sequences=2, logprobs=True)
     return _same_as_cpu(bench, bench.generator(), bench.prompts((5, 7)), [params] * 2)
+
+
+def masks_and_penalties(model_type: str, bench: Bench) -> Tensor:
+    """Greedy, and then sampled. `?` and `_` have the sign bits of their words in a packed mask."""
+    bench = Bench(tiny_model(model_type), bench.options, ascii_tokenizer())
+    generator, prompts, differences = bench.generator(), bench.prompts((5, 7)), []
+    for do_sample in (False, True):
+        masked = SamplingParams(regex=r"[?_]{2}[0-9a-z]{3}", do_sample=do_sample, seed=0, logprobs=True)
+        penalties: dict[str, Any] = {"presence_penalty": 1.0, "frequency_penalty": 2.0, "logit_bias": {7: 12.0}}
+        differences.append(_same_as_cpu(bench, generator, prompts, [masked, _params(8, logprobs=True, **penalties)]))
+    return torch.cat(differences)
 
 
 def large_vocabulary(model_type: str, bench: Bench) -> Tensor:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from optimum_gen.decoding.bans import BadRuns
 from optimum_gen.decoding.beam import BeamSearch
+from optimum_gen.decoding.grammars import Grammars
 from optimum_gen.engine.buckets import outgrows
 from optimum_gen.engine.request import Scoring
 from optimum_gen.engine.sequence import Sequence, Vocabulary
@@ -39,6 +40,7 @@ class RequestReader(PromptReader):
         if max_length is not None:
             self.limit_length(max_length)
         self.vocabulary = Vocabulary(self.tokenizer, _eos_ids(source), _special_tokens(self.tokenizer))
+        self.grammars = Grammars(self.tokenizer, self.vocab_size, self.vocabulary.eos_ids)
         self._last_bad_words: tuple[object, BadRuns] = None, BadRuns()
         self._warned_of_greedy = False
         if getattr(self.tokenizer, "eos_token_id", None) not in (None, *self.vocabulary.eos_ids):
@@ -87,7 +89,10 @@ class RequestReader(PromptReader):
         count = params.num_return_sequences if params.do_sample else 1
         seeds = [random.Random(f"{params.seed} {index}").getrandbits(63) for index in range(1, count)]
         others = [params if params.seed is None else dataclasses.replace(params, seed=seed) for seed in seeds]
-        return [sequence, *(Sequence(sequence.prompt, other, self.vocabulary, sequence.streams) for other in others)]
+        copies = [Sequence(sequence.prompt, other, self.vocabulary, sequence.streams) for other in others]
+        for copy in copies:
+            copy.grammar = sequence.grammar
+        return [sequence, *copies]
 
     def sequence(
         self, prompt: Prompt, params: SamplingParams | None, label: str = "The prompt", streams: bool = False
@@ -103,8 +108,13 @@ class RequestReader(PromptReader):
             )
         if self.tokenizer is None and (streams or set(params.end_strings) - {EOS_ALIAS}):
             raise InputError("End strings and streaming need a tokenizer, and this model came without one.")
+        for name in ("logit_bias", "stop_token_ids"):
+            if (last := max(getattr(params, name) or [0])) >= self.vocab_size:
+                raise InputError(f"{name} has the token id {last}, outside the vocabulary of {self.vocab_size}.")
         if params.num_beams == 1:
-            return Sequence(tokens, params, self.vocabulary, streams)
+            sequence = Sequence(tokens, params, self.vocabulary, streams)
+            sequence.grammar = self.grammars.compile(params)
+            return sequence
         if streams:
             raise InputError("Beam search cannot stream: its text is not known until it ends.")
         if params.num_beams > self.vocab_size // 2:

@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from llguidance import LLMatcher
+
 from optimum_gen.decoding import faults
 from optimum_gen.decoding.bans import BadRuns, Bans
+from optimum_gen.decoding.constraint import Constraint
 from optimum_gen.engine.buckets import Span
 from optimum_gen.engine.request import UNREAD, Request, TokenResult, Work
-from optimum_gen.params import SamplingParams
+from optimum_gen.params import STEERING, SamplingParams
 from optimum_gen.results import Completion, FinishReason
 from optimum_gen.text.detokenizer import Detokenizer
 from optimum_gen.text.stopping import EOS_ALIAS, EndStrings
@@ -32,11 +35,21 @@ class Vocabulary:
     def has_text(self, token: int) -> bool:
         return token < self.size and token not in self.special_tokens
 
+    def showing(self, params: SamplingParams) -> "Vocabulary":
+        """For a request whose text keeps special tokens, one in which those are ordinary."""
+        if params.skip_special_tokens and not params.keep_tokens:
+            return self
+        kept, twin = set(params.keep_tokens), copy.copy(self)  # with its cached size
+        hidden = {token: text for token, text in self.special_tokens.items() if text not in kept}
+        object.__setattr__(twin, "special_tokens", hidden if params.skip_special_tokens else {})
+        return twin
+
     def ends(self, params: SamplingParams) -> tuple[frozenset[int], list[str]]:
         """The tokens and the strings that end a text."""
         own_eos = getattr(self.tokenizer, "eos_token_id", None)
         own = self.eos_ids if own_eos is None else frozenset([own_eos])
         tokens = frozenset[int]() if params.ignore_eos else self.eos_ids | own if params.is_chat else self.eos_ids
+        tokens = tokens.union(params.stop_token_ids or ())
         if not params.eos_alias or EOS_ALIAS not in params.end_strings:
             return tokens, list(params.end_strings)
         is_only_eos = self.tokenizer is None or self.tokenizer.eos_token == EOS_ALIAS
@@ -51,6 +64,10 @@ class Sequence(Request):
         super().__init__(len(prompt) + params.max_new_tokens, len(prompt), params.cache_salt)
         self.prompt, self.params, self.streams = prompt, params, streams
         self.max_new_tokens, self.adapter = params.max_new_tokens, params.adapter
+        self.is_constrained, self.is_steered = bool(params.constraint), any(getattr(params, name) for name in STEERING)
+        # From the reader. Followers have none: they get rank 0's tokens, and so never hold it up by compiling.
+        self.grammar: LLMatcher | None = None
+        self._constraint: Constraint | None = None
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
@@ -61,7 +78,8 @@ class Sequence(Request):
         self._read_in = len(prompt)  # the length of the text in which those tokens were first read
         self._together = self.max_length  # later tokens were each read in a text of their own length
 
-        tokenizer, self._special_tokens = vocabulary.tokenizer, vocabulary.special_tokens
+        self._vocabulary, shown = vocabulary, vocabulary.showing(params)
+        tokenizer, self._special_tokens = vocabulary.tokenizer, shown.special_tokens
         self._eos_ids, strings = vocabulary.ends(params)
         # The device holds back the model's own EOS.
         self._held_back = self._eos_ids - vocabulary.eos_ids if params.min_new_tokens else frozenset()
@@ -71,9 +89,12 @@ class Sequence(Request):
         self.bans_tokens = bool(runs or params.no_repeat_ngram_size or self._held_back)
         # Whether each token must be read as soon as it is picked. Like EOS, its alias can be noticed later.
         self.needs_host = streams or self._bans.depend_on_text or any(end != EOS_ALIAS for end in strings)
+        self.needs_host |= self.is_constrained
         self.may_stop_early = bool(self._eos_ids or strings)
         self._ends = EndStrings(strings, params.include_end_string, self._special_tokens)
-        self._detokenizer = Detokenizer(tokenizer, prompt, vocabulary.has_text) if tokenizer is not None else None
+        self._detokenizer: Detokenizer | None = None
+        if tokenizer is not None:
+            self._detokenizer = Detokenizer(tokenizer, prompt, shown.has_text, skips=shown is vocabulary)
         self._decoded = 0
 
     @property
@@ -117,6 +138,7 @@ class Sequence(Request):
     def leave(self, trained_length: int | None) -> None:
         super().leave(trained_length)
         if self.finished:
+            self._constraint = None  # it may be large
             return
         self.picked = len(self.token_ids)  # those still on the device are picked again, with the same noise
         self._known = self.length
@@ -129,7 +151,8 @@ class Sequence(Request):
     def accept(self, result: TokenResult) -> None:
         """Add the next token, and finish if it ends the text."""
         if result.token < 0:
-            self.fail(faults.explain(result.token))
+            fault = self._constraint.fault if self._constraint else ""
+            self.fail(faults.explain(result.token, self.params.constraint, fault))
             return
         self.token_ids.append(result.token)
         self._bans.note(self.token_ids)
@@ -140,7 +163,7 @@ class Sequence(Request):
         is_eos = result.token in self._eos_ids
         is_last = is_eos or len(self.token_ids) == self.max_new_tokens
         if self.watches_text or is_last:
-            self._decode(len(self.token_ids) - is_eos, is_last)
+            self._decode(len(self.token_ids) - (is_eos and not self._shows_end(result.token)), is_last)
         if self._ends.found or is_last:
             self.finish_reason = "end_string" if self._ends.found else "eos" if is_eos else "length"
             self.finished = True
@@ -149,6 +172,17 @@ class Sequence(Request):
         """The tokens that would complete a bad word, repeat an n-gram or end the text too soon."""
         banned = self._bans.after(self.token_ids)
         return banned | self._held_back if self.picked < (self.params.min_new_tokens or 0) else banned
+
+    def fill_mask(self, mask: memoryview) -> None:
+        """Leave set only the bits of the tokens that its constraint allows next."""
+        if self.grammar is None:
+            return
+        if self._constraint is None:
+            vocabulary, ends = self._vocabulary, self._eos_ids
+            # The grammar knows every EOS, and would take an end that has text for part of the answer.
+            foreign = {*vocabulary.eos_ids, vocabulary.tokenizer.eos_token_id} - {*ends, None}
+            self._constraint = Constraint(self.grammar, ends, [*foreign, *filter(vocabulary.has_text, ends)])
+        self._constraint.fill(mask, self.token_ids)
 
     def fork(self) -> "Sequence":
         """An independent copy, to continue another way."""
@@ -175,6 +209,10 @@ class Sequence(Request):
 
     def completions(self) -> list[Completion]:
         return [self.completion()]
+
+    def _shows_end(self, token: int) -> bool:
+        is_kept = token in self._vocabulary.special_tokens and token not in self._special_tokens
+        return self.params.include_end_string and (is_kept or token in (self.params.stop_token_ids or ()))
 
     def _decode(self, count: int, is_last: bool) -> None:
         if self._detokenizer is None:

@@ -20,7 +20,8 @@ ADVICE = {
     "Set --parallel_strategy to ep.": ("enable_expert_parallel",),
     "Use --use_flash_attention.": ("attn_implementation", "use_flash_attention_2"),
     "Use --quant_config.": ("quantization", "quantization_config", "kv_cache_dtype", "load_in_8bit", "load_in_4bit"),
-    "Use --peft_model.": ("enable_lora", "lora_modules", "adapter_name", "adapter_kwargs"),
+    "Use --lora_modules NAME=PATH.": ("enable_lora",),
+    "Use --peft_model.": ("enable_lora", "adapter_name", "adapter_kwargs"),
     "Use --prompt_lookup_num_tokens.": ("speculative_config", "num_speculative_tokens"),
     "Use --max_input_tokens.": ("truncate_prompt_tokens",),
     "Use --prompt_file.": ("input_file",),
@@ -53,6 +54,7 @@ IN_PYTHON = {
     "Give Generator a model that you loaded with it.": ("config", "hf_overrides", "rope_scaling", "variant"),
     "Use logprobs and top_logprobs.": ("output_scores", "output_logits"),
     "Use Generator.score.": ("prompt_logprobs",),
+    "Give the Generator adapters={name: folder}, and SamplingParams adapter=name.": ("lora_modules", "lora_request"),
     "Use Generator.stream.": ("stream", "streamer"),
     "Drop it: it is not needed.": ("pad_token_id", "return_dict_in_generate", "attention_mask"),
 }

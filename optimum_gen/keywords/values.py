@@ -11,7 +11,7 @@ from typing import Any
 
 from optimum_gen.errors import InputError, first_line, require_integer
 
-MAX_CONSTRAINT, MAX_NESTING, MAX_NAME = 500_000, 64, 256  # in characters, levels and characters
+MAX_CONSTRAINT, MAX_NESTING, MAX_NAME = 1_000_000, 64, 256  # in characters, levels and characters
 MAX_ENTRIES, MAX_CHOICES, MAX_BIAS = 1024, 10_000, 100
 # llguidance's, for any schema. They bound whitespace, and override a schema's own wish to be enforced only in part.
 JSON_OPTIONS: Any = {

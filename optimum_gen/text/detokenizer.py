@@ -42,8 +42,9 @@ class Detokenizer:
     The pieces join to the same text however the tokens are handed in.
     """
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], has_text: Callable[[int], bool]) -> None:
-        self._tokenizer, self._has_text = tokenizer, has_text
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], has_text: Callable[[int], bool], skips: bool = True):
+        """Unless it `skips` them, special tokens are spelled out if `has_text` says so."""
+        self._tokenizer, self._has_text, self._skips = tokenizer, has_text, skips
         self._window: list[int] = []
         self._shown, self._waiting = 0, ""
         self._restart(list(itertools.islice(filter(has_text, reversed(prompt)), CONTEXT_TOKENS))[::-1])
@@ -72,7 +73,7 @@ class Detokenizer:
         self._read()
 
     def _read(self) -> str:
-        text = decode(self._tokenizer, self._window, skip_special_tokens=True)
+        text = decode(self._tokenizer, self._window, skip_special_tokens=self._skips)
         settled = text.removesuffix(UNFINISHED)
         self._shown, self._waiting = len(settled), text[len(settled) :]
         return settled

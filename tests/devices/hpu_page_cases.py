@@ -7,6 +7,7 @@ from optimum_gen import GenerationError, Generator, SamplingParams
 from optimum_gen.diagnostics import tiny
 from support.adapters import check_mixed, mixed_job, with_adapters
 from support.checker import random_prompts, tiny_model
+from support.constrained import PROMPT, model_and_tokenizer, valid_texts
 from support.traffic import mixed_traffic
 
 PAGES = {"use_hpu_graphs": True, "page_size": 4}
@@ -26,6 +27,21 @@ def case_a_mixed_load_on_a_small_pool_builds_nothing_and_changes_no_answer():
         assert (tokens, numbers) == (expected_tokens, pytest.approx(expected_numbers, abs=1e-4))
         after = generator.session.stats()
         assert (after.set_aside > 0, after.accepted > 0, after.pages_held) == (True, drafts > 0, 0)
+
+
+def case_constraints_and_penalties_build_nothing_and_change_no_answer():
+    def job(generator):
+        greedy = [SamplingParams(regex="(ab[cd]){4}"), SamplingParams(max_new_tokens=9, presence_penalty=2)]
+        return valid_texts(generator), generator.generate([PROMPT] * 2, greedy)
+
+    options = {"batch_size": 2, "max_length": 136, "page_size": 64, "prompt_lookup_num_tokens": 1}
+    generator = Generator(*model_and_tokenizer(), use_hpu_graphs=True, **options)
+    generator.warm_up()
+    with stats.counting() as added:
+        answers = job(generator)
+    assert [added[name] for name in ("graphs", "compilations", "cpu_fallbacks", "view_writes")] == [0] * 4, added
+    assert answers == job(Generator(*model_and_tokenizer(), device="cpu", batch_size=8))
+    assert generator.session.stats().accepted
 
 
 def case_the_counted_job_waits_for_the_card_at_most_24_times():

@@ -17,6 +17,7 @@ from optimum_gen.loading.startup import Startup  # noqa: E402
 from optimum_gen.parallel.group import Group  # noqa: E402
 from support.adapters import check_mixed, with_adapters  # noqa: E402
 from support.checker import check_pages, plain_greedy, random_prompts, tiny_model  # noqa: E402
+from support.constrained import PROMPT, hot, model_and_tokenizer  # noqa: E402
 from support.planned import check_server_memory  # noqa: E402
 
 dist.init_process_group("hccl", os.environ["INIT_METHOD"], rank=int(os.environ["RANK"]), world_size=2)
@@ -57,6 +58,22 @@ def case_sampling_and_beams_broadcast_after_a_cut():
         params = SamplingParams(max_new_tokens=4, **settings)
         [completion] = Generator(model, **FAST).generate(prompts, params)
         assert completion.token_ids == alone.generate(prompts, params)[0].token_ids
+
+
+def case_a_follower_needs_no_grammar_and_agrees_on_a_failure():
+    each = [SamplingParams(regex="[ab]{4}"), hot(0, regex="a", min_new_tokens=2), hot(1, regex="x+", logit_bias={2: 9})]
+    generator = Generator(*model_and_tokenizer(), batch_size=2, **FAST)
+    session, sequences = generator.session, []
+    if generator.group.rank == 0:
+        with session.leading():
+            list(session.run(sequences := generator.reader.sequences([PROMPT] * 3, each)))
+    else:
+        submit = session.submit
+        session.submit = lambda request: (sequences.append(request), submit(request))
+        session.follow()
+    first, second = generator.group.gather([(one.token_ids, bool(one.failure)) for one in sequences])
+    assert first == second and [failed for _, failed in first] == [False, True, False]
+    assert set(sequences[0].completion().text) <= set("ab")
 
 
 def case_pages_match_transformers():

@@ -1,0 +1,67 @@
+"""logit_bias, presence_penalty and frequency_penalty. They edit a step's logits ahead of the sampler, and outside its
+graph, so a batch without them pays nothing.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from optimum_gen.decoding import sampling
+from optimum_gen.engine.programs import Programs, weakly
+from optimum_gen.engine.sequence import Sequence
+
+
+class Steering:
+    """`counts` and `biases` have a row for each of the sampler's, and a last one for the rows that want neither."""
+
+    def __init__(self, programs: Programs, logits: Mapping[int, Tensor], seen: Tensor, history: Tensor) -> None:
+        self._programs, self._logits, self._seen, self._history = programs, logits, seen, history
+        self.counts = torch.zeros(seen.shape, dtype=torch.int32, device=seen.device)  # of generated tokens
+        self.biases = torch.zeros(seen.shape, device=seen.device)
+        self.idle_row, self._vocab_size = seen.shape[0] - 1, seen.shape[1]
+
+    def reset(self, sampler_row: int, generated: list[int], bias: Mapping[int, float]) -> None:
+        counts = torch.tensor(generated, dtype=torch.long).bincount(minlength=self._vocab_size).int()
+        biases = torch.zeros(self._vocab_size)
+        biases[list(bias)] = torch.tensor(list(bias.values()))
+        self._programs.run("count reset", weakly(self._reset), torch.tensor([sampler_row]), counts[None], biases[None])
+
+    @contextmanager
+    def applied(self, steered: Mapping[int, Sequence], cells: list[int]) -> Iterator[None]:
+        """Tokens are picked inside this block. Then they are counted, and the logits are the model's own again."""
+        rows = len(cells)
+        sampler_rows, numbers = [self.idle_row] * rows, [[1.0, 0.0, 0.0]] * rows
+        for row, sequence in steered.items():
+            params, sampler_rows[row] = sequence.params, sequence.sampler_rows[0]
+            repetition = sampling.safe(params.repetition_penalty or 1.0)
+            numbers[row] = [repetition, params.frequency_penalty, params.presence_penalty]
+            if sequence.is_fresh:
+                self.reset(sampler_rows[row], sequence.token_ids, params.logit_bias or {})
+        inputs = torch.tensor(sampler_rows), torch.tensor(numbers, dtype=torch.float32)
+        own = self._programs.run(f"penalties for {rows}", weakly(self._apply), *inputs)
+        yield
+        self._logits[rows].copy_(own)
+        self._programs.run(f"counts for {rows}", weakly(self._count), torch.tensor([cells, sampler_rows]))
+
+    # What follows runs on the device.
+
+    def _reset(self, sampler_row: Tensor, counts: Tensor, biases: Tensor) -> Tensor:
+        self.counts.index_copy_(0, sampler_row, counts)
+        return self.biases.index_copy_(0, sampler_row, biases)
+
+    def _apply(self, sampler_rows: Tensor, numbers: Tensor) -> Tensor:
+        """In vLLM's order, which puts the repetition penalty between the others."""
+        logits, (repetition, frequency, presence) = self._logits[len(numbers)], numbers.split(1, dim=1)
+        seen, counts, biases = (each.index_select(0, sampler_rows) for each in (self._seen, self.counts, self.biases))
+        own, counts = logits.clone(), counts.float()
+        biased = sampling.penalize(own + biases, seen, repetition)
+        logits.copy_(biased - counts * frequency - counts.clamp(max=1) * presence)
+        return own
+
+    def _count(self, places: Tensor) -> Tensor:
+        cells, sampler_rows = places
+        tokens = self._history.index_select(0, cells)[:, None]
+        is_picked = torch.arange(self._vocab_size, device=tokens.device) == tokens
+        return self.counts.index_copy_(0, sampler_rows, self.counts.index_select(0, sampler_rows) + is_picked.int())
