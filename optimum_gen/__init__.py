@@ -16,7 +16,7 @@ from optimum_gen.errors import GenerationError, InputError
 if TYPE_CHECKING:
     from optimum_gen.generator import Generator
     from optimum_gen.params import SamplingParams
-    from optimum_gen.results import Completion, Reply, Score, ToolCall
+    from optimum_gen.results import Completion, Delta, Reply, Score, ToolCall
 
 # In a clone, two subpackages lie beside this folder. This finds them even if the clone was never installed.
 _CLONE = os.path.dirname(__path__[0])
@@ -25,10 +25,20 @@ if not os.path.isdir(os.path.join(__path__[0], "models")):
 
 sys.meta_path.append(Aliases())
 
-__all__ = ["Completion", "GenerationError", "Generator", "InputError", "Reply", "SamplingParams", "Score", "ToolCall"]
+__all__ = [
+    "Completion",
+    "Delta",
+    "GenerationError",
+    "Generator",
+    "InputError",
+    "Reply",
+    "SamplingParams",
+    "Score",
+    "ToolCall",
+]
 
 _HOMES = {"Generator": "generator", "SamplingParams": "params"}
-_HOMES.update(dict.fromkeys(["Completion", "Reply", "Score", "ToolCall"], "results"))
+_HOMES.update(dict.fromkeys(["Completion", "Delta", "Reply", "Score", "ToolCall"], "results"))
 
 
 def __getattr__(name: str) -> Any:

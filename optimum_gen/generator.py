@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 from collections import abc
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from optimum_gen.engine.asynchronous import Asynchronous
+from optimum_gen.engine.calls import Params, chat_sequence, completions, raise_failure, single
 from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Session
 from optimum_gen.engine.warm_up import Workload
-from optimum_gen.errors import GenerationError, InputError, require_integer
+from optimum_gen.errors import InputError, require_integer
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
-from optimum_gen.results import Completion, Score
+from optimum_gen.results import Completion, Delta, Reply, Score
+from optimum_gen.text.answers import Parser
+from optimum_gen.text.chat import Message
 from optimum_gen.text.prompts import Prompt
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Params = SamplingParams | abc.Iterable[SamplingParams] | None
 R = TypeVar("R", bound=Request)
 T = TypeVar("T")
 
@@ -106,24 +110,34 @@ class Generator:
 
     def generate(self, prompts: abc.Iterable[Prompt], params: Params = None) -> list[Completion]:
         """Continue any number of prompts, with one `SamplingParams` for all or one each. Results come in order."""
-        sequences = self.reader.sequences(prompts, params)
-        try:
-            for _ in self.run(sequences):
-                pass
-        except GenerationError as error:
-            for sequence in sequences:
-                lacking = [None] * (sequence.params.num_return_sequences if sequence.is_beam else 1)
-                error.completions += lacking if sequence.failure else sequence.completions()
-            raise
-        return [completion for sequence in sequences for completion in sequence.completions()]
+        return self._finish(self.reader.sequences(prompts, params))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.Generator[str, None, None]:
         """Pieces of text that join to what `generate` gives. No piece holds part of an end string that is cut."""
-        sequence = self.reader.sequence(prompt, params, streams=True)
-        self.reader.warn_if_greedy([params])
-        if sequence.params.num_return_sequences > 1:
-            raise InputError("A stream is one sequence. Drop num_return_sequences, or use generate.")
-        return self.pieces(sequence)
+        return self.pieces(single(self.reader, prompt, params, streams=True))
+
+    def chat(self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any) -> Reply:
+        """The assistant's next turn. The keywords are OpenAI's and vLLM's: `tools`, `response_format` and so on."""
+        chat, sequence = chat_sequence(self.reader, messages, params, False, keywords)
+        return chat.reply(*self._finish([sequence]))
+
+    def stream_chat(
+        self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any
+    ) -> abc.Generator[Delta, None, None]:
+        """Parts that join to what `chat` gives. The last one has the `finish_reason`."""
+        chat, sequence = chat_sequence(self.reader, messages, params, True, keywords)
+
+        def deltas(parser: Parser) -> abc.Generator[Delta, None, None]:
+            with contextlib.closing(self.pieces(sequence)) as pieces:
+                yield from filter(None, map(parser.feed, pieces))
+            yield chat.last_delta(parser, sequence.completion())
+
+        return deltas(chat.parser())
+
+    @functools.cached_property
+    def aio(self) -> Asynchronous:
+        """`generate`, `stream`, `chat` and `stream_chat` for asyncio. Concurrent callers share the batch."""
+        return Asynchronous(self.reader, self.session)
 
     def score(self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0) -> list[Score]:
         """How likely each continuation is after its context. A context that pairs share is computed once."""
@@ -166,10 +180,12 @@ class Generator:
     def run(self, requests: abc.Sequence[Request]) -> abc.Generator[list[Request], None, None]:
         """Step the engine until `requests` are done, yielding each step's news. Leaving early cancels the rest."""
         yield from self.session.run(requests)
-        if failure := next((request.failure for request in requests if request.failure), None):
-            if isinstance(failure, GenerationError):
-                raise failure
-            raise RuntimeError("The request was dropped, because a step that it shared failed.") from failure
+        raise_failure(requests)
+
+    def _finish(self, sequences: list[Sequence]) -> list[Completion]:
+        for _ in self.session.run(sequences):
+            pass
+        return completions(sequences)
 
     def as_finished(self, keyed: abc.Iterable[tuple[R, T]]) -> abc.Iterator[tuple[R, T]]:
         """Run any number of requests, holding a few batches at a time. Each comes back with its key, even if failed."""

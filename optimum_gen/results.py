@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 FinishReason = Literal["eos", "end_string", "length"]
+ReplyEnd = Literal["stop", "tool_calls", "length"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Reply:
     content: str | None
     reasoning: str | None
     tool_calls: list[ToolCall]
-    finish_reason: Literal["stop", "tool_calls", "length"]
+    finish_reason: ReplyEnd
     completion: Completion  # the text before it was split, and its tokens
 
     @property
@@ -55,3 +56,16 @@ class Reply:
         ]
         extras = {"reasoning": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": self.content} | {key: value for key, value in extras.items() if value}
+
+
+@dataclass
+class Delta:
+    """What a piece of text adds to a reply. A call comes whole, since only then is it known to be one."""
+
+    reasoning: str = ""
+    content: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    finish_reason: ReplyEnd | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.reasoning or self.content or self.calls or self.finish_reason)

@@ -3,10 +3,10 @@
 import json
 import re
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from optimum_gen.results import ToolCall
+from optimum_gen.results import Delta, ToolCall
 from optimum_gen.text.formats import CallFormat
 from optimum_gen.text.tools import Tools
 
@@ -15,15 +15,6 @@ Waiting = Generator[None, None, T]  # it yields whenever it needs more text
 
 SPACE, WORD, NAME = re.compile(r"\s*"), re.compile(r"[^\s<\[]*"), re.compile(r"[\w.:/-]*")
 IN_STRING, OUTSIDE_STRINGS = re.compile(r'[^"\\\n]*'), re.compile(r"[\w\s,:.+-]*")
-
-
-@dataclass
-class Delta:
-    """What a piece of text adds to the answer. A call comes whole, since only then is it known to be one."""
-
-    reasoning: str = ""
-    content: str = ""
-    calls: list[ToolCall] = field(default_factory=list)
 
 
 class Parser(Protocol):

@@ -4,22 +4,22 @@ import dataclasses
 import functools
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.params import SamplingParams
-from optimum_gen.results import Completion, Reply
+from optimum_gen.results import Completion, Delta, Reply, ReplyEnd, ToolCall
 from optimum_gen.text import chat, history
 from optimum_gen.text.answers import AnswerParser, Parser, Thinking
 from optimum_gen.text.formats import FORMATS, CallFormat, format_of
+from optimum_gen.text.response_template import TemplateParser
 from optimum_gen.text.tools import ChatError, Json, Tools, read_tools, response_schema
 
 THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Chat:
     thinking: Thinking | None
     constraint: dict[str, Any]
     kept: tuple[str, ...]  # the special tokens that the parser must see
+    own_parser: Callable[[], Parser] | None = None  # the tokenizer's
 
     def params(self, params: SamplingParams | None = None) -> SamplingParams:
         """`params`, with what this chat needs."""
         if not isinstance(params := SamplingParams() if params is None else params, SamplingParams):
             raise InputError(f"params must be SamplingParams; got {type(params).__name__}.")
-        own = [name for name in CONSTRAINTS if getattr(params, name) is not None]
-        if own and self.constraint:
-            raise InputError(f"{own[0]} cannot join response_format, or a required, named or strict tool. Drop one.")
+        if (own := params.constraint) and self.constraint:
+            raise InputError(f"{own} cannot join response_format, or a required, named or strict tool. Drop one.")
         fields = {**self.constraint, "is_chat": True, "keep_tokens": (*params.keep_tokens, *self.kept)}
         if self.thinking and (own or self.constraint) and params.reasoning_end is None:
             fields["reasoning_end"] = self.thinking.closer
@@ -46,14 +46,22 @@ class Chat:
         return dataclasses.replace(params, **fields)
 
     def parser(self) -> Parser:
-        return AnswerParser(self.tools, self.form, self.thinking)
+        return self.own_parser() if self.own_parser else AnswerParser(self.tools, self.form, self.thinking)
 
     def reply(self, completion: Completion) -> Reply:
         whole = self.parser().feed(completion.text, last=True)
         content = whole.content or (None if whole.calls else "")
-        if completion.finish_reason == "length":
-            return Reply(content, whole.reasoning or None, whole.calls, "length", completion)
-        return Reply(content, whole.reasoning or None, whole.calls, "tool_calls" if whole.calls else "stop", completion)
+        return Reply(content, whole.reasoning or None, whole.calls, _reason(completion, whole.calls), completion)
+
+    def last_delta(self, parser: Parser, completion: Completion) -> Delta:
+        """For a parser that has been fed all of the text."""
+        delta = parser.feed("", last=True)
+        delta.finish_reason = _reason(completion, parser.calls)
+        return delta
+
+
+def _reason(completion: Completion, calls: list[ToolCall]) -> ReplyEnd:
+    return "length" if completion.finish_reason == "length" else "tool_calls" if calls else "stop"
 
 
 def prepare(
@@ -102,9 +110,13 @@ def prepare(
 
     constraint: dict[str, Any] = {} if schema is None else {"json_schema": schema}
     if offer.constrained or (offer.callable and constraint):
-        constraint = {"grammar": form.grammar(offer, schema, added)}
+        constraint = {"grammar": form.grammar(offer, schema, added, after_reasoning=thinking is not None)}
         # Only what the grammar has checked counts as a call.
         form = dataclasses.replace(form, openers=form.openers[:1], bare="" if form.openers[0] else form.bare)
+    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields")
+    if fields and not (constraint or template or tool_format) and ("tool_calls" in fields or not offer.callable):
+        patterns, own = repr(fields).replace("\\", ""), functools.partial(TemplateParser, tokenizer, text, offer, form)
+        return Chat(text, offer, form, thinking, {}, tuple(token for token in added if token in patterns), own)
     markers = [*form.openers, form.closer, form.after_name] if offer.callable else []
     markers += [thinking.opener, thinking.closer] if thinking else []
     return Chat(text, offer, form, thinking, constraint, tuple(marker for marker in markers if marker in added))

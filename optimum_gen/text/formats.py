@@ -8,12 +8,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from optimum_gen.keywords.values import JSON_OPTIONS
 from optimum_gen.text.tools import Json, Tools
 
 ANY_TEXT = "/(?s:.*)/"
 NO_ARGUMENTS = {"additionalProperties": False}
-# One way to space JSON, the templates' own, so that a model cannot loop on whitespace.
-SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class CallFormat:
             return given
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
-    def grammar(self, tools: Tools, answer: Json | None, added: Mapping[str, int]) -> str:
+    def grammar(self, tools: Tools, answer: Json | None, added: Mapping[str, int], after_reasoning: bool) -> str:
         """llguidance's Lark. Unless a call is required, the model may give text or, with a schema, that `answer`."""
 
         def literal(text: str) -> str:
@@ -64,10 +63,11 @@ class CallFormat:
         else:
             rules["rest"] = "body"
         rules["start"] = f"{literal(opener)} rest"
-        if tools.required:
-            pass
-        elif answer is not None:
-            rules |= {"start": rules["start"] + " | answer", "answer": _json_rule(answer)}
+        if tools.required or answer is not None:
+            if not tools.required and answer is not None:
+                rules |= {"start": rules["start"] + " | answer", "answer": _json_rule(answer)}
+            if after_reasoning:
+                rules["start"] = f"/\\n{{1,2}}/? ({rules['start']})"
         elif not opener:
             rules |= {"start": "rest | TEXT", "TEXT": r"/\s*[^\s{](?s:.*)/"}
         elif opener in added:  # the text must not spell it out
@@ -92,4 +92,4 @@ def format_of(template: str) -> str | None:
 
 
 def _json_rule(schema: Json) -> str:
-    return "%json " + json.dumps(schema | SPACING, ensure_ascii=False)
+    return "%json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS}, ensure_ascii=False, separators=(",", ":"))

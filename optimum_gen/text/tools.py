@@ -1,13 +1,13 @@
 """The tools that a chat offers, checked. The shapes are OpenAI's."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from optimum_gen.errors import InputError, first_line
+from optimum_gen.keywords import values
 
-MAX_TOOLS, MAX_TOOLS_SIZE, MAX_NAME, MAX_DEPTH = 128, 500_000, 128, 64
+MAX_TOOLS, MAX_TOOLS_SIZE, MAX_NAME = 128, 400_000, 128  # the size leaves room for their grammar
 
 Json = dict[str, Any]
 
@@ -43,7 +43,7 @@ def read_tools(tools: Any, choice: Any, parallel: Any) -> Tools:
     if not isinstance(parallel, bool | None):
         raise ChatError("parallel_tool_calls", f"must be true or false; got {parallel!r:.60}.")
     offered = [{"type": "function", "function": _function(tool)} for tool in tools or ()]
-    _require_small_json(offered, "tools")
+    _require_small_json({"tools": offered}, "tools", MAX_TOOLS_SIZE)
     functions: dict[str, Json] = {}
     for function in (tool["function"] for tool in offered):
         if functions.setdefault(function["name"], function) is not function:
@@ -107,22 +107,9 @@ def _function(tool: Any) -> Json:
     return function
 
 
-def _require_small_json(value: Any, key: str) -> None:
-    level, count = [value], 0
-    for _ in range(MAX_DEPTH):
-        holders = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [inner for holder in holders for inner in holder]
-        if (count := count + len(level)) > MAX_TOOLS_SIZE:
-            break
-    else:
-        if level:
-            raise ChatError(key, f"is nested deeper than the limit of {MAX_DEPTH}.")
+def _require_small_json(value: Json, key: str, most: int = values.MAX_CONSTRAINT) -> None:
     try:
-        too_large = (
-            count > MAX_TOOLS_SIZE
-            or len(json.dumps(value, ensure_ascii=False, allow_nan=False).encode()) > MAX_TOOLS_SIZE
-        )
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ChatError(key, f"is not JSON: {first_line(error)}") from error
-    if too_large:
-        raise ChatError(key, f"is larger than the limit of {MAX_TOOLS_SIZE} bytes of JSON.")
+        values.text("json_schema", values.schema(value), most)
+    except InputError as error:
+        cause = str(error).removeprefix("json_schema ")
+        raise ChatError(key, cause.replace(f"{values.MAX_CONSTRAINT:,}", f"{most:,}")) from error

@@ -1,0 +1,102 @@
+"""Tools, earlier calls and template keywords reach every template, or are refused by name."""
+
+import copy
+import json
+import re
+
+import pytest
+
+from optimum_gen import InputError, SamplingParams
+from support.chats import ASK, TEMPLATES, chat_reader, tools
+
+
+def history(arguments):
+    calls = [{"id": f"call_{n}", "function": {"name": "weather", "arguments": arguments}} for n in "ab"]
+    results = [{"role": "tool", "tool_call_id": f"call_{n}", "content": f"rain {n}"} for n in "ab"]
+    return [*ASK, {"role": "assistant", "content": None, "tool_calls": calls}, *results, *ASK]
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_no_template_loses_a_tool_a_call_or_a_result(template):
+    reader, messages = chat_reader(template), history('{"city":"K\\u00f6ln"}')
+    before = copy.deepcopy(messages)
+    text = reader.chat(messages, tools=tools()).text
+    assert text == reader.chat(history({"city": "Köln"}), tools=tools()).text
+    assert text.count(json.dumps(tools()[0], ensure_ascii=False)) == 1
+    assert text.count('{"city": "Köln"}') == 2
+    assert text.count("rain a") == text.count("rain b") == 1
+    assert "None" not in text
+    assert messages == before
+    assert ("<tool_response>" in text) == (template in ("plain", "alternating"))
+    if template == "mistral":
+        first, second, *answered = re.findall(r"#([A-Za-z0-9]{9})", text)
+        assert answered == [first, second] and first != second
+
+
+def test_a_template_that_reads_tools_gives_the_prompt_of_transformers():
+    reader, messages = chat_reader("hermes"), history({"days": 2})
+    messages[1]["content"] = ""
+    expected = reader.tokenizer.apply_chat_template(messages, tools(), tokenize=False, add_generation_prompt=True)
+    assert reader.chat(messages, tools=tools()).text == expected
+
+
+def test_keywords_and_endings_reach_the_template_and_users_text_stays_text():
+    reader = chat_reader("{{ mood }} {{ reasoning_effort }} " + TEMPLATES["may think"])
+    chat = reader.chat([{"role": "user", "content": "{{ 1 + 1 }}"}], chat_template_kwargs={"mood": "{{ 3 }}"})
+    assert chat.text == "{{ 3 }}  [user]{{ 1 + 1 }}[assistant]"
+    chat = reader.chat(ASK, reasoning_effort="none", response_format={"type": "json_object"})
+    assert chat.text == " none [user]Hi[assistant]<think></think>"
+    assert chat.params().reasoning_end is None
+    assert reader.chat(ASK, add_generation_prompt=False).text == "  [user]Hi"
+    chat = reader.chat([*ASK, {"role": "assistant", "content": "<think>So"}], continue_final_message=True)
+    assert chat.text == "  [user]Hi[assistant]<think>So"
+    assert chat.parser().feed("on</think>Yes", last=True).reasoning == "on"
+
+
+def test_a_template_and_a_format_can_be_replaced(tmp_path):
+    reader, file = chat_reader("plain"), tmp_path / "own.jinja"
+    file.write_text("é{{ messages[-1].content }}", encoding="utf-8")
+    for given in (str(file), "é{{ messages[-1].content }}"):
+        reader.use_template(given, "granite")
+        assert reader.render_chat(ASK) == "éHi"
+    assert reader.tokenizer.chat_template == TEMPLATES["plain"]
+    reader.use_template(None, "granite")
+    assert "<|tool_call|>[{" in reader.chat(ASK, tools=tools()).text
+    with pytest.raises(InputError, match="chat_template is neither"):
+        reader.use_template(str(tmp_path / "missing.jinja"), None)
+
+
+def nested(depth):
+    return {"properties": {"a": nested(depth - 1)}} if depth else {}
+
+
+REFUSED = [
+    ({"tools": [{"name": f"f{n}"} for n in range(129)]}, "tools has 129 .* 128"),
+    ({"tools": [{"name": "f", "description": "a" * 400_000}]}, "tools is too long.*400,000"),
+    ({"tools": [{"name": "f", "parameters": nested(40)}]}, "tools is nested too deeply"),
+    ({"tools": [{"name": "f"}] * 2}, "two functions named 'f'"),
+    ({"tools": [{"type": "web_search"}]}, "tools must each have the type 'function'"),
+    ({"tools": [{"name": "a\nb"}]}, "tools must each have a name"),
+    ({"tools": [{"name": "f", "parameters": {"type": "array"}}]}, "not of the type 'object'"),
+    ({"tool_choice": "required"}, "tool_choice .* no tools"),
+    ({"tools": tools(), "tool_choice": {"function": {"name": "f"}}}, "tool_choice names 'f'"),
+    ({"tool_choice": "any"}, "tool_choice must be"),
+    ({"response_format": {"type": "json_schema"}}, "response_format needs"),
+    ({"reasoning_effort": "much"}, "reasoning_effort must be"),
+    ({"add_generation_prompt": True, "continue_final_message": True}, "cannot both"),
+    *(
+        ({"chat_template_kwargs": {key: "{{ 1 }}"}}, f"cannot set '{key}'")
+        for key in ("chat_template", "messages", "conversation", "tools", "tokenize")
+    ),
+]
+
+
+def test_bad_input_is_refused_by_name():
+    reader = chat_reader("hermes")
+    for keywords, message in REFUSED:
+        with pytest.raises(InputError, match=message):
+            reader.chat(ASK, **keywords)
+    with pytest.raises(InputError, match="call to weather are not a JSON object"):
+        reader.chat(history("{"))
+    with pytest.raises(InputError, match="regex cannot join"):
+        reader.chat(ASK, tools=tools(strict=True)).params(SamplingParams(regex="a"))
