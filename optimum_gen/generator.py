@@ -139,10 +139,12 @@ class Generator:
         """`generate`, `stream`, `chat` and `stream_chat` for asyncio. Concurrent callers share the batch."""
         return Asynchronous(self.reader, self.session)
 
-    def score(self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0) -> list[Score]:
+    def score(
+        self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0, adapter: str | None = None
+    ) -> list[Score]:
         """How likely each continuation is after its context. A context that pairs share is computed once."""
         require_integer("top_logprobs", top_logprobs, 0, MAX_TOP_LOGPROBS)
-        groups = self.reader.scorings(pairs, top_logprobs)
+        groups = self.reader.scorings(pairs, top_logprobs, adapter)
         for _ in self.run([scoring for scoring, _ in groups]):
             pass
         scores = {

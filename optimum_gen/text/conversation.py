@@ -110,7 +110,7 @@ def prepare(
 
     constraint: dict[str, Any] = {} if schema is None else {"json_schema": schema}
     if offer.constrained or (offer.callable and constraint):
-        constraint = {"grammar": form.grammar(offer, schema, added, after_reasoning=thinking is not None)}
+        constraint = {"grammar": form.grammar(offer, schema, added)}
         # Only what the grammar has checked counts as a call.
         form = dataclasses.replace(form, openers=form.openers[:1], bare="" if form.openers[0] else form.bare)
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields")

@@ -41,7 +41,7 @@ class CallFormat:
             return given
         return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
-    def grammar(self, tools: Tools, answer: Json | None, added: Mapping[str, int], after_reasoning: bool) -> str:
+    def grammar(self, tools: Tools, answer: Json | None, added: Mapping[str, int]) -> str:
         """llguidance's Lark. Unless a call is required, the model may give text or, with a schema, that `answer`."""
 
         def literal(text: str) -> str:
@@ -63,11 +63,10 @@ class CallFormat:
         else:
             rules["rest"] = "body"
         rules["start"] = f"{literal(opener)} rest"
-        if tools.required or answer is not None:
-            if not tools.required and answer is not None:
-                rules |= {"start": rules["start"] + " | answer", "answer": _json_rule(answer)}
-            if after_reasoning:
-                rules["start"] = f"/\\n{{1,2}}/? ({rules['start']})"
+        if tools.required:
+            pass
+        elif answer is not None:
+            rules |= {"start": rules["start"] + " | answer", "answer": _json_rule(answer)}
         elif not opener:
             rules |= {"start": "rest | TEXT", "TEXT": r"/\s*[^\s{](?s:.*)/"}
         elif opener in added:  # the text must not spell it out

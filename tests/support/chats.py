@@ -24,7 +24,7 @@ TEMPLATES = {
     "mistral": OFFER
     + TURNS
     % (
-        "{{ m.content }}{% for c in m.tool_calls %}{% if c.id | length != 9 %}{{ raise_exception('Bad id') }}{% endif %}"
+        "{{ m.content }}{% for c in m.tool_calls %}{% if c.id | length != 9 %}{{ raise_exception('Id') }}{% endif %}"
         "[TOOL_CALLS]{{ c.function.name + ' ' + c.function.arguments }}#{{ c.id }}{% endfor %}"
         "{% if m.role == 'tool' %}#{{ m.tool_call_id }}{% endif %}",
         "",
@@ -33,7 +33,7 @@ TEMPLATES = {
     "plain": TURNS % ("{{ m.content }}", ""),
     "alternating": TURNS
     % (
-        "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Alternate') }}{% endif %}{{ m.content }}",
+        "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Order') }}{% endif %}{{ m.content }}",
         "",
     ),
     "may think": OFFER + TURNS % (HERMES_TURN, "{{ '<think></think>' if enable_thinking is false }}"),
