@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import os
+import re
 
 from optimum_gen.cli import model_flags
 from optimum_gen.cli.console import console
@@ -19,6 +20,9 @@ from optimum_gen.server.settings import KEY_VARIABLE, Settings
 MAX_LENGTH_CAP = 4096
 DEFAULTS = {"batch_size": 8, "bucket_size": 128}
 EXTRA_MODULES = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
+ORIGIN = re.compile(
+    r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:_\[\]-]+"
+)  # as a browser sends it: anything else would never match
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -47,6 +51,9 @@ def read_settings(args: argparse.Namespace) -> Settings:
         raise InputError(f"The API key (--api_key or {KEY_VARIABLE}) must be printable ASCII, and not empty or padded.")
     if args.skip_warm_up and args.warm_up_scoring:
         raise InputError("--warm_up_scoring adds to the warm-up that --skip_warm_up leaves out. Give one of them.")
+    for origin in args.allowed_origins or ():
+        if not ORIGIN.fullmatch(origin):
+            raise InputError(f"--allowed_origins takes * or the likes of https://example.com:3000; got {origin!r}.")
     given = {name: getattr(args, name) for name in declared(Settings)}
     given.update(api_key=key, served_model_name=args.served_model_name or model_flags.model_name(args))
     return Settings(**given)
@@ -57,6 +64,10 @@ def main(argv: list[str] | None = None) -> int:
     with console(args):
         settings = read_settings(args)
         options = as_served(model_flags.read_options(args))
+        if settings.served_model_name in (options.adapters or ()):
+            raise InputError(
+                f"--lora_modules names an adapter {settings.served_model_name!r}, which is the model's name."
+            )
         if missing := [name for name in EXTRA_MODULES if importlib.util.find_spec(name) is None]:
             raise InputError(f"The server needs {', '.join(missing)}. Run `pip install 'optimum-gen[serve]'`.")
         from optimum_gen.server.lifecycle import serve

@@ -12,7 +12,7 @@ from optimum_gen.server.intake import Exchange, Reading, TextThreads
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.openai import event
 from optimum_gen.server.settings import NUMBERS_A_PLACE, UPLOAD_SECONDS
-from optimum_gen.server.tasks import Choice
+from optimum_gen.server.tasks import Choice, Update
 
 PIECE = 1 << 20  # bytes that a client must read before the next are written
 STREAM_HEADERS = [
@@ -36,13 +36,16 @@ class Answering:
             exchange, choices = await self._read(Request(scope, receive), claim)
             places = max(len(exchange.tasks), exchange.numbers // NUMBERS_A_PLACE)
             self._dispatcher.resize(claim, places, claim.body_size)
+            if not choices:
+                return await self._answer_whole(exchange, [], send)
             ticket = self._dispatcher.submit(choices)
             watcher = asyncio.create_task(self._cancel_when_left(ticket, receive))
             try:
                 if exchange.tasks[0].streams:
                     await self._stream(exchange, ticket, send)
                 else:
-                    await self._answer_whole(exchange, ticket, send)
+                    results = [update async for updates in ticket.updates() for update in updates]
+                    await self._answer_whole(exchange, results, send)
             finally:
                 watcher.cancel()
                 self._dispatcher.cancel(ticket)
@@ -76,8 +79,7 @@ class Answering:
             pass
         self._dispatcher.cancel(ticket)
 
-    async def _answer_whole(self, exchange: Exchange, ticket: Ticket, send: Send) -> None:
-        results = [update async for updates in ticket.updates() for update in updates]
+    async def _answer_whole(self, exchange: Exchange, results: list[Update], send: Send) -> None:
         results.sort(key=lambda update: update.choice)
         answer = await self._threads.write(exchange.answer, results)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]

@@ -1,11 +1,13 @@
 """The routes."""
 
+import importlib.metadata
 import time
 from typing import Any
 
 from fastapi import FastAPI, Request
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
@@ -14,36 +16,45 @@ from optimum_gen.server.answering import Answering
 from optimum_gen.server.dispatcher import Dispatcher
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.gate import POLLED_PATHS, Gate
-from optimum_gen.server.intake import Reading, TextThreads
+from optimum_gen.server.intake import Reading, TextThreads, require_model
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.nemo import NemoGeneration
-from optimum_gen.server.openai import ChatCompletion, TextCompletion, require_model
+from optimum_gen.server.openai import TextCompletion
+from optimum_gen.server.openai_chat import ChatCompletion
 from optimum_gen.server.settings import Settings
+from optimum_gen.server.tokenizing import detokenize, tokenize
 
 GENERATING_ROUTES: dict[str, tuple[str, Reading]] = {
     "/generate": ("PUT", NemoGeneration),
     "/v1/completions": ("POST", TextCompletion),
     "/v1/chat/completions": ("POST", ChatCompletion),
 }
+TEXT_ROUTES: dict[str, tuple[str, Reading]] = {"/tokenize": ("POST", tokenize), "/detokenize": ("POST", detokenize)}
 
 
 def build_app(settings: Settings, dispatcher: Dispatcher, threads: TextThreads, metrics: Metrics) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
-    for path, (method, reading) in GENERATING_ROUTES.items():
+    for path, (method, reading) in (GENERATING_ROUTES | TEXT_ROUTES).items():
         endpoint = Answering(reading, dispatcher, threads, metrics, settings.max_body_size)
         app.router.routes.append(Route(path, endpoint, methods=[method]))
-    model = {"id": settings.served_model_name, "object": "model", "created": int(time.time()), "owned_by": "local"}
+    base, length = settings.served_model_name, threads.max_length
+    card = {"object": "model", "created": int(time.time()), "owned_by": "local", "max_model_len": length}
+    models = {name: {"id": name, **card, "parent": None if name == base else base} for name in threads.models}
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": list(models.values())}
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> dict[str, Any]:
-        require_model(name, settings.served_model_name)
-        return model
+        require_model(name, threads.models)
+        return models[name]
+
+    @app.get("/version")
+    def report_version() -> dict[str, str]:
+        return {"version": importlib.metadata.version("optimum-gen")}
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def report_health() -> Response:
@@ -54,7 +65,12 @@ def build_app(settings: Settings, dispatcher: Dispatcher, threads: TextThreads, 
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), media_type=media_type)
 
-    return Gate(app, [*GENERATING_ROUTES, "/v1/models", *POLLED_PATHS], settings.api_key, metrics)
+    paths = [*GENERATING_ROUTES, *TEXT_ROUTES, "/v1/models", "/version", *POLLED_PATHS]
+    gate = Gate(app, paths, settings.api_key, metrics)
+    if not settings.allowed_origins:
+        return gate
+    # Outside the gate: a preflight carries no key, and a page must be able to read a 401.
+    return CORSMiddleware(gate, settings.allowed_origins, ["*"], ["*"], expose_headers=["Retry-After"])
 
 
 async def _explain(request: Request, error: Exception) -> Response:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
-from optimum_gen.server.errors import ApiError
+from optimum_gen.server.errors import ApiError, unsupported
 from optimum_gen.server.settings import MAX_END_STRING_LENGTH, MAX_END_STRINGS, MAX_JSON_ITEMS
 
 EndStrings = Annotated[list[Annotated[str, Field(max_length=MAX_END_STRING_LENGTH)]], Field(max_length=MAX_END_STRINGS)]
@@ -36,6 +36,12 @@ class Body(BaseModel):
     def other_keys(self) -> dict[str, Any]:
         return self.model_extra or {}
 
+    def require_known(self, label: str) -> None:
+        """Other keys may only be empty, as they are in an earlier answer that is sent back as it came."""
+        for key, value in self.other_keys.items():
+            if value:
+                raise unsupported(f"{label}.{key[:80]}", label.partition("[")[0].partition(".")[0])
+
     def trimmed(self: "AnyBody", *spent: str) -> "AnyBody":
         """What is worth its memory while the request waits: neither the other keys nor the `spent` ones."""
         return self.model_construct(**{key: getattr(self, key) for key in type(self).model_fields if key not in spent})
@@ -61,7 +67,7 @@ def parse(kind: type[AnyBody], data: bytes, token_ids: int = 0) -> AnyBody:
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         key, *inner = first["loc"]
-        place = str(key) + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in inner)
+        place = str(key) + "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in inner)
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
         raise ApiError(f"{place}: {problem}.", str(key)) from error
 

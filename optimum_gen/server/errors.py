@@ -7,6 +7,7 @@ from typing import Any
 from starlette.responses import JSONResponse
 
 from optimum_gen.errors import InputError
+from optimum_gen.text.tools import ChatError
 
 
 class ApiError(Exception):
@@ -27,10 +28,15 @@ class ApiError(Exception):
         return JSONResponse(self.body, self.status, headers.get(self.status))
 
 
+def unsupported(name: str, key: str) -> ApiError:
+    return ApiError(f"{name} is not supported. Leave it out.", key, code="unsupported_parameter")
+
+
 @contextmanager
 def blaming(param: str | None) -> Iterator[None]:
     """Report what the prompt reader refuses as a fault of this key."""
     try:
         yield
     except InputError as error:
-        raise ApiError(str(error), param) from error
+        key, message = error.key if isinstance(error, ChatError) else param, str(error)
+        raise ApiError(message if key is None or key in message else f"{key}: {message}", key) from error

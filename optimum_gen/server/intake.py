@@ -15,7 +15,7 @@ from typing import Any
 from optimum_gen.engine.reader import RequestReader
 from optimum_gen.params import SamplingParams
 from optimum_gen.server.errors import ApiError, blaming
-from optimum_gen.server.settings import MAX_LOGPROBS, SMALL_BODY, Settings
+from optimum_gen.server.settings import GRAMMAR_THREADS, MAX_LOGPROBS, SMALL_BODY, Settings
 from optimum_gen.server.tasks import Choice, Task, Update
 from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.spelling import Spelling
@@ -30,6 +30,7 @@ class Exchange(ABC):
 
     tasks: list[Task]
     numbers: int  # the most log-probabilities that the answer can hold
+    constrained_by: str | None = None  # the key that asks for a grammar, which may be slow to compile
 
     @abstractmethod
     def answer(self, results: list[Update]) -> bytes:
@@ -53,26 +54,37 @@ class Intake:
         self.reader, self.spelling, self.settings = copy.copy(reader), spelling, settings
         self.tokenizer = self.reader.tokenizer = copy.deepcopy(reader.tokenizer)
         self.max_length = reader.max_length
+        self.models = [settings.served_model_name, *reader.adapters]
 
     def read(self, reading: Reading, body: bytes, arrived: float) -> tuple[Exchange, list[Choice]]:
         exchange = reading(self, body)
-        with blaming(None):
-            return exchange, [Choice(self.reader, task, index, arrived) for index, task in enumerate(exchange.tasks)]
+        return exchange, self.choices(exchange, arrived)
 
-    def encode(self, prompt: Any, key: str, label: str, add_special_tokens: bool = True) -> list[int]:
+    def choices(self, exchange: Exchange, arrived: float) -> list[Choice]:
+        """Compiles the grammars. It tokenizes nothing, so any thread may call it."""
+        with blaming(exchange.constrained_by):
+            return [Choice(self.reader, task, index, arrived) for index, task in enumerate(exchange.tasks)]
+
+    def adapter_for(self, model: str | None) -> str | None:
+        require_model(model, self.models)
+        return None if model == self.settings.served_model_name else model
+
+    def encode(
+        self, prompt: Any, key: str, label: str, add_special_tokens: bool = True, keep: int | None = None
+    ) -> list[int]:
+        """With `keep`, only so many tokens of the prompt's end."""
+        if keep is not None:
+            with blaming(key):
+                prompt = self._end_of(prompt, label, add_special_tokens, keep)
         if isinstance(prompt, str):
-            self._refuse_if_far_too_long(prompt, key, label)
+            if self.far_exceeds(prompt, self.max_length):
+                raise self._too_long(f"more than {2 * self.max_length}", key, label)
         elif isinstance(prompt, list) and len(prompt) > self.max_length:
             raise self._too_long(len(prompt), key, label)
         elif not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
             raise ApiError(f"{label} must be a string or a list of token ids.", key)
         with blaming(key):
             return self._admit(self.reader.encode(prompt, label, add_special_tokens), key, label)
-
-    def encode_chat(self, messages: list[dict[str, Any]], key: str) -> list[int]:
-        with blaming(key):
-            text = self.reader.render_chat(messages, key)  # only the template knows which fields and turns count
-        return self.encode(text, key, key, add_special_tokens=False)
 
     @property
     def document_start(self) -> int:
@@ -102,13 +114,26 @@ class Intake:
             raise ApiError(f"{key} is {asked}, but the limit is {most}.", key)
         return asked
 
-    def _refuse_if_far_too_long(self, text: str, key: str, label: str) -> None:
+    def far_exceeds(self, text: str, tokens: int) -> bool:
         """Megabytes take seconds to tokenize. Counting in slices errs a little at each cut, but can stop early."""
         size, count = max(4 * self.max_length, 4096), 0
         for stop in range(size, len(text), size):
             count += len(self.tokenizer(text[stop - size : stop], verbose=False)["input_ids"])
-            if count > 2 * self.max_length:
-                raise self._too_long(f"more than {2 * self.max_length}", key, label)
+            if count > 2 * tokens:
+                return True
+        return False
+
+    def _end_of(self, prompt: Any, label: str, add_special_tokens: bool, keep: int) -> Any:
+        """Only as much of a text is tokenized as it takes. A BOS that the tokenizer adds stays, as in vLLM."""
+        if not isinstance(prompt, str):
+            return prompt[-keep:] if isinstance(prompt, list) else prompt
+        size = max(4 * self.max_length, 4096)
+        while size < len(prompt) and not self.far_exceeds(prompt[-size:], self.max_length):
+            size *= 2
+        tokens = self.reader.encode(prompt[-size:], label, add_special_tokens)
+        if len(tokens) > keep and add_special_tokens and tokens[0] == self.tokenizer.bos_token_id:
+            return tokens[:1] + tokens[len(tokens) - keep + 1 :]
+        return tokens[-keep:]
 
     def _too_long(self, count: int | str, key: str, label: str) -> ApiError:
         message = f"{label} has {count} tokens, but the limit is {self.max_length}."
@@ -120,6 +145,12 @@ class Intake:
         if self.settings.log_prompts:
             logger.info("%s: %r", label, decode(self.tokenizer, tokens))
         return tokens
+
+
+def require_model(asked: str | None, served: list[str]) -> None:
+    if asked is not None and asked not in served:
+        message = f"The model {asked!r:.100} is not served here. This server has {', '.join(map(repr, served))}."
+        raise ApiError(message, "model", status=404, code="model_not_found")
 
 
 def seeded(tasks: list[Task], seed: int | None) -> list[Task]:
@@ -150,16 +181,23 @@ def require_few_logprobs(tasks: list[Task], key: str) -> int:
 
 
 class TextThreads:
-    """Keeps slow text work off the event loop. Large jobs have a thread of their own, so small ones need not wait."""
+    """Keeps slow text work off the event loop. Large jobs and grammars have their own threads, so none waits."""
 
     def __init__(self, reader: RequestReader, settings: Settings) -> None:
         spelling = Spelling(reader.tokenizer, reader.vocabulary.special_tokens)
         self._small = ThreadPoolExecutor(1, "small-texts"), Intake(reader, spelling, settings)
         self._large = ThreadPoolExecutor(1, "large-texts"), Intake(reader, spelling, settings)
+        reader.grammars.prepare()  # it holds the interpreter for a while, which would pause every stream
+        self._grammars = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
+        self.models, self.max_length = self._small[1].models, reader.max_length
 
     async def read(self, reading: Reading, body: bytes, arrived: float) -> tuple[Exchange, list[Choice]]:
         thread, intake = self._small if len(body) <= SMALL_BODY else self._large
-        return await asyncio.get_running_loop().run_in_executor(thread, intake.read, reading, body, arrived)
+        run = asyncio.get_running_loop().run_in_executor
+        exchange = await run(thread, reading, intake, body)
+        return exchange, await run(
+            self._grammars if exchange.constrained_by else thread, intake.choices, exchange, arrived
+        )
 
     async def write(self, writing: Callable[[list[Update]], bytes], updates: list[Update]) -> bytes:
         if sum(update.size for update in updates) <= SMALL_ANSWER:
@@ -167,5 +205,5 @@ class TextThreads:
         return await asyncio.get_running_loop().run_in_executor(self._large[0], writing, updates)
 
     def close(self) -> None:
-        for thread, _ in (self._small, self._large):
+        for thread in (self._small[0], self._large[0], self._grammars):
             thread.shutdown(wait=False, cancel_futures=True)

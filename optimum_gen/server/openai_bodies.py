@@ -1,45 +1,62 @@
-"""The requests of OpenAI's two generating routes, and which of their parameters are refused."""
+"""The parameters that OpenAI's two generating routes share, which are refused, and those of `/v1/completions`."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
 from optimum_gen.keywords.declaring import declared
+from optimum_gen.keywords.values import MAX_ENTRIES
 from optimum_gen.params import FALLBACKS, MAX_SALT, MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.server.bodies import Body, EndStrings
-from optimum_gen.server.errors import ApiError
-from optimum_gen.server.settings import MAX_MESSAGES
+from optimum_gen.server.errors import ApiError, unsupported
+from optimum_gen.server.formats import Formatted
+from optimum_gen.server.settings import MAX_BAD_WORDS, MAX_END_STRING_LENGTH
 
 # Accepted with any value: they cannot change what is generated.
 WITHOUT_EFFECT = {
+    "guided_decoding_backend",
     "metadata",
     "parallel_tool_calls",
     "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
+    "request_id",
     "safety_identifier",
     "service_tier",
+    "session_id",
+    "spaces_between_special_tokens",
     "user",
 }
 # Not supported, but many clients send them with a value that asks for nothing.
 NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "frequency_penalty": [0],
+    "allowed_token_ids": [[]],
+    "chat_template": [""],
+    "chat_template_kwargs": [{}],
+    "documents": [[]],
+    "early_stopping": [False],
+    "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
-    "logit_bias": [{}],
+    "length_penalty": [1],
+    "logits_processors": [[]],
+    "mm_processor_kwargs": [{}],
     "modalities": [["text"]],
     "num_beams": [1],
-    "presence_penalty": [0],
+    "priority": [0],
     "reasoning_effort": ["none"],
-    "response_format": [{"type": "text"}],
+    "return_prompt_text": [False],
+    "return_tokens_as_token_ids": [False],
     "store": [False],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
+    "truncation_side": ["left"],
+    "use_beam_search": [False],
     "verbosity": ["medium"],
+    "vllm_xargs": [{}],
 }
 # What is offered under the first key is not used if the second is "none".
 SWITCHES = {"tools": "tool_choice", "functions": "function_call"}
@@ -49,10 +66,7 @@ SERVED: dict[str, Any] = {
     if each.served
 }
 Stop = Annotated[EndStrings, BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
-
-
-def _unsupported(name: str, key: str) -> ApiError:
-    return ApiError(f"{name} is not supported. Leave it out.", key, code="unsupported_parameter")
+Word = Annotated[str, Field(min_length=1, max_length=MAX_END_STRING_LENGTH)]
 
 
 class StreamOptions(Body):
@@ -60,13 +74,14 @@ class StreamOptions(Body):
     include_obfuscation: bool = False  # asks for padding, which cannot change the text
 
 
-class SharedBody(create_model("Served", __base__=Body, **SERVED)):  # type: ignore[misc]
+class SharedBody(create_model("Served", __base__=Formatted, **SERVED)):  # type: ignore[misc]
     """The defaults are OpenAI's, whatever the checkpoint's generation config says."""
 
     model: str | None = None
     n: int = Field(default=1, ge=1)
     temperature: float = Field(default=1.0, ge=0, le=2)
     top_p: float = Field(default=1.0, ge=0, le=1)
+    logit_bias: dict[str, Any] = Field(default={}, max_length=MAX_ENTRIES)
     seed: int | None = None
     stop: Stop = Field(default=[])
     stream: bool = False
@@ -76,14 +91,26 @@ class SharedBody(create_model("Served", __base__=Body, **SERVED)):  # type: igno
     cache_salt: str | None = Field(default=None, max_length=MAX_SALT)
     min_tokens: int = Field(default=0, ge=0)
     max_new_tokens: int | None = Field(default=None, ge=1)  # lm-eval sends a task's own beside its default max_tokens
+    stop_token_ids: list[int] = Field(default=[], max_length=MAX_ENTRIES)
+    bad_words: list[Word] = Field(default=[], max_length=MAX_BAD_WORDS)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
+    return_token_ids: bool = False
 
     def require_supported(self) -> None:
         for key, value in self.other_keys.items():
             if not self._asks_for_nothing(key, value):
-                raise _unsupported(key[:80], key[:80])
-        for key in self.stream_options.other_keys:
-            raise _unsupported(f"stream_options.{key[:80]}", "stream_options")
-        if self.stream_options.model_fields_set and not self.stream:
+                raise unsupported(key[:80], key[:80])
+        self.stream_options.require_known("stream_options")
+        if self.prompt_logprobs and self.stream:
+            raise ApiError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
+        if self.truncate_prompt_tokens == 0:
+            raise ApiError(
+                "truncate_prompt_tokens must be at least 1, or -1 for all that fit.", "truncate_prompt_tokens"
+            )
+        if self.stream_options.include_usage and not self.stream:
             raise ApiError("stream_options needs stream to be true.", "stream_options")
         if "" in self.stop:
             raise ApiError("stop may not hold an empty string.", "stop")
@@ -110,7 +137,8 @@ class SharedBody(create_model("Served", __base__=Body, **SERVED)):  # type: igno
             top_logprobs=alternatives or 0,
             eos_alias=False,
             hold_end_strings=True,
-            is_chat=isinstance(self, ChatBody),
+            include_end_string=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
             **{name: getattr(self, name) for name in SERVED},
         )
 
@@ -120,6 +148,7 @@ class CompletionBody(SharedBody):
     max_tokens: int | None = Field(default=None, ge=0)
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
+    add_special_tokens: bool = True
 
     @model_validator(mode="before")
     @classmethod
@@ -130,45 +159,3 @@ class CompletionBody(SharedBody):
         """Each is a text or, if it is valid, a list of ids."""
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         return self.prompt if several else [self.prompt]
-
-
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Any = None
-    refusal: str | None = None
-    name: str | None = None
-
-    def for_template(self, label: str) -> dict[str, Any]:
-        # An earlier answer that is sent back as it came has further keys, all empty.
-        for key, value in self.other_keys.items():
-            if value:
-                raise _unsupported(f"{label}.{key[:80]}", "messages")
-        message = {"role": "system" if self.role == "developer" else self.role, "content": self._content(label)}
-        return message if self.name is None else message | {"name": self.name}
-
-    def _content(self, label: str) -> str | list[dict[str, str]]:
-        content = self.content or self.refusal if self.role == "assistant" and self.refusal else self.content
-        if isinstance(content, str):
-            return content
-        if isinstance(content, list) and all(map(self._is_text_part, content)):
-            return [{"type": "text", "text": part[part["type"]]} for part in content]
-        raise ApiError(f"{label}.content must be a string, or a list of parts of type text.", "messages")
-
-    def _is_text_part(self, part: Any) -> bool:
-        kinds = ("text", "refusal") if self.role == "assistant" else ("text",)
-        return isinstance(part, dict) and part.get("type") in kinds and isinstance(part.get(part["type"]), str)
-
-
-class ChatBody(SharedBody):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    max_tokens: int | None = Field(default=None, ge=1)
-    max_completion_tokens: int | None = Field(default=None, ge=1)
-    logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
-
-    def require_supported(self) -> None:
-        super().require_supported()
-        if self.top_logprobs and not self.logprobs:
-            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
-            raise ApiError("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")

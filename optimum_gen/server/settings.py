@@ -1,6 +1,7 @@
 """What the operator decides. The command's --help reads this, so it imports nothing heavy."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
 
 from optimum_gen.keywords.declaring import option
@@ -8,6 +9,9 @@ from optimum_gen.keywords.declaring import option
 MAX_END_STRINGS = 32  # each is searched for after every token, on the thread that drives the device
 MAX_END_STRING_LENGTH = 128
 MAX_MESSAGES = 4096
+MAX_BAD_WORDS = 256  # of up to MAX_END_STRING_LENGTH characters
+MAX_TOKENIZED = 1 << 17  # tokens to and from /tokenize and /detokenize, unless --max_length is more
+GRAMMAR_THREADS = 4
 MAX_JSON_ITEMS = 1 << 17  # in a body, besides token ids. Each takes up to 100 bytes once it is parsed
 MAX_LOGPROBS = 1 << 20  # in one answer, alternatives included
 NUMBERS_A_PLACE = 1 << 14  # an answer takes a place in the queue for each so many log-probabilities
@@ -40,3 +44,4 @@ class Settings:
     max_all_probs: int = _limit(1 << 23, "numbers in NeMo's full_logprob", least=0)
 
     warm_up_scoring: bool = option(False, "also build the graphs that score prompts (echo, compute_logprob)")
+    allowed_origins: Sequence[str] | None = option(None, "let pages from these origins call the server; * for all")

@@ -27,6 +27,7 @@ class Task:
     streams: bool = False
     prompt_alternatives: int | None = None  # how many to list for each token of the prompt; None leaves it unscored
     all_probs: bool = False
+    adapter: str | None = None  # that scores the prompt
 
 
 class Update(NamedTuple):
@@ -64,7 +65,8 @@ class Choice:
         self.sequence = reader.sequence(task.prompt, task.params, streams=task.streams) if task.params else None
         self._scoring: Scoring | None = None
         if task.prompt_alternatives is not None and len(task.prompt) > 1:
-            [(self._scoring, _)] = reader.scorings([(task.prompt[:1], task.prompt[1:])], task.prompt_alternatives)
+            pair = task.prompt[:1], task.prompt[1:]
+            [(self._scoring, _)] = reader.scorings([pair], task.prompt_alternatives, task.adapter)
         self.requests: list[Request] = [each for each in (self._scoring, self.sequence) if each is not None]
 
     def time_new_tokens(self, metrics: Metrics, now: float) -> None:

@@ -211,6 +211,9 @@ def test_parameters_that_ask_for_nothing_are_accepted(server):
         "max_tokens": 3.0,
     }
     idle |= {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "none"}
+    idle |= {"response_format": {"type": "text"}, "structured_outputs": {"json": None, "disable_any_whitespace": False}}
+    idle |= {"bad_words": [], "stop_token_ids": [], "chat_template_kwargs": {}, "echo": False, "priority": 0}
+    idle |= {"use_beam_search": False, "length_penalty": 1.0, "stream_options": {"include_usage": False}}
     assert server.answer(CHAT, plain | idle)["choices"] == server.answer(CHAT, plain)["choices"]
 
 
@@ -382,9 +385,15 @@ BAD_VALUES = {
         "num_beams": [2],
         "max_new_tokens": [0, 101],
         "suffix": ["end"],
-        "frequency_penalty": [0.5],
-        "presence_penalty": [-1],
-        "logit_bias": [{"5": 10}],
+        "frequency_penalty": [2.5],
+        "presence_penalty": [-3],
+        "logit_bias": [{"5": 101}, {"5": True}, {"a": 1}, {"261": 1}, [1], dict.fromkeys(map(str, range(1025)), 1)],
+        "stop_token_ids": [[261], [-1], [True], [5] * 1025],
+        "bad_words": ["a", [""], ["a" * 129], ["a"] * 257],
+        "prompt_logprobs": [-1, 21],
+        "truncate_prompt_tokens": [0, -2, 129],
+        "structured_outputs": [{"regex": "a", "choice": ["a"]}, {"choice": [1]}, {"json": 1}, {"structural_tag": "a"}],
+        "guided_choice": [[], ["a"] * 10_001],
         "temprature": [0],
     },
     CHAT: {
@@ -400,11 +409,13 @@ BAD_VALUES = {
         ],
         "max_completion_tokens": [0, 120],
         "top_logprobs": [2],
-        "tools": [[{"type": "function"}]],
+        "tools": [[{"type": "function"}], [{"function": {"name": f"f{number}"}} for number in range(129)]],
         "tool_choice": ["required"],
         "verbosity": ["low"],
-        "reasoning_effort": ["high"],
-        "response_format": [{"type": "json_object"}],
+        "reasoning_effort": ["some"],
+        "response_format": [{"type": "json_schema"}, {"type": "xml"}],
+        "chat_template": ["{{ 1 }}"],
+        "chat_template_kwargs": [[1], {"chat_template": "{{ 1 }}"}],
         "echo": [True],
     },
 }
