@@ -60,9 +60,11 @@ class Footprint:
         return buckets.most_listed(capacity) * buckets.page_size * (pairs + scores)
 
     def logits(self, buckets: Buckets) -> int:
-        """Per row of each rung: float32 logits, more for each column of a draft, and bans. Per slot: what it saw."""
+        """Per row of each rung: float32 logits, more for each column of a draft, and bans. Per slot: what it saw,
+        how often it made each token, and its biases.
+        """
         per_row = 4 + 4 * max(buckets.draft_widths, default=0) + 1
-        return self.vocab_size * (sum(buckets.row_rungs) * per_row + buckets.slots + 1)
+        return self.vocab_size * (sum(buckets.row_rungs) * per_row + (1 + 4 + 4) * (buckets.slots + 1))
 
     def graphs(self, programs: Iterable[Program]) -> int:
         per_page = (len(self.shard.own_kv_heads) + 1) * torch.long.itemsize  # where its heads lie, and who reads it
@@ -74,7 +76,8 @@ class Footprint:
         inputs = sum(
             each.tokens * INPUTS_PER_TOKEN + each.pages * INPUTS_PER_PAGE + slots * INPUTS_PER_SLOT for each in programs
         )
-        tables = self.vocab_size * (TABLES_PER_TOKEN_ID + sum(buckets.row_rungs))
+        tables = self.vocab_size * (TABLES_PER_TOKEN_ID + 4 + 4 + sum(buckets.row_rungs))  # with a row's counts, biases
+        tables += 4 * math.ceil(self.vocab_size / 32) * sum(buckets.row_rungs)  # packed masks
         return inputs + tables + slots * HISTORY_PER_SLOT + ROTARY_TABLES
 
     def total(self, buckets: Buckets, capacity: int, programs: Collection[Program] = ()) -> int:

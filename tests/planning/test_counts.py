@@ -66,7 +66,8 @@ def check_bytes(generator, plan, label):
     cache = device_bytes(itertools.chain(*runner.cache.buffers))
     assert cache == own.cache(plan.buckets, plan.capacity), label
     by_rung = (runner.picker.logits, runner.picker.banned, runner._draft_logits)
-    logits = device_bytes([runner.picker.seen, *(tensor for each in by_rung for tensor in each.values())])
+    by_slot = (runner.picker.seen, runner.picker.counts, runner.picker.biases)
+    logits = device_bytes([*by_slot, *(tensor for each in by_rung for tensor in each.values())])
     assert logits == own.logits(plan.buckets), label
 
 
