@@ -31,7 +31,7 @@ def spell(text):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_finished_text_is_valid(kind):
-    valid_texts(Generator(*model_and_tokenizer(kind), batch_size=16), seeds=2)
+    valid_texts(Generator(*model_and_tokenizer(kind), batch_size=16), SCHEMAS * 2)
 
 
 def test_drafts_and_being_set_aside_change_no_token(generator):

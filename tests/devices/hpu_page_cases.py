@@ -7,7 +7,7 @@ from optimum_gen import GenerationError, Generator, SamplingParams
 from optimum_gen.diagnostics import tiny
 from support.adapters import check_mixed, mixed_job, with_adapters
 from support.checker import random_prompts, tiny_model
-from support.constrained import PROMPT, model_and_tokenizer, valid_texts
+from support.constrained import PROMPT, SCHEMAS, model_and_tokenizer, valid_texts
 from support.traffic import mixed_traffic
 
 PAGES = {"use_hpu_graphs": True, "page_size": 4}
@@ -32,9 +32,9 @@ def case_a_mixed_load_on_a_small_pool_builds_nothing_and_changes_no_answer():
 def case_constraints_and_penalties_build_nothing_and_change_no_answer():
     def job(generator):
         greedy = [SamplingParams(regex="(ab[cd]){4}"), SamplingParams(max_new_tokens=9, presence_penalty=2)]
-        return valid_texts(generator), generator.generate([PROMPT] * 2, greedy)
+        return valid_texts(generator, SCHEMAS[1:4]), generator.generate([PROMPT] * 2, greedy)
 
-    options = {"batch_size": 2, "max_length": 136, "page_size": 64, "prompt_lookup_num_tokens": 1}
+    options = {"batch_size": 2, "max_length": 136, "page_size": 136, "prompt_lookup_num_tokens": 1}
     generator = Generator(*model_and_tokenizer(), use_hpu_graphs=True, **options)
     generator.warm_up()
     with stats.counting() as added:

@@ -40,9 +40,8 @@ def hot(seed, **settings):
     return SamplingParams(seed=seed, **usual | settings)
 
 
-def valid_texts(generator, seeds=1):
+def valid_texts(generator, schemas=SCHEMAS):
     """The tokens of each. A free row and a penalized one run among them."""
-    schemas = SCHEMAS * seeds
     each = [hot(seed, json_schema=schema) for seed, schema in enumerate(schemas)]
     each[2:2] = [hot(0, max_new_tokens=9), hot(0, max_new_tokens=30, frequency_penalty=1.0, logit_bias={9: 20})]
     completions = generator.generate([PROMPT] * len(each), each)
