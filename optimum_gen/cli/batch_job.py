@@ -15,6 +15,8 @@ NEEDS_SOURCE = {
     "--output_file": SOURCES,
     "--resume": SOURCES,
     "--column_name": SOURCES,
+    "--keep_columns": SOURCES,
+    "--served_model_name": ("--prompt_file",),
     "--encoding": ("--prompt_file",),
     "--dataset_max_samples": ("--dataset_name",),
     "--run_partial_dataset": ("--dataset_name",),
@@ -33,6 +35,8 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--output_file", metavar="FILE", help="write a JSON line for each prompt here, in input order")
     add("--resume", **SWITCH, help="continue --output_file where an earlier run stopped")
     add("--encoding", help="the prompt file's encoding (default: UTF-8, UTF-16 or Windows-1252, as found)")
+    add("--keep_columns", nargs="*", metavar="NAME", help="copy these to the results, as data (default: all data)")
+    add("--served_model_name", metavar="NAME", help="the `model` of records and requests (default: MODEL as given)")
     add_dataset_flags(parser)
 
 

@@ -131,6 +131,8 @@ def _windows(records: list[Record], reader: RequestReader, args: argparse.Namesp
     size = min(WINDOW, reader.max_length)
     for record in records:
         label = f"Line {record.line} of {args.prompt_file}"
+        if record.call is not None:
+            raise InputError(f"{args.prompt_file} is in OpenAI's batch format. Give records with a prompt or messages.")
         if record.prompt is not None and not args.use_chat_template:
             tokens = reader.encode(record.prompt, label)
         else:

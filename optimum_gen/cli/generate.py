@@ -6,6 +6,7 @@ import logging
 from optimum_gen.cli import batch_job, model_flags, prompt_flags, sampling_flags, timed_run
 from optimum_gen.cli.console import console, public_arguments
 from optimum_gen.cli.parsing import Parser
+from optimum_gen.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -17,6 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     prompt_flags.add_prompt_flags(parser)
     sampling_flags.add_sampling_flags(parser)
+    parser.add_argument("--adapter", metavar="NAME", help="generate with this one of --lora_modules")
     timed_run.add_run_flags(parser)
     batch_job.add_job_flags(parser)
     model_flags.add_model_flags(parser, positional=True)
@@ -28,6 +30,8 @@ def main(argv: list[str] | None = None) -> int:
     with console(args):
         options = model_flags.read_options(args, allow_optimum_habana=not args.verify)  # it patches the reference
         logger.log(logging.INFO if args.verbose else logging.DEBUG, "Args: %s", public_arguments(args))
+        if args.verify and args.adapter is not None:
+            raise InputError("--verify compares with the base model. Give the adapter to --peft_model to verify it.")
         if args.truncation_side == "left" and args.max_input_tokens <= 0:
             logger.warning("No effect here, for lack of --max_input_tokens: --truncation_side")
         if args.prompt_lookup_num_tokens and args.num_beams > 1:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import itertools
 import logging
 import os
@@ -10,18 +11,19 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from optimum_gen.cli import job_report, model_flags, sampling_flags, timed_run
-from optimum_gen.cli.prompt_flags import encode_and_cut
+from optimum_gen.cli import idle_flags, job_report, model_flags, prompt_flags, sampling_flags, serve, timed_run
 from optimum_gen.engine.reader import RequestReader
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import InputError
-from optimum_gen.generator import Generator
+from optimum_gen.generator import BATCHES_HELD, Generator
 from optimum_gen.jobs.dataset import read_dataset
+from optimum_gen.jobs.fields import Columns
 from optimum_gen.jobs.fingerprint import fingerprint
-from optimum_gen.jobs.job import Outline, Planned, Planner, finished_result
+from optimum_gen.jobs.job import Outline, Planned, Planner, Started, run_all
 from optimum_gen.jobs.output import Output, OutputFile
 from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.jobs.spool import Spool
@@ -30,6 +32,10 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.params import SamplingParams
+from optimum_gen.server.settings import Settings
+
+if TYPE_CHECKING:
+    from optimum_gen.server.batch import CallPlanner
 
 logger = logging.getLogger(__name__)
 
@@ -40,20 +46,20 @@ TEXT_FLAGS = ("model_revision", "peft_model", "bf16", "use_chat_template", "max_
 
 def run(args: argparse.Namespace, options: Options) -> int:
     with contextlib.ExitStack() as stack:
-        job = _BatchRun(args, stack)
+        job = _BatchRun(args, options, stack)
         # A file is checked before the seconds that torch takes to import. `datasets` must wait for the device.
         if args.prompt_file is not None and read_placement().rank == 0:
             job.open()
         startup = model_flags.start(args, options.for_many_requests())
         outline = on_first_rank(startup.group, lambda: job.plan(startup))
-        generator = Generator.from_startup(startup) if outline.lengths else None
-        if generator is not None and options.wants_graphs and args.warmup != 0:
+        generator = Generator.from_startup(startup) if outline.needs_model else None
+        if generator is not None and outline.lengths and options.wants_graphs and args.warmup != 0:
             started = time.perf_counter()
             generator.session.warm_up(outline.workload(), progress=startup.group.rank == 0)
             job.totals.warmup_seconds = time.perf_counter() - started
         if startup.group.rank == 0:
             with generator.session.leading() if generator else contextlib.nullcontext():
-                job.generate(generator, startup.reader)
+                job.generate(generator)
         elif generator is not None:
             generator.session.follow()
         if generator is not None:
@@ -65,13 +71,26 @@ def run(args: argparse.Namespace, options: Options) -> int:
 class _BatchRun:
     """Rank 0's part."""
 
-    def __init__(self, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+    def __init__(self, args: argparse.Namespace, options: Options, stack: contextlib.ExitStack) -> None:
         self.args, self.stack = args, stack
+        self.model_name = args.served_model_name or model_flags.model_name(args)
+        adapters = {name: name for name in options.adapters or ()}
+        if self.model_name in adapters:
+            raise InputError(f"--lora_modules names an adapter {self.model_name!r}, which is the model's name.")
+        self.columns = Columns(args.keep_columns, adapters and {self.model_name: None} | adapters)
         self.params = sampling_flags.read_params(args, ignore_eos_by_default=False)
         self.totals, self.batches = job_report.Totals(), job_report.BatchPrinter(args.batch_size)
 
     def open(self) -> None:
         self.records = self.stack.enter_context(contextlib.closing(Spool(self._read())))
+        self.has_calls = next(iter(self.records)).call is not None
+        if self.has_calls:
+            if missing := ", ".join(name for name in serve.EXTRA_MODULES if not importlib.util.find_spec(name)):
+                raise InputError(f"OpenAI's batch format needs {missing}. Run `pip install 'optimum-gen[serve]'`.")
+            flags = idle_flags.given(self.args, sampling_flags.add_sampling_flags, prompt_flags.add_prompt_flags)
+            flags += [f"--{name}" for name in ("keep_columns", "adapter") if getattr(self.args, name) is not None]
+            if idle := [flag for flag in flags if flag != "--seed"]:
+                logger.warning("No effect on OpenAI's requests, whose bodies hold their settings: %s", " ".join(idle))
         self.output = self._open_output()
         if job_report.prints_json(self.args):
             self.output.listeners.append(job_report.print_json_line)
@@ -85,33 +104,25 @@ class _BatchRun:
         if args.dataset_name is not None:
             self.open()
         started = time.perf_counter()
-        source = "standard input" if args.prompt_file == "-" else args.prompt_file
-        planner = Planner(
-            reader,
-            self.params,
-            lambda text, label: encode_and_cut(text, label, args, reader),
-            args.max_input_tokens,
-            Outline(startup.options.batch_size),
-            where=f"{source}, line" if source else f"{args.dataset_name}, row",
-        )
+        self.planner = planner = self._planner(reader, Outline(startup.options.batch_size))
         self.planned = self.stack.enter_context(contextlib.closing(Spool(planner.plan(self.records, self.output))))
         self.totals.seconds += time.perf_counter() - started
         if isinstance(self.output, OutputFile):  # last, since it fetches the weights
             self.output.check_model(fingerprint(startup))
         return planner.outline
 
-    def generate(self, generator: Generator | None, reader: RequestReader) -> None:
+    def generate(self, generator: Generator | None) -> None:
         """There is no generator when nothing is left that can run."""
         started = time.perf_counter()
         self.output.release()
         with tqdm(total=len(self.records), initial=len(self.output), desc="Generating", unit="prompt") as bar:
-            runnable = self._runnable(reader)
-            for sequence, planned in generator.as_finished(runnable) if generator else runnable:
-                self.output.add(planned.position, finished_result(planned, sequence))
-                if sequence.failure:
-                    logger.warning("Prompt %d failed. %s", planned.position + 1, sequence.failure)
+            for each, failure in self._run(generator):
+                self.output.add(each.position, each.finish(failure))
+                if failure:
+                    logger.warning("Prompt %d failed. %s", each.position + 1, failure)
                 else:
-                    self.totals.tokens += len(sequence.completion().token_ids)
+                    sequences = (request for request in each.requests if isinstance(request, Sequence))
+                    self.totals.tokens += sum(len(sequence.completion().token_ids) for sequence in sequences)
                 bar.update(len(self.output) - bar.n)
             bar.update(len(self.output) - bar.n)
         self.batches.flush()
@@ -125,20 +136,45 @@ class _BatchRun:
             logger.error("%d of %d prompts have an error in place of a text.", self.output.errors, len(self.records))
         return SOME_PROMPTS_FAILED if self.output.errors else 0
 
-    def _runnable(self, reader: RequestReader) -> Iterator[tuple[Sequence, Planned]]:
+    def _planner(self, reader: RequestReader, outline: Outline) -> "Planner | CallPlanner":
+        args = self.args
+        if self.has_calls:
+            from optimum_gen.server.batch import CallPlanner
+
+            return CallPlanner(reader, Settings(served_model_name=self.model_name), args.seed, outline)
+        source = "standard input" if args.prompt_file == "-" else args.prompt_file
+        return Planner(
+            reader,
+            self.params,
+            lambda text, label: prompt_flags.encode_and_cut(text, label, args, reader),
+            args.max_input_tokens,
+            outline,
+            where=f"{source}, line" if source else f"{args.dataset_name}, row",
+        )
+
+    def _run(self, generator: Generator | None) -> Iterator[tuple[Started, BaseException | None]]:
+        if generator is None:
+            list(self._runnable())  # there are none, but the others get their lines
+            return
+        work = (self.planner.start(item, generator.session) for item in self._runnable())
+        yield from run_all(generator.session, work, BATCHES_HELD * self.args.batch_size)
+
+    def _runnable(self) -> Iterator[Planned]:
         for item in self.planned:
-            if item.tokens:
-                yield reader.sequence(item.tokens, item.params), item
-            else:
-                logger.warning("Prompt %d did not run. %s", item.position + 1, item.result["error"])
+            if error := item.result.get("error"):
+                logger.warning(
+                    "Prompt %d did not run. %s", item.position + 1, error["message"] if self.has_calls else error
+                )
                 self.output.add(item.position, item.result)
+            else:
+                yield item
 
     def _read(self) -> Iterator[Record]:
         args = self.args
         if args.prompt_file is not None:
-            return read_records(args.prompt_file, args.encoding, args.column_name)
+            return read_records(args.prompt_file, args.encoding, args.column_name, self.columns)
         most = args.dataset_max_samples if args.dataset_max_samples > 0 else None
-        records = read_dataset(args.dataset_name, args.column_name, most, args.seed, args.token)
+        records = read_dataset(args.dataset_name, args.column_name, most, args.seed, args.token, args.keep_columns)
         batches = args.n_iterations or timed_run.DEFAULT_ITERATIONS
         count = min(batches * args.batch_size, sys.maxsize)
         return itertools.islice(records, count if args.run_partial_dataset else None)

@@ -57,9 +57,13 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         startup = pretrained if isinstance(pretrained, Startup) else arguments.start(pretrained, **keywords)
+        if startup.options.adapters:
+            raise InputError("An evaluation scores one model, and takes no --lora_modules. Use --peft_model.")
         self.worker, self.tokenizer = HarnessWorker(startup), startup.reader.tokenizer
         if self.tokenizer is None:
             raise InputError("Evaluation needs a tokenizer, and this model came without one.")
+        if startup.reader.chat_template:  # the harness reads the tokenizer's, and records it with the results
+            self.tokenizer.chat_template = startup.reader.chat_template
         if max_length is not None:
             require_integer("max_length", max_length, 2, startup.reader.max_length)
         if not isinstance(think_end_token, str | int | None):

@@ -2,12 +2,12 @@
 
 import logging
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.jobs.fields import Record, listing, normal_name
+from optimum_gen.jobs.fields import Columns, Record, listing, normal_name
 from optimum_gen.jobs.records import make_records
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,12 @@ BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".json": "json", ".jsonl":
 
 
 def read_dataset(
-    name: str, column_name: str | None, most: int | None, seed: int, token: str | None = None
+    name: str,
+    column_name: str | None,
+    most: int | None,
+    seed: int,
+    token: str | None = None,
+    kept: Collection[str] | None = None,
 ) -> Iterator[Record]:
     """Its rows in order or, if there are more than `most`, a sample of them that `seed` decides."""
     table = _choose_split(_load(name, token), name)
@@ -25,16 +30,22 @@ def read_dataset(
     id_column = next((each for each in table.column_names if normal_name(each) == "id" and each != column), None)
     indices: range | list[int] = range(len(table))
     # Other columns are the dataset's own business: one named `temperature` is no sampling setting.
-    table = table.select_columns([column, id_column] if id_column else [column])
+    others = [each for each in table.column_names if normal_name(each) not in ("id", "prompt", "messages")]
+    wanted = set(map(normal_name, others if kept is not None and not kept else kept or ()))
+    others = [each for each in others if each != column and normal_name(each) in wanted]
+    table = table.select_columns([column, *filter(None, [id_column]), *others])
     if most is not None and most < len(table):
         indices = sorted(random.Random(seed).sample(indices, most))
         table = table.select(indices)
     key = "messages" if normal_name(column) == "messages" else "prompt"
     rows = (
-        (index + 1, {key: row[column], "id": row[id_column] if id_column else index + 1})
+        (
+            index + 1,
+            {key: row[column], "id": row[id_column] if id_column else index + 1} | {each: row[each] for each in others},
+        )
         for index, row in zip(indices, table, strict=True)
     )
-    return make_records(rows, name, None, unit="row")
+    return make_records(rows, name, None, Columns(None if kept is None else others), unit="row")
 
 
 def _load(name: str, token: str | None) -> Any:

@@ -4,32 +4,46 @@ import dataclasses
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from optimum_gen.errors import InputError
-from optimum_gen.keywords.declaring import BOOLEANS, declared
+from optimum_gen.jobs.openai_lines import ApiCall, CallReader, is_api_call
+from optimum_gen.jobs.settings import FIRST_SETTINGS, Models, from_cell, is_setting, read_settings, without_constraint
 from optimum_gen.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-RESERVED = {"id", "messages", *declared(SamplingParams)}
+RESERVED = {"id", "messages", *FIRST_SETTINGS}
 MOST_NOTICES = 20
 
 
 @dataclass(frozen=True)
 class Record:
-    """Either `prompt` or `messages` is set. `settings` are keywords of `SamplingParams`."""
+    """One of `prompt`, `messages` and `call` is set. `settings` are keywords of `SamplingParams`."""
 
     line: int  # where it starts in its file; in a dataset, its row
     id: str | int
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    chat_options: dict[str, Any] = field(default_factory=dict)
+    later_settings: tuple[str, ...] = ()  # its fields that are settings, and that the first release took for data
+    columns: dict[str, Any] | None = None  # to be copied to its result
+    call: ApiCall | None = None
 
     def params(self, defaults: SamplingParams) -> SamplingParams:
-        return dataclasses.replace(defaults, **self.settings)
+        replaced = without_constraint(self.settings | self.chat_options)
+        return dataclasses.replace(defaults, **replaced | self.settings)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """How a job reads the fields beside the prompt."""
+
+    kept: Collection[str] | None = None  # these are data, and go to the result. If it is empty, all data does
+    models: Models = field(default_factory=dict)
 
 
 def normal_name(name: str) -> str:
@@ -44,10 +58,13 @@ def listing(names: Iterable[str]) -> str:
 class RecordMaker:
     """Turns one file's rows into records, and says once which of their fields it has no use for."""
 
-    def __init__(self, column_name: str | None) -> None:
+    def __init__(self, column_name: str | None, columns: Columns) -> None:
         self._column = normal_name(column_name) if column_name is not None else None
         self._is_chosen = column_name is not None
-        self._unused: set[str] = set()
+        self._noted: set[str] = set()
+        self._kept, self._models = columns.kept, columns.models
+        self._data = set(map(normal_name, columns.kept or ()))
+        self._calls: CallReader | None = None
 
     def make(self, line: int, number: int, row: object) -> Record:
         """`number` is the id of a record that has none."""
@@ -59,20 +76,33 @@ class RecordMaker:
         fields = {normal_name(name): value for name, value in row.items()}
         if len(fields) < len(row):
             raise InputError(f"two of its fields have the same name: {listing(row)}")
+        if self._column is None and self._calls is None and is_api_call(fields):
+            self._calls = CallReader()
+        if self._calls is not None:
+            custom_id, call = self._calls.read(line, fields)
+            return Record(line, custom_id, call=call)
         column = self._prompt_column(fields)
         content = fields.pop(column)
-        given = [name for name in fields if name in declared(SamplingParams) and _is_set(fields[name])]
-        settings = {name: _setting(name, fields[name]) for name in given}
-        SamplingParams(**settings)
-        self._note_unused(fields.keys() - RESERVED)
-        record_id = _id(fields["id"]) if _is_set(fields.get("id")) else number
+        record = self._beside_prompt(line, _id(fields["id"]) if _is_set(fields.get("id")) else number, fields, row)
         if column == "messages" or isinstance(content, list):
-            return Record(line, record_id, messages=_messages(content), settings=settings)
+            return dataclasses.replace(record, messages=_messages(content))
         if not _is_set(content):
             raise InputError(f"its {column!r} is empty")
         if not isinstance(content, str):
             raise InputError(f"its {column!r} must be text; got {content!r:.40}")
-        return Record(line, record_id, prompt=content, settings=settings)
+        return dataclasses.replace(record, prompt=content)
+
+    def _beside_prompt(self, line: int, id: str | int, fields: Mapping[str, Any], row: Mapping[str, Any]) -> Record:
+        data = {name for name in fields if name in self._data or not is_setting(name, self._models)}
+        given = {name: value for name, value in fields.items() if name not in data and _is_set(value)}
+        later = tuple(name for name in given if name not in FIRST_SETTINGS)
+        self._note("These fields are read as settings, unless --keep_columns names them as data: %s", set(later))
+        settings, chat_options = read_settings(given, self._models)
+        data -= {"id", "prompt", "messages"} - self._data
+        kept = set() if self._kept is None else data & self._data if self._data else data
+        self._note("These fields are neither prompts nor settings, and are not used: %s", data - kept)
+        columns = None if self._kept is None else {name: row[name] for name in row if normal_name(name) in kept}
+        return Record(line, id, settings=settings, chat_options=chat_options, later_settings=later, columns=columns)
 
     def _prompt_column(self, fields: Mapping[str, Any]) -> str:
         if not self._is_chosen:
@@ -84,6 +114,8 @@ class RecordMaker:
                 return usual[0]
         if self._column is None:
             texts = [name for name, value in fields.items() if isinstance(value, str) and name not in RESERVED]
+            if len(texts) > 1:
+                texts = [name for name in texts if name not in self._data]
             if len(fields) == 1 and isinstance(next(iter(fields.values())), list):
                 raise InputError(
                     f"it holds only the list {listing(fields)}. If those are the records, save that list alone; "
@@ -96,11 +128,11 @@ class RecordMaker:
             raise InputError(f"it has no {self._column!r} (see --column_name). Its fields are {listing(fields)}")
         return self._column
 
-    def _note_unused(self, names: set[str]) -> None:
-        new = sorted(names - self._unused - {"prompt"})
-        if new and len(self._unused) < MOST_NOTICES:
-            self._unused.update(new)
-            logger.warning("These fields are neither prompts nor settings, and are not used: %s", listing(new))
+    def _note(self, notice: str, names: set[str]) -> None:
+        new = sorted(names - self._noted)
+        if new and (len(self._noted) < MOST_NOTICES or is_setting(new[0], self._models)):
+            self._noted.update(new)
+            logger.warning(notice, listing(new))
 
 
 def _is_set(value: object) -> bool:
@@ -117,7 +149,7 @@ def _id(value: object) -> str | int:
 
 def _messages(value: Any) -> list[dict[str, Any]]:
     if isinstance(value, str):  # a table's cell
-        value = _json_list(value)
+        value = from_cell(value)
     if not isinstance(value, list) or not value or not all(map(_is_message, value)):
         raise InputError('its messages must be a list such as [{"role": "user", "content": "Hello"}]')
     # Most templates would write `User` into the prompt as it is, and the model knows only `user`.
@@ -128,32 +160,3 @@ def _is_message(value: object) -> bool:
     if not isinstance(value, dict) or not isinstance(value.get("role"), str):
         return False
     return isinstance(value.get("content"), str | list) or "tool_calls" in value
-
-
-def _json_list(text: str) -> Any:
-    """The list that a cell spells in JSON, or else the cell."""
-    try:
-        return json.loads(text) if text.lstrip().startswith("[") else text
-    except (ValueError, RecursionError):
-        return text
-
-
-def _setting(name: str, value: Any) -> Any:
-    """Tables hold only text, and spreadsheets write 20 as 20.0. `SamplingParams` refuses what stays wrong."""
-    types = declared(SamplingParams)[name].types
-    if bool in types:
-        switch = BOOLEANS.get(str(value).strip().lower())
-        if switch is None and len(types) == 1:
-            raise InputError(f"{name} must be true or false; got {value!r:.40}")
-        return value if switch is None else switch
-    if int not in types and float not in types:
-        return _json_list(value) if isinstance(value, str) else value
-    if isinstance(value, str):
-        text = value.strip()
-        if re.fullmatch(r"[+-]?\d{1,30}", text):
-            return int(text)
-        if float not in types and re.fullmatch(r"\d+[.,]\d{3}", text):
-            raise InputError(f"{name} is {text}, which has two readings. Write it without a separator")
-        if re.fullmatch(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?", text):
-            value = float(text.replace(",", "."))
-    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -28,7 +28,11 @@ def fingerprint(startup: Startup) -> dict[str, Any]:
         precision += [name for name in APPROXIMATIONS if getattr(options, name)]
     return {
         "weights": digest_weights(source.stored_checkpoint()),
-        "adapter": adapter and _digest(_adapter_settings(adapter.settings), digest_weights(adapter.tensors)),
+        "adapter": adapter and _digest_adapter(adapter),
+        "adapters (see --lora_modules)": _digest(
+            {name: _digest_adapter(each) for name, each in source.adapters.items()}
+        ),
+        "chat template or tool format": _digest(startup.reader.chat_template, startup.reader.tool_format),
         "config": _digest(_fields(source.config), source.has_remote_code),
         "generation config": _digest(_fields(source.generation_config)),
         "tokenizer": source.tokenizer and _digest_tokenizer(source.tokenizer),
@@ -73,9 +77,10 @@ def _fields(config: Any) -> dict[str, Any]:
     return {name: fields[name] for name in fields if not name.startswith("_") and name != "transformers_version"}
 
 
-def _adapter_settings(settings: dict[str, Any]) -> dict[str, Any]:
+def _digest_adapter(adapter: Any) -> str:
     """peft writes its target modules in any order. The tensors' names say the same."""
-    return settings | dict.fromkeys(("target_modules", "base_model_name_or_path", "peft_version"))
+    settings = adapter.settings | dict.fromkeys(("target_modules", "base_model_name_or_path", "peft_version"))
+    return _digest(settings, digest_weights(adapter.tensors))
 
 
 def _digest(*values: object) -> str:

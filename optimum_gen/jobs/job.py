@@ -1,30 +1,72 @@
 """A batch job on rank 0: from records to prompts, and from completions to results."""
 
+import hashlib
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from optimum_gen.engine.reader import RequestReader
+from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.session import Session
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.jobs.fields import Record
+from optimum_gen.jobs.openai_lines import ApiCall
 from optimum_gen.jobs.output import Output, Result, heading
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
 from optimum_gen.text.detokenizer import decode
+from optimum_gen.text.tools import response_schema
 
 logger = logging.getLogger(__name__)
 
+CALL_ID_LENGTH = 9  # what Mistral's templates demand
+
 
 class Planned(NamedTuple):
-    """A record, ready to run. One that cannot has no tokens, and an error in its result."""
+    """A record, ready to run. One that cannot has neither tokens nor a call, and an error in its result."""
 
     position: int
     result: Result  # what is known of it before generation
     tokens: list[int] | None = None
     params: SamplingParams | None = None
+    chat: dict[str, Any] | None = None  # keywords of the reader's `chat`, if the answer is to be parsed
+    columns: dict[str, Any] | None = None
+    call: ApiCall | None = None
+
+
+class Started(NamedTuple):
+    position: int
+    requests: list[Request]
+    finish: Callable[[BaseException | None], Result]  # once all have finished, or with the cause of one's failure
+
+
+def run_all(session: Session, work: Iterator[Started], ahead: int) -> Iterator[tuple[Started, BaseException | None]]:
+    """Each as it ends, with its failure. One that the engine refuses fails alone."""
+    held: list[Started] = []
+    while True:
+        for started in itertools.islice(work, ahead - len(held)):
+            held.append(started)
+            for request in started.requests:
+                try:
+                    session.submit(request)
+                except InputError as error:
+                    request.fail(error)
+        if not held:
+            return
+        session.step()
+        running, held = held, []
+        for started in running:
+            failure = next((request.failure for request in started.requests if request.failure), None)
+            if failure or all(request.finished for request in started.requests):
+                for request in started.requests:
+                    session.cancel(request)
+                yield started, failure
+            else:
+                held.append(started)
 
 
 @dataclass
@@ -36,8 +78,13 @@ class Outline:
     samplers: set[int] = field(default_factory=set)
     beam_candidates: set[int] = field(default_factory=set)
     beams: int = 1
+    needs_model: bool = False
 
-    def add(self, sequence: Sequence, vocab_size: int) -> None:
+    def add(self, sequence: Sequence | None, vocab_size: int) -> None:
+        """A request that only scores its prompt has no sequence."""
+        self.needs_model = True
+        if sequence is None:
+            return
         own = Workload.of([sequence], vocab_size)
         for length in own.lengths:  # beyond one batch, more of a length reach no new shape
             self.lengths[length] = min(self.lengths[length] + 1, self.batch_size + 1)
@@ -70,13 +117,29 @@ class Planner:
                 except InputError as error:
                     raise InputError(f"{self.where} {record.line}: {error}") from error
 
+    def start(self, planned: Planned, session: Session) -> Started:
+        sequence = self.reader.sequence(planned.tokens or [], planned.params)
+        return Started(planned.position, [sequence], lambda failure: self._result(planned, sequence, failure))
+
     def _plan(self, index: int, record: Record) -> Planned:
-        params, result = self._params(index, record), heading(record)
-        if record.messages is not None:
-            tokens = self.reader.encode_chat(record.messages)
+        params, result, chat = self._params(index, record), heading(record), None
+        if params.is_chat and (record.chat_options or params.constraint):
+            chat = {"messages": record.messages or [{"role": "user", "content": record.prompt}], **record.chat_options}
+        elif unfit := sorted(record.chat_options.keys() - {"response_format"}):
+            raise InputError(f"its {unfit[0]} needs messages, or --use_chat_template")
+        elif (schema := response_schema(record.chat_options.get("response_format"))) is not None:
+            if params.constraint:
+                raise InputError(f"it has both response_format and {params.constraint}. Give one of them")
+            params = replace(params, json_schema=schema)
+        if chat or record.messages is not None:
+            if chat:
+                prepared = self.reader.chat(**chat)
+                tokens, params = self.reader.encode(prepared.text, "The chat", False), prepared.params(params)
+            else:
+                tokens = self.reader.encode_chat(record.messages or [])
             if 0 < self.max_input_tokens < len(tokens):
                 cause = f"The chat has {len(tokens)} tokens, more than --max_input_tokens, and chats are not truncated."
-                return Planned(index, result | {"error": cause})
+                return Planned(index, result | {"error": cause} | _carried(record.columns))
         else:
             tokens, is_cut = self.encode_text(record.prompt or "", f"Prompt {index + 1}")
             if is_cut:
@@ -86,9 +149,9 @@ class Planner:
         except InputError as error:
             if len(tokens) + (params.max_new_tokens or 1) <= self.reader.max_length:
                 raise
-            return Planned(index, result | {"error": str(error)})
+            return Planned(index, result | {"error": str(error)} | _carried(record.columns))
         self.outline.add(sequence, self.reader.vocab_size)
-        return Planned(index, result, tokens, params)
+        return Planned(index, result, tokens, params, chat, record.columns)
 
     def _params(self, index: int, record: Record) -> SamplingParams:
         # The seed follows the place in the file, so batching and resuming cannot change a draw.
@@ -100,15 +163,26 @@ class Planner:
             logger.warning("No effect here, for lack of do_sample: the sampling settings of some records.")
         return params
 
+    def _result(self, planned: Planned, sequence: Sequence, failure: BaseException | None) -> Result:
+        if failure:
+            return planned.result | {"error": str(failure)} | _carried(planned.columns)
+        completion = sequence.completion()
+        made = {
+            "text": completion.text,
+            "token_ids": completion.token_ids,
+            "finish_reason": completion.finish_reason,
+            "logprobs": completion.logprobs,
+            "top_logprobs": completion.top_logprobs,
+            "prompt_tokens": len(sequence.prompt),
+            "completion_tokens": len(completion.token_ids),
+        }
+        if planned.chat:
+            made["message"] = message = self.reader.chat(**planned.chat).reply(completion).message
+            for number, call in enumerate(message.get("tool_calls", ())):  # a random id would differ after resuming
+                call["id"] = hashlib.sha256(f"{planned.position} {number}".encode()).hexdigest()[:CALL_ID_LENGTH]
+        made = {name: value for name, value in made.items() if value is not None}
+        return planned.result | made | _carried(planned.columns)
 
-def finished_result(planned: Planned, sequence: Sequence) -> Result:
-    if sequence.failure:
-        return planned.result | {"error": str(sequence.failure)}
-    completion = sequence.completion()
-    result = planned.result | {
-        "text": completion.text,
-        "token_ids": completion.token_ids,
-        "finish_reason": completion.finish_reason,
-    }
-    asked = {"logprobs": completion.logprobs, "top_logprobs": completion.top_logprobs}
-    return result | {name: values for name, values in asked.items() if values is not None}
+
+def _carried(columns: dict[str, Any] | None) -> Result:
+    return {} if columns is None else {"columns": columns}

@@ -34,7 +34,7 @@ def checksums(records: Iterable[Record]) -> str:
     """Those of records without settings are zero, and are left out at the end, so most jobs have none."""
     digits = bytearray()
     for count, record in enumerate(records):
-        if record.settings:
+        if record.settings or record.chat_options:
             digits += b"0" * (count * DIGITS - len(digits)) + _checksum(record).encode()
     return digits.decode()
 
@@ -47,6 +47,10 @@ def check_settings(path: Path, before: Origin, now: Origin, defaults: Mapping[st
 
 
 def check_own_settings(path: Path, before: Origin, records: Iterable[Record], is_done: Callable[[int], bool]) -> None:
+    is_first_release = before.settings and not before.fingerprint
+    if is_first_release and (later := {name for record in records for name in record.later_settings}):
+        advice = f"To go on as it began, add --keep_columns {' '.join(sorted(later))}"
+        raise InputError(f"{path} was begun by a version that took some of these settings for data. {advice}")
     for index, record in enumerate(records if before.fingerprint else ()):
         stored = before.own_settings[index * DIGITS : (index + 1) * DIGITS]
         if is_done(index) and _checksum(record) != stored.zfill(DIGITS):
@@ -71,7 +75,8 @@ def check_model(path: Path, before: Origin, now: Origin) -> None:
 
 
 def _checksum(record: Record) -> str:
-    settings = json.dumps(record.settings, sort_keys=True) if record.settings else ""
+    own = record.settings | record.chat_options
+    settings = json.dumps(own, sort_keys=True) if own else ""
     return f"{zlib.crc32(settings.encode()):0{DIGITS}x}"
 
 

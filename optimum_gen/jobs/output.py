@@ -31,15 +31,17 @@ Result = dict[str, Any]
 
 def heading(record: Record) -> Result:
     """The part of a result that says which record it answers."""
+    if record.call is not None:
+        return {"id": record.call.result_id(record.id), "custom_id": record.id}
     return {"id": record.id, "prompt": record.prompt} | ({"messages": record.messages} if record.messages else {})
 
 
 def encode(value: object) -> bytes:
-    """One line. JSON has no NaN or infinity, so they become null."""
+    """One line. JSON has no NaN or infinity, so they become null. A dataset's dates become text."""
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=str)
     except ValueError:
-        return encode(json.loads(json.dumps(value), parse_constant=lambda _: None))
+        return encode(json.loads(json.dumps(value, default=str), parse_constant=lambda _: None))
     return (text.translate(LINE_BREAKS) + "\n").encode(errors="backslashreplace")
 
 
@@ -59,7 +61,7 @@ class Output:
         return index < self._written or index in self._early
 
     def add(self, index: int, result: Result) -> None:
-        self.errors += "error" in result
+        self.errors += _has_failed(result)
         self._early[index] = result
         self.release()
 
@@ -165,7 +167,7 @@ class OutputFile(Output):
         answered = (_answers(self._early[at], record) for at, record in enumerate(records) if at in self._early)
         if sum(answered) < len(self._early):
             raise self._other_input(f"{self._journal_path.name} holds results for other prompts")
-        self.errors += sum("error" in result for result in self._early.values())
+        self.errors += sum(map(_has_failed, self._early.values()))
         origin.check_own_settings(self.path, self._before, records, is_done=self.__contains__)
 
     def _read_results(self, records: Iterator[Record]) -> int:
@@ -180,7 +182,7 @@ class OutputFile(Output):
                     raise self._other_input(f"its line {number} is no result for prompt {number} (id {record.id!r})")
                 if is_whole:
                     kept_bytes, self._written = kept_bytes + len(line), number
-                    self.errors += "error" in result
+                    self.errors += _has_failed(result)
                 elif result:  # it lacks only its line break
                     self._early[self._written] = result
         return kept_bytes
@@ -235,6 +237,10 @@ def _parse(line: bytes) -> Result:
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def _has_failed(result: Result) -> bool:
+    return result.get("error") is not None
 
 
 def _answers(result: Result, record: Record) -> bool:

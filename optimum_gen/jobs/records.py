@@ -9,7 +9,7 @@ from typing import Any
 
 from optimum_gen.errors import InputError
 from optimum_gen.jobs import json_rows, table_rows
-from optimum_gen.jobs.fields import Record, RecordMaker
+from optimum_gen.jobs.fields import Columns, Record, RecordMaker
 from optimum_gen.jobs.text import Malformed, TextFile, open_text
 
 __all__ = ["Record", "read_records"]
@@ -21,7 +21,9 @@ JSON_START = re.compile(r'\{\s*"|\[\s*[{"\]]')
 Rows = Iterator[tuple[int, Any]]
 
 
-def read_records(path: str, encoding: str | None = None, column_name: str | None = None) -> Iterator[Record]:
+def read_records(
+    path: str, encoding: str | None = None, column_name: str | None = None, columns: Columns | None = None
+) -> Iterator[Record]:
     """The records of a file or, for `-`, of standard input.
 
     At the first malformed one it looks on for more, and raises an InputError that gives their lines.
@@ -33,12 +35,14 @@ def read_records(path: str, encoding: str | None = None, column_name: str | None
             "Save it as one of those or, for Parquet and Arrow, use --dataset_name."
         )
     with open_text(path, encoding) as file:
-        yield from make_records(_rows(file, suffix, column_name), file.name, column_name)
+        yield from make_records(_rows(file, suffix, column_name), file.name, column_name, columns)
 
 
-def make_records(rows: Rows, name: str, column_name: str | None, unit: str = "line") -> Iterator[Record]:
+def make_records(
+    rows: Rows, name: str, column_name: str | None, columns: Columns | None, unit: str = "line"
+) -> Iterator[Record]:
     """`unit` is what the rows' numbers count."""
-    maker, faults, count = RecordMaker(column_name), list[Malformed](), 0
+    maker, faults, count = RecordMaker(column_name, columns or Columns()), list[Malformed](), 0
     try:
         for count, (line, row) in enumerate(rows, start=1):
             try:

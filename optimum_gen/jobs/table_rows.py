@@ -79,7 +79,14 @@ def table_rows(file: TextFile, column_name: str | None) -> Iterator[tuple[int, A
             yield line, Malformed(line, cause)
         else:
             padded = itertools.zip_longest(names, cells, fillvalue="")
-            yield line, {name: cell if cell.strip() or name == "end_strings" else "" for name, cell in padded if name}
+            yield (
+                line,
+                {
+                    name: cell if cell.strip() or name in ("end_strings", "stop") else ""
+                    for name, cell in padded
+                    if name
+                },
+            )
 
 
 def _guess_header(sample: list[str], name: str, column_name: str | None) -> Header:

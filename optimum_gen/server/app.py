@@ -21,6 +21,7 @@ from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.nemo import NemoGeneration
 from optimum_gen.server.openai import TextCompletion
 from optimum_gen.server.openai_chat import ChatCompletion
+from optimum_gen.server.responses import ModelResponse
 from optimum_gen.server.settings import Settings
 from optimum_gen.server.tokenizing import detokenize, tokenize
 
@@ -28,6 +29,7 @@ GENERATING_ROUTES: dict[str, tuple[str, Reading]] = {
     "/generate": ("PUT", NemoGeneration),
     "/v1/completions": ("POST", TextCompletion),
     "/v1/chat/completions": ("POST", ChatCompletion),
+    "/v1/responses": ("POST", ModelResponse),
 }
 TEXT_ROUTES: dict[str, tuple[str, Reading]] = {"/tokenize": ("POST", tokenize), "/detokenize": ("POST", detokenize)}
 

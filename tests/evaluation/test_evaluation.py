@@ -211,6 +211,8 @@ def test_a_named_model_takes_hfs_arguments(model, tmp_path):
     place = {"subfolder": Path(model).name, "tokenizer": str(tmp_path), "use_fast_tokenizer": True}
     lm = OptimumGenLM(str(Path(model).parent), device="cpu", dtype="auto", enable_thinking=False, **place)
     assert lm.apply_chat_template([{"role": "user", "content": "a"}]) == "aFalse"
+    lm = OptimumGenLM(model, device="cpu", chat_template="[{{ messages[0].content }}]")
+    assert lm.apply_chat_template([{"role": "user", "content": "a"}]) == "[a]"
     with pytest.raises(InputError, match="gaudi_spawn"):
         OptimumGenLM(model, parallelize=True)
 

@@ -77,7 +77,8 @@ def expected(model, tokens, count):
     made = plain_greedy(model, tokens, count)
     made = made[: made.index(2) + 1] if 2 in made else made
     text = TOKENIZER.decode(made, skip_special_tokens=True)
-    return {"text": text, "token_ids": made, "finish_reason": "eos" if 2 in made else "length"}
+    counts = {"prompt_tokens": len(tokens), "completion_tokens": len(made)}
+    return {"text": text, "token_ids": made, "finish_reason": "eos" if 2 in made else "length"} | counts
 
 
 def test_results_match_transformers_in_input_order(job, checkpoint, capsys):
