@@ -8,6 +8,7 @@ import json
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -35,7 +36,7 @@ def write_adapter(model: str, folder: Path, seed: int) -> Path:
 
 
 def measure(model: str) -> dict[str, float]:
-    options = TUNED | {"batch_size": ROWS, "max_length": PROMPT_TOKENS + 1 + NEW_TOKENS}
+    options: dict[str, Any] = TUNED | {"batch_size": ROWS, "max_length": PROMPT_TOKENS + 1 + NEW_TOKENS}
     with tempfile.TemporaryDirectory() as root:
         folders = {str(seed): write_adapter(model, Path(root, str(seed)), seed) for seed in range(ADAPTERS)}
         mixed = Generator.from_pretrained(model, adapters=folders, **options)

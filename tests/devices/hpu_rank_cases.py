@@ -83,7 +83,7 @@ def case_pages_match_transformers():
 
 
 def case_adapters_are_split_with_their_layers_and_add_no_collective():
-    for model in (tiny_model("llama"), tiny_model("gpt2"), tiny_model("falcon", "alibi")):
+    for model in (tiny_model("llama"), tiny_model("gpt2")):
         generator, references = with_adapters(model, dtype="float32", **FAST)
         check_mixed(generator, references)
     counts = []

@@ -212,7 +212,13 @@ static inline float widened(uint16_t weight) {
 }
 static inline Floats load(const uint16_t* from) {
     typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    return (Floats)(__builtin_convertvector(*(const Halves*)from, Words) << 16);
+#if defined(__AVX2__)  // GCC 12 makes four shuffles of the conversion below
+    Words words;
+    asm("vpmovzxwd %1, %0" : "=v"(words) : "m"(*(const Halves*)from));
+#else
+    Words words = __builtin_convertvector(*(const Halves*)from, Words);
+#endif
+    return (Floats)(words << 16);
 }
 
 // y += x @ down.T @ up for one token, RANKS ranks at a time while there are that many. The next ones are fetched meanwhile.
