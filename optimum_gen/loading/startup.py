@@ -54,9 +54,6 @@ class Startup:
         self.source.add_unmerged(self.device.options)
         self.reader = RequestReader(self.source, options.max_length)
         self.reader.use_template(options.chat_template, options.tool_format)
-        if options.max_length is None and options.max_length_cap:
-            self.reader.limit_length(min(options.max_length_cap, self.reader.max_length))
-            self.device.options = dataclasses.replace(self.device.options, max_length=self.reader.max_length)
         self.options = self.device.options
         self.fp8: Run | None = None
         if quant_config is not None:
@@ -64,6 +61,10 @@ class Startup:
 
             self.fp8 = start_run(quant_config, self.source, self.device, self.group)
         self.most_tokens = settle_pool(self)
+        if options.max_length is None and options.max_length_cap:  # last, since it gives way to a smaller pool too
+            self.reader.limit_length(min(options.max_length_cap, self.reader.max_length))
+            self.device.options = dataclasses.replace(self.device.options, max_length=self.reader.max_length)
+            self.options = dataclasses.replace(self.options, max_length=self.reader.max_length)
 
     def load_engine(self) -> AnyEngine:
         import torch
