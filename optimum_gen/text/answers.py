@@ -91,7 +91,8 @@ class AnswerParser:
         form, name = self._form, ""
         yield from self._run(SPACE)
         if form.after_name and (name := (yield from self._run(NAME))):
-            yield from self._take(form.after_name)
+            while (yield from self._take(*form.after_name)):
+                yield from self._run(NAME)
         value = yield from self._json(0 if name else 2 if (yield from self._peek()) == "[" else 1)
         values = [{"name": name, "arguments": value}] if name else value if isinstance(value, list) else [value]
         calls = [as_call(each, self._tools, form) for each in values]

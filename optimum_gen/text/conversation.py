@@ -117,7 +117,7 @@ def prepare(
     if fields and not (constraint or template or tool_format) and ("tool_calls" in fields or not offer.callable):
         patterns, own = repr(fields).replace("\\", ""), functools.partial(TemplateParser, tokenizer, text, offer, form)
         return Chat(text, offer, form, thinking, {}, tuple(token for token in added if token in patterns), own)
-    markers = [*form.openers, form.closer, form.after_name] if offer.callable else []
+    markers = [*form.openers, form.closer, *form.after_name] if offer.callable else []
     markers += [thinking.opener, thinking.closer] if thinking else []
     return Chat(text, offer, form, thinking, constraint, tuple(marker for marker in markers if marker in added))
 

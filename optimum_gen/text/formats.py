@@ -23,7 +23,7 @@ class CallFormat:
     is_list: bool = False  # all calls stand in one JSON list
     bare: str = ""  # an answer that starts with this needs no opener
     arguments_key: str = "arguments"
-    after_name: str = ""  # with it, a name may stand before the JSON, which then holds the arguments alone
+    after_name: tuple[str, ...] = ()  # with these, a name (and an id) may stand before JSON that is the arguments alone
     single: bool = False  # a turn holds one call
     short_ids: bool = False
 
@@ -80,7 +80,7 @@ class CallFormat:
 FORMATS = {
     "hermes": CallFormat(("<tool_call>",), "</tool_call>", padding="\n"),
     "llama3": CallFormat(("", "<|python_tag|>"), bare="{", arguments_key="parameters", single=True),
-    "mistral": CallFormat(("[TOOL_CALLS]",), is_list=True, after_name="[ARGS]", short_ids=True),
+    "mistral": CallFormat(("[TOOL_CALLS]",), is_list=True, after_name=("[CALL_ID]", "[ARGS]"), short_ids=True),
     "granite": CallFormat(("<|tool_call|>", "<tool_call>"), is_list=True, bare="["),
 }
 SIGNS = {"[TOOL_CALLS]": "mistral", "<|tool_call|>": "granite", "<tool_call>": "hermes", "ipython": "llama3"}

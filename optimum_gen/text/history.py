@@ -32,14 +32,14 @@ def fit(messages: list[Json], tools: Tools, form: CallFormat, render: Render) ->
         except Exception:  # templates raise whatever they like
             return ""
 
-    def turn(arguments: Any) -> Json:
-        call = {"id": "probed123", "type": "function", "function": {"name": "probed_call", "arguments": arguments}}
-        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    def turn(*each: Any) -> Json:
+        functions = ({"name": "probed_call", "arguments": arguments} for arguments in each)
+        calls = [{"id": "probed123", "type": "function", "function": function} for function in functions]
+        return {"role": "assistant", "content": "", "tool_calls": calls}
 
     result = {"role": "tool", "tool_call_id": "probed123", "name": "probed_tool", "content": "probed_result"}
-    as_object, as_text = (
-        shown(QUESTION, turn(each), result) for each in ({"key": "probed_value"}, '{"key": "probed_value"}')
-    )
+    sample = {"key": "probed_value"}
+    as_object, as_text = (shown(QUESTION, turn(each), result) for each in (sample, json.dumps(sample)))
     reads_text = "probed_value" in as_text and ("probed_value" not in as_object or "{'key'" in as_object)
     reads_calls, reads_tools = reads_text or "probed_value" in as_object, "probed_tool" in shown(QUESTION)
     if reads_calls:
@@ -50,7 +50,9 @@ def fit(messages: list[Json], tools: Tools, form: CallFormat, render: Render) ->
             QUESTION, {"role": "assistant", "content": "A"}, result
         )
 
-    messages = _with_calls(messages, form, reads_calls, reads_text)
+    pair = turn(*[json.dumps(sample) if reads_text else sample] * 2)
+    reads_several = shown(QUESTION, pair, result).count("probed_value") > 1
+    messages = _with_calls(messages, form, reads_calls, reads_text, reads_several)
     if not reads_results:
         messages = _results_as_user(messages)
     if tools.callable and not reads_tools:
@@ -59,7 +61,9 @@ def fit(messages: list[Json], tools: Tools, form: CallFormat, render: Render) ->
     return messages, tools.offered if reads_tools else None
 
 
-def _with_calls(messages: list[Json], form: CallFormat, reads_calls: bool, reads_text: bool) -> list[Json]:
+def _with_calls(
+    messages: list[Json], form: CallFormat, reads_calls: bool, reads_text: bool, several: bool
+) -> list[Json]:
     fitted: list[Json] = []
     names: dict[str, str] = {}
     for message in messages:
@@ -83,7 +87,7 @@ def _with_calls(messages: list[Json], form: CallFormat, reads_calls: bool, reads
             for given, name, arguments in calls
             for value in [json.dumps(arguments, ensure_ascii=False) if reads_text else arguments]
         ]
-        for group in [[entry] for entry in entries] if form.single else [entries]:
+        for group in [entries] if several else [[entry] for entry in entries]:
             fitted.append(rest | {"content": rest.get("content") or "", "tool_calls": group})
             rest = {"role": message["role"]}
     return fitted

@@ -46,7 +46,7 @@ WEATHER = {
     "properties": {"city": {"$ref": "#/$defs/city"}, "days": {"type": "integer", "minimum": 1, "maximum": 9}},
     "required": ["city"],
     "additionalProperties": False,
-    "$defs": {"city": {"enum": ["Köln", 'a"}]</tool_call>']}},
+    "$defs": {"city": {"enum": ["Köln", 'a"}]</tool_']}},
 }
 ODD_NAME = 'ti"me\\ | %json {}'
 

@@ -38,6 +38,7 @@ def parsed(chat, *pieces):
         ("llama3", f"<|python_tag|>{LLAMA}; {LLAMA}", "", "", 2),
         ("mistral", f"[TOOL_CALLS] [{CALL}, {CALL}]", "", "", 2),
         ("mistral", f"So[TOOL_CALLS]weather[ARGS]{ARGUMENTS}[TOOL_CALLS]weather{ARGUMENTS}", "", "So", 2),
+        ("mistral", f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", "", "", 1),
         ("granite", f"<|tool_call|>[{CALL}]", "", "", 1),
         ("granite", f"<tool_call>[{CALL},{CALL}]", "", "", 2),
         ("granite", f" [{CALL}]", "", "", 1),
