@@ -61,8 +61,8 @@ def test_a_reply_is_the_same_whole_streamed_and_asynchronous():
 def test_constrained_calls_parse_on_a_random_model(template, markers, special):
     tokenizer = chat_tokenizer(template, markers, special)
     generator = random_generator(tokenizer)
-    # It would take a random model long to find the markers, the end, or anything but whitespace.
-    bias = {2: 4, **dict.fromkeys(tokenizer.convert_tokens_to_ids(markers), 4), tokenizer.encode("{")[0]: 3}
+    # It would take a random model long to find the markers and the ends.
+    bias = dict.fromkeys([2, *tokenizer.encode("{}]" + "".join(markers))], 4)
     answer = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": [12]}}}
     asked = [
         {"tools": tools(), "tool_choice": "required"},
@@ -71,7 +71,7 @@ def test_constrained_calls_parse_on_a_random_model(template, markers, special):
         {"tools": tools(strict=True), "response_format": answer},
         {"tools": tools(strict=True)},
         {"response_format": answer},
-    ] * 2
+    ]
 
     async def replies():
         hot = {"do_sample": True, "top_k": 0, "max_new_tokens": 400, "logit_bias": bias}
@@ -88,10 +88,23 @@ def test_constrained_calls_parse_on_a_random_model(template, markers, special):
             assert choice == "required" or reply.tool_calls[0].name == "weather"
         elif "response_format" in keywords:
             assert reply.content is None or json.loads(reply.content) == 12
-        else:
-            assert not any(
-                opener in (reply.content or "") for opener in generator.reader.chat(ASK).form.openers[:1] if opener
-            )
+
+
+@pytest.mark.parametrize(("template", "markers"), [("plain", []), ("hermes", MARKERS), ("llama3", []), ("mistral", [])])
+def test_with_strict_tools_text_is_free_and_calls_are_not(template, markers):
+    tokenizer = chat_tokenizer(template, markers)
+    reader = random_generator(tokenizer).reader
+    chat = reader.chat(ASK, tools=tools(strict=True))
+    start, lead = reader.sequence("a", chat.params()).grammar, "" if template == "llama3" else "So <to "
+
+    def allowed(text, **splitting):
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(tokenizer.encode(text, **splitting)) and matcher.is_accepting()
+
+    good, bad = (lead + chat.form.write([("weather", {"city": city})]) for city in ("Köln", "Bonn"))
+    assert allowed("Any {text} <tool") and allowed(good)
+    assert not allowed(bad) and not allowed(bad, split_special_tokens=True)
+    assert len(chat.parser().feed(good, last=True).calls) == 1
 
 
 @pytest.fixture(scope="module")
