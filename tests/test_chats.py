@@ -6,7 +6,6 @@ import json
 import threading
 from types import SimpleNamespace
 
-import jsonschema
 import pytest
 
 from optimum_gen import GenerationError, Generator, InputError, SamplingParams
@@ -16,6 +15,8 @@ from support.chats import ASK, MARKERS, ODD_NAME, TEMPLATES, WEATHER, chat_token
 from support.scripted import scripted_model
 
 THINK = ["<think>", "</think>"]
+CITIES, DAYS = WEATHER["$defs"]["city"]["enum"], [{}, *({"days": days} for days in range(1, 10))]
+VALID = {"weather": [{"city": city} | days for city in CITIES for days in DAYS], ODD_NAME: [{}]}
 
 
 def random_generator(tokenizer, **options):
@@ -81,7 +82,7 @@ def test_constrained_calls_parse_on_a_random_model(template, markers, special):
     for keywords, reply in zip(asked, asyncio.run(replies()), strict=True):
         assert reply.finish_reason == ("tool_calls" if reply.tool_calls else "stop"), reply.completion.text
         for call in reply.tool_calls:
-            jsonschema.validate(json.loads(call.arguments), {"weather": WEATHER, ODD_NAME: {"const": {}}}[call.name])
+            assert json.loads(call.arguments) in VALID[call.name]
         if choice := keywords.get("tool_choice"):
             assert reply.content is None, reply.completion.text
             assert len(reply.tool_calls) == 1 or (choice == "required" and "parallel_tool_calls" not in keywords)
