@@ -79,7 +79,11 @@ def prepare(
     add_generation_prompt: bool | None = None,
     continue_final_message: bool | None = None,
     label: str = "The chat",
+    **unknown: Any,
 ) -> Chat:
+    if unknown:
+        homes = "Sampling settings go in SamplingParams, and the template's variables in chat_template_kwargs."
+        raise InputError(f"A chat has no keyword {next(iter(unknown))!r}. {homes}")
     if tokenizer is None or not (template or getattr(tokenizer, "chat_template", None)):
         raise InputError("This model's tokenizer has no chat template. Give it plain prompts, or set chat_template.")
     offer, schema = read_tools(tools, tool_choice, parallel_tool_calls), response_schema(response_format)

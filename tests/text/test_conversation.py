@@ -80,6 +80,7 @@ REFUSED = [
     ({"tools": [{"name": "f", "parameters": {"type": "array"}}]}, "not of the type 'object'"),
     ({"tool_choice": "required"}, "tool_choice .* no tools"),
     ({"tools": tools(), "tool_choice": {"function": {"name": "f"}}}, "tool_choice names 'f'"),
+    ({"max_new_tokens": 5}, "no keyword 'max_new_tokens'"),
     ({"tool_choice": "any"}, "tool_choice must be"),
     ({"response_format": {"type": "json_schema"}}, "response_format needs"),
     ({"reasoning_effort": "much"}, "reasoning_effort must be"),
