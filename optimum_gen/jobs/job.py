@@ -167,7 +167,7 @@ class Planner:
         if failure:
             return planned.result | {"error": str(failure)} | _carried(planned.columns)
         completion = sequence.completion()
-        made = {
+        made: Result = {
             "text": completion.text,
             "token_ids": completion.token_ids,
             "finish_reason": completion.finish_reason,

@@ -53,7 +53,7 @@ def read_settings(given: Mapping[str, Any], models: Models) -> tuple[dict[str, A
     return settings, {name: _chat_option(given[name]) for name in given if name in CHAT_OPTIONS}
 
 
-def without_constraint(settings: Mapping[str, Any]) -> dict[str, None]:
+def without_constraint(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A record's own constraint replaces that of a flag."""
     return dict.fromkeys(CONSTRAINTS) if settings.keys() & {*CONSTRAINTS, "response_format"} else {}
 

@@ -31,6 +31,8 @@ class ModelResponse(Exchange):
         except ApiError as error:
             raise _in_own_names(error) from error
         self.tasks, self.numbers = self._chat.tasks, self._chat.numbers
+        asked_by = self._chat.constrained_by
+        self.constrained_by = asked_by and OWN_NAMES.get(asked_by, asked_by)
         model = chat.get("model", intake.settings.served_model_name)
         head = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": int(time.time()), "model": model}
         self._head, self._is_cut = head | body.echoed(), False

@@ -94,7 +94,7 @@ class ResponsesBody(Body):
         items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         if not isinstance(items, list) or not 0 < len(items) <= MAX_MESSAGES:
             raise ApiError(f"input must be a string, or a list of 1 to {MAX_MESSAGES} items.", "input")
-        messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for index, item in enumerate(items):
             message = _message(item, f"input[{index}]")
             if messages and _continues(messages[-1], message):

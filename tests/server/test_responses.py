@@ -128,3 +128,10 @@ def test_refusals_name_the_key(client, key, value):
         client.responses.create(model=MODEL, input="Hi", extra_body={key: value})
     assert raised.value.param == key
     assert key in raised.value.body["message"]
+
+
+def test_a_schema_that_cannot_be_compiled_is_blamed_on_the_format(client):
+    unfit = {"type": "json_schema", "name": "n", "schema": {"type": "string", "pattern": "("}}
+    with pytest.raises(openai.BadRequestError) as raised:
+        client.responses.create(model=MODEL, input="Hi", text={"format": unfit})
+    assert raised.value.param == "text.format"
