@@ -10,6 +10,14 @@ from optimum_gen.errors import InputError
 from optimum_gen.keywords import foreign
 from optimum_gen.keywords.declaring import BOOLEANS, Option, declared
 
+# These came after the first release. A shortened flag that meant another one then still does.
+LATER_FLAGS = {
+    *("--cache_tokens", "--grammar", "--keep_columns", "--logit_bias"),
+    *("--no-prefix_caching", "--page_size", "--prefix_caching", "--presence_penalty"),
+    *("--regex", "--served_model_name", "--server", "--stop_token_ids"),
+    *("--tokenizer", "--warm_up_scoring"),
+}
+
 
 def with_underscores(flag: str) -> str:
     return flag[:2] + flag[2:].replace("-", "_")
@@ -21,9 +29,12 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
         parsed, unknown = super().parse_known_args(*args, **kwargs)
         for flag in (argument.partition("=")[0] for argument in unknown if argument.startswith("-")):
-            for advice in self._advice(with_underscores(flag).lstrip("-")):
-                raise InputError(f"There is no {flag} here. {advice}")
+            self._advise(flag)
         return parsed, unknown
+
+    def _advise(self, flag: str) -> None:
+        for advice in self._advice(with_underscores(flag).lstrip("-")):
+            raise InputError(f"There is no {flag} here. {advice}")
 
     def _advice(self, name: str) -> Iterator[str]:
         known = [flag.lstrip("-") for flag in self._option_string_actions]
@@ -36,10 +47,17 @@ class Parser(argparse.ArgumentParser):
     def _parse_optional(self, arg_string: str) -> Any:
         """argparse asks here whether an argument is a flag. It takes values from the arguments as they were given."""
         flag, equals, value = arg_string.partition("=")
-        known = self._option_string_actions
-        if flag.startswith("--") and not any(name.startswith(flag) for name in known):
+        if flag.startswith("--") and flag not in (known := self._option_string_actions):
             alike = [name for name in known if with_underscores(name).startswith(with_underscores(flag))]
-            arg_string = min(alike, key=len)[: len(flag)] + equals + value if alike else arg_string
+            earlier = [name for name in alike if name not in LATER_FLAGS]
+            if exact := [name for name in alike if len(name) == len(flag)]:
+                arg_string = exact[0] + equals + value
+            elif len(earlier) == 1:
+                arg_string = earlier[0] + equals + value
+            elif alike:
+                if not earlier:
+                    self._advise(flag)  # --stop is no short form of --stop_token_ids
+                arg_string = min(alike, key=len)[: len(flag)] + equals + value
         return super()._parse_optional(arg_string)
 
     def error(self, message: str) -> NoReturn:
