@@ -22,6 +22,9 @@ MAX_GBNF, MAX_GBNF_RULES = 50_000, 500  # its conversion to Lark takes quadratic
 LIMITS = LLParserLimits(initial_lexer_fuel=1_000_000, step_lexer_fuel=200_000, verbose_errors=False)
 STACK_BYTES = 2**30  # only address space, until it is used
 IS_LARK = re.compile(r"(?m)^[ \t]*(%llguidance\b|start[ \t]*:)")  # llguidance's own test is quadratic in blank lines
+# Where only one text can follow, llguidance would allow only the tokenizer's own spelling of it. That may be a banned
+# token, or a special one that the grammar then rejects.
+NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _STACK_SETTING = threading.Lock()
 
 
@@ -62,10 +65,10 @@ class Grammars:
 
     def _compile(self, kind: str, source: Any, opening: str | None, closing: str | None) -> LLMatcher:
         tokens, answer = self._tokens, _definition(kind, source)
-        grammars = [{"lark_grammar": self._reasoning(opening, closing)}] if closing else []
+        top = NO_FORCING + (self._reasoning(opening, closing) if closing else "start: @answer")
 
         def build() -> LLMatcher:
-            whole = json.dumps({"grammars": [*grammars, answer | {"name": "answer"}]})
+            whole = json.dumps({"grammars": [{"lark_grammar": top}, answer | {"name": "answer"}]})
             matcher = LLMatcher(tokens, whole, log_level=0, limits=LIMITS)
             matcher.compute_bitmask()  # some faults show only now, and each copy inherits this work
             return matcher

@@ -73,8 +73,8 @@ def pick(
 
 def likeliest_allowed(logits: Tensor, banned: Tensor) -> Tensor:
     """What `pick` gives a greedy row that has only bans, for a fraction of the work."""
-    allowed = logits.masked_fill(banned, -torch.inf)
-    return unless_faulty(torch.where(allowed.amax(-1) > -torch.inf, allowed.argmax(-1), faults.ALL_BANNED), logits)
+    peak, tokens = torch.where(banned, -torch.inf, logits).max(-1)
+    return unless_faulty(torch.where(peak > -torch.inf, tokens, faults.ALL_BANNED), logits)
 
 
 def unless_faulty(tokens: Tensor, logits: Tensor) -> Tensor:
