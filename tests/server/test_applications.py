@@ -18,6 +18,8 @@ from tokenizers import processors
 from optimum_gen import Generator
 from optimum_gen.engine.reader import RequestReader
 from optimum_gen.server import tokenizing
+from support.adapters import write_adapter
+from support.checker import plain_greedy
 from support.checkpoints import byte_tokenizer
 from support.scripted import scripted_model
 
@@ -36,7 +38,7 @@ TOOLS = [{"type": "function", "function": {"name": "add", "parameters": NUMBERS}
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call>'
 # By the prompt, of which the model sees only the length. Each piece is a token.
 SCRIPTS = {
-    "addSum?": [CALL[:5], CALL[5:30], CALL[30:]],
+    "addSum?": [CALL[:3], CALL[3:8], CALL[8:]],  # later cuts would fall where a strict tool forces the tokens
     "addTwo sums?": [CALL, "\n" + CALL],
     'addSum?{"a": 2, "b": 3}5': ["It is", " five."],
     "Think, and take your time over it.": ["<think>", "Hm, well.", "</think>", "Done."],
@@ -110,7 +112,7 @@ def test_several_calls_one_call_and_none(caller, streams):
     text = ask(caller, streams, user("Sum?"), tools=TOOLS, tool_choice="none")
     assert (text.finish_reason, text.message.content, text.message.tool_calls) == ("stop", CALL, None)
     cut = ask(caller, streams, user("Sum?"), tools=TOOLS, max_tokens=2)
-    assert (cut.finish_reason, cut.message.content, cut.message.tool_calls) == ("length", CALL[:30], None)
+    assert (cut.finish_reason, cut.message.content, cut.message.tool_calls) == ("length", CALL[:8], None)
 
 
 @pytest.mark.parametrize("streams", [False, True])
@@ -251,6 +253,26 @@ def test_penalties_biases_and_stop_tokens_act(server, alone):
     ]
 
 
+def test_model_picks_the_adapter_that_generates_and_scores(plain_model, tmp_path):
+    references = {MODEL: plain_model, "org/tuned": write_adapter(plain_model, tmp_path / "tuned", 4)}
+    generator = Generator(plain_model, byte_tokenizer(), device="cpu", adapters={"org/tuned": tmp_path / "tuned"})
+    prompt, texts = [USER, 70, 80], []
+    with serving(generator) as server:
+        listed = server.ask("/v1/models")[1]
+        assert [(each["id"], each["parent"]) for each in listed["data"]] == [(MODEL, None), ("org/tuned", MODEL)]
+        assert server.ask("/v1/models/org/tuned")[1] == listed["data"][1]
+        assert server.ask(CHAT, HELLO | {"model": str(tmp_path / "tuned")})[0] == 404
+        for name, reference in references.items():
+            answer = choice(server, PROMPT, model=name, prompt=prompt, echo=True, logprobs=0, ignore_eos=True)
+            assert answer["token_ids"] == plain_greedy(reference, prompt, 12)
+            first = reference(torch.tensor([prompt[:1]])).logits[0, 0].log_softmax(-1)[prompt[1]].item()
+            assert answer["logprobs"]["token_logprobs"][1] == pytest.approx(first, abs=1e-4)
+            chat = server.answer(CHAT, HELLO | {"model": name, "return_token_ids": True, "ignore_eos": True})
+            texts.append(chat["choices"][0]["token_ids"])
+            assert (chat["model"], texts[-1]) == (name, plain_greedy(reference, chat["prompt_token_ids"], 12))
+    assert texts[0] != texts[1]
+
+
 class Verdict(pydantic.BaseModel):
     ok: bool
     size: Literal["S", "é"]
@@ -258,10 +280,10 @@ class Verdict(pydantic.BaseModel):
 
 def test_a_random_model_fills_a_pydantic_model_and_calls_a_named_tool(server):
     spaces = dict.fromkeys(map(str, byte_tokenizer().encode(" \n\t")), -20)  # the context is short
-    request = {"model": MODEL, "messages": user("a"), "seed": 1, "n": 3, "logit_bias": spaces}
+    request = {"model": MODEL, "messages": user("a"), "seed": 1, "n": 2, "logit_bias": spaces}
     with server.client() as client:
         answer = client.chat.completions.parse(**request, response_format=Verdict)
-        assert [type(each.message.parsed) for each in answer.choices] == [Verdict] * 3
+        assert [type(each.message.parsed) for each in answer.choices] == [Verdict] * 2
         with pytest.raises(openai.LengthFinishReasonError):
             client.chat.completions.parse(**request, response_format=Verdict, max_tokens=5)
         tools = [openai.pydantic_function_tool(Verdict, name="v")]

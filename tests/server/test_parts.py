@@ -58,6 +58,7 @@ def test_the_flag_wins_over_the_variable_and_the_key_is_not_shown(monkeypatch):
         (["--api_key", "secret\n"], "API key"),
         (["--port", "65536"], "--port"),
         (["--allowed_origins", "https://example.com/"], "--allowed_origins"),
+        (["--lora_modules", "no-such-folder=."], "the model's name"),
         (["--max_queue", "-1"], "--max_queue"),
         (["--skip_warm_up", "--warm_up_scoring"], "Give one of them"),
     ],

@@ -48,6 +48,11 @@ def plain_logprobs(model, tokens):
     return table, table[range(len(table)), tokens[1:]].tolist()
 
 
+def counts(usage):
+    """Not the cached tokens, which depend on earlier requests."""
+    return usage.prompt_tokens, usage.completion_tokens, usage.total_tokens
+
+
 def close_to(values):
     return pytest.approx(values, abs=1e-4)
 
@@ -66,7 +71,7 @@ def test_greedy_completion_equals_transformers(client, alone, plain_model):
         assert [(each.text, each.finish_reason, each.logprobs) for each in answer.choices] == [
             (expected, "length", None)
         ]
-        assert answer.usage.to_dict() == {"prompt_tokens": 19, "completion_tokens": 16, "total_tokens": 35}
+        assert counts(answer.usage) == (19, 16, 35)
     assert (answer.object, answer.model) == ("text_completion", MODEL)
 
 
@@ -182,7 +187,7 @@ def test_the_clients_own_accumulator_rebuilds_a_chat_stream(client):
     whole = client.chat.completions.create(**request)
     with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:
         rebuilt = stream.get_final_completion()
-    assert rebuilt.usage == whole.usage
+    assert counts(rebuilt.usage) == counts(whole.usage)
     for mine, theirs in zip(rebuilt.choices, whole.choices, strict=True):
         assert (mine.message.role, mine.message.content) == ("assistant", theirs.message.content)
         assert mine.finish_reason == theirs.finish_reason == "stop"
