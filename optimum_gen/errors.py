@@ -28,7 +28,7 @@ def require_integer(name: str, value: object, least: int, most: int | None = Non
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or value < least or (most is not None and value > most):  # type: ignore[operator]
         bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
-        raise InputError(f"{name} must be a whole number {bounds}; got {value!r}.")
+        raise InputError(f"{name} must be a whole number {bounds}; got {value!r:.60}.")
 
 
 def first_line(error: BaseException) -> str:

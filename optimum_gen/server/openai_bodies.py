@@ -53,6 +53,7 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
+    "top_logprobs": [0],
     "truncation_side": ["left"],
     "use_beam_search": [False],
     "verbosity": ["medium"],

@@ -182,6 +182,11 @@ BULKY = {
     "name": lambda: (CHAT, chat(name=TEXT)),
     "assistant": lambda: (CHAT, chat(role="assistant", content=TEXT)),
     "refusal": lambda: (CHAT, chat(role="assistant", content=None, refusal=TEXT)),
+    "bad word": lambda: (COMPLETIONS, SHORT | {"bad_words": [TEXT]}),
+    "bias": lambda: (COMPLETIONS, SHORT | {"logit_bias": {TEXT: 1}}),
+    "regex": lambda: (COMPLETIONS, SHORT | {"structured_outputs": {"regex": TEXT}}),
+    "schema": lambda: (COMPLETIONS, SHORT | {"guided_json": {"const": TEXT}}),
+    "tool": lambda: (CHAT, chat() | {"tools": [{"name": "f", "description": TEXT}]}),
     "messages": lambda: (CHAT, {"messages": [{}] * MANY}),
 }
 
