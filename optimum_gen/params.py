@@ -85,7 +85,7 @@ class SamplingParams:
     presence_penalty: float = _penalty("taken from the logit of each token that was generated before")
     frequency_penalty: float = _penalty("the same, once for each time that it was")
     logit_bias: Mapping[int, float] | None = option(None, 'added to logits, as in {"13": -100}', flag=ONE_VALUE)
-    stop_token_ids: Sequence[int] | None = option((), "stop at these tokens", flag={"type": int, "metavar": "ID"})
+    stop_token_ids: Sequence[int] | None = option(())  # no flag, for which vLLM's --stop would be short
     json_schema: Mapping[str, Any] | str | None = _constraint("write JSON that fits this schema", flag=FILE_OR_TEXT)
     regex: str | None = _constraint("write a text that matches this")
     choices: Sequence[str] | None = _constraint("write one of these")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import re
 import threading
@@ -25,6 +26,7 @@ IS_LARK = re.compile(r"(?m)^[ \t]*(%llguidance\b|start[ \t]*:)")  # llguidance's
 # Where only one text can follow, llguidance would allow only the tokenizer's own spelling of it. That may be a banned
 # token, or a special one that the grammar then rejects.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
+QUOTED = re.compile(r"[ \d]*\||[ ^]*$")
 _STACK_SETTING = threading.Lock()
 
 
@@ -99,10 +101,11 @@ class Grammars:
 
 
 def gist(message: str) -> str:
-    """llguidance's message on one line. It may quote a whole grammar between the cause and the place."""
+    """llguidance's message on one line. The grammar that it quotes may be one that we wrote."""
     message = message.replace("NoExtensionBias", "no text can satisfy it").replace("<non-verbose/>", "")
     message = message.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf.")
-    return " ".join(line.strip()[:200] for line in message.splitlines()[:6]).strip()
+    lines = (line.strip()[:200] for line in message.splitlines() if not QUOTED.match(line))
+    return " ".join(itertools.islice(filter(None, lines), 6))
 
 
 def _definition(kind: str, source: Any) -> dict[str, Any]:

@@ -29,7 +29,7 @@ ADVICE = {
     "Use --max_new_tokens, which does not count the prompt.": ("max_length",),
     "Use --min_new_tokens.": ("min_tokens", "min_length"),
     "Use --end_strings.": ("stop", "stop_strings", "stop_sequence", "stop_sequences", "until"),
-    "Use --stop_token_ids.": ("eos_token_id",),
+    "Use --end_strings, which may name special tokens.": ("stop_token_ids", "eos_token_id"),
     "Use --json_schema, --regex, --choices or --grammar.": ("response_format", "structured_outputs", "guided_decoding"),
     "Use --logit_bias.": ("sequence_bias",),
     "Use --include_end_string.": ("include_stop_str_in_output",),

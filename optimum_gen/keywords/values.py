@@ -49,7 +49,9 @@ def text(name: str, value: Any, most: int = MAX_CONSTRAINT) -> str:
 
 def texts(name: str, value: Any, most: int) -> tuple[str, ...]:
     found = _entries(name, [value] if isinstance(value, str) else value, most)
-    text(name, "".join(text(f"Each of {name}", each) for each in found) or " ")
+    if not all(map(isinstance, found, itertools.repeat(str))) or not all(found):  # no loop: each copy is checked
+        raise InputError(f"{name} must be texts that are not empty.")
+    text(name, "".join(found) or " ")
     return found
 
 
@@ -68,7 +70,8 @@ def biases(value: Any) -> dict[int, float]:
     keys = _entries("logit_bias", value.keys(), MAX_ENTRIES)
     ids = token_ids("logit_bias", [int(k) if isinstance(k, str) and k.isdecimal() and len(k) < 20 else k for k in keys])
     for bias in value.values():
-        if not isinstance(bias, numbers.Real) or isinstance(bias, bool) or not abs(bias) <= MAX_BIAS:
+        is_number = isinstance(bias, numbers.Real) and not isinstance(bias, bool)
+        if not is_number or not abs(bias) <= MAX_BIAS:
             raise InputError(f"Each bias in logit_bias must be a number from -{MAX_BIAS} to {MAX_BIAS}.")
     return dict(zip(ids, map(float, value.values()), strict=True))
 

@@ -139,7 +139,7 @@ def nested(depth):
         ({"regex": "\ud800"}, "regex .*surrogate"),
         ({"choices": []}, "choices must hold"),
         ({"choices": ["a"] * 10_001}, "choices has too many"),
-        ({"grammar": "start: missing"}, "grammar .*missing"),
+        ({"grammar": "start: missing"}, r"grammar [^|]*missing[^|]*$"),
         ({"grammar": "start: <nothing>"}, "grammar .*<nothing>"),
         ({"grammar": "nonsense"}, "grammar .*not GBNF"),
         ({"grammar": "\n" * 900_000}, "limits for GBNF"),

@@ -187,7 +187,7 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
             ),
             device=device,
             group=SimpleNamespace(rank=0, size=4),
-            source=SimpleNamespace(config=config, family=family, architecture=architecture),
+            source=SimpleNamespace(config=config, family=family, architecture=architecture, adapters={}),
             fp8=None,
         )
         with caplog.at_level(logging.WARNING):
@@ -201,7 +201,7 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
 def test_a_run_that_cannot_fit_is_announced(caplog):
     model = tiny_model("llama")
     weights, startup = sum(each.nbytes for each in model.parameters()), Startup(Options(device="cpu"), model)
-    cache, logits = 2 * 2 * 16 * 4 * 128, 131 * 7 + plan_small_tensors(startup)
+    cache, logits = 2 * 2 * 16 * 4 * 128, 131 * (5 + 2 * 9) + plan_small_tensors(startup)
 
     def warning(memory, longest):
         caplog.clear()
