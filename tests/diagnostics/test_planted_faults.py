@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from optimum_gen.decoding.picker import Picker
 from optimum_gen.devices import open_device
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import self_check, trials
@@ -47,7 +48,8 @@ def fails(monkeypatch):
             patch.setattr(CpuDevice, "capture", capture or with_wrong_ops)
             patch.setattr(CpuDevice, "read_interval", 8)
             outcome = self_check.run_path(PATHS[name], "cpu")
-        assert outcome.error is None or outcome.error.startswith(("Mismatch", "GenerationError", "the logits")), outcome
+        causes = ("Mismatch", "GenerationError", "BannedError", "the logits")
+        assert outcome.error is None or outcome.error.startswith(causes), outcome
         return not outcome.passed
 
     return run
@@ -148,3 +150,12 @@ def test_a_collective_that_does_nothing(lost):
         setattr(group, lost, lambda _: None)
     generator = SimpleNamespace(device=open_device(Options(device="cpu")), group=group)
     assert trials.collectives(SimpleNamespace(generator=lambda: generator)).any() == bool(lost)
+
+
+def test_a_mask_that_loses_its_sign_bits(fails, monkeypatch):
+    def unpack(picker, words, rightly=Picker._unpack):
+        return rightly(picker, words & 0x7FFFFFFF if picker.device.captures else words)
+
+    assert not fails("graphs, masks and penalties", {})
+    monkeypatch.setattr(Picker, "_unpack", unpack)
+    assert fails("graphs, masks and penalties", {})
