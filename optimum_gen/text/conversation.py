@@ -98,7 +98,8 @@ def prepare(
     try:
         source = template or tokenizer.get_chat_template(None, offer.offered or None)
         form = FORMATS[tool_format or format_of(source) or "hermes"]
-        text = render(*history.fit(turns, offer, form, render), **ending)
+        fitted, listed = history.fit(turns, offer, form, render)
+        text = render(fitted, listed, **ending)
     except Exception as error:  # templates raise whatever they like
         raise InputError(f"{label} does not fit the model's chat template: {first_line(error)}") from error
 

@@ -42,7 +42,7 @@ def read_tools(tools: Any, choice: Any, parallel: Any) -> Tools:
         raise ChatError("tools", f"has {len(tools or ())} entries, but the limit is {MAX_TOOLS}.")
     if not isinstance(parallel, bool | None):
         raise ChatError("parallel_tool_calls", f"must be true or false; got {parallel!r:.60}.")
-    offered = [{"type": "function", "function": _function(tool)} for tool in tools or ()]
+    offered: list[Json] = [{"type": "function", "function": _function(tool)} for tool in tools or ()]
     _require_small_json({"tools": offered}, "tools", MAX_TOOLS_SIZE)
     functions: dict[str, Json] = {}
     for function in (tool["function"] for tool in offered):
