@@ -15,7 +15,7 @@ BREAKS = {
     UPWARD: [
         ("optimum_gen.text.chat", "optimum_gen.engine.buckets"),
         ("optimum_gen.loading.checkpoint", "optimum_gen.fp8.config"),
-        ("optimum_gen.loading.startup", "optimum_gen.planning.cards"),
+        ("optimum_gen.loading.files", "optimum_gen.planning.cards"),
         ("optimum_gen.fallback.drivers", "optimum_gen.fp8.config"),
         ("optimum_gen.server.errors", "optimum_gen.diagnostics.tiny"),
     ],

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from server.running import CHAT, COMPLETIONS, GENERATE, Server, read_events
-from server.traffic import check_together, mixed_cases
+from server.traffic import check_together, mixed_cases, params
 
 MALFORMED = [
     (COMPLETIONS, b'{"prompt": '),
@@ -26,7 +26,14 @@ def server(folder):
 
 def test_64_clients_each_get_what_they_would_alone(server, alone):
     check_together(server, mixed_cases(alone, 64, longest_prompt=180, most_tokens=60))
-    assert server.metrics()["set_aside"] > 0
+
+
+def test_sequences_that_outgrow_the_pool_are_set_aside_and_end_the_same(server, alone):
+    prompts, before = [[token, 5] for token in range(40, 56)], server.metrics()["set_aside"]
+    answer = server.answer(COMPLETIONS, {"prompt": prompts, "max_tokens": 90, "ignore_eos": True, "temperature": 0})
+    expected = alone.generate(prompts, params(90, ignore_eos=True))
+    assert [choice["text"] for choice in answer["choices"]] == [each.text for each in expected]
+    assert server.metrics()["set_aside"] > before
 
 
 def test_a_prefix_is_read_once_for_each_salt_and_reported(server):
