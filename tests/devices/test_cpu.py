@@ -102,3 +102,11 @@ def test_a_tape_refuses_a_row_outside_its_tensor(kernels):
     tape(index)
     with pytest.raises(IndexError, match="copy_rows"):
         tape(index.fill_(4))
+
+
+def test_a_tapes_argmax_takes_the_first_of_equals_as_torch_does(kernels):
+    values, tape = torch.zeros(5, 1003), Tape(lambda values: values.argmax(-1), kernels)
+    tape(values)
+    values.copy_(torch.randint(-300, 0, values.shape))
+    values[1], values[2, -1] = -torch.inf, 1
+    assert torch.equal(tape(values), values.argmax(-1))

@@ -137,57 +137,71 @@ static inline float dot(const float* a, const float* b, Int size) {
 
 constexpr Int SPAN = 256;  // positions in one task of attention. Fixed, so that neither pages nor batches reorder a sum
 
-// output = sum over `count` positions of weights * values, WIDTH vectors of features at a time.
-template <int WIDTH>
-static Int mix(const float* weights, const float* values, const Int* places, Int count, float* output, Int size, Int d) {
-    for (; d + WIDTH * LANES <= size; d += WIDTH * LANES) {
-        Floats sums[WIDTH] = {};
-        for (Int s = 0; s < count; s++)
-#pragma GCC unroll 16
-            for (int v = 0; v < WIDTH; v++) sums[v] += weights[s] * load(values + places[s] + d + v * LANES);
-#pragma GCC unroll 16
-        for (int v = 0; v < WIDTH; v++) store(output + d + v * LANES, sums[v]);
-    }
-    return d;
-}
+// Up to SPAN positions of one KV head, whose keys and values lie at `places`.
+struct Stretch {
+    const float *keys, *values;
+    const Int* places;
+    Int count, size;
+    float scale;
 
-// One query over `count` positions, whose keys and values lie at `places`. Leaves `size` weighted sums in `part`,
-// then the sum of the weights, then the highest score. The first head to read them fetches ahead.
-static void attend_span(const float* query, const float* keys, const float* values, const Int* places, const float* bias,
-                        Int count, Int size, float scale, bool fetches, float* part) {
-    float scores[SPAN];
-    Int s = 0;
-    for (; size % LANES == 0 && s + 4 <= count; s += 4) {  // four keys share the loads of the query
-        Floats sums[4] = {};
-        for (Int d = 0; d < size; d += LANES)
+    // Each head's sum of weights * values, WIDTH vectors of features at a time.
+    template <int HEADS, int WIDTH>
+    Int mix(const float (*weights)[SPAN], float* parts, Int d) const {
+        for (; d + WIDTH * LANES <= size; d += WIDTH * LANES) {
+            Floats sums[HEADS][WIDTH] = {};
+            for (Int s = 0; s < count; s++)
 #pragma GCC unroll 4
-            for (int n = 0; n < 4; n++) {
-                if (fetches && d % 16 == 0) {
-                    __builtin_prefetch(keys + places[std::min(s + n + 12, count - 1)] + d);
-                    __builtin_prefetch(values + places[s + n] + d, 0, 2);
+                for (int v = 0; v < WIDTH; v++)
+#pragma GCC unroll 3
+                    for (int h = 0; h < HEADS; h++) sums[h][v] += weights[h][s] * load(values + places[s] + d + v * LANES);
+#pragma GCC unroll 12
+            for (int n = 0; n < HEADS * WIDTH; n++) store(parts + n / WIDTH * (size + 2) + d + n % WIDTH * LANES, sums[n / WIDTH][n % WIDTH]);
+        }
+        return d;
+    }
+
+    // HEADS queries share each load, so arithmetic and memory overlap. Their biases lie `bias_stride` apart.
+    // Each leaves a part: `size` weighted sums, then the sum of the weights, then the highest score.
+    template <int HEADS>
+    void attend(const float* queries, const float* bias, Int bias_stride, float* parts) const {
+        float scores[HEADS][SPAN];
+        Int s = 0;
+        for (; size % LANES == 0 && s + 4 <= count; s += 4) {  // four keys at a time, whose sums do not wait for each other
+            Floats sums[HEADS][4] = {};
+            for (Int d = 0; d < size; d += LANES)
+#pragma GCC unroll 4
+                for (int n = 0; n < 4; n++) {
+                    if (d % 16 == 0) {
+                        __builtin_prefetch(keys + places[std::min(s + n + 12, count - 1)] + d);
+                        __builtin_prefetch(values + places[s + n] + d, 0, 2);
+                    }
+#pragma GCC unroll 3
+                    for (int h = 0; h < HEADS; h++) sums[h][n] += load(queries + h * size + d) * load(keys + places[s + n] + d);
                 }
-                sums[n] += load(query + d) * load(keys + places[s + n] + d);
-            }
-#pragma GCC unroll 4
-        for (int n = 0; n < 4; n++) scores[s + n] = total(sums[n]);
-    }
-    for (; s < count; s++) scores[s] = dot(query, keys + places[s], size);
-    float best = -INFINITY, sum = 0;
+#pragma GCC unroll 12
+            for (int n = 0; n < 4 * HEADS; n++) scores[n / 4][s + n % 4] = total(sums[n / 4][n % 4]);
+        }
+        for (int h = 0; h < HEADS; h++) {
+            float *own = scores[h], best = -INFINITY, sum = 0;
+            for (Int rest = s; rest < count; rest++) own[rest] = dot(queries + h * size, keys + places[rest], size);
 #pragma omp simd reduction(max : best)
-    for (Int s = 0; s < count; s++) {
-        scores[s] = scores[s] * scale + bias[s];
-        best = scores[s] > best ? scores[s] : best;
-    }
-    best = std::max(best, -FLT_MAX);  // a span that is all -inf gets weights of 0, not NaN
+            for (Int n = 0; n < count; n++) {
+                own[n] = own[n] * scale + bias[h * bias_stride + n];
+                best = own[n] > best ? own[n] : best;
+            }
+            best = std::max(best, -FLT_MAX);  // a span that is all -inf gets weights of 0, not NaN
 #pragma omp simd reduction(+ : sum)
-    for (Int s = 0; s < count; s++) sum += scores[s] = exponential(scores[s] - best);
-    Int d = mix<64 / LANES>(scores, values, places, count, part, size, 0);
-    for (d = mix<1>(scores, values, places, count, part, size, d); d < size; d++) {
-        part[d] = 0;
-        for (Int s = 0; s < count; s++) part[d] += scores[s] * values[places[s] + d];
+            for (Int n = 0; n < count; n++) sum += own[n] = exponential(own[n] - best);
+            parts[h * (size + 2) + size] = sum, parts[h * (size + 2) + size + 1] = best;
+        }
+        for (Int d = mix<HEADS, 1>(scores, parts, mix<HEADS, 4>(scores, parts, 0)); d < size; d++)
+            for (int h = 0; h < HEADS; h++) {
+                float mixed = 0;
+                for (Int n = 0; n < count; n++) mixed += scores[h][n] * values[places[n] + d];
+                parts[h * (size + 2) + d] = mixed;
+            }
     }
-    part[size] = sum, part[size + 1] = best;
-}
+};
 
 // Joins the `count` parts of one query, which lie `stride` apart.
 static void merge_spans(const float* parts, Int count, Int stride, Int size, float* output) {
@@ -354,9 +368,13 @@ int attend(const float* query, const float* mask, float* output, const float* ke
                 Int start = ((table ? table[row * per_row + index] : row) * kv_heads + kv_head) * stride;
                 for (; s < std::min(stop, (index + 1) * page_size); s++) places[s - first] = start + (s - index * page_size) * size;
             }
-            for (Int head = kv_head * group; head < (kv_head + 1) * group; head++)
-                attend_span(query + (token * heads + head) * size, keys, values, places, bias(token, head) + first, stop - first,
-                            size, scale, head == kv_head * group, &parts[task / kv_heads * per_span + head * (size + 2)]);
+            Stretch stretch{keys, values, places, stop - first, size, (float)scale};
+            for (Int head = kv_head * group, last = head + group, count; head < last; head += count) {
+                count = last - head == 4 ? 2 : std::min<Int>(last - head, 3);
+                auto together = count == 3 ? &Stretch::attend<3> : count == 2 ? &Stretch::attend<2> : &Stretch::attend<1>;
+                (stretch.*together)(query + (token * heads + head) * size, bias(token, head) + first,
+                                    mask_heads > 1 ? width * prefix : 0, &parts[task / kv_heads * per_span + head * (size + 2)]);
+            }
         }
 #pragma omp for schedule(static)
         for (Int task = 0; task < tokens * heads; task++) {
@@ -380,6 +398,19 @@ void multiply(const float* a, const float* b, float* output, Int size) {
 void silu(const float* input, float* output, Int size) {
 #pragma omp simd
     for (Int i = 0; i < size; i++) output[i] = input[i] / (1 + exponential(-input[i]));
+}
+
+// The first highest of each row. What it gives for a row with a NaN is some index of that row.
+void argmax(const float* input, Int* output, Int rows, Int size) {
+    for (Int row = 0; row < rows; row++, input += size) {
+        float best = -INFINITY;
+#pragma omp simd reduction(max : best)
+        for (Int i = 0; i < size; i++) best = input[i] > best ? input[i] : best;
+        int first = size - 1;
+#pragma omp simd reduction(min : first)
+        for (int i = 0; i < (int)size; i++) first = std::min(first, input[i] == best ? i : (int)size - 1);
+        output[row] = first;
+    }
 }
 
 // Returns 1, having copied nothing, if an index lies outside the target.

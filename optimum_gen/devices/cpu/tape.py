@@ -75,6 +75,8 @@ class _Recording(TorchDispatchMode):
             name, arity = ELEMENTWISE[op]
             if len(args) == arity and all(_is_dense(x) and x.shape == result.shape for x in (*args, result)):
                 return self.kernels.bind(name, *args, result, result.numel())
+        if op is aten.argmax.default and args[1:] == (-1,) and _is_dense(args[0]):
+            return self.kernels.bind("argmax", args[0], result, result.numel(), args[0].shape[-1])
         if op is aten.index_copy_.default:
             target, dim, index, source = args
             if dim == 0 and target.dim() == 2 and _is_dense(target) and _is_dense(source) and index.is_contiguous():
