@@ -168,6 +168,7 @@ class Buckets:
         """Every shape that (prompt length, new tokens) requests can reach, in a cache allocated at `capacity`.
 
         With one batch of requests that cannot stop early, these are exactly the shapes that run.
+        `requests` may be a `Counter`.
         """
         counts = Counter(requests)
         rereads = self._rereads(counts)

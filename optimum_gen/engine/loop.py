@@ -71,17 +71,8 @@ class Engine:
     def step(self) -> list[Request]:
         if self.scheduler.idle:
             return []
-        try:
-            with self._running():
-                return self._step()
-        except BaseException as error:
-            # Half a step leaves the cache and the host at odds, so no running request can be trusted.
-            for request in list(self.scheduler.running):
-                request.fail(error)
-                self.scheduler.release(request)
-            self.runner.release()
-            self.scheduler.reset(self.scheduler.buckets)
-            raise
+        with self._starting_over_on_failure(), self._running():
+            return self._step()
 
     def job_shapes(self, workload: Workload) -> list[Shape]:
         return workload.shapes(self.scheduler.buckets, self.device.options.batch_size, self.runner.capacity)
@@ -90,7 +81,7 @@ class Engine:
         """Runs everything that the job can reach once, on filler, so that no request waits for a graph to be built."""
         if self.measuring:
             return
-        with self._running(), self.decoder.uncounted():
+        with self._starting_over_on_failure(), self._running(), self.decoder.uncounted():
             self._fit_slots(workload.beams)
             runner = self.runner
             runner.adopt()
@@ -112,6 +103,19 @@ class Engine:
         # The engine's tensors outlive the call, so they must not become inference tensors of the caller's.
         with torch.inference_mode(False), torch.no_grad(), self.device.explaining_memory("generating", MEMORY_REMEDY):
             yield
+
+    @contextmanager
+    def _starting_over_on_failure(self) -> Iterator[None]:
+        """Half a step, or half an allocation, leaves the cache and the host at odds. Neither can be trusted."""
+        try:
+            yield
+        except BaseException as error:
+            for request in list(self.scheduler.running):
+                request.fail(error)
+                self.scheduler.release(request)
+            self.runner.release()
+            self.scheduler.reset(self.scheduler.buckets)
+            raise
 
     def _step(self) -> list[Request]:
         scheduler = self.scheduler

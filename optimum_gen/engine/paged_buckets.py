@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -108,8 +109,8 @@ class PagedBuckets(Buckets):
 
     def job_shapes(self, requests: Iterable[tuple[int, int]], capacity: int, stops_early: bool = True) -> list[Shape]:
         """Sharing and setting aside can cut a text anywhere, so only their count and longest text matter."""
-        lengths = [prompt + new for prompt, new in requests]
-        rows, longest = min(len(lengths) * self.beams, self.slots), max(lengths)
+        counts = Counter(requests)
+        rows, longest = min(counts.total() * self.beams, self.slots), max(prompt + new for prompt, new in counts)
         shapes = self._chunk_shapes(False, rows, longest, capacity)
         for width in (1, *self.draft_widths):
             rungs = {shape.prefix // self.page_size for shape in _decode_shapes(self, capacity, width)}

@@ -6,6 +6,7 @@ from optimum_gen.cache.pages import Pages
 from optimum_gen.engine.request import Request, Results
 
 WORTH_A_WAIT = 16  # tokens
+LONGEST_WAIT = 8  # times its own reading, so that a common header does not hold a short chat behind a long one
 
 
 class Reuse:
@@ -33,8 +34,9 @@ class Reuse:
             if older is request or stop > len(tokens):
                 break
             if (
-                _scope(older) == _scope(request)
-                and theirs[start:stop] == tokens[start:stop]
+                theirs[start:stop] == tokens[start:stop]
+                and len(theirs) - older.table.length <= LONGEST_WAIT * max(len(tokens) - start, WORTH_A_WAIT)
+                and _scope(older) == _scope(request)
                 and theirs[:start] == tokens[:start]
             ):
                 return False

@@ -84,7 +84,7 @@ class Scheduler:
         return news
 
     def _admit(self) -> None:
-        while self.waiting and (request := next(iter(self.waiting))).width <= len(self._sampler_rows):
+        while self.waiting and self._has_rows(request := next(iter(self.waiting))):
             self._reuse.admit(request)
             if self.buckets.in_place:
                 self.pages.reserve(request.table, 1)
@@ -95,6 +95,12 @@ class Scheduler:
             del self.waiting[request]
             request.sampler_rows = [self._sampler_rows.pop() for _ in range(request.width)]
             self.running.append(request)
+
+    def _has_rows(self, request: Request) -> bool:
+        """Beams that no step of this batch could list wait for its end, when the engine makes room for them."""
+        most = self.buckets.most_listed(max(self.capacity, self.buckets.capacity(self.longest)))
+        listed = request.width * self.buckets.pages_for(request.max_length - 1)
+        return request.width <= len(self._sampler_rows) and listed <= most
 
     def _has_room(self, newcomer: Request) -> bool:
         """For every prompt that is still to be read, and for one more page for each row that can grow."""

@@ -1,5 +1,6 @@
 """What warm-up must know of a job, so that no request waits for a graph to be built."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -47,6 +48,7 @@ class Workload:
     beams: int = 1
     stops_early: bool = True
     scoring: bool = False
+    copies: int = 1  # of each of `lengths`
 
     @classmethod
     def of(cls, sequences: Collection[Sequence], vocab_size: int, scoring: bool = False) -> "Workload":
@@ -63,8 +65,8 @@ class Workload:
     @classmethod
     def anything(cls, max_length: int, batch_size: int, vocab_size: int, scoring: bool = False) -> "Workload":
         """Any prompts that fit, with any sampling settings."""
-        lengths = [(prompt, max_length - prompt) for prompt in range(1, max_length)] * batch_size
-        return cls(lengths, {min(SHORTLIST, vocab_size), vocab_size}, scoring=scoring)
+        lengths = [(prompt, max_length - prompt) for prompt in range(1, max_length)]
+        return cls(lengths, {min(SHORTLIST, vocab_size), vocab_size}, scoring=scoring, copies=batch_size)
 
     def copies_pages(self, buckets: Buckets) -> bool:
         return bool(self.beam_candidates) or buckets.shares_prefixes
@@ -73,8 +75,9 @@ class Workload:
         """Those that it can reach, in a cache that may hold `capacity` already."""
         capacity = max(capacity, buckets.capacity(max(prompt + new for prompt, new in self.lengths)))
         # Beams fill several slots each, so even a short job may be admitted in several waves.
-        repeats = self.beams if len(self.lengths) > batch_size else 1
-        shapes = set(buckets.job_shapes([*self.lengths] * repeats, capacity, self.stops_early))
+        repeats = self.copies * (self.beams if len(self.lengths) * self.copies > batch_size else 1)
+        counts = Counter({length: count * repeats for length, count in Counter(self.lengths).items()})
+        shapes = set(buckets.job_shapes(counts, capacity, self.stops_early))
         if self.scoring:
             shapes = shapes.union(*map(buckets.scoring_shapes, {shape.capacity for shape in shapes}))
         return in_warm_up_order(shapes)

@@ -63,7 +63,7 @@ def _programs(startup: Started, buckets: Buckets, capacity: int, longest: int | 
         return []
     if longest is None and (length := startup.options.max_length):
         requests = [(prompt, length - prompt) for prompt in range(1, length, SMALLEST_WIDTH)]  # some on every rung
-        workload = Workload(requests * buckets.slots)
+        workload = Workload(requests, copies=buckets.slots)
     else:
         workload = Workload([(1, 2)])
     return list_programs(workload, buckets, startup.options, startup.group.size)

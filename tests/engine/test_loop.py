@@ -107,3 +107,18 @@ def test_beams_can_be_tried_again_after_their_slots_did_not_fit(monkeypatch):
         patch.setattr(loop, "Runner", no_room)
         generator.generate(["a"], params)
     assert generator.generate(["a"], params) == Generator(*text_model()).generate(["a"], params)
+
+
+@pytest.mark.parametrize("cache", [{"reuse_cache": True}, {"page_size": 4}])
+def test_a_smaller_job_runs_after_a_warm_up_that_did_not_fit(cache, monkeypatch):
+    def no_room(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    generator, params = Generator(*text_model(), **cache), SamplingParams(max_new_tokens=3)
+    expected = Generator(*text_model()).generate(["abcdef"], params)
+    for _ in ("the first allocation", "growth"):
+        with monkeypatch.context() as patch, pytest.raises(MemoryError, match="--batch_size"):
+            patch.setattr("optimum_gen.cache.pool.Cache._new_buffer", no_room)
+            generator.warm_up(["a" * 200], params)
+        assert generator.generate(["abcdef"], params) == expected

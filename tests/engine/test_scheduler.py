@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import tracemalloc
 from collections import Counter
 
 import pytest
@@ -171,6 +172,25 @@ def test_a_prefix_is_reused_to_the_token_and_only_under_the_same_salt(common):
 def test_requests_that_arrive_together_read_their_prefix_once():
     batches = finish(*new_scheduler(), *(sequence([1] * 30 + [last], 1) for last in (2, 3, 4, 4)))
     assert sum(len(work.tokens) for batch in batches for work in batch.rows.values()) == 30 + 4
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one_with_the_same_header():
+    scheduler, device = new_scheduler(max_length=400)
+    long, *short = sequence([1] * 20 + [2] * 300, 1), *(sequence([1] * 20 + [last], 1) for last in (3, 4))
+    batches = finish(scheduler, device, long, *short)
+    assert [each for batch in batches for each in batch.picks.values()] == [*short, long]
+    assert short[1].cached_tokens == 20
+
+
+def test_listing_a_servers_shapes_takes_no_memory_for_each_row():
+    def peak(rows):
+        tracemalloc.start()
+        Workload.anything(1000, rows, 10).shapes(PagedBuckets(rows, 0, 2048, max_length=1000, page_size=128), rows)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(256) < 2 * peak(1)
 
 
 def test_chunks_alternate_with_decode_steps_and_are_brief_beside_a_stream():

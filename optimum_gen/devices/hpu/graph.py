@@ -7,7 +7,8 @@ import gc
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from habana_frameworks.torch import hpu
@@ -35,24 +36,27 @@ class Graph:
         weakref.finalize(self, _drop, self._held)
 
     def __call__(self, *inputs: Tensor) -> Any:
-        try:
-            with _in_use:
-                return self._call_without_collector(inputs)
-        finally:
-            _free_dropped()
-
-    def _call_without_collector(self, inputs: tuple[Tensor, ...]) -> Any:
-        """The garbage may hold graphs that other code made."""
-        collects = gc.isenabled()
-        gc.disable()
-        try:
+        with undisturbed():
             return self._held[0](*inputs)
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # they hold the unfinished graph for as long as the error lives
-            raise
-        finally:
-            if collects:
-                gc.enable()
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """For a call that may capture. The collector is off too, since the garbage may hold graphs that other code made."""
+    try:
+        with _in_use:
+            collects = gc.isenabled()
+            gc.disable()
+            try:
+                yield
+            except BaseException as error:
+                traceback.clear_frames(error.__traceback__)  # they hold the unfinished graph while the error lives
+                raise
+            finally:
+                if collects:
+                    gc.enable()
+    finally:
+        _free_dropped()
 
 
 def _drop(held: list[Any]) -> None:
