@@ -48,7 +48,8 @@ def test_a_model_is_checked_from_its_config_on_one_card_and_on_two(tmp_path):
         assert not run["cpu_fallbacks"]
     assert len(alone["results"]) > 20
     assert together["environment"]["ranks"].startswith("2, over hccl and DeepSpeed")
-    assert {"ranks, graphs, sampling", "ranks, graphs, beams"} < {result["path"] for result in together["results"]}
+    paths = {result["path"] for result in together["results"]}
+    assert {"ranks, graphs, sampling", "ranks, graphs, beams", "ranks, pages, graphs"} < paths
 
 
 def test_eager_mode_with_one_card_and_an_op_that_ran_on_the_host(tmp_path):
