@@ -1,5 +1,6 @@
 """What one prompt asks for."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -97,6 +98,16 @@ class SamplingParams:
     keep_tokens: Sequence[str] = option(())  # special tokens that stay in the text even so
 
     def __post_init__(self) -> None:
+        self._check(_READERS)
+
+    def updated(self, **changes: Any) -> "SamplingParams":
+        """As `dataclasses.replace`, but the schemas and lists that stay are shared, and are not read again."""
+        twin = copy.copy(self)
+        vars(twin).update(changes)
+        twin._check([name for name in changes if name in _READERS])
+        return twin
+
+    def _check(self, unread: Iterable[str]) -> None:
         check_values(self)
         if self.max_new_tokens is not None and (self.min_new_tokens or 0) > self.max_new_tokens:
             raise InputError(f"min_new_tokens ({self.min_new_tokens}) exceeds max_new_tokens ({self.max_new_tokens}).")
@@ -113,7 +124,7 @@ class SamplingParams:
             object.__setattr__(self, "bad_words", (self.bad_words,))
         elif isinstance(self.bad_words, Iterator):  # it would be used up by the first prompt
             object.__setattr__(self, "bad_words", tuple(self.bad_words))
-        self._read_values()
+        self._read_values(unread)
         if self.num_beams > 1 and (self.do_sample or self.top_logprobs):
             raise InputError("Beam search takes neither do_sample nor top_logprobs. Drop that, or num_beams.")
         if self.num_return_sequences > self.num_beams and not self.do_sample:
@@ -126,10 +137,10 @@ class SamplingParams:
         """The name of the field that constrains the text."""
         return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
-    def _read_values(self) -> None:
-        for name, read in _READERS.items():
+    def _read_values(self, names: Iterable[str]) -> None:
+        for name in names:
             value, default = getattr(self, name), declared(SamplingParams)[name].default
-            object.__setattr__(self, name, default if value is None or value is default else read(value))
+            object.__setattr__(self, name, default if value is None or value is default else _READERS[name](value))
         if self.choices == ():
             raise InputError("choices must hold at least one text.")
         if self.reasoning_start and not self.reasoning_end:

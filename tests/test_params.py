@@ -47,3 +47,13 @@ def test_a_temperature_without_do_sample_is_reported_once(caplog):
     for _ in range(2):
         generator.generate([[3], [4]], SamplingParams(max_new_tokens=1, temperature=1.5, top_p=0.9))
     assert caplog.text.count("without do_sample=True, so this has no effect: temperature, top_p") == 1
+
+
+def test_copies_share_what_is_large_and_their_changes_are_checked():
+    params = SamplingParams(choices=["a", "b"], logit_bias={"3": 1}, stop_token_ids=[4])
+    copy = params.updated(seed=1, keep_tokens=["<s>"])
+    assert copy == dataclasses.replace(params, seed=1, keep_tokens=["<s>"]) and params.seed is None
+    assert all(getattr(copy, name) is getattr(params, name) for name in ("choices", "logit_bias", "stop_token_ids"))
+    for changes in ({"seed": -1}, {"choices": [1]}, {"regex": "a"}, {"ignore_eos": True}):
+        with pytest.raises(InputError, match=next(iter(changes))):
+            params.updated(**changes)

@@ -14,15 +14,17 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.keywords.values import JSON_OPTIONS
 from optimum_gen.params import SamplingParams
+from optimum_gen.text.schemas import enforceable
 
 KEPT = 32  # compiled grammars
 MAX_GBNF, MAX_GBNF_RULES = 50_000, 500  # its conversion to Lark takes quadratic time
 # llguidance's fuel, which bounds the work for a grammar and for each mask.
 LIMITS = LLParserLimits(initial_lexer_fuel=1_000_000, step_lexer_fuel=200_000, verbose_errors=False)
 STACK_BYTES = 2**30  # only address space, until it is used
-IS_LARK = re.compile(r"(?m)^[ \t]*(%llguidance\b|start[ \t]*:)")  # llguidance's own test is quadratic in blank lines
+IS_LARK = re.compile(
+    r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*:)"
+)  # llguidance's test is quadratic in blank lines
 # Where only one text can follow, llguidance would allow only the tokenizer's own spelling of it. That may be a banned
 # token, or a special one that the grammar then rejects.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
@@ -104,13 +106,14 @@ def gist(message: str) -> str:
     """llguidance's message on one line. The grammar that it quotes may be one that we wrote."""
     message = message.replace("NoExtensionBias", "no text can satisfy it").replace("<non-verbose/>", "")
     message = message.replace("Enable 'coerce_one_of' option to approximate oneOf with anyOf", "Use anyOf.")
+    message = re.sub(r"at \d+\(\d+\): (?=failed to compile JSON schema)", "", message)
     lines = (line.strip()[:200] for line in message.splitlines() if not QUOTED.match(line))
     return " ".join(itertools.islice(filter(None, lines), 6))
 
 
 def _definition(kind: str, source: Any) -> dict[str, Any]:
     if kind == "json_schema":
-        return {"json_schema": json.loads(source) | {"x-guidance": JSON_OPTIONS}}
+        return {"json_schema": enforceable(json.loads(source))}
     if kind == "regex":
         return json.loads(grammar_from("regex", source))["grammars"][0]
     if kind == "choices":

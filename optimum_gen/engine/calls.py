@@ -35,7 +35,7 @@ def chat_sequence(
     streams: bool,
     keywords: dict[str, Any],
 ) -> tuple[Chat, Sequence]:
-    chat = reader.chat(messages, **keywords)
+    chat = reader.chat(messages, is_constrained=bool(getattr(params, "constraint", None)), **keywords)
     tokens = reader.encode(chat.text, "The chat", add_special_tokens=False)
     return chat, single(reader, tokens, chat.params(params), streams, "The chat")
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import random
 from collections import abc
@@ -88,7 +87,7 @@ class RequestReader(PromptReader):
         params = sequence.params
         count = params.num_return_sequences if params.do_sample else 1
         seeds = [random.Random(f"{params.seed} {index}").getrandbits(63) for index in range(1, count)]
-        others = [params if params.seed is None else dataclasses.replace(params, seed=seed) for seed in seeds]
+        others = [params if params.seed is None else params.updated(seed=seed) for seed in seeds]
         copies = [Sequence(sequence.prompt, other, self.vocabulary, sequence.streams) for other in others]
         for copy in copies:
             copy.grammar = sequence.grammar
@@ -108,9 +107,6 @@ class RequestReader(PromptReader):
             )
         if self.tokenizer is None and (streams or set(params.end_strings) - {EOS_ALIAS}):
             raise InputError("End strings and streaming need a tokenizer, and this model came without one.")
-        for name in ("logit_bias", "stop_token_ids"):
-            if (last := max(getattr(params, name) or [0])) >= self.vocab_size:
-                raise InputError(f"{name} has the token id {last}, outside the vocabulary of {self.vocab_size}.")
         if params.num_beams == 1:
             sequence = Sequence(tokens, params, self.vocabulary, streams)
             sequence.grammar = self.grammars.compile(params)
@@ -129,6 +125,9 @@ class RequestReader(PromptReader):
     def resolve(self, params: SamplingParams, room: int) -> SamplingParams:
         """Fill in what the user left unset. An unset token budget shrinks to the `room` that is left."""
         self.check_adapter(params.adapter)
+        for name in ("logit_bias", "stop_token_ids"):
+            if (last := max(getattr(params, name) or [0])) >= self.vocab_size:
+                raise InputError(f"{name} has the token id {last}, outside the vocabulary of {self.vocab_size}.")
         filled: dict[str, Any] = {}
         for name, fallback in FALLBACKS.items():
             if getattr(params, name) is None:
@@ -143,13 +142,14 @@ class RequestReader(PromptReader):
             filled["min_new_tokens"] = min(filled["min_new_tokens"], budget)
         filled["bad_words"] = self._bad_runs(params)
         try:
-            return dataclasses.replace(params, **filled)
+            return params.updated(**filled)
         except InputError as error:  # the caller's own values were checked when `params` was made
             raise InputError(f"Override this setting of the checkpoint's generation config: {error}") from error
 
     def _bad_runs(self, params: SamplingParams) -> BadRuns:
         """Prompts mostly share their bad words, so the last list's tokens are kept."""
-        words = params.bad_words
+        if isinstance(words := params.bad_words, BadRuns):  # resolved before
+            return words
         if words is not None:
             words = [w if isinstance(w, str) else as_ids(w, "A bad word") for w in _as_list(words, "bad_words")]
         known = self.vocabulary.size if params.known_tokens_only and self.tokenizer is not None else self.vocab_size

@@ -52,7 +52,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 def parse(kind: type[AnyBody], data: bytes, token_ids: int = 0) -> AnyBody:
     """`token_ids` is how many of them a valid body can hold."""
-    if _has_too_many_items(data, token_ids):
+    if has_too_many_items(data, token_ids):
         besides = f", besides {token_ids} token ids" if token_ids else ""
         message = f"The body has more JSON keys and values than the limit of {MAX_JSON_ITEMS}{besides}."
         raise ApiError(message, status=413, code="body_too_large")
@@ -72,7 +72,7 @@ def parse(kind: type[AnyBody], data: bytes, token_ids: int = 0) -> AnyBody:
         raise ApiError(f"{place}: {problem}.", str(key)) from error
 
 
-def _has_too_many_items(data: bytes, token_ids: int) -> bool:
+def has_too_many_items(data: bytes, token_ids: int = 0) -> bool:
     """Parsed, `[[],[],...]` takes 25 times its size, and stops every thread meanwhile. Counting takes neither."""
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     strings = unescaped.count(b'"') // 2

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field
 
 from optimum_gen.params import MAX_TOP_LOGPROBS
-from optimum_gen.server.bodies import Body
+from optimum_gen.server.bodies import Body, has_too_many_items
 from optimum_gen.server.errors import ApiError, blaming
 from optimum_gen.server.intake import Intake
 from optimum_gen.server.openai_bodies import SharedBody
-from optimum_gen.server.settings import MAX_MESSAGES
+from optimum_gen.server.settings import MAX_JSON_ITEMS, MAX_MESSAGES
 from optimum_gen.text.conversation import Chat
 
 PASSED_ON = ("name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content")
@@ -34,7 +35,7 @@ class Message(Body):
             raise ApiError(f"{label} has tool_calls, which only the assistant makes.", "messages")
         if self.role == "tool" and self.tool_call_id is None:
             raise ApiError(f"{label} is a tool's result, and needs a tool_call_id.", "messages")
-        message = {"role": "system" if self.role == "developer" else self.role, "content": self._content(label)}
+        message = {"role": self.role, "content": self._content(label)}
         return message | {key: getattr(self, key) for key in PASSED_ON if getattr(self, key) is not None}
 
     def _content(self, label: str) -> str | list[dict[str, str]]:
@@ -50,6 +51,13 @@ class Message(Body):
         return isinstance(part, dict) and part.get("type") in kinds and isinstance(part.get(part["type"]), str)
 
 
+def _arguments(messages: list[Message]) -> Iterator[str]:
+    for call in (call for message in messages for call in message.tool_calls or ()):
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
+            yield text
+
+
 class Conversation(Body):
     """The keys that decide a chat's prompt."""
 
@@ -62,11 +70,13 @@ class Conversation(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def chat(self, intake: Intake, response_format: Any = None) -> Chat:
+    def chat(self, intake: Intake, **more: Any) -> Chat:
         messages = [message.for_template(f"messages[{index}]") for index, message in enumerate(self.messages)]
+        if has_too_many_items(",".join(_arguments(self.messages)).encode()):  # as texts, they have not been counted
+            raise ApiError(f"The calls in messages have more than {MAX_JSON_ITEMS} JSON keys and values.", "messages")
         keywords = {key: getattr(self, key) for key in Conversation.model_fields if key != "messages"}
         with blaming("messages"):
-            return intake.reader.chat(messages, response_format=response_format, label="messages", **keywords)
+            return intake.reader.chat(messages, label="messages", **keywords, **more)
 
 
 class ChatBody(SharedBody, Conversation):

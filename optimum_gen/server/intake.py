@@ -118,7 +118,8 @@ class Intake:
         """Megabytes take seconds to tokenize. Counting in slices errs a little at each cut, but can stop early."""
         size, count = max(4 * self.max_length, 4096), 0
         for stop in range(size, len(text), size):
-            count += len(self.tokenizer(text[stop - size : stop], verbose=False)["input_ids"])
+            piece = text[stop - size : stop].encode(errors="replace").decode()  # a lone surrogate is refused later
+            count += len(self.tokenizer(piece, verbose=False)["input_ids"])
             if count > 2 * tokens:
                 return True
         return False
@@ -160,7 +161,7 @@ def seeded(tasks: list[Task], seed: int | None) -> list[Task]:
         if seed is not None and task.params is not None and task.params.do_sample:
             own = (seed + repeats[tuple(task.prompt)]) % 2**64
             repeats[tuple(task.prompt)] += 1
-            task = dataclasses.replace(task, params=dataclasses.replace(task.params, seed=own))
+            task = dataclasses.replace(task, params=task.params.updated(seed=own))
         result.append(task)
     return result
 

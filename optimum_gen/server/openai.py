@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import time
 import uuid
@@ -69,18 +68,15 @@ class OpenAiExchange(Exchange):
             raise ApiError(f"truncate_prompt_tokens is {keep}, but the limit is {most}.", "truncate_prompt_tokens")
         return max(most - (1 if budget is None else budget), 1) if keep == -1 else keep
 
-    def _settings(self, intake: Intake) -> Json:
-        """The fields of SamplingParams that must be checked against the model."""
+    def _settings(self, intake: Intake, constraint: Json) -> SamplingParams:
+        """What is large, or must be checked against the model. It is read once, and all choices share it."""
         settings: Json = {"adapter": self._adapter}
-        size = intake.reader.vocab_size
         for key in ("logit_bias", "stop_token_ids", "bad_words"):
             if value := getattr(self._shared, key):
                 with blaming(key):  # bad words become tokens here, on a thread that owns a tokenizer
                     settings[key] = getattr(intake.reader.resolve(SamplingParams(**{key: value}), room=1), key)
-        for key in ("logit_bias", "stop_token_ids"):
-            if (highest := max(settings.get(key) or [0])) >= size:
-                raise ApiError(f"{key} has token id {highest}, outside the vocabulary of 0 to {size - 1}.", key)
-        return settings
+        with blaming(self.constrained_by):
+            return SamplingParams(**settings, **constraint)
 
     def _plan(self, tasks: list[Task]) -> None:
         """`tasks` has one entry per prompt."""
@@ -159,7 +155,7 @@ class TextCompletion(OpenAiExchange):
         self.constrained_by, constraint = body.constraint()
         asked = body.max_new_tokens or body.max_tokens
         self._keep = self._kept_tokens(intake, DEFAULT_COMPLETION_TOKENS if asked is None else asked)
-        settings = self._settings(intake) | constraint
+        settings = self._settings(intake, constraint)
         self._plan([self._task(intake, *each, settings) for each in zip(prompts, labels, strict=True)])
         self._begun: set[int] = set()
         texts = self._texts_to_echo(intake) if body.echo else []
@@ -178,14 +174,14 @@ class TextCompletion(OpenAiExchange):
                 raise ApiError(f"echo would repeat more than the limit of {limit} characters.", "echo")
         return texts
 
-    def _task(self, intake: Intake, given: Any, label: str, settings: Json) -> Task:
+    def _task(self, intake: Intake, given: Any, label: str, settings: SamplingParams) -> Task:
         body = self._body
         given = [intake.document_start] if given == "" else given
         prompt = intake.encode(given, "prompt", label, body.add_special_tokens, self._keep)
         key = "max_new_tokens" if body.max_new_tokens else "max_tokens"
         budget = intake.budget(prompt, "prompt", body.max_new_tokens or body.max_tokens, key, DEFAULT_COMPLETION_TOKENS)
         with blaming(self.constrained_by):
-            params = dataclasses.replace(body.params(budget, body.logprobs), **settings) if budget else None
+            params = body.params(budget, body.logprobs, settings) if budget else None
         asked = (body.logprobs if body.echo else None, body.prompt_logprobs if self._scores_prompt else None)
         alternatives = max((each for each in asked if each is not None), default=None)
         return Task(prompt, params, body.stream, alternatives, adapter=self._adapter)

@@ -122,11 +122,11 @@ class SharedBody(create_model("Served", __base__=Formatted, **SERVED)):  # type:
         is_off = key in SWITCHES and self.other_keys.get(SWITCHES[key]) == "none"
         return is_off or key in WITHOUT_EFFECT or value in NEUTRAL_VALUES.get(key, [])
 
-    def params(self, budget: int, alternatives: int | None) -> SamplingParams:
+    def params(self, budget: int, alternatives: int | None, shared: SamplingParams | None = None) -> SamplingParams:
         """`alternatives` is None for no log-probabilities."""
         if self.min_tokens > budget:
             raise ApiError(f"min_tokens is {self.min_tokens}, but at most {budget} can be generated.", "min_tokens")
-        return SamplingParams(
+        return (shared or SamplingParams()).updated(
             max_new_tokens=budget,
             min_new_tokens=self.min_tokens,
             do_sample=self.temperature > 0 and self.top_p > 0,

@@ -21,16 +21,15 @@ class ChatCompletion(OpenAiExchange):
         super().__init__(intake, body, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion")
         intake.require_few(body.n, "n")
         asked_by, constraint = body.constraint()
-        chat = body.chat(intake, body.response_format)
+        chat = body.chat(intake, response_format=body.response_format, is_constrained=bool(constraint))
         self.constrained_by = "tools" if "grammar" in chat.constraint else asked_by
         key = next((key for key in ("max_new_tokens", "max_completion_tokens") if getattr(body, key)), "max_tokens")
         keep = self._kept_tokens(intake, getattr(body, key))
         prompt = intake.encode(chat.text, "messages", "messages", body.add_special_tokens, keep)
         budget = intake.budget(prompt, "messages", getattr(body, key), key)
-        settings = self._settings(intake) | ({} if asked_by == "response_format" else constraint)
+        settings = self._settings(intake, {} if asked_by == "response_format" else constraint)
         with blaming(self.constrained_by):
-            params = body.params(budget, body.top_logprobs if body.logprobs else None)
-            params = chat.params(dataclasses.replace(params, **settings))
+            params = chat.params(body.params(budget, body.top_logprobs if body.logprobs else None, settings))
         alternatives = body.prompt_logprobs if self._scores_prompt else None
         self._plan([Task(prompt, params, body.stream, alternatives, adapter=self._adapter)])
         self.tasks[1:] = [dataclasses.replace(task, prompt_alternatives=None) for task in self.tasks[1:]]

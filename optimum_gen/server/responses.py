@@ -49,7 +49,7 @@ class ModelResponse(Exchange):
         self._tokens += results[0].token_ids
         [choice] = self._chat.whole(results)["choices"]
         self._add(choice["message"], choice)
-        return to_json(self._finish())
+        return to_json(self._finish(), inf_nan_mode="null")  # it repeats `metadata`, which may hold anything
 
     def events(self, updates: list[Update]) -> bytes:
         self._tokens += [token for update in updates for token in update.token_ids]
@@ -107,7 +107,9 @@ class ModelResponse(Exchange):
         item["status"] = status
         self._tell("output_item.done", output_index=len(self._items), item=item)
         self._items.append(item)
-        self._open, self._pieces, self._logprobs = None, [], []
+        self._open, self._pieces = None, []
+        if kind == "message":  # it has those of the reasoning too, as in a whole answer
+            self._logprobs = []
 
     @staticmethod
     def _part(kind: str, text: str, logprobs: list[Json]) -> Json:
@@ -148,7 +150,7 @@ class ModelResponse(Exchange):
 
     def _tell(self, kind: str, **fields: Any) -> None:
         if self.tasks[0].streams:
-            data = to_json({"type": f"response.{kind}", "sequence_number": self._count} | fields)
+            data = to_json({"type": f"response.{kind}", "sequence_number": self._count} | fields, inf_nan_mode="null")
             self._events.append(b"event: response.%s\ndata: %s\n\n" % (kind.encode(), data))
             self._count += 1
 

@@ -43,7 +43,7 @@ class Chat:
             fields["reasoning_end"] = self.thinking.closer
             if not self.thinking.is_open:
                 fields["reasoning_start"] = self.thinking.opener
-        return dataclasses.replace(params, **fields)
+        return params.updated(**fields)
 
     def parser(self) -> Parser:
         return self.own_parser() if self.own_parser else AnswerParser(self.tools, self.form, self.thinking)
@@ -79,6 +79,7 @@ def prepare(
     add_generation_prompt: bool | None = None,
     continue_final_message: bool | None = None,
     label: str = "The chat",
+    is_constrained: bool = False,  # by its SamplingParams
     **unknown: Any,
 ) -> Chat:
     if unknown:
@@ -98,6 +99,8 @@ def prepare(
     try:
         source = template or tokenizer.get_chat_template(None, offer.offered or None)
         form = FORMATS[tool_format or format_of(source) or "hermes"]
+        if "developer" not in source:  # OpenAI's name for the system. Templates drop a role that they do not know
+            turns = [turn | {"role": "system"} if turn.get("role") == "developer" else turn for turn in turns]
         fitted, listed = history.fit(turns, offer, form, render)
         text = render(fitted, listed, **ending)
     except Exception as error:  # templates raise whatever they like
@@ -115,11 +118,15 @@ def prepare(
 
     constraint: dict[str, Any] = {} if schema is None else {"json_schema": schema}
     if offer.constrained or (offer.callable and constraint):
-        constraint = {"grammar": form.grammar(offer, schema, added)}
+        try:
+            constraint = {"grammar": form.grammar(offer, schema, added)}
+        except InputError as error:
+            raise ChatError("tools", f"cannot be enforced: {error}") from error
         # Only what the grammar has checked counts as a call.
         form = dataclasses.replace(form, openers=form.openers[:1], bare="" if form.openers[0] else form.bare)
+    has_own_form = not (constraint or is_constrained or template or tool_format)
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields")
-    if fields and not (constraint or template or tool_format) and ("tool_calls" in fields or not offer.callable):
+    if fields and has_own_form and ("tool_calls" in fields or not offer.callable):
         patterns, own = repr(fields).replace("\\", ""), functools.partial(TemplateParser, tokenizer, text, offer, form)
         return Chat(text, offer, form, thinking, {}, tuple(token for token in added if token in patterns), own)
     markers = [*form.openers, form.closer, *form.after_name] if offer.callable else []

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from optimum_gen.keywords.values import JSON_OPTIONS
+from optimum_gen.text.schemas import enforceable
 from optimum_gen.text.tools import Json, Tools
 
 ANY_TEXT = "/(?s:.*)/"
@@ -91,4 +91,4 @@ def format_of(template: str) -> str | None:
 
 
 def _json_rule(schema: Json) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS}, ensure_ascii=False, separators=(",", ":"))
+    return "%json " + json.dumps(enforceable(schema), ensure_ascii=False, separators=(",", ":"))

@@ -8,7 +8,7 @@ from typing import Any
 from optimum_gen.errors import InputError
 from optimum_gen.text.chat import Message, text_of
 from optimum_gen.text.formats import CallFormat
-from optimum_gen.text.tools import Json, Tools
+from optimum_gen.text.tools import MAX_NAME, Json, Tools
 
 Render = Callable[[Sequence[Message], list[Json] | None], str]
 
@@ -23,7 +23,7 @@ QUESTION = {"role": "user", "content": "A question."}
 
 def fit(messages: list[Json], tools: Tools, form: CallFormat, render: Render) -> tuple[list[Json], list[Json] | None]:
     """The messages and the tools to give the template. It says nothing of what it reads, so it is tried on samples."""
-    if not tools.offered and not any("tool_calls" in message for message in messages):
+    if not tools.offered and not any("tool_calls" in each or each.get("role") == "tool" for each in messages):
         return messages, None
 
     def shown(*sample: Message) -> str:
@@ -97,6 +97,8 @@ def _read_call(call: Any, number: int) -> tuple[str, str, Json]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
         raise InputError(f"each of tool_calls needs a function with a name; got {call!r:.60}.")
+    if len(name) > MAX_NAME:  # each of its results repeats it
+        raise InputError(f"a name in tool_calls is longer than the limit of {MAX_NAME} characters.")
     arguments = function.get("arguments") or {}
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

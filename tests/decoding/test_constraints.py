@@ -50,6 +50,7 @@ def test_drafts_and_being_set_aside_change_no_token(generator):
         ({"choices": ["a", "ab", 'é"|\n🙂', ".*\x7f"]}, 'a|ab|é"\\|\n🙂|\\.\\*\x7f'),
         ({"grammar": 'start: "(" ITEM ("," ITEM)? ")"\nITEM: /[xy]/'}, r"\([xy](,[xy])?\)"),
         ({"grammar": 'root ::= "n" [0-3] [0-3]?'}, "n[0-3]{1,2}"),
+        ({"grammar": '  ?start: one\n  ?one: "a" | "b"'}, "[ab]"),
         ({"grammar": 'start: "a" <user> "b"', "keep_tokens": ["<user>"]}, "a<user>b"),
         ({"json_schema": {"const": "a</s><user>"}}, '"a</s><user>"'),
         ({"choices": ["true"], "bad_words": ["true"]}, "true"),
@@ -72,6 +73,15 @@ def test_a_greedy_row_is_the_same_beside_a_sampled_one_and_leaves_no_mask_behind
     assert generator.generate([PROMPT] * 2, [greedy, free])[0].token_ids == alone.token_ids
     [score] = generator.score([(PROMPT, alone.token_ids)])
     assert alone.logprobs == pytest.approx(score.token_logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 0.5), (-0.25, 0), (-1.5, -1), (10, 10.25), (0, 1)])
+def test_an_excluded_bound_stays_out(generator, low, high):
+    schema = closed(const={"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high})
+    start = generator.reader.sequence(PROMPT, SamplingParams(json_schema=schema)).grammar
+    for number in (low, high, "-0", (low + high) / 2):
+        tokens = spell(f'{{"const":{number}}}')
+        assert (start.validate_tokens(tokens) == len(tokens)) == (low < float(number) < high)
 
 
 def test_whitespace_is_bounded_and_a_cut_text_says_length(generator):
@@ -130,6 +140,8 @@ def nested(depth):
         ({"json_schema": {"type": "string", "format": "shoe"}}, "format: shoe"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema .*other.json"),
         ({"json_schema": {"$ref": "#"}}, "no text can satisfy"),
+        ({"json_schema": closed(enum={"enum": [2**53 + 1]})}, "json_schema .*in enum .*rounded"),
+        ({"json_schema": {"minimum": 2**53 + 1}}, "json_schema .*minimum .*rounded"),
         ({"json_schema": "{"}, "json_schema is not JSON"),
         ({"json_schema": '{"const": NaN}'}, "json_schema"),
         ({"json_schema": "[" * 100_000}, "64 levels"),

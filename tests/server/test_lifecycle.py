@@ -7,6 +7,7 @@ import openai
 import psutil
 import pytest
 from server.running import (
+    CHAT,
     COMPLETIONS,
     CONTROLLED,
     GENERATE,
@@ -131,10 +132,27 @@ def rank_processes(server):
     return {int(each.environ()["RANK"]): each for each in leaves}
 
 
+def check_forced_calls(server, alone):
+    """Only rank 0 has the grammar. If another went on with a token of its own, the log-probabilities would show it."""
+    chat = {"messages": [{"role": "user", "content": "a"}], "tools": [{"name": "f"}], "tool_choice": {"name": "f"}}
+    short = {"truncate_prompt_tokens": 2, "logit_bias": dict.fromkeys(alone.tokenizer.encode(" \n\t"), -20)}
+    for temperature in (0, 1):
+        answer = server.answer(
+            CHAT, chat | short | {"temperature": temperature, "logprobs": True, "return_token_ids": True}
+        )
+        [choice] = answer["choices"]
+        assert [call["function"] for call in choice["message"]["tool_calls"]] == [{"name": "f", "arguments": "{}"}]
+        [score] = alone.score([(answer["prompt_token_ids"], choice["token_ids"])])
+        assert [each["logprob"] for each in choice["logprobs"]["content"]] == pytest.approx(
+            score.token_logprobs, abs=1e-4
+        )
+
+
 def test_two_ranks_answer_as_one_idle_quietly_and_finish_on_sigterm(own_folder, alone):
     with Server(own_folder, *SMALL, program=(*SPAWN, "--use_deepspeed", *CONTROLLED)) as server:
         cases = mixed_cases(alone, 12, longest_prompt=30, most_tokens=12)
         check_together(server.ready(), cases)
+        check_forced_calls(server, alone)
         body = {"sentences": ["ab"], "tokens_to_generate": 2, "compute_logprob": True, "all_probs": True}
         answer = server.answer(GENERATE, body)  # unseeded, so the ranks must have agreed on a seed
         [tokens], [table] = answer["token_ids"], answer["full_logprob"]

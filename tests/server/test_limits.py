@@ -162,6 +162,10 @@ def chat(**turn):
     return {"messages": [{"role": "user", "content": "a"} | turn]}
 
 
+def called(**function):
+    return chat(role="assistant", tool_calls=[{"function": function}])
+
+
 TEXT, MANY = "ab " * 400_000, 300_000
 BULKY = {
     "prompt": lambda: (COMPLETIONS, {"prompt": TEXT}),
@@ -188,6 +192,8 @@ BULKY = {
     "schema": lambda: (COMPLETIONS, SHORT | {"guided_json": {"const": TEXT}}),
     "tool": lambda: (CHAT, chat() | {"tools": [{"name": "f", "description": TEXT}]}),
     "messages": lambda: (CHAT, {"messages": [{}] * MANY}),
+    "call": lambda: (CHAT, called(name=TEXT)),
+    "arguments": lambda: (CHAT, called(name="f", arguments=json.dumps({"a": [[]] * MANY}))),
 }
 
 

@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from server.in_process import serving
-from server.running import MODEL
+from server.running import MODEL, Client
 
 from optimum_gen import Generator
 from support.checkpoints import save_tiny
@@ -135,3 +135,8 @@ def test_a_schema_that_cannot_be_compiled_is_blamed_on_the_format(client):
     with pytest.raises(openai.BadRequestError) as raised:
         client.responses.create(model=MODEL, input="Hi", text={"format": unfit})
     assert raised.value.param == "text.format"
+
+
+def test_what_is_repeated_of_the_request_stays_json(client):
+    body = b'{"input": "a", "max_output_tokens": 1, "metadata": {"a": 1e999}}'
+    assert Client(client.base_url.port).answer("/v1/responses", body)["metadata"] == {"a": None}

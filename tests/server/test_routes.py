@@ -411,6 +411,7 @@ BAD_VALUES = {
             [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}],
             [{"role": "assistant", "content": "", "tool_calls": [{"id": "1"}]}],
             [{"role": "user", "content": "a" * 128}],
+            [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": json.dumps({"\ud800": "a" * 5000})}]}],
         ],
         "max_completion_tokens": [0, 120],
         "top_logprobs": [2],

@@ -143,3 +143,4 @@ def test_a_tokenizer_that_describes_its_responses_is_read_by_transformers():
     assert parsed(chat, text) == parsed(chat, *text) == ("Hm", "So <", [("weather", '{"days": 2}')])
     for text in ("A " + good.replace("weather", "other") + " b", "A " + good.replace("2", "") + " b", good[:20]):
         assert parsed(chat, text) == parsed(chat, *text) == ("", text, [])
+    assert parsed(own.chat(ASK, is_constrained=True), " <mind>a") == ("", " <mind>a", [])

@@ -101,3 +101,13 @@ def test_bad_input_is_refused_by_name():
         reader.chat(history("{"))
     with pytest.raises(InputError, match="regex cannot join"):
         reader.chat(ASK, tools=tools(strict=True)).params(SamplingParams(regex="a"))
+    with pytest.raises(InputError, match="name in tool_calls is longer"):
+        reader.chat([*ASK, {"role": "assistant", "tool_calls": [{"name": "f" * 129}]}])
+
+
+def test_a_role_that_the_template_would_drop_is_given_as_one_that_it_knows():
+    template = "{% for m in messages if m.role in ROLES %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    messages = [{"role": "developer", "content": "A"}, {"role": "tool", "content": "B"}]
+    for role in ("system", "developer"):
+        text = chat_reader(template.replace("ROLES", repr([role, "user"]))).render_chat(messages)
+        assert text == f"[{role}]A[user]<tool_response>\nB\n</tool_response>"
