@@ -32,6 +32,8 @@ def main(argv: list[str] | None = None) -> int:
         logger.log(logging.INFO if args.verbose else logging.DEBUG, "Args: %s", public_arguments(args))
         if args.verify and args.adapter is not None:
             raise InputError("--verify compares with the base model. Give the adapter to --peft_model to verify it.")
+        if options.adapters and args.adapter is None and args.prompt_file is None:
+            logger.warning("No effect here, for lack of --adapter: --lora_modules")
         if args.truncation_side == "left" and args.max_input_tokens <= 0:
             logger.warning("No effect here, for lack of --max_input_tokens: --truncation_side")
         if args.prompt_lookup_num_tokens and args.num_beams > 1:

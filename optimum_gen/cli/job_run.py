@@ -21,7 +21,7 @@ from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import InputError
 from optimum_gen.generator import BATCHES_HELD, Generator
 from optimum_gen.jobs.dataset import read_dataset
-from optimum_gen.jobs.fields import Columns
+from optimum_gen.jobs.fields import Columns, listing, normal_name
 from optimum_gen.jobs.fingerprint import fingerprint
 from optimum_gen.jobs.job import Outline, Planned, Planner, Started, run_all
 from optimum_gen.jobs.output import Output, OutputFile
@@ -42,6 +42,7 @@ logger = logging.getLogger(__name__)
 SOME_PROMPTS_FAILED = 3
 # Beside the model and the sampling flags, these change the text, so a resumed job must keep them.
 TEXT_FLAGS = ("model_revision", "peft_model", "bf16", "use_chat_template", "max_input_tokens", "truncation_side")
+LATER_TEXT_FLAGS = {"tokenizer": None, "subfolder": "", "chat_template": None}  # as they were in the first release
 
 
 def run(args: argparse.Namespace, options: Options) -> int:
@@ -91,6 +92,8 @@ class _BatchRun:
             flags += [f"--{name}" for name in ("keep_columns", "adapter") if getattr(self.args, name) is not None]
             if idle := [flag for flag in flags if flag != "--seed"]:
                 logger.warning("No effect on OpenAI's requests, whose bodies hold their settings: %s", " ".join(idle))
+        else:
+            self._warn_of_idle_flags()
         self.output = self._open_output()
         if job_report.prints_json(self.args):
             self.output.listeners.append(job_report.print_json_line)
@@ -135,6 +138,15 @@ class _BatchRun:
         if self.output.errors:
             logger.error("%d of %d prompts have an error in place of a text.", self.output.errors, len(self.records))
         return SOME_PROMPTS_FAILED if self.output.errors else 0
+
+    def _warn_of_idle_flags(self) -> None:
+        settings, columns = set[str](), set[str]()
+        for record in self.records:
+            settings.update(record.settings)
+            columns.update(map(normal_name, record.columns or ()))
+        sampling_flags.warn_of_idle(self.args, settings)
+        if absent := [name for name in self.args.keep_columns or () if normal_name(name) not in {*columns, "id"}]:
+            logger.warning("--keep_columns names what no record has beside its prompt: %s", listing(absent))
 
     def _planner(self, reader: RequestReader, outline: Outline) -> "Planner | CallPlanner":
         args = self.args
@@ -190,9 +202,9 @@ class _BatchRun:
         settings = {"model": os.path.realpath(model) if os.path.isdir(model) else model}
         settings["quant_config"] = args.quant_config or os.environ.get("QUANT_CONFIG", "")
         settings |= dataclasses.asdict(self.params) | {name: getattr(args, name) for name in TEXT_FLAGS}
-        settings |= {"tokenizer": args.tokenizer, "subfolder": args.subfolder}
+        settings |= {name: getattr(args, name) for name in LATER_TEXT_FLAGS}
         del settings["is_chat"]  # it follows from --use_chat_template, which older journals name in its place
-        defaults = {"tokenizer": None, "subfolder": ""} | dataclasses.asdict(_default_params())
+        defaults = LATER_TEXT_FLAGS | dataclasses.asdict(_default_params())
         output = OutputFile(path, self.records, settings, args.resume, defaults)
         return self.stack.enter_context(contextlib.closing(output))
 

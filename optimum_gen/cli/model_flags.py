@@ -30,7 +30,6 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     add("--subfolder", default="", metavar="PATH", help="where the model lies inside its repository or folder")
     add("--tokenizer", metavar="NAME", help="a Hub id or a local folder (default: the adapter's, or the model's)")
     add("--token", help="a Hub access token; it is never printed")
-    add("--tok", "--toke", dest="token", help=argparse.SUPPRESS)  # they are short for --token, not --tokenizer
     add("--trust_remote_code", **SWITCH, help="allow the repository's code; a built-in family is still preferred")
     add("--trust_remote_code_tokenizer", **SWITCH, help="allow it for the tokenizer alone")
     add("--bf16", **SWITCH, help="bfloat16 weights in place of float32")

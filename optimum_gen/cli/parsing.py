@@ -12,10 +12,9 @@ from optimum_gen.keywords.declaring import BOOLEANS, Option, declared
 
 # These came after the first release. A shortened flag that meant another one then still does.
 LATER_FLAGS = {
-    *("--cache_tokens", "--grammar", "--keep_columns", "--logit_bias"),
-    *("--no-prefix_caching", "--page_size", "--prefix_caching", "--presence_penalty"),
-    *("--regex", "--served_model_name", "--server", "--stop_token_ids"),
-    *("--tokenizer", "--warm_up_scoring"),
+    *("--cache_tokens", "--grammar", "--keep_columns", "--logit_bias", "--no-prefix_caching", "--page_size"),
+    *("--prefix_caching", "--presence_penalty", "--regex", "--served_model_name", "--server", "--tokenizer"),
+    "--warm_up_scoring",
 }
 
 
@@ -29,12 +28,9 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
         parsed, unknown = super().parse_known_args(*args, **kwargs)
         for flag in (argument.partition("=")[0] for argument in unknown if argument.startswith("-")):
-            self._advise(flag)
+            for advice in self._advice(with_underscores(flag).lstrip("-")):
+                raise InputError(f"There is no {flag} here. {advice}")
         return parsed, unknown
-
-    def _advise(self, flag: str) -> None:
-        for advice in self._advice(with_underscores(flag).lstrip("-")):
-            raise InputError(f"There is no {flag} here. {advice}")
 
     def _advice(self, name: str) -> Iterator[str]:
         known = [flag.lstrip("-") for flag in self._option_string_actions]
@@ -55,8 +51,6 @@ class Parser(argparse.ArgumentParser):
             elif len(earlier) == 1:
                 arg_string = earlier[0] + equals + value
             elif alike:
-                if not earlier:
-                    self._advise(flag)  # --stop is no short form of --stop_token_ids
                 arg_string = min(alike, key=len)[: len(flag)] + equals + value
         return super()._parse_optional(arg_string)
 

@@ -39,6 +39,7 @@ def main(argv: list[str] | None = None) -> int:
         if args.server:
             options = serve.as_served(options)
         params = sampling_flags.read_params(args, ignore_eos_by_default=True)
+        sampling_flags.warn_of_idle(args)
         rows = options.batch_size * max(params.num_beams, params.num_return_sequences)
         require_integer("--batch_size times the beams or sequences of a prompt", rows, 1, MOST_ROWS)
         if options.device not in (None, "hpu"):

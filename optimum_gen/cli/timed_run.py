@@ -69,6 +69,8 @@ class TimedRows:
             if length is not None:
                 tokens = (tokens + tokens[-1:] * length)[:length]
             params = dataclasses.replace(self.params, seed=self.args.seed + row)
+            if params.is_chat and params.constraint:  # the template says whether reasoning comes first
+                params = self.reader.chat([{"role": "user", "content": text}]).params(params)
             sequences += self.reader.copies(self.reader.sequence(tokens, params, label, streams=self.args.stream))
         return sequences
 
@@ -76,6 +78,7 @@ class TimedRows:
 def run(args: argparse.Namespace, options: Options) -> int:
     _check_flags(args)
     params = sampling_flags.read_params(args, ignore_eos_by_default=not args.stream)
+    sampling_flags.warn_of_idle(args)
     results_file = Path(args.output_dir) / "results.json" if args.output_dir else None
     if results_file is not None:
         require_writable(results_file)
@@ -101,6 +104,8 @@ def run(args: argparse.Namespace, options: Options) -> int:
             timings.append(_call(generator, rows, call, after_step))
             after_call()
 
+    if any(completion.cached_tokens for timing in timings for completion in timing.completions):
+        logger.warning("The figures leave out prompt tokens that were cached. To time them, add --no-prefix_caching.")
     generator.save_measurements()
     results = report.Results(rows.prompts, timings, generator, warmup_seconds)
     if results_file is not None and generator.group.rank == 0:

@@ -23,6 +23,7 @@ ALWAYS = {
     "softmax_dtype": (("float32", None), "Log-probabilities are always computed in float32."),
 }
 NOT_FOR_TASKS = {"end_strings", "max_new_tokens", "eos_alias", "hold_end_strings", "is_chat", "known_tokens_only"}
+NOT_FOR_TASKS |= {"stop_token_ids", "skip_special_tokens", "keep_tokens"}  # answers are decoded and cut as `hf` does
 GENERATION_KEYWORDS = declared(SamplingParams).keys() - NOT_FOR_TASKS
 
 

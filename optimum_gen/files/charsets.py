@@ -3,8 +3,11 @@
 from charset_normalizer import CharsetMatch, from_bytes
 
 SAMPLE_BYTES = 1 << 16
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+UNMARKED = ["utf_16_le", "utf_16_be"]  # nearly any bytes pass for these, so it takes a zero among them
 
 
 def guess_encoding(data: bytes) -> CharsetMatch | None:
-    return from_bytes(data[:SAMPLE_BYTES], cp_isolation=ENCODINGS).best()
+    names = ENCODINGS + (UNMARKED if b"\0" in data else [])
+    cuts = (SAMPLE_BYTES, SAMPLE_BYTES - 2)  # one of them may split a surrogate pair
+    return next(filter(None, (from_bytes(data[:cut], cp_isolation=names).best() for cut in cuts)), None)

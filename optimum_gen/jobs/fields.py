@@ -98,7 +98,7 @@ class RecordMaker:
         later = tuple(name for name in given if name not in FIRST_SETTINGS)
         self._note("These fields are read as settings, unless --keep_columns names them as data: %s", set(later))
         settings, chat_options = read_settings(given, self._models)
-        data -= {"id", "prompt", "messages"} - self._data
+        data -= ({"id"} if self._is_chosen else {"id", "prompt", "messages"}) - self._data
         kept = set() if self._kept is None else data & self._data if self._data else data
         self._note("These fields are neither prompts nor settings, and are not used: %s", data - kept)
         columns = None if self._kept is None else {name: row[name] for name in row if normal_name(name) in kept}

@@ -131,12 +131,12 @@ class Planner:
             if params.constraint:
                 raise InputError(f"it has both response_format and {params.constraint}. Give one of them")
             params = replace(params, json_schema=schema)
-        if chat or record.messages is not None:
-            if chat:
-                prepared = self.reader.chat(**chat)
-                tokens, params = self.reader.encode(prepared.text, "The chat", False), prepared.params(params)
-            else:
-                tokens = self.reader.encode_chat(record.messages or [])
+        if chat:
+            prepared = self.reader.chat(**chat)
+            params = prepared.params(params)
+        if record.messages is not None or (chat and record.chat_options):
+            text = prepared.text if chat else self.reader.render_chat(record.messages or [])
+            tokens = self.reader.encode(text, "The chat", add_special_tokens=False)
             if 0 < self.max_input_tokens < len(tokens):
                 cause = f"The chat has {len(tokens)} tokens, more than --max_input_tokens, and chats are not truncated."
                 return Planned(index, result | {"error": cause} | _carried(record.columns))

@@ -14,7 +14,7 @@ from optimum_gen.jobs.fields import Record
 logger = logging.getLogger(__name__)
 
 # These settings only name things. They are compared where there is no fingerprint of the things themselves.
-NAMES = ("model", "model_revision", "subfolder", "tokenizer", "peft_model", "quant_config", "bf16")
+NAMES = ("model", "model_revision", "subfolder", "tokenizer", "chat_template", "peft_model", "quant_config", "bf16")
 # Another release of transformers may read the same files into other fields.
 READ_BY_TRANSFORMERS = ("config", "generation config", "tokenizer")
 DIGITS = 8

@@ -36,6 +36,8 @@ class Spool(Generic[T]):
         try:
             pickle.dump(item, self._file)
             self._file.flush()
+        except RecursionError as error:
+            raise InputError(f"Record {self._count + 1} is nested too deeply.") from error
         except OSError as error:
             folder = tempfile.gettempdir()
             raise InputError(f"Cannot keep the prompts in {folder}: {error.strerror}. Set TMPDIR.") from error

@@ -1,12 +1,13 @@
 """Reads the settings that are more than a number: schemas, grammars, biases and lists. Each has a limit."""
 
+import argparse
 import functools
+import io
 import itertools
 import json
 import numbers
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from optimum_gen.errors import InputError, first_line, require_integer
@@ -29,10 +30,11 @@ def file_or_text(given: str) -> str:
     if not os.path.exists(given):
         return given
     try:
-        with Path(given).open(encoding="utf-8-sig") as file:
+        with open(given, "rb") as data, io.TextIOWrapper(data, json.detect_encoding(data.peek()[:4])) as file:
             return file.read(MAX_CONSTRAINT + 1)
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {given}: {first_line(error)}") from error
+    except (OSError, ValueError) as error:  # argparse would drop the message of an InputError
+        cause = error.strerror if isinstance(error, OSError) else "save it as UTF-8"
+        raise argparse.ArgumentTypeError(f"cannot read {given}: {cause}") from error
 
 
 def text(name: str, value: Any, most: int = MAX_CONSTRAINT) -> str:

@@ -105,7 +105,10 @@ class Source:
             logger.warning(notice)
         if self.adapter.unties or not is_tied(self._weights.skeleton(self._whole_config)):
             self.config = untied(self.config)
-        self._take_tokenizer(files)
+        if self._keeps_tokenizer:
+            self._warn_of_unused(self._adapter_tokenizer(files), name)
+        else:
+            self.tokenizer = self._adapter_tokenizer(files) or self.tokenizer
 
     def add_unmerged(self, options: Options) -> None:
         """Read and check `options.adapters`. They apply on top of a merged one."""
@@ -117,7 +120,9 @@ class Source:
                 "Use --peft_model, which merges one adapter into the weights."
             )
         for name, folder in options.adapters.items():
-            self.adapters[name] = self._read_adapter(folder, ModelFiles(folder, token=self._weights.token))
+            files = ModelFiles(folder, token=self._weights.token)
+            self.adapters[name] = self._read_adapter(folder, files)
+            self._warn_of_unused(self._adapter_tokenizer(files), folder, options.chat_template is None)
         unmerged.check_servable(self.adapters.values(), self.config, self.family, self.architecture, options)
 
     def _read_adapter(self, name: str, files: ModelFiles) -> adapters.Adapter:
@@ -132,17 +137,21 @@ class Source:
         skeleton = self._weights.skeleton(self._whole_config)
         return adapters.Adapter(name, settings, Checkpoint.from_files([weights_file], weights_file), skeleton)
 
-    def _take_tokenizer(self, adapter: ModelFiles) -> None:
+    def _adapter_tokenizer(self, adapter: ModelFiles) -> Any:
         """An adapter that was saved with a tokenizer was trained with it, perhaps on new tokens or a new template."""
         try:
-            own = adapter.read_tokenizer(self._trusts_tokenizers)
+            return adapter.read_tokenizer(self._trusts_tokenizers)
         except InputError as error:
             logger.warning("The adapter's tokenizer is not used. %s", error)
+            return None
+
+    def _warn_of_unused(self, own: Any, name: str, template_counts: bool = False) -> None:
+        if own is None or self.tokenizer is None:
             return
-        if own is not None and not self._keeps_tokenizer:
-            self.tokenizer = own
-        elif own is not None and own.get_vocab() != self.tokenizer.get_vocab():
-            logger.warning("%s has a tokenizer with other tokens than the given one, and it is not used.", adapter.name)
+        if own.get_vocab() != self.tokenizer.get_vocab():
+            logger.warning("%s has a tokenizer with other tokens than the given one, and it is not used.", name)
+        elif template_counts and own.chat_template not in (None, self.tokenizer.chat_template):
+            logger.warning("%s has its own chat template, which is not used. --chat_template sets one for all.", name)
 
     def stored_checkpoint(self) -> Checkpoint:
         """The model's own tensors, without the adapter."""

@@ -19,6 +19,7 @@ from optimum_gen.cli.main import main
 from optimum_gen.cli.timing import timed_call
 from optimum_gen.devices.base import Memory
 from optimum_gen.loading import build as loading
+from support.adapters import write_adapter
 from support.checker import plain_greedy
 from support.checkpoints import ROOT, byte_tokenizer, save_tiny
 from support.scripted import scripted_model
@@ -263,6 +264,19 @@ def test_a_flag_that_cannot_act_is_named(run, flags):
     assert re.search(rf"No effect here, for lack of .*: {flags.split()[0]}$", run(*flags.split())[2], re.MULTILINE)
 
 
+def test_adapters_that_are_not_chosen_and_cached_prompts_are_named(run, checkpoint):
+    write_adapter(checkpoint[1], "lora", 2)
+    err = run("--lora_modules", "a=lora", "--page_size", "4", "--prompt", *["the same long prompt"] * 2)[2]
+    assert "for lack of --adapter: --lora_modules" in err
+    assert "add --no-prefix_caching" in err
+
+
+def test_a_constraint_leaves_a_chats_reasoning_free(run):
+    template = "{{ messages[0].content }}{% if add_generation_prompt %}<think>{% endif %}"
+    flags = ["--use_chat_template", "--chat_template", template, "--no-ignore_eos"]
+    assert tokens_of(run(*flags, "--regex", "a+")[0]) == tokens_of(run(*flags)[0])
+
+
 def test_older_spellings_and_harmless_defaults_are_accepted(run):
     flags = "--use_flash_attention true --flash_attention_fast_softmax N --attn_batch_split 1 --local_rank=0 --trim"
     assert tokens_of(run(*flags.split())[0]) == tokens_of(run()[0])
@@ -284,6 +298,8 @@ def test_older_spellings_and_harmless_defaults_are_accepted(run):
         (["--bucket_internal"], "bucket_size"),
         (["--stream", "--n_iterations", "3"], "one pass"),
         (["--stream", "--num_beams", "2"], "one sequence"),
+        (["--verify", "--adapter", "a", "--lora_modules", "a=b"], "Give the adapter to --peft_model"),
+        (["--json_schema", str(ROOT)], "Is a directory"),
         (["--use_chat_template", "--max_input_tokens", "3"], "leaves no room"),
         (["--attn_implementation", "paged_attention"], "Use eager or sdpa"),
         (["--output_dir", __file__], "Cannot write"),

@@ -48,6 +48,8 @@ def test_abbreviations_and_values_survive():
         ("serve m -tp 2", "optimum-gen spawn --world_size N"),
         ("serve m --max-num-seqs 2", "Use --batch_size."),
         ("serve m --enforce-eager", "Drop it"),
+        ("serve m --enable-auto-tool-choice", "--tool_format"),
+        ("serve m --block-size 16", "Use --page_size."),
         ("generate m --dtype auto", "Use --bf16"),
         ("generate m --max-tokens 3", "Use --max_new_tokens."),
         ("eval --dtype bfloat16", "--model_args"),
@@ -58,6 +60,12 @@ def test_abbreviations_and_values_survive():
 def test_other_runners_flags_get_our_spelling(arguments, remedy, capsys):
     assert main(arguments.split()) == 2
     assert remedy in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_schema_file_is_read_as_it_was_saved(encoding, tmp_path):
+    (path := tmp_path / "schema.json").write_text('{"const": "é"}', encoding)
+    assert parse("--json_schema", str(path)).json_schema == '{"const": "é"}'
 
 
 def test_advice_names_only_flags_that_exist():

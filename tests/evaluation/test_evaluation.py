@@ -23,6 +23,7 @@ from optimum_gen.engine.buckets import SCORE_TOKENS
 from optimum_gen.engine.runner import Runner
 from optimum_gen.errors import GenerationError
 from optimum_gen.evaluation import OptimumGenLM
+from support.adapters import write_adapter
 from support.checkpoints import ROOT, SMOLLM, save_tiny
 from support.scripted import scripted_model
 from support.tokenizers import KINDS, make_tokenizer
@@ -317,6 +318,7 @@ def test_run_lm_eval_writes_into_a_pipe_and_does_not_replace_it(model, tasks, tm
         ("run_lm_eval", '--metadata {"max_length":513}', "from 2 to 512"),
         ("run_lm_eval", "--tasks local_generation --gen_kwargs typical_p=0.5", "'typical_p' is not supported"),
         ("run_lm_eval", "--tasks local_generation --gen_kwargs max_gen_toks=512", "no room"),
+        ("run_lm_eval", "--tasks local_generation --gen_kwargs skip_special_tokens=False", "tokens' is not supported"),
         ("run_lm_eval", "-o .", "it is a folder"),
         ("eval", "--tasks nowhere", "Tasks not found: nowhere"),
         ("eval", "--model hf", "Drop --model"),
@@ -330,6 +332,12 @@ def test_refusals_come_before_the_weights(model, tasks, no_weights, tmp_path, ca
     usual = usual if command == "eval" else script_flags(model, tasks, tmp_path / "out.json")
     assert cli.run(command, usual + flags.split()) == 2
     assert message in capsys.readouterr().err
+
+
+def test_adapters_that_no_request_could_choose_are_refused(tmp_path):
+    write_adapter(save_tiny(tmp_path), tmp_path / "lora", 2)
+    with pytest.raises(InputError, match="takes no --lora_modules"):
+        OptimumGenLM(str(tmp_path), device="cpu", adapters={"a": tmp_path / "lora"})
 
 
 def on_two_ranks(folder, *arguments, **variables):

@@ -219,6 +219,18 @@ def test_refusals_come_before_the_weights(job, no_weights, capsys, tmp_path, fla
 def test_flags_that_cannot_act_get_a_notice(job, capsys):
     assert job("--prompt_file in.jsonl --max_new_tokens 1 --warmup 2 --n_iterations 3 --output_dir x", ["a"]) == 0
     assert "--warmup --n_iterations --output_dir" in capsys.readouterr().err
+    flags = "--prompt_file in.jsonl --max_new_tokens 1 --include_end_string --top_k 3 --keep_columns Topic tpoic"
+    assert job(flags, [{"prompt": "a", "topic": "b"}]) == 0
+    err = capsys.readouterr().err
+    assert all(part in err for part in (": --include_end_string\n", ": --top_k\n", "its prompt: 'tpoic'\n"))
+    assert job(flags, ["a", {"prompt": "a", "stop_token_ids": [7], "do_sample": True}]) == 0
+    assert "No effect" not in capsys.readouterr().err
+
+
+def test_a_constraint_does_not_keep_a_prompt_from_being_cut(job):
+    flags = "--prompt_file in.jsonl --output_file out.jsonl --use_chat_template --max_input_tokens 6 --choices x"
+    assert job(flags, ["a long prompt"]) == 0
+    assert [(each["truncated_prompt"], each["message"]["content"]) for each in results()] == [("a l", "x")]
 
 
 def test_a_dataset_run_keeps_the_labels_and_counts_real_tokens(job, checkpoint, capsys):

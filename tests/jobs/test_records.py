@@ -130,6 +130,15 @@ def test_other_code_pages_need_the_flag(read, text, encoding):
     assert prompts(read("txt", data, encoding=encoding)) == ["plain", text]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Straße", "cp1252"), ("Price: 5 €", "cp1252"), ("x" * 32766 + "😀", "utf-16")],
+    ids=["short", "symbol", "pair-across-the-sample"],
+)
+def test_the_sample_does_not_mislead(read, text, encoding):
+    assert prompts(read("txt", text.encode(encoding))) == [text]
+
+
 def test_a_code_page_that_passes_for_western_gets_a_notice(read, caplog):
     data = "Słowo mały\n".encode("cp1250")
     read("txt", data)

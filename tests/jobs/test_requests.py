@@ -1,5 +1,6 @@
 """Records with the server's names for settings, and OpenAI's batch files."""
 
+import functools
 import json
 import os
 import re
@@ -17,6 +18,7 @@ from optimum_gen.cli.main import main
 from optimum_gen.errors import InputError
 from optimum_gen.jobs.fields import Columns
 from optimum_gen.jobs.records import read_records
+from optimum_gen.jobs.spool import Spool
 from support.checker import plain_greedy
 from support.checkpoints import byte_tokenizer, save_tiny
 
@@ -59,6 +61,8 @@ def test_the_servers_names_are_announced_and_can_be_kept_as_data(caplog):
     assert (record.settings, record.columns) == ({}, {"Max Tokens": 3, "stop": "x"})
     [record] = read_records("in.jsonl", columns=Columns([]))
     assert record.columns == {"choices": ["A", "B"], "model": "gpt", "regex": "[12]"}
+    [record] = read_records("in.jsonl", column_name="regex", columns=Columns([]))
+    assert (record.prompt, record.columns["prompt"]) == ("[12]", "a")
     [record] = read_records(write([{"id": 1, "grammar": "the only text"}]))
     assert record.prompt == "the only text"
 
@@ -132,6 +136,12 @@ def test_the_first_releases_data_does_not_become_a_setting_halfway(capsys):
     assert "add --keep_columns max_tokens" in capsys.readouterr().err
     assert run(rows, "--max_new_tokens 3 --keep_columns max_tokens") == 0
     assert lines()[1]["completion_tokens"] == 3
+
+
+def test_a_record_that_is_too_deep_to_keep_is_refused():
+    deep = functools.reduce(lambda inner, _: [inner], range(100_000), [])
+    with pytest.raises(InputError, match="Record 2 is nested too deeply"):
+        Spool([[], deep])
 
 
 def test_beams_that_never_fit_the_cache_fail_alone():

@@ -145,7 +145,8 @@ def test_a_journal_of_the_first_release_resumes_with_a_notice(chat, capsys):
     Path("out.jsonl.pending").write_text(f"{json.dumps(header)}\n{json.dumps({'index': 2, 'result': whole[2]})}\n")
     shutil.copytree("model", "other")
     assert run(chat, model="other") == 2
-    assert {run(f"{chat} {flags}") for flags in ("--tokenizer other", "--bf16", "--seed 1")} == {2}
+    others = ("--tokenizer other", "--bf16", "--seed 1", "--chat_template {{messages[0].content}}")
+    assert {run(f"{chat} {flags}") for flags in others} == {2}
     for _ in range(2):  # the new record does not vouch for the old results
         capsys.readouterr()
         assert run(chat) == 0

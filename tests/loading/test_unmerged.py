@@ -21,6 +21,7 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.planning.footprint import Layout
 from support.adapters import check_mixed, mixed_job, with_adapters, write_adapter
 from support.checker import plain_logits, tiny_model
+from support.checkpoints import byte_tokenizer
 from support.native import native_kernels  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -179,6 +180,18 @@ def test_other_refusals_come_before_the_weights(tmp_path):
     save_file({f"{expert}A.weight": torch.ones(2, 64), f"{expert}B.weight": torch.ones(100, 2)}, file)
     (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
     assert "a LoRA on the experts" in refusal(tiny_model("mixtral"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("words", "template", "notice"), [((), None, ""), (("ab",), None, "other tokens"), ((), "{{ 1 }}", "own chat")]
+)
+def test_an_adapters_own_tokenizer_is_named_if_it_differs(words, template, notice, tmp_path, caplog):
+    write_adapter(model := tiny_model("llama"), tmp_path / "lora", 2)
+    own = byte_tokenizer(words)
+    own.chat_template = template or own.chat_template
+    own.save_pretrained(tmp_path / "lora")
+    Startup(Options(device="cpu", adapters={"a": tmp_path / "lora"}), model, byte_tokenizer())
+    assert notice in caplog.text if notice else "not used" not in caplog.text
 
 
 def test_bad_names_get_one_message(tmp_path, capsys):
