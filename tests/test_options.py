@@ -21,7 +21,7 @@ from support.checkpoints import save_tiny
         ("device_map", "Use device"),
         ("cache_dir", "HF_HUB_CACHE"),
         ("use_hpu_graph", "Did you mean 'use_hpu_graphs'"),
-        ("enable_prefix_caching", "caching'.$"),
+        ("enable_prefix_caching", "Use prefix_caching"),
     ],
 )
 def test_a_foreign_keyword_gets_our_spelling(keyword, advice):

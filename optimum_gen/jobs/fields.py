@@ -35,7 +35,7 @@ class Record:
 
     def params(self, defaults: SamplingParams) -> SamplingParams:
         replaced = without_constraint(self.settings | self.chat_options)
-        return dataclasses.replace(defaults, **replaced | self.settings)
+        return defaults.updated(**replaced | self.settings)
 
 
 @dataclass(frozen=True)

@@ -122,9 +122,11 @@ class Planner:
         return Started(planned.position, [sequence], lambda failure: self._result(planned, sequence, failure))
 
     def _plan(self, index: int, record: Record) -> Planned:
-        params, result, chat = self._params(index, record), heading(record), None
+        params, result = self._params(index, record), heading(record)
+        chat: dict[str, Any] | None = None
         if params.is_chat and (record.chat_options or params.constraint):
             chat = {"messages": record.messages or [{"role": "user", "content": record.prompt}], **record.chat_options}
+            chat["is_constrained"] = bool(params.constraint)
         elif unfit := sorted(record.chat_options.keys() - {"response_format"}):
             raise InputError(f"its {unfit[0]} needs messages, or --use_chat_template")
         elif (schema := response_schema(record.chat_options.get("response_format"))) is not None:
@@ -156,7 +158,7 @@ class Planner:
     def _params(self, index: int, record: Record) -> SamplingParams:
         # The seed follows the place in the file, so batching and resuming cannot change a draw.
         seed, is_chat = (self.defaults.seed or 0) + index, self.defaults.is_chat or record.messages is not None
-        params = record.params(replace(self.defaults, seed=seed, is_chat=is_chat))
+        params = record.params(self.defaults.updated(seed=seed, is_chat=is_chat))
         if params.num_return_sequences > 1:
             raise InputError("A job gives one result for each prompt. Repeat it, and drop num_return_sequences.")
         if not params.do_sample and "do_sample" not in record.settings and record.settings.keys() & SAMPLING_ONLY:

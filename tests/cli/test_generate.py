@@ -272,9 +272,10 @@ def test_adapters_that_are_not_chosen_and_cached_prompts_are_named(run, checkpoi
 
 
 def test_a_constraint_leaves_a_chats_reasoning_free(run):
-    template = "{{ messages[0].content }}{% if add_generation_prompt %}<think>{% endif %}"
-    flags = ["--use_chat_template", "--chat_template", template, "--no-ignore_eos"]
-    assert tokens_of(run(*flags, "--regex", "a+")[0]) == tokens_of(run(*flags)[0])
+    template = "{{ messages[0].content }}{% if add_generation_prompt %}<think>{% else %}</think>{% endif %}"
+    flags = ["--use_chat_template", "--chat_template", template, "--regex", "a+"]
+    free = tokens_of(run(*flags, "--reasoning_end", "</think>")[0])
+    assert tokens_of(run(*flags)[0]) == free != [TOKENIZER.encode("aaaaaa")]
 
 
 def test_older_spellings_and_harmless_defaults_are_accepted(run):

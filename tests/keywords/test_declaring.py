@@ -22,7 +22,7 @@ USE_IT = """
 import json, sys, types
 from optimum_gen import InputError, params
 from optimum_gen.cli import generate, plan, run_lm_eval, sampling_flags
-from optimum_gen.jobs.fields import RecordMaker
+from optimum_gen.jobs.fields import Columns, RecordMaker
 from optimum_gen.server.bodies import parse
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.openai_bodies import CompletionBody
@@ -32,19 +32,21 @@ package.__path__ = ["optimum_gen/evaluation"]
 from optimum_gen.evaluation.arguments import sampling_params
 
 def flag(command, *needed):
-    return lambda value: sampling_flags.read_params(
-        command.build_parser().parse_args([*needed, "--zest", str(value)]), False
-    )
+    def read(value):
+        sampling_flags.warn_of_idle(args := command.build_parser().parse_args([*needed, "--zest", str(value)]))
+        return sampling_flags.read_params(args, False)
+    return read
 
 def request(**fields):
     return parse(CompletionBody, json.dumps({"prompt": "a", **fields}).encode()).params(1, None)
 
+maker = RecordMaker(None, Columns())
 ways = {
     "generate": flag(generate),
     "plan": flag(plan),
     "run_lm_eval": flag(run_lm_eval, "-o", "unused"),
     "request": lambda value: request(zest=value),
-    "record": lambda value: RecordMaker(None).make(1, 1, {"prompt": "a", "Zest": str(value)}).params(request()),
+    "record": lambda value: maker.make(1, 1, {"prompt": "a", "Zest": str(value)}).params(request()),
     "task": lambda value: sampling_params({"do_sample": True, "zest": value}, [], 1, 0),
 }
 found = {"unset": [request().zest, params.FALLBACKS["zest"]], "help": generate.build_parser().format_help()}
