@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import random
 import secrets
@@ -78,7 +77,7 @@ class Session:
             self.engine.submit(request)  # first, so that the other ranks never hear of one that it refuses
             self._order("submit", id(request), request.recipe())
             if isinstance(request, Sequence) and request.params.do_sample and request.params.seed is None:
-                request.params = dataclasses.replace(request.params, seed=self._seeds.getrandbits(63))
+                request.params = request.params.updated(seed=self._seeds.getrandbits(63))
 
     def cancel(self, request: Request) -> None:
         """Stop work on a request, and free what it holds. Nothing happens if it has finished."""
