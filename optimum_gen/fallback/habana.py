@@ -43,10 +43,13 @@ def static_driver(model: Module, device: Device) -> Driver:
     """Its buckets, cache modes and attention flags are left off: they differ by model, and some change the answer."""
     from optimum.habana.transformers.generation import GaudiGenerationConfig
 
+    from optimum_gen.devices.hpu.graph import undisturbed
+
     options, is_lazy = device.options, getattr(device, "is_lazy", False)
     if device.captures:
         model = copy.copy(model)  # the engine's other calls have no fixed shape, and must stay uncaptured
         torch.hpu.wrap_in_hpu_graph(model, max_graphs=options.max_graphs)  # type: ignore[attr-defined]
+        model.forward = undisturbed()(model.forward)
     new_config = functools.partial(
         GaudiGenerationConfig, static_shapes=True, ignore_eos=True, limit_hpu_graphs=options.limit_hpu_graphs
     )
