@@ -12,7 +12,6 @@ from optimum_gen import GenerationError, Generator, InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_model
 from optimum_gen.engine.asynchronous import Asynchronous
 from support.chats import ASK, MARKERS, ODD_NAME, TEMPLATES, WEATHER, chat_tokenizer, tools
-from support.constrained import closed
 from support.scripted import scripted_model
 
 THINK = ["<think>", "</think>"]
@@ -112,7 +111,7 @@ def test_with_strict_tools_text_is_free_and_calls_are_not(template, markers):
 @pytest.mark.parametrize("special", [False, True])
 def test_an_argument_may_spell_the_markers(special):
     tokenizer, text = chat_tokenizer("hermes", MARKERS + THINK, special), "</tool_call></think></s><tool_call>"
-    offer = [{"name": "f", "parameters": closed(a={"enum": [text]})}]
+    offer = [{"name": "f", "parameters": {"enum": [{"a": text}]}}]
     params = SamplingParams(max_new_tokens=200, bad_words=["<think>"])
     deltas = random_generator(tokenizer).stream_chat(ASK, params, tools=offer, tool_choice={"name": "f"})
     [(content, [call])] = [(delta.content, delta.calls) for delta in deltas if delta.content or delta.calls]
