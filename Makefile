@@ -75,5 +75,5 @@ benchmark: .venv/benchmark .venv-4.55/ready
 		python=3.11 pip 'pytorch=2.7.1=cpu_*'
 	grep -Ev '^(torch|neural_compressor_pt)==' requirements/dev.txt > .venv-2.7/constraints.txt
 	$(OLD_TORCH)/python $(PIP) -c .venv-2.7/constraints.txt -e . torch==2.7.1 neural-compressor-pt==3.5 \
-		accelerate ninja pytest pytest-xdist hypothesis
+		accelerate jsonschema ninja pytest pytest-xdist hypothesis
 	touch $@

@@ -22,9 +22,7 @@ MAX_GBNF, MAX_GBNF_RULES = 50_000, 500  # its conversion to Lark takes quadratic
 # llguidance's fuel, which bounds the work for a grammar and for each mask.
 LIMITS = LLParserLimits(initial_lexer_fuel=1_000_000, step_lexer_fuel=200_000, verbose_errors=False)
 STACK_BYTES = 2**30  # only address space, until it is used
-IS_LARK = re.compile(
-    r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*:)"
-)  # llguidance's test is quadratic in blank lines
+IS_LARK = re.compile(r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*:)")  # llguidance's test is quadratic in blank lines
 # Where only one text can follow, llguidance would allow only the tokenizer's own spelling of it. That may be a banned
 # token, or a special one that the grammar then rejects.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
