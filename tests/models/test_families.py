@@ -118,4 +118,6 @@ def test_common_code_names_no_family():
         for path in (ROOT / "optimum_gen").rglob("*.py")
         for match in quoted.findall(path.read_text())
     }
-    assert not found
+    # Formats of tool calls bear vLLM's names for them. A template chooses one, never a model's type.
+    files = ("options.py", "text/formats.py")
+    assert found == {f'optimum_gen/{file}: "{name}"' for file in files for name in ("granite", "mistral")}
