@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from optimum_gen.devices.kernels import Kernels
+from optimum_gen.devices.quantized import DequantizingLinear, QuantizedWeight
 from optimum_gen.errors import DeviceMemoryError, first_line
 from optimum_gen.options import Options
 
@@ -47,6 +48,10 @@ class Device(ABC):
     @property
     def torch_device(self) -> torch.device:
         return torch.device(self.name)
+
+    def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> nn.Module:
+        """A linear layer on this device, from tensors on the host. It keeps the weight small."""
+        return DequantizingLinear(weight, bias, self.torch_device)
 
     def tune(self, model: nn.Module) -> None:  # noqa: B027
         """Rearrange loaded weights for this device's kernels."""

@@ -1,0 +1,71 @@
+"""A quantized weight, in the one form that every format is read into and every device starts from."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedWeight:
+    """W[o, i] = (value of codes[o, i] - zero) * scale, where a block of `rows` by `group` shares a zero and a scale.
+
+    The last block on either axis may be short.
+    """
+
+    codes: Tensor  # [O, I] in int8 or float8_e4m3fn; or [O, I / 2] in uint8, two 4-bit codes a byte, the low half first
+    scales: Tensor  # [O / rows, I / group], in any floating type
+    group: int
+    rows: int = 1
+    zeros: Tensor | int = 0  # one for all blocks, or int8 in the shape of `scales`
+    table: Tensor | None = None  # the 16 values of 4-bit codes, in float32; without it a code is its own value
+    order: Tensor | None = None  # [I]: column i multiplies input order[i]. A repeated input pads a group with zeros
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.codes.dtype == torch.uint8 else 8
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * 8 // self.bits
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """[O, I], with its columns in `order`."""
+        codes = unpack_nibbles(self.codes) if self.bits == 4 else self.codes
+        values = codes.float() if self.table is None else self.table[codes.long()]
+        zeros = self.zeros if isinstance(self.zeros, int) else self._spread(self.zeros)
+        return ((values - zeros) * self._spread(self.scales)).to(dtype)
+
+    def _spread(self, blocks: Tensor) -> Tensor:
+        outputs, inputs = self.shape
+        rows, groups = blocks.shape
+        spread = blocks.float()[:, None, :, None].expand(rows, self.rows, groups, self.group)
+        return spread.reshape(rows * self.rows, groups * self.group)[:outputs, :inputs]
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    codes = codes.to(torch.uint8)
+    return codes[..., ::2] | (codes[..., 1::2] << 4)
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
+
+
+class DequantizingLinear(nn.Module):
+    """Widens its weight for each call, so that only one layer's is ever whole."""
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, device: torch.device) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+        self._plain = {name: value for name, value in vars(weight).items() if not isinstance(value, Tensor)}
+        for name in vars(weight).keys() - self._plain.keys():
+            self.register_buffer(name, getattr(weight, name).to(device))
+        self.bias = None if bias is None else nn.Parameter(bias.to(device), requires_grad=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        weight = QuantizedWeight(**self._plain, **self._buffers)  # type: ignore[arg-type]
+        if weight.order is not None:
+            hidden = hidden.index_select(-1, weight.order)
+        return F.linear(hidden, weight.dequantize(hidden.dtype), self.bias)
