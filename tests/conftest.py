@@ -3,3 +3,11 @@ import os
 # Two test processes share two cores, and child processes inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+def pytest_collection_finish(session):
+    """Under `-k`, a child process runs only the cases that were chosen."""
+    for item in session.items if session.config.option.keyword else ():
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if "case" in params and hasattr(params.get("launch"), "selected"):
+            params["launch"].selected.add(params["case"])

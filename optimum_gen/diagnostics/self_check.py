@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from optimum_gen.diagnostics import trials
-from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
+from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_config, tiny_model
 from optimum_gen.errors import first_line
 from optimum_gen.model import registry
 
@@ -64,7 +64,7 @@ class Outcome:
 def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     """Every setting on the first family, every family on the settings that people run, then the risks of a card."""
     graphs, first = {graph_flag: True}, model_types[0]
-    usual = next(filter(_has_kernels, registry.model_types()))  # for the trials that build a model of their own
+    usual = next(filter(_is_usual, registry.model_types()))  # for the trials that build a model of their own
     large_vocabulary = functools.partial(trials.large_vocabulary, usual)
     nan_in_one_row = functools.partial(trials.nan_in_one_row, usual)
     yield from (Path(name, first, PLAIN | options) for name, options in PATHS.items())
@@ -101,14 +101,17 @@ def rank_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
 
 
 def default_model_types() -> list[str]:
-    """All of them, led by one that uses the fused norm and rotary kernels."""
-    return sorted(registry.model_types(), key=lambda model_type: not _has_kernels(model_type))
+    """All of them, led by a usual one."""
+    return sorted(registry.model_types(), key=lambda model_type: not _is_usual(model_type))
 
 
-def _has_kernels(model_type: str) -> bool:
-    config = _model(model_type).config
-    has_rope = registry.find_family(model_type).architecture(config).layers[0].rope is not None
-    return has_rope and hasattr(config, "rms_norm_eps")
+def _is_usual(model_type: str) -> bool:
+    """Dense, with layers all alike, and using the fused norm and rotary kernels as most models do."""
+    config = tiny_config(model_type)
+    architecture = registry.find_family(model_type).architecture(config)
+    kind, *others = set(architecture.layers)
+    turns_halves = kind.rope is not None and not kind.rope.interleaved
+    return turns_halves and hasattr(config, "rms_norm_eps") and not others and architecture.mixture is None
 
 
 def run_path(path: Path, device: str, model: Any = None, goes_on: type[Exception] = Exception) -> Outcome:

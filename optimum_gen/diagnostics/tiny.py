@@ -34,11 +34,20 @@ def tiny_model(model_type: str, variant: str | None = None, seed: int = 0, **ove
 
     `variant` is one of the family's, by default its first.
     """
+    attention = _fields(model_type, variant, overrides).get("attn_implementation", "eager")
+    return random_model(tiny_config(model_type, variant, **overrides), seed, attention)
+
+
+def tiny_config(model_type: str, variant: str | None = None, **overrides: Any) -> Any:
+    fields = _fields(model_type, variant, overrides)
+    fields.pop("attn_implementation", None)
+    return AutoConfig.for_model(model_type, **fields)
+
+
+def _fields(model_type: str, variant: str | None, overrides: dict[str, Any]) -> dict[str, Any]:
+    """A deep copy, since configs edit the dictionaries that they are given."""
     variants = registry.find_family(model_type).variants
-    fields = {**DIMENSIONS, **variants[variant or next(iter(variants))], **overrides}
-    attention = fields.pop("attn_implementation", "eager")
-    # Deep copies, since configs edit the dictionaries that they are given.
-    return random_model(AutoConfig.for_model(model_type, **copy.deepcopy(fields)), seed, attention)
+    return copy.deepcopy({**DIMENSIONS, **variants[variant or next(iter(variants))], **overrides})
 
 
 def ascii_tokenizer() -> Any:
@@ -50,14 +59,24 @@ def ascii_tokenizer() -> Any:
 
 
 def random_model(config: Any, seed: int = 0, attention: str = "eager") -> Any:
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention).float().eval().requires_grad_(False)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)  # transformers draws some vectors itself, and ranks must agree
+        model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return randomized(model, seed)
+
+
+def randomized(model: Any, seed: int = 0) -> Any:
+    """Draws all that a checkpoint stores. A fresh model's zero biases and neutral norms would hide mistakes."""
+    model.float().eval().requires_grad_(False)
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")  # transformers 5's grouped kernel refuses these odd widths
-    random = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=random)
-        if parameter.dim() > 1:
-            parameter.copy_(noise * 1.5 * config.hidden_size**-0.5)
-        else:  # norm weights stay near their own neutral value
-            parameter.copy_(noise * 0.2 + (0 if name.endswith("bias") else parameter))
+    random, stored = torch.Generator().manual_seed(seed), model.state_dict()
+    buffers = [(name, each) for name, each in model.named_buffers() if name in stored and each.is_floating_point()]
+    width = model.config.get_text_config().hidden_size
+    for name, tensor in [*model.named_parameters(), *buffers]:
+        noise = torch.randn(tensor.shape, generator=random)
+        if tensor.dim() > 1 and not name.endswith("norm.weight"):
+            tensor.copy_(noise * 1.5 * width**-0.5)
+        else:  # norm weights and other scales stay near their own neutral value
+            tensor.copy_(noise * 0.2 + (0 if name.endswith("bias") else tensor))
     return model

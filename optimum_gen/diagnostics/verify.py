@@ -1,5 +1,6 @@
 """The logits behind each generated token, from this engine and from plain transformers."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers import GenerationConfig
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.generator import Generator
 from optimum_gen.loading.source import Source
+from optimum_gen.model import registry
 
 
 def record_logits(generator: Generator, sequences: list[Sequence]) -> list[Tensor]:
@@ -22,7 +24,21 @@ def record_logits(generator: Generator, sequences: list[Sequence]) -> list[Tenso
 
 @torch.no_grad()
 def reference_logits(model: Any, prompt: list[int], tokens: list[int]) -> Tensor:
-    """The logits of transformers' own `generate` on one unpadded prompt, when it is made to take `tokens`."""
+    """transformers' logits before each of `tokens`, after one unpadded prompt.
+
+    From one pass without a cache where that is known to mean the same, since some of transformers' caches are wrong.
+    """
+    config = model.config.get_text_config()
+    has_family = config.model_type in registry.model_types()
+    if not has_family or registry.find_family(config.model_type).architecture(config).depends_on_length:
+        return _generated_logits(model, prompt, tokens)
+    last = {"logits_to_keep": len(tokens)} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    return model(torch.tensor([prompt + tokens[:-1]]), use_cache=False, **last).logits[0, -len(tokens) :].float()
+
+
+def _generated_logits(model: Any, prompt: list[int], tokens: list[int]) -> Tensor:
+    """The logits of transformers' own `generate`, when it is made to take `tokens`."""
+    vocab_size = model.config.get_text_config().vocab_size
     own_settings, model.generation_config = model.generation_config, GenerationConfig()
     try:
         output = model.generate(
@@ -30,8 +46,8 @@ def reference_logits(model: Any, prompt: list[int], tokens: list[int]) -> Tensor
             attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
             max_new_tokens=len(tokens),
             do_sample=False,
-            eos_token_id=model.config.vocab_size,  # which never comes
-            pad_token_id=model.config.vocab_size,
+            eos_token_id=vocab_size,  # which never comes
+            pad_token_id=vocab_size,
             prefix_allowed_tokens_fn=lambda _row, so_far: [tokens[len(so_far) - len(prompt)]],
             output_logits=True,
             return_dict_in_generate=True,

@@ -67,6 +67,7 @@ class ModelFiles(Repository):
                 self.trust_remote_code = False
                 check_numbers(fields, path)
             elif not (self.trust_remote_code and fields.get("auto_map")) and model_type not in CONFIG_MAPPING:
+                registry.require_recent_transformers(model_type)
                 raise InputError(self._why_unknown(model_type, has_code=bool(fields.get("auto_map"))))
             config = self._build_config()
             check_rope(fields, config, path)

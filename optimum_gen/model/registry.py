@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Callable
 from importlib.metadata import entry_points
 
+import transformers
 from torch import Tensor, nn
 
 from optimum_gen.devices.kernels import Kernels
@@ -20,20 +21,37 @@ from optimum_gen.parallel.group import Group
 PACKAGE = "optimum_gen.models"  # also the entry-point group through which other packages add families
 
 
+def built_in_types() -> list[str]:
+    """The families in models/, whether or not the installed transformers has them."""
+    files = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
+    return [file.name for file in files if not file.name.startswith("_")]
+
+
 def _modules() -> dict[str, str]:
     """The module of each `model_type`. An installed package may add a family, or replace one of ours."""
-    files = pkgutil.iter_modules(importlib.import_module(PACKAGE).__path__)
-    built_in = {file.name: f"{PACKAGE}.{file.name}" for file in files if not file.name.startswith("_")}
+    built_in = {name: f"{PACKAGE}.{name}" for name in built_in_types() if name in transformers.CONFIG_MAPPING}
     return built_in | {entry.name: entry.module for entry in entry_points(group=PACKAGE)}
 
 
 def model_types() -> list[str]:
+    """The families that run with the installed transformers."""
     return sorted(_modules())
+
+
+def require_recent_transformers(model_type: object) -> None:
+    """Refuse a family of ours whose module tree the installed transformers cannot build."""
+    if model_type in built_in_types() and model_type not in model_types():
+        needed = importlib.import_module(f"{PACKAGE}.{model_type}").NEEDS_TRANSFORMERS
+        raise InputError(
+            f"Model type {model_type!r} needs transformers {needed} or later, "
+            f"and {transformers.__version__} is installed."
+        )
 
 
 def find_family(model_type: str) -> Family:
     modules = _modules()
     if model_type not in modules:
+        require_recent_transformers(model_type)
         raise InputError(f"Model type {model_type!r} is not supported. These are: {', '.join(sorted(modules))}.")
     return importlib.import_module(modules[model_type]).FAMILY
 

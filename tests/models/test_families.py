@@ -2,14 +2,19 @@
 
 import copy
 import dataclasses
+import importlib
+import json
 import re
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from transformers import AutoConfig
 
 from optimum_gen import Generator, InputError
 from optimum_gen.diagnostics.tiny import tiny_variants
+from optimum_gen.loading import files
 from optimum_gen.model import registry
 from support.checker import TOLERANCE, check_family, random_prompts, tiny_model
 from support.checkpoints import ROOT
@@ -110,8 +115,21 @@ def test_the_default_config_is_accepted(model_type):
     assert len(registry.find_family(model_type).architecture(config).layers) == config.num_hidden_layers
 
 
+@pytest.mark.parametrize("model_type", registry.built_in_types())
+def test_a_family_that_transformers_lacks_names_the_version(model_type, tmp_path, monkeypatch):
+    needed = getattr(importlib.import_module(f"{registry.PACKAGE}.{model_type}"), "NEEDS_TRANSFORMERS", None)
+    assert (model_type in registry.model_types()) == (Version(transformers.__version__) >= Version(needed or "0"))
+    if needed:
+        monkeypatch.setattr(transformers, "CONFIG_MAPPING", {})
+        monkeypatch.setattr(files, "CONFIG_MAPPING", {})
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+        for refused in (lambda: registry.find_family(model_type), lambda: Generator.from_pretrained(tmp_path)):
+            with pytest.raises(InputError, match=f"'{model_type}' needs transformers {needed} or later"):
+                refused()
+
+
 def test_common_code_names_no_family():
-    names = "|".join(name for name in registry.model_types() if name != "opt")  # also part of FP8's method names
+    names = "|".join(name for name in registry.built_in_types() if name != "opt")  # also part of FP8's method names
     quoted = re.compile(rf"""["'](?:{names})["']|models(?:\.| import )(?:{names}|opt)\b|model_type.*["']opt["']""")
     found = {
         f"{path.relative_to(ROOT)}: {match}"
@@ -119,5 +137,5 @@ def test_common_code_names_no_family():
         for match in quoted.findall(path.read_text())
     }
     # Formats of tool calls bear vLLM's names for them. A template chooses one, never a model's type.
-    files = ("options.py", "text/formats.py")
-    assert found == {f'optimum_gen/{file}: "{name}"' for file in files for name in ("granite", "mistral")}
+    places = ("options.py", "text/formats.py")
+    assert found == {f'optimum_gen/{file}: "{name}"' for file in places for name in ("granite", "mistral")}

@@ -12,21 +12,15 @@ ONE_CARD = Launch("lazy", CASES / "lazy.py", **LAZY)
 TWO_CARDS = Launch(
     "hccl", CASES / "hccl.py", ranks=2, PT_HPU_ENABLE_LAZY_COLLECTIVES="true", GLOO_SOCKET_IFNAME="lo", **LAZY
 )
+OF_FAMILIES = [
+    *(f"{model_type}-{variant}" for model_type, variant in tiny_variants()),
+    *(f"{kind}-{model_type}" for kind in ("assignments", "pages") for model_type in registry.model_types()),
+]
 
 
-@pytest.mark.parametrize(("model_type", "variant"), tiny_variants())
-def test_family_under_hpu_graphs(model_type, variant):
-    ONE_CARD.check(f"lazy.case_{model_type}-{variant}")
-
-
-@pytest.mark.parametrize("model_type", registry.model_types())
-def test_assigned_tensors_are_used_under_hpu_graphs(model_type):
-    ONE_CARD.check(f"lazy.case_assignments-{model_type}")
-
-
-@pytest.mark.parametrize("model_type", registry.model_types())
-def test_pages_under_hpu_graphs(model_type):
-    ONE_CARD.check(f"lazy.case_pages-{model_type}")
+@pytest.mark.parametrize(("launch", "case"), [ONE_CARD.case("lazy", name) for name in OF_FAMILIES])
+def test_family_under_hpu_graphs(launch, case):
+    launch.check(case)
 
 
 @pytest.mark.parametrize(("launch", "case"), ONE_CARD.cases() + TWO_CARDS.cases())

@@ -11,10 +11,11 @@ TWO = Launch("2", CASES / "ranks.py", CASES / "smollm_ranks.py", ranks=2, **ON_C
 THREE = Launch("3", CASES / "ranks.py", ranks=3, **ON_CPU)
 
 
-@pytest.mark.parametrize(("model_type", "variant"), tiny_variants())
-@pytest.mark.parametrize("launch", [TWO, THREE], ids=["2", "3"])
-def test_family_matches_one_process(launch, model_type, variant):
-    launch.check(f"ranks.case_{model_type}-{variant}")
+@pytest.mark.parametrize(
+    ("launch", "case"), [launch.case("ranks", "-".join(label)) for launch in (TWO, THREE) for label in tiny_variants()]
+)
+def test_family_matches_one_process(launch, case):
+    launch.check(case)
 
 
 @pytest.mark.parametrize(("launch", "case"), TWO.cases() + THREE.cases())

@@ -23,6 +23,7 @@ TORCH_METADATA = STAND_IN / "torch_2.7" if importlib.metadata.version("torch").s
 PUBLIC_TORCH = TORCH_METADATA / "public_torch"
 WITHOUT_STAND_IN = {"PYTHONPATH": STAND_IN.parent, "GLOO_SOCKET_IFNAME": "lo"}  # for a Launch on the plain CPU
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
+_SELECTED = "SELECTED_CASES"
 
 
 def stand_in_environment(*, public_torch=False, **variables):
@@ -46,11 +47,16 @@ class Launch:
     def __init__(self, name, *files, ranks=1, timeout=240, **variables):
         self.name, self.files, self.ranks, self.timeout, self.variables = name, files, ranks, timeout, variables
         self._reports = None
+        self.selected = set()  # the only cases to run, if `pytest -k` has left some out
+
+    def case(self, file_stem, name):
+        """A parameter like those of `cases`, for a `case_{name}` that the file makes while it is imported."""
+        return pytest.param(self, f"{file_stem}.case_{name}", id=f"{self.name}-{name}")
 
     def cases(self):
         """Parameters `(launch, case)` for pytest.mark.parametrize."""
         return [
-            pytest.param(self, f"{Path(file).stem}.{node.name}", id=f"{self.name}-{node.name.removeprefix('case_')}")
+            self.case(Path(file).stem, node.name.removeprefix("case_"))
             for file in self.files
             for node in ast.parse(Path(file).read_text()).body
             if isinstance(node, ast.FunctionDef) and node.name.startswith("case_")
@@ -58,6 +64,8 @@ class Launch:
 
     def check(self, case):
         """Fails the calling test unless `case` passed on every rank."""
+        if self.selected and case not in self.selected:
+            self.selected, self._reports = set(), None
         if self._reports is None:
             with tempfile.TemporaryDirectory() as folder:
                 self._reports = self._run(Path(folder))
@@ -84,7 +92,7 @@ class Launch:
         ]
 
     def _start(self, folder, rank):
-        variables = dict(self.variables)
+        variables = {**self.variables, _SELECTED: json.dumps(sorted(self.selected))}
         if self.ranks > 1:
             variables.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=self.ranks, INIT_METHOD=(folder / "meet").as_uri())
         results = folder / f"{rank}.jsonl"
@@ -95,9 +103,10 @@ class Launch:
 
 
 def _run_cases(results, files):
+    selected = json.loads(os.environ.pop(_SELECTED, "[]"))
     for file in files:
         for name, case in runpy.run_path(file).items():
-            if name.startswith("case_"):
+            if name.startswith("case_") and (not selected or f"{Path(file).stem}.{name}" in selected):
                 try:
                     case()
                     failure = None
