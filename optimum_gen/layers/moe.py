@@ -4,14 +4,16 @@ Attribute names and `call_dynamic_moe_op` are those that Intel Neural Compressor
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import ACT2FN
+from torch.nn import functional as F
 
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
+from optimum_gen.layers.experts import Clamp, Expert, SharedExpert, meta_linear
+from optimum_gen.layers.routers import Router, Routing, route
 from optimum_gen.layers.step import Step, real_tokens
 from optimum_gen.parallel.plan import WIDTH, Split, Stored, by_input, by_output, share
 
@@ -27,11 +29,20 @@ class Mixture:
     width: int
     activation: str
     normalizes: bool = True  # the chosen experts' weights sum to 1
-    shared_width: int | None = None  # of a gated expert that every token passes through
+    shared_width: int | None = None  # of an expert that every token passes through
+    gates_shared: bool = True  # a sigmoid of the token scales that expert's output
+    shared_name: str = "shared_expert"  # as checkpoints call it
+    router: Router = field(default_factory=Router)
+    biased: bool = False  # the routed experts' layers
+    clamp: Clamp | None = None  # takes the place of `activation`
+    stacks_transposed: bool = False  # stacks are stored as [experts, in, out]
+    stacks_alternate: bool = False  # gate and up take turns in their stack, instead of a half each
 
     def __post_init__(self) -> None:
         if not 0 < self.top_k <= self.experts:
             raise InputError(f"This config sends each token to {self.top_k} experts, and has {self.experts}.")
+        if self.router.groups is not None:
+            self.router.groups.check(self.experts, self.top_k)
 
     def own_experts(self, rank: int, ranks: int) -> range:
         """The experts of one rank, when each holds whole ones."""
@@ -43,34 +54,10 @@ class Mixture:
         return share(self.experts, ranks, rank)
 
 
-def _linear(inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False, device="meta")
-
-
-class Expert(nn.Module):
-    def __init__(self, hidden_size: int, width: int, activation: str) -> None:
-        super().__init__()
-        self.w1 = _linear(hidden_size, width)  # gate
-        self.w2 = _linear(width, hidden_size)  # down
-        self.w3 = _linear(hidden_size, width)  # up
-        self.act_fn = ACT2FN[activation]
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.w2(self.act_fn(self.w1(hidden)) * self.w3(hidden))
-
-
-class SharedExpert(nn.Module):
-    def __init__(self, hidden_size: int, width: int, activation: str) -> None:
-        super().__init__()
-        self.gate_proj, self.up_proj = _linear(hidden_size, width), _linear(hidden_size, width)
-        self.down_proj, self.act_fn = _linear(width, hidden_size), ACT2FN[activation]
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
-
-
 class MoeBlock(nn.Module):
     """Returns this rank's partial sum. `experts` is indexed by global id; other ranks' are empty modules."""
+
+    float32_names = ("e_score_correction_bias",)
 
     def __init__(self, mixture: Mixture, kernels: Kernels, ep_rank: int = 0, ep_size: int = 1) -> None:
         super().__init__()
@@ -78,31 +65,56 @@ class MoeBlock(nn.Module):
         self.num_experts, self.ep_size = mixture.experts, ep_size
         self.experts_range = mixture.own_experts(ep_rank, ep_size)
         self.experts_min, self.experts_max = self.experts_range[0], self.experts_range[-1]
-        size = mixture.hidden_size
-        self.gate = _linear(size, mixture.experts)
+        size, router = mixture.hidden_size, mixture.router
+        self.gate = meta_linear(size, mixture.experts, router.biased)
+        vars(self.gate).update(stays_unquantized=True, float32_names=("weight", "bias") if router.in_float32 else ())
+        self.e_score_correction_bias = _vector(mixture.experts) if router.corrected else None
+        self.per_expert_scale = _vector(mixture.experts) if router.scales_experts else None
+        self.router_scale = None if router.norm_eps is None else _vector(size)
         self.experts = nn.ModuleList(
-            Expert(size, mixture.width, mixture.activation) if index in self.experts_range else nn.Module()
+            Expert(size, mixture.width, mixture.activation, mixture.biased, mixture.clamp)
+            if index in self.experts_range
+            else nn.Module()
             for index in range(mixture.experts)
         )
         if mixture.shared_width:
-            self.shared_expert = SharedExpert(size, mixture.shared_width, mixture.activation)
-            self.shared_expert_gate = _linear(size, 1)
+            self.add_module(mixture.shared_name, SharedExpert(size, mixture.shared_width, mixture.activation))
+            if mixture.gates_shared:
+                self.shared_expert_gate = meta_linear(size, 1)
         self.load: Tensor | None = None  # how many tokens chose each expert, if that is being counted
 
-    def forward(self, hidden: Tensor, step: Step) -> Tensor:
-        tokens = hidden.flatten(0, 1)
-        probabilities = torch.softmax(self.gate(tokens), dim=-1, dtype=torch.float32)
-        weights, chosen = probabilities.topk(self.mixture.top_k, dim=-1)
-        if self.mixture.normalizes:
-            weights = weights / weights.sum(-1, keepdim=True)
+    def forward(self, hidden: Tensor, step: Step, scored: Tensor | None = None) -> Tensor:
+        """`scored` is what the router sees, if that is not what the experts see."""
+        tokens, mixture = hidden.flatten(0, 1), self.mixture
+        scores, chosen, weights = self._route(hidden if scored is None else scored)
         if step.router_log is not None:
-            step.router_log.append(probabilities)
+            shares = F.normalize(scores, p=1) if mixture.router.sigmoid else scores
+            step.router_log.append(balance_loss(shares, real_tokens(step).flatten(), mixture.top_k, chosen))
         if self.load is not None:
             self.load.add_(count_choices(chosen, real_tokens(step).flatten(), self.num_experts))
-        mixed = self.call_dynamic_moe_op(tokens, chosen, weights.to(tokens.dtype))
-        if self.mixture.shared_width:
-            mixed = mixed + torch.sigmoid(self.shared_expert_gate(tokens)) * self.shared_expert(tokens)
+        mixed = self._mix(tokens, chosen, weights.to(tokens.dtype))
+        if mixture.shared_width:
+            shared = getattr(self, mixture.shared_name)(tokens)
+            mixed = mixed + (
+                torch.sigmoid(self.shared_expert_gate(tokens)) * shared if mixture.gates_shared else shared
+            )
         return mixed.reshape(hidden.shape)
+
+    def _route(self, hidden: Tensor) -> Routing:
+        mixture, router = self.mixture, self.mixture.router
+        if self.router_scale is not None and router.norm_eps is not None:
+            hidden = self.kernels.rms_norm(hidden, self.router_scale, router.norm_eps) * mixture.hidden_size**-0.5
+        logits = self.gate((hidden.float() if router.in_float32 else hidden).flatten(0, 1))
+        learned = (self.e_score_correction_bias, self.per_expert_scale)
+        return route(router, logits, mixture.top_k, mixture.normalizes, *learned)
+
+    def _mix(self, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        if not self.mixture.router.weighs_input:
+            return self.call_dynamic_moe_op(tokens, chosen, weights)
+        # Each choice becomes a token of its own, with one expert of weight 1.
+        inputs, chosen = (tokens[:, None] * weights[:, :, None]).flatten(0, 1), chosen.reshape(-1, 1)
+        outputs = self.call_dynamic_moe_op(inputs, chosen, torch.ones_like(chosen, dtype=tokens.dtype))
+        return outputs.reshape(*weights.shape, -1).sum(1)
 
     def call_dynamic_moe_op(
         self, hidden_states: Tensor, expert_routing_table: Tensor, router_weights: Tensor
@@ -111,8 +123,8 @@ class MoeBlock(nn.Module):
 
     def splits(self) -> dict[str, Split]:
         """How this block's linear layers are cut across ranks."""
-        wide, narrow = by_output(WIDTH), by_input(WIDTH)
-        splits = {"shared_expert.gate_proj": wide, "shared_expert.up_proj": wide, "shared_expert.down_proj": narrow}
+        wide, narrow, shared = by_output(WIDTH), by_input(WIDTH), self.mixture.shared_name
+        splits = {f"{shared}.gate_proj": wide, f"{shared}.up_proj": wide, f"{shared}.down_proj": narrow}
         if self.ep_size == 1:
             for index in self.experts_range:
                 splits |= {f"experts.{index}.w1": wide, f"experts.{index}.w2": narrow, f"experts.{index}.w3": wide}
@@ -120,21 +132,33 @@ class MoeBlock(nn.Module):
 
     def stored_experts(self, path: str) -> dict[str, list[Stored]]:
         """Where checkpoints keep every expert's weights: one by one under either of two names, or stacked."""
-        count, size, width = self.num_experts, self.mixture.hidden_size, self.mixture.width
-        layouts = {
-            "w1": ("gate_proj", "gate_up_proj", (count, 2 * width, size), slice(width)),
-            "w3": ("up_proj", "gate_up_proj", (count, 2 * width, size), slice(width, None)),
-            "w2": ("down_proj", "down_proj", (count, size, width), slice(None)),
-        }
-        return {
-            f"{path}.experts.{index}.{name}.weight": [
-                Stored(f"{path}.experts.{index}.{name}.weight"),
-                Stored(f"{path}.experts.{index}.{other_name}.weight"),
-                Stored(f"{path}.experts.{stack}", shape, (index, rows)),
-            ]
-            for index in range(count)
-            for name, (other_name, stack, shape, rows) in layouts.items()
-        }
+        mixture, places = self.mixture, {}
+        count, size, width, every = self.num_experts, mixture.hidden_size, mixture.width, slice(None)
+        halves, turns = (slice(width), slice(width, None)), (slice(0, None, 2), slice(1, None, 2))
+        gate, up = turns if mixture.stacks_alternate else halves
+        for name, other_name, stack, outputs, inputs, rows in (
+            ("w1", "gate_proj", "gate_up_proj", 2 * width, size, gate),
+            ("w3", "up_proj", "gate_up_proj", 2 * width, size, up),
+            ("w2", "down_proj", "down_proj", size, width, every),
+        ):
+            stack = f"{path}.experts.{stack}"
+            for index in range(count):
+                stacked = {"weight": Stored(stack, (count, outputs, inputs), (index, rows))}
+                if mixture.stacks_transposed:
+                    stacked["weight"] = Stored(stack, (count, inputs, outputs), (index, every, rows), transposed=True)
+                if mixture.biased:
+                    stacked["bias"] = Stored(f"{stack}_bias", (count, outputs), (index, rows))
+                for kind, place in stacked.items():
+                    ours, other = (f"{path}.experts.{index}.{layer}.{kind}" for layer in (name, other_name))
+                    places[ours] = [Stored(ours), Stored(other), place]
+        if mixture.router.corrected:
+            correction = f"{path}.e_score_correction_bias"
+            places[correction] = [Stored(f"{path}.gate.e_score_correction_bias"), Stored(correction)]
+        return places
+
+
+def _vector(size: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(size, device="meta"))
 
 
 def count_choices(chosen: Tensor, is_real: Tensor, experts: int) -> Tensor:
@@ -143,10 +167,11 @@ def count_choices(chosen: Tensor, is_real: Tensor, experts: int) -> Tensor:
     return (names_expert & is_real[:, None, None]).sum((0, 1))
 
 
-def balance_loss(probabilities: Tensor, is_real: Tensor, top_k: int) -> Tensor:
+def balance_loss(probabilities: Tensor, is_real: Tensor, top_k: int, chosen: Tensor | None = None) -> Tensor:
     """DeepSpeed's `l_aux` over the real tokens; 1 when the load is even. Up to k = 2 it counts first choices only."""
     experts, counted, tokens = probabilities.shape[-1], top_k if top_k > 2 else 1, is_real.sum()
-    choices = count_choices(probabilities.topk(counted, dim=-1).indices, is_real, experts)
+    chosen = probabilities.topk(counted, dim=-1).indices if chosen is None else chosen[:, :counted]
+    choices = count_choices(chosen, is_real, experts)
     mean_probability = probabilities.masked_fill(~is_real[:, None], 0).sum(0) / tokens
     return experts * (mean_probability * choices).sum() / (tokens * counted)
 

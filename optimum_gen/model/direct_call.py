@@ -8,8 +8,7 @@ from torch import Tensor
 
 from optimum_gen.cache.pool import Pair
 from optimum_gen.errors import InputError
-from optimum_gen.layers.moe import balance_loss
-from optimum_gen.layers.step import Step, build_step, real_tokens
+from optimum_gen.layers.step import Step, build_step
 from optimum_gen.model.decoder import Decoder
 
 DEFAULT_GROWTH = 64
@@ -68,8 +67,8 @@ def direct_call(
 def _moe_losses(decoder: Decoder, step: Step) -> list[Tensor]:
     losses = [torch.zeros((), dtype=torch.float32, device=step.tokens.device) for _ in decoder.layers]
     if mixture := decoder.architecture.mixture:
-        for layer, probabilities in zip(sorted(mixture.layers), step.router_log or [], strict=True):
-            losses[layer] = balance_loss(probabilities, real_tokens(step).flatten(), mixture.top_k)
+        for layer, loss in zip(sorted(mixture.layers), step.router_log or [], strict=True):
+            losses[layer] = loss
     return losses
 
 

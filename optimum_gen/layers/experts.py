@@ -1,0 +1,49 @@
+"""One expert of a mixture. Its layers are named as Intel Neural Compressor expects."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """gpt-oss's activation: (up + 1) * gate * sigmoid(slope * gate), with both held within `limit`."""
+
+    limit: float
+    slope: float
+
+
+def meta_linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=bias, device="meta")
+
+
+class Expert(nn.Module):
+    def __init__(
+        self, hidden_size: int, width: int, activation: str, biased: bool = False, clamp: Clamp | None = None
+    ) -> None:
+        super().__init__()
+        self.w1 = meta_linear(hidden_size, width, biased)  # gate
+        self.w2 = meta_linear(width, hidden_size, biased)  # down
+        self.w3 = meta_linear(hidden_size, width, biased)  # up
+        self.act_fn, self.clamp = ACT2FN[activation], clamp
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.w2(self.activate(self.w1(hidden), self.w3(hidden)))
+
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self.clamp is None:
+            return self.act_fn(gate) * up
+        gate, up = gate.clamp(max=self.clamp.limit), up.clamp(-self.clamp.limit, self.clamp.limit)
+        return (up + 1) * (gate * torch.sigmoid(gate * self.clamp.slope))
+
+
+class SharedExpert(nn.Module):
+    def __init__(self, hidden_size: int, width: int, activation: str) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj = meta_linear(hidden_size, width), meta_linear(hidden_size, width)
+        self.down_proj, self.act_fn = meta_linear(width, hidden_size), ACT2FN[activation]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
