@@ -1,6 +1,6 @@
 """A quantized weight, in the one form that every format is read into and every device starts from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ class QuantizedWeight:
     group: int
     rows: int = 1
     zeros: Tensor | int = 0  # one for all blocks, or int8 in the shape of `scales`
-    table: Tensor | None = None  # the 16 values of 4-bit codes, in float32; without it a code is its own value
+    table: Tensor | None = None  # the value of each bit pattern, in float32; without it a code is its own value
     order: Tensor | None = None  # [I]: column i multiplies input order[i]. A repeated input pads a group with zeros
 
     @property
@@ -33,15 +33,24 @@ class QuantizedWeight:
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """[O, I], with its columns in `order`."""
         codes = unpack_nibbles(self.codes) if self.bits == 4 else self.codes
-        values = codes.float() if self.table is None else self.table[codes.long()]
-        zeros = self.zeros if isinstance(self.zeros, int) else self._spread(self.zeros)
-        return ((values - zeros) * self._spread(self.scales)).to(dtype)
+        if self.table is None:
+            values = codes.float()
+        else:  # indexing with brackets would leave Gaudi's compiled graph
+            values = self.table.index_select(0, (codes.int() & 255).flatten()).view(codes.shape)
+        if isinstance(self.zeros, Tensor):
+            values = values - self._spread(self.zeros)
+        elif self.zeros:
+            values = values - self.zeros
+        return (values * self._spread(self.scales)).to(dtype)
 
     def _spread(self, blocks: Tensor) -> Tensor:
         outputs, inputs = self.shape
         rows, groups = blocks.shape
         spread = blocks.float()[:, None, :, None].expand(rows, self.rows, groups, self.group)
         return spread.reshape(rows * self.rows, groups * self.group)[:outputs, :inputs]
+
+
+_FIELDS = tuple(field.name for field in fields(QuantizedWeight))
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
@@ -59,13 +68,18 @@ class DequantizingLinear(nn.Module):
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, device: torch.device) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self._plain = {name: value for name, value in vars(weight).items() if not isinstance(value, Tensor)}
-        for name in vars(weight).keys() - self._plain.keys():
-            self.register_buffer(name, getattr(weight, name).to(device))
+        for name, value in vars(weight).items():
+            if isinstance(value, Tensor):
+                self.register_buffer(name, value.to(device))
+            else:
+                setattr(self, name, value)
         self.bias = None if bias is None else nn.Parameter(bias.to(device), requires_grad=False)
 
+    def quantized(self) -> QuantizedWeight:
+        return QuantizedWeight(**{name: getattr(self, name) for name in _FIELDS})
+
     def forward(self, hidden: Tensor) -> Tensor:
-        weight = QuantizedWeight(**self._plain, **self._buffers)  # type: ignore[arg-type]
+        weight = self.quantized()
         if weight.order is not None:
             hidden = hidden.index_select(-1, weight.order)
         return F.linear(hidden, weight.dequantize(hidden.dtype), self.bias)

@@ -15,10 +15,11 @@ from support.checkpoints import save_tiny
 
 HERE = Path(__file__).parent
 SHARED = {"EXPERIMENTAL_WEIGHT_SHARING": "mine", "GAUDI_STANDIN_MEMORY": 2**28, "timeout": 900}
+EITHER_MODE = (HERE / "hpu_cases.py", HERE / "hpu_quantized_cases.py")
 LAUNCHES = [
-    Launch("lazy", HERE / "hpu_cases.py", HERE / "hpu_lazy_cases.py", EXPECTED_MODE="lazy, HPU graphs", **SHARED),
+    Launch("lazy", *EITHER_MODE, HERE / "hpu_lazy_cases.py", EXPECTED_MODE="lazy, HPU graphs", **SHARED),
     # With public PyTorch, --use_hpu_graphs has to compile.
-    Launch("eager", HERE / "hpu_cases.py", public_torch=True, EXPECTED_MODE="eager, hpu_backend", **SHARED),
+    Launch("eager", *EITHER_MODE, public_torch=True, EXPECTED_MODE="eager, hpu_backend", **SHARED),
     Launch("graphs", HERE / "hpu_graph_cases.py", HERE / "hpu_page_cases.py", PT_HPU_LAZY_MODE=1, timeout=900),
     Launch("ranks", HERE / "hpu_rank_cases.py", ranks=2, GLOO_SOCKET_IFNAME="lo", timeout=900),
     Launch("real", HERE / "hpu_real_checkpoint_cases.py", timeout=900),

@@ -1,6 +1,7 @@
 """Gaudi, in lazy mode with HPU graphs or in eager mode with torch.compile."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import logging
 import os
@@ -9,10 +10,13 @@ from collections import Counter
 from typing import Any, cast
 
 import torch
+from torch import Tensor, nn
 
 from optimum_gen.devices.base import Device, Function, Memory
 from optimum_gen.devices.hpu.capture_rule import is_worth_a_graph
 from optimum_gen.devices.hpu.environment import torch_allows_lazy_mode
+from optimum_gen.devices.hpu.quantized import Card, own_linear, within_range
+from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.options import Options, default_dtype
 from optimum_gen.parallel.group import QUEUE_CUTS
@@ -69,10 +73,19 @@ class HpuDevice(Device):
             cause = "the bridge runs in eager mode" if torch_allows_lazy_mode() else "this is not Intel's PyTorch build"
             logger.warning("HPU graphs need lazy mode, but %s. Compiling with hpu_backend instead.", cause)
 
+    def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> nn.Module:
+        card = self._card
+        return own_linear(weight, bias, card) or super().quantized_linear(within_range(weight, card), bias)
+
+    @functools.cached_property
+    def _card(self) -> Card:
+        release = tuple(map(int, re.findall(r"\d+", self.describe()["Gaudi software"])[:2]))
+        return Card(hpu.get_device_name(), release, self.is_lazy, self.dtype)
+
     def before_fp8(self) -> None:
         (getattr(htcore, "hpu_set_inference_env", None) or htcore.hpu_set_env)()  # the newer name first
 
-    def after_fp8(self, model: torch.nn.Module) -> None:
+    def after_fp8(self, model: nn.Module) -> None:
         initialize = getattr(htcore, "hpu_inference_initialize", None) or htcore.hpu_initialize
         initialize(model, mark_only_scales_as_const=True)
 

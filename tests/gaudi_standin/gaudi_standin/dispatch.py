@@ -121,6 +121,8 @@ class DeviceOp:
         return value
 
     def _count(self, signature, args, kwargs):
+        if self.short_name in op_table.ONLY_IN_GRAPHS and not settings.LAZY and state.compiled_options is None:
+            raise RuntimeError(f"{self.name} is not supported in eager mode")
         if self.falls_back(args, kwargs):
             execution.fall_back_to_cpu(self.name)
             return

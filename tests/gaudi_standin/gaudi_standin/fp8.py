@@ -10,9 +10,10 @@ _LARGEST = {torch.float8_e4m3fn: 240.0 if settings.CARD == "GAUDI2" else 448.0, 
 # A table, because a CPU's own conversion from float8 is several times slower.
 _VALUES = {dtype: torch.arange(256, dtype=torch.uint8).view(dtype).float() for dtype in _LARGEST}
 _HIGH_PRECISION = (torch.float32, torch.bfloat16)
+_BLOCK, _HAS_BLOCKS = 128, settings.RELEASE >= (1, 22)
 
 
-def _require_high_precision(dtype, role):
+def require_high_precision(dtype, role):
     if dtype not in _HIGH_PRECISION:
         raise RuntimeError(f"{role} must be float32 or bfloat16, not {dtype}")
 
@@ -38,7 +39,7 @@ def encode(values, dtype):
 
 
 def _cast_to(data, scale=None, stochastic_rounding=False, is_amax=False, dtype=None, scale_shape=None):
-    _require_high_precision(data.dtype, "the input of cast_to_fp8_v2")
+    require_high_precision(data.dtype, "the input of cast_to_fp8_v2")
     if dtype not in _LARGEST:
         raise RuntimeError(f"cast_to_fp8_v2 needs a float8 dtype, not {dtype}")
     values = data.float()
@@ -51,7 +52,7 @@ def _cast_to_fake(data, scale=None, stochastic_rounding=False, is_amax=False, dt
 
 
 def _cast_from(data, scale, out_dtype, scale_shape=None):
-    _require_high_precision(out_dtype, "the result of cast_from_fp8")
+    require_high_precision(out_dtype, "the result of cast_from_fp8")
     return scaled(decode(data), scale, scale_shape).to(out_dtype).contiguous()
 
 
@@ -63,13 +64,37 @@ def _product(a, transpose_a, b, transpose_b):
     return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
 
+def _product_of_blocks(a, a_scale, b, b_scale):
+    if not _HAS_BLOCKS or a_scale.shape != (*a.shape[:-1], len(b_scale)):
+        raise RuntimeError("fp8_gemm_v2 in blocks needs release 1.22, and a scale for each 128 inputs of each row")
+    spread = b_scale.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
+    return (a * a_scale.repeat_interleave(_BLOCK, -1)) @ (b * spread)
+
+
+def _cast_in_blocks(data, block_shape, *, out_dtype=None, scale_dtype=None):
+    if data.dim() < 2 or list(block_shape) != [1, _BLOCK] or data.shape[-1] % _BLOCK:
+        raise RuntimeError(f"cast_to_fp8_just_in_time needs whole blocks of [1, 128], not {tuple(data.shape)}")
+    blocks, dtype = data.float().unflatten(-1, (-1, _BLOCK)), out_dtype or torch.float8_e4m3fn
+    scale = (blocks.abs().amax(-1) / _LARGEST[dtype]).clamp(min=2**-100).to(scale_dtype or data.dtype)
+    return encode(blocks / scale[..., None], dtype).flatten(-2), scale
+
+
+def _cast_in_blocks_fake(data, block_shape, *, out_dtype=None, scale_dtype=None):
+    scale = data.new_empty((*data.shape[:-1], data.shape[-1] // _BLOCK), dtype=scale_dtype)
+    return data.new_empty(data.shape, dtype=out_dtype or torch.float8_e4m3fn), scale
+
+
 def _gemm(
     a, transpose_a, b, transpose_b, addend, dtype, a_scale=None, b_scale=None, bias=None, accumulate=False, shape=None
 ):
-    _require_high_precision(dtype, "the result of fp8_gemm_v2")
+    require_high_precision(dtype, "the result of fp8_gemm_v2")
     if accumulate and addend is None:
         raise RuntimeError("fp8_gemm_v2 needs D in order to accumulate")
-    result = scaled(scaled(_product(decode(a), transpose_a, decode(b), transpose_b), a_scale), b_scale, shape)
+    a, b = (decode(data).mT if turned else decode(data) for data, turned in ((a, transpose_a), (b, transpose_b)))
+    if torch.is_tensor(b_scale) and b_scale.dim() == 2 and b_scale.shape == tuple(size / _BLOCK for size in b.shape):
+        result = _product_of_blocks(a, a_scale, b, b_scale)
+    else:
+        result = scaled(scaled(a @ b, a_scale), b_scale, shape)
     if bias is not None:
         result = result + bias
     return (result + addend if accumulate else result).to(dtype)
@@ -93,6 +118,13 @@ define_op(
     _scale_for_cast,
     _scale_for_cast,
 )
+if _HAS_BLOCKS:
+    define_op(
+        "cast_to_fp8_just_in_time(Tensor input, int[] block_shape, *, ScalarType? out_dtype=None, "
+        "ScalarType? scale_dtype=None) -> (Tensor, Tensor)",
+        _cast_in_blocks,
+        _cast_in_blocks_fake,
+    )
 
 for _overload, _scale, _default in (
     ("", "Tensor?", "=None"),

@@ -4,6 +4,7 @@ import torch
 
 _SYNC_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = {"index", "index_put", "_index_put_impl"}
+ONLY_IN_GRAPHS = {"convert_from_uint4"}
 _OUTSIDE_COMPILED_GRAPHS = {"index", "nonzero", "_unique2", "unique_dim", "bincount", "addcmul"}
 
 

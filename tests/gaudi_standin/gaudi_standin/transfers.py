@@ -2,7 +2,7 @@
 
 import torch
 
-from gaudi_standin import execution, host_kernels, settings, stats
+from gaudi_standin import execution, fp8, host_kernels, settings, stats
 from gaudi_standin.dispatch import DeviceOp, check_device, new_tensor
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
@@ -10,7 +10,15 @@ from gaudi_standin.tensors import allocation_of, host_alias, is_view
 
 aten = torch.ops.aten
 _copy_on_device = DeviceOp(aten.copy_.default)
-_cast_on_device = DeviceOp(aten._to_copy.default)
+
+
+def _cast(source, **options):
+    if source.dtype in host_kernels.FLOAT8 and options.get("dtype") not in (None, source.dtype):
+        source = fp8.decode(source)  # which refuses what is beyond the card's range
+    return aten._to_copy(source, **options)
+
+
+_cast_on_device = DeviceOp(aten._to_copy.default, _cast)
 
 
 def _note_upload(source, converted, non_blocking):

@@ -5,7 +5,7 @@ import atexit
 import torch  # noqa: F401 - first, so that its autoload finds this module already under way
 
 # isort: split
-from gaudi_standin import compile_backend, device, fp8, hccl, moe, profiler, stats  # noqa: F401
+from gaudi_standin import compile_backend, device, four_bit, fp8, hccl, moe, profiler, stats  # noqa: F401
 
 from . import core, distributed, hpex, hpu, utils  # noqa: F401
 
