@@ -28,7 +28,7 @@ def reference_logits(model: Any, prompt: list[int], tokens: list[int]) -> Tensor
 
     From one pass without a cache where that is known to mean the same, since some of transformers' caches are wrong.
     """
-    config = model.config.get_text_config()
+    config = model.config
     has_family = config.model_type in registry.model_types()
     if not has_family or registry.find_family(config.model_type).architecture(config).depends_on_length:
         return _generated_logits(model, prompt, tokens)

@@ -11,7 +11,7 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from optimum_gen.errors import InputError
-from optimum_gen.loading import adapters
+from optimum_gen.loading import adapters, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names, warn_of_unused
 from optimum_gen.loading.config_checks import check_numbers, check_rope, plain_architecture, require_causal
 from optimum_gen.loading.generation_config import check_forms, settings_in_config, warn_of_overruled
@@ -49,6 +49,7 @@ def find_architecture(config: Config) -> tuple[Family | None, Architecture]:
 
 class ModelFiles(Repository):
     _fields: Mapping[str, Any] = {}  # of config.json, once it has been read
+    _is_wrapper = False  # a multimodal model, of which only the text model is read
 
     def read_config(self) -> Config:
         path = self.find("config.json")
@@ -57,7 +58,8 @@ class ModelFiles(Repository):
         if path is None:
             raise InputError(f"{self.name} has no {self._within('config.json')}. Is the model in another --subfolder?")
         self._fields = fields = read_json(path)
-        model_type = fields.get("model_type")
+        own_fields = wrappers.text_fields(fields) or fields
+        model_type = own_fields.get("model_type", fields.get("model_type"))
         if self.trust_remote_code and self._probe("custom_generate/generate.py"):
             logger.warning("custom_generate/generate.py of %s is not applied: tokens are picked as usual.", self.name)
         with self._explaining("config.json"):
@@ -65,7 +67,7 @@ class ModelFiles(Repository):
                 if self.trust_remote_code and fields.get("auto_map"):
                     logger.warning("The model code of %s is not used: the %s family runs it.", self.name, model_type)
                 self.trust_remote_code = False
-                check_numbers(fields, path)
+                check_numbers(own_fields, path)
             elif not (self.trust_remote_code and fields.get("auto_map")) and model_type not in CONFIG_MAPPING:
                 registry.require_recent_transformers(model_type)
                 raise InputError(self._why_unknown(model_type, has_code=bool(fields.get("auto_map"))))
@@ -123,7 +125,8 @@ class ModelFiles(Repository):
         for name in names:
             if path := self.find(name):
                 parts = shard_names(path) if name.endswith(INDEX_SUFFIX) else [name]
-                return Checkpoint.from_files(self.find_all(parts), path.parent)
+                checkpoint = Checkpoint.from_files(self.find_all(parts), path.parent)
+                return wrappers.text_tensors(checkpoint) if self._is_wrapper else checkpoint
         if self.holds_adapter:
             raise self._only_an_adapter()
         raise self.lacking(f"the weights ({named or ' or '.join(WEIGHT_FILES)}, whole or sharded)")
@@ -138,7 +141,8 @@ class ModelFiles(Repository):
             loader = AutoModelForCausalLM
             name: str | None = self.name
             keywords = {"config": config, "trust_remote_code": self.trust_remote_code, **self._hub_keywords()}
-            if self.holds_adapter:  # given the name, transformers would apply it wherever peft is installed
+            # Given the name, transformers would apply an adapter wherever peft is installed, and load a whole wrapper.
+            if self.holds_adapter or self._is_wrapper:
                 skeleton = self.skeleton(config)
                 tensors = {each: checkpoint.tensor(each) for each in checkpoint.names()}
                 loader, name, keywords = type(skeleton), None, {"config": skeleton.config, "state_dict": tensors}
@@ -156,8 +160,11 @@ class ModelFiles(Repository):
 
     def _build_config(self) -> Config:
         if self.trust_remote_code:
-            return AutoConfig.from_pretrained(self.name, trust_remote_code=True, **self._hub_keywords())
-        return AutoConfig.from_pretrained(self.find("config.json"), trust_remote_code=False)
+            config = AutoConfig.from_pretrained(self.name, trust_remote_code=True, **self._hub_keywords())
+        else:
+            config = AutoConfig.from_pretrained(self.find("config.json"), trust_remote_code=False)
+        self._is_wrapper = wrappers.is_wrapper(config)
+        return wrappers.text_config(config, self._fields) if self._is_wrapper else config
 
     def _only_an_adapter(self) -> InputError:
         return InputError(f"{self.name} is an adapter. Name its base model, and give the adapter to --peft_model.")

@@ -10,7 +10,7 @@ import torch
 from transformers import GenerationConfig
 
 from optimum_gen.errors import InputError, require_integer
-from optimum_gen.loading import adapters, unmerged
+from optimum_gen.loading import adapters, unmerged, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, read_json
 from optimum_gen.loading.files import ModelFiles, find_architecture
 from optimum_gen.loading.generation_config import check_forms, warn_of_overruled, warn_of_unapplied
@@ -53,6 +53,8 @@ class Source:
             raise InputError("This model holds an adapter. Call its merge_and_unload() first, or use peft_model.")
         generation_config = getattr(model, "generation_config", None) or GenerationConfig()
         warn_of_overruled(model.config.to_dict(), generation_config)
+        if wrappers.is_wrapper(model.config):
+            model = wrappers.text_model(model)
         source = cls(model.config, generation_config, _given_tokenizer(tokenizer), _Loaded(model))
         source._keeps_tokenizer = tokenizer is not None
         return source
@@ -135,7 +137,10 @@ class Source:
         if weights_file is None:
             raise files.lacking(" or ".join(adapters.WEIGHT_FILES))
         skeleton = self._weights.skeleton(self._whole_config)
-        return adapters.Adapter(name, settings, Checkpoint.from_files([weights_file], weights_file), skeleton)
+        tensors = Checkpoint.from_files([weights_file], weights_file)
+        if self.family is not None:  # one that was trained on a wrapper may adapt its vision tower too
+            tensors = wrappers.text_tensors(tensors, rename=str)
+        return adapters.Adapter(name, settings, tensors, skeleton)
 
     def _adapter_tokenizer(self, adapter: ModelFiles) -> Any:
         """An adapter that was saved with a tokenizer was trained with it, perhaps on new tokens or a new template."""

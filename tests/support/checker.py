@@ -55,7 +55,9 @@ def check_prompts(generator, model, prompts, new_tokens):
 
 def check_generator(generator, model, calls=CALLS):
     for seed, (lengths, new_tokens) in enumerate(calls):
-        check_prompts(generator, model, random_prompts(lengths, model.config.vocab_size, seed), new_tokens)
+        check_prompts(
+            generator, model, random_prompts(lengths, model.config.get_text_config().vocab_size, seed), new_tokens
+        )
 
 
 def check_family(model_type, variant=None, calls=CALLS, **options):

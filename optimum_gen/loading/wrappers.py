@@ -1,0 +1,66 @@
+"""The text model inside a multimodal one. From here on it looks like a checkpoint of that text model alone."""
+
+import copy
+import importlib
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.loading.skeleton import is_tied, meta_model
+from optimum_gen.model import registry
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config
+from optimum_gen.model.family import Module
+
+KNOWN = importlib.import_module(f"{registry.PACKAGE}._wrappers")
+# Where the wrapper states one of these, it speaks for its text model.
+OUTER_FIELDS = (
+    *("quantization_config", "tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *(("torch_dtype", "dtype") if IS_TRANSFORMERS_4 else ("dtype",)),
+)
+OTHER_PART = re.compile(rf"(base_model\.model\.)?(model\.)?({'|'.join(KNOWN.OTHER_PARTS)})\.")  # or in peft
+TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
+
+
+def is_wrapper(config: Config) -> bool:
+    return config.model_type in KNOWN.MODEL_TYPES and config.text_config.model_type in registry.model_types()
+
+
+def text_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The text model's part of a wrapper's config.json."""
+    inner = fields.get("text_config")
+    return inner if fields.get("model_type") in KNOWN.MODEL_TYPES and isinstance(inner, dict) else None
+
+
+def text_config(config: Config, fields: Mapping[str, Any]) -> Config:
+    """`fields` are those of config.json, since a wrapper's defaults say nothing of its text model."""
+    text = copy.deepcopy(config.text_config)
+    stated = {"dtype": fields.get("torch_dtype")} | dict(fields)
+    for name in OUTER_FIELDS:
+        if stated.get(name) is not None:
+            setattr(text, name, getattr(config, name, stated[name]))
+    return text
+
+
+def text_model(wrapper: Module) -> Module:
+    """transformers' own text-only class around the wrapper's modules, which are shared and not copied."""
+    fields = wrapper.config.to_dict() | {"tie_word_embeddings": None}
+    config = text_config(wrapper.config, fields)
+    config.tie_word_embeddings = is_tied(wrapper)
+    model = copy.deepcopy(meta_model(config))
+    model.model = next(module for module in wrapper.modules() if type(module).__name__ == type(model.model).__name__)
+    model.lm_head, model.generation_config = wrapper.get_output_embeddings(), wrapper.generation_config
+    model.training = wrapper.training
+    return model
+
+
+def text_name(name: str) -> str:
+    """Checkpoints keep the text model under `language_model.model.` or under `model.language_model.`."""
+    own = TEXT_PREFIX.sub("", name)
+    return own if own == name or own.startswith("lm_head.") else f"model.{own}"
+
+
+def text_tensors(checkpoint: Checkpoint, rename: Callable[[str], str] = text_name) -> Checkpoint:
+    names = [name for name in checkpoint.names() if not OTHER_PART.match(name)]
+    return Checkpoint({rename(name): partial(checkpoint.stored, name) for name in names}, checkpoint.origin)
