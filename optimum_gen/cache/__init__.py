@@ -1,1 +1,1 @@
-"""Where keys and values are kept."""
+"""What the layers keep between steps, and who holds it."""

@@ -1,77 +1,101 @@
-"""The KV cache: flat buffers for the device, and a mutable list of [key, value] lists for people."""
+"""The cache: flat buffers for the device, and a mutable list of each layer's tensors for people."""
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from optimum_gen.cache.specs import Buffer, PerText, PerToken
 from optimum_gen.errors import InputError
 
 if TYPE_CHECKING:
     from optimum_gen.layers.step import CacheGrid, Step
 
-Pair = list[Tensor]
+Pair = list[Tensor]  # one layer's buffers: [key, value], [latent], [convolution inputs, state], or none
+SPARE_STATES = 2  # behind the texts' rows of a recurrent buffer: one that stays zero, then one that is never read
 
 
-class KVCache(nn.Module):
-    """Writes and reads one layer's keys, or its values.
+def attended(buffer: Tensor, step: Step, prefix: int) -> Tensor:
+    """What a step attends to in a flat buffer: [R, KV heads, S, D], or the buffer if a kernel walks its pages."""
+    if step.page_table is not None:
+        return buffer
+    if step.blocks is not None:  # the pages that the step reads, and not the pool, since FP8 widens the result
+        pages = buffer.view(-1, step.grid.capacity * buffer.shape[1]).index_select(0, step.blocks)
+        return pages.view(-1, step.grid.kv_heads, prefix, buffer.shape[1])
+    texts = buffer.view(*step.grid, -1)[:, :, :prefix]
+    return texts if step.slots is None else texts.index_select(0, step.slots)
 
-    Intel Neural Compressor finds this class by its name and calls these methods, hence their unused arguments.
-    """
+
+class PlainCache(nn.Module):
+    """Writes and reads one buffer. FP8 leaves this class alone, so other layers can read the buffer too."""
 
     def allocate(self, inp_seq_len: int, dtype: torch.dtype, device: torch.device, shape: tuple[int, int]) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=device)
 
     def update(self, prev: Tensor, cur: Tensor, dim: int, idx: Step, inp_seq_len: int) -> Tensor:
-        """Write `cur` into the flat buffer `prev`, and return the attended prefix: [R, KV heads, S, D]."""
+        """Write `cur` into the flat buffer `prev`, and return what is attended."""
         prev.index_copy_(dim, idx.write_rows, cur)  # Gaudi writes in place only on a base tensor
-        if idx.page_table is not None:
-            return prev
-        if idx.blocks is not None:  # the pages that the step reads, and not the pool, since FP8 widens the result
-            pages = prev.view(-1, idx.grid.capacity * prev.shape[1]).index_select(0, idx.blocks)
-            return pages.view(-1, idx.grid.kv_heads, inp_seq_len, prev.shape[1])
-        prefix = prev.view(*idx.grid, -1)[:, :, :inp_seq_len]
-        return prefix if idx.slots is None else prefix.index_select(0, idx.slots)
-
-    def get_shape(self) -> None:
-        """The buffers belong to a `Cache`, so this module has no shape of its own."""
+        return attended(prev, idx, inp_seq_len)
 
     def forward(self, prev: Tensor, cur: Tensor, dim: int, idx: Step, inp_seq_len: int) -> Tensor:
         return self.update(prev, cur, dim, idx, inp_seq_len)
 
 
-class Cache:
-    """Keys and values of every layer, in `grid.slots` pages.
+class KVCache(PlainCache):
+    """Intel Neural Compressor finds this class by its name and calls its methods, hence their unused arguments."""
 
-    `pairs` holds views [slots, KV heads, capacity, D] of `buffers`. `adopt` honours what was assigned into it.
+    def get_shape(self) -> None:
+        """The buffers belong to a `Cache`, so this module has no shape of its own."""
+
+
+class Cache:
+    """Every layer's buffers: tokens in `grid.slots` pages, and recurrent states in `states` rows, by default as many.
+
+    `layouts` lists each layer's, by default a key and a value. `pairs` holds views of `buffers`, of shape
+    [slots, heads, capacity, D] or [states, ...]. `adopt` honours what was assigned into it.
     """
 
     def __init__(
-        self, attentions: Sequence[nn.Module], grid: CacheGrid, head_dim: int, dtype: torch.dtype, device: torch.device
+        self,
+        attentions: Sequence[nn.Module | None],
+        grid: CacheGrid,
+        head_dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        layouts: Sequence[Sequence[Buffer]] | None = None,
+        states: int | None = None,
     ) -> None:
         self.grid, self.head_dim, self.dtype, self.device = grid, head_dim, dtype, device
-        self._attentions = attentions
-        self.is_lazy = False  # new buffers are left unwritten
+        self.states = states or grid.slots
+        pair = [PerToken(module, grid.kv_heads, head_dim) for module in ("k_cache", "v_cache")]
+        self._attentions, self._layouts = attentions, layouts or [pair] * len(attentions)
+        self.is_lazy = False  # new pages are left unwritten
         self.buffers: list[Pair] = [[] for _ in attentions]
         self.pairs: list[Pair] = [[] for _ in attentions]
         self._views: list[Pair] = []
 
     def allocate(self) -> Cache:
-        self.buffers = [[self._new_buffer(layer, side) for side in (0, 1)] for layer in range(len(self.pairs))]
+        self.buffers = [
+            [self._new_buffer(layer, side) for side in range(len(layout))] for layer, layout in enumerate(self._layouts)
+        ]
         self._publish()
         return self
 
     def take_over(self, pairs: Sequence[Sequence[Tensor]]) -> Cache:
         """Continue from `pairs`: in place if they are views that a cache gave out, otherwise on a copy."""
-        self.grid = self.grid._replace(capacity=max(self.grid.capacity, self._checked_capacity(pairs)))
+        self._check_shapes(pairs)
+        lengths = [tensor.shape[2] for *_, tensor in self._per_token(pairs)]
+        self.grid = self.grid._replace(capacity=max([self.grid.capacity, *lengths]))
         taken: set[int] = set()
         self.buffers = [[] for _ in pairs]
         for layer, side, tensor in _entries(pairs):
             buffer = tensor._base
-            if buffer is None or id(buffer) in taken or not self._is_whole_view(tensor, buffer):
+            if buffer is None or id(buffer) in taken or not self._is_view(tensor, buffer, self._layouts[layer][side]):
                 buffer = self._buffer_from(tensor, layer, side)
             taken.add(id(buffer))
             self.buffers[layer].append(buffer)
@@ -91,72 +115,101 @@ class Cache:
         old, self.grid = self.grid, self.grid._replace(capacity=capacity, slots=slots or self.grid.slots)
         if self.grid == old:
             return
-        for layer, side, tensor in _entries(self._views):
+        for layer, side, kind, tensor in self._per_token(self._views):
             buffer = self.buffers[layer][side] = self._buffer_from(tensor, layer, side)
-            self._views[layer][side] = self.pairs[layer][side] = buffer.view(*self.grid, -1)
+            self._views[layer][side] = self.pairs[layer][side] = self._view(buffer, kind)
 
     def clear_slot(self, slot: Tensor, start: Tensor | None = None) -> None:
-        """Zero a slot, from position `start` on."""
-        rows, zeros = self._rows_of(slot, start), None
-        for _, _, buffer in _entries(self.buffers):
-            if zeros is None or zeros.dtype != buffer.dtype:
-                zeros = torch.zeros(len(rows), self.head_dim, dtype=buffer.dtype, device=self.device)
-            buffer.index_copy_(0, rows, zeros)
+        """Zero a slot's tokens, from position `start` on."""
+        rows, zeros = self._rows_of(slot, start), dict[object, Tensor]()
+        for _, _, (_, heads, width), buffer in self._per_token(self.buffers):
+            if (key := (heads, width, buffer.dtype)) not in zeros:
+                zeros[key] = torch.zeros(len(rows[heads]), width, dtype=buffer.dtype, device=self.device)
+            buffer.index_copy_(0, rows[heads], zeros[key])
 
     def copy_slot(self, source: Tensor, target: Tensor) -> None:
-        """Copy slots `source` over slots `target`, all at once, so the two lists may overlap."""
+        """Copy the tokens of slots `source` over slots `target`, all at once, so the two lists may overlap."""
         source_rows, target_rows = self._rows_of(source), self._rows_of(target)
-        for _, _, buffer in _entries(self.buffers):
-            buffer.index_copy_(0, target_rows, buffer.index_select(0, source_rows))
+        for _, _, kind, buffer in self._per_token(self.buffers):
+            buffer.index_copy_(0, target_rows[kind.heads], buffer.index_select(0, source_rows[kind.heads]))
 
-    def _rows_of(self, slots: Tensor, start: Tensor | None = None) -> Tensor:
-        """Those before `start` are replaced by repeats of it, so that the count is fixed."""
-        _, kv_heads, capacity = self.grid
-        heads = slots[:, None] * kv_heads + torch.arange(kv_heads, device=self.device)
+    def _per_token(self, pairs: Sequence[Sequence[Tensor]]) -> Iterator[tuple[int, int, PerToken, Tensor]]:
+        for layer, side, tensor in _entries(pairs):
+            if isinstance(kind := self._layouts[layer][side], PerToken):
+                yield layer, side, kind, tensor
+
+    def _rows_of(self, slots: Tensor, start: Tensor | None = None) -> dict[int, Tensor]:
+        """By a buffer's count of heads. Those before `start` are replaced by repeats of it, so the count is fixed."""
+        capacity, rows = self.grid.capacity, {}
         positions = torch.arange(capacity, device=self.device)
-        return (heads[:, :, None] * capacity + (positions if start is None else positions.maximum(start))).flatten()
+        positions = positions if start is None else positions.maximum(start)
+        for count in {kind.heads for _, _, kind, _ in self._per_token(self.buffers)}:
+            heads = slots[:, None] * count + torch.arange(count, device=self.device)
+            rows[count] = (heads[:, :, None] * capacity + positions).flatten()
+        return rows
+
+    def _flat_shape(self, kind: Buffer) -> tuple[int, int]:
+        if isinstance(kind, PerText):
+            return self.states + SPARE_STATES, math.prod(kind.shape)
+        return self.grid.slots * kind.heads * self.grid.capacity, kind.width
+
+    def _view_shape(self, kind: Buffer) -> tuple[int, ...]:
+        if isinstance(kind, PerText):
+            return self.states, *kind.shape
+        return self.grid.slots, kind.heads, self.grid.capacity, kind.width
+
+    def _view(self, buffer: Tensor, kind: Buffer) -> Tensor:
+        return (buffer[: self.states] if isinstance(kind, PerText) else buffer).view(self._view_shape(kind))
 
     def _new_buffer(self, layer: int, side: int) -> Tensor:
+        kind = self._layouts[layer][side]
+        shape = self._flat_shape(kind)
+        if isinstance(kind, PerText):
+            return torch.zeros(shape, dtype=torch.float32, device=self.device)
+        if self.is_lazy:
+            return torch.empty(shape, dtype=self.dtype)
         # Looked up on each use, since quantizing replaces the module.
-        module = getattr(self._attentions[layer], ("k_cache", "v_cache")[side])
-        slots, kv_heads, capacity = self.grid
-        shape = (slots * kv_heads * capacity, self.head_dim)
-        return (
-            torch.empty(shape, dtype=self.dtype)
-            if self.is_lazy
-            else module.allocate(capacity, self.dtype, self.device, shape)
-        )
+        module = getattr(self._attentions[layer], kind.module)
+        return module.allocate(self.grid.capacity, self.dtype, self.device, shape)
 
     def _buffer_from(self, tensor: Tensor, layer: int, side: int) -> Tensor:
-        buffer = self._new_buffer(layer, side)
-        _, kv_heads, capacity = self.grid
-        starts = torch.arange(len(tensor) * kv_heads, device=self.device) * capacity
-        rows = (starts[:, None] + torch.arange(tensor.shape[2], device=self.device)).flatten()
-        return buffer.index_copy_(0, rows, tensor.to(self.device, buffer.dtype).reshape(-1, self.head_dim))
+        buffer, kind = self._new_buffer(layer, side), self._layouts[layer][side]
+        if isinstance(kind, PerText):
+            rows = torch.arange(len(tensor), device=self.device)
+        else:
+            starts = torch.arange(len(tensor) * kind.heads, device=self.device) * self.grid.capacity
+            rows = (starts[:, None] + torch.arange(tensor.shape[2], device=self.device)).flatten()
+        return buffer.index_copy_(0, rows, tensor.to(self.device, buffer.dtype).reshape(-1, buffer.shape[1]))
 
-    def _is_whole_view(self, tensor: Tensor, buffer: Tensor) -> bool:
+    def _is_view(self, tensor: Tensor, buffer: Tensor, kind: Buffer) -> bool:
+        dtype = torch.float32 if isinstance(kind, PerText) else self.dtype
         return (
-            tuple(tensor.shape[:3]) == tuple(self.grid)
-            and buffer.shape == (tensor.numel() // self.head_dim, self.head_dim)
+            tuple(tensor.shape) == self._view_shape(kind)
+            and buffer.shape == self._flat_shape(kind)
+            and tensor.storage_offset() == buffer.storage_offset()
             and tensor.is_contiguous()
             and buffer.is_contiguous()
             and buffer.device.type == self.device.type
-            and (buffer.dtype == self.dtype or buffer.element_size() == 1)
+            and (buffer.dtype == dtype or buffer.element_size() == 1)
         )
 
-    def _checked_capacity(self, pairs: Sequence[Sequence[Tensor]]) -> int:
-        if len(pairs) != len(self._attentions) or any(len(pair) != 2 for pair in pairs):
-            raise InputError(f"past_key_values must hold {len(self._attentions)} pairs of [key, value].")
-        expected = (self.grid.slots, self.grid.kv_heads, self.head_dim)
+    def _check_shapes(self, pairs: Sequence[Sequence[Tensor]]) -> None:
+        counts = [len(layout) for layout in self._layouts]
+        if [len(pair) for pair in pairs] != counts:
+            held = "pairs of [key, value]" if set(counts) == {2} else f"lists, of {counts} tensors"
+            raise InputError(f"past_key_values must hold {len(counts)} {held}.")
         for layer, side, tensor in _entries(pairs):
-            shape = tuple(getattr(tensor, "shape", ()))
-            if len(shape) != 4 or (*shape[:2], shape[3]) != expected:
-                wanted = "[{}, {}, any length, {}]".format(*expected)
-                raise InputError(f"past_key_values[{layer}][{side}] must have shape {wanted}; got {list(shape)}.")
-        return max(tensor.shape[2] for _, _, tensor in _entries(pairs))
+            kind, shape = self._layouts[layer][side], list(getattr(tensor, "shape", ()))
+            wanted: list[object] = list(self._view_shape(kind))
+            found: list[object] = list(shape)
+            if isinstance(kind, PerToken):
+                wanted[2:3] = found[2:3] = ["any length"]
+            if found != wanted:
+                listed = ", ".join(map(str, wanted))
+                raise InputError(f"past_key_values[{layer}][{side}] must have shape [{listed}]; got {shape}.")
 
     def _publish(self) -> None:
-        self._views = [[buffer.view(*self.grid, -1) for buffer in pair] for pair in self.buffers]
+        self._views = [list(map(self._view, *both)) for both in zip(self.buffers, self._layouts, strict=True)]
         for layer, views in enumerate(self._views):
             shared = any(self.pairs[layer] is earlier for earlier in self.pairs[:layer])
             if shared or not isinstance(self.pairs[layer], list):
@@ -169,4 +222,4 @@ def _entries(pairs: Sequence[Sequence[Tensor]]) -> Iterator[tuple[int, int, Tens
 
 
 def _is_same_pair(pair: Pair, views: Pair) -> bool:
-    return type(pair) is list and len(pair) == 2 and pair[0] is views[0] and pair[1] is views[1]
+    return type(pair) is list and len(pair) == len(views) and all(map(operator.is_, pair, views))

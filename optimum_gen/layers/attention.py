@@ -4,12 +4,13 @@ Products, cache writes and the fused call go through child modules, because Inte
 modules by class name. The children are named as in the measurement files that optimum-habana wrote.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from optimum_gen.cache.pool import KVCache, Pair
+from optimum_gen.cache.pool import KVCache, Pair, PlainCache, attended
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.layers.paged import attend_listed
 from optimum_gen.layers.rotary import rotate
@@ -47,13 +48,22 @@ class ModuleFusedSDPA(nn.Module):
 
 
 def equip(
-    attention: Any, kernels: Kernels, *, shard: Shard, scale: float, softcap: float | None, interleaved: bool
+    attention: Any,
+    kernels: Kernels,
+    *,
+    shard: Shard,
+    scale: float,
+    softcap: float | None,
+    interleaved: bool,
+    caches: Collection[str] = ("k_cache", "v_cache"),
+    is_shared: bool = False,
 ) -> None:
-    """Give a family's attention module what `attend` needs."""
+    """Give a family's attention module what `attend` needs. Other layers read the `caches` of a shared one."""
     attention.kernels, attention.head_dim = kernels, shard.head_dim
     attention.qkv_heads = (len(shard.own_heads), len(shard.own_kv_heads), len(shard.own_kv_heads))
     attention.score_scale, attention.score_cap, attention.rotates_neighbours = scale, softcap, interleaved
-    attention.k_cache, attention.v_cache = KVCache(), KVCache()
+    for name in caches:
+        attention.add_module(name, PlainCache() if is_shared else KVCache())
     attention.is_fused = kernels.fuses_attention and softcap is None  # fused kernels cannot cap scores
     attention.fuses_prompts = attention.is_fused or (kernels.fuses_prompts and softcap is None)
     if attention.fuses_prompts:
@@ -73,17 +83,33 @@ def per_head(attention: Any, projected: Tensor) -> Tensor:
     return projected.reshape(*projected.shape[:2], -1, attention.head_dim)
 
 
-def attend(attention: Any, query: Tensor, key: Tensor, value: Tensor, step: Step, pair: Pair) -> Tensor:
+def rotated(attention: Any, projected: Tensor, step: Step) -> Tensor:
+    """[R, T, heads, D], turned by the layer's RoPE if it has any."""
+    heads = per_head(attention, projected)
+    if step.rotation is None:
+        return heads
+    return rotate(attention.kernels, heads, step.rotation, attention.rotates_neighbours)
+
+
+def attend(
+    attention: Any, query: Tensor, key: Tensor, value: Tensor, step: Step, pair: Pair, *, is_rotated: bool = False
+) -> Tensor:
     """Rotate, write the cache and attend. The projections are [R, T, heads * D] or [R, T, heads, D]."""
     rows, width = step.tokens.shape
     head_dim, prefix = attention.head_dim, step.mask.shape[-1]
-    query, key = per_head(attention, query), per_head(attention, key)
-    if step.rotation is not None:
-        query = rotate(attention.kernels, query, step.rotation, attention.rotates_neighbours)
-        key = rotate(attention.kernels, key, step.rotation, attention.rotates_neighbours)
+    if not is_rotated:
+        query, key = rotated(attention, query, step), rotated(attention, key, step)
     keys = attention.k_cache(pair[0], key.reshape(-1, head_dim), 0, step, prefix)
     values = attention.v_cache(pair[1], value.reshape(-1, head_dim), 0, step, prefix)
-    return _mix(attention, query.transpose(1, 2), keys, values, step).transpose(1, 2).reshape(rows, width, -1)
+    query = per_head(attention, query).transpose(1, 2)
+    return _mix(attention, query, keys, values, step).transpose(1, 2).reshape(rows, width, -1)
+
+
+def attend_shared(attention: Any, query: Tensor, step: Step, pair: Pair) -> Tensor:
+    """`attend` for a layer that keeps nothing: `pair` is an earlier layer's, which has written this step already."""
+    query = rotated(attention, query, step)
+    keys, values = (attended(buffer, step, step.mask.shape[-1]) for buffer in pair)
+    return _mix(attention, query.transpose(1, 2), keys, values, step).transpose(1, 2).flatten(2)
 
 
 def _mix(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:

@@ -103,6 +103,18 @@ def build_paged_step(
     return Step(*fields, page_table=table if walks else None, blocks=blocks, listing=listing)
 
 
+def addresses(step: Step, kv_heads: int) -> dict[str, Tensor]:
+    """The step's `write_rows`, and its `blocks` if it has them, for buffers with another count of heads."""
+    _, old, capacity = step.grid
+    heads = torch.arange(kv_heads, device=step.tokens.device)
+    first = step.write_rows.view(-1, old)[:, :1]
+    fields = {"write_rows": ((first // (old * capacity) * kv_heads + heads) * capacity + first % capacity).flatten()}
+    if step.blocks is not None:
+        pages = step.blocks.view(len(step.mask), old, -1)[:, :1] // old
+        fields["blocks"] = (pages * kv_heads + heads[:, None]).flatten()
+    return fields
+
+
 def real_tokens(step: Step) -> Tensor:
     """[R, T], false for padding and idle rows: those write to a scratch position instead of their own."""
     written = step.write_rows.view(*step.positions.shape, -1)[:, :, 0]
@@ -124,12 +136,16 @@ def key_distances(step: Step) -> Tensor:
     return queries - keys
 
 
-def with_window(step: Step, window: int | None) -> Step:
-    """The step for layers in which a token sees only the last `window` positions, its own included."""
+def with_window(step: Step, window: int | None, chunked: bool = False) -> Step:
+    """The step for layers in which a token sees only the last `window` positions, its own included.
+
+    If `chunked`, the text is cut into runs of `window` positions, and a token sees only its own run.
+    """
     if window is None or (step.listing is None and window >= step.mask.shape[-1]):
         return step
-    mask = step.mask.masked_fill(key_distances(step) >= window, masked_value(step.mask.dtype))
-    return with_mask(step, mask)
+    queries, keys = mask_positions(step)
+    is_hidden = keys < queries - queries % window if chunked else queries - keys >= window
+    return with_mask(step, step.mask.masked_fill(is_hidden, masked_value(step.mask.dtype)))
 
 
 def with_mask(step: Step, mask: Tensor) -> Step:

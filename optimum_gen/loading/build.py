@@ -57,9 +57,7 @@ def build_skeleton(config: Config) -> tuple[Module, set[str]]:
 
 def weight_splits(model: Module, family: Family) -> dict[str, Split]:
     """How each linear layer is cut across ranks, by its path. The others are whole on every rank."""
-    splits: dict[str, Split] = {}
-    for index in range(len(model.get_submodule(family.layers))):
-        splits |= {f"{family.layers}.{index}.{path}": split for path, split in family.splits.items()}
+    splits = family.layer_splits(family.architecture(model.config))
     for path, module in model.named_modules():
         if module is model.get_output_embeddings():
             splits[path] = by_output(WIDTH)

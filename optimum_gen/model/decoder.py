@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +15,8 @@ from optimum_gen.layers.lora import Choice
 from optimum_gen.layers.moe import describe_load
 from optimum_gen.layers.rotary import Rotary
 from optimum_gen.layers.row_parallel import SumRanks
-from optimum_gen.layers.step import CacheGrid, Step, with_window
-from optimum_gen.model.family import Architecture, AttentionKind, Family, Module
+from optimum_gen.layers.step import CacheGrid, Step, addresses, with_window
+from optimum_gen.model.family import Architecture, AttentionKind, Family, Module, find_module
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import Shard
 
@@ -40,6 +41,10 @@ class Decoder:
         kinds = list(dict.fromkeys(architecture.layers))
         self._kind_of_layer = [kinds.index(kind) for kind in architecture.layers]
         self._kinds = [(kind, Rotary(kind.rope, device.torch_device) if kind.rope else None) for kind in kinds]
+        self._cache_owners = architecture.cache_owners
+        heads = [kind.state.cached_heads(shard) for kind in kinds]
+        self._grid_heads = next(filter(None, heads), 1)  # a step is built for these, and adapted to the other kinds
+        self._cached_heads = [count or self._grid_heads for count in heads]
         slopes = [head_slopes(architecture.heads)[head] for head in shard.own_heads]
         self._slopes = torch.tensor(slopes, dtype=torch.float32).view(-1, 1, 1).to(device.torch_device)
         self._plain = (self._begin, _run_layer, self._finish)
@@ -49,18 +54,22 @@ class Decoder:
         """Float32 logits [L, vocabulary] at `step.logit_index`. The cache's flat `buffers` are written in place."""
         begin, run_layer, finish = self._compiled if compiled else self._plain
         hidden, views = begin(step)
-        steps = [step._replace(mask=mask, causal=causal, rotation=rotation) for mask, causal, rotation in views]
-        for layer, kind, pair in zip(self.layers, self._kind_of_layer, buffers, strict=True):
+        steps = [
+            step._replace(grid=step.grid._replace(kv_heads=heads), **view)
+            for heads, view in zip(self._cached_heads, views, strict=True)
+        ]
+        for layer, kind, owner in zip(self.layers, self._kind_of_layer, self._cache_owners, strict=True):
             if self.group.size == 1:  # otherwise each sum over the ranks sends the queued work
                 self.device.flush()
-            hidden = run_layer(layer, hidden, steps[kind], pair)
+            hidden = run_layer(layer, hidden, steps[kind], buffers[owner])
         return finish(hidden, step.logit_index)
 
-    def new_cache(self, slots: int, capacity: int) -> Cache:
+    def new_cache(self, slots: int, capacity: int, states: int | None = None) -> Cache:
         """A cache that is still to be allocated, or to take over existing pairs."""
-        attentions = [layer.get_submodule(self.family.attention) for layer in self.layers]
-        grid = CacheGrid(slots, len(self.shard.own_kv_heads), capacity)
-        return Cache(attentions, grid, self.architecture.head_dim, self.device.dtype, self.device.torch_device)
+        attentions = [find_module(layer, self.family.attention) for layer in self.layers]
+        layouts = [kind.state.buffers(self.shard) for kind in self.architecture.layers]
+        grid, device = CacheGrid(slots, self._grid_heads, capacity), self.device
+        return Cache(attentions, grid, self.architecture.head_dim, device.dtype, device.torch_device, layouts, states)
 
     def expert_load(self) -> dict[int, list[int]]:
         """By MoE layer, how many tokens have chosen each expert. Empty unless `count_expert_load` is set."""
@@ -92,17 +101,20 @@ class Decoder:
             )
         return loads
 
-    def _begin(self, step: Step) -> tuple[Tensor, list[tuple[Tensor, bool, tuple[Tensor, Tensor] | None]]]:
-        return self.family.embed(self.model, step), [self._view(step, kind, rotary) for kind, rotary in self._kinds]
+    def _begin(self, step: Step) -> tuple[Tensor, list[dict[str, Any]]]:
+        views = [self._view(step, kind, rotary) for kind, rotary in self._kinds]
+        for view, heads in zip(views, self._cached_heads, strict=True):
+            if heads != self._grid_heads:
+                view.update(addresses(step, heads))
+        return self.family.embed(self.model, step), views
 
-    def _view(
-        self, step: Step, kind: AttentionKind, rotary: Rotary | None
-    ) -> tuple[Tensor, bool, tuple[Tensor, Tensor] | None]:
+    def _view(self, step: Step, kind: AttentionKind, rotary: Rotary | None) -> dict[str, Any]:
         """The fields of the step that differ between kinds of layer."""
-        step = with_window(step, kind.window)
+        step = with_window(step, kind.window, kind.chunked)
         if kind.alibi is not None:
             step = with_alibi(step, kind.alibi, self._slopes)
-        return step.mask, step.causal, rotary(step.positions, step.lengths, step.mask.dtype) if rotary else None
+        rotation = rotary(step.positions, step.lengths, step.mask.dtype) if rotary else None
+        return {"mask": step.mask, "causal": step.causal, "rotation": rotation}
 
     def _finish(self, hidden: Tensor, logit_index: Tensor | None) -> Tensor:
         hidden = hidden.flatten(0, 1)

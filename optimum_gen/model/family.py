@@ -1,12 +1,13 @@
 """What a file in models/ declares. docs/adding-a-family.md walks through one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
 from torch import Tensor
 
+from optimum_gen.cache.specs import KeyValue, Recurrent, StateSpec
 from optimum_gen.errors import InputError
 from optimum_gen.layers.alibi import Alibi
 from optimum_gen.layers.moe import Mixture
@@ -27,6 +28,8 @@ class AttentionKind:
     scale: float | None = None  # of the scores; 1 / sqrt(head_dim) by default
     softcap: float | None = None
     alibi: Alibi | None = None
+    state: StateSpec = field(default_factory=KeyValue)  # what the layer keeps between steps
+    chunked: bool = False  # `window` does not slide, but cuts the text into runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,17 @@ class Architecture:
     def depends_on_length(self) -> bool:
         return self.trained_length is not None
 
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layer has a state that can neither be rewound nor cut into pages."""
+        return any(isinstance(kind.state, Recurrent) for kind in self.layers)
+
+    @property
+    def cache_owners(self) -> list[int]:
+        """For each layer, the one whose buffers it uses: mostly itself."""
+        sources = (kind.state.source if isinstance(kind.state, KeyValue) else None for kind in self.layers)
+        return [index if source is None else source for index, source in enumerate(sources)]
+
     def shard(self, rank: int, ranks: int) -> Shard:
         return Shard(self.heads, self.kv_heads, self.head_dim, rank, ranks)
 
@@ -72,6 +86,23 @@ class Family:
     stored_names: Callable[[str], list[str]] = field(default=lambda name: [name])  # where checkpoints keep a weight
     # Config fields of the tiny models that the tests and `optimum-gen check` run: one variant per code path.
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"default": {}})
+
+    def layer_splits(self, architecture: Architecture) -> dict[str, Split]:
+        """`splits` by path from the model, each counting in the heads of its own layer."""
+        return {
+            f"{self.layers}.{index}.{path}": _in_layer(split, kind.state)
+            for index, kind in enumerate(architecture.layers)
+            for path, split in self.splits.items()
+        }
+
+
+def _in_layer(split: Split, state: StateSpec) -> Split:
+    return replace(split, runs=lambda whole, size: split.runs(state.shard(whole), size))
+
+
+def find_module(parent: Module, path: str) -> Module | None:
+    """None where a layer lacks it, as those of a hybrid do."""
+    return reduce(lambda module, name: getattr(module, name, None), filter(None, path.split(".")), parent)
 
 
 def uniform(config: Config, kind: AttentionKind, context_length: int, kv_heads: int | None = None) -> Architecture:

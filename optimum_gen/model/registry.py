@@ -9,13 +9,14 @@ from importlib.metadata import entry_points
 import transformers
 from torch import Tensor, nn
 
+from optimum_gen.cache.specs import PerToken
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
 from optimum_gen.layers import attention
 from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.layers.norm import OffsetRMSNorm, RMSNorm
 from optimum_gen.layers.row_parallel import SumRanks
-from optimum_gen.model.family import Architecture, Family, Module
+from optimum_gen.model.family import Architecture, Family, Module, find_module
 from optimum_gen.parallel.group import Group
 
 PACKAGE = "optimum_gen.models"  # also the entry-point group through which other packages add families
@@ -64,19 +65,22 @@ def patch(model: Module, family: Family, architecture: Architecture, kernels: Ke
         if type(module).__name__.endswith("RMSNorm"):
             eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
             model.set_submodule(path, norm(module.weight, eps, kernels))
-    for layer, kind in zip(model.get_submodule(family.layers), architecture.layers, strict=True):
-        layer.sum_ranks = SumRanks(group)
+    shared = {owner for index, owner in enumerate(architecture.cache_owners) if owner != index}
+    for index, (layer, kind) in enumerate(zip(model.get_submodule(family.layers), architecture.layers, strict=True)):
+        layer.sum_ranks, own = SumRanks(group), kind.state.shard(shard)
         attention.equip(
             layer.get_submodule(family.attention),
             kernels,
-            shard=shard,
-            scale=architecture.head_dim**-0.5 if kind.scale is None else kind.scale,
+            shard=own,
+            scale=own.head_dim**-0.5 if kind.scale is None else kind.scale,
             softcap=kind.softcap,
             interleaved=kind.rope is not None and kind.rope.interleaved,
+            caches=[buffer.module for buffer in kind.state.buffers(shard) if isinstance(buffer, PerToken)],
+            is_shared=index in shared,
         )
         for path, forward in family.forwards.items():
-            module = layer.get_submodule(path)
-            if not isinstance(module, MoeBlock):
+            module = find_module(layer, path)
+            if module is not None and not isinstance(module, MoeBlock):
                 module.__class__ = _with_forward(module.__class__, forward)
 
 

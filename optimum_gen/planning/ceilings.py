@@ -2,8 +2,12 @@
 
 from typing import NamedTuple
 
+from optimum_gen.cache.specs import KeyValue, Latent, Recurrent
 from optimum_gen.model.family import Architecture
 from optimum_gen.planning.footprint import Footprint
+
+# For each feature of a query head and each attended position. Latent values may be narrower, so only scores count.
+PRODUCTS = {KeyValue: 2, Latent: 1, Recurrent: 0}
 
 
 class StepTime(NamedTuple):
@@ -31,21 +35,25 @@ class Roofline(NamedTuple):
 
     def prefill(self, rows: int, length: int) -> StepTime:
         own = self.footprint
-        attended = length * sum(self._mean_attended(1, length))
-        products = length * own.layer_products + own.head_products + attended * self._products_per_attended
+        attended = length * self._attention_products(self._mean_attended(1, length))
+        products = length * own.layer_products + own.head_products + attended
         return StepTime(own.weights_read / self.bandwidth, 2 * rows * products / self.flops)
 
     def decode(self, rows: int, shortest: int, longest: int) -> StepTime:
         """The mean step, while each row grows from attending `shortest` positions to `longest`."""
         own, attended = self.footprint, self._mean_attended(shortest, longest)
-        cache = sum(size * count for size, count in zip(own.cache_per_position, attended, strict=True))
-        products = own.layer_products + own.head_products + sum(attended) * self._products_per_attended
+        owners = self.architecture.cache_owners
+        cache = sum(own.cache_per_position[owner] * count for owner, count in zip(owners, attended, strict=True))
+        products = own.layer_products + own.head_products + self._attention_products(attended)
         return StepTime((own.weights_read + rows * cache) / self.bandwidth, 2 * rows * products / self.flops)
 
-    @property
-    def _products_per_attended(self) -> int:
-        """A score and a weighted value, for each query head."""
-        return 2 * len(self.footprint.shard.own_heads) * self.architecture.head_dim
+    def _attention_products(self, attended: list[float]) -> float:
+        """Scores and weighted values of one token, which attends to so many positions in each layer."""
+        total = 0.0
+        for kind, count in zip(self.architecture.layers, attended, strict=True):
+            own = kind.state.shard(self.footprint.shard)
+            total += count * PRODUCTS[type(kind.state)] * len(own.own_heads) * own.head_dim
+        return total
 
     def _mean_attended(self, shortest: int, longest: int) -> list[float]:
         """For each layer. One with a window attends to no more than that."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from optimum_gen.cache.specs import PerToken
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.engine.buckets import Buckets
 from optimum_gen.fp8.adapt import compressor_settings
@@ -47,6 +48,8 @@ class Footprint:
     layer_products: float  # multiply-adds per token
     head_products: float
     graph_per_token: int  # what a captured step keeps
+    values_per_position: tuple[int, ...]  # cached, for each layer
+    blocks_per_page: int  # a page's heads, for each count of heads that some layer has
 
     def cache(self, buckets: Buckets, capacity: int) -> int:
         return sum(self.cache_per_position) * math.prod(buckets.allocation(capacity))
@@ -56,7 +59,7 @@ class Footprint:
         if buckets.in_place or buckets.is_walked(1):
             return 0
         scores = 3 * 4 * len(self.shard.own_heads) * (buckets.draft_tokens + 1)
-        pairs = max(self.cache_per_position) + 2 * 2 * len(self.shard.own_kv_heads) * self.shard.head_dim
+        pairs = max(self.cache_per_position) + 2 * max(self.values_per_position)
         return buckets.most_listed(capacity) * buckets.page_size * (pairs + scores)
 
     def logits(self, buckets: Buckets) -> int:
@@ -67,7 +70,7 @@ class Footprint:
         return self.vocab_size * (sum(buckets.row_rungs) * per_row + (1 + 4 + 4) * (buckets.slots + 1))
 
     def graphs(self, programs: Iterable[Program]) -> int:
-        per_page = (len(self.shard.own_kv_heads) + 1) * torch.long.itemsize  # where its heads lie, and who reads it
+        per_page = (self.blocks_per_page + 1) * torch.long.itemsize  # where its heads lie, and who reads it
         return sum(each.tokens * self.graph_per_token + each.pages * per_page for each in programs if each.is_captured)
 
     def small_tensors(self, buckets: Buckets, programs: Iterable[Program]) -> int:
@@ -119,12 +122,8 @@ class Layout:
         self._weights = list(_list_weights(model, splits, in_fp8))
         for path, ranks in stacked_ranks(adapters, model, family).items():
             self._weights += _adapter_weights(model, path, sum(ranks), splits.get(path), self._element_size)
-        attentions = [f"{family.layers}.{index}.{family.attention}" for index in range(len(architecture.layers))]
-        cached_size = self._element_size if cache_dtype is None else cache_dtype.itemsize
-        self._pair_sizes = [
-            sum(1 if f"{path}.{side}" in in_fp8 else cached_size for side in ("k_cache", "v_cache"))
-            for path in attentions
-        ]
+        self._family, self._in_fp8 = family, in_fp8
+        self._cached_size = self._element_size if cache_dtype is None else cache_dtype.itemsize
 
     def footprint(self, rank: int, ranks: int) -> Footprint:
         architecture, mixture = self.architecture, self.architecture.mixture
@@ -148,16 +147,28 @@ class Layout:
                 head_products += count
             elif len(weight.shape) == 2:
                 layer_products += count * used
-        per_position = tuple(len(shard.own_kv_heads) * shard.head_dim * size for size in self._pair_sizes)
-        work = (read, layer_products, head_products)
-        return Footprint(shard, held, loaded, per_position, self._vocab_size, *work, self._graph_per_token(shard))
+        cached = [self._cached(index, shard) for index in range(len(architecture.layers))]
+        per_position = tuple(sum(count * size for count, size in buffers) for buffers in cached)
+        values = tuple(sum(count for count, _ in buffers) for buffers in cached)
+        blocks = sum({kind.state.cached_heads(shard) for kind in architecture.layers}) or 1
+        work, per_token = (read, layer_products, head_products), self._graph_per_token(shard, blocks)
+        return Footprint(shard, held, loaded, per_position, self._vocab_size, *work, per_token, values, blocks)
 
-    def _graph_per_token(self, shard: Shard) -> int:
+    def _cached(self, layer: int, shard: Shard) -> list[tuple[int, int]]:
+        """For each buffer of a layer that grows with the text: its values for one position, and the size of each."""
+        path = f"{self._family.layers}.{layer}.{self._family.attention}"
+        return [
+            (each.heads * each.width, 1 if f"{path}.{each.module}" in self._in_fp8 else self._cached_size)
+            for each in self.architecture.layers[layer].state.buffers(shard)
+            if isinstance(each, PerToken)
+        ]
+
+    def _graph_per_token(self, shard: Shard, blocks: int) -> int:
         """A graph keeps its outputs, the views that its layers share, and what its collectives wrote."""
         layers = self.architecture.layers
-        cos_and_sin = 2 * shard.head_dim * sum(kind.rope is not None for kind in set(layers))
+        cos_and_sin = 2 * sum(kind.state.shard(shard).head_dim for kind in set(layers) if kind.rope)
         sums = 2 * len(layers) * self._width + self._vocab_size if shard.ranks > 1 else 0
-        cache_rows = len(shard.own_kv_heads) * torch.long.itemsize
+        cache_rows = blocks * torch.long.itemsize
         return (cos_and_sin + sums) * self._element_size + cache_rows + OUTPUTS_PER_TOKEN
 
 
