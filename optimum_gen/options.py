@@ -13,6 +13,7 @@ from optimum_gen.keywords.foreign import refuse_unknown
 DEVICES = ("hpu", "cpu", "cuda")
 DTYPES = ("float32", "bfloat16", "float16")
 PARALLEL_STRATEGIES = ("none", "tp", "ep")
+QUANTIZED_KINDS = ("int8", "int4", "nf4")
 TOOL_FORMATS = ("hermes", "llama3", "mistral", "granite")
 HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer", "subfolder")
 GAUDI, GRAPHS, COMPILER, RANKS = "a Gaudi card", "graphs", "hpu_backend", "several ranks"
@@ -94,6 +95,7 @@ class Options:
     tool_format: str | None = option(
         None, "how the model writes tool calls (default: by its template)", choices=TOOL_FORMATS
     )
+    quantize: str | None = option(None, "shrink a plain checkpoint's weights while loading", choices=QUANTIZED_KINDS)
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.

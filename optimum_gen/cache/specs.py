@@ -83,7 +83,9 @@ class Recurrent:
     taps: int
 
     def shard(self, whole: Shard) -> RecurrentShard:
-        return RecurrentShard(self.heads, self.groups, self.key_dim, whole.rank, whole.ranks, self.value_dim)
+        return RecurrentShard(
+            self.heads, self.groups, self.key_dim, whole.rank, whole.ranks, whole.width_unit, self.value_dim
+        )
 
     def cached_heads(self, whole: Shard) -> int:
         return 0

@@ -43,6 +43,13 @@ class QuantizedWeight:
             values = values - self.zeros
         return (values * self._spread(self.scales)).to(dtype)
 
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        """The plain weight, with a column for each input."""
+        if self.order is None:
+            return self.dequantize(dtype)
+        plain = torch.zeros(self.shape[0], int(self.order.max()) + 1, dtype=dtype)
+        return plain.index_add_(1, self.order, self.dequantize(dtype))
+
     def _spread(self, blocks: Tensor) -> Tensor:
         outputs, inputs = self.shape
         rows, groups = blocks.shape

@@ -14,6 +14,7 @@ from optimum_gen.errors import InputError
 from optimum_gen.loading import adapters, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names, warn_of_unused
 from optimum_gen.loading.config_checks import check_numbers, check_rope, plain_architecture, require_causal
+from optimum_gen.loading.formats import stored_format
 from optimum_gen.loading.generation_config import check_forms, settings_in_config, warn_of_overruled
 from optimum_gen.loading.repository import Repository
 from optimum_gen.loading.skeleton import meta_model
@@ -29,8 +30,7 @@ TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer
 
 
 def find_architecture(config: Config) -> tuple[Family | None, Architecture]:
-    if any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config())):
-        raise InputError("This checkpoint is quantized, which is not supported. Use the original checkpoint.")
+    stored_format(config)  # refuses a quantization_config that has no reader
     if config.model_type not in registry.model_types():
         require_causal(config)
         return None, plain_architecture(config.get_text_config())

@@ -11,8 +11,9 @@ from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
 from optimum_gen.layers.lora import AdaptedEmbedding, AdaptedLinear
 from optimum_gen.loading.adapters import Adapter
-from optimum_gen.loading.build import build_skeleton, own_pieces, weight_splits
+from optimum_gen.loading.build import build_skeleton, weight_splits
 from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.loading.filling import own_pieces
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.decoder import Decoder

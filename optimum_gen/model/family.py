@@ -86,6 +86,7 @@ class Family:
     stored_names: Callable[[str], list[str]] = field(default=lambda name: [name])  # where checkpoints keep a weight
     # Config fields of the tiny models that the tests and `optimum-gen check` run: one variant per code path.
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"default": {}})
+    buffers: tuple[str, ...] = ()  # the names of those that checkpoints hold, and which load as weights do
 
     def layer_splits(self, architecture: Architecture) -> dict[str, Split]:
         """`splits` by path from the model, each counting in the heads of its own layer."""

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from optimum_gen.errors import InputError
 
+LEAST_UNIT = 32  # of a quantized width: kernels take no smaller groups
+
 
 def share(total: int, parts: int, index: int, offset: int = 0) -> range:
     """Run number `index` when `total` items are cut into `parts` near-equal runs."""
@@ -22,6 +24,7 @@ class Shard:
     head_dim: int
     rank: int = 0
     ranks: int = 1
+    width_unit: int = 1  # a group or a block of the quantized weights
 
     def __post_init__(self) -> None:
         if self.ranks > self.heads:
@@ -50,6 +53,19 @@ class Shard:
     def share(self, total: int) -> range:
         return share(total, self.ranks, self.rank)
 
+    def own_width(self, total: int) -> range:
+        """Whole units. Where those are too few, ranks share one, and each keeps its scale."""
+        unit = self.width_unit
+        while (units := -(-total // unit)) < self.ranks and unit > 1:
+            if unit % 2 or unit // 2 < LEAST_UNIT:
+                raise InputError(
+                    f"A width of {total}, quantized in groups of {self.width_unit}, cannot be cut for {self.ranks} "
+                    f"ranks. Use a --world_size of at most {units}, or for experts --parallel_strategy ep."
+                )
+            unit //= 2
+        own = self.share(units)
+        return range(own.start * unit, min(own.stop * unit, total))
+
 
 class Part(Enum):
     """What a stretch of a weight's features belongs to."""
@@ -77,6 +93,7 @@ class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...] | None = None
     part: tuple[int | slice, ...] = ()
+    transposed: bool = False  # that part is [inputs, outputs]
 
 
 def by_output(*parts: Part) -> Split:
@@ -87,6 +104,11 @@ def by_output(*parts: Part) -> Split:
 def by_input(part: Part) -> Split:
     """Each rank computes a partial sum, which the layer adds up. Rank 0 alone keeps the bias."""
     return Split(INPUT_AXIS, lambda shard, size: _runs((part,), shard, size))
+
+
+def by_token() -> Split:
+    """For the output head."""
+    return Split(OUTPUT_AXIS, lambda shard, size: [shard.share(size)])
 
 
 def by_kv_head() -> Split:
@@ -107,7 +129,7 @@ def _runs(parts: tuple[Part, ...], shard: Shard, size: int) -> list[range]:
     for part in parts:
         if part is WIDTH:
             total, unit = size // len(parts), 1
-            own = shard.share(total)
+            own = shard.own_width(total)
         else:
             total, own = (shard.heads, shard.own_heads) if part is QUERY else (shard.kv_heads, shard.own_kv_heads)
             unit = shard.head_dim

@@ -118,7 +118,7 @@ FAULTS = {
     "encoder": ([become("bert")], "is an encoder."),
     "encoder-decoder": ([become("t5")], "is an encoder-decoder"),
     "images": ([become("vit")], "of another kind"),
-    "quantized": ([configure(quantization_config={"quant_method": "gptq"})], "is quantized"),
+    "quantized": ([configure(quantization_config={"quant_method": "hqq"})], "quant_method='hqq'"),
     "not causal": ([configure(is_causal=False)], "is_causal"),
     "layers that differ": ([configure(per_layer_config={"1": {"intermediate_size": 50}})], "per_layer_config"),
     "weights named outside": ([configure(transformers_weights="../x.safetensors")], "transformers_weights"),

@@ -127,7 +127,7 @@ def test_the_outer_config_gives_the_dtype_the_end_tokens_and_the_quantization(tm
     settings = source.generation_config
     assert (source.stored_dtype(), settings.eos_token_id, settings.repetition_penalty) == ("bfloat16", [1, 106], 1.5)
     configure(tmp_path, lambda fields: fields.update(quantization_config={"quant_method": "eetq"}))
-    with pytest.raises(InputError, match="quantized"):
+    with pytest.raises(InputError, match="quant_method='eetq'"):
         Source.from_pretrained(str(tmp_path))
 
 
