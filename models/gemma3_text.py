@@ -2,23 +2,12 @@
 
 from dataclasses import replace
 
-from optimum_gen.layers.rotary import Rope
-from optimum_gen.model.config_fields import (
-    Config,
-    read_rope,
-    rope_parameters,
-)
+from optimum_gen.model.config_fields import Config, global_and_local_ropes
 from optimum_gen.model.family import Architecture, require
 
 from . import gemma2, qwen3
 
-
-def ropes(config: Config) -> tuple[Rope, Rope]:
-    """Those of the global layers and of the windowed ones. transformers 5 nests them by layer type."""
-    parameters = rope_parameters(config)
-    if "full_attention" in parameters:
-        return read_rope(config, parameters["full_attention"]), read_rope(config, parameters["sliding_attention"])
-    return read_rope(config), read_rope(config, {"rope_type": "default", "rope_theta": config.rope_local_base_freq})
+ropes = global_and_local_ropes
 
 
 def architecture(config: Config) -> Architecture:

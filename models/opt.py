@@ -25,10 +25,14 @@ def embed(model: Module, step: Step) -> Tensor:
     return hidden + decoder.embed_positions(step.positions + POSITION_OFFSET)
 
 
+def pre_norm_layer(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
+    hidden = hidden + self.sum_ranks(self.self_attn(self.self_attn_layer_norm(hidden), step, pair))
+    return hidden + self.sum_ranks(phi.mlp(self, self.final_layer_norm(hidden)))
+
+
 def layer(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
     if self.do_layer_norm_before:
-        hidden = hidden + self.sum_ranks(self.self_attn(self.self_attn_layer_norm(hidden), step, pair))
-        return hidden + self.sum_ranks(phi.mlp(self, self.final_layer_norm(hidden)))
+        return pre_norm_layer(self, hidden, step, pair)
     hidden = self.self_attn_layer_norm(hidden + self.sum_ranks(self.self_attn(hidden, step, pair)))
     return self.final_layer_norm(hidden + self.sum_ranks(phi.mlp(self, hidden)))
 

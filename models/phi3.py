@@ -32,6 +32,8 @@ def mlp(self: Module, hidden: Tensor) -> Tensor:
     return self.down_proj(self.activation_fn(gate) * up)
 
 
+MLP_SPLITS = {"mlp.gate_up_proj": by_output(WIDTH, WIDTH), "mlp.down_proj": by_input(WIDTH)}
+
 FAMILY = replace(
     llama.FAMILY,
     architecture=architecture,
@@ -39,8 +41,7 @@ FAMILY = replace(
     splits={
         "self_attn.qkv_proj": by_output(QUERY, KEY_VALUE, KEY_VALUE),
         "self_attn.o_proj": by_input(QUERY),
-        "mlp.gate_up_proj": by_output(WIDTH, WIDTH),
-        "mlp.down_proj": by_input(WIDTH),
+        **MLP_SPLITS,
     },
     variants={
         "windowed": {"sliding_window": 6},

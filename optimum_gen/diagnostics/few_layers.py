@@ -13,6 +13,8 @@ from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Family
 
 WINDOW = 8  # a real window is longer than the check's texts, and would never act
+WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size")
+BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers", "attention_layers")
 HOST_BYTES_PER_WEIGHT = 8  # the float32 reference, and a generator's copy
 
 
@@ -38,8 +40,9 @@ def few_layer_model(files: ModelFiles, ranks: int = 1) -> Any:
 def with_few_layers(config: Config, family: Family) -> Config:
     """The first layer of each kind, and at least two. Where the config cannot say that, all layers up to the last."""
     config = copy.deepcopy(config)
-    if getattr(config, "sliding_window", None):
-        config.sliding_window = min(config.sliding_window, WINDOW)
+    for name in WINDOW_FIELDS:
+        if getattr(config, name, None):
+            setattr(config, name, min(getattr(config, name), WINDOW))
     kinds = layer_kinds(config, family)
     chosen = sorted({kinds.index(kind) for kind in kinds})
     chosen = chosen if len(chosen) > 1 else list(range(len(kinds)))[:2]
@@ -59,7 +62,8 @@ def layer_kinds(config: Config, family: Family) -> list[tuple[object, bool]]:
 
 def _keeping(config: Config, layers: list[int]) -> Config:
     few = copy.deepcopy(config)
-    if layer_types := getattr(config, "layer_types", None):
-        few.layer_types = [layer_types[index] for index in layers]
+    for name, value in vars(config).items():
+        if name in BY_LAYER and value:
+            setattr(few, name, [value[index] for index in layers])
     few.num_hidden_layers = len(layers)
     return few

@@ -78,6 +78,15 @@ def partial_rope(config: Config) -> Rope:
     return read_rope(config, width=int(head_dim(config) * share))
 
 
+def global_and_local_ropes(config: Config) -> tuple[Rope, Rope]:
+    """Those of the layers without a window and with one. transformers 5 nests them by layer type."""
+    parameters = rope_parameters(config)
+    if "full_attention" in parameters:
+        return read_rope(config, parameters["full_attention"]), read_rope(config, parameters["sliding_attention"])
+    local_base = getattr(config, "rope_local_base_freq", parameters["rope_theta"])
+    return read_rope(config), read_rope(config, {"rope_type": "default", "rope_theta": local_base})
+
+
 def context_length(config: Config) -> int:
     """The longest text that the model takes. Some RoPE scalings stretch the length in the config."""
     length, parameters = config.max_position_embeddings, rope_parameters(config)

@@ -14,7 +14,7 @@ from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
 from optimum_gen.layers import attention
 from optimum_gen.layers.moe import MoeBlock
-from optimum_gen.layers.norm import OffsetRMSNorm, RMSNorm
+from optimum_gen.layers.norm import OffsetRMSNorm, OwnHeads, RMSNorm, WeightlessRMSNorm
 from optimum_gen.layers.row_parallel import SumRanks
 from optimum_gen.model.family import Architecture, Family, Module, find_module
 from optimum_gen.parallel.group import Group
@@ -64,10 +64,12 @@ def patch(model: Module, family: Family, architecture: Architecture, kernels: Ke
     for path, module in list(model.named_modules()):
         if type(module).__name__.endswith("RMSNorm"):
             eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
-            model.set_submodule(path, norm(module.weight, eps, kernels))
+            weight = getattr(module, "weight", None)
+            model.set_submodule(path, WeightlessRMSNorm(eps, kernels) if weight is None else norm(weight, eps, kernels))
     shared = {owner for index, owner in enumerate(architecture.cache_owners) if owner != index}
     for index, (layer, kind) in enumerate(zip(model.get_submodule(family.layers), architecture.layers, strict=True)):
         layer.sum_ranks, own = SumRanks(group), kind.state.shard(shard)
+        layer.get_submodule(family.attention).own_heads = OwnHeads(own, group)
         attention.equip(
             layer.get_submodule(family.attention),
             kernels,
@@ -93,7 +95,7 @@ def place_experts(
         return
     for layer in (layers[index] for index in mixture.layers):
         for name, child in list(layer.named_children()):
-            if hasattr(child, "experts"):
+            if hasattr(child, "experts") or name in ("experts", "router"):
                 delattr(layer, name)
         layer.add_module(family.moe, MoeBlock(mixture, kernels, ep_rank, ep_size))
 

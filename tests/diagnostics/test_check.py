@@ -147,7 +147,7 @@ def test_bad_requests_get_one_message(children, tmp_path, capsys):
     assert "8 ranks need a card each" in refusal("--device", "hpu", "--world_size", "8")
     assert "not both" in refusal("any-model", "--families", "llama")
     assert "has no config.json" in refusal(str(tmp_path), "--device", "cpu")
-    assert "'xglm' has no family here" in refusal(save_config(tmp_path, "xglm"), "--device", "cpu")
+    assert "'biogpt' has no family here" in refusal(save_config(tmp_path, "biogpt"), "--device", "cpu")
     assert "GiB of host memory" in refusal(save_config(tmp_path, "llama", hidden_size=2**20), "--device", "cpu")
     assert "No path has 'beems'" in refusal("--device", "cpu", "--paths", "beems")
     assert "Add --world_size 2" in refusal("--device", "cpu", "--families", "llama", "--paths", "ranks")

@@ -3,7 +3,14 @@
 import pytest
 from transformers import AutoConfig
 
-from optimum_gen.diagnostics.few_layers import WINDOW, few_layer_model, layer_kinds, with_few_layers
+from optimum_gen.diagnostics.few_layers import (
+    BY_LAYER,
+    WINDOW,
+    WINDOW_FIELDS,
+    few_layer_model,
+    layer_kinds,
+    with_few_layers,
+)
 from optimum_gen.diagnostics.tiny import DIMENSIONS
 from optimum_gen.loading.files import ModelFiles
 from optimum_gen.model import registry
@@ -18,7 +25,7 @@ def test_a_full_size_config_keeps_its_widths_in_two_layers(model_type):
     assert len(layer_kinds(few, family)) == 2
     assert len(set(layer_kinds(few, family))) == len(set(layer_kinds(config, family)))
     changed = {name for name, value in few.to_dict().items() if value != config.to_dict()[name]}
-    assert changed <= {"num_hidden_layers", "n_layer", "n_layers", "layer_types", "sliding_window"}
+    assert changed <= {"num_hidden_layers", "n_layer", "n_layers", "num_layers", *BY_LAYER, *WINDOW_FIELDS}
 
 
 @pytest.mark.parametrize(

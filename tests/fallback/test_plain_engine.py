@@ -27,8 +27,8 @@ pytestmark = pytest.mark.usefixtures("no_thread_is_left")
 
 TOKENIZER = byte_tokenizer()
 FIELDS = {
-    "cohere": {"logit_scale": 1.0},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4, "num_layers": 2},
+    "helium": {"head_dim": 8},
+    "biogpt": {},
     "mamba": {"state_size": 4},
 }
 PROMPTS = random_prompts((7, 1, 12))
@@ -120,7 +120,7 @@ def test_a_failed_step_leaves_the_engine_usable(pair):
 
 
 def test_the_generation_config_acts_once_and_stays(tmp_path):
-    model, folder = other_model("cohere"), save("cohere", tmp_path)
+    model, folder = other_model("helium"), save("helium", tmp_path)
     stop = plain_greedy(model, PROMPTS[0], 3)[-1]
     settings = {"repetition_penalty": 1.4, "eos_token_id": stop}
     (tmp_path / "generation_config.json").write_text(json.dumps(settings))
@@ -134,7 +134,7 @@ def test_the_generation_config_acts_once_and_stays(tmp_path):
 
 def test_the_command_names_the_flags_that_cannot_apply(tmp_path, capsys):
     flags = "--device cpu --bucket_size 8 --batch_size 2 --max_new_tokens 3 --warmup 1 --n_iterations 1 --verify"
-    assert main(["generate", save("cohere", tmp_path), *flags.split(), "--show_graphs_count"]) == 0
+    assert main(["generate", save("helium", tmp_path), *flags.split(), "--show_graphs_count"]) == 0
     printed = capsys.readouterr()
     assert "for lack of a family: --batch_size --bucket_size\n" in printed.err
     assert printed.out.count("no token differs, of 3") == 2
@@ -144,8 +144,8 @@ def test_several_ranks_and_missing_weights_are_refused(tmp_path):
     group = Group()
     group.size = 2
     with pytest.raises(InputError, match="cannot be split across ranks"):
-        Startup(Options(device="cpu"), other_model("cohere"), group=group).load_engine()
-    folder, tensors = save("cohere", tmp_path), other_model("cohere").state_dict()
+        Startup(Options(device="cpu"), other_model("helium"), group=group).load_engine()
+    folder, tensors = save("helium", tmp_path), other_model("helium").state_dict()
     del tensors["model.norm.weight"]
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(InputError, match=r"lacks 1 of the weights .* model\.norm\.weight"):

@@ -131,7 +131,9 @@ def test_a_checkpoint_without_its_prefix_takes_the_adapter(tmp_path):
 
 
 def test_a_loaded_model_stays_as_it_is_and_a_model_without_a_family_takes_the_adapter(tmp_path):
-    plain = AutoModelForCausalLM.from_config(AutoConfig.for_model("cohere", **DIMENSIONS, logit_scale=1.0)).eval()
+    plain = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("olmo", **DIMENSIONS, tie_word_embeddings=True)
+    ).eval()
     for model in (tiny_model("llama", **TIED), plain):
         before = logits(model)
         expected = save_adapter(model, tmp_path, target_modules=ATTENTION, modules_to_save=["lm_head"])

@@ -24,9 +24,9 @@ def package(tmp_path):
 
 
 def test_a_family_from_another_package_generates(package, monkeypatch):
-    assert "cohere" not in registry.model_types()
+    assert "nemotron" not in registry.model_types()
     monkeypatch.syspath_prepend(package)
-    assert "cohere" in registry.model_types()
+    assert "nemotron" in registry.model_types()
     for options in ({}, {"use_hpu_graphs": True, "batch_size": 3}):
-        generator = check_family("cohere", device="cpu", **options)
-        assert generator.engine.decoder.family is sys.modules["cohere_family"].FAMILY
+        generator = check_family("nemotron", device="cpu", **options)
+        assert generator.engine.decoder.family is sys.modules["nemotron_family"].FAMILY

@@ -13,6 +13,7 @@ from packaging.version import Version
 from transformers import AutoConfig
 
 from optimum_gen import Generator, InputError
+from optimum_gen.diagnostics.few_layers import WINDOW_FIELDS
 from optimum_gen.diagnostics.tiny import tiny_variants
 from optimum_gen.loading import files
 from optimum_gen.model import registry
@@ -34,6 +35,10 @@ SETTINGS = {
         "prefill_chunk": 5,
     },
 }
+
+
+def if_installed(*rows):
+    return [row for row in rows if row[0] in registry.model_types()]
 
 
 def architecture_of(model_type, variant):
@@ -77,7 +82,7 @@ def test_a_window_hides_exactly_the_keys_beyond_it(model_type, variant, monkeypa
     monkeypatch.setattr(registry, "find_family", lambda _: family)
     gaps = (windowed - Generator(model, device="cpu").model(tokens).logits[0]).abs().amax(-1)
     assert (gaps > TOLERANCE).tolist() == [position >= window for position in range(12)]
-    assert (window < 12) == ("sliding_window" in family.variants[variant])
+    assert (window < 12) == bool(family.variants[variant].keys() & WINDOW_FIELDS)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +107,15 @@ def test_a_window_hides_exactly_the_keys_beyond_it(model_type, variant, monkeypa
         ("mpt", {"logit_scale": 0.5}, "logit_scale"),
         ("mpt", {"norm_type": "rmsnorm"}, "norm_type"),
         ("mixtral", {"num_experts_per_tok": 9}, "9 experts"),
+        ("xglm", {"add_cross_attention": True}, "add_cross_attention"),
+        ("xglm", {"pad_token_id": 7}, "pad_token_id"),
+        ("codegen", {"n_head": 2}, "n_head=2"),
+        ("smollm3", {"num_hidden_layers": 1, "sliding_window": 4, "layer_types": ["sliding_attention"]}, "use_sliding"),
+        *if_installed(
+            ("hunyuan_v1_dense", {"use_cla": True}, "use_cla"),
+            ("hunyuan_v1_dense", {"use_qk_norm": False}, "use_qk_norm"),
+            ("ministral3", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}, "llama_4_scaling_beta"),
+        ),
     ],
 )
 def test_an_unimplemented_option_is_refused_by_name(model_type, fields, named):

@@ -40,7 +40,7 @@ def store(folder, more):
     save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
 
 
-def without_family(model_type="olmo2", **fields):
+def without_family(model_type="olmo", **fields):
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **copy.deepcopy({**DIMENSIONS, "initializer_range": 0.2, **fields}))
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -152,9 +152,9 @@ ROPE_FIELDS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_
 @pytest.mark.parametrize(
     ("model_type", "fields", "saved"),
     [
-        ("olmo2", {}, {}),
-        ("cohere", {"rope_scaling": YARN}, YARN),
-        ("stablelm", {"partial_rotary_factor": 0.5}, {"partial_rotary_factor": 0.5}),
+        ("olmo", {}, {}),
+        ("arcee", {"rope_scaling": YARN}, YARN),
+        ("nemotron", {"partial_rotary_factor": 0.5}, {"partial_rotary_factor": 0.5}),
     ],
 )
 def test_rope_as_transformers_5_saves_it_without_a_family(model_type, fields, saved, tmp_path, caplog):

@@ -107,7 +107,7 @@ def test_a_long_context_is_capped_and_a_failing_engine_fails_clients_and_process
 
 def test_a_model_without_a_family_is_served_and_a_second_ctrl_c_does_not_wait(tmp_path):
     tokenizer = byte_tokenizer()
-    config = AutoConfig.for_model("stablelm", **DIMENSIONS | {"vocab_size": len(tokenizer), "initializer_range": 0.3})
+    config = AutoConfig.for_model("olmo", **DIMENSIONS | {"vocab_size": len(tokenizer), "initializer_range": 0.3})
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     alone = Generator.from_pretrained(tmp_path, device="cpu")

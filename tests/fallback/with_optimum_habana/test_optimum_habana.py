@@ -32,9 +32,11 @@ def case_only_the_command_uses_it_and_both_give_the_same_tokens():
     from optimum_gen import Generator, SamplingParams
     from optimum_gen.cli.main import main
     from optimum_gen.diagnostics.tiny import DIMENSIONS
+    from optimum_gen.model import registry
     from support.checker import plain_greedy
     from support.checkpoints import byte_tokenizer
 
+    registry.model_types = list  # nearly every type that optimum-habana speeds up has a family here
     torch.manual_seed(0)
     tokenizer = byte_tokenizer()
     config = AutoConfig.for_model("stablelm", **DIMENSIONS | {"vocab_size": len(tokenizer), "initializer_range": 0.3})

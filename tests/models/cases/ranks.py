@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.diagnostics import tiny
+from optimum_gen.models import olmo2
 from support.checker import check_generator, check_pages, tiny_model
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -50,19 +51,25 @@ def collectives_per_decode_step(generator):
     return counts[1] - counts[0]
 
 
+def most_collectives(decoder):
+    """Two a layer, and a third where its norm spans the heads of all ranks."""
+    spans_heads = decoder.family.forwards.get("self_attn") is olmo2.attention
+    return (2 + spans_heads) * len(decoder.layers) + 2
+
+
 def matches_one_process(model_type, variant):
     """The tiny models have biases, 131 tokens and mostly 2 KV heads, which 3 ranks outnumber."""
     model = tiny_model(model_type, variant)
     folder = saved(model, f"{model_type}-{variant}")
     generator = load(folder)
     check_generator(generator, model, CALLS)
-    assert 0 < collectives_per_decode_step(generator) <= 2 * len(generator.engine.decoder.layers) + 2
-
     decoder = generator.engine.decoder
+    assert 0 < collectives_per_decode_step(generator) <= most_collectives(decoder)
+
     if mixture := decoder.architecture.mixture:
         by_expert = load(folder, parallel_strategy="ep")
         check_generator(by_expert, model, CALLS)
-        assert collectives_per_decode_step(by_expert) <= 2 * len(decoder.layers) + 2
+        assert collectives_per_decode_step(by_expert) <= most_collectives(decoder)
         block = by_expert.engine.decoder.layers[min(mixture.layers)].get_submodule(decoder.family.moe)
         widths = [len(expert.w1.weight) for expert in block.experts if hasattr(expert, "w1")]
         assert widths == [mixture.width] * len(decoder.shard.share(mixture.experts))
@@ -84,7 +91,7 @@ def case_pages_are_listed_or_walked_on_every_rank():
 
 
 def case_parallel_residuals_are_summed_once_a_layer():
-    for model_type in ("falcon", "gpt_neox", "gptj", "phi"):
+    for model_type in ("codegen", "cohere", "falcon", "gpt_neox", "gptj", "phi"):
         assert collectives_per_decode_step(load(saved(tiny_model(model_type), f"parallel-{model_type}"))) == 2 + 2
 
 
