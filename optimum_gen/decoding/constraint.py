@@ -34,6 +34,12 @@ class Constraint:
     def fault(self) -> str:
         return gist(self._matcher.get_error())
 
+    def fork(self) -> "Constraint":
+        """A copy, for tokens that may not be kept."""
+        twin = Constraint(self._matcher, self._ends, self._unwanted)
+        twin._taken = self._taken
+        return twin
+
     def fill(self, mask: memoryview, generated: list[int]) -> None:
         """After a fault it allows nothing, so the device reports it to every rank alike."""
         matcher = self._matcher

@@ -5,10 +5,15 @@ and the token's index, so speculation changes no output, greedy or sampled.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
+
+from optimum_gen.decoding.proposer import Drafts, Proposer
+from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.request import Request
+from optimum_gen.engine.sequence import Sequence
 
 RECENT_OCCURRENCES = 16
 LONGEST_MATCH = 32
@@ -47,6 +52,25 @@ class PromptLookup:
         while length < limit and self._text[start - length - 1] == self._text[-length - 1]:
             length += 1
         return length
+
+
+class LookupProposer(Proposer):
+    def __init__(self, step_overhead: int) -> None:
+        self._step_overhead = step_overhead
+        self._lookups: dict[Request, PromptLookup] = {}
+
+    def propose(self, rooms: Mapping[Sequence, int], buckets: Buckets, capacity: int) -> tuple[int, Drafts]:
+        drafts = {}
+        for sequence, room in rooms.items():
+            if sequence not in self._lookups:
+                self._lookups[sequence] = PromptLookup(sequence.prompt)
+            drafts[sequence] = self._lookups[sequence].draft(sequence.token_ids, room)
+        rows = buckets.row_rung(len(drafts))
+        width = best_width(list(drafts.values()), buckets.draft_widths, rows, self._step_overhead)
+        return width, {sequence: draft.tokens[: width - 1] for sequence, draft in drafts.items()}
+
+    def forget(self, request: Request) -> None:
+        self._lookups.pop(request, None)
 
 
 def best_width(drafts: list[Draft], widths: Iterable[int], slots: int, step_overhead: int) -> int:

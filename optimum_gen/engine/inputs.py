@@ -23,9 +23,15 @@ def token_columns(batch: Batch, picker: Picker, picker_rows: int) -> Columns:
     elif kind == "score":
         columns["targets"] = _joined([(work and work.targets) or [] for work in works], width)
     elif kind == "prefill":
-        columns["last"] = [row * width + (len(work.tokens) - 1 if work else 0) for row, work in enumerate(works)]
+        columns |= last_column(batch)
         columns["spread"] = _joined([list(range(len(works)))], picker_rows)
     return columns
+
+
+def last_column(batch: Batch) -> Columns:
+    """Where each row's last token lies among all the step's."""
+    width = batch.shape.width
+    return {"last": [row * width + (len(work.tokens) - 1 if work else 0) for row, work in enumerate(_works(batch))]}
 
 
 def adapter_columns(batch: Batch, numbers: dict[str | None, int]) -> Columns:

@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from optimum_gen.decoding.drafter import Drafter
+from optimum_gen.decoding.proposer import Proposer
 from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.request import Batch, Request
 from optimum_gen.engine.runner import Runner
@@ -27,17 +28,26 @@ MEMORY_REMEDY = (
 class Engine:
     """Requests join and leave the running batch between steps. On several ranks, each makes the same calls."""
 
-    def __init__(self, decoder: Decoder, buckets: Buckets, eos_ids: Collection[int], measuring: bool = False) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        buckets: Buckets,
+        eos_ids: Collection[int],
+        measuring: bool = False,
+        proposer: Proposer | None = None,
+    ) -> None:
         """While `measuring` for FP8, nothing but real text may run: no filler, no draft, no step past a stop."""
         self.decoder, self.model, self.device, self.measuring = decoder, decoder.model, decoder.device, measuring
         device, buckets = self.device, dataclasses.replace(buckets, draft_tokens=0) if measuring else buckets
-        self.drafter = Drafter(device.step_overhead)
+        self.drafter = Drafter(device.step_overhead, proposer)
+        self.proposer = self.drafter.proposer
         self.scheduler = Scheduler(buckets, self.drafter, 1 if measuring else device.read_interval)
         self.decode_steps = 0
         self._batch: Batch | None = None  # the last
         self._eos_ids = eos_ids
         with self._running():
             self.runner = Runner(decoder, buckets, eos_ids)
+            self.proposer.start(self.runner)
 
     @property
     def past_key_values(self) -> list[list[Tensor]] | None:
@@ -54,7 +64,7 @@ class Engine:
     def last_logits(self) -> dict[Sequence, Tensor]:
         if not (batch := self._batch) or not batch.picks:
             return {}
-        logits = self.runner.picker.logits[self.runner.buckets.row_rung(batch.shape.rows)].to("cpu", copy=True)
+        logits = self.runner.last_logits(batch)
         return {sequence: logits[row] for row, sequence in batch.picks.items()}
 
     def drop_graphs(self, cause: str) -> None:
@@ -88,12 +98,14 @@ class Engine:
             shapes = self.job_shapes(workload)
             for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not progress):
                 runner.reserve(shape.capacity)
+                self.proposer.reserve(shapes[0].capacity)  # where caches grow, its own warm-up grows it
                 runner.programs.cause = "warm-up"
                 runner.clear_page(0)
                 if workload.copies_pages(runner.buckets):
                     runner.copy_page(0, 0)
                 runner.run(Batch(shape, {}, {}, {}, []))
             runner.picker.warm_up(picker_rungs(shapes, runner.buckets), workload.samplers, workload.beam_candidates)
+            self.proposer.warm_up(workload, shapes)
             self.device.synchronize()
             runner.programs.cause = "not covered by warm-up"
         self._rest_if_idle()
@@ -113,7 +125,7 @@ class Engine:
             for request in list(self.scheduler.running):
                 request.fail(error)
                 self.scheduler.release(request)
-            self.runner.release()
+            self._release()
             self.scheduler.reset(self.scheduler.buckets)
             raise
 
@@ -125,7 +137,13 @@ class Engine:
         scheduler.capacity = self.runner.capacity
         batch = self._batch = scheduler.plan()
         self.decode_steps += batch.shape.decodes and not batch.column
-        news = scheduler.commit(batch, self.runner.run(batch))
+        if not batch.column:
+            self.proposer.reserve(batch.shape.capacity)  # so that both caches grow at once, and graphs go only once
+            self.proposer.before(batch)
+        results = self.runner.run(batch)
+        if not batch.column:
+            self.proposer.after(batch)
+        news = scheduler.commit(batch, results)
         self._rest_if_idle()
         return news
 
@@ -133,11 +151,12 @@ class Engine:
         """`batch_size` counts prompts, and each has a slot per beam. With pages, spare slots are kept."""
         buckets = self.scheduler.buckets
         if beams > buckets.beams or (beams < buckets.beams and buckets.in_place):
-            self.runner.release()
+            self._release()
             self.scheduler.reset(buckets)
             slots = self.device.options.batch_size * beams
             buckets = dataclasses.replace(buckets, slots=slots, beams=beams)
             runner = Runner(self.decoder, buckets, self._eos_ids)  # first, since it may not fit
+            self.proposer.start(runner)
             runner.programs.graphs_built = self.runner.programs.graphs_built
             runner.programs.cause = f"the batch changed to {slots} slots"
             self.runner = runner
@@ -145,4 +164,8 @@ class Engine:
 
     def _rest_if_idle(self) -> None:
         if self.scheduler.idle and self.scheduler.buckets.in_place and not self.device.options.keeps_cache:
-            self.runner.release()
+            self._release()
+
+    def _release(self) -> None:
+        self.runner.release()
+        self.proposer.release()

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,14 @@ class _Program:
     function: Callable[..., Tensor]
     inputs: list[Tensor]
     is_graph: bool
+
+
+class _Key(NamedTuple):
+    name: str
+    key: Hashable
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.key}"
 
 
 class Programs:
@@ -86,3 +95,21 @@ class Programs:
         level = logging.WARNING if device.options.verbose and is_step else logging.DEBUG
         logger.log(level, "%s %s in %.2f s: %s", action, key, time.perf_counter() - started, self.cause)
         return result
+
+
+class Named(Programs):
+    """A second model's programs. They are kept among the first one's, and share its limit on graphs."""
+
+    def __init__(self, shared: Programs, name: str) -> None:
+        self.device, self._shared, self._name = shared.device, shared, name
+
+    def __contains__(self, key: Hashable) -> bool:
+        return _Key(self._name, key) in self._shared
+
+    def run(
+        self, key: Hashable, function: Callable[..., Tensor], *host_inputs: Tensor, capture: bool | None = None
+    ) -> Tensor:
+        return self._shared.run(_Key(self._name, key), function, *host_inputs, capture=capture)
+
+    def drop(self, cause: str) -> None:
+        self._shared.drop(cause)

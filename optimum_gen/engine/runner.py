@@ -11,7 +11,8 @@ from torch import Tensor
 from optimum_gen.cache.pool import Cache
 from optimum_gen.decoding.picker import Picker, token_result
 from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.inputs import Columns, adapter_columns, page_columns, slot_columns, token_columns
+from optimum_gen.engine.checks import Checks
+from optimum_gen.engine.inputs import Columns, adapter_columns, last_column, page_columns, slot_columns, token_columns
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.request import Batch, Results
 from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET
@@ -22,14 +23,16 @@ from optimum_gen.model.decoder import Decoder
 class Runner:
     """Owns the cache, and a program per shape."""
 
-    def __init__(self, decoder: Decoder, buckets: Buckets, eos_ids: Collection[int]) -> None:
+    def __init__(
+        self, decoder: Decoder, buckets: Buckets, eos_ids: Collection[int], programs: Programs | None = None
+    ) -> None:
+        """A proposer's runner is given its `programs`. It checks no drafts: it picks after a row's last token only."""
         self.decoder, self.device, self.buckets = decoder, decoder.device, buckets
-        self.programs = Programs(self.device)
+        self.programs = programs or Programs(self.device)
         self.picker = Picker(self.programs, decoder.group, buckets.row_rungs, decoder.vocab_size, eos_ids)
         self.cache: Cache | None = None
         self.capacity = 0  # the longest text that it holds
-        size, where = (max(buckets.draft_widths, default=0), decoder.vocab_size), self.device.torch_device
-        self._draft_logits = {rows: torch.zeros(rows, *size, device=where) for rows in buckets.row_rungs}
+        self._checks = None if programs else Checks(self.picker, buckets)
         self.device.flush()
 
     def adopt(self) -> None:
@@ -73,14 +76,20 @@ class Runner:
                 for row, work in batch.rows.items()
             }
         rows = self.buckets.row_rung(shape.rows)
-        cells = {"cells": self.picker.cells(batch.picks, rows)}
-        if shape.kind != "draft":
-            self._launch(shape, self._step, self._columns(batch) | cells)
-        else:
+        if shape.kind == "draft" and self._checks:
             if not batch.column:
                 self._launch(shape, self._check_drafts, self._columns(batch))
-            self._launch(f"draft column for {rows}", self._take_column, {"column": [batch.column]} | cells)
+            return self._checks.pick(batch)
+        columns = self._columns(batch) | (last_column(batch) if shape.kind == "draft" else {})
+        self._launch(shape, self._step, columns | {"cells": self.picker.cells(batch.picks, rows)})
         return self.picker.pick(batch.picks, rows) | (self.picker.read(batch.reads) if batch.reads else {})
+
+    def last_logits(self, batch: Batch) -> Tensor:
+        """On the host, by row, for the batch that ran last."""
+        rows = self.buckets.row_rung(batch.shape.rows)
+        if batch.shape.kind == "draft" and self._checks:
+            return self._checks.logits[rows].cpu()[:, batch.column].clone()
+        return self.picker.logits[rows].to("cpu", copy=True)
 
     def clear_page(self, page: int, start: int = 0) -> None:
         self._launch(PAGE_RESET, self._clear_page, {"page": [page], "start": [start]})
@@ -164,11 +173,5 @@ class Runner:
         return self.picker.describe(self._forward(shape, inputs), inputs["targets"])
 
     def _check_drafts(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
-        logits = self._forward(shape, inputs).view(shape.rows, shape.width, -1)
-        columns = torch.arange(shape.width, device=logits.device)
-        self._draft_logits[shape.rows].index_copy_(1, columns, logits)
-        return columns
-
-    def _take_column(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
-        logits = self._draft_logits[len(inputs["cells"])].index_select(1, inputs["column"])[:, 0]
-        return self.picker.take_likeliest(logits, inputs["cells"])
+        assert self._checks is not None
+        return self._checks.keep(self._forward(shape, inputs).view(shape.rows, shape.width, -1))

@@ -49,7 +49,6 @@ class Scheduler:
         self.waiting.pop(request, None)
         if request.sampler_rows:
             self._vacate(request)
-        self.drafter.forget(request)
         if self.idle:
             self.longest, self.widest, self._last = 0, 0, None
 
@@ -112,6 +111,7 @@ class Scheduler:
 
     def _vacate(self, request: Request) -> None:
         self._reuse.release(request)
+        self.drafter.forget(request)
         for table in request.tables():
             self.pages.release(table)
         self.running.remove(request)
@@ -182,7 +182,7 @@ class Scheduler:
         """Whether the host must read the token that is about to be picked at once, and not some steps later."""
         return (
             shape.kind != "decode"
-            or bool(self.buckets.draft_tokens)
+            or (self.buckets.draft_tokens > 0 and self.drafter.proposer.needs_tokens)
             or bool(self.waiting)  # a finished row should give up its place at once
             or sequence.needs_host
             or sequence.unseen + 1 >= self.read_interval

@@ -11,6 +11,7 @@ from optimum_gen.params import SamplingParams
 
 SHORTLIST = 64  # with top_k up to this, the sampler need not search the vocabulary
 PAGE_RESET, PAGE_COPY = "page reset", "page copy"
+DRAFT = "for drafting:"  # before the names of a proposer's programs
 
 
 def candidates_needed(all_params: Iterable[SamplingParams], vocab_size: int) -> int:

@@ -1,0 +1,147 @@
+"""Decides how much a second model drafts, from how many of its tokens were kept and what they cost.
+
+Costs are reckoned, not timed, so that all ranks decide alike and a run can be repeated. Their unit is the model's
+arithmetic for one token. A step costs its tokens, padding included, and an overhead for reading the weights.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from optimum_gen.engine.request import Request
+from optimum_gen.engine.sequence import Sequence
+
+ALLOWANCE = 0.05  # the share of the model's own work that drafting may lose
+USUAL_ANSWER = 128  # tokens, until some have ended
+PRIOR = 4  # verdicts' worth: how far a text is judged by the others, and the first of all by hope
+HOPE = 0.8
+TEXT_MEMORY, LONG_MEMORY = 0.92, 0.96  # what each verdict leaves of the earlier ones
+
+
+class Cost(NamedTuple):
+    """Of a proposer, as shares of the model's."""
+
+    step: float  # of its overhead
+    token: float  # of its arithmetic
+    chunk: float = 0.0  # of its overhead, for a chunk of a prompt, which may have no graph
+
+
+class Offer(NamedTuple):
+    """A text that could have a draft."""
+
+    sequence: Sequence
+    room: int
+    unread: int = 0  # tokens that the proposer must read first
+
+
+class Round(NamedTuple):
+    """So many tokens are drafted for each of these, as far as it has room."""
+
+    offers: list[Offer]
+    count: int = 0
+    saving: float = 0.0  # expected, for each token that it yields
+
+
+@dataclass
+class _Record:
+    kept: float = 0.0
+    judged: float = 0.0
+
+    def note(self, is_kept: bool, memory: float) -> None:
+        self.kept, self.judged = self.kept * memory + is_kept, self.judged * memory + 1
+
+
+class Pacer:
+    """Keeps an account, which gains the allowance and every step that a kept token saves, and pays for all drafting.
+
+    Drafting that promises a gain may borrow the allowance of the tokens still to come. Otherwise one token is tried
+    whenever the allowance since the last miss pays for it, which is how drafting comes back.
+    """
+
+    def __init__(self, cost: Cost, step_overhead: int, chunk_size: int) -> None:
+        self._cost, self._overhead, self._chunk_size = cost, step_overhead, chunk_size
+        self._balance = self._since_miss = 0.0
+        self._all, self._texts = _Record(HOPE * PRIOR, PRIOR), dict[Request, _Record]()
+        self._usual_answer = float(USUAL_ANSWER)
+        self._rows, self._token_worth = 1, 0.0  # of the step that was planned last, padded; of one of its tokens
+
+    def earn(self, tokens: int) -> None:
+        """The model has run a step that holds so many tokens apart from drafts."""
+        allowance = ALLOWANCE * (self._overhead + tokens)
+        self._balance += allowance
+        self._since_miss += allowance
+
+    def pay(self, read: Iterable[int], counts: list[int], width: int) -> None:
+        """For reading so much of some texts, and for drafting and checking so many tokens of each."""
+        self._balance -= sum(map(self._reading, read)) + self._drafting(counts, width)
+
+    def judge(self, sequence: Sequence, is_kept: bool) -> None:
+        self._all.note(is_kept, LONG_MEMORY)
+        self._texts.setdefault(sequence, _Record()).note(is_kept, TEXT_MEMORY)
+        self._balance += is_kept * self._token_worth
+        self._since_miss *= is_kept
+
+    def forget(self, request: Request) -> None:
+        self._texts.pop(request, None)
+        if isinstance(request, Sequence) and request.finish_reason and request.may_stop_early:
+            self._usual_answer += (request.picked - self._usual_answer) / 8
+
+    def plan(self, offers: list[Offer], widths: list[int], live: int, rows: int) -> Round:
+        """For a step of `live` texts, padded to `rows`."""
+        self._rows, self._token_worth = rows, (self._overhead + rows) / live
+        offers = sorted(offers, key=lambda offer: offer.unread)
+        coming = sum(self._remaining(offer.sequence) for offer in offers)
+        # However short the first answers are, the proposer gets its trial.
+        loans = (ALLOWANCE * self._token_worth * tokens for tokens in (coming, max(coming, USUAL_ANSWER * live)))
+        for_trial, for_gain = (self._balance + loan for loan in loans)
+        best = self._best(offers, widths, self._chance)
+        chosen = self._worth_reading(best, for_gain)
+        if len(chosen) < len(best.offers):
+            best = self._best(chosen, widths, self._chance)
+        if best.offers or not offers:
+            return best
+        if self._reading(offers[0].unread) + self._drafting([1], widths[0]) > min(self._since_miss, for_trial):
+            return Round([])
+        return Round(self._worth_reading(self._best(offers, widths, lambda _: 1.0), for_trial)[:1], 1)
+
+    def _best(self, offers: list[Offer], widths: list[int], chance: Callable[[Sequence], float]) -> Round:
+        """The count that promises most tokens for their cost, if that beats plain steps."""
+        best, chances = Round([]), [(chance(offer.sequence), offer.room) for offer in offers]
+        plain, gained = self._overhead + self._rows, 0.0
+        for count in range(1, max((offer.room for offer in offers), default=0) + 1):
+            gained += sum(each**count for each, room in chances if room >= count)
+            cost = self._drafting([min(room, count) for _, room in chances], width_for(count, widths))
+            saving = self._token_worth - (plain + cost) / (plain / self._token_worth + gained)
+            if saving > best.saving:
+                best = Round(offers, count, saving)
+        return best
+
+    def _worth_reading(self, planned: Round, funds: float) -> list[Offer]:
+        """Those that should earn back what it costs to read them, as far as the funds go."""
+        chosen = []
+        for offer in planned.offers:
+            cost = self._reading(offer.unread)
+            if cost <= min(planned.saving * self._remaining(offer.sequence), funds):
+                chosen.append(offer)
+                funds -= cost
+        return chosen
+
+    def _chance(self, sequence: Sequence) -> float:
+        own = self._texts.get(sequence) or _Record()
+        return (own.kept + PRIOR * self._all.kept / self._all.judged) / (own.judged + PRIOR)
+
+    def _remaining(self, sequence: Sequence) -> float:
+        most = sequence.max_new_tokens - sequence.picked
+        return min(most, max(self._usual_answer, sequence.picked)) if sequence.may_stop_early else most
+
+    def _reading(self, tokens: int) -> float:
+        return -(-tokens // self._chunk_size) * self._overhead * self._cost.chunk + tokens * self._cost.token
+
+    def _drafting(self, counts: list[int], width: int) -> float:
+        steps = max(counts, default=0) * self._overhead * self._cost.step
+        return steps + sum(counts) * self._cost.token + self._rows * (width - 1)
+
+
+def width_for(count: int, widths: list[int]) -> int:
+    """Of the narrowest step that checks so many tokens."""
+    return next(width for width in (1, *widths) if width > count)

@@ -1,0 +1,59 @@
+"""What the engine asks of whatever drafts tokens. The check is shared, and is in drafter.py."""
+
+# ruff: noqa: B027
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from optimum_gen.engine.buckets import Buckets, Shape
+from optimum_gen.engine.request import Batch, Request
+from optimum_gen.engine.sequence import Sequence
+
+if TYPE_CHECKING:
+    from optimum_gen.engine.runner import Runner
+    from optimum_gen.engine.warm_up import Workload
+
+Drafts = dict[Sequence, list[int]]
+
+
+class Proposer(ABC):
+    """Any token is a sound draft, so a proposer can cost time but never change a text.
+
+    On several ranks each has its own, and all must decide alike: none may look at a clock.
+    """
+
+    needs_tokens = True  # whether the host must read each token as soon as it is picked
+
+    @abstractmethod
+    def propose(self, rooms: Mapping[Sequence, int], buckets: Buckets, capacity: int) -> tuple[int, Drafts]:
+        """The next decode step's width, and for some of its texts at most so many tokens. Host work only."""
+
+    @abstractmethod
+    def forget(self, request: Request) -> None:
+        """It has ended, or has been set aside."""
+
+    def judge(self, sequence: Sequence, is_kept: bool) -> None:
+        """The verdict on each drafted token in turn, up to the first that is not kept."""
+
+    # The rest is for those that run on the device.
+
+    def start(self, runner: Runner) -> None:
+        """From now on, this runs the model."""
+
+    def reserve(self, capacity: int) -> None:
+        """The model's cache is to hold texts this long."""
+
+    def before(self, batch: Batch) -> None:
+        """The model is about to run. Tokens that `propose` only left room for are filled in now."""
+
+    def after(self, batch: Batch) -> None:
+        """The model has run."""
+
+    def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
+        """The model has just run these."""
+
+    def release(self) -> None:
+        """The model's cache is gone."""

@@ -1,0 +1,180 @@
+"""Drafts with a second, smaller model."""
+
+import dataclasses
+from collections.abc import Collection
+from collections.abc import Sequence as Items
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from optimum_gen.cache.pages import Pages, Table
+from optimum_gen.decoding.guess import Guess
+from optimum_gen.decoding.pacing import Offer, Pacer
+from optimum_gen.engine.buckets import Shape, Span
+from optimum_gen.engine.draft_shapes import AssistantShapes
+from optimum_gen.engine.guesser import Guesser, picking
+from optimum_gen.engine.programs import Named
+from optimum_gen.engine.request import Batch, Request, Work
+from optimum_gen.engine.runner import Runner
+from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.warm_up import DRAFT, Workload, picker_rungs
+from optimum_gen.layers.step import Step
+from optimum_gen.model.decoder import Decoder
+
+STEP_WIDTH = 2  # after a draft that was kept whole, it has read neither that one's last token nor the model's next
+
+
+@dataclasses.dataclass
+class _Text:
+    """The draft model's place in one of the model's texts."""
+
+    table: Table = dataclasses.field(default_factory=Table)
+    guessed: int = 0  # positions behind `table.length` that hold drafts, and count once those are kept
+
+
+class DraftModel(Guesser):
+    """It has a pool and prefixes of its own, and reads a text only once drafting for it promises to pay."""
+
+    def __init__(
+        self, decoder: Decoder, shapes: AssistantShapes, eos_ids: Collection[int], pacer: Pacer, is_constant: bool
+    ) -> None:
+        super().__init__(pacer, is_constant)
+        self.decoder, self._shapes, self._eos_ids = decoder, shapes, eos_ids
+        self._texts: dict[Request, _Text] = {}
+        self._to_read: dict[Sequence, int] = {}  # how far, before the model's next step
+
+    def start(self, runner: Runner) -> None:
+        decoder = self.decoder
+        if decoder.vocab_size != runner.decoder.vocab_size:
+            decoder = cast(Decoder, _Repadded(decoder, runner.decoder.vocab_size))
+        buckets, self._model_picker = self._shapes.buckets(runner.buckets), runner.picker
+        self.runner = Runner(decoder, buckets, self._eos_ids, Named(runner.programs, DRAFT))
+        self._pages = Pages(buckets.page_size)
+
+    def release(self) -> None:
+        super().release()
+        self._pages, self._texts, self._to_read = Pages(self._pages.size), {}, {}
+
+    def judge(self, sequence: Sequence, is_kept: bool) -> None:
+        super().judge(sequence, is_kept)
+        text = self._texts[sequence]
+        if is_kept and text.guessed:
+            text.table.length, text.guessed = text.table.length + 1, text.guessed - 1
+
+    def forget(self, request: Request) -> None:
+        super().forget(request)
+        if isinstance(request, Sequence) and (text := self._texts.pop(request, None)):
+            self._publish(request, text.table)
+            self._pages.release(text.table)
+            self._to_read.pop(request, None)
+
+    def before(self, batch: Batch) -> None:
+        self._read_prompts()
+        if batch.shape.kind == "draft":
+            tables = {request: text.table for request, text in self._texts.items()}
+            for sequence, guess in self._fill(batch, tables).items():
+                text = self._texts[sequence]
+                text.table.length, text.guessed = sequence.length, max(len(guess.new_tokens) - 1, 0)
+
+    def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
+        runner = self.runner
+        own = self._shapes.shapes(runner.buckets, workload, shapes)
+        for shape in own:
+            runner.reserve(shape.capacity)
+            runner.clear_page(0)
+            runner.run(Batch(shape, {}, {}, {}, []))
+        runner.picker.warm_up(
+            picker_rungs([each for each in own if each.decodes], runner.buckets), workload.samplers, ()
+        )
+        self._copy_penalties(seen=True, steering=True)
+
+    def reserve(self, capacity: int) -> None:
+        self.runner.reserve(self._shapes.capacity(self.runner.buckets, capacity))
+
+    def _offers(self, offers: list[Offer], capacity: int) -> list[Offer]:
+        """Oldest first, as far as its context and its pool go."""
+        buckets, pages, fitting = self.runner.buckets, self._pages, []
+        capacity = self._shapes.capacity(buckets, capacity)
+        pages.grow(buckets.pool_pages(capacity))
+        tables = [self._table(offer.sequence) for offer in offers]
+        free, listed = pages.available, buckets.most_listed(capacity)
+        for (sequence, room, _), table in zip(offers, tables, strict=True):
+            room = min(room, self.decoder.architecture.context_length + 1 - sequence.length)
+            stop, unread = sequence.length + room - 1, sequence.length - table.length
+            if room > 0 and pages.lacking(table, stop) <= free and buckets.pages_for(stop) <= listed:
+                free, listed = free - pages.lacking(table, stop), listed - buckets.pages_for(stop)
+                fitting.append(Offer(sequence, room, unread - 1 if unread > STEP_WIDTH else 0))
+        return fitting
+
+    def _plan_reading(self, offers: list[Offer], is_brief: bool) -> list[Offer]:
+        """Beside a stream it reads one short chunk a step, as the model does."""
+        ready, read = [], []
+        budget = self.runner.buckets.first_chunk(Span(0, 1 << 40), is_brief=True).stop if is_brief else 1 << 40
+        for offer in offers:
+            read.append(count := min(offer.unread, budget))
+            budget -= count
+            if count:
+                self._to_read[offer.sequence] = self._texts[offer.sequence].table.length + count
+            if count == offer.unread:
+                ready.append(offer)
+        self._pacer.pay(read, [], 1)
+        return ready
+
+    def _read_prompts(self) -> None:
+        runner, to_read = self.runner, self._to_read
+        while texts := [each for each, stop in to_read.items() if self._table(each).length < stop]:
+            spans = [runner.buckets.first_chunk(Span(self._texts[each].table.length, to_read[each])) for each in texts]
+            shape, taken = runner.buckets.prefill_batch(spans, runner.capacity)
+            works = [self._with_pages(Guess(texts[at], self._texts[texts[at]].table), spans[at]) for at in taken]
+            runner.run(Batch(shape, dict(enumerate(works)), {}, {}, []))
+            for at, work in zip(taken, works, strict=True):
+                work.request.table.length = work.stop
+                self._publish(texts[at], work.request.table)
+        to_read.clear()
+
+    def _step(self, guesses: list[Guess], depth: int, batch: Batch) -> Batch:
+        works = [self._with_pages(each, None if depth else Span(each.table.length, each.length)) for each in guesses]
+        buckets, width = self.runner.buckets, max(len(work.tokens) for work in works)
+        longest, listed = max(work.stop for work in works), sum(buckets.pages_for(work.stop) for work in works)
+        rows = dict(enumerate(works))
+        shape = buckets.decode_shape(longest, self.runner.capacity, width, len(works), listed)
+        return Batch(shape, rows, picking(rows), {}, [])
+
+    def _with_pages(self, guess: Guess, span: Span | None) -> Work:
+        """The row that reads this span, or else the last token."""
+        work = guess.work(span) if span else guess.next_work([])
+        has_pages = self._pages.reserve(guess.table, work.stop)
+        assert has_pages, "`_offers` has counted them"
+        return work
+
+    def _table(self, sequence: Sequence) -> Table:
+        """With all the whole pages of its prompt that are in the pool by now."""
+        if sequence not in self._texts:
+            self._texts[sequence] = _Text()
+        table = self._texts[sequence].table
+        if self.runner.buckets.shares_prefixes and table.depth == len(table.pages):
+            self._pages.match(table, sequence.prompt, sequence.salt)
+        return table
+
+    def _publish(self, sequence: Sequence, table: Table) -> None:
+        """Whole pages only, so that none is ever copied."""
+        if self.runner.buckets.shares_prefixes:
+            tokens = (sequence.prompt + sequence.token_ids)[: table.length - table.length % self._pages.size]
+            self._pages.publish(table, tokens, sequence.salt)
+
+
+class _Repadded:
+    """A decoder with another model's count of token ids. The two differ only in ids that no text has."""
+
+    def __init__(self, decoder: Decoder, vocab_size: int) -> None:
+        self._decoder, self.vocab_size = decoder, vocab_size
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._decoder, name)
+
+    def __call__(self, step: Step, buffers: Items[Any]) -> Tensor:
+        own = self._decoder.vocab_size
+        logits = self._decoder(step._replace(tokens=step.tokens.clamp(max=own - 1)), buffers)
+        return F.pad(logits[:, : self.vocab_size], (0, max(self.vocab_size - own, 0)), value=-torch.inf)

@@ -1,0 +1,47 @@
+"""The shapes of a proposer's own steps, which follow from the model's. A plan asks too."""
+
+import dataclasses
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from optimum_gen.engine.buckets import Buckets, Shape
+from optimum_gen.engine.paged_buckets import PagedBuckets, buckets_for
+from optimum_gen.engine.warm_up import Workload
+from optimum_gen.options import Options
+
+if TYPE_CHECKING:
+    from optimum_gen.devices.base import Device
+    from optimum_gen.model.family import Architecture
+
+
+@dataclasses.dataclass(frozen=True)
+class AssistantShapes:
+    """A draft model always has pages, since it may take up a text anywhere, and for only some of the rows."""
+
+    options: Options
+    architecture: "Architecture"
+    device: "Device | type[Device]"
+
+    def buckets(self, model: Buckets) -> Buckets:
+        """Its pool holds as many tokens as the model's. Its widest decode step reads two: see `DraftModel`."""
+        size = self.options.page_size or self.device.default_page_size
+        own = buckets_for(dataclasses.replace(self.options, page_size=size), self.architecture, self.device)
+        assert isinstance(own, PagedBuckets)
+        return dataclasses.replace(
+            own,
+            slots=model.slots,
+            draft_tokens=1,
+            window=None,
+            shares_prefixes=own.shares_prefixes and model.shares_prefixes,
+            most_pages=model.most_pages if isinstance(model, PagedBuckets) else None,
+        )
+
+    def capacity(self, own: Buckets, model_capacity: int) -> int:
+        return own.pages_for(min(model_capacity, self.architecture.context_length)) * own.page_size
+
+    def shapes(self, own: Buckets, workload: Workload, model_shapes: list[Shape]) -> list[Shape]:
+        """Those that go with the model's."""
+        longest, count, shapes = max(map(sum, workload.lengths)), len(workload.lengths) * workload.copies, []
+        for capacity in sorted({self.capacity(own, shape.capacity) for shape in model_shapes}):
+            shapes += own.job_shapes(Counter({(min(longest, capacity), 0): count}), capacity)
+        return shapes

@@ -1,0 +1,107 @@
+"""What a draft model and a checkpoint's own head do alike: run a few steps ahead of the model, at a pace that pays."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from optimum_gen.cache.pages import Table
+from optimum_gen.decoding.guess import Guess, is_restricted
+from optimum_gen.decoding.pacing import Offer, Pacer, Round, width_for
+from optimum_gen.decoding.picker import Picker
+from optimum_gen.decoding.proposer import Drafts, Proposer
+from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.programs import weakly
+from optimum_gen.engine.request import Batch, Request, Work
+from optimum_gen.engine.runner import Runner
+from optimum_gen.engine.sequence import Sequence
+
+
+class Guesser(Proposer):
+    """It has a runner of its own, whose picker gets the model's settings and noise, so sampled drafts are kept too."""
+
+    runner: Runner
+    _model_picker: Picker
+
+    def __init__(self, pacer: Pacer, is_constant: bool) -> None:
+        self.needs_tokens = is_constant
+        self._pacer, self._is_constant = pacer, is_constant
+
+    def propose(self, rooms: Mapping[Sequence, int], buckets: Buckets, capacity: int) -> tuple[int, Drafts]:
+        offers = self._offers([Offer(sequence, room) for sequence, room in rooms.items() if room], capacity)
+        planned = Round(offers, buckets.draft_tokens)
+        if not self._is_constant:
+            planned = self._pacer.plan(offers, buckets.draft_widths, len(rooms), buckets.row_rung(len(rooms)))
+        self.needs_tokens = self._is_constant or bool(planned.offers)
+        if not planned.offers or any(sequence.unseen for sequence in rooms):  # then this step's end reads them
+            return 1, {}
+        ready = self._plan_reading(planned.offers, is_brief=any(sequence.streams for sequence in rooms))
+        counts = {offer.sequence: min(offer.room, planned.count) for offer in ready}
+        width = width_for(max(counts.values(), default=0), buckets.draft_widths)
+        self._pacer.pay([], list(counts.values()), width)
+        return width, {sequence: [0] * count for sequence, count in counts.items()}
+
+    def judge(self, sequence: Sequence, is_kept: bool) -> None:
+        self._pacer.judge(sequence, is_kept)
+
+    def forget(self, request: Request) -> None:
+        self._pacer.forget(request)
+
+    def after(self, batch: Batch) -> None:
+        self._pacer.earn(batch.shape.rows * (1 if batch.shape.decodes else batch.shape.width))
+
+    def release(self) -> None:
+        self.runner.release()
+
+    def _offers(self, offers: list[Offer], capacity: int) -> list[Offer]:
+        """Those that it can take up, each with what it would have to read first."""
+        return offers
+
+    def _plan_reading(self, offers: list[Offer], is_brief: bool) -> list[Offer]:
+        """Those that it will have read by the next step."""
+        return offers
+
+    @abstractmethod
+    def _step(self, guesses: list[Guess], depth: int, batch: Batch) -> Batch:
+        """The step that gives each guess its token number `depth`, for the model's `batch`."""
+
+    def _fill(self, batch: Batch, tables: Mapping[Request, Table]) -> dict[Sequence, Guess]:
+        """Draft the tokens that `batch` has left room for. Each feeds the next step on the device."""
+        works = {batch.picks[row]: work for row, work in batch.rows.items() if len(work.tokens) > 1}
+        guesses = {sequence: Guess(sequence, tables[sequence]) for sequence in works}
+        for guess in guesses.values():
+            guess.wants_details = False
+        self._copy_penalties(
+            seen=any(each.params.repetition_penalty != 1.0 for each in works),
+            steering=any(each.is_steered for each in works),
+        )
+        interval = 1 if any(map(is_restricted, works)) else self.runner.device.read_interval
+        depths = max((len(work.tokens) - 1 for work in works.values()), default=0)
+        for depth in range(depths):
+            live = [each for text, each in guesses.items() if depth + 1 < len(works[text].tokens) and not each.finished]
+            if live:
+                self.runner.run(self._step(live, depth, batch))
+            for guess in live:
+                guess.picked += 1
+            if depth + 1 == depths or (depth + 1) % interval == 0:
+                self._read([guess for guess in guesses.values() if guess.unseen and not guess.finished])
+        for sequence, guess in guesses.items():
+            works[sequence].tokens[1 : 1 + len(guess.new_tokens)] = guess.new_tokens
+        return guesses
+
+    def _read(self, guesses: list[Guess]) -> None:
+        results = self.runner.picker.read({guess: guess.unseen for guess in guesses}) if guesses else {}
+        for guess in guesses:
+            for result in results[guess]:
+                guess.accept(result)
+
+    def _copy_penalties(self, seen: bool, steering: bool) -> None:
+        for name in ["seen"] * seen + ["counts", "biases"] * steering:
+            self.runner.programs.run(f"copy of {name}", weakly(self._copy_table, name))
+
+    def _copy_table(self, name: str) -> Tensor:
+        return getattr(self.runner.picker, name).copy_(getattr(self._model_picker, name))
+
+
+def picking(rows: Mapping[int, Work]) -> dict[int, Sequence]:
+    return {row: work.request for row, work in rows.items() if isinstance(work.request, Sequence)}
