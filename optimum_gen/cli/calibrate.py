@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import gc
 import json
 import logging
 import re
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.cli import model_flags
-from optimum_gen.cli.console import console, shows_progress
-from optimum_gen.cli.parsing import SWITCH, Parser
-from optimum_gen.engine.reader import RequestReader
+from optimum_gen.cli import comparing, model_flags
+from optimum_gen.cli.comparing import Text
+from optimum_gen.cli.console import console
+from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.adapt import dtype_beside, fit_options
 from optimum_gen.fp8.config import QuantConfig, named_config, read_config
@@ -25,19 +23,15 @@ from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
-from optimum_gen.results import Score
 
 if TYPE_CHECKING:
-    from optimum_gen.fp8.comparison import Outcome
     from optimum_gen.model.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = "maxabs_quant"
-WINDOW = 1024  # tokens; a longer text is cut into several
 HOLD_OUT_EVERY = 5
 WORST_MODULES = 8
-Text = list[int]
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -47,11 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
         description=f"Measure a model for FP8, quantize it with --quant_config (default: {DEFAULT_CONFIG}), and "
         f"compare that with bfloat16. One text in {HOLD_OUT_EVERY} is not measured, and serves the comparison.",
     )
-    add = parser.add_argument_group("text").add_argument
-    add("--prompt_file", required=True, metavar="FILE", help="text like yours in use: .txt, .jsonl, .json, .csv, .tsv")
-    add("--column_name", help="the column or field that holds the text")
-    add("--encoding", help="the file's encoding (default: as found)")
-    add("--use_chat_template", **SWITCH, help="make each text the user's turn in a chat of its own")
+    comparing.add_text_flags(parser, required=True)
     model_flags.add_model_flags(parser, positional=True)
     return parser
 
@@ -88,12 +78,12 @@ def _measure(
     from optimum_gen.fp8.runs import Run
 
     Run(config, startup.device, startup.group)  # refuses now what the last step would refuse
-    windows = _windows(records, startup.reader, args)
+    windows = comparing.windows(records, startup.reader, args)
     measured, held_out = on_first_rank(startup.group, lambda: _split(list(windows), args.prompt_file))
     generator = Generator.from_startup(startup)
-    _score(generator, measured, "Measuring")
+    comparing.score(generator, measured, "Measuring")
     generator.save_measurements()
-    print(f"Measured {_amount(measured)} into {config.stem}*.json")
+    print(f"Measured {comparing.amount(measured)} into {config.stem}*.json")
     assert startup.fp8 is not None
     return held_out, startup.fp8.chosen
 
@@ -104,42 +94,25 @@ def _compare(
     from optimum_gen.fp8.comparison import Outcome, Probe
 
     def load(quant_config: str) -> tuple[Generator, Decoder, list[str]]:
-        gc.collect()  # a card may not hold two models
-        gc.collect()  # the first pass only ran the finalizers that held the last one
+        comparing.free_last_model()
         startup = model_flags.start(args, dataclasses.replace(options, quant_config=quant_config))
         generator = Generator.from_startup(startup)
         assert generator.engine.decoder is not None  # measuring refused a model without a family
         return generator, generator.engine.decoder, startup.fp8.chosen if startup.fp8 else []
 
     generator, decoder, _ = load("")
-    plain = Outcome.of(decoder, _score(generator, held_out, "High precision"))
+    plain = Outcome.of(decoder, comparing.score(generator, held_out, "High precision"))
     probe = Probe(decoder, paths, max(held_out, key=len))
     del generator, decoder
     generator, decoder, paths = load(config.origin)
-    quantized = Outcome.of(decoder, _score(generator, held_out, "FP8"))
+    quantized = Outcome.of(decoder, comparing.score(generator, held_out, "FP8"))
     errors = probe.errors(decoder, paths)
     where = "a CPU emulation of the linear layers" if generator.device.name == "cpu" else generator.device.name
     return [
-        f"Compared on {_amount(held_out)} that were not measured; FP8 ran on {where}.",
-        *_table("fp32" if options.dtype == "float32" else "bf16", plain, quantized),
+        f"Compared on {comparing.amount(held_out)} that were not measured; FP8 ran on {where}.",
+        *comparing.table(options.precision, "FP8", plain, quantized),
         *_worst_modules(errors, config),
     ]
-
-
-def _windows(records: list[Record], reader: RequestReader, args: argparse.Namespace) -> Iterator[Text]:
-    """Each begins with BOS if its text does."""
-    size = min(WINDOW, reader.max_length)
-    for record in records:
-        label = f"Line {record.line} of {args.prompt_file}"
-        if record.call is not None:
-            raise InputError(f"{args.prompt_file} is in OpenAI's batch format. Give records with a prompt or messages.")
-        if record.prompt is not None and not args.use_chat_template:
-            tokens = reader.encode(record.prompt, label)
-        else:
-            tokens = reader.encode_chat(record.messages or [{"role": "user", "content": record.prompt}], label)
-        start = tokens[:1] if tokens[0] == reader.tokenizer.bos_token_id else []
-        for first in range(len(start), len(tokens), size - len(start)):
-            yield start + tokens[first : first + size - len(start)]
 
 
 def _split(windows: list[Text], file: str) -> tuple[list[Text], list[Text]]:
@@ -151,32 +124,6 @@ def _split(windows: list[Text], file: str) -> tuple[list[Text], list[Text]]:
         )
     held = range(min(HOLD_OUT_EVERY, len(texts)) - 1, len(texts), HOLD_OUT_EVERY)
     return [text for index, text in enumerate(texts) if index not in held], [texts[index] for index in held]
-
-
-def _score(generator: Generator, texts: list[Text], doing: str) -> list[Score]:
-    from tqdm import tqdm
-
-    size, scores = generator.options.batch_size, []
-    for first in tqdm(range(0, len(texts), size), desc=doing, disable=None if shows_progress() else True, leave=False):
-        scores += generator.score([(text[:1], text[1:]) for text in texts[first : first + size]], top_logprobs=1)
-    return scores
-
-
-def _amount(texts: list[Text]) -> str:
-    return f"{sum(map(len, texts)):,} tokens in {len(texts):,} text(s)"
-
-
-def _table(precision: str, plain: Outcome, quantized: Outcome) -> list[str]:
-    rows = {
-        "Perplexity": (plain.perplexity, quantized.perplexity),
-        "Weights (MiB)": (plain.weights / 2**20, quantized.weights / 2**20),
-        "KV cache (KiB a token)": (plain.cache_per_token / 2**10, quantized.cache_per_token / 2**10),
-    }
-    return [
-        f"\n{'':<24}{precision:>12}{'FP8':>12}{'change':>10}",
-        *(f"{name:<24}{old:>12.3f}{new:>12.3f}{new / old - 1:>+10.2%}" for name, (old, new) in rows.items()),
-        f"{'Top-1 agreement':<36}{plain.agreement(quantized):>12.1%}",
-    ]
 
 
 def _worst_modules(errors: dict[str, float], config: QuantConfig) -> list[str]:

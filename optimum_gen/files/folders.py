@@ -2,6 +2,8 @@
 
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from optimum_gen.errors import InputError
@@ -43,3 +45,23 @@ def write_atomically(path: Path, text: str) -> None:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def require_new_folder(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} exists already. Name a new or empty folder.")
+    require_writable(path.resolve().with_name(f".{path.resolve().name}.partial"))
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder to fill, which becomes `path` only once it is whole."""
+    require_new_folder(path)
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as private:
+        (draft := Path(private, target.name)).mkdir()
+        yield draft
+        try:
+            draft.replace(target)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error

@@ -10,6 +10,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from optimum_gen.devices.base import Device
+from optimum_gen.devices.kernels import Kernels
 from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.filling import Filler
@@ -22,6 +23,7 @@ from optimum_gen.model.config_fields import Config
 from optimum_gen.model.decoder import Decoder
 from optimum_gen.model.direct_call import direct_call
 from optimum_gen.model.family import Architecture, Family, Module
+from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import Shard, Split, by_token
 
@@ -31,10 +33,7 @@ def load_decoder(
 ) -> Decoder:
     form = weight_format(config, device.options.quantize)
     shard = shard_for(architecture, form, group.rank, group.size)
-    model, transposed = build_skeleton(config, family.buffers)
-    ep_place = (group.rank, group.size) if device.options.parallel_strategy == "ep" else (0, 1)
-    registry.place_experts(model, family, architecture, device.kernels, *ep_place)
-    registry.patch(model, family, architecture, device.kernels, group)
+    model, transposed = patched_skeleton(config, family, architecture, device.kernels, group, device.options)
     matches = match_weights(model, family, checkpoint, transposed, form if isinstance(form, StoredFormat) else None)
     layers, splits = matrices(model, family) if form else {}, weight_splits(model, family)
     remedy = "Use --bf16 or --quantize, or more cards with gaudi_spawn.py."
@@ -52,6 +51,17 @@ def load_decoder(
 
 def shard_for(architecture: Architecture, form: WeightFormat | None, rank: int, ranks: int) -> Shard:
     return dataclasses.replace(architecture.shard(rank, ranks), width_unit=form.width_unit if form else 1)
+
+
+def patched_skeleton(
+    config: Config, family: Family, architecture: Architecture, kernels: Kernels, group: Group, options: Options
+) -> tuple[Module, set[str]]:
+    """`build_skeleton`, with the shared experts and the family's code in place."""
+    model, transposed = build_skeleton(config, family.buffers)
+    ep_place = (group.rank, group.size) if options.parallel_strategy == "ep" else (0, 1)
+    registry.place_experts(model, family, architecture, kernels, *ep_place)
+    registry.patch(model, family, architecture, kernels, group)
+    return model, transposed
 
 
 def build_skeleton(config: Config, stored_buffers: Collection[str] = ()) -> tuple[Module, set[str]]:

@@ -48,7 +48,7 @@ def find_architecture(config: Config) -> tuple[Family | None, Architecture]:
 
 
 class ModelFiles(Repository):
-    _fields: Mapping[str, Any] = {}  # of config.json, once it has been read
+    stored_fields: Mapping[str, Any] = {}  # of config.json, once it has been read
     _is_wrapper = False  # a multimodal model, of which only the text model is read
 
     def read_config(self) -> Config:
@@ -57,7 +57,7 @@ class ModelFiles(Repository):
             raise self._only_an_adapter()
         if path is None:
             raise InputError(f"{self.name} has no {self._within('config.json')}. Is the model in another --subfolder?")
-        self._fields = fields = read_json(path)
+        self.stored_fields = fields = read_json(path)
         own_fields = wrappers.text_fields(fields) or fields
         model_type = own_fields.get("model_type", fields.get("model_type"))
         if self.trust_remote_code and self._probe("custom_generate/generate.py"):
@@ -83,14 +83,14 @@ class ModelFiles(Repository):
     def read_generation_config(self, config: Config) -> Any:
         path = self._find_optional("generation_config.json")
         with self._explaining("config.json" if path is None else path.name):
-            fields = settings_in_config(self._fields) if path is None else read_json(path)
+            fields = settings_in_config(self.stored_fields) if path is None else read_json(path)
             check_forms(fields)
             if path is None:  # transformers 5 has dropped the settings from `config`
                 generation_config = GenerationConfig.from_model_config(config)
                 vars(generation_config).update(fields)
             else:
                 generation_config = GenerationConfig.from_dict(fields)
-            warn_of_overruled(self._fields, generation_config)
+            warn_of_overruled(self.stored_fields, generation_config)
         return generation_config
 
     @functools.cached_property
@@ -118,7 +118,7 @@ class ModelFiles(Repository):
 
     def open_checkpoint(self) -> Checkpoint:
         names = [name + suffix for name in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX)]
-        if (named := self._fields.get("transformers_weights")) is not None:
+        if (named := self.stored_fields.get("transformers_weights")) is not None:
             if not is_inside_folder(named):
                 raise InputError(f"transformers_weights in config.json must name a file of the model; got {named!r}.")
             names = [named]
@@ -164,7 +164,7 @@ class ModelFiles(Repository):
         else:
             config = AutoConfig.from_pretrained(self.find("config.json"), trust_remote_code=False)
         self._is_wrapper = wrappers.is_wrapper(config)
-        return wrappers.text_config(config, self._fields) if self._is_wrapper else config
+        return wrappers.text_config(config, self.stored_fields) if self._is_wrapper else config
 
     def _only_an_adapter(self) -> InputError:
         return InputError(f"{self.name} is an adapter. Name its base model, and give the adapter to --peft_model.")

@@ -99,6 +99,13 @@ class Source:
             named = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
         return str(named).removeprefix("torch.")
 
+    def config_fields(self) -> dict[str, Any]:
+        """For a copy's config.json. As stored where that will do, since transformers 4 misreads some that 5 writes."""
+        stored = self._weights.stored_fields if isinstance(self._weights, ModelFiles) else {}
+        fields = dict(stored) if stored.get("model_type") == self.model_type else self.config.to_diff_dict()
+        fields["architectures"] = [type(self._weights.skeleton(self._whole_config)).__name__]
+        return {name: value for name, value in fields.items() if name not in ("auto_map", "transformers_weights")}
+
     def add_adapter(self, name: str) -> None:
         """Check a LoRA adapter against the config. Weights that are read afterwards have it merged in."""
         files = ModelFiles(str(name), token=self._weights.token)
