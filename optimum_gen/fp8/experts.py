@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from optimum_gen.devices.hpu import FUSED_ACTIVATIONS
 from optimum_gen.fp8.measurements import Maxima, Measurements
-from optimum_gen.layers.moe import Expert, MoeBlock
+from optimum_gen.layers.experts import Expert
+from optimum_gen.layers.moe import MoeBlock
 
 BLOCK_CLASS, EXPERT_CLASS = "GaudiMixtralSparseMoeBlock", "MixtralBlockSparseTop2MLP"  # what it looks for
 ROUTERS = ("gate", "shared_expert_gate")  # a rounded score would send a token to other experts
@@ -82,7 +84,7 @@ class FusedBlock:
 
     def _mix(self, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
         chosen = routing if self._chosen_ids is None else _look_up(self._chosen_ids, routing)
-        mixed = self._patched_op(hidden, chosen, weights, activation=self._rest.activation)
+        mixed = self._patched_op(hidden, chosen, weights, activation=FUSED_ACTIVATIONS[self._rest.activation])
         if self._rest_ids is None:
             return mixed
         return mixed + self.block.kernels.experts(self._rest, hidden, _look_up(self._rest_ids, routing), weights)

@@ -25,7 +25,7 @@ UNMEASURED = "for lack of measurements (measure on this kind of device, with the
 
 
 def dense_linears(model: nn.Module) -> dict[str, nn.Linear]:
-    """The linear layers that every token passes through, routers aside."""
+    """The linear layers that every token passes through, but for routers and others that stay unquantized."""
     blocks = [path for path, module in model.named_modules() if isinstance(module, MoeBlock)]
     routers = {f"{path}.{name}" for path in blocks for name in experts.ROUTERS}
     inside = tuple(f"{path}.experts." for path in blocks)
@@ -33,6 +33,7 @@ def dense_linears(model: nn.Module) -> dict[str, nn.Linear]:
         path: module
         for path, module in model.named_modules()
         if isinstance(module, nn.Linear) and path not in routers and not path.startswith(inside)
+        if not getattr(module, "stays_unquantized", False)
     }
 
 
@@ -124,17 +125,23 @@ class Selection:
             patched = own if config.measures else chosen  # the measuring op takes all of a rank's experts
             self.fused_blocks.append(experts.FusedBlock(block, patched, config.measures))
             self.chosen.append(path)
-        elif chosen and self._on_gaudi and self._unfused_by:
+        elif chosen and self._on_gaudi:
             self._runs_every_expert = True
         self.chosen += [name for index in chosen for name in experts.linears(path, index)]
         self.skipped += [name for index in own if index not in patched for name in experts.linears(path, index)]
         self.skipped += [f"{path}.{name}" for name in experts.ROUTERS]
 
     def _fuses(self, block: MoeBlock) -> bool:
-        return self._on_gaudi and not self._unfused_by and block.activation in FUSED_ACTIVATIONS
+        is_plain = block.activation in FUSED_ACTIVATIONS and block.mixture.clamp is None and not block.mixture.biased
+        return self._on_gaudi and not self._unfused_by and is_plain
 
     def _report(self, paths: list[str]) -> None:
-        if self._runs_every_expert:
+        if self._runs_every_expert and not self._unfused_by:
+            logger.warning(
+                "Neural Compressor's fused op lacks these experts' activation or biases, so every expert runs on every "
+                "token, which is slow. With experts in the blocklist's names, only the chosen ones run."
+            )
+        elif self._runs_every_expert:
             logger.warning(
                 "With %s, every expert runs on every token, which is slow. Static scales, as in maxabs_quant, "
                 "run only the chosen experts.",

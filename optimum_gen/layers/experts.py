@@ -14,6 +14,10 @@ class Clamp:
     limit: float
     slope: float
 
+    def activate(self, gate: Tensor, up: Tensor) -> Tensor:
+        gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return (up + 1) * (gate * torch.sigmoid(gate * self.slope))
+
 
 def meta_linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=bias, device="meta")
@@ -33,10 +37,7 @@ class Expert(nn.Module):
         return self.w2(self.activate(self.w1(hidden), self.w3(hidden)))
 
     def activate(self, gate: Tensor, up: Tensor) -> Tensor:
-        if self.clamp is None:
-            return self.act_fn(gate) * up
-        gate, up = gate.clamp(max=self.clamp.limit), up.clamp(-self.clamp.limit, self.clamp.limit)
-        return (up + 1) * (gate * torch.sigmoid(gate * self.clamp.slope))
+        return self.act_fn(gate) * up if self.clamp is None else self.clamp.activate(gate, up)
 
 
 class SharedExpert(nn.Module):

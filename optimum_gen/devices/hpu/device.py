@@ -28,6 +28,7 @@ try:
     from habana_frameworks.torch.hpu.metrics import metric_global
     from habana_frameworks.torch.utils.internal import is_lazy
 
+    from optimum_gen.devices.hpu.experts import pair_experts
     from optimum_gen.devices.hpu.graph import Graph
     from optimum_gen.devices.hpu.kernels import HpuKernels
 except (AssertionError, ImportError, OSError) as error:
@@ -45,6 +46,7 @@ OUT_OF_MEMORY = re.compile(r"allocation failed|out of (device )?memory|PT_DEVMEM
 class HpuDevice(Device):
     name = "hpu"
     collective_backend = "hccl"
+    _keeps_layers = False  # as they were loaded, for Neural Compressor to find
 
     def __init__(self, options: Options) -> None:
         if not hpu.is_available():
@@ -82,7 +84,15 @@ class HpuDevice(Device):
         release = tuple(map(int, re.findall(r"\d+", self.describe()["Gaudi software"])[:2]))
         return Card(hpu.get_device_name(), release, self.is_lazy, self.dtype)
 
+    def tune(self, model: nn.Module) -> None:
+        if self._keeps_layers:
+            return
+        for block in [module for module in model.modules() if hasattr(module, "experts_range")]:
+            pair_experts(block, self.dtype)
+            self.flush()  # which frees the weights that were paired
+
     def before_fp8(self) -> None:
+        self._keeps_layers = True
         (getattr(htcore, "hpu_set_inference_env", None) or htcore.hpu_set_env)()  # the newer name first
 
     def after_fp8(self, model: nn.Module) -> None:

@@ -1,12 +1,15 @@
 """torch.ops.hpu.mixture_of_experts."""
 
+from functools import partial
+
 import torch
 from torch.nn import functional
 
-from gaudi_standin import fp8
+from gaudi_standin import fp8, settings
 from gaudi_standin.dispatch import define_op
 
-_ACTIVATIONS = {"silu": functional.silu, "gelu": functional.gelu, "relu": functional.relu}
+_ACTIVATIONS = {"silu": functional.silu, "gelu": partial(functional.gelu, approximate="tanh"), "relu": functional.relu}
+_CLAMPED_DEFAULTS = (0, 0, 1.702, 7.0)
 
 
 def _check(hidden, routing, router_weights, weight_lists, activation, expert_count):
@@ -46,6 +49,24 @@ def _mix_fused(hidden, routing, router_weights, gates_and_ups, downs, permuted, 
     halves = [weight.chunk(2, dim=0 if permuted else 1) for weight in gates_and_ups]
     gates, ups = [gate for gate, _ in halves], [up for _, up in halves]
     return _mix(hidden, routing, router_weights, gates, ups, downs, permuted, *rest)
+
+
+def _mix_clamped(hidden, routing, router_weights, pairs, downs, pair_biases, down_biases, permuted, first, last, *rest):
+    """gpt-oss's experts. Gate and up take turns in `pairs`."""
+    _chunk_size, _total_experts, alpha, limit = (*rest, *_CLAMPED_DEFAULTS[len(rest) :])
+    _check(hidden, routing, router_weights, (pairs, downs), "silu", last - first + 1)
+    for biases in (pair_biases, down_biases):
+        if len(biases) != len(pairs) or any(bias.dim() != 1 or bias.dtype != hidden.dtype for bias in biases):
+            raise RuntimeError("each expert needs both biases, 1-D and in the dtype of the activations")
+    project = functional.linear if permuted else torch.matmul
+    total = torch.zeros(hidden.shape, dtype=torch.float32)
+    for local, expert in enumerate(range(first, last + 1)):
+        tokens, choices = (routing == expert).nonzero(as_tuple=True)
+        both = project(hidden[tokens], pairs[local]) + pair_biases[local]
+        gate, up = both[:, 0::2].clamp(max=limit), both[:, 1::2].clamp(-limit, limit)
+        output = project(gate * torch.sigmoid(alpha * gate) * (up + 1), downs[local]) + down_biases[local]
+        total.index_add_(0, tokens, output.float() * router_weights[tokens, choices, None])
+    return total.to(hidden.dtype)
 
 
 def _measure(hidden, routing, router_weights, gates, ups, downs, permuted, activation, first, last, measuring):
@@ -103,5 +124,13 @@ for _overload, _weights, _kernel in (
     define_op(
         f"mixture_of_experts{_overload}({_OPERANDS}, {_weights}, {_SETTINGS}) -> Tensor",
         _kernel,
+        lambda hidden, *rest: hidden.new_empty(hidden.shape),
+    )
+if settings.RELEASE > (1, 19):
+    define_op(
+        f"mixture_of_experts.bias_fused_weights({_OPERANDS}, Tensor[] w12, Tensor[] w3, Tensor[] w12_bias, "
+        "Tensor[] w3_bias, bool permuted_weights, int experts_min, int experts_max, int chunk_size=0, "
+        "int total_experts=0, float alpha=1.702, float limit=7.0) -> Tensor",
+        _mix_clamped,
         lambda hidden, *rest: hidden.new_empty(hidden.shape),
     )
