@@ -15,6 +15,7 @@ class Kernels:
     def __init__(self, options: Options) -> None:
         self.fuses_attention = bool(options.use_flash_attention)
         self.fuses_prompts = False  # steps of several tokens are fused even without `fuses_attention`
+        self.takes_sinks_and_latents = False  # `attention` does, with values that are part of the keys
         self.uses_causal_mode = options.flash_attention_causal_mask
         self.recomputes = options.flash_attention_recompute
         self.fast_softmax = options.flash_attention_fast_softmax and options.dtype == "bfloat16"

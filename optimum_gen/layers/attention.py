@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from optimum_gen.cache.pool import KVCache, Pair, PlainCache, attended
 from optimum_gen.devices.kernels import Kernels
@@ -16,6 +17,8 @@ from optimum_gen.layers.paged import attend_listed
 from optimum_gen.layers.rotary import rotate
 from optimum_gen.layers.step import Step
 from optimum_gen.parallel.plan import Shard
+
+SINK_FEATURES = 8  # one would do, but kernels like a multiple of 8
 
 
 class Matmul(nn.Module):
@@ -64,8 +67,15 @@ def equip(
     attention.score_scale, attention.score_cap, attention.rotates_neighbours = scale, softcap, interleaved
     for name in caches:
         attention.add_module(name, PlainCache() if is_shared else KVCache())
-    attention.is_fused = kernels.fuses_attention and softcap is None  # fused kernels cannot cap scores
-    attention.fuses_prompts = attention.is_fused or (kernels.fuses_prompts and softcap is None)
+    if hasattr(attention, "sinks"):  # a logit for each head, which joins the softmax and has no value
+        attention.float32_names = ("sinks",)
+    else:
+        attention.sinks = None
+    # Most fused kernels take sinks or a latent only through a copy of the cache, which no single token repays.
+    is_usual = attention.sinks is None and set(caches) != {"k_cache"}
+    attention.calls_kernel = not is_usual and kernels.takes_sinks_and_latents and softcap is None
+    attention.is_fused = kernels.fuses_attention and softcap is None and is_usual  # fused kernels cannot cap scores
+    attention.fuses_prompts = (kernels.fuses_attention or kernels.fuses_prompts) and softcap is None
     if attention.fuses_prompts:
         attention.fused_scaled_dot_product_attention = ModuleFusedSDPA(kernels)
     if not attention.is_fused:
@@ -102,34 +112,55 @@ def attend(
     keys = attention.k_cache(pair[0], key.reshape(-1, head_dim), 0, step, prefix)
     values = attention.v_cache(pair[1], value.reshape(-1, head_dim), 0, step, prefix)
     query = per_head(attention, query).transpose(1, 2)
-    return _mix(attention, query, keys, values, step).transpose(1, 2).reshape(rows, width, -1)
+    return mix(attention, query, keys, values, step).transpose(1, 2).reshape(rows, width, -1)
 
 
 def attend_shared(attention: Any, query: Tensor, step: Step, pair: Pair) -> Tensor:
     """`attend` for a layer that keeps nothing: `pair` is an earlier layer's, which has written this step already."""
     query = rotated(attention, query, step)
     keys, values = (attended(buffer, step, step.mask.shape[-1]) for buffer in pair)
-    return _mix(attention, query.transpose(1, 2), keys, values, step).transpose(1, 2).flatten(2)
+    return mix(attention, query.transpose(1, 2), keys, values, step).transpose(1, 2).flatten(2)
 
 
-def _mix(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+def mix(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step, may_fuse: bool = True) -> Tensor:
+    """`query` [R, H, T, D] over what the cache gave back. Without `may_fuse`, values may be narrower than keys."""
+    kernels, scale = attention.kernels, attention.score_scale
     if step.page_table is not None:
-        return attention.kernels.walk_pages(query, keys, values, step, attention.score_scale)
+        return kernels.walk_pages(query, keys, values, step, scale)
     if step.listing is not None:
         return attend_listed(attention, query, keys, values, step.mask, step.listing)
+    if attention.calls_kernel:
+        return kernels.attention(query, keys, values, step.mask, scale, "None", False, attention.sinks)
     is_fused = attention.is_fused or (attention.fuses_prompts and query.shape[2] > 1)
-    return (_fused if is_fused else _products)(attention, query, keys, values, step)
+    return (fuse if is_fused and may_fuse else _products)(attention, query, keys, values, step)
 
 
-def _fused(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
-    kernels, is_prompt = attention.kernels, query.shape[2] > 1
+def fuse(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
+    kernels, is_prompt, size = attention.kernels, query.shape[2] > 1, values.shape[-1]
     # Padding is on the right, where the triangle already hides it from every real token.
-    causal = kernels.uses_causal_mode and step.causal
+    causal = kernels.uses_causal_mode and step.causal and attention.sinks is None
     softmax_mode = "fast" if is_prompt and kernels.fast_softmax else "None"
     mask, recompute = None if causal else step.mask, is_prompt and kernels.recomputes
-    return attention.fused_scaled_dot_product_attention(
+    if attention.sinks is not None:
+        query, keys, values = _with_sink_key(attention, query, keys, values)
+        mask = F.pad(step.mask, (0, 1))
+    mixed = attention.fused_scaled_dot_product_attention(
         query, keys, values, mask, 0.0, causal, attention.score_scale, softmax_mode, recompute, None, "None"
     )
+    return mixed if attention.sinks is None else mixed[..., :size]
+
+
+def _with_sink_key(attention: Any, query: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A sink is the score of one more key, whose value is zero. So any fused kernel serves, with one mask for all.
+
+    Each query gets its head's sink as a new feature, which only the new key has.
+    """
+    size = query.shape[-1]
+    sinks = F.pad(attention.sinks.to(query.dtype)[:, None, None], (0, SINK_FEATURES - 1))
+    query = torch.cat((query, sinks.expand(*query.shape[:3], -1)), dim=-1)
+    new_key = F.pad(keys.new_full((*keys.shape[:2], 1, 1), 1 / attention.score_scale), (size, SINK_FEATURES - 1))
+    keys = torch.cat((F.pad(keys, (0, SINK_FEATURES)), new_key), dim=2)
+    return query, keys, F.pad(values, (0, SINK_FEATURES, 0, 1))
 
 
 def _products(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
@@ -142,5 +173,11 @@ def _products(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step:
     if attention.score_cap is not None:
         scores = torch.tanh(scores / attention.score_cap) * attention.score_cap
     softmax_dtype = torch.float32 if attention.kernels.softmax_in_float32 else scores.dtype
-    weights = torch.softmax(scores + step.mask, dim=-1, dtype=softmax_dtype).to(query.dtype)
-    return attention.matmul_av(weights.reshape(rows, kv_heads, -1, prefix), values).reshape(query.shape)
+    scores = scores + step.mask
+    if attention.sinks is not None:
+        sinks = attention.sinks.to(softmax_dtype)[:, None, None].expand(rows, -1, width, -1)
+        scores = torch.cat((scores.to(softmax_dtype), sinks), dim=-1)
+    weights = torch.softmax(scores, dim=-1, dtype=softmax_dtype).to(query.dtype)
+    if attention.sinks is not None:
+        weights = weights[..., :prefix]
+    return attention.matmul_av(weights.reshape(rows, kv_heads, -1, prefix), values).reshape(rows, heads, width, -1)

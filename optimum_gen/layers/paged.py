@@ -32,7 +32,12 @@ def attend_listed(
     is_sound = parts.sum(-1, keepdim=True).abs() < torch.inf
     peaks = torch.where(is_sound, peaks, LOWEST)
     row_peaks = peaks.new_full((rows + 1, *peaks.shape[1:]), LOWEST).index_reduce(0, listing.owners, peaks, "amax")
+    if attention.sinks is not None:
+        sinks = attention.sinks[:, None, None].expand(-1, width, -1)
+        row_peaks = row_peaks.maximum(sinks.reshape(kv_heads, -1, 1))
     parts = torch.where(is_sound, parts * (peaks - row_peaks.index_select(0, listing.owners)).exp(), 0.0)
     sums = listing.ownership @ torch.cat((parts, (~is_sound).float()), dim=-1).flatten(1)
-    mixed, total, faults = sums.view(rows, heads, width, -1).split((head_dim, 1, 1), dim=-1)
+    mixed, total, faults = sums.view(rows, heads, width, -1).split((values.shape[-1], 1, 1), dim=-1)
+    if attention.sinks is not None:  # once for each row, not for each page
+        total = total + (sinks - row_peaks[:rows].view(total.shape)).exp()
     return torch.where(faults > 0, torch.nan, mixed / total.clamp(min=1.0)).to(query.dtype)  # an idle row sums to 0

@@ -37,7 +37,7 @@ class Step(NamedTuple):
     grid: CacheGrid
     causal: bool = False  # the mask is a plain triangle, so a kernel may do without it
     rotation: tuple[Tensor, Tensor] | None = None  # cos and sin, [R, T, 1, rotary width]
-    router_log: list[Tensor] | None = None  # if given, each MoE layer appends its routing probabilities
+    router_log: list[Tensor] | None = None  # if given, each MoE layer appends its balance loss
     # With a pool of pages, `grid.slots` counts pages and `grid.capacity` is their size.
     page_table: Tensor | None = None  # [R, S / page], if a kernel reads the pages where they lie
     blocks: Tensor | None = None  # otherwise what to gather, as page * KV heads + head

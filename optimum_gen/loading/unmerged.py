@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
+from optimum_gen.layers.latent import EXPANSION
 from optimum_gen.layers.lora import AdaptedEmbedding, AdaptedLinear
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.build import build_skeleton, weight_splits
@@ -38,6 +39,8 @@ def check_servable(
         for path, lora in adapter.loras.items():
             if path not in layers or ".experts." in path:
                 obstacles.append(f"a LoRA on the experts or their router ({path})")
+            elif path.endswith(f".{EXPANSION}"):
+                obstacles.append(f"a LoRA on {path}, which latent attention folds into its queries")
             elif f"{path}.bias" in adapter.changes:
                 obstacles.append(f"a bias for {path}")
             elif len(lora.down) > MAX_ADAPTER_RANK:

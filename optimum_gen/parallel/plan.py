@@ -111,6 +111,16 @@ def by_token() -> Split:
     return Split(OUTPUT_AXIS, lambda shard, size: [shard.share(size)])
 
 
+def by_head(axis: int) -> Split:
+    """For features that fall equally to the query heads, however many each has."""
+
+    def runs(shard: Shard, size: int) -> list[range]:
+        own, each = shard.own_heads, size // shard.heads
+        return [range(own.start * each, own.stop * each)]
+
+    return Split(axis, runs)
+
+
 def by_kv_head() -> Split:
     """For a fused weight that stores each KV head's queries, key and value together. Kept as all q, all k, all v."""
 

@@ -1,0 +1,87 @@
+"""Latent attention: a token's keys and values for all heads are linear in one short row, and only that is cached.
+
+The row is the normed latent, then the rotary features that all heads share.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from optimum_gen.cache.pool import Pair
+from optimum_gen.layers.attention import fuse, mix
+from optimum_gen.layers.step import Step
+
+EXPANSION = "kv_b_proj"  # from the latent to each head's key, then its value
+
+
+def equip(attention: Any) -> None:
+    """Both forms read the expansion's weight, so once loaded it becomes two plain matrices."""
+    getattr(attention, EXPANSION).stays_unquantized = True
+    attention.after_load = partial(_cut_expansion, attention)
+
+
+def _cut_expansion(attention: Any) -> None:
+    by_head = getattr(attention, EXPANSION).weight.view(attention.qkv_heads[0], -1, attention.kv_lora_rank)
+    parts = by_head.split((attention.qk_nope_head_dim, attention.v_head_dim), dim=1)
+    # Copies, since Gaudi would take a view afresh in every step.
+    attention.to_keys, attention.to_values = (
+        nn.Parameter(part.clone(memory_format=torch.contiguous_format), requires_grad=False) for part in parts
+    )
+    delattr(attention, EXPANSION)
+
+
+def attend_latent(attention: Any, query: Tensor, latent: Tensor, shared: Tensor, step: Step, pair: Pair) -> Tensor:
+    """`query` is [R, T, heads * (plain + rotary)], `latent` [R, T, rank] and `shared` [R, T, rotary]."""
+    assert step.rotation is not None
+    (rows, width), (heads, plain_size, _) = step.tokens.shape, attention.to_keys.shape
+    query = query.reshape(rows, width, heads, -1)
+    plain, turned, shared = query[..., :plain_size], query[..., plain_size:], shared[:, :, None]
+    turned, shared = (
+        attention.kernels.rotate(each, *step.rotation, attention.rotates_neighbours) for each in (turned, shared)
+    )
+    new = torch.cat((latent, shared[:, :, 0]), dim=-1).flatten(0, 1)
+    cached = attention.k_cache(pair[0], new, 0, step, step.mask.shape[-1])
+    form = _expanded if _should_expand(attention, step) else _absorbed
+    return form(attention, plain, turned, cached, step).reshape(rows, width, -1)
+
+
+def _should_expand(attention: Any, step: Step) -> bool:
+    """Expanding a cached row costs a product, and then saves a little for each query."""
+    (_, plain, rank), value = attention.to_keys.shape, attention.to_values.shape[1]
+    saved = step.tokens.shape[1] * (2 * rank - plain - value)
+    return (
+        attention.fuses_prompts and step.page_table is None and step.listing is None and saved > rank * (plain + value)
+    )
+
+
+def _absorbed(attention: Any, plain: Tensor, turned: Tensor, cached: Tensor, step: Step) -> Tensor:
+    """The queries go into the latent's space and the results come out of it, so all heads read the same rows."""
+    rank = attention.to_keys.shape[2]
+    query = torch.cat((_by_head(plain, attention.to_keys), turned), dim=-1)
+    mixed = mix(attention, query.transpose(1, 2), cached, cached[..., :rank], step, may_fuse=False)
+    return _by_head(mixed.transpose(1, 2), attention.to_values.transpose(1, 2))
+
+
+def _by_head(features: Tensor, matrices: Tensor) -> Tensor:
+    """[R, T, H, in] through each head's own [in, out]."""
+    products = torch.bmm(features.flatten(0, 1).transpose(0, 1), matrices)
+    return products.transpose(0, 1).reshape(*features.shape[:3], -1)
+
+
+def _expanded(attention: Any, plain: Tensor, turned: Tensor, cached: Tensor, step: Step) -> Tensor:
+    heads, value_size, rank = attention.to_values.shape
+    latent, shared = cached[:, 0, :, :rank], cached[..., rank:]
+    keys, values = (
+        F.linear(latent, matrices.flatten(0, 1)).unflatten(-1, (heads, -1)).transpose(1, 2)
+        for matrices in (attention.to_keys, attention.to_values)
+    )
+    keys = torch.cat((keys, shared.expand(-1, heads, -1, -1)), dim=-1)
+    query = torch.cat((plain, turned), dim=-1).transpose(1, 2)
+    size = max(keys.shape[-1], value_size)  # fused kernels want one size
+    padded = (
+        each if each.shape[-1] == size else F.pad(each, (0, size - each.shape[-1])) for each in (query, keys, values)
+    )
+    return fuse(attention, *padded, step)[..., :value_size].transpose(1, 2)
