@@ -125,6 +125,11 @@ def attend_shared(attention: Any, query: Tensor, step: Step, pair: Pair) -> Tens
 def mix(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step, may_fuse: bool = True) -> Tensor:
     """`query` [R, H, T, D] over what the cache gave back. Without `may_fuse`, values may be narrower than keys."""
     kernels, scale = attention.kernels, attention.score_scale
+    if step.page_table is not None and not attention.is_fused:  # the kernel takes neither sinks nor latents
+        tables = (each.view(*step.grid, -1).index_select(0, step.page_table.flatten()) for each in (keys, values))
+        keys, values = (each.unflatten(0, step.page_table.shape).transpose(1, 2).flatten(2, 3) for each in tables)
+        is_seen = (step.mask == 0).any(2)[..., None]
+        return _products(attention, query, keys.where(is_seen, 0), values.where(is_seen, 0), step)
     if step.page_table is not None:
         return kernels.walk_pages(query, keys, values, step, scale)
     if step.listing is not None:

@@ -9,10 +9,10 @@ from importlib.metadata import entry_points
 import transformers
 from torch import Tensor, nn
 
-from optimum_gen.cache.specs import PerToken
+from optimum_gen.cache.specs import Latent, PerToken
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
-from optimum_gen.layers import attention
+from optimum_gen.layers import attention, latent
 from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.layers.norm import OffsetRMSNorm, OwnHeads, RMSNorm, WeightlessRMSNorm
 from optimum_gen.layers.row_parallel import SumRanks
@@ -80,6 +80,8 @@ def patch(model: Module, family: Family, architecture: Architecture, kernels: Ke
             caches=[buffer.module for buffer in kind.state.buffers(shard) if isinstance(buffer, PerToken)],
             is_shared=index in shared,
         )
+        if isinstance(kind.state, Latent):
+            latent.equip(layer.get_submodule(family.attention))
         for path, forward in family.forwards.items():
             module = find_module(layer, path)
             if module is not None and not isinstance(module, MoeBlock):
