@@ -12,12 +12,14 @@ from support.checker import check_family
 
 CALLS = (((7,), 4), ((3,), 6), ((8,), 2))
 SHAPES = 2  # one prefill and one decode
+# Unset, prompts are fused and decoding is not. The other two pairings differ only by the kind of attention.
+KINDS_OF_ATTENTION = ("llama", "bloom", "gemma2", "gpt_oss", "deepseek_v3")
 
 
 def matches_transformers(model_type):
     torch._dynamo.reset()
     counters.clear()
-    for flash in (False, True):
+    for flash in (False, True) if model_type in KINDS_OF_ATTENTION else (None,):
         before = layer_graphs()
         with stats.counting() as added:
             options = {"torch_compile": True, "use_flash_attention": flash, "max_length": 15, "bucket_size": 16}
@@ -26,7 +28,10 @@ def matches_transformers(model_type):
         assert not counters["graph_break"], counters["graph_break"]
 
         sparse = architecture.mixture.layers if architecture.mixture else ()
-        unlike_layers = {(kind.scale, index in sparse) for index, kind in enumerate(architecture.layers)}
+        unlike_layers = {
+            (kind.scale, kind.state, kind.rope is None, index in sparse)
+            for index, kind in enumerate(architecture.layers)
+        }
         assert layer_graphs() - before <= SHAPES * len(unlike_layers)
         assert layer_graphs() >= SHAPES
 
