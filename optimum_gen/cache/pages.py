@@ -20,6 +20,11 @@ class Table:
     length: int = 0  # tokens whose keys and values are in those pages
     depth: int = 0  # how many of its pages the prefix tree has whole
     tip: Node | None = None  # the last of those
+    # With recurrent layers:
+    state: int | None = None  # its row in their buffers
+    state_length: int = 0  # tokens that the state has read
+    cuts: tuple[int, ...] = ()  # lengths at which a step must end, for a snapshot
+    snapshots: dict[int, int] = field(default_factory=dict)  # rows that are yet to be published, by length
 
 
 class Copy(NamedTuple):
@@ -35,6 +40,8 @@ class Pages:
 
     A published page that nobody holds keeps its contents, until it is the oldest such and no page is free.
     """
+
+    reuse_unit = 1  # a reused prefix is a multiple of this many tokens
 
     def __init__(self, size: int = WHOLE_TEXT) -> None:
         self.size, self.count = size, 0

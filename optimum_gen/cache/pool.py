@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from optimum_gen.cache.specs import Buffer, PerText, PerToken
+from optimum_gen.cache.states import SPARE_STATES
 from optimum_gen.errors import InputError
 
 if TYPE_CHECKING:
     from optimum_gen.layers.step import CacheGrid, Step
 
 Pair = list[Tensor]  # one layer's buffers: [key, value], [latent], [convolution inputs, state], or none
-SPARE_STATES = 2  # behind the texts' rows of a recurrent buffer: one that stays zero, then one that is never read
 
 
 def attended(buffer: Tensor, step: Step, prefix: int) -> Tensor:

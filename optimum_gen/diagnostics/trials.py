@@ -120,7 +120,9 @@ def unread_steps(bench: Bench) -> Tensor:
 
 def every_setting(bench: Bench) -> Tensor:
     """The sampler's, the drafter's and the scorer's ops, on integers and booleans as well as on floats."""
-    generator, prompts = bench.generator(prompt_lookup_num_tokens=2), [each * 2 for each in bench.prompts((3, 4))]
+    config = bench.model.config
+    drafts = 0 if registry.find_family(config.model_type).architecture(config).is_recurrent else 2
+    generator, prompts = bench.generator(prompt_lookup_num_tokens=drafts), [each * 2 for each in bench.prompts((3, 4))]
     filters = _params(4, do_sample=True, temperature=0.8, top_k=0, top_p=0.8, min_p=0.02, logprobs=True)
     likeliest = int(reference_logits(bench.model, prompts[1], [0]).argmax())
     bans = _params(4, bad_words=[[likeliest]], min_new_tokens=2, repetition_penalty=1.3, logprobs=True)

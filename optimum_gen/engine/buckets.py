@@ -12,6 +12,7 @@ LINEAR_BUCKETS = 8  # beyond this many, bucket lengths grow geometrically
 CAPACITY_UNIT = 64  # without buckets, so that similar jobs share a cache and its graphs
 SMALLEST_WIDTH, WIDTH_UNIT = 8, 32
 SCORE_TOKENS = 128  # the most positions whose full-vocabulary logits exist at once
+MOST_SNAPSHOTS = 16  # of recurrent states. Each is as large as thousands of tokens
 
 
 class Shape(NamedTuple):
@@ -90,6 +91,7 @@ class Buckets:
     window: int | None = None  # pages further back than this are given back
     shares_prefixes: bool = False
     captures_page_work: bool = False  # clearing and copying a page are graphs too, where steps are
+    is_recurrent: bool = False  # some layers keep a state for each text
 
     @classmethod
     def from_options(cls, options: Options, default_prefill_chunk: int, reread_length: int | None = None) -> "Buckets":
@@ -100,6 +102,15 @@ class Buckets:
     @property
     def in_place(self) -> bool:
         return self.page_size == WHOLE_TEXT
+
+    @property
+    def snapshots(self) -> int:
+        """How many prefixes can keep their recurrent state."""
+        return min(2 * self.slots, MOST_SNAPSHOTS) if self.is_recurrent and self.shares_prefixes else 0
+
+    @property
+    def states(self) -> int:
+        return self.slots + self.snapshots
 
     @property
     def row_rungs(self) -> list[int]:

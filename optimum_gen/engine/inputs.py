@@ -1,6 +1,7 @@
 """Pads a batch's rows into the lists of numbers that its step reads."""
 
 from optimum_gen.cache.pages import GONE, SCRATCH
+from optimum_gen.cache.states import idle_move
 from optimum_gen.decoding.picker import Picker
 from optimum_gen.engine.request import UNREAD, Batch, Work
 from optimum_gen.layers.step import CacheGrid
@@ -37,6 +38,12 @@ def last_column(batch: Batch) -> Columns:
 def adapter_columns(batch: Batch, numbers: dict[str | None, int]) -> Columns:
     """`numbers` always lists the base model, as None. Where that is all, a step has no such input."""
     return {"adapters": [numbers[work and work.request.adapter] for work in _works(batch)]} if len(numbers) > 1 else {}
+
+
+def state_columns(batch: Batch, count: int) -> Columns:
+    """For recurrent layers whose buffers hand out `count` rows."""
+    moves = [(work and work.move) or idle_move(count) for work in _works(batch)]
+    return {"state_reads": [move.source for move in moves], "state_writes": [move.target for move in moves]}
 
 
 def slot_columns(batch: Batch) -> Columns:

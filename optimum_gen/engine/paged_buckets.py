@@ -31,12 +31,23 @@ WALKED_WIDTH = 16  # with more tokens a row, gathering the pages for a blocked a
 WALKED_PREFIX = 4096  # a kernel that walks the pages skips padding, so its masks need few widths
 
 
+def refuse_rewinding(options: Options, architecture: "Architecture") -> None:
+    if architecture.is_recurrent and options.prompt_lookup_num_tokens:
+        raise InputError(
+            "prompt_lookup_num_tokens cannot work with this model: its recurrent layers cannot take back a rejected "
+            "draft. Drop the option."
+        )
+
+
 def buckets_for(
     options: Options, architecture: "Architecture", device: "Device | type[Device]", most_tokens: int | None = None
 ) -> Buckets:
     """`options.page_size` is settled. Without `cache_tokens`, the pool holds at most `most_tokens`."""
+    refuse_rewinding(options, architecture)
     whole = Buckets.from_options(options, device.default_prefill_chunk, architecture.reread_length)
-    whole = dataclasses.replace(whole, trained_length=architecture.trained_length)
+    whole = dataclasses.replace(
+        whole, trained_length=architecture.trained_length, is_recurrent=architecture.is_recurrent
+    )
     if options.page_size is None:
         return whole
     windows = [kind.window for kind in architecture.layers]

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from optimum_gen.cache.pages import Copy, Table
+from optimum_gen.cache.states import Move
 from optimum_gen.decoding import faults
 from optimum_gen.engine.buckets import Shape, Span
 from optimum_gen.results import Score
@@ -26,6 +27,7 @@ class Work(NamedTuple):
     tokens: list[int]
     length: int  # of the text that they are read in, which some RoPE variants depend on
     targets: list[int] | None = None  # when scoring, the token that follows each one
+    move: Move | None = None  # of its recurrent state
 
     @property
     def stop(self) -> int:
@@ -87,6 +89,10 @@ class Request:
         """Makes the same request from another rank's vocabulary. It can be pickled."""
         raise NotImplementedError
 
+    def goes_on_from(self, work: Work) -> bool:
+        """False if what it reads next will follow an earlier position, and so a recurrent state should stay there."""
+        return True
+
     def tables(self) -> list[Table]:
         return [self.table]
 
@@ -140,6 +146,9 @@ class Scoring(Request):
             return Work(self, span.start, self.context[span.start : span.stop], self.max_length - 1)
         text = (self.context[-1:] + self.continuation)[span.start - self._shared : span.stop - self._shared + 1]
         return Work(self, span.start, text[:-1], self._shared + len(self.continuation), text[1:])
+
+    def goes_on_from(self, work: Work) -> bool:
+        return work.stop < self._shared + len(self.continuation)
 
     def recipe(self) -> Callable[[Any], Request]:
         return partial(_scoring, (self.context, self.continuations, self.top_logprobs, self.adapter))

@@ -29,7 +29,8 @@ class Reuse:
             return True
         table, tokens = request.table, self._unpublished[request]
         rest = self._pages.match(table, tokens, _scope(request))
-        start, stop = table.length, table.length + rest.length + min(WORTH_A_WAIT, self._pages.size)
+        gain = max(min(WORTH_A_WAIT, self._pages.size), self._pages.reuse_unit)
+        start, stop = table.length, table.length + rest.length + gain
         for older, theirs in self._unpublished.items():
             if older is request or stop > len(tokens):
                 break

@@ -12,11 +12,19 @@ from optimum_gen.cache.pool import Cache
 from optimum_gen.decoding.picker import Picker, token_result
 from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.checks import Checks
-from optimum_gen.engine.inputs import Columns, adapter_columns, last_column, page_columns, slot_columns, token_columns
+from optimum_gen.engine.inputs import (
+    Columns,
+    adapter_columns,
+    last_column,
+    page_columns,
+    slot_columns,
+    state_columns,
+    token_columns,
+)
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.request import Batch, Results
 from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET
-from optimum_gen.layers.step import build_paged_step, build_step
+from optimum_gen.layers.step import StateRows, build_paged_step, build_step
 from optimum_gen.model.decoder import Decoder
 
 
@@ -49,7 +57,7 @@ class Runner:
         buckets = self.buckets
         pages, size = buckets.allocation(capacity)
         if self.cache is None:
-            self.cache = self.decoder.new_cache(pages, size)
+            self.cache = self.decoder.new_cache(pages, size, buckets.states)
             # Every page is cleared before its first use, so a CPU need not touch the memory of the others.
             self.cache.is_lazy = self.device.name == "cpu" and not buckets.in_place
             self.cache.allocate()
@@ -112,6 +120,8 @@ class Runner:
     def _columns(self, batch: Batch) -> Columns:
         columns = token_columns(batch, self.picker, self.buckets.row_rung(batch.shape.rows))
         columns |= adapter_columns(batch, self.decoder.adapter_choice.numbers)
+        if self.buckets.is_recurrent:
+            columns |= state_columns(batch, self.buckets.states)
         if self.buckets.in_place:
             return columns | slot_columns(batch)
         assert self.cache is not None
@@ -160,6 +170,8 @@ class Runner:
         else:
             fields |= {name: inputs.get(name) for name in ("pages", "owners", "starts")}
             step = build_paged_step(*rows, writes=writes, walks=self.buckets.is_walked(shape.width), **fields)
+        if self.buckets.is_recurrent:
+            step = step._replace(states=StateRows(inputs["state_reads"], inputs["state_writes"]))
         with self.decoder.adapter_choice.of(inputs.get("adapters")):
             return self.decoder(step, self.cache.buffers)
 

@@ -2,10 +2,11 @@
 
 from collections import OrderedDict
 
+from optimum_gen.cache.hybrid import HybridPages
 from optimum_gen.cache.pages import GONE, Pages
 from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.decoding.drafter import Drafter
-from optimum_gen.engine.buckets import Buckets, Shape
+from optimum_gen.engine.buckets import Buckets, Shape, Span
 from optimum_gen.engine.request import Batch, Request, Results, Scoring, Work
 from optimum_gen.engine.reuse import Reuse
 from optimum_gen.engine.sequence import Sequence
@@ -36,7 +37,8 @@ class Scheduler:
     def reset(self, buckets: Buckets) -> None:
         """Start on an empty cache."""
         assert not self.running
-        self.buckets, self.pages, self._sampler_rows = buckets, Pages(buckets.page_size), list(range(buckets.slots))
+        self.buckets, self._sampler_rows, size = buckets, list(range(buckets.slots)), buckets.page_size
+        self.pages = HybridPages(size, buckets.slots, buckets.snapshots) if buckets.is_recurrent else Pages(size)
         self._reuse = Reuse(self.pages, buckets.shares_prefixes)
 
     def submit(self, request: Request) -> None:
@@ -80,6 +82,9 @@ class Scheduler:
         for request in news:
             if request.finished:
                 self.release(request)
+        for request in reversed(self.running[:]):
+            if 0 < request.table.length < request.table.state_length:  # a long continuation has overrun its context
+                self._requeue(request)
         return news
 
     def _admit(self) -> None:
@@ -118,13 +123,16 @@ class Scheduler:
         self._sampler_rows += request.sampler_rows
         request.leave(self.buckets.trained_length)
 
+    def _requeue(self, request: Request) -> None:
+        self._vacate(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+
     def _with_pages(self, works: list[Work]) -> list[Work]:
         """Those rows whose requests still run, once all of them have their pages."""
         for work in works:
             while work.request.sampler_rows and not self.pages.reserve(work.request.table, work.stop):
-                self._vacate(newest := self.running[-1])
-                self.waiting[newest] = None
-                self.waiting.move_to_end(newest, last=False)
+                self._requeue(self.running[-1])
                 self.set_aside += 1
         return [work for work in works if work.request.sampler_rows]
 
@@ -141,7 +149,7 @@ class Scheduler:
             order.sort(key=lambda request: spans[request].scored)  # contexts first, so that continuations share steps
         elif self._overtaken < self.buckets.slots:
             order.sort(key=lambda request: (spans[request].scored, spans[request].stop - spans[request].start))
-        chunks = [self.buckets.first_chunk(spans[request], is_brief) for request in order]
+        chunks = [self.buckets.first_chunk(_to_next_cut(request, spans[request]), is_brief) for request in order]
         shape, taken = self.buckets.prefill_batch(chunks, self.capacity, is_brief)
         works = [order[index].work(chunks[index]) for index in taken]
         if len(self._with_pages(works)) < len(works):
@@ -166,6 +174,10 @@ class Scheduler:
         return self._batch(shape, dict(zip(rows, works, strict=True)))
 
     def _batch(self, shape: Shape, rows: dict[int, Work], column: int = 0) -> Batch:
+        if isinstance(self.pages, HybridPages):
+            for row, work in rows.items():
+                move = self.pages.move(work.request.table, work.start, work.stop, work.request.goes_on_from(work))
+                rows[row] = work._replace(move=move)
         picks = {
             row: work.request
             for row, work in rows.items()
@@ -208,3 +220,7 @@ class Scheduler:
             if request.length - 1 == self.buckets.reread_length:
                 request.read_again()
         return True
+
+
+def _to_next_cut(request: Request, span: Span) -> Span:
+    return span._replace(stop=min([span.stop, *(cut for cut in request.table.cuts if cut > span.start)]))

@@ -90,4 +90,7 @@ def _weight_bytes(model: Any) -> int:
 
 
 def _cache_bytes(decoder: Decoder) -> int:
-    return sum(buffer.nbytes for pair in decoder.new_cache(slots=1, capacity=1).allocate().buffers for buffer in pair)
+    """Of one more token. Recurrent states do not grow."""
+    caches = (decoder.new_cache(slots=1, capacity=length).allocate() for length in (1, 2))
+    shorter, longer = (sum(buffer.nbytes for pair in cache.buffers for buffer in pair) for cache in caches)
+    return longer - shorter

@@ -24,6 +24,14 @@ class Listing(NamedTuple):
     keys: Tensor  # [N, 1, 1, page], positions
 
 
+class StateRows(NamedTuple):
+    """Where each row's recurrent state is, and where it goes."""
+
+    reads: Tensor  # [R]
+    writes: Tensor  # [R]
+    before: tuple[Tensor, ...] = ()  # for one layer, those rows of each of its buffers
+
+
 class Step(NamedTuple):
     """R rows of T tokens. Prefill, prompt chunks, decode and scoring differ only in R and T."""
 
@@ -42,6 +50,7 @@ class Step(NamedTuple):
     page_table: Tensor | None = None  # [R, S / page], if a kernel reads the pages where they lie
     blocks: Tensor | None = None  # otherwise what to gather, as page * KV heads + head
     listing: Listing | None = None  # if that is one list for all rows. The mask is then [N, 1 or H, T, page]
+    states: StateRows | None = None  # in a model with recurrent layers
 
 
 def masked_value(dtype: torch.dtype) -> float:

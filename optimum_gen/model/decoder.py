@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from optimum_gen.cache.pool import Cache, Pair
+from optimum_gen.cache.specs import Recurrent
 from optimum_gen.devices.base import Device
 from optimum_gen.layers.alibi import head_slopes, with_alibi
 from optimum_gen.layers.lora import Choice
@@ -61,7 +62,7 @@ class Decoder:
         for layer, kind, owner in zip(self.layers, self._kind_of_layer, self._cache_owners, strict=True):
             if self.group.size == 1:  # otherwise each sum over the ranks sends the queued work
                 self.device.flush()
-            hidden = run_layer(layer, hidden, steps[kind], buffers[owner])
+            hidden = run_layer(layer, hidden, self._with_states(steps[kind], kind, buffers[owner]), buffers[owner])
         return finish(hidden, step.logit_index)
 
     def new_cache(self, slots: int, capacity: int, states: int | None = None) -> Cache:
@@ -100,6 +101,13 @@ class Decoder:
                 block.num_experts, dtype=torch.long, device=self.device.torch_device
             )
         return loads
+
+    def _with_states(self, step: Step, kind: int, pair: Pair) -> Step:
+        """Read outside the layer: Gaudi would copy a whole buffer that one compiled graph reads and then writes."""
+        if step.states is None or not isinstance(self._kinds[kind][0].state, Recurrent):
+            return step
+        before = tuple(buffer.index_select(0, step.states.reads) for buffer in pair)
+        return step._replace(states=step.states._replace(before=before))
 
     def _begin(self, step: Step) -> tuple[Tensor, list[dict[str, Any]]]:
         views = [self._view(step, kind, rotary) for kind, rotary in self._kinds]

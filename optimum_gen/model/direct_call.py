@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from optimum_gen.cache.pool import Pair
+from optimum_gen.cache.states import idle_move
 from optimum_gen.errors import InputError
-from optimum_gen.layers.step import Step, build_step
+from optimum_gen.layers.step import StateRows, Step, build_step
 from optimum_gen.model.decoder import Decoder
 
 DEFAULT_GROWTH = 64
@@ -33,6 +34,7 @@ def direct_call(
     """Logits for `input_ids` [rows, tokens] at `positions` ([tokens] or [rows, tokens]; from 0 by default).
 
     `attention_mask` has the shape of `input_ids`, and is 0 on padding, which goes on the right.
+    Recurrent layers start afresh at position 0, and otherwise go on from the last token that they read.
     """
     device, options, where = decoder.device, decoder.device.options, decoder.device.torch_device
     tokens = _checked("input_ids", input_ids, decoder.vocab_size)
@@ -58,6 +60,10 @@ def direct_call(
         lengths=lengths.to(where),
         write_positions=torch.where(is_real, positions, cache.grid.capacity - 1).to(where),
     )._replace(router_log=[] if output_moe_losses else None)
+    if decoder.architecture.is_recurrent:
+        rows = torch.arange(len(tokens))
+        reads = torch.where(positions[:, 0] == 0, idle_move(cache.states).source, rows)
+        step = step._replace(states=StateRows(reads.to(where), rows.to(where)))
     logits = decoder(step, cache.buffers, compiled=False)
     losses = _moe_losses(decoder, step) if output_moe_losses else None
     device.flush()

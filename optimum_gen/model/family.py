@@ -87,6 +87,7 @@ class Family:
     # Config fields of the tiny models that the tests and `optimum-gen check` run: one variant per code path.
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"default": {}})
     buffers: tuple[str, ...] = ()  # the names of those that checkpoints hold, and which load as weights do
+    recurrent: str = "mixer"  # what layers with a `Recurrent` state have instead of `attention`
 
     def layer_splits(self, architecture: Architecture) -> dict[str, Split]:
         """`splits` by path from the model, each counting in the heads of its own layer."""
@@ -115,6 +116,21 @@ def uniform(config: Config, kind: AttentionKind, context_length: int, kv_heads: 
         context_length=context_length,
         layers=[kind] * config.num_hidden_layers,
     )
+
+
+def hybrid(config: Config, attention: AttentionKind, state: Recurrent) -> list[AttentionKind]:
+    """The layers of a model that mixes attention and recurrence, by `layer_types`."""
+    if min(vars(state).values()) < 1 or state.taps < 2 or state.heads % state.groups:
+        raise InputError(
+            f"This {config.model_type} config's recurrent layers need sizes above 0, a convolution over several "
+            f"tokens, and heads that divide among their groups; got {state}."
+        )
+    kinds = dict.fromkeys(("attention", "full_attention"), attention)
+    kinds |= dict.fromkeys(("mamba", "linear_attention"), AttentionKind(state=state))
+    names = getattr(config, "layers_block_type", None) or config.layer_types
+    if unknown := sorted(set(names) - kinds.keys()):
+        raise InputError(f"This {config.model_type} config has layer_types {unknown}, which are not implemented.")
+    return [kinds[name] for name in names]
 
 
 def require(config: Config, **implemented: object) -> None:

@@ -9,10 +9,10 @@ from importlib.metadata import entry_points
 import transformers
 from torch import Tensor, nn
 
-from optimum_gen.cache.specs import Latent, PerToken
+from optimum_gen.cache.specs import Latent, PerToken, RecurrentShard
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
-from optimum_gen.layers import attention, latent
+from optimum_gen.layers import attention, latent, recurrent
 from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.layers.norm import OffsetRMSNorm, OwnHeads, RMSNorm, WeightlessRMSNorm
 from optimum_gen.layers.row_parallel import SumRanks
@@ -69,19 +69,22 @@ def patch(model: Module, family: Family, architecture: Architecture, kernels: Ke
     shared = {owner for index, owner in enumerate(architecture.cache_owners) if owner != index}
     for index, (layer, kind) in enumerate(zip(model.get_submodule(family.layers), architecture.layers, strict=True)):
         layer.sum_ranks, own = SumRanks(group), kind.state.shard(shard)
-        layer.get_submodule(family.attention).own_heads = OwnHeads(own, group)
-        attention.equip(
-            layer.get_submodule(family.attention),
-            kernels,
-            shard=own,
-            scale=own.head_dim**-0.5 if kind.scale is None else kind.scale,
-            softcap=kind.softcap,
-            interleaved=kind.rope is not None and kind.rope.interleaved,
-            caches=[buffer.module for buffer in kind.state.buffers(shard) if isinstance(buffer, PerToken)],
-            is_shared=index in shared,
-        )
-        if isinstance(kind.state, Latent):
-            latent.equip(layer.get_submodule(family.attention))
+        if isinstance(own, RecurrentShard):
+            recurrent.equip(layer.get_submodule(family.recurrent), kernels, own, group)
+        else:
+            layer.get_submodule(family.attention).own_heads = OwnHeads(own, group)
+            attention.equip(
+                layer.get_submodule(family.attention),
+                kernels,
+                shard=own,
+                scale=own.head_dim**-0.5 if kind.scale is None else kind.scale,
+                softcap=kind.softcap,
+                interleaved=kind.rope is not None and kind.rope.interleaved,
+                caches=[buffer.module for buffer in kind.state.buffers(shard) if isinstance(buffer, PerToken)],
+                is_shared=index in shared,
+            )
+            if isinstance(kind.state, Latent):
+                latent.equip(layer.get_submodule(family.attention))
         for path, forward in family.forwards.items():
             module = find_module(layer, path)
             if module is not None and not isinstance(module, MoeBlock):

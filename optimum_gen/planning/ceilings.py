@@ -45,7 +45,9 @@ class Roofline(NamedTuple):
         owners = self.architecture.cache_owners
         cache = sum(own.cache_per_position[owner] * count for owner, count in zip(owners, attended, strict=True))
         products = own.layer_products + own.head_products + self._attention_products(attended)
-        return StepTime((own.weights_read + rows * cache) / self.bandwidth, 2 * rows * products / self.flops)
+        return StepTime(
+            (own.weights_read + rows * (cache + own.state_per_text)) / self.bandwidth, 2 * rows * products / self.flops
+        )
 
     def _attention_products(self, attended: list[float]) -> float:
         """Scores and weighted values of one token, which attends to so many positions in each layer."""

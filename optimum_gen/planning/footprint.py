@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from optimum_gen.cache.specs import PerToken
+from optimum_gen.cache.specs import PerText, PerToken, Recurrent
+from optimum_gen.cache.states import SPARE_STATES
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.engine.buckets import Buckets
 from optimum_gen.fp8.adapt import compressor_settings
@@ -50,9 +51,13 @@ class Footprint:
     graph_per_token: int  # what a captured step keeps
     values_per_position: tuple[int, ...]  # cached, for each layer
     blocks_per_page: int  # a page's heads, for each count of heads that some layer has
+    state_per_text: int  # of all recurrent layers
 
     def cache(self, buckets: Buckets, capacity: int) -> int:
-        return sum(self.cache_per_position) * math.prod(buckets.allocation(capacity))
+        return sum(self.cache_per_position) * math.prod(buckets.allocation(capacity)) + self.states(buckets)
+
+    def states(self, buckets: Buckets) -> int:
+        return self.state_per_text * (buckets.states + SPARE_STATES)
 
     def gathered(self, buckets: Buckets, capacity: int) -> int:
         """While a layer attends to the longest list: its pages, a 16-bit copy of them, and three tensors of scores."""
@@ -151,8 +156,10 @@ class Layout:
         per_position = tuple(sum(count * size for count, size in buffers) for buffers in cached)
         values = tuple(sum(count for count, _ in buffers) for buffers in cached)
         blocks = sum({kind.state.cached_heads(shard) for kind in architecture.layers}) or 1
+        buffers = [each for kind in architecture.layers for each in kind.state.buffers(shard)]
+        state = sum(math.prod(each.shape) for each in buffers if isinstance(each, PerText)) * torch.float32.itemsize
         work, per_token = (read, layer_products, head_products), self._graph_per_token(shard, blocks)
-        return Footprint(shard, held, loaded, per_position, self._vocab_size, *work, per_token, values, blocks)
+        return Footprint(shard, held, loaded, per_position, self._vocab_size, *work, per_token, values, blocks, state)
 
     def _cached(self, layer: int, shard: Shard) -> list[tuple[int, int]]:
         """For each buffer of a layer that grows with the text: its values for one position, and the size of each."""
@@ -169,7 +176,9 @@ class Layout:
         cos_and_sin = 2 * sum(kind.state.shard(shard).head_dim for kind in set(layers) if kind.rope)
         sums = 2 * len(layers) * self._width + self._vocab_size if shard.ranks > 1 else 0
         cache_rows = blocks * torch.long.itemsize
-        return (cos_and_sin + sums) * self._element_size + cache_rows + OUTPUTS_PER_TOKEN
+        groups = [kind.state.groups for kind in layers if isinstance(kind.state, Recurrent)]
+        norms = sum(count for count in groups if count < shard.ranks) * torch.float32.itemsize
+        return (cos_and_sin + sums) * self._element_size + norms + cache_rows + OUTPUTS_PER_TOKEN
 
 
 def _fp8_modules(model: Module, options: Options, fp8: QuantConfig | None) -> Collection[str]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.paged_buckets import buckets_for
+from optimum_gen.engine.paged_buckets import buckets_for, refuse_rewinding
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.model.family import Architecture
@@ -41,6 +41,7 @@ def settle_pool(startup: Startup) -> int | None:
         device.options = dataclasses.replace(device.options, pages_by_default=False)
         startup.options = dataclasses.replace(device.options, page_size=None)
         return None
+    refuse_rewinding(startup.options, source.architecture)
     options = with_page_size(startup.options, device.default_page_size, fp8 is not None and fp8.measures)
     startup.options = device.options = options
     if options.page_size is None:

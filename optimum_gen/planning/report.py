@@ -1,5 +1,7 @@
 """A plan, as the lines that `optimum-gen plan` prints."""
 
+from collections import Counter
+
 from optimum_gen.planning.footprint import Footprint
 from optimum_gen.planning.plan import Plan
 from optimum_gen.planning.sizes import in_units
@@ -18,7 +20,19 @@ def _job(plan: Plan) -> list[str]:
         *[server] * plan.is_server,
         f"Batch {plan.options.batch_size}, {plan.prompt_tokens} tokens in and {plan.new_tokens} out, in {precision}.",
         _cache(plan),
+        *_kept(plan),
     ]
+
+
+def _kept(plan: Plan) -> list[str]:
+    own = max(plan.footprints, key=lambda each: each.cache(plan.buckets, plan.capacity))
+    counts = Counter(filter(None, own.values_per_position))
+    layers = " and ".join(f"{values} values in {count} layer{'s' * (count > 1)}" for values, count in counts.items())
+    lines = [f"On a card, a token keeps {layers}."] * bool(counts)
+    if own.state_per_text:
+        each, count = in_units(own.state_per_text), own.states(plan.buckets) // own.state_per_text
+        lines.append(f"Recurrent layers keep {each} for a text of any length, and the cache holds {count} such states.")
+    return lines
 
 
 def _cache(plan: Plan) -> str:

@@ -1,0 +1,155 @@
+"""Layers that keep a state of fixed size for each text: the gated delta net, and Mamba-2.
+
+Both convolve a projection, run `scan` over it and apply a gated norm. A family projects before and after.
+Its module has transformers' children: `conv1d`, `norm`, `A_log` and `dt_bias`, and in Mamba-2 `D`.
+"""
+
+import math
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from optimum_gen.cache.pool import Pair
+from optimum_gen.cache.specs import RecurrentShard
+from optimum_gen.devices.kernels import Kernels
+from optimum_gen.layers.row_parallel import SumRanks
+from optimum_gen.layers.scan import Terms, scan
+from optimum_gen.layers.step import Step, real_tokens
+from optimum_gen.parallel.group import Group
+from optimum_gen.parallel.plan import OUTPUT_AXIS, Shard, Split
+
+UNIT_LENGTH_EPS = 1e-6
+
+
+class Features(Enum):
+    """What a stretch of a recurrent layer's weight belongs to."""
+
+    KEYS = auto()  # or queries: some for each group
+    VALUES = auto()  # or their gates: some for each head
+    HEADS = auto()  # one for each head
+
+
+KEYS, VALUES, HEADS = Features
+
+
+def by_features(*parts: Features, axis: int = OUTPUT_AXIS, by_group: bool = False) -> Split:
+    """Cuts `parts`, which are kept one after another, even if they are stored `by_group`: all parts of each in turn."""
+
+    def runs(shard: Shard, size: int) -> list[range]:
+        assert isinstance(shard, RecurrentShard)
+        stretches = shard.kv_heads if by_group else 1
+        kept, offset = [], 0
+        for part in parts:
+            total, own = (shard.kv_heads, shard.own_kv_heads) if part is KEYS else (shard.heads, shard.own_heads)
+            unit, count = {KEYS: shard.head_dim, VALUES: shard.value_dim, HEADS: 1}[part], total // stretches
+            for stretch in range(own.start // count, (own.stop - 1) // count + 1):
+                first, last = max(own.start - stretch * count, 0), min(own.stop - stretch * count, count)
+                start = offset + stretch * (size // stretches)
+                kept.append(range(start + first * unit, start + last * unit))
+            offset += count * unit
+        return kept
+
+    return Split(axis, runs)
+
+
+def equip(mixer: Any, kernels: Kernels, shard: RecurrentShard, group: Group) -> None:
+    """Give a family's recurrent module what the functions below need."""
+    mixer.kernels, mixer.sum_ranks = kernels, SumRanks(group)
+    mixer.own_heads, mixer.own_groups = len(shard.own_heads), len(shard.own_kv_heads)
+    mixer.key_channels, _, mixer.value_channels = shard.channels
+    mixer.conv_channels = sum(shard.channels)
+    mixer.group_width = shard.heads // shard.kv_heads * shard.value_dim
+    # Where ranks outnumber the groups: how many groups lie before this rank's, and how many behind it.
+    first, is_cut = shard.own_kv_heads.start, shard.ranks > shard.kv_heads
+    mixer.other_groups = (first, shard.kv_heads - first - 1) if is_cut else None
+
+
+def delta_net(mixer: Any, qkv: Tensor, gate: Tensor, rate: Tensor, decay: Tensor, step: Step, pair: Pair) -> Tensor:
+    """From the projections [R, T, features]: all queries, keys and values; z; b; and a."""
+    sizes = (mixer.key_channels, mixer.key_channels, mixer.value_channels)
+    query, key, value = _convolve(mixer, qkv, step, pair).split(sizes, dim=2)
+    query, key = _unit_length(mixer, query), _unit_length(mixer, key)
+    log_decay = -mixer.A_log.float().exp() * F.softplus(decay.float() + mixer.dt_bias.float())
+    parts = (query * query.shape[3] ** -0.5, key, value, rate.float().sigmoid(), log_decay)
+    mixed = _recur(mixer, parts, step, pair, corrects=True).to(gate.dtype)
+    normed = mixer.kernels.rms_norm(mixed, mixer.norm.weight, mixer.layer_norm_epsilon).flatten(2)
+    return _repeat_last(normed.float() * F.silu(gate.float()), step).to(gate.dtype)
+
+
+def mamba2(mixer: Any, projected: Tensor, step: Step, pair: Pair) -> Tensor:
+    """From the projection [R, T, features] to z, x, B, C and dt."""
+    gate, xbc, delta = projected.split((mixer.value_channels, mixer.conv_channels, mixer.own_heads), dim=2)
+    sizes = (mixer.value_channels, mixer.key_channels, mixer.key_channels)
+    value, key, query = _convolve(mixer, xbc, step, pair).split(sizes, dim=2)
+    delta = F.softplus(delta.float() + mixer.dt_bias.float())
+    if mixer.time_step_limit not in (None, (0.0, math.inf)):
+        delta = delta.clamp(*mixer.time_step_limit)
+    mixed = _recur(mixer, (query, key, value, delta, -mixer.A_log.float().exp() * delta), step, pair, corrects=False)
+    mixed = mixed + _in_parts(value, mixer.own_heads) * mixer.D.float()[:, None]
+    gated = _repeat_last(mixed.flatten(2) * F.silu(gate.float()), step)
+    return mixer.norm.weight * _norm_groups(mixer, _in_parts(gated, mixer.own_groups)).flatten(2).to(gate.dtype)
+
+
+def _convolve(mixer: Any, inputs: Tensor, step: Step, pair: Pair) -> Tensor:
+    """In float32. It keeps each row's last real inputs for the next step."""
+    assert step.states is not None
+    (rows, width, channels), taps = inputs.shape, mixer.conv1d.weight.float()[:, 0].T
+    window = torch.cat((step.states.before[0].view(rows, -1, channels), inputs.float()), dim=1)
+    if width == 1:
+        kept, total = window[:, 1:], (window * taps).sum(1, keepdim=True)
+    else:
+        first = torch.arange(rows, device=inputs.device) * window.shape[1] + real_tokens(step).sum(1)
+        last_real = first[:, None] + torch.arange(len(taps) - 1, device=inputs.device)
+        kept, total = window.flatten(0, 1).index_select(0, last_real.flatten()), window[:, :width] * taps[0]
+        for tap in range(1, len(taps)):
+            total = total + window[:, tap : tap + width] * taps[tap]
+    pair[0].index_copy_(0, step.states.writes, kept.reshape(rows, -1))
+    return F.silu(total if mixer.conv1d.bias is None else total + mixer.conv1d.bias.float())
+
+
+def _recur(mixer: Any, parts: tuple[Tensor, ...], step: Step, pair: Pair, corrects: bool) -> Tensor:
+    """`parts` are those of `Terms`, each [R, T, ...]. Returns [R, T, heads, V]."""
+    assert step.states is not None
+    (rows, width), heads, (query, key, value, rate, log_decay) = step.tokens.shape, mixer.own_heads, parts
+    if width > 1:  # one token is real, or else its row is idle and its state goes nowhere
+        is_real = real_tokens(step).float()[:, :, None]
+        rate, log_decay = rate * is_real, log_decay * is_real
+
+    def by_head(tensor: Tensor, count: int) -> Tensor:
+        own = _in_parts(tensor, count).transpose(1, 2)[:, :, None]
+        return own.expand(-1, -1, heads // count, -1, -1).reshape(rows * heads, width, -1)
+
+    shared = [by_head(each, mixer.own_groups) for each in (query, key)]
+    terms = Terms(*shared, *[by_head(each, heads) for each in (value, rate, log_decay)])
+    mixed, state = scan(terms, step.states.before[1].view(rows * heads, terms.keys.shape[2], -1), corrects)
+    pair[1].index_copy_(0, step.states.writes, state.reshape(rows, -1))
+    return mixed.reshape(rows, heads, width, -1).transpose(1, 2)
+
+
+def _repeat_last(outputs: Tensor, step: Step) -> Tensor:
+    """Padding gets its row's last real output, as it does from attention, so FP8 measurement sees only real values."""
+    rows, width = step.tokens.shape
+    if width == 1:
+        return outputs
+    last = (real_tokens(step).cumsum(1) - 1).clamp(min=0) + torch.arange(rows, device=outputs.device)[:, None] * width
+    return outputs.flatten(0, 1).index_select(0, last.flatten()).view(outputs.shape)
+
+
+def _in_parts(tensor: Tensor, count: int) -> Tensor:
+    return tensor.reshape(*tensor.shape[:2], count, -1)
+
+
+def _unit_length(mixer: Any, features: Tensor) -> Tensor:
+    groups = _in_parts(features, mixer.own_groups)
+    return groups * torch.rsqrt((groups * groups).sum(-1, keepdim=True) + UNIT_LENGTH_EPS)
+
+
+def _norm_groups(mixer: Any, groups: Tensor) -> Tensor:
+    squares = (groups * groups).sum(-1)
+    if mixer.other_groups is not None:
+        first = mixer.other_groups[0]
+        squares = mixer.sum_ranks(F.pad(squares, mixer.other_groups))[:, :, first : first + 1]
+    return groups * torch.rsqrt(squares / mixer.group_width + mixer.layer_norm_epsilon)[..., None]
