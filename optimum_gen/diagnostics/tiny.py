@@ -79,4 +79,4 @@ def randomized(model: Any, seed: int = 0) -> Any:
             tensor.copy_(noise * 1.5 * width**-0.5)
         else:  # norm weights and other scales stay near their own neutral value
             tensor.copy_(noise * 0.2 + (0 if name.endswith("bias") else tensor))
-    return model
+    return registry.mend_reference(model)

@@ -62,7 +62,8 @@ def verify(generator: Generator, source: Source, sequences: list[Sequence]) -> l
     recorded = record_logits(generator, sequences)
     if generator.group.rank != 0:
         return []
-    model, lines = source.load_plain_model(), ["", "Against plain transformers on the CPU, in float32:"]
+    model = registry.mend_reference(source.load_plain_model())
+    lines = ["", "Against plain transformers on the CPU, in float32:"]
     for number, (sequence, ours) in enumerate(zip(sequences, recorded, strict=True), start=1):
         # transformers' dynamic RoPE remembers the longest text that it has seen.
         fresh = source.load_plain_model() if number > 1 and source.architecture.depends_on_length else model

@@ -19,13 +19,13 @@ def head_dim(config: Config) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def layer_windows(config: Config) -> list[int | None]:
-    """Each layer's sliding window, by `layer_types`."""
-    if unknown := set(config.layer_types) - {"full_attention", "sliding_attention"}:
+def layer_windows(config: Config, local: str = "sliding_attention", field: str = "sliding_window") -> list[int | None]:
+    """Each layer's window, by `layer_types`. Those of type `local` have the one in the config's `field`."""
+    if unknown := set(config.layer_types) - {"full_attention", local}:
         raise InputError(
             f"This {config.model_type} config has layer_types {sorted(unknown)}, which are not implemented."
         )
-    return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+    return [getattr(config, field) if kind == local else None for kind in config.layer_types]
 
 
 def rope_parameters(config: Config) -> dict[str, Any]:

@@ -88,6 +88,10 @@ class Family:
     variants: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: {"default": {}})
     buffers: tuple[str, ...] = ()  # the names of those that checkpoints hold, and which load as weights do
     recurrent: str = "mixer"  # what layers with a `Recurrent` state have instead of `attention`
+    per_layer_fields: tuple[str, ...] = ()  # those that `architecture` reads from the config's `per_layer_config`
+    spare_tensors: str | None = None  # a pattern for those that checkpoints hold, and transformers skips as well
+    # Corrects a known fault in transformers' own model, before that serves as the reference.
+    mend_reference: Callable[[Module], None] = field(default=lambda model: None)
 
     def layer_splits(self, architecture: Architecture) -> dict[str, Split]:
         """`splits` by path from the model, each counting in the heads of its own layer."""

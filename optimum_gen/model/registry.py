@@ -3,6 +3,7 @@
 import functools
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 
@@ -31,7 +32,13 @@ def built_in_types() -> list[str]:
 def _modules() -> dict[str, str]:
     """The module of each `model_type`. An installed package may add a family, or replace one of ours."""
     built_in = {name: f"{PACKAGE}.{name}" for name in built_in_types() if name in transformers.CONFIG_MAPPING}
-    return built_in | {entry.name: entry.module for entry in entry_points(group=PACKAGE)}
+    return built_in | _installed(tuple(sys.path))
+
+
+@functools.lru_cache(maxsize=1)
+def _installed(_search_path: tuple[str, ...]) -> dict[str, str]:
+    """Kept while the search path stays, since finding them reads the metadata of every package."""
+    return {entry.name: entry.module for entry in entry_points(group=PACKAGE)}
 
 
 def model_types() -> list[str]:
@@ -55,6 +62,13 @@ def find_family(model_type: str) -> Family:
         require_recent_transformers(model_type)
         raise InputError(f"Model type {model_type!r} is not supported. These are: {', '.join(sorted(modules))}.")
     return importlib.import_module(modules[model_type]).FAMILY
+
+
+def mend_reference(model: Module) -> Module:
+    """Change transformers' own `model` where its family knows it to be wrong."""
+    if (model_type := model.config.get_text_config().model_type) in model_types():
+        find_family(model_type).mend_reference(model)
+    return model
 
 
 def patch(model: Module, family: Family, architecture: Architecture, kernels: Kernels, group: Group) -> None:
