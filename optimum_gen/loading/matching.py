@@ -112,6 +112,8 @@ def match_weights(
     if missing:
         raise InputError(f"{checkpoint.origin} lacks weights that its config calls for: {some(missing)}.")
     unused = set(checkpoint.names()) - {place.name for candidates in places.values() for place in candidates}
+    spare = _prediction_layers(model, family)
+    unused = {name for name in unused if not name.startswith(spare)}
     if form is not None:
         if form.schemes and not any(match.quantized for match in found.values()):
             raise InputError(f"The config of {checkpoint.origin} says {form.name}, but no layer is stored that way.")
@@ -119,6 +121,12 @@ def match_weights(
         unused = _settle_leftovers(checkpoint, unused, found.values(), elsewhere)
     warn_of_unused(unused, checkpoint.origin)
     return found
+
+
+def _prediction_layers(model: Module, family: Family) -> tuple[str, ...]:
+    """The prefixes of the layers, stored after the last, that predict further tokens."""
+    first, count = len(model.get_submodule(family.layers)), getattr(model.config, "num_nextn_predict_layers", 0) or 0
+    return tuple(f"{family.layers}.{index}." for index in range(first, first + count))
 
 
 def _check_plain(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:

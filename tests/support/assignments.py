@@ -14,25 +14,26 @@ CACHE_MODES = {
 
 def assign_clones(pairs):
     for pair in pairs:
-        pair[0], pair[1] = pair[0].clone(), pair[1].clone()
+        for side in range(len(pair)):
+            pair[side] = pair[side].clone()
     return pairs
 
 
 def assign_longer(pairs):
     """What optimum-habana's StarCoder2 did when it raised TypeError."""
     for pair in pairs:
-        for side in (0, 1):
+        for side in range(len(pair)):
             pair[side] = F.pad(pair[side], (0, 0, 0, 8))
     return pairs
 
 
 def as_tuples(pairs):
-    return tuple((key.clone(), value.clone()) for key, value in pairs)
+    return tuple(tuple(each.clone() for each in pair) for pair in pairs)
 
 
 def assign_zero_values(pairs):
     for pair in pairs:
-        pair[1] = torch.zeros_like(pair[1])
+        pair[-1] = torch.zeros_like(pair[-1])  # a latent layer has only the one
     return pairs
 
 
@@ -79,4 +80,4 @@ def check_assignments(generator, model, decode):
 
 def _assert_lists(pairs):
     assert type(pairs) is list
-    assert all(type(pair) is list and len(pair) == 2 for pair in pairs)
+    assert all(type(pair) is list and len(pair) in (1, 2) for pair in pairs)
