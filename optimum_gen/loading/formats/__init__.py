@@ -10,6 +10,7 @@ from optimum_gen.loading.formats.fp8 import Fp8
 from optimum_gen.loading.formats.gptq import Gptq
 from optimum_gen.loading.formats.integers import RoundedIntegers
 from optimum_gen.loading.formats.mxfp4 import Mxfp4
+from optimum_gen.loading.formats.neural_compressor import NeuralCompressorFp8
 from optimum_gen.loading.formats.nf4 import Nf4, RoundedNf4
 from optimum_gen.model.config_fields import Config
 
@@ -25,6 +26,8 @@ def stored_format(config: Config) -> StoredFormat | None:
     if stated is None:
         return None
     fields = Fields(stated.to_dict() if hasattr(stated, "to_dict") else stated)
+    if fields.get("fp8_config") and fields.get("mode") == "LOAD":
+        return NeuralCompressorFp8(fields)
     usual = "bitsandbytes" if fields.get("load_in_4bit") or fields.get("load_in_8bit") else None
     method = fields.choice("quant_method", (*READERS, COMPRESSED_TENSORS), usual)
     if method == COMPRESSED_TENSORS:  # whose scales are in the model's dtype
