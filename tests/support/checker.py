@@ -76,8 +76,13 @@ def check_pages(model_type, variant=None, **options):
     branches = [[*first[:common], (first[common] + 1) % model.config.vocab_size, 5] for common in (6, 8, 9)]
     calls = [([first], 2), (branches, 15), ([other], 4), (branches[:1] * 2, 2)]
     cached = [[each.cached_tokens for each in check_prompts(generator, model, *call)] for call in calls]
-    shares = not generator.engine.decoder.architecture.depends_on_length
-    assert cached == ([[0], [6, 8, 9], [0], [0, 7]] if shares else [[0], [0, 0, 0], [0], [0, 0]])
+    architecture = generator.engine.decoder.architecture
+    if architecture.depends_on_length:
+        assert cached == [[0], [0, 0, 0], [0], [0, 0]]
+    elif architecture.is_recurrent:  # only from the snapshots that earlier branches leave at the ends of pages
+        assert cached == [[0], [0, 4, 8], [0], [0, 4]]
+    else:
+        assert cached == [[0], [6, 8, 9], [0], [0, 7]]
     stats = generator.session.stats()
     assert stats.set_aside or generator.engine.scheduler.buckets.window
     assert stats.pages_held == 0
