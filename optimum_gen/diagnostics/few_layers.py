@@ -50,6 +50,8 @@ def with_few_layers(config: Config, family: Family) -> Config:
     if hasattr(few, "mlp_only_layers"):  # Qwen's way to say which layers have experts
         few.decoder_sparse_step = 1
         few.mlp_only_layers = [place for place, index in enumerate(chosen) if not kinds[index][1]]
+    if hasattr(few, "first_k_dense_replace"):  # and DeepSeek's
+        few.first_k_dense_replace = sum(not kinds[index][1] for index in chosen)
     return few if set(layer_kinds(few, family)) == set(kinds) else _keeping(config, list(range(chosen[-1] + 1)))
 
 

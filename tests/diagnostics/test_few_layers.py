@@ -14,18 +14,20 @@ from optimum_gen.diagnostics.few_layers import (
 from optimum_gen.diagnostics.tiny import DIMENSIONS
 from optimum_gen.loading.files import ModelFiles
 from optimum_gen.model import registry
+from support.configs import default_config
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 
 
 @pytest.mark.parametrize("model_type", registry.model_types())
 def test_a_full_size_config_keeps_its_widths_in_two_layers(model_type):
-    config, family = AutoConfig.for_model(model_type), registry.find_family(model_type)
+    config, family = default_config(model_type), registry.find_family(model_type)
     few = with_few_layers(config, family)
     assert len(layer_kinds(few, family)) == 2
     assert len(set(layer_kinds(few, family))) == len(set(layer_kinds(config, family)))
     changed = {name for name, value in few.to_dict().items() if value != config.to_dict()[name]}
-    assert changed <= {"num_hidden_layers", "n_layer", "n_layers", "num_layers", *BY_LAYER, *WINDOW_FIELDS}
+    counts = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "first_k_dense_replace")
+    assert changed <= {*counts, *BY_LAYER, *WINDOW_FIELDS}
 
 
 @pytest.mark.parametrize(

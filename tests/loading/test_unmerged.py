@@ -20,7 +20,7 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.planning.footprint import Layout
 from support.adapters import check_mixed, mixed_job, with_adapters, write_adapter
-from support.checker import plain_logits, tiny_model
+from support.checker import check_generator, plain_logits, tiny_model
 from support.checkpoints import byte_tokenizer
 from support.native import native_kernels  # noqa: F401
 
@@ -162,6 +162,14 @@ def refusal(model, folder, **options):
 def test_what_needs_a_merge_is_refused_by_name(settings, cause, tmp_path):
     save_with_peft(model := tiny_model("llama", "biased"), tmp_path, **settings)
     assert cause in (message := refusal(model, tmp_path)) and "--peft_model" in message
+
+
+def test_an_adapter_on_the_latents_expansion_is_refused_and_merges(tmp_path):
+    model = tiny_model("deepseek_v3")
+    merged = save_with_peft(model, tmp_path, target_modules=["kv_b_proj"]).merge_and_unload()
+    assert "kv_b_proj, which latent attention folds" in refusal(model, tmp_path)
+    assert not torch.equal(*(each.model.layers[0].self_attn.kv_b_proj.weight for each in (model, merged)))
+    check_generator(Generator(model, device="cpu", peft_model=tmp_path), merged, (((9,), 3),))
 
 
 def test_other_refusals_come_before_the_weights(tmp_path):

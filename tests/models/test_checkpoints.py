@@ -15,9 +15,11 @@ from optimum_gen.model import registry
 from support.checker import check_generator, plain_greedy, tiny_model
 
 ONE_CALL = (((9,), 3),)
-MOE_TYPES = [
-    name for name in registry.model_types() if registry.find_family(name).architecture(tiny_model(name).config).mixture
-]
+MIXTURES = {
+    name: registry.find_family(name).architecture(tiny.tiny_config(name)).mixture for name in registry.model_types()
+}
+# Transposed stacks are the released layout, and the only one that transformers writes.
+MOE_TYPES = [name for name, mixture in MIXTURES.items() if mixture and not mixture.stacks_transposed]
 
 
 @pytest.fixture
@@ -80,7 +82,7 @@ def stacked(weights):
     for old, new in renames.items():
         weights = {name.replace(f".{old}", f".{new}"): tensor for name, tensor in weights.items()}
     for path in {name.partition(".experts.")[0] for name in weights if ".experts.0." in name}:
-        count = len(weights[f"{path}.gate.weight"])
+        count = sum(name.startswith(f"{path}.experts.") for name in weights) // 3
         gate, up, down = (
             torch.stack([weights.pop(f"{path}.experts.{index}.{kind}_proj.weight") for index in range(count)])
             for kind in ("gate", "up", "down")
@@ -98,6 +100,16 @@ def test_stacked_experts_load(model_type, tmp_path, check_folder):
     rewrite_weights(tmp_path, stacked)
     assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
     check_folder(model)
+
+
+def test_stored_prediction_layers_are_passed_over_and_further_layers_are_named(tmp_path, check_folder, caplog):
+    model = tiny.tiny_model("deepseek_v3", num_nextn_predict_layers=1)
+    model.save_pretrained(tmp_path)
+    rewrite_weights(tmp_path, lambda old: old | {"model.layers.2.eh_proj.weight": torch.ones(64, 128)})
+    check_folder(model)
+    rewrite_weights(tmp_path, lambda old: old | {"model.layers.3.eh_proj.weight": torch.ones(64, 128)})
+    Generator.from_pretrained(tmp_path, device="cpu")
+    assert "layers.3.eh_proj" in caplog.text
 
 
 def test_a_stack_with_an_expert_too_few_is_refused(tmp_path):

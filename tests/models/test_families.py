@@ -19,6 +19,7 @@ from optimum_gen.loading import files
 from optimum_gen.model import registry
 from support.checker import TOLERANCE, check_family, random_prompts, tiny_model
 from support.checkpoints import ROOT
+from support.configs import default_config
 
 FLASH = {"use_flash_attention": True}
 SETTINGS = {
@@ -107,6 +108,16 @@ def test_a_window_hides_exactly_the_keys_beyond_it(model_type, variant, monkeypa
         ("mpt", {"logit_scale": 0.5}, "logit_scale"),
         ("mpt", {"norm_type": "rmsnorm"}, "norm_type"),
         ("mixtral", {"num_experts_per_tok": 9}, "9 experts"),
+        ("deepseek_v2", {}, "num_experts_per_tok"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method"),
+        ("deepseek_v2", {"topk_method": "group_limited_greedy", "num_experts_per_tok": 6}, "n_group"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"n_group": 7}, "n_group=7"),
+        ("deepseek_v3", {"n_group": 128, "topk_group": 3}, "topk_group=3"),
+        ("deepseek_v3", {"num_key_value_heads": 8}, "num_key_value_heads"),
+        ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("xglm", {"add_cross_attention": True}, "add_cross_attention"),
         ("xglm", {"pad_token_id": 7}, "pad_token_id"),
         ("codegen", {"n_head": 2}, "n_head=2"),
@@ -125,7 +136,7 @@ def test_an_unimplemented_option_is_refused_by_name(model_type, fields, named):
 
 @pytest.mark.parametrize("model_type", registry.model_types())
 def test_the_default_config_is_accepted(model_type):
-    config = AutoConfig.for_model(model_type)
+    config = default_config(model_type)
     assert len(registry.find_family(model_type).architecture(config).layers) == config.num_hidden_layers
 
 

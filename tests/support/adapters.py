@@ -14,13 +14,19 @@ from optimum_gen import Generator, SamplingParams
 from optimum_gen.diagnostics.verify import record_logits
 from support.checker import TOLERANCE, plain_logits, random_prompts
 
+MERGED_ONLY = (".gate", ".gate.wg", ".kv_b_proj")
+
 
 def write_adapter(model, folder, rank, wants=lambda path: True, size=0.1):
-    """On each layer that `wants` names, but experts, routers and tied ones. Returns the model with it summed in."""
+    """On each layer that `wants` names, if it can share a batch and is not tied. Returns the model with it in."""
     merged, tensors, random = copy.deepcopy(model), {}, torch.Generator().manual_seed(rank)
     head = merged.get_output_embeddings().weight
     for path, module in merged.named_modules():
-        if not isinstance(module, nn.Linear | nn.Embedding | Conv1D) or ".experts." in path or path.endswith(".gate"):
+        if (
+            not isinstance(module, nn.Linear | nn.Embedding | Conv1D)
+            or ".experts." in path
+            or path.endswith(MERGED_ONLY)
+        ):
             continue
         if (
             wants(path)
