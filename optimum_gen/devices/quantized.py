@@ -1,10 +1,12 @@
 """A quantized weight, in the one form that every format is read into and every device starts from."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+WIDENED_ON_HOST, WIDENED_ON_CARD = 2**19, 2**26  # weights at a time. Each takes some 16 bytes meanwhile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +52,12 @@ class QuantizedWeight:
         plain = torch.zeros(self.shape[0], int(self.order.max()) + 1, dtype=dtype)
         return plain.index_add_(1, self.order, self.dequantize(dtype))
 
+    def some_rows(self, start: int, count: int) -> "QuantizedWeight":
+        """Both are multiples of `rows`."""
+        blocks = slice(start // self.rows, (start + count) // self.rows)
+        zeros = self.zeros if isinstance(self.zeros, int) else self.zeros[blocks]
+        return replace(self, codes=self.codes[start : start + count], scales=self.scales[blocks], zeros=zeros)
+
     def _spread(self, blocks: Tensor) -> Tensor:
         outputs, inputs = self.shape
         rows, groups = blocks.shape
@@ -70,7 +78,7 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
 
 
 class DequantizingLinear(nn.Module):
-    """Widens its weight for each call, so that only one layer's is ever whole."""
+    """Widens its weight for each call, and a large one in parts."""
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, device: torch.device) -> None:
         super().__init__()
@@ -89,4 +97,10 @@ class DequantizingLinear(nn.Module):
         weight = self.quantized()
         if weight.order is not None:
             hidden = hidden.index_select(-1, weight.order)
-        return F.linear(hidden, weight.dequantize(hidden.dtype), self.bias)
+        at_once = WIDENED_ON_HOST if hidden.device.type == "cpu" else WIDENED_ON_CARD
+        count = max(at_once // (self.in_features * weight.rows), 1) * weight.rows
+        if count >= self.out_features:
+            return F.linear(hidden, weight.dequantize(hidden.dtype), self.bias)
+        parts = (weight.some_rows(start, count) for start in range(0, self.out_features, count))
+        output = torch.cat([F.linear(hidden, part.dequantize(hidden.dtype)) for part in parts], dim=-1)
+        return output if self.bias is None else output + self.bias

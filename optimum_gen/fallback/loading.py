@@ -46,6 +46,10 @@ def load_plain_engine(source: "Source", device: Device, group: Group, eos_ids: C
         "optimum-habana" if uses_habana else "plain transformers",
         ", and the card compiles anew for each length" if device.name == "hpu" and not uses_habana else "",
     )
+    if source.stored_format is not None:
+        logger.warning(
+            "Its %s weights are dequantized while loading, and take their full size.", source.stored_format.name
+        )
     applied = APPLIED | GRAPH_OPTIONS if uses_habana and device.captures else APPLIED
     given = [name for name, each in declared(Options).items() if getattr(options, name) != each.default]
     if idle := [name for name in given if name not in applied and getattr(options, name) is not False]:

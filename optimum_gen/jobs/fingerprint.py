@@ -26,6 +26,8 @@ def fingerprint(startup: Startup) -> dict[str, Any]:
     precision = [options.precision]
     if precision != ["float32"]:
         precision += [name for name in APPROXIMATIONS if getattr(options, name)]
+    if options.quantize:
+        precision.append(options.quantize)
     return {
         "weights": digest_weights(source.stored_checkpoint()),
         "adapter": adapter and _digest_adapter(adapter),

@@ -1,4 +1,4 @@
-"""An embedding whose table stays quantized."""
+"""What quantized checkpoints need beside linear layers, which are the devices' own."""
 
 import torch
 from torch import Tensor, nn
@@ -33,3 +33,14 @@ class QuantizedEmbedding(nn.Module):
             table=self.table,
         )
         return weight.dequantize(self._dtype).reshape(*tokens.shape, self.embedding_dim)
+
+
+class DividedActivation(nn.Module):
+    """AWQ enlarges the columns of the layer that follows, and divides its inputs to match."""
+
+    def __init__(self, activation: nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.activation, self.scales = activation, nn.Parameter(scales, requires_grad=False)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.activation(hidden) / self.scales

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from optimum_gen.devices.base import Device
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.layers.moe import MoeBlock
+from optimum_gen.layers.quantized import DividedActivation
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.filling import Filler
 from optimum_gen.loading.formats import weight_format
@@ -25,7 +26,7 @@ from optimum_gen.model.direct_call import direct_call
 from optimum_gen.model.family import Architecture, Family, Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
-from optimum_gen.parallel.plan import Shard, Split, by_token
+from optimum_gen.parallel.plan import WIDTH, Shard, Split, by_output, by_token
 
 
 def load_decoder(
@@ -34,7 +35,10 @@ def load_decoder(
     form = weight_format(config, device.options.quantize)
     shard = shard_for(architecture, form, group.rank, group.size)
     model, transposed = patched_skeleton(config, family, architecture, device.kernels, group, device.options)
-    matches = match_weights(model, family, checkpoint, transposed, form if isinstance(form, StoredFormat) else None)
+    stored = form if isinstance(form, StoredFormat) else None
+    if stored is not None:
+        stored.prepare(model, checkpoint)
+    matches = match_weights(model, family, checkpoint, transposed, stored)
     layers, splits = matrices(model, family) if form else {}, weight_splits(model, family)
     remedy = "Use --bf16 or --quantize, or more cards with gaudi_spawn.py."
     with device.explaining_memory("loading the weights", remedy), torch.no_grad():
@@ -88,6 +92,8 @@ def weight_splits(model: Module, family: Family) -> dict[str, Split]:
     for path, module in model.named_modules():
         if module is model.get_output_embeddings():
             splits[path] = by_token()
+        elif isinstance(module, DividedActivation):
+            splits[path] = by_output(WIDTH)
         elif isinstance(module, MoeBlock):
             splits |= {f"{path}.{child}": split for child, split in module.splits().items()}
     return splits

@@ -18,6 +18,7 @@ from optimum_gen.errors import InputError, first_line
 
 logger = logging.getLogger(__name__)
 
+MAPPINGS = 32  # of a file that is let go of. Each reads its whole header again
 LFS_POINTER = b"version https://git-lfs"
 # Masks and position tables, which older versions of transformers saved and every version computes.
 COMPUTED = re.compile(
@@ -29,13 +30,23 @@ COMPUTED = re.compile(
 class Checkpoint:
     """Tensors by name. Those from files are memory-mapped, so only the parts that are used get read."""
 
-    def __init__(self, tensors: Mapping[str, Tensor | Callable[[], Tensor]], origin: str) -> None:
-        self._tensors, self.origin = dict(tensors), origin
+    def __init__(
+        self, tensors: Mapping[str, Tensor | Callable[[], Tensor]], origin: str, files: Iterable["_MappedFile"] = ()
+    ) -> None:
+        self._tensors, self.origin, self.files = dict(tensors), origin, list(files)
         self._changes: dict[str, Callable[[Tensor], Tensor]] = {}
 
     @classmethod
     def from_files(cls, files: Iterable[Path], origin: Path) -> "Checkpoint":
-        return cls({name: tensor for path in files for name, tensor in _open(path).items()}, str(origin))
+        tensors: dict[str, Tensor | Callable[[], Tensor]] = {}
+        mapped = []
+        for opened in map(_open, files):
+            if isinstance(opened, _MappedFile):
+                tensors |= {name: partial(opened.tensor, name) for name in opened.names}
+                mapped.append(opened)
+            else:
+                tensors |= opened
+        return cls(tensors, str(origin), mapped)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -59,6 +70,29 @@ class Checkpoint:
 
     def change(self, name: str, stored_name: str, change: Callable[[Tensor], Tensor]) -> None:
         self._tensors[name], self._changes[name] = self._tensors[stored_name], change
+
+    def let_go(self) -> None:
+        """For a reader that copies what it reads: the files' pages leave this process once no view is left."""
+        for file in self.files:
+            file.let_go()
+
+
+class _MappedFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, safe_open(path, "pt")
+        self.names: list[str] = self._file.keys()
+        self._enough, self._seen, self._seen_bytes = path.stat().st_size // MAPPINGS, set[str](), 0
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = self._file.get_tensor(name)
+        if name not in self._seen:
+            self._seen.add(name)
+            self._seen_bytes += tensor.nbytes
+        return tensor
+
+    def let_go(self) -> None:
+        if self._seen_bytes > self._enough:
+            self._file, self._seen, self._seen_bytes = safe_open(self._path, "pt"), set(), 0
 
 
 def warn_of_unused(names: Iterable[str], origin: str) -> None:
@@ -100,13 +134,10 @@ def is_inside_folder(name: object) -> bool:
     return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
 
 
-def _open(path: Path) -> dict[str, Any]:
+def _open(path: Path) -> _MappedFile | dict[str, Tensor]:
     try:
         refuse_lfs_pointer(path)
-        if path.suffix == ".safetensors":
-            file = safe_open(path, "pt")
-            return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-        return _unpickle(path)
+        return _MappedFile(path) if path.suffix == ".safetensors" else _unpickle(path)
     except InputError:
         raise
     except pickle.UnpicklingError as error:

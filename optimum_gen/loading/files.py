@@ -11,7 +11,7 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from optimum_gen.errors import InputError
-from optimum_gen.loading import adapters, wrappers
+from optimum_gen.loading import adapters, dequantized, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names, warn_of_unused
 from optimum_gen.loading.config_checks import check_numbers, check_rope, plain_architecture, require_causal
 from optimum_gen.loading.formats import stored_format
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # by preference; each may be sharded, with an index
 INDEX_SUFFIX = ".index.json"
+SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of older quantized checkpoints
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
 
 
@@ -117,7 +118,9 @@ class ModelFiles(Repository):
             return meta_model(config, self.trust_remote_code)
 
     def open_checkpoint(self) -> Checkpoint:
-        names = [name + suffix for name in WEIGHT_FILES for suffix in ("", INDEX_SUFFIX)]
+        base = self._older_settings.get("model_file_base_name")
+        files = [*WEIGHT_FILES, *([f"{base}.safetensors", f"{base}.bin"] if is_inside_folder(base) else [])]
+        names = [name + suffix for name in files for suffix in ("", INDEX_SUFFIX)]
         if (named := self.stored_fields.get("transformers_weights")) is not None:
             if not is_inside_folder(named):
                 raise InputError(f"transformers_weights in config.json must name a file of the model; got {named!r}.")
@@ -138,13 +141,15 @@ class ModelFiles(Repository):
             transformers.logging.set_verbosity_error()  # its own report advises training the weights that it made up
             config = self._build_config()  # anew, since optimum-habana may have replaced its class
             restate_rope(config.get_text_config())
-            loader = AutoModelForCausalLM
+            loader, form = AutoModelForCausalLM, stored_format(config)
             name: str | None = self.name
             keywords = {"config": config, "trust_remote_code": self.trust_remote_code, **self._hub_keywords()}
             # Given the name, transformers would apply an adapter wherever peft is installed, and load a whole wrapper.
-            if self.holds_adapter or self._is_wrapper:
+            if self.holds_adapter or self._is_wrapper or form:
+                tensors = self._plain_tensors(checkpoint, config, dtype)
+                for each in (config, config.get_text_config()):
+                    vars(each).pop("quantization_config", None)
                 skeleton = self.skeleton(config)
-                tensors = {each: checkpoint.tensor(each) for each in checkpoint.names()}
                 loader, name, keywords = type(skeleton), None, {"config": skeleton.config, "state_dict": tensors}
             model, report = loader.from_pretrained(
                 name,
@@ -156,13 +161,35 @@ class ModelFiles(Repository):
             )
         _check_load_report(report, checkpoint.origin)
         vars(model).pop("generate", None)  # the repository's custom_generate
+        if form is not None:
+            dequantized.complete(model, checkpoint, form, tensors)
         return model.eval().to(device)
+
+    def _plain_tensors(self, checkpoint: Checkpoint, config: Config, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        form, (family, _) = stored_format(config), find_architecture(config)
+        if form is None:
+            return {name: checkpoint.tensor(name) for name in checkpoint.names()}
+        if family is None:
+            return dequantized.of_any_model(checkpoint, form, self.skeleton(config), dtype)
+        return dequantized.of_family(checkpoint, form, config, family, dtype)
+
+    @functools.cached_property
+    def _older_settings(self) -> dict[str, Any]:
+        """The fields of a quantization_config that lie in a file of their own."""
+        stated = self.stored_fields.get("quantization_config")
+        for file, method in SETTINGS_FILES.items():
+            may_be = stated is None or (isinstance(stated, dict) and stated.get("quant_method") == method)
+            if may_be and (path := self._probe(file)) and (fields := read_json(path)).keys() & {"bits", "w_bit"}:
+                return {"quant_method": method} | fields | (stated or {})
+        return {}
 
     def _build_config(self) -> Config:
         if self.trust_remote_code:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=True, **self._hub_keywords())
         else:
             config = AutoConfig.from_pretrained(self.find("config.json"), trust_remote_code=False)
+        if self._older_settings:
+            config.quantization_config = self._older_settings
         self._is_wrapper = wrappers.is_wrapper(config)
         return wrappers.text_config(config, self.stored_fields) if self._is_wrapper else config
 

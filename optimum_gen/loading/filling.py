@@ -49,6 +49,8 @@ class Filler:
                 model.set_submodule(path, layer)
             else:
                 self._put(model, name, weight.widened(self._dtype(model, name)).to(self._device.torch_device))
+            if self._form is not None:
+                self._checkpoint.let_go()
         self._say_if_widening(model)
 
     def _as_module(
@@ -62,7 +64,10 @@ class Filler:
             return None
         name = f"{path}.bias"
         bias = self._own(model, name, matches.pop(name)) if name in matches else None
-        return device.quantized_linear(weight, bias)
+        layer = device.quantized_linear(weight, bias)
+        rows, columns = own_runs(self._layers[path].shape, self._splits.get(path), self._shard)
+        vars(layer)["plain_shape"] = sum(map(len, rows)), sum(map(len, columns))  # its groups may be padded
+        return layer
 
     def _quantized(self, path: str, match: Match) -> QuantizedWeight | None:
         form, layer = self._form, self._layers.get(path)
@@ -92,7 +97,12 @@ class Filler:
     def _own(self, model: Module, name: str, match: Match) -> Tensor | None:
         """This rank's part of a plain tensor, if it has one."""
         pieces, axis = own_pieces(self._stored(name, match), self._split(name), self._shard)
-        return _joined(pieces, axis, self._dtype(model, name)) if pieces else None
+        if not pieces:
+            return None
+        # A view would hold on to the file's pages around it, which quantized layers have copied.
+        layer = self._layers.get(name.removesuffix(".weight"))
+        may_share = self._form is None or (layer is not None and layer.role in (Role.EMBEDDING, Role.HEAD))
+        return _joined(pieces, axis, self._dtype(model, name), may_share)
 
     def _stored(self, name: str, match: Match) -> Tensor:
         place = match.place
@@ -155,9 +165,9 @@ def own_pieces(tensor: Tensor, split: Split | None, shard: Shard) -> tuple[list[
     return [tensor.narrow(split.axis, run.start, len(run)) for run in runs], split.axis
 
 
-def _joined(pieces: list[Tensor], axis: int, dtype: torch.dtype) -> Tensor:
+def _joined(pieces: list[Tensor], axis: int, dtype: torch.dtype, may_share: bool) -> Tensor:
     """One contiguous tensor, with one copy at most. A piece that is ready as it is goes on sharing its memory."""
-    if len(pieces) == 1 and pieces[0].dtype == dtype and pieces[0].is_contiguous():
+    if may_share and len(pieces) == 1 and pieces[0].dtype == dtype and pieces[0].is_contiguous():
         return pieces[0]
     sizes, shape = [piece.shape[axis] for piece in pieces], list(pieces[0].shape)
     shape[axis] = sum(sizes)

@@ -89,6 +89,7 @@ def match_weights(
                 if place.transposed and not form.reads_transposed_stacks:
                     raise tensors.fault("weight", f"is a transposed stack in {form.name}, which is not supported")
                 form.open(tensors)
+                checkpoint.let_go()
                 return Match(place, tensors)
         return None
 

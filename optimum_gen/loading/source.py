@@ -13,6 +13,7 @@ from optimum_gen.errors import InputError, require_integer
 from optimum_gen.loading import adapters, unmerged, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, read_json
 from optimum_gen.loading.files import ModelFiles, find_architecture
+from optimum_gen.loading.formats import stored_format
 from optimum_gen.loading.generation_config import check_forms, warn_of_overruled, warn_of_unapplied
 from optimum_gen.loading.skeleton import is_tied, stored_apart, untie, untied
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config
@@ -32,6 +33,7 @@ class Source:
         self.model_type: str = config.model_type
         self.family, self.architecture = find_architecture(config)
         self.config = config if self.family else config.get_text_config()
+        self.stored_format = stored_format(config)
         self.generation_config, self.tokenizer = generation_config, tokenizer
         self.has_remote_code = type(config).__module__.startswith("transformers_modules")
         self._whole_config, self._weights = config, weights
@@ -96,7 +98,9 @@ class Source:
         if named is None or isinstance(self._weights, _Loaded):  # a cast leaves the config as it was
             checkpoint = self._weights.open_checkpoint()
             tensors = map(checkpoint.tensor, checkpoint.names())
-            named = next((tensor.dtype for tensor in tensors if tensor.is_floating_point()), torch.float32)
+            named = next(
+                (each.dtype for each in tensors if each.is_floating_point() and each.itemsize > 1), torch.float32
+            )
         return str(named).removeprefix("torch.")
 
     def config_fields(self) -> dict[str, Any]:
@@ -108,6 +112,11 @@ class Source:
 
     def add_adapter(self, name: str) -> None:
         """Check a LoRA adapter against the config. Weights that are read afterwards have it merged in."""
+        if self.stored_format is not None:
+            raise InputError(
+                f"peft_model cannot be merged into quantized weights ({self.stored_format.name}). Keep it apart with "
+                "--lora_modules NAME=PATH, or merge it into the original checkpoint and add --quantize."
+            )
         files = ModelFiles(str(name), token=self._weights.token)
         self.adapter = self._read_adapter(name, files)
         for notice in self.adapter.notices:
@@ -187,7 +196,7 @@ class Source:
         model = self._weights.load_model(dtype, device or torch.device("cpu"), will_change=self.adapter is not None)
         if isinstance(self._weights, ModelFiles):
             model.generation_config = copy.deepcopy(self.generation_config)
-            if stored := stored_apart(model, self.stored_checkpoint(), self._stored_names):
+            if not self.stored_format and (stored := stored_apart(model, self.stored_checkpoint(), self._stored_names)):
                 untie(model, *stored)  # which transformers 4 does not do
         if self.adapter is not None:
             self.adapter.refitted(model).merge_into(model)

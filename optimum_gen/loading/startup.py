@@ -51,6 +51,7 @@ class Startup:
         self.source = source or _read_source(options, model, tokenizer, hub)
         if self.source.family is not None:
             self.source.architecture.shard(self.group.rank, self.group.size)  # refuses more ranks than heads
+        self._check_quantized(quant_config is not None)
         self.source.add_unmerged(self.device.options)
         self.reader = RequestReader(self.source, options.max_length)
         self.reader.use_template(options.chat_template, options.tool_format)
@@ -65,6 +66,16 @@ class Startup:
             self.reader.limit_length(min(options.max_length_cap, self.reader.max_length))
             self.device.options = dataclasses.replace(self.device.options, max_length=self.reader.max_length)
             self.options = dataclasses.replace(self.options, max_length=self.reader.max_length)
+
+    def _check_quantized(self, runs_fp8: bool) -> None:
+        from optimum_gen.loading.formats import weight_format
+
+        form = weight_format(self.source.config, self.device.options.quantize)
+        if form is not None and runs_fp8:
+            raise InputError(
+                f"QUANT_CONFIG (--quant_config) measures and quantizes plain weights, and these are {form.name}. "
+                'Leave one out; --quant_config "" overrides the variable.'
+            )
 
     def load_engine(self) -> AnyEngine:
         import torch

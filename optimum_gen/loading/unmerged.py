@@ -11,6 +11,7 @@ from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
 from optimum_gen.layers.latent import EXPANSION
 from optimum_gen.layers.lora import AdaptedEmbedding, AdaptedLinear
+from optimum_gen.layers.quantized import QuantizedEmbedding
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.build import build_skeleton, weight_splits
 from optimum_gen.loading.checkpoint import Checkpoint
@@ -22,6 +23,7 @@ from optimum_gen.model.family import Architecture, Family, Module
 from optimum_gen.options import MAX_ADAPTER_RANK, Options
 from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, Split
 
+TABLES = (nn.Embedding, QuantizedEmbedding)
 MERGE_INSTEAD = "Give it to --peft_model instead, which merges one adapter into the weights."
 COPY = ".base_layer.weight"  # peft saves an embedding or a head beside its LoRA, whether or not that has changed
 
@@ -85,7 +87,7 @@ def attach(adapters: Mapping[str, Adapter], decoder: Decoder) -> None:
             base = model.get_submodule(path)
             down, up = _stacked(adapters.values(), path, ranks, splits.get(path), decoder)
             owners = torch.tensor([number for number, rank in enumerate(ranks, 1) for _ in range(rank)])
-            kind = AdaptedEmbedding if isinstance(base, nn.Embedding) else AdaptedLinear
+            kind = AdaptedEmbedding if isinstance(base, TABLES) else AdaptedLinear
             tensors = (down.T.contiguous() if kind is AdaptedEmbedding else down, up, owners)
             down, up, owners = (each.to(device.torch_device) for each in tensors)
             model.set_submodule(path, kind(base, down, up, owners, choice, device.kernels))
@@ -98,7 +100,10 @@ def _stacked(
     """This rank's slices of every A and B, as [ranks, features], with zeros where an adapter has less."""
     base, device = decoder.model.get_submodule(path), decoder.device
     dtype = torch.bfloat16 if device.weight_dtype == torch.bfloat16 else device.dtype  # no CPU kernel reads float16
-    sizes = base.weight.shape if isinstance(base, nn.Embedding) else (base.in_features, base.out_features)
+    if isinstance(base, TABLES):
+        sizes = base.num_embeddings, base.embedding_dim
+    else:
+        sizes = getattr(base, "plain_shape", (base.out_features, base.in_features))[::-1]
     down, up = (torch.zeros(sum(ranks), size, dtype=dtype) for size in sizes)
     for adapter, own_down, own_up in zip(adapters, down.split(ranks), up.split(ranks), strict=True):
         if lora := adapter.loras.get(path):

@@ -63,4 +63,5 @@ def text_name(name: str) -> str:
 
 def text_tensors(checkpoint: Checkpoint, rename: Callable[[str], str] = text_name) -> Checkpoint:
     names = [name for name in checkpoint.names() if not OTHER_PART.match(name)]
-    return Checkpoint({rename(name): partial(checkpoint.stored, name) for name in names}, checkpoint.origin)
+    tensors = {rename(name): partial(checkpoint.stored, name) for name in names}
+    return Checkpoint(tensors, checkpoint.origin, checkpoint.files)

@@ -1,9 +1,11 @@
 """`quant_method` awq: 4-bit integers, transposed, and packed along the outputs out of order."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from optimum_gen.devices.quantized import pack_nibbles
+from optimum_gen.layers.quantized import DividedActivation
+from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.formats import packing
 from optimum_gen.loading.formats.base import (
     FLOATS,
@@ -33,6 +35,14 @@ class Awq(StoredFormat):
     def scheme(self, layer: Layer) -> Scheme | None:
         is_taken = layer.role in (Role.PROJECTION, Role.EXPERT) and not layer.is_among(self._left_out)
         return self._scheme if is_taken else None
+
+    def prepare(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        for path, module in list(model.named_modules()):
+            name = checkpoint.find([f"{path}.scales"], str(model.base_model_prefix)) if path.endswith(".act") else None
+            if name is not None:
+                mlp = model.get_submodule(path.removesuffix(".act"))
+                width = next(child.weight.shape[0] for child in mlp.children() if isinstance(child, nn.Linear))
+                mlp.act = DividedActivation(module, torch.empty(width, device="meta"))
 
     def holds(self, tensors: LayerTensors) -> bool:
         return "qweight" in tensors

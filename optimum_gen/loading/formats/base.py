@@ -1,5 +1,6 @@
 """What a quantized format must say, and what it is given to say it with."""
 
+import functools
 import math
 import re
 from abc import ABC, abstractmethod
@@ -9,7 +10,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.errors import InputError, require_integer
@@ -44,8 +45,13 @@ class Layer(NamedTuple):
 
     def is_among(self, entries: Iterable[str]) -> bool:
         """Whether an entry, in which `*` is any name, spells whole parts of one of its names."""
-        patterns = (re.escape(f".{entry}.").replace(r"\*", "[^.]*") for entry in entries)
-        return any(re.search(pattern, f".{name}.") for pattern in patterns for name in self.spellings)
+        entries = tuple(entries)
+        return bool(entries and _any_of(entries).search(" ".join(f".{name}." for name in self.spellings)))
+
+
+@functools.lru_cache(maxsize=8)
+def _any_of(entries: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(f".{entry}.").replace(r"\*", "[^.]*") for entry in entries))
 
 
 class Scheme(NamedTuple):
@@ -167,6 +173,9 @@ class StoredFormat(WeightFormat):
     """One that a checkpoint names in its `quantization_config`."""
 
     reads_transposed_stacks: ClassVar[bool] = False
+
+    def prepare(self, model: nn.Module, checkpoint: Checkpoint) -> None:
+        """Give `model` the modules that this checkpoint has beside those of the original."""
 
     @abstractmethod
     def holds(self, tensors: LayerTensors) -> bool:

@@ -1,5 +1,6 @@
 """One rank's rows and columns of a quantized weight, with no code rounded again."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -55,7 +56,10 @@ def cut(stored: StoredWeight, rows: Sequence[range], columns: Sequence[range]) -
     )
 
 
-def held_bytes(scheme: Scheme, inputs: int, rows: Sequence[range], columns: Sequence[range]) -> int:
+@functools.lru_cache(maxsize=4096)
+def held_bytes(
+    scheme: Scheme, inputs: int, rows: tuple[range, ...], columns: tuple[range, ...], zero_bits: int = 8
+) -> int:
     """The size of what `cut` gives. Where shuffled groups are cut it depends on the shuffle, and this is the usual."""
     stored_group, width = scheme.group or inputs, sum(map(len, columns))
     group, order = _plain_group(stored_group, scheme.bits, columns), 0
@@ -68,7 +72,8 @@ def held_bytes(scheme: Scheme, inputs: int, rows: Sequence[range], columns: Sequ
     outputs = sum(map(len, rows))
     blocks = count(outputs, _fitting(scheme.rows, rows)) * count(width, group)
     table = 16 * torch.float32.itemsize if scheme.has_table else 0
-    return outputs * width * scheme.bits // 8 + blocks * (scheme.scale_size + scheme.has_zeros) + table + order
+    zeros = blocks * zero_bits // 8 if scheme.has_zeros else 0
+    return outputs * width * scheme.bits // 8 + blocks * scheme.scale_size + zeros + table + order
 
 
 def _fitting(block: int, runs: Sequence[range]) -> int:

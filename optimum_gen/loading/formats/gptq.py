@@ -15,8 +15,6 @@ from optimum_gen.loading.formats.base import (
     StoredWeight,
 )
 
-SETTINGS_FILE = "quantize_config.json"  # where older checkpoints keep the fields
-
 
 class Gptq(StoredFormat):
     name = "GPTQ"
@@ -85,7 +83,7 @@ def _read_scheme(fields: Fields) -> Scheme:
         bits=fields.choice("bits", (2, 4, 8)),
         group=group,
         scale_size=2,
-        has_zeros=not fields.flag("sym", True),
+        has_zeros=not fields.flag("sym", False),
         is_reordered=fields.flag("desc_act", False) and group is not None,
     )
 
