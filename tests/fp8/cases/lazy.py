@@ -21,6 +21,7 @@ from fp8.workflow import (
 from gaudi_standin import stats
 
 from optimum_gen import Generator
+from optimum_gen.cache.specs import Latent
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import tiny_variants
 from support.checker import tiny_model
@@ -38,7 +39,8 @@ def case_every_family_is_measured_and_quantized():
         try:
             generator = workflow.check_family(model_type, variant, **GRAPHS if model_type in seen else FLASH)
             parts = quantized_parts(generator)
-            assert parts >= CACHE and (parts >= PRODUCTS or parts >= FUSED)
+            is_latent = isinstance(generator.engine.decoder.architecture.layers[0].state, Latent)
+            assert parts >= ({"k_cache"} if is_latent else CACHE) and (parts >= PRODUCTS or parts >= FUSED)
         except Exception as error:
             faults[model_type, variant] = repr(error)
         seen.add(model_type)
