@@ -23,6 +23,7 @@ MAX_ADAPTERS, MAX_ADAPTER_RANK = 64, 256
 
 _shape = functools.partial(option, group="shapes and cache")
 _graph = functools.partial(option, group="graphs and compilation")
+_draft = functools.partial(option, group="drafts")
 _attention = functools.partial(option, group="attention")
 _fused_mode = functools.partial(_attention, flag={"nargs": "?"})  # some releases of optimum-habana gave them a value
 
@@ -40,6 +41,19 @@ def _checked_adapters(adapters: object) -> dict[str, str] | None:
     if len(adapters) > MAX_ADAPTERS:
         raise InputError(f"There are {len(adapters)} adapters, and the limit is {MAX_ADAPTERS}.")
     return {name: os.fspath(folder) for name, folder in adapters.items()} or None
+
+
+def _check_drafting(options: "Options") -> None:
+    assistant = options.assistant_model
+    if not (assistant is None or (isinstance(assistant, str) and assistant) or hasattr(assistant, "state_dict")):
+        raise InputError(f"assistant_model must be a name, a folder or a transformers model; got {assistant!r:.60}.")
+    ways = ["assistant_model"] * (assistant is not None) + ["use_mtp"] * options.use_mtp
+    if not ways and (options.num_assistant_tokens or options.num_assistant_tokens_schedule != "heuristic"):
+        raise InputError("num_assistant_tokens and its schedule need assistant_model or use_mtp.")
+    if options.assistant_quantize and assistant is None:
+        raise InputError("assistant_quantize needs assistant_model.")
+    if len(ways := ways + ["prompt_lookup_num_tokens"] * bool(options.prompt_lookup_num_tokens)) > 1:
+        raise InputError(f"{' and '.join(ways)} are different ways to draft tokens. Give one.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +110,15 @@ class Options:
         None, "how the model writes tool calls (default: by its template)", choices=TOOL_FORMATS
     )
     quantize: str | None = option(None, "shrink a plain checkpoint's weights while loading", choices=QUANTIZED_KINDS)
+    assistant_model: Any = _draft(  # noqa: RUF009  (in Python, also a loaded model)
+        None, "a smaller model with the same tokenizer", flag={"nargs": None, "action": "store", "metavar": "MODEL"}
+    )
+    assistant_quantize: str | None = _draft(None, "shrink its weights while loading", choices=QUANTIZED_KINDS)
+    use_mtp: bool = _draft(False, "draft with the checkpoint's own multi-token-prediction head")
+    num_assistant_tokens: int | None = _draft(None, "draft up to N (default: 5; 2 with --use_mtp)", least=1, most=64)
+    num_assistant_tokens_schedule: str = _draft(
+        "heuristic", "heuristic: as many as promise to pay; constant: always N", choices=("heuristic", "constant")
+    )
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.
@@ -105,7 +128,10 @@ class Options:
             object.__setattr__(self, "device", str(self.device).removesuffix(":0"))
         if self.adapters is not None:
             object.__setattr__(self, "adapters", _checked_adapters(self.adapters))
+        if isinstance(self.assistant_model, os.PathLike):
+            object.__setattr__(self, "assistant_model", os.fspath(self.assistant_model))
         check_values(self)
+        _check_drafting(self)
         if self.bucket_internal and self.bucket_size <= 0:
             raise InputError("bucket_internal needs a positive bucket_size, such as 128.")
 
@@ -126,6 +152,12 @@ class Options:
     @property
     def precision(self) -> str:
         return self.dtype or default_dtype()
+
+    @property
+    def draft_tokens(self) -> int:
+        """The most that one step checks for a text, whatever drafts them."""
+        usual = 2 if self.use_mtp else 5 if self.assistant_model is not None else self.prompt_lookup_num_tokens
+        return self.num_assistant_tokens or usual
 
     @property
     def wants_graphs(self) -> bool:

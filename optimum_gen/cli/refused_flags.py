@@ -9,7 +9,6 @@ INSTEAD = {
     "Drop it: prompts go in as token ids, with the same result.": ("--input_embeds",),
     "transformers dropped contrastive search. Use --do_sample or --repetition_penalty.": ("--penalty_alpha",),
     "transformers dropped constrained search. Put the words in --prompt.": ("--force_words",),
-    "Use --prompt_lookup_num_tokens, which drafts without a second model.": ("--assistant_model",),
     "Use --use_flash_attention.": ("--use_flex_attention",),
     "Use --prefill_chunk to bound a prompt step.": ("--attn_batch_split",),
     "Use a smaller --batch_size to bound a decode step.": ("--decode_attn_batch_split",),

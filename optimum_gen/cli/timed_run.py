@@ -113,9 +113,11 @@ def run(args: argparse.Namespace, options: Options) -> int:
     if not args.stream:
         results.print_texts()
     results.print_stats(show_graphs=args.show_graphs_count)
-    if options.prompt_lookup_num_tokens and startup.source.family is not None:
+    if options.draft_tokens and startup.source.family is not None:
         stats = generator.session.stats()
-        print(report.line("Draft tokens accepted", f"{stats.accepted} of {stats.drafted}"))
+        print(
+            report.line("Draft tokens accepted", f"{stats.accepted} of {stats.drafted} ({stats.acceptance_rate:.0%})")
+        )
     if args.count_expert_load and generator.engine.decoder is not None:
         print(*generator.engine.decoder.expert_load_report(), sep="\n")
     if args.verify:

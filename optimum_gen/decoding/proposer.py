@@ -53,7 +53,7 @@ class Proposer(ABC):
         """The model has run."""
 
     def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
-        """The model has just run these."""
+        """The model has just run these, which all have one capacity."""
 
     def release(self) -> None:
         """The model's cache is gone."""

@@ -96,7 +96,7 @@ class Buckets:
     @classmethod
     def from_options(cls, options: Options, default_prefill_chunk: int, reread_length: int | None = None) -> "Buckets":
         chunk = options.prefill_chunk or default_prefill_chunk
-        size, drafts = max(options.bucket_size, 0), options.prompt_lookup_num_tokens
+        size, drafts = max(options.bucket_size, 0), options.draft_tokens
         return cls(options.batch_size, size, chunk, options.grows_cache, options.max_length, drafts, reread_length)
 
     @property

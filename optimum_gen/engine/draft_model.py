@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from optimum_gen.cache.pages import Pages, Table
 from optimum_gen.decoding.guess import Guess
-from optimum_gen.decoding.pacing import Offer, Pacer
+from optimum_gen.decoding.pacing import Cost, Offer
 from optimum_gen.engine.buckets import Shape, Span
 from optimum_gen.engine.draft_shapes import AssistantShapes
 from optimum_gen.engine.guesser import Guesser, picking
@@ -19,7 +19,7 @@ from optimum_gen.engine.programs import Named
 from optimum_gen.engine.request import Batch, Request, Work
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.warm_up import DRAFT, Workload, picker_rungs
+from optimum_gen.engine.warm_up import DRAFT, Workload
 from optimum_gen.layers.step import Step
 from optimum_gen.model.decoder import Decoder
 
@@ -37,11 +37,9 @@ class _Text:
 class DraftModel(Guesser):
     """It has a pool and prefixes of its own, and reads a text only once drafting for it promises to pay."""
 
-    def __init__(
-        self, decoder: Decoder, shapes: AssistantShapes, eos_ids: Collection[int], pacer: Pacer, is_constant: bool
-    ) -> None:
-        super().__init__(pacer, is_constant)
-        self.decoder, self._shapes, self._eos_ids = decoder, shapes, eos_ids
+    def __init__(self, decoder: Decoder, eos_ids: Collection[int], cost: Cost, shapes: AssistantShapes) -> None:
+        super().__init__(decoder, eos_ids, cost)
+        self._shapes = shapes
         self._texts: dict[Request, _Text] = {}
         self._to_read: dict[Sequence, int] = {}  # how far, before the model's next step
 
@@ -71,6 +69,7 @@ class DraftModel(Guesser):
             self._to_read.pop(request, None)
 
     def before(self, batch: Batch) -> None:
+        self.reserve(batch.shape.capacity)  # now, so that both caches grow at once and the graphs go only once
         self._read_prompts()
         if batch.shape.kind == "draft":
             tables = {request: text.table for request, text in self._texts.items()}
@@ -79,16 +78,7 @@ class DraftModel(Guesser):
                 text.table.length, text.guessed = sequence.length, max(len(guess.new_tokens) - 1, 0)
 
     def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
-        runner = self.runner
-        own = self._shapes.shapes(runner.buckets, workload, shapes)
-        for shape in own:
-            runner.reserve(shape.capacity)
-            runner.clear_page(0)
-            runner.run(Batch(shape, {}, {}, {}, []))
-        runner.picker.warm_up(
-            picker_rungs([each for each in own if each.decodes], runner.buckets), workload.samplers, ()
-        )
-        self._copy_penalties(seen=True, steering=True)
+        self._warm_up(self._shapes.shapes(self.runner.buckets, workload, shapes), workload)
 
     def reserve(self, capacity: int) -> None:
         self.runner.reserve(self._shapes.capacity(self.runner.buckets, capacity))
@@ -174,7 +164,7 @@ class _Repadded:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._decoder, name)
 
-    def __call__(self, step: Step, buffers: Items[Any]) -> Tensor:
+    def __call__(self, step: Step, buffers: Items[Any], tap: None) -> Tensor:
         own = self._decoder.vocab_size
         logits = self._decoder(step._replace(tokens=step.tokens.clamp(max=own - 1)), buffers)
         return F.pad(logits[:, : self.vocab_size], (0, max(self.vocab_size - own, 0)), value=-torch.inf)

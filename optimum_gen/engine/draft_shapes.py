@@ -45,3 +45,16 @@ class AssistantShapes:
         for capacity in sorted({self.capacity(own, shape.capacity) for shape in model_shapes}):
             shapes += own.job_shapes(Counter({(min(longest, capacity), 0): count}), capacity)
         return shapes
+
+
+class HeadShapes:
+    """A checkpoint's own head lives in the model's pages, and takes the model's plain decode steps."""
+
+    def buckets(self, model: Buckets) -> Buckets:
+        return model
+
+    def capacity(self, own: Buckets, model_capacity: int) -> int:
+        return model_capacity
+
+    def shapes(self, own: Buckets, workload: Workload, model_shapes: list[Shape]) -> list[Shape]:
+        return [shape for shape in model_shapes if shape.kind == "decode"]

@@ -1,20 +1,22 @@
 """What a draft model and a checkpoint's own head do alike: run a few steps ahead of the model, at a pace that pays."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
 from optimum_gen.cache.pages import Table
 from optimum_gen.decoding.guess import Guess, is_restricted
-from optimum_gen.decoding.pacing import Offer, Pacer, Round, width_for
+from optimum_gen.decoding.pacing import Cost, Offer, Pacer, Round, width_for
 from optimum_gen.decoding.picker import Picker
 from optimum_gen.decoding.proposer import Drafts, Proposer
-from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.programs import weakly
 from optimum_gen.engine.request import Batch, Request, Work
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.warm_up import Workload, picker_rungs
+from optimum_gen.model.decoder import Decoder
 
 
 class Guesser(Proposer):
@@ -23,9 +25,10 @@ class Guesser(Proposer):
     runner: Runner
     _model_picker: Picker
 
-    def __init__(self, pacer: Pacer, is_constant: bool) -> None:
-        self.needs_tokens = is_constant
-        self._pacer, self._is_constant = pacer, is_constant
+    def __init__(self, decoder: Decoder, eos_ids: Collection[int], cost: Cost) -> None:
+        self.decoder, self._eos_ids, device = decoder, eos_ids, decoder.device
+        self._pacer = Pacer(cost, device.step_overhead, device.options.prefill_chunk or device.default_prefill_chunk)
+        self.needs_tokens = self._is_constant = device.options.num_assistant_tokens_schedule == "constant"
 
     def propose(self, rooms: Mapping[Sequence, int], buckets: Buckets, capacity: int) -> tuple[int, Drafts]:
         offers = self._offers([Offer(sequence, room) for sequence, room in rooms.items() if room], capacity)
@@ -64,6 +67,19 @@ class Guesser(Proposer):
     @abstractmethod
     def _step(self, guesses: list[Guess], depth: int, batch: Batch) -> Batch:
         """The step that gives each guess its token number `depth`, for the model's `batch`."""
+
+    def _warm_up(self, own: list[Shape], workload: Workload) -> None:
+        if not own:
+            return
+        runner = self.runner
+        runner.clear_page(0)
+        if workload.copies_pages(runner.buckets):
+            runner.copy_page(0, 0)
+        for shape in own:
+            runner.run(Batch(shape, {}, {}, {}, []))
+        rungs = picker_rungs((shape for shape in own if shape.decodes), runner.buckets)
+        runner.picker.warm_up(rungs, workload.samplers, ())
+        self._copy_penalties(seen=True, steering=True)
 
     def _fill(self, batch: Batch, tables: Mapping[Request, Table]) -> dict[Sequence, Guess]:
         """Draft the tokens that `batch` has left room for. Each feeds the next step on the device."""

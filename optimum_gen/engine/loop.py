@@ -95,17 +95,21 @@ class Engine:
             self._fit_slots(workload.beams)
             runner = self.runner
             runner.adopt()
-            shapes = self.job_shapes(workload)
+            shapes, done = self.job_shapes(workload), list[Shape]()
             for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not progress):
+                if done and shape.capacity > done[0].capacity:  # before the caches grow
+                    self.proposer.warm_up(workload, done)
+                    done = []
+                done.append(shape)
                 runner.reserve(shape.capacity)
-                self.proposer.reserve(shapes[0].capacity)  # where caches grow, its own warm-up grows it
+                self.proposer.reserve(shape.capacity)
                 runner.programs.cause = "warm-up"
                 runner.clear_page(0)
                 if workload.copies_pages(runner.buckets):
                     runner.copy_page(0, 0)
                 runner.run(Batch(shape, {}, {}, {}, []))
             runner.picker.warm_up(picker_rungs(shapes, runner.buckets), workload.samplers, workload.beam_candidates)
-            self.proposer.warm_up(workload, shapes)
+            self.proposer.warm_up(workload, done)
             self.device.synchronize()
             runner.programs.cause = "not covered by warm-up"
         self._rest_if_idle()
@@ -137,10 +141,7 @@ class Engine:
         scheduler.capacity = self.runner.capacity
         batch = self._batch = scheduler.plan()
         self.decode_steps += batch.shape.decodes and not batch.column
-        if not batch.column:
-            self.proposer.reserve(batch.shape.capacity)  # so that both caches grow at once, and graphs go only once
-            self.proposer.before(batch)
-        results = self.runner.run(batch)
+        results = self.runner.run(batch, self.proposer.before)
         if not batch.column:
             self.proposer.after(batch)
         news = scheduler.commit(batch, results)

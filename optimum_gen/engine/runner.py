@@ -1,13 +1,15 @@
 """Carries out the scheduler's batches: keeps the cache in order, and runs the model on each."""
 
 import array
+import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from optimum_gen.cache.pages import SCRATCH
 from optimum_gen.cache.pool import Cache
 from optimum_gen.decoding.picker import Picker, token_result
 from optimum_gen.engine.buckets import Buckets, Shape
@@ -22,10 +24,17 @@ from optimum_gen.engine.inputs import (
     token_columns,
 )
 from optimum_gen.engine.programs import Programs, weakly
-from optimum_gen.engine.request import Batch, Results
+from optimum_gen.engine.request import Batch, Results, Work
 from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET
-from optimum_gen.layers.step import StateRows, build_paged_step, build_step
+from optimum_gen.layers.step import StateRows, Step, build_paged_step, build_step
 from optimum_gen.model.decoder import Decoder
+
+
+class Rider(Protocol):
+    """Runs within each of the model's steps, on its last states."""
+
+    def extra_columns(self, batch: Batch) -> Columns: ...
+    def ride(self, step: Step, inputs: dict[str, Tensor], states: Tensor) -> None: ...
 
 
 class Runner:
@@ -38,9 +47,10 @@ class Runner:
         self.decoder, self.device, self.buckets = decoder, decoder.device, buckets
         self.programs = programs or Programs(self.device)
         self.picker = Picker(self.programs, decoder.group, buckets.row_rungs, decoder.vocab_size, eos_ids)
+        self.rider: Rider | None = None
         self.cache: Cache | None = None
         self.capacity = 0  # the longest text that it holds
-        self._checks = None if programs else Checks(self.picker, buckets)
+        self.checks = None if programs else Checks(self.picker, buckets)
         self.device.flush()
 
     def adopt(self) -> None:
@@ -71,12 +81,17 @@ class Runner:
         self.programs.drop("the cache was released")
         self.cache, self.capacity = None, 0
 
-    def run(self, batch: Batch) -> Results:
-        """Rows that `batch` leaves out are filler, so an empty one warms its shape up."""
+    def run(self, batch: Batch, before: Callable[[Batch], None] | None = None) -> Results:
+        """Rows that `batch` leaves out are filler, so an empty one warms its shape up.
+
+        `before` is called once the pages are ready, if the model is to run.
+        """
         shape = batch.shape
         self.reserve(shape.capacity)
         if not batch.column:
-            self._prepare_pages(batch)
+            self.prepare_pages(batch)
+            if before is not None:
+                before(batch)
         if shape.kind == "score":
             details = self._launch(shape, self._score, self._columns(batch)).cpu().view(shape.rows, shape.width, -1)
             return {
@@ -84,19 +99,25 @@ class Runner:
                 for row, work in batch.rows.items()
             }
         rows = self.buckets.row_rung(shape.rows)
-        if shape.kind == "draft" and self._checks:
+        if shape.kind == "draft" and self.checks:
             if not batch.column:
                 self._launch(shape, self._check_drafts, self._columns(batch))
-            return self._checks.pick(batch)
+            return self.checks.pick(batch)
         columns = self._columns(batch) | (last_column(batch) if shape.kind == "draft" else {})
         self._launch(shape, self._step, columns | {"cells": self.picker.cells(batch.picks, rows)})
         return self.picker.pick(batch.picks, rows) | (self.picker.read(batch.reads) if batch.reads else {})
 
+    def read_again(self, work: Work) -> None:
+        """One token whose keys are in shared pages, for the rider's sake. It writes nothing there."""
+        shape = self.buckets.decode_shape(work.stop, self.capacity, listed=self.buckets.pages_for(work.stop))
+        unused = {"writes": [SCRATCH] * shape.rows, "cells": self.picker.cells({}, shape.rows)}
+        self._launch(shape, self._step, self._columns(Batch(shape, {0: work}, {}, {}, [])) | unused)
+
     def last_logits(self, batch: Batch) -> Tensor:
         """On the host, by row, for the batch that ran last."""
         rows = self.buckets.row_rung(batch.shape.rows)
-        if batch.shape.kind == "draft" and self._checks:
-            return self._checks.logits[rows].cpu()[:, batch.column].clone()
+        if batch.shape.kind == "draft" and self.checks:
+            return self.checks.logits[rows].cpu()[:, batch.column].clone()
         return self.picker.logits[rows].to("cpu", copy=True)
 
     def clear_page(self, page: int, start: int = 0) -> None:
@@ -105,7 +126,7 @@ class Runner:
     def copy_page(self, source: int, target: int) -> None:
         self._launch(PAGE_COPY, self._copy_page, {"source": [source], "target": [target]})
 
-    def _prepare_pages(self, batch: Batch) -> None:
+    def prepare_pages(self, batch: Batch) -> None:
         """What a step reads and does not write must be zero, because a stale NaN survives a mask."""
         size = self.buckets.page_size
         for source, target, count in batch.copies:
@@ -120,6 +141,7 @@ class Runner:
     def _columns(self, batch: Batch) -> Columns:
         columns = token_columns(batch, self.picker, self.buckets.row_rung(batch.shape.rows))
         columns |= adapter_columns(batch, self.decoder.adapter_choice.numbers)
+        columns |= self.rider.extra_columns(batch) if self.rider else {}
         if self.buckets.is_recurrent:
             columns |= state_columns(batch, self.buckets.states)
         if self.buckets.in_place:
@@ -172,8 +194,13 @@ class Runner:
             step = build_paged_step(*rows, writes=writes, walks=self.buckets.is_walked(shape.width), **fields)
         if self.buckets.is_recurrent:
             step = step._replace(states=StateRows(inputs["state_reads"], inputs["state_writes"]))
+        return self._decode(step, inputs)
+
+    def _decode(self, step: Step, inputs: dict[str, Tensor]) -> Tensor:
+        assert self.cache is not None
+        tap = functools.partial(self.rider.ride, step, inputs) if self.rider else None
         with self.decoder.adapter_choice.of(inputs.get("adapters")):
-            return self.decoder(step, self.cache.buffers)
+            return self.decoder(step, self.cache.buffers, tap=tap)
 
     def _step(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
         logits = self._forward(shape, inputs)
@@ -185,5 +212,5 @@ class Runner:
         return self.picker.describe(self._forward(shape, inputs), inputs["targets"])
 
     def _check_drafts(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
-        assert self._checks is not None
-        return self._checks.keep(self._forward(shape, inputs).view(shape.rows, shape.width, -1))
+        assert self.checks is not None
+        return self.checks.keep(self._forward(shape, inputs).view(shape.rows, shape.width, -1))

@@ -36,6 +36,10 @@ class Stats(NamedTuple):
     pages_held: int = 0  # the others are free, or hold a prefix that may be evicted
     set_aside: int = 0  # requests that had to give up their pages, ever
 
+    @property
+    def acceptance_rate(self) -> float:
+        return self.accepted / max(self.drafted, 1)
+
 
 class AnyEngine(Protocol):
     """A family's engine, or the plain one of a model without a family."""

@@ -19,9 +19,12 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 
 if TYPE_CHECKING:
+    from optimum_gen.decoding.proposer import Proposer
     from optimum_gen.engine.session import AnyEngine
     from optimum_gen.fp8.runs import Run
+    from optimum_gen.loading.assistant import Assistant
     from optimum_gen.loading.source import Source
+    from optimum_gen.model.decoder import Decoder
 
 # The fp8 extra installs torchao, and transformers then imports it. On every rank, it would log these harmless lines.
 logging.getLogger("torchao").addFilter(lambda record: not record.getMessage().startswith("Failed to load"))
@@ -44,6 +47,7 @@ class Startup:
             options = dataclasses.replace(options, dtype=source.stored_dtype())
         self.device = open_device(options if quant_config is None else fit_options(options, quant_config))
 
+        from optimum_gen.loading.assistant import find_assistant
         from optimum_gen.parallel.join import join
         from optimum_gen.planning.pool import settle_pool
 
@@ -56,6 +60,9 @@ class Startup:
         self.reader = RequestReader(self.source, options.max_length)
         self.reader.use_template(options.chat_template, options.tool_format)
         self.options = self.device.options
+        self.assistant = None
+        if quant_config is None or not quant_config.measures:  # measuring runs nothing but real text
+            self.assistant = find_assistant(self.options, self.source, self.group.size, hub.get("token"))
         self.fp8: Run | None = None
         if quant_config is not None:
             from optimum_gen.fp8.runs import start_run
@@ -94,6 +101,8 @@ class Startup:
             checkpoint = source.open_checkpoint()
             if self.fp8 is not None:
                 self.fp8.check_checkpoint(checkpoint)
+            if self.assistant is not None:
+                self.assistant.check(checkpoint)
             decoder = load_decoder(
                 source.config, source.family, source.architecture, checkpoint, self.device, self.group
             )
@@ -101,10 +110,27 @@ class Startup:
                 self.fp8.apply(decoder.model)
             if source.adapters:
                 attach(source.adapters, decoder)
+            proposer = self.assistant and self._load_proposer(self.assistant, decoder)
         buckets = buckets_for(self.options, source.architecture, self.device, self.most_tokens)
         return Engine(
-            decoder, buckets, self.reader.vocabulary.eos_ids, measuring=self.fp8 is not None and self.fp8.measures
+            decoder,
+            buckets,
+            self.reader.vocabulary.eos_ids,
+            measuring=self.fp8 is not None and self.fp8.measures,
+            proposer=proposer,
         )
+
+    def _load_proposer(self, assistant: Assistant, model: Decoder) -> Proposer:
+        from optimum_gen.engine.draft_head import DraftHead
+        from optimum_gen.engine.draft_model import DraftModel
+        from optimum_gen.engine.draft_shapes import AssistantShapes
+        from optimum_gen.planning.drafts import cost_of
+
+        cost, eos_ids = cost_of(assistant, self.source, self.device, self.group.size), self.reader.vocabulary.eos_ids
+        if assistant.is_head:
+            return DraftHead(assistant.load(model), eos_ids, cost)
+        shapes = AssistantShapes(self.options, assistant.architecture, self.device)
+        return DraftModel(assistant.load(model), eos_ids, cost, shapes)
 
     def save_measurements(self) -> None:
         if self.fp8 is not None:

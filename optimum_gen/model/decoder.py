@@ -1,6 +1,6 @@
 """Runs a `Step` through a patched model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -51,9 +51,18 @@ class Decoder:
         self._plain = (self._begin, _run_layer, self._finish)
         self._compiled = (device.compile(self._begin), device.compile(_run_layer), device.compile(self._finish))
 
-    def __call__(self, step: Step, buffers: Sequence[Pair], *, compiled: bool = True) -> Tensor:
-        """Float32 logits [L, vocabulary] at `step.logit_index`. The cache's flat `buffers` are written in place."""
-        begin, run_layer, finish = self._compiled if compiled else self._plain
+    def __call__(
+        self, step: Step, buffers: Sequence[Pair], *, compiled: bool = True, tap: Callable[[Tensor], None] | None = None
+    ) -> Tensor:
+        """Float32 logits [L, vocabulary] at `step.logit_index`. `tap` gets all states, after the final norm."""
+        hidden = self.hidden(step, buffers, compiled)
+        if tap is not None:
+            tap(self._final_norm(hidden))
+        return (self._compiled if compiled else self._plain)[-1](hidden, step.logit_index)
+
+    def hidden(self, step: Step, buffers: Sequence[Pair], compiled: bool = True) -> Tensor:
+        """The last layer's output. The cache's flat `buffers` are written in place."""
+        begin, run_layer, _ = self._compiled if compiled else self._plain
         hidden, views = begin(step)
         steps = [
             step._replace(grid=step.grid._replace(kv_heads=heads), **view)
@@ -63,7 +72,7 @@ class Decoder:
             if self.group.size == 1:  # otherwise each sum over the ranks sends the queued work
                 self.device.flush()
             hidden = run_layer(layer, hidden, self._with_states(steps[kind], kind, buffers[owner]), buffers[owner])
-        return finish(hidden, step.logit_index)
+        return hidden
 
     def new_cache(self, slots: int, capacity: int, states: int | None = None) -> Cache:
         """A cache that is still to be allocated, or to take over existing pairs."""

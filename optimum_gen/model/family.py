@@ -92,6 +92,7 @@ class Family:
     spare_tensors: str | None = None  # a pattern for those that checkpoints hold, and transformers skips as well
     # Corrects a known fault in transformers' own model, before that serves as the reference.
     mend_reference: Callable[[Module], None] = field(default=lambda model: None)
+    refit: Callable[[Module], None] = field(default=lambda model: None)  # changes the module tree before it loads
 
     def layer_splits(self, architecture: Architecture) -> dict[str, Split]:
         """`splits` by path from the model, each counting in the heads of its own layer."""

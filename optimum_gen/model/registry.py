@@ -73,6 +73,7 @@ def mend_reference(model: Module) -> Module:
 
 def patch(model: Module, family: Family, architecture: Architecture, kernels: Kernels, group: Group) -> None:
     """Make this instance run the family's forwards. transformers' own classes stay as they are."""
+    family.refit(model)
     shard = architecture.shard(group.rank, group.size)
     norm = OffsetRMSNorm if family.offsets_rms_norm else RMSNorm
     for path, module in list(model.named_modules()):

@@ -9,6 +9,7 @@ from optimum_gen.engine.warm_up import Workload
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.planning.drafts import shapes_of, with_drafts
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import Program, list_programs
 from optimum_gen.planning.sizes import in_units
@@ -24,6 +25,7 @@ class Started(Protocol):
     group: Group
     source: Any
     fp8: Any
+    assistant: Any
 
 
 def warn_if_too_large(startup: Started, longest: int | None) -> None:
@@ -34,7 +36,7 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
     memory, buckets = device.memory().total, Buckets.from_options(options, device.default_prefill_chunk)
     capacity = buckets.capacity(longest or options.max_length or 0)
     footprint = _footprint(startup, None)
-    programs = _programs(startup, buckets, capacity, longest)
+    programs = _programs(startup, footprint, buckets, capacity, longest)
     if footprint.total(buckets, capacity, programs) <= memory:
         return
     if footprint.weights > memory:
@@ -57,7 +59,9 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
         )
 
 
-def _programs(startup: Started, buckets: Buckets, capacity: int, longest: int | None) -> list[Program]:
+def _programs(
+    startup: Started, footprint: Footprint, buckets: Buckets, capacity: int, longest: int | None
+) -> list[Program]:
     """Those of a server, which meets every length. A job whose prompts are not known here has at least two."""
     if not (startup.device.name == "hpu" and startup.device.captures and capacity):
         return []
@@ -66,11 +70,12 @@ def _programs(startup: Started, buckets: Buckets, capacity: int, longest: int | 
         workload = Workload(requests, copies=buckets.slots)
     else:
         workload = Workload([(1, 2)])
-    return list_programs(workload, buckets, startup.options, startup.group.size)
+    return list_programs(workload, buckets, startup.options, startup.group.size, shapes_of(footprint))
 
 
 def _footprint(startup: Started, fp8: QuantConfig | None) -> Footprint:
     source, group = startup.source, startup.group
     model = (source.config, source.family, source.architecture)
     layout = Layout(*model, startup.options, fp8, startup.device.dtype, source.adapters.values())
-    return layout.footprint(group.rank, group.size)
+    own = layout.footprint(group.rank, group.size)
+    return with_drafts([own], startup.assistant, startup.options, startup.device)[0]

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from optimum_gen.devices.hpu.capture_rule import is_worth_a_graph
-from optimum_gen.engine.buckets import Buckets
-from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET, Workload, picker_rungs, ranker_name, sampler_name
+from optimum_gen.engine.buckets import Buckets, Shape
+from optimum_gen.engine.draft_shapes import AssistantShapes, HeadShapes
+from optimum_gen.engine.warm_up import DRAFT, PAGE_COPY, PAGE_RESET, Workload, picker_rungs, ranker_name, sampler_name
 from optimum_gen.options import Options
 
 
@@ -16,24 +17,42 @@ class Program(NamedTuple):
     is_decode: bool = True  # so without pages it has a row for each slot
     pages: int = 0  # that it gathers
     is_captured: bool = False
+    is_for_drafts: bool = False  # a step of a draft model, or of a checkpoint's own head
 
     def resized(self, slots: int, new_slots: int) -> "Program":
         return self._replace(tokens=self.tokens // slots * new_slots) if self.is_decode else self
 
 
-def list_programs(workload: Workload, buckets: Buckets, options: Options, ranks: int) -> list[Program]:
+def list_programs(
+    workload: Workload,
+    buckets: Buckets,
+    options: Options,
+    ranks: int,
+    drafts: AssistantShapes | HeadShapes | None = None,
+) -> list[Program]:
     """In warm-up's order, which decides who gets a graph under `max_graphs`."""
     shapes = workload.shapes(buckets, options.batch_size)
-    captures, graphs, programs = options.use_hpu_graphs and not options.torch_compile, 0, []
+    captures, graphs = options.use_hpu_graphs and not options.torch_compile, 0
+    programs = _steps(workload, buckets, shapes, captures)
+    for rows in picker_rungs(shapes, buckets):
+        programs += [Program(sampler_name(rows, count)) for count in sorted(workload.samplers)]
+        programs += [Program(ranker_name(rows, count)) for count in sorted(workload.beam_candidates)]
+    if drafts is not None and (shapes := drafts.shapes(buckets := drafts.buckets(buckets), workload, shapes)):
+        own = _steps(workload, buckets, shapes, captures)
+        for rows in picker_rungs((shape for shape in shapes if shape.decodes), buckets):
+            own += [Program(sampler_name(rows, count)) for count in sorted(workload.samplers)]
+        programs += [each._replace(name=f"{DRAFT} {each.name}", is_for_drafts=True) for each in own]
+    for index, each in enumerate(programs):
+        if captures and graphs != options.max_graphs and is_worth_a_graph(options, ranks, each.is_decode, each.tokens):
+            programs[index], graphs = each._replace(is_captured=True), graphs + 1
+    return programs
+
+
+def _steps(workload: Workload, buckets: Buckets, shapes: list[Shape], captures: bool) -> list[Program]:
+    programs = []
     if captures and buckets.captures_page_work:
         programs = [Program(PAGE_RESET)] + [Program(PAGE_COPY)] * workload.copies_pages(buckets)
     for shape in shapes:
         pages = shape.prefix // buckets.page_size * (1 if shape.decodes else shape.rows)
         programs.append(Program(str(shape), shape.rows * shape.width, shape.decodes, pages))
-    for rows in picker_rungs(shapes, buckets):
-        programs += [Program(sampler_name(rows, count)) for count in sorted(workload.samplers)]
-        programs += [Program(ranker_name(rows, count)) for count in sorted(workload.beam_candidates)]
-    for index, each in enumerate(programs):
-        if captures and graphs != options.max_graphs and is_worth_a_graph(options, ranks, each.is_decode, each.tokens):
-            programs[index], graphs = each._replace(is_captured=True), graphs + 1
     return programs

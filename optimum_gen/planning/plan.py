@@ -13,12 +13,14 @@ from optimum_gen.errors import InputError
 from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.loading.adapters import Adapter
+from optimum_gen.loading.assistant import Assistant
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family
 from optimum_gen.options import Options, default_dtype
 from optimum_gen.params import SamplingParams
 from optimum_gen.planning.cards import Card
 from optimum_gen.planning.ceilings import Roofline, StepTime
+from optimum_gen.planning.drafts import shapes_of, with_drafts
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import list_programs
 from optimum_gen.planning.pool import Pool, with_page_size
@@ -44,6 +46,7 @@ class Plan:
         server: bool = False,
         scoring: bool = False,
         adapters: Collection[Adapter] = (),
+        assistant: Assistant | None = None,
     ) -> None:
         assert params.max_new_tokens is not None
         self.is_server = server
@@ -56,7 +59,8 @@ class Plan:
         self.options = options = self._as_on_gaudi(options, ranks)
 
         self.layout = Layout(config, family, architecture, options, self.fp8, adapters=adapters)
-        self.footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
+        footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
+        self.footprints = with_drafts(footprints, None if self._measures else assistant, options, Device)
         self.pool = Pool(options, architecture, Device, self.footprints, card.memory) if options.page_size else None
 
         if server and options.max_length:
@@ -69,7 +73,8 @@ class Plan:
         drafts, beams = 0 if self._measures else buckets.draft_tokens, self.workload.beams
         self.buckets = dataclasses.replace(buckets, slots=options.batch_size * beams, beams=beams, draft_tokens=drafts)
         self.capacity = self.buckets.capacity(prompt_tokens + self.new_tokens)
-        self.programs = [] if self._measures else list_programs(self.workload, self.buckets, options, ranks)
+        run = (self.workload, self.buckets, options, ranks, shapes_of(self.footprints[0]))
+        self.programs = [] if self._measures else list_programs(*run)
         flops = card.fp8_flops if self.layout.uses_fp8 else card.bf16_flops
         self._rooflines = [Roofline(architecture, each, card.bandwidth, flops) for each in self.footprints]
 

@@ -15,6 +15,7 @@ from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.model.family import Architecture
 from optimum_gen.options import Options
+from optimum_gen.planning.drafts import shapes_of, with_drafts
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import list_programs
 from optimum_gen.planning.sizes import in_units
@@ -50,6 +51,7 @@ def settle_pool(startup: Startup) -> int | None:
     model = (source.config, source.family, source.architecture)
     layout = Layout(*model, options, quantized, device.dtype, source.adapters.values())
     footprints = [layout.footprint(rank, group.size) for rank in range(group.size)]
+    footprints = with_drafts(footprints, startup.assistant, options, device)
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE") or group.size) if device.name == "cpu" else 1
     memory = group.share(device.memory().total // sharers)  # the ranks must agree on every page
     pool = Pool(options, source.architecture, device, footprints, memory)
@@ -114,7 +116,7 @@ class Pool:
         buckets = buckets_for(options, self._architecture, self._device)
         footprints, capacity = self._footprints, buckets.capacity(length)
         workload = Workload([(length, 0)] * buckets.slots, samplers=(1, 2), scoring=True)
-        programs = list_programs(workload, buckets, options, len(footprints))
+        programs = list_programs(workload, buckets, options, len(footprints), shapes_of(footprints[0]))
         return max(each.total(buckets, capacity, programs) + each.gathered(buckets, capacity) for each in footprints)
 
     def _activations(self) -> int:

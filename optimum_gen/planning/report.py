@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from optimum_gen.planning.drafts import Drafting
 from optimum_gen.planning.footprint import Footprint
 from optimum_gen.planning.plan import Plan
 from optimum_gen.planning.sizes import in_units
@@ -51,6 +52,9 @@ def _memory(plan: Plan) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [f"Memory per card, of {in_units(plan.card.memory)}. Activations must fit in the headroom."]
     lines += ["  " + "  ".join(map(str.rjust, row, widths)) for row in rows]
+    if isinstance(first := plan.footprints[0], Drafting):
+        weights, cache = in_units(first.draft.weights), in_units(first.draft_cache(plan.buckets, plan.capacity))
+        lines.append(f"On rank 0, drafting takes {weights} of the weights and {cache} of the cache.")
     if plan.layout.uses_fp8:
         loading = max(footprint.weights_while_loading for footprint in plan.footprints)
         lines.append(f"Before they are quantized, the weights take up to {in_units(loading)} a card.")

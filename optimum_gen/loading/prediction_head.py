@@ -1,0 +1,85 @@
+"""A checkpoint's multi-token-prediction head, as a model of one layer of the same family.
+
+The checkpoint keeps it as one more layer. It joins a token's embedding to the model's state at the token before, and
+gives the token after. The embedding and the output head are the model's own.
+"""
+
+import copy
+import dataclasses
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from optimum_gen.devices.base import Device
+from optimum_gen.errors import InputError
+from optimum_gen.layers.step import Step
+from optimum_gen.loading.build import load_decoder
+from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.model.config_fields import Config
+from optimum_gen.model.decoder import Decoder
+from optimum_gen.model.family import Family, Module
+
+MODEL_TYPES = ("deepseek_v3", "glm4_moe")
+COPIES = (".embed_tokens.", ".shared_head.head.")
+
+
+def describe(config: Config, family: Family) -> tuple[Config, Family]:
+    """Those of the head, from the model's."""
+    if config.model_type not in MODEL_TYPES:
+        raise InputError(
+            f"use_mtp needs a multi-token-prediction head, which is read for {' and '.join(MODEL_TYPES)} and not for "
+            f"{config.model_type}. Use assistant_model or prompt_lookup_num_tokens."
+        )
+    if getattr(config, "num_nextn_predict_layers", 1) == 0:
+        raise InputError("use_mtp needs a multi-token-prediction head, and the config has num_nextn_predict_layers=0.")
+    own = copy.deepcopy(config)
+    own.num_hidden_layers, own.first_k_dense_replace, own.tie_word_embeddings = 1, 0, False
+    names = functools.partial(_stored_names, family, config.num_hidden_layers)
+    return own, dataclasses.replace(family, embed=_join, stored_names=names, refit=_refit)
+
+
+def load(config: Config, family: Family, stored: Checkpoint, device: Device, model: Decoder) -> Decoder:
+    checkpoint = find(stored, family, len(model.layers))
+    if all(
+        checkpoint.stored(name).dtype in (torch.float32, torch.bfloat16, torch.float16) for name in checkpoint.names()
+    ):
+        config = copy.deepcopy(config)  # quantizers often pass over a layer that transformers does not load
+        config.quantization_config = None
+    head = load_decoder(config, family, family.architecture(config), checkpoint, device, model.group)
+    head.model.set_input_embeddings(model.model.get_input_embeddings())
+    head.model.set_output_embeddings(model.model.get_output_embeddings())
+    return head
+
+
+def find(checkpoint: Checkpoint, family: Family, layers: int) -> Checkpoint:
+    """The head's tensors, in the checkpoint of a model with so many layers."""
+    prefix = f"{family.layers}.{layers}."
+    names = [name for name in checkpoint.names() if name.startswith(prefix) and not any(map(name.count, COPIES))]
+    if not names:
+        raise InputError(
+            f"use_mtp needs a multi-token-prediction head, and {checkpoint.origin} holds none (no {prefix}*). "
+            "transformers drops it when it loads or saves a model, so name the original checkpoint."
+        )
+    return Checkpoint({name: functools.partial(checkpoint.stored, name) for name in names}, checkpoint.origin)
+
+
+def _stored_names(family: Family, layer: int, name: str) -> list[str]:
+    name = name.replace(f"{family.final_norm}.", f"{family.layers}.0.shared_head.norm.")
+    return family.stored_names(name.replace(f"{family.layers}.0.", f"{family.layers}.{layer}."))
+
+
+def _refit(model: Module) -> None:
+    layer, width = model.model.layers[0], model.config.hidden_size
+    layer.enorm, layer.hnorm = copy.deepcopy(model.model.norm), copy.deepcopy(model.model.norm)
+    layer.eh_proj = nn.Linear(2 * width, width, bias=False, device="meta")
+    layer.eh_proj.stays_unquantized = True
+    model.set_input_embeddings(nn.Identity())
+    model.set_output_embeddings(nn.Identity())
+
+
+def _join(model: Module, step: Step) -> Tensor:
+    """Whoever runs it sets `states_before`, [R, T, width]."""
+    layer = model.model.layers[0]
+    embedded = layer.enorm(model.get_input_embeddings()(step.tokens))
+    return layer.eh_proj(torch.cat((embedded, layer.hnorm(model.states_before)), dim=-1))

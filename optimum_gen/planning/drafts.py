@@ -1,0 +1,102 @@
+"""What a draft model or a checkpoint's own head adds to a run: its memory, its programs and its cost."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from optimum_gen.decoding.pacing import Cost
+from optimum_gen.devices.base import Device
+from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.draft_shapes import AssistantShapes, HeadShapes
+from optimum_gen.loading.assistant import Assistant
+from optimum_gen.loading.source import Source
+from optimum_gen.options import Options
+from optimum_gen.planning.footprint import Footprint, Layout
+from optimum_gen.planning.graphs import Program
+
+logger = logging.getLogger(__name__)
+
+LAYER_LATENCY = 0.15  # the share of a step's overhead that goes by the count of layers, whatever their size
+TOO_LARGE, TRIAL_COST = 0.6, Cost(0.5, 0.5, 0.5)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Drafting(Footprint):
+    """The model's footprint, whose sums include the proposer's."""
+
+    draft: Footprint
+    shapes: AssistantShapes | HeadShapes
+    per_kept_state: int  # a head keeps the model's state at each position that a step checks
+
+    def cache(self, buckets: Buckets, capacity: int) -> int:
+        return super().cache(buckets, capacity) + self.draft_cache(buckets, capacity)
+
+    def draft_cache(self, buckets: Buckets, capacity: int) -> int:
+        return self.draft.cache(*self._own(buckets, capacity))
+
+    def gathered(self, buckets: Buckets, capacity: int) -> int:
+        return max(super().gathered(buckets, capacity), self.draft.gathered(*self._own(buckets, capacity)))
+
+    def logits(self, buckets: Buckets) -> int:
+        own = dataclasses.replace(self.shapes.buckets(buckets), draft_tokens=0)
+        states = (buckets.slots * (buckets.draft_tokens + 1) + 2) * self.per_kept_state
+        return super().logits(buckets) + self.draft.logits(own) + states
+
+    def graphs(self, programs: Iterable[Program]) -> int:
+        rides = isinstance(self.shapes, HeadShapes)  # within each of the model's steps
+        own = [each for each in programs if not each.is_for_drafts]
+        return super().graphs(own) + self.draft.graphs(each for each in programs if each.is_for_drafts or rides)
+
+    def small_tensors(self, buckets: Buckets, programs: Iterable[Program]) -> int:
+        return super().small_tensors(buckets, programs) + self.draft.small_tensors(self.shapes.buckets(buckets), ())
+
+    def _own(self, buckets: Buckets, capacity: int) -> tuple[Buckets, int]:
+        own = self.shapes.buckets(buckets)
+        return own, self.shapes.capacity(own, capacity)
+
+
+def with_drafts(
+    footprints: Sequence[Footprint], assistant: Assistant | None, options: Options, device: Device | type[Device]
+) -> list[Footprint]:
+    """The model's footprints on some ranks, with what the proposer holds there."""
+    if assistant is None:
+        return list(footprints)
+    layout, joined = _layout(assistant, options, device), list[Footprint]()
+    shapes = HeadShapes() if assistant.is_head else AssistantShapes(options, assistant.architecture, device)
+    for own in footprints:
+        draft = dataclasses.replace(layout.footprint(own.shard.rank, own.shard.ranks), vocab_size=own.vocab_size)
+        weights = {name: getattr(own, name) + draft.weights for name in ("weights", "weights_while_loading")}
+        state = assistant.config.hidden_size * _dtype(options, device).itemsize * assistant.is_head
+        joined.append(Drafting(**vars(own) | weights, draft=draft, shapes=shapes, per_kept_state=state))
+    return joined
+
+
+def shapes_of(footprint: Footprint) -> AssistantShapes | HeadShapes | None:
+    return footprint.shapes if isinstance(footprint, Drafting) else None
+
+
+def cost_of(assistant: Assistant, source: Source, device: Device, ranks: int) -> Cost:
+    """As a share of the cost of the model in `source`. It is rank 0's, so that all ranks get the same."""
+    assert source.family is not None
+    model = Layout(source.config, source.family, source.architecture, device.options, None).footprint(0, ranks)
+    own = _layout(assistant, device.options, device).footprint(0, ranks)
+    borrowed = model.head_products * assistant.is_head  # the output head
+    read = (own.weights_read + borrowed * device.weight_dtype.itemsize) / model.weights_read
+    products = (own.layer_products + own.head_products + borrowed) / (model.layer_products + model.head_products)
+    depth = len(own.cache_per_position) / len(model.cache_per_position)
+    if read <= TOO_LARGE:
+        return Cost(read + LAYER_LATENCY * depth, products, max(read, depth))
+    # By its true cost it would never draft, which cannot be what was meant.
+    logger.warning("Drafting will slow this run down: a draft step reads %.0f%% of the model's bytes.", 100 * read)
+    return TRIAL_COST
+
+
+def _layout(assistant: Assistant, options: Options, device: Device | type[Device]) -> Layout:
+    dtype = _dtype(options, device)
+    return Layout(assistant.config, assistant.family, assistant.architecture, assistant.own(options), None, dtype)
+
+
+def _dtype(options: Options, device: Device | type[Device]) -> torch.dtype:
+    return device.dtype if isinstance(device, Device) else getattr(torch, options.precision)
