@@ -6,11 +6,12 @@ from typing import Any
 
 import psutil
 
+from optimum_gen.cache.specs import KeyValue
 from optimum_gen.diagnostics.tiny import random_model
 from optimum_gen.errors import InputError
 from optimum_gen.loading.files import ModelFiles, find_architecture
 from optimum_gen.model.config_fields import Config
-from optimum_gen.model.family import Family
+from optimum_gen.model.family import AttentionKind, Family
 
 WINDOW = 8  # a real window is longer than the check's texts, and would never act
 WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size")
@@ -52,6 +53,8 @@ def with_few_layers(config: Config, family: Family) -> Config:
         few.mlp_only_layers = [place for place, index in enumerate(chosen) if not kinds[index][1]]
     if hasattr(few, "first_k_dense_replace"):  # and DeepSeek's
         few.first_k_dense_replace = sum(not kinds[index][1] for index in chosen)
+    if hasattr(few, "moe_layers"):  # and Llama 4's
+        few.moe_layers = [place for place, index in enumerate(chosen) if kinds[index][1]]
     return few if set(layer_kinds(few, family)) == set(kinds) else _keeping(config, list(range(chosen[-1] + 1)))
 
 
@@ -59,7 +62,14 @@ def layer_kinds(config: Config, family: Family) -> list[tuple[object, bool]]:
     """Each layer's attention, and whether it has experts. A scale is only a number, and may differ in every layer."""
     architecture = family.architecture(config)
     sparse = architecture.mixture.layers if architecture.mixture else ()
-    return [(dataclasses.replace(kind, scale=None), index in sparse) for index, kind in enumerate(architecture.layers)]
+    return [(_unplaced(kind), index in sparse) for index, kind in enumerate(architecture.layers)]
+
+
+def _unplaced(kind: AttentionKind) -> AttentionKind:
+    """That a layer reads another's cache makes a kind, but not which one it reads."""
+    if isinstance(kind.state, KeyValue) and kind.state.source is not None:
+        kind = dataclasses.replace(kind, state=dataclasses.replace(kind.state, source=0))
+    return dataclasses.replace(kind, scale=None)
 
 
 def _keeping(config: Config, layers: list[int]) -> Config:
@@ -68,4 +78,9 @@ def _keeping(config: Config, layers: list[int]) -> Config:
         if name in BY_LAYER and value:
             setattr(few, name, [value[index] for index in layers])
     few.num_hidden_layers = len(layers)
+    if sharing := getattr(config, "num_kv_shared_layers", 0):
+        few.num_kv_shared_layers = sum(index >= config.num_hidden_layers - sharing for index in layers)
+    if names := getattr(config, "per_layer_attributes", None):
+        each = (config.per_layer_config[index] for index in layers)
+        few.per_layer_config = {place: {name: getattr(own, name) for name in names} for place, own in enumerate(each)}
     return few

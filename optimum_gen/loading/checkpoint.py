@@ -23,7 +23,7 @@ LFS_POINTER = b"version https://git-lfs"
 # Masks and position tables, which older versions of transformers saved and every version computes.
 COMPUTED = re.compile(
     r"(^|\.)((attn|attention|transformer)\.(masked_)?bias|attn\.(causal_mask|embed_positions)|position_ids"
-    r"|rotary_emb\.(inv_freq|cos_cached|sin_cached))$"
+    r"|embed_positions\.weights|rotary_emb\.(inv_freq|cos_cached|sin_cached))$"
 )
 
 

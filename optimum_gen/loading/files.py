@@ -36,9 +36,12 @@ def find_architecture(config: Config) -> tuple[Family | None, Architecture]:
         require_causal(config)
         return None, plain_architecture(config.get_text_config())
     require(config, is_causal=True)
-    if config.to_dict().get("per_layer_config"):
-        raise InputError(f"This {config.model_type} config sets per_layer_config, which is not implemented.")
     family = registry.find_family(config.model_type)
+    varied = {name for fields in (config.to_dict().get("per_layer_config") or {}).values() for name in fields}
+    if others := sorted(varied - set(family.per_layer_fields)):
+        raise InputError(
+            f"This {config.model_type} config sets per_layer_config for {others[0]}, which is not implemented."
+        )
     architecture = family.architecture(config)
     if architecture.heads % architecture.kv_heads:
         raise InputError(

@@ -115,6 +115,8 @@ def match_weights(
     unused = set(checkpoint.names()) - {place.name for candidates in places.values() for place in candidates}
     spare = _prediction_layers(model, family)
     unused = {name for name in unused if not name.startswith(spare)}
+    if family.spare_tensors:
+        unused = {name for name in unused if not re.search(family.spare_tensors, name)}
     if form is not None:
         if form.schemes and not any(match.quantized for match in found.values()):
             raise InputError(f"The config of {checkpoint.origin} says {form.name}, but no layer is stored that way.")

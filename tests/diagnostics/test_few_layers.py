@@ -27,7 +27,7 @@ def test_a_full_size_config_keeps_its_widths_in_two_layers(model_type):
     assert len(set(layer_kinds(few, family))) == len(set(layer_kinds(config, family)))
     changed = {name for name, value in few.to_dict().items() if value != config.to_dict()[name]}
     counts = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "first_k_dense_replace")
-    assert changed <= {*counts, *BY_LAYER, *WINDOW_FIELDS}
+    assert changed <= {*counts, "moe_layers", "per_layer_config", *BY_LAYER, *WINDOW_FIELDS}
 
 
 @pytest.mark.parametrize(
@@ -45,3 +45,12 @@ def test_a_kind_of_layer_that_comes_late_is_kept(tmp_path, model_type, fields, e
     kinds = layer_kinds(model.config, registry.find_family(model_type))
     assert [(attention.window, has_experts) for attention, has_experts in kinds] == expected
     assert [hasattr(layer.mlp, "experts") for layer in model.model.layers] == [each for _, each in expected]
+
+
+def test_layers_that_read_anothers_cache_are_kept_with_their_sources(tmp_path):
+    fields = {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": 131, "hidden_size_per_layer_input": 4}
+    fields |= {"num_hidden_layers": 36, "num_kv_shared_layers": 18}
+    AutoConfig.for_model("gemma4_text", **DIMENSIONS | fields).save_pretrained(tmp_path)
+    model = few_layer_model(ModelFiles(str(tmp_path)))
+    states = [kind.state for kind in registry.find_family("gemma4_text").architecture(model.config).layers]
+    assert [(state.head_dim, state.source) for state in states] == [(8, None), (16, None), (8, 0), (16, 1)]

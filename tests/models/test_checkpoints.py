@@ -112,6 +112,30 @@ def test_stored_prediction_layers_are_passed_over_and_further_layers_are_named(t
     assert "layers.3.eh_proj" in caplog.text
 
 
+SPARE = {
+    "gemma4_text": "model.layers.3.self_attn.k_proj.weight",
+    "gpt_neo": "transformer.h.0.attn.attention.masked_bias",
+    "codegen": "transformer.h.0.attn.causal_mask",
+    "xglm": "model.embed_positions.weights",
+}
+
+
+@pytest.mark.parametrize("model_type", [name for name in SPARE if name in MIXTURES])
+def test_tensors_that_released_checkpoints_hold_to_no_purpose_get_no_warning(model_type, tmp_path, check_folder):
+    model = tiny_model(model_type)
+    model.save_pretrained(tmp_path)
+    rewrite_weights(tmp_path, lambda old: old | {SPARE[model_type]: torch.ones(4)})
+    check_folder(model)
+
+
+@pytest.mark.parametrize("model_type", [name for name in ("llama", "gemma4_text") if name in MIXTURES])
+def test_a_field_that_differs_by_layer_is_refused_unless_the_family_reads_it(model_type, tmp_path):
+    fields = tiny.tiny_config(model_type).to_dict() | {"per_layer_config": {"1": {"intermediate_size": 8}}}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(InputError, match="per_layer_config for intermediate_size"):
+        Generator.from_pretrained(tmp_path, device="cpu")
+
+
 def test_a_stack_with_an_expert_too_few_is_refused(tmp_path):
     tiny_model("granitemoe").save_pretrained(tmp_path)
     rewrite_weights(

@@ -123,6 +123,9 @@ def test_a_window_hides_exactly_the_keys_beyond_it(model_type, variant, monkeypa
         ("codegen", {"n_head": 2}, "n_head=2"),
         ("smollm3", {"num_hidden_layers": 1, "sliding_window": 4, "layer_types": ["sliding_attention"]}, "use_sliding"),
         *if_installed(
+            ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+            ("gemma4_text", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input"),
+            ("gemma4_text", {"num_kv_shared_layers": 28}, "num_kv_shared_layers"),
             ("hunyuan_v1_dense", {"use_cla": True}, "use_cla"),
             ("hunyuan_v1_dense", {"use_qk_norm": False}, "use_qk_norm"),
             ("ministral3", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}, "llama_4_scaling_beta"),

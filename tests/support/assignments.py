@@ -32,7 +32,7 @@ def as_tuples(pairs):
 
 
 def assign_zero_values(pairs):
-    for pair in pairs:
+    for pair in filter(None, pairs):  # a layer that reads another's cache has none
         pair[-1] = torch.zeros_like(pair[-1])  # a latent layer has only the one
     return pairs
 
@@ -80,4 +80,4 @@ def check_assignments(generator, model, decode):
 
 def _assert_lists(pairs):
     assert type(pairs) is list
-    assert all(type(pair) is list and len(pair) in (1, 2) for pair in pairs)
+    assert all(type(pair) is list and len(pair) <= 2 for pair in pairs) and pairs[0]
