@@ -165,6 +165,25 @@ def case_moe_matches_a_dense_reference_in_every_layout():
     assert_close(sum(shares), expected)
 
 
+def case_clamped_moe_matches_a_dense_reference():
+    (gate_bias, up_bias), down_bias = torch.randn(2, *GATES.shape[:2]), torch.randn(DOWNS.shape[:2])
+    gate, up = (torch.einsum("th,tkih->tki", HIDDEN, weights[ROUTING]) for weights in (GATES, UPS))
+    gate, up = (gate + gate_bias[ROUTING]).clamp(max=0.5), (up + up_bias[ROUTING]).clamp(-0.5, 0.5)
+    outputs = torch.einsum("tki,tkhi->tkh", gate * torch.sigmoid(1.702 * gate) * (up + 1), DOWNS[ROUTING])
+    arguments = {
+        "hidden_states": HIDDEN,
+        "expert_routing_table": ROUTING,
+        "router_weights": ROUTER_WEIGHTS,
+        "w12": list(torch.stack((GATES, UPS), 2).flatten(1, 2)),
+        "w3": list(DOWNS),
+        "w12_bias": list(torch.stack((gate_bias, up_bias), 2).flatten(1)),
+        "w3_bias": list(down_bias),
+    }
+    settings = {"permuted_weights": True, "experts_min": 0, "experts_max": 2, "limit": 0.5}
+    mixed = run(torch.ops.hpu.mixture_of_experts.bias_fused_weights, **arguments, **settings)
+    assert_close(mixed, torch.einsum("tkh,tk->th", outputs + down_bias[ROUTING], ROUTER_WEIGHTS))
+
+
 def case_moe_refuses_misuse():
     for message, change in (
         ("no activation", {"activation": "gelu_new"}),
