@@ -47,7 +47,7 @@ benchmark: .venv/benchmark .venv-4.55/ready
 	touch $@
 
 .venv/ready: .venv/core
-	$(BIN)/python $(PIP) -c requirements/dev.txt -e '.[dev,deepspeed,fp8,eval,serve,peft]'
+	$(BIN)/python $(PIP) -c requirements/dev.txt -e '.[dev,deepspeed,fp8,eval,serve,peft,ray]'
 	touch $@
 
 # llama.cpp is built from source with cmake, so that it uses this CPU's vector units: once, for its server and its package.

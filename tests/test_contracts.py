@@ -18,6 +18,7 @@ BREAKS = {
         ("optimum_gen.loading.files", "optimum_gen.planning.cards"),
         ("optimum_gen.fallback.drivers", "optimum_gen.fp8.config"),
         ("optimum_gen.server.errors", "optimum_gen.diagnostics.tiny"),
+        ("optimum_gen.replicas.routing", "optimum_gen.jobs.spool"),
     ],
     "Only the engine and Startup import the loop, the runner and the scheduler": [
         ("optimum_gen.generator", "optimum_gen.engine.loop"),
@@ -32,6 +33,7 @@ BREAKS = {
     "Only devices.hpu imports habana_frameworks": [("optimum_gen.layers.norm", "habana_frameworks")],
     "Only parallel imports deepspeed": [("optimum_gen.layers.norm", "deepspeed")],
     "Only fp8 imports neural_compressor": [("optimum_gen.layers.norm", "neural_compressor")],
+    "Only replicas imports ray": [("optimum_gen.jobs.job", "ray"), ("optimum_gen.replicas.fleet", "ray")],
     "Only fallback.habana imports optimum": [("optimum_gen.layers.norm", "optimum")],
 }
 

@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from optimum_gen.cli import batch_job, model_flags, prompt_flags, sampling_flags, timed_run
+from optimum_gen.cli import batch_job, model_flags, prompt_flags, replica_flags, sampling_flags, timed_run
 from optimum_gen.cli.console import console, public_arguments
 from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError
@@ -21,6 +21,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--adapter", metavar="NAME", help="generate with this one of --lora_modules")
     timed_run.add_run_flags(parser)
     batch_job.add_job_flags(parser)
+    replica_flags.add_replica_flags(parser)
     model_flags.add_model_flags(parser, positional=True)
     return parser
 
@@ -38,4 +39,7 @@ def main(argv: list[str] | None = None) -> int:
             logger.warning("No effect here, for lack of --max_input_tokens: --truncation_side")
         if args.prompt_lookup_num_tokens and args.num_beams > 1:
             logger.warning("No effect here, for lack of a run without beams: --prompt_lookup_num_tokens")
-        return (batch_job if batch_job.is_requested(args) else timed_run).run(args, options)
+        is_job = batch_job.is_requested(args)
+        if replica_flags.read_spread(args).replicas and not is_job:
+            raise InputError("--replicas needs --prompt_file or --dataset_name. A timed run measures one copy.")
+        return (batch_job if is_job else timed_run).run(args, options)

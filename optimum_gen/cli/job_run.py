@@ -15,7 +15,16 @@ from typing import TYPE_CHECKING
 
 from tqdm import tqdm
 
-from optimum_gen.cli import idle_flags, job_report, model_flags, prompt_flags, sampling_flags, serve, timed_run
+from optimum_gen.cli import (
+    idle_flags,
+    job_report,
+    model_flags,
+    prompt_flags,
+    replica_flags,
+    sampling_flags,
+    serve,
+    timed_run,
+)
 from optimum_gen.engine.reader import RequestReader
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import InputError
@@ -32,6 +41,7 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.params import SamplingParams
+from optimum_gen.replicas.startup import beside_model, closing, load_generator, rows_of
 from optimum_gen.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -51,9 +61,9 @@ def run(args: argparse.Namespace, options: Options) -> int:
         # A file is checked before the seconds that torch takes to import. `datasets` must wait for the device.
         if args.prompt_file is not None and read_placement().rank == 0:
             job.open()
-        startup = model_flags.start(args, options.for_many_requests())
+        startup = stack.enter_context(closing(replica_flags.start(args, options.for_many_requests())))
         outline = on_first_rank(startup.group, lambda: job.plan(startup))
-        generator = Generator.from_startup(startup) if outline.needs_model else None
+        generator = load_generator(startup) if outline.needs_model else None
         if generator is not None and outline.lengths and options.wants_graphs and args.warmup != 0:
             started = time.perf_counter()
             generator.session.warm_up(outline.workload(), progress=startup.group.rank == 0)
@@ -106,12 +116,12 @@ class _BatchRun:
         args, reader = self.args, startup.reader
         if args.dataset_name is not None:
             self.open()
-        started = time.perf_counter()
+        started, self.ahead = time.perf_counter(), BATCHES_HELD * rows_of(startup)
         self.planner = planner = self._planner(reader, Outline(startup.options.batch_size))
         self.planned = self.stack.enter_context(contextlib.closing(Spool(planner.plan(self.records, self.output))))
         self.totals.seconds += time.perf_counter() - started
         if isinstance(self.output, OutputFile):  # last, since it fetches the weights
-            self.output.check_model(fingerprint(startup))
+            self.output.check_model(beside_model(startup, fingerprint))
         return planner.outline
 
     def generate(self, generator: Generator | None) -> None:
@@ -169,7 +179,7 @@ class _BatchRun:
             list(self._runnable())  # there are none, but the others get their lines
             return
         work = (self.planner.start(item, generator.session) for item in self._runnable())
-        yield from run_all(generator.session, work, BATCHES_HELD * self.args.batch_size)
+        yield from run_all(generator.session, work, self.ahead)
 
     def _runnable(self) -> Iterator[Planned]:
         for item in self.planned:

@@ -1,12 +1,15 @@
 """`optimum-gen plan`: memory, graphs and speed ceilings, from config.json alone."""
 
 import argparse
+import dataclasses
 
 from optimum_gen.cli import model_flags, sampling_flags, serve
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import SWITCH, Parser, at_least
 from optimum_gen.errors import InputError, require_integer
+from optimum_gen.options import default_dtype
 from optimum_gen.planning.cards import CARDS
+from optimum_gen.replicas.settings import MOST
 
 MOST_ROWS = 2**16
 
@@ -19,6 +22,9 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("cards and prompts").add_argument
     add("--card", type=str.lower, choices=list(CARDS), default="gaudi2", help="default: gaudi2")
     add("--world_size", type=at_least(1, most=2**16), default=1, help="the number of cards (default: 1)")
+    add(
+        "--cards", type=at_least(1, most=MOST), metavar="N", help="recommend a split of N cards into replicas and ranks"
+    )
     add("--max_input_tokens", type=at_least(1), default=128, help="the length of every prompt (default: 128)")
     add("--server", **SWITCH, help="plan `optimum-gen serve`, with its defaults and its warm-up for every length")
     add("--warm_up_scoring", **SWITCH, help="with --server, count the graphs that score prompts too")
@@ -38,6 +44,11 @@ def main(argv: list[str] | None = None) -> int:
         name, options = model_flags.model_name(args), model_flags.read_options(args)
         if args.server:
             options = serve.as_served(options)
+        if args.cards:
+            if args.world_size > 1:
+                raise InputError("--cards chooses the ranks that --world_size would fix. Give one of them.")
+            # Replicas run jobs and servers, which use pages. One precision makes the splits comparable.
+            options = dataclasses.replace(options.for_many_requests(), dtype=options.dtype or default_dtype(args.cards))
         params = sampling_flags.read_params(args, ignore_eos_by_default=True)
         sampling_flags.warn_of_idle(args)
         rows = options.batch_size * max(params.num_beams, params.num_return_sequences)
@@ -49,6 +60,7 @@ def main(argv: list[str] | None = None) -> int:
         from optimum_gen.loading.source import Source
         from optimum_gen.planning.plan import Plan
         from optimum_gen.planning.report import describe
+        from optimum_gen.planning.split import recommend
 
         files = ModelFiles(name, args.model_revision, args.token, args.trust_remote_code, args.subfolder)
         config = files.read_config()
@@ -57,7 +69,6 @@ def main(argv: list[str] | None = None) -> int:
             raise InputError(f"Model type {config.model_type!r} has no family here, so its run cannot be planned.")
         run = {
             "card": CARDS[args.card],
-            "ranks": args.world_size,
             "server": args.server,
             "scoring": args.warm_up_scoring,
         }
@@ -65,6 +76,15 @@ def main(argv: list[str] | None = None) -> int:
             source = Source(config, files.read_generation_config(config), None, files)
             source.add_unmerged(options)
             run["adapters"] = source.adapters.values()
-        plan = Plan(config, family, architecture, options, params, prompt_tokens=args.max_input_tokens, **run)
-        print(f"{name} ({config.model_type}) on {args.world_size} x {args.card}", *describe(plan), sep="\n")
+
+        def plan_for(ranks: int) -> Plan:
+            return Plan(
+                config, family, architecture, options, params, ranks=ranks, prompt_tokens=args.max_input_tokens, **run
+            )
+
+        plan, splits = recommend(args.cards, plan_for) if args.cards else (plan_for(args.world_size), [])
+        if plan is not None:
+            print(f"{name} ({config.model_type}) on {len(plan.footprints)} x {args.card}", *describe(plan), sep="\n")
+        if splits:
+            print("", *splits, sep="\n")
     return 0

@@ -1,13 +1,23 @@
 """scripts/run_lm_eval.py: the flags and the output file of optimum-habana's script of that name."""
 
 import argparse
+import contextlib
 import json
 import logging
 import time
 from pathlib import Path
 from typing import Any
 
-from optimum_gen.cli import batch_job, idle_flags, model_flags, prompt_flags, report, sampling_flags, timed_run
+from optimum_gen.cli import (
+    batch_job,
+    idle_flags,
+    model_flags,
+    prompt_flags,
+    replica_flags,
+    report,
+    sampling_flags,
+    timed_run,
+)
 from optimum_gen.cli.console import console, public_arguments
 from optimum_gen.cli.parsing import SWITCH, Parser, at_least
 from optimum_gen.errors import InputError, first_line
@@ -38,6 +48,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--show_config", **SWITCH, help="print the results as JSON too")
     add("--buckets", type=at_least(1), nargs="+", metavar="N", help="no effect: shapes are chosen for you")
     _add_harness_flags(parser)
+    replica_flags.add_replica_flags(parser)
     model_flags.add_model_flags(parser)
     for action in idle_flags.added(parser, *GENERATION_FLAGS):  # parsed, so that optimum-habana's command lines run
         action.help = argparse.SUPPRESS
@@ -65,8 +76,9 @@ def main(argv: list[str] | None = None) -> int:
         from optimum_gen.evaluation import OptimumGenLM
         from optimum_gen.evaluation.harness import run_harness
 
-        lm = OptimumGenLM(model_flags.start(args, options), max_length=(args.metadata or {}).get("max_length"))
-        run_harness(lm, lambda: _evaluate(args, lm))
+        lm = OptimumGenLM(replica_flags.start(args, options), max_length=(args.metadata or {}).get("max_length"))
+        with contextlib.closing(lm):
+            run_harness(lm, lambda: _evaluate(args, lm))
     return 0
 
 

@@ -7,7 +7,7 @@ import importlib.util
 import os
 import re
 
-from optimum_gen.cli import model_flags
+from optimum_gen.cli import model_flags, replica_flags
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import Parser, add_declared
 from optimum_gen.errors import InputError
@@ -32,6 +32,7 @@ def build_parser() -> argparse.ArgumentParser:
         epilog=f"The cache is a pool of pages. --max_length defaults to the context, up to {MAX_LENGTH_CAP}.",
     )
     add_declared(parser, Settings, "server")
+    replica_flags.add_replica_flags(parser)
     model_flags.add_model_flags(parser, positional=True)
     parser.set_defaults(**DEFAULTS)
     return parser
@@ -70,8 +71,12 @@ def main(argv: list[str] | None = None) -> int:
             )
         if missing := [name for name in EXTRA_MODULES if importlib.util.find_spec(name) is None]:
             raise InputError(f"The server needs {', '.join(missing)}. Run `pip install 'optimum-gen[serve]'`.")
+        from optimum_gen.replicas.startup import closing
         from optimum_gen.server.lifecycle import serve
 
-        with address.listen(settings) if read_placement().rank == 0 else contextlib.nullcontext() as listener:
-            serve(model_flags.start(args, options), settings, listener)
+        with (
+            address.listen(settings) if read_placement().rank == 0 else contextlib.nullcontext() as listener,
+            closing(replica_flags.start(args, options, is_live=True)) as startup,
+        ):
+            serve(startup, settings, listener)
     return 0

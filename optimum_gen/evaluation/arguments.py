@@ -1,8 +1,9 @@
 """The harness's ways of saying things, in this package's terms."""
 
+import functools
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from optimum_gen.errors import InputError
@@ -10,6 +11,8 @@ from optimum_gen.keywords.declaring import declared
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import HUB_KEYWORDS, Options
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
+from optimum_gen.replicas.settings import Spread
+from optimum_gen.replicas.startup import Replicated
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +21,7 @@ ALIASES = {"revision": "model_revision", "peft": "peft_model"}  # the `hf` model
 # Arguments of the `hf` model that are taken only with these values, and what to do about another.
 ALWAYS = {
     "backend": (("default", "causal"), "Only causal models run here."),
-    "parallelize": ((False, None), "For several cards, start the command with gaudi_spawn.py."),
+    "parallelize": ((False, None), "For several cards, give replicas=N, or start the command with gaudi_spawn.py."),
     "logits_cache": ((True, False), "It must be True or False."),
     "softmax_dtype": (("float32", None), "Log-probabilities are always computed in float32."),
 }
@@ -48,10 +51,19 @@ def start(
     # The harness reads `revision=2024` as a number.
     hub |= {name: str(hub[name]) for name in ("model_revision", "subfolder") if hub.get(name) is not None}
     keywords["batch_size"] = _batch_size(batch_size, max_batch_size)
+    spread = Spread(**{name: keywords.pop(name) for name in declared(Spread) if name in keywords})
     if hasattr(pretrained, "config"):
+        if spread.replicas:
+            raise InputError("Each replica loads the model itself, so pretrained must be a Hub id or a folder.")
         own = {} if "torch_dtype" in keywords else {"dtype": pretrained.dtype}
         return Startup(Options.from_keywords(own | keywords).for_many_requests(), pretrained, tokenizer)
-    return Startup(Options.from_keywords(keywords).for_many_requests(), str(pretrained), tokenizer, **hub)
+    options = Options.from_keywords(keywords).for_many_requests()
+    start_one: Callable[[Options], Startup] = functools.partial(
+        Startup, model=str(pretrained), tokenizer=tokenizer, **hub
+    )
+    if spread.replicas:
+        return Replicated(spread, start_one, options, str(pretrained), tokenizer, is_live=False, **hub)
+    return start_one(options)
 
 
 def _batch_size(given: int | str, most: int | None) -> int | str:

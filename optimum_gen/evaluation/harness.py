@@ -16,6 +16,7 @@ from optimum_gen.errors import InputError, first_line
 from optimum_gen.generator import Generator, R, T
 from optimum_gen.loading.startup import Startup
 from optimum_gen.params import SamplingParams
+from optimum_gen.replicas.startup import load_generator
 from optimum_gen.results import Completion, Score
 
 Pair = tuple[list[int], list[int]]
@@ -36,10 +37,10 @@ class HarnessWorker:
     @functools.cached_property
     def generator(self) -> Generator:
         if self.leads is None:
-            return Generator.from_startup(self.startup)
+            return load_generator(self.startup)
         self.leads.pop_all()  # from here on, the session dismisses the other ranks
         self.group.share(True)
-        generator = Generator.from_startup(self.startup)
+        generator = load_generator(self.startup)
         self.leads.enter_context(generator.session.leading())
         return generator
 

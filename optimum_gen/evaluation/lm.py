@@ -24,6 +24,7 @@ from optimum_gen.errors import InputError, first_line, require_integer
 from optimum_gen.evaluation import arguments
 from optimum_gen.evaluation.harness import Generation, HarnessWorker, Pair
 from optimum_gen.loading.startup import Startup
+from optimum_gen.replicas.startup import Replicated
 from optimum_gen.text import chat
 
 logger = logging.getLogger(__name__)
@@ -103,12 +104,20 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
     def get_model_info(self) -> dict[str, Any]:
         """The harness adds this to its results."""
         startup = self.worker.startup
-        return {
+        info: dict[str, Any] = {
             "model": NAME,
             "model_dtype": str(startup.device.dtype),
             "model_device": startup.device.name,
             "model_ranks": startup.group.size,
         }
+        if isinstance(startup, Replicated):
+            info |= {"model_ranks": startup.spread.ranks_per_replica, "model_replicas": startup.spread.replicas}
+        return info
+
+    def close(self) -> None:
+        """Ends the replicas, if there are any. Otherwise they last until Python exits."""
+        if isinstance(self.worker.startup, Replicated):
+            self.worker.startup.close()
 
     def set_cache_hook(self, cache_hook: Any) -> None:
         """Where every rank runs the harness, each has a cache of its own. They must skip the same requests."""

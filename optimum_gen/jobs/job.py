@@ -46,27 +46,31 @@ class Started(NamedTuple):
 
 def run_all(session: Session, work: Iterator[Started], ahead: int) -> Iterator[tuple[Started, BaseException | None]]:
     """Each as it ends, with its failure. One that the engine refuses fails alone."""
-    held: list[Started] = []
+    owners: dict[Request, Started] = {}
+    held: set[int] = set()  # positions
     while True:
+        due: list[Started] = []  # those that may have ended
         for started in itertools.islice(work, ahead - len(held)):
-            held.append(started)
+            held.add(started.position)
             for request in started.requests:
+                owners[request] = started
                 try:
                     session.submit(request)
                 except InputError as error:
                     request.fail(error)
+            if not started.requests or any(request.finished for request in started.requests):
+                due.append(started)
         if not held:
             return
-        session.step()
-        running, held = held, []
-        for started in running:
+        due += [owners[request] for request in session.step() if request.finished]
+        for started in sorted(due, key=lambda each: each.position):
             failure = next((request.failure for request in started.requests if request.failure), None)
-            if failure or all(request.finished for request in started.requests):
+            if started.position in held and (failure or all(request.finished for request in started.requests)):
+                held.remove(started.position)
                 for request in started.requests:
+                    del owners[request]
                     session.cancel(request)
                 yield started, failure
-            else:
-                held.append(started)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -12,6 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from optimum_gen.replicas.lives import Life
 from optimum_gen.server.answering import Answering
 from optimum_gen.server.dispatcher import Dispatcher
 from optimum_gen.server.errors import ApiError
@@ -21,6 +23,7 @@ from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.nemo import NemoGeneration
 from optimum_gen.server.openai import TextCompletion
 from optimum_gen.server.openai_chat import ChatCompletion
+from optimum_gen.server.replica_reports import health
 from optimum_gen.server.responses import ModelResponse
 from optimum_gen.server.settings import Settings
 from optimum_gen.server.tokenizing import detokenize, tokenize
@@ -34,7 +37,9 @@ GENERATING_ROUTES: dict[str, tuple[str, Reading]] = {
 TEXT_ROUTES: dict[str, tuple[str, Reading]] = {"/tokenize": ("POST", tokenize), "/detokenize": ("POST", detokenize)}
 
 
-def build_app(settings: Settings, dispatcher: Dispatcher, threads: TextThreads, metrics: Metrics) -> ASGIApp:
+def build_app(
+    settings: Settings, dispatcher: Dispatcher, threads: TextThreads, metrics: Metrics, replicas: Sequence[Life] = ()
+) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
@@ -60,7 +65,8 @@ def build_app(settings: Settings, dispatcher: Dispatcher, threads: TextThreads, 
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def report_health() -> Response:
-        return JSONResponse({"status": dispatcher.state}, 200 if dispatcher.state == "ready" else 503)
+        report = health(dispatcher.state, replicas)
+        return JSONResponse(report, 200 if report["status"] == "ready" else 503)
 
     @app.get("/metrics")
     async def report_metrics(request: Request) -> Response:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import queue
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
@@ -83,6 +83,7 @@ class Dispatcher:
         self.state: State = "starting"
         # For the worker: a ticket when it comes, and again if it is dropped. None tells it to finish and return.
         self.orders = queue.SimpleQueue[Ticket | None]()
+        self.wake: Callable[[], None] = lambda: None  # ends the worker's step, if that only waits for replicas
         self.room, self._body_room, self._metrics = room, body_room, metrics
         self._claimed = Claim()  # by all requests together
         self._tickets: set[Ticket] = set()  # those with unfinished choices
@@ -112,6 +113,7 @@ class Dispatcher:
         self._require_ready()
         self._tickets.add(ticket := Ticket(choices))
         self.orders.put(ticket)
+        self.wake()
         return ticket
 
     def cancel(self, ticket: Ticket) -> None:
@@ -119,6 +121,7 @@ class Dispatcher:
         if ticket in self._tickets:
             self._drop(ticket, ApiError("The client has left.", status=499))
             self.orders.put(ticket)
+            self.wake()
             self._metrics.abandoned.inc()
 
     def deliver(self, updates: list[tuple[Ticket, Update]]) -> None:

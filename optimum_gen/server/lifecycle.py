@@ -19,9 +19,9 @@ from starlette.types import ASGIApp
 
 from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
-from optimum_gen.generator import Generator
 from optimum_gen.loading.startup import Startup
 from optimum_gen.params import SamplingParams
+from optimum_gen.replicas.startup import fleet_of, load_generator, rows_of
 from optimum_gen.server.address import BACKLOG, url_of
 from optimum_gen.server.app import build_app
 from optimum_gen.server.connection import Connection
@@ -55,15 +55,18 @@ def serve(startup: Startup, settings: Settings, listener: socket.socket | None) 
 
 def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None:
     _allow_many_connections()
-    metrics, threads = Metrics(), TextThreads(startup.reader, settings)
-    dispatcher = Dispatcher(
-        startup.options.batch_size + settings.max_queue, LARGEST_BODIES * settings.max_body_size, metrics
-    )
-    app = build_app(settings, dispatcher, threads, metrics)
+    metrics, threads, fleet = Metrics(), TextThreads(startup.reader, settings), fleet_of(startup)
+    dispatcher = Dispatcher(rows_of(startup) + settings.max_queue, LARGEST_BODIES * settings.max_body_size, metrics)
+    app = build_app(settings, dispatcher, threads, metrics, fleet.lives if fleet else [])
     with contextlib.closing(threads), _http_thread(app, listener, dispatcher) as on_loop:
         logger.info("Listening on %s. /health turns ready after loading and warm-up.", url_of(listener))
         session = _prepare(startup, settings)
         worker = EngineWorker(session, dispatcher, on_loop, metrics)
+        metrics.speak_vllm(session, settings.served_model_name, startup.options.page_size)
+        if fleet:
+            metrics.watch_replicas(fleet.lives)
+            dispatcher.wake = fleet.wake
+            fleet.open()
 
         def drain(number: int, _: object) -> None:
             if number == signal.SIGINT:
@@ -81,7 +84,7 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
 
 
 def _prepare(startup: Startup, settings: Settings) -> Session:
-    generator = Generator.from_startup(startup)
+    generator = load_generator(startup)
     if not settings.skip_warm_up:
         generator.warm_up(scoring=settings.warm_up_scoring, progress=startup.group.rank == 0)
     generator.group.barrier()

@@ -5,6 +5,8 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from optimum_gen.engine.session import Session
+from optimum_gen.replicas.lives import Life
+from optimum_gen.server.replica_reports import GAUGES
 
 PREFIX = "optimum_gen"
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -37,3 +39,25 @@ class Metrics:
         self._gauge("cache_pages_held", "Pages neither free nor evictable.").set_function(lambda: stats().pages_held)
         self._gauge("set_aside", "Sequences that gave up their pages, ever.").set_function(lambda: stats().set_aside)
         self._gauge("graphs_compiled", "Graphs built, warm-up included.").set_function(lambda: stats().graphs_built)
+
+    def watch_replicas(self, lives: list[Life]) -> None:
+        for name, (meaning, read) in GAUGES.items():
+            gauge = self._gauge(f"replica_{name}", meaning, ["replica"])
+            for life in lives:
+                gauge.labels(life.index).set_function(partial(read, life))
+
+    def speak_vllm(self, session: Session, model: str, page_size: int | None) -> None:
+        """The gauges that vLLM's routers and autoscalers read. Those see one endpoint, so these cover all replicas."""
+        stats = session.stats
+
+        def gauge(name: str, meaning: str, **labels: object) -> Gauge:
+            return Gauge(f"vllm:{name}", meaning, list(labels), registry=self.registry).labels(**labels)
+
+        def usage() -> float:
+            now = stats()
+            return now.pages_held / max(now.pages, 1) if page_size else now.running / now.rows
+
+        gauge("num_requests_running", "Sequences in a batch.", model_name=model).set_function(lambda: stats().running)
+        gauge("num_requests_waiting", "Sequences that wait.", model_name=model).set_function(lambda: stats().waiting)
+        for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):  # the second is its older name
+            gauge(name, "Share of the cache in use, from 0 to 1.", model_name=model).set_function(usage)

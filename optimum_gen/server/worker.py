@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 
 from optimum_gen.engine.request import Request
 from optimum_gen.engine.session import Session
-from optimum_gen.errors import InputError
+from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.server.dispatcher import Dispatcher, Ticket
 from optimum_gen.server.metrics import Metrics
-from optimum_gen.server.tasks import Choice
+from optimum_gen.server.tasks import Choice, Update
 
 HEARTBEAT_SECONDS = 2.0  # an idle server takes an empty step this often, which fails if a rank has died
 
@@ -36,7 +36,8 @@ class EngineWorker:
                     self._forget(ticket.choices)
                 else:
                     self._submit(ticket)
-            self._report(dict.fromkeys(self._owners[request] for request in self._session.step()))
+            news = filter(self._owners.__contains__, self._session.step())
+            self._report(dict.fromkeys(self._owners[request] for request in news))
 
     def _collect_orders(self) -> list[Ticket | None]:
         waiting, orders = self._dispatcher.orders, []
@@ -66,12 +67,19 @@ class EngineWorker:
             choice.time_new_tokens(self._metrics, now)
             if failure := next((request.failure for request in choice.requests if request.failure), None):
                 self._fail(ticket, failure)
-            elif update := choice.take_update(self._session):
+            elif update := self._take_update(ticket, choice):
                 updates.append((ticket, update))
                 if update.finish_reason:
                     self._forget([choice])
         if updates:
             self._on_loop(self._dispatcher.deliver, updates)
+
+    def _take_update(self, ticket: Ticket, choice: Choice) -> Update | None:
+        try:
+            return choice.take_update(self._session)
+        except GenerationError as error:  # replicas died over its table of log-probabilities
+            self._fail(ticket, error)
+            return None
 
     def _fail(self, ticket: Ticket, failure: BaseException) -> None:
         self._forget(ticket.choices)

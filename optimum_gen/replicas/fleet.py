@@ -1,0 +1,216 @@
+"""All replicas as one engine. One thread drives it, and Ray's threads only put events in its queue."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import operator
+import queue
+from collections.abc import Callable
+from collections.abc import Sequence as Listed
+from typing import TYPE_CHECKING, Any
+
+from optimum_gen.engine.request import Request
+from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.session import Stats
+from optimum_gen.engine.warm_up import Workload
+from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
+from optimum_gen.replicas.lives import Event, Life, Link, watch
+from optimum_gen.replicas.messages import Answer, Call, Cancel, Log, News, Progress, Submit, catch_up
+from optimum_gen.replicas.prefixes import blocks_of
+from optimum_gen.replicas.routing import DEATHS_TO_ISOLATE, Item, Router
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+WAIT_SECONDS = 0.5
+SMALLEST_BLOCK = 16  # tokens
+Events = queue.SimpleQueue[Event | None]
+
+
+class Fleet:
+    """Where `is_live`, tokens come as they are made. Otherwise they come at a request's end."""
+
+    model = decoder = past_key_values = None  # those are in the replicas
+
+    def __init__(self, links: Listed[Link], events: Events, is_live: bool) -> None:
+        self.lives = [Life(index, link) for index, link in enumerate(links)]
+        self._events, self._is_live, self._router = events, is_live, Router(len(links), is_live)
+        self._stages: list[Callable[[Any], Any]] = []
+        self._is_open = False  # for requests
+        self._page_size: int | None = None
+        self._keys = itertools.count()
+        self._requests: dict[int, Request] = {}
+        self._items: dict[Request, Item] = {}
+        self._answers: dict[int, Any] = {}
+        self._news: dict[Request, None] = {}
+        self._deaths = 0
+        for link in links:
+            link.begin(0)
+
+    def wait_for_places(self) -> None:
+        while any(life.state == "placing" for life in self.lives):
+            self._pump(wait=True)
+
+    def share_prefixes(self, page_size: int) -> None:
+        self._page_size = page_size
+
+    def stage(self, function: Callable[[Any], Any]) -> list[Any]:
+        """Every replica calls this on its copy, now and after each restart. The first error is raised."""
+        self._stages.append(function)
+        self._is_open = False
+        for life in self.lives:
+            if life.state in ("starting", "ready"):
+                life.state = "starting"
+                life.outbox.append(Call(None, function))
+        while any(life.state != "ready" for life in self.lives):
+            self._pump(wait=True)
+        return [life.answers[-1] for life in self.lives]
+
+    def ask(self, function: Callable[[Any], Any]) -> Any:
+        """The least busy replica calls this on its copy."""
+        for _ in range(DEATHS_TO_ISOLATE):
+            while not (started := [life for life in self.lives if life.state == "ready"]):
+                self._pump(wait=True)
+            life = min(started, key=lambda each: self._router.lanes[each.index].load)
+            key, epoch = next(self._keys), life.epoch
+            life.outbox.append(Call(key, function))
+            while life.epoch == epoch and key not in self._answers:
+                self._pump(wait=True)
+            if key in self._answers:
+                return self._answers.pop(key)
+        raise GenerationError(f"{DEATHS_TO_ISOLATE} replicas died while they worked on this request.")
+
+    def wake(self) -> None:
+        """Ends a step's wait. Any thread may call it."""
+        self._events.put(None)
+
+    def submit(self, request: Request) -> None:
+        self._is_open, blocks = True, []
+        if self._page_size:
+            blocks = blocks_of(request.prefix(), (request.adapter, request.salt), max(self._page_size, SMALLEST_BLOCK))
+        item = self._items[request] = Item(next(self._keys), blocks)
+        self._requests[item.key] = request
+        self._router.add(item)
+
+    def cancel(self, request: Request) -> None:
+        request.finished = True
+        self._news.pop(request, None)
+        if request in self._items:
+            self._forget(request, tell=True)
+
+    def step(self) -> list[Request]:
+        self._pump(wait=bool(self._items) and not self._news)
+        news, self._news = list(self._news), {}
+        return news
+
+    def warm_up(self, workload: Workload, progress: bool = False) -> None:
+        self.stage(operator.methodcaller("warm_up", workload))
+
+    def open(self) -> None:
+        """Starting is over. From here on, the replicas that are left go on without those that fail."""
+        self._is_open = True
+
+    def stats(self) -> Stats:
+        total = Stats(*map(sum, zip(*(life.stats for life in self.lives), strict=True)))
+        return total._replace(waiting=max(len(self._items) - total.running, 0))
+
+    def drop_graphs(self, cause: str) -> None:
+        raise InputError("The graphs are in the replicas, and cannot be dropped from here.")
+
+    def last_logits(self) -> dict[Sequence, Tensor]:
+        raise InputError("A step's logits stay in the replicas.")
+
+    def _pump(self, wait: bool) -> None:
+        """Sends what is due and takes in what has come. With `wait`, it waits a while if nothing has."""
+        if not self._take_events(timeout=0) and wait:
+            self._send()
+            self._take_events(WAIT_SECONDS)
+        self._send()
+        watch(self.lives, needs_all=not self._is_open)
+
+    def _take_events(self, timeout: float) -> bool:
+        try:
+            events = [self._events.get(timeout=timeout)]
+        except queue.Empty:
+            return False
+        for event in events + [self._events.get() for _ in range(self._events.qsize())]:
+            if event is not None and event.epoch == self.lives[event.replica].epoch:
+                self._handle(self.lives[event.replica], event)
+        return True
+
+    def _send(self) -> None:
+        for index, item in self._router.assign():
+            request = self._requests[item.key]
+            known = list(request.token_ids) if isinstance(request, Sequence) else []
+            self.lives[index].outbox.append(Submit(item.key, request.recipe(), known))
+            self.lives[index].requests += 1
+        for life, lane in zip(self.lives, self._router.lanes, strict=True):
+            if (life.outbox or lane.is_paused) and not life.is_posting:
+                life.post(self._deaths)
+
+    def _handle(self, life: Life, event: Event) -> None:
+        if event.kind == "news":
+            life.link.collect(life.epoch)
+            for news in event.value:
+                self._read(life, news)
+        elif event.kind == "posted":
+            life.is_posting = False
+            if event.value == self._deaths:
+                self._router.lanes[life.index].is_paused = False
+        elif event.kind == "begun":
+            life.begin(event.value, self._stages)
+        else:
+            self._bury(life, life.last_words or GenerationError(event.value))
+
+    def _read(self, life: Life, news: News) -> None:
+        if isinstance(news, Progress):
+            if (request := self._requests.get(news.key)) is not None:  # else it was cancelled
+                catch_up(request, news)
+                self._news[request] = None
+                if request.finished:
+                    self._forget(request, tell=not news.finished)
+        elif isinstance(news, Stats):
+            life.stats = news if news.rows else life.stats
+            if life.state == "starting" and len(life.answers) == len(self._stages):
+                self._make_ready(life)
+        elif isinstance(news, Answer):
+            if news.key is None:
+                life.answers.append(news.value)
+            else:
+                self._answers[news.key] = news.value
+        elif isinstance(news, Log):
+            if news.level >= logging.WARNING or life.index == 0:  # the others would say the same
+                logging.getLogger(news.name).log(news.level, "%s", news.text)
+        else:
+            life.last_words = news.error
+            # Another try would end the same way, as it does without replicas. A server goes on for its other users.
+            is_final = isinstance(news.error, InputError | DeviceMemoryError) and life.state == "ready"
+            if not self._is_open or (is_final and not self._is_live):
+                raise news.error
+
+    def _make_ready(self, life: Life) -> None:
+        life.state, size = "ready", self._page_size or 0
+        self._router.open(life.index, life.stats.rows, life.stats.pages * size // max(size, SMALLEST_BLOCK))
+        if life.epoch and self._is_open:
+            logger.info("Replica %d is ready again, as process %d.", life.index, life.pid)
+
+    def _bury(self, life: Life, cause: BaseException) -> None:
+        life.restart(cause)
+        if (item := self._router.close(life.index)) is not None:
+            del self._items[request := self._requests.pop(item.key)]
+            message = f"{item.deaths} replicas died while they ran this request, the last with no other."
+            request.fail(GenerationError(f"{message} {str(cause).splitlines()[-1]}"))
+            self._news[request] = None
+        # Replicas die together when their host does. Each must answer first, or its death would count against more.
+        self._deaths += 1
+        for lane in self._router.lanes:
+            lane.is_paused = bool(lane.rows)
+
+    def _forget(self, request: Request, tell: bool) -> None:
+        item = self._items.pop(request)
+        del self._requests[item.key]
+        if (index := self._router.remove(item)) is not None and tell:
+            self.lives[index].outbox.append(Cancel(item.key))

@@ -1,0 +1,74 @@
+"""A replica's ranks. The first is Ray's process, and the others are its children, so they live and die as one."""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from typing import NoReturn
+
+from optimum_gen.devices.hpu import environment as gaudi
+from optimum_gen.errors import GenerationError
+from optimum_gen.generator import Generator
+from optimum_gen.loading.startup import Startup
+from optimum_gen.options import Options
+from optimum_gen.parallel import store
+from optimum_gen.parallel.placement import LOOPBACK_INTERFACE
+from optimum_gen.replicas.replica import portable
+
+Start = Callable[[Options], Startup]
+Die = Callable[[BaseException], NoReturn]
+
+
+def start_others(ranks: int, start: Start, options: Options, die: Die) -> object:
+    """Makes this process rank 0. The ranks can meet for as long as the result is kept."""
+    listener = store.listen(store.LOOPBACK, 0)
+    os.environ.update(
+        {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
+        | {"MASTER_ADDR": store.LOOPBACK, "MASTER_PORT": str(listener.getsockname()[1]), store.STORE_IS_SERVED: "True"}
+    )
+    for library in ("GLOO", "NCCL", "HCCL"):
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    for rank in range(1, ranks):
+        variables = {"RANK": str(rank), "LOCAL_RANK": str(rank), "PYTHONPATH": os.pathsep.join(sys.path)}
+        child = subprocess.Popen(
+            [sys.executable, "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | variables
+        )
+        assert child.stdin is not None
+        pickle.dump((start, options), child.stdin)
+        child.stdin.flush()
+        threading.Thread(target=_watch, args=(child, rank, die), daemon=True).start()
+    if options.device == "hpu":  # before the store imports torch
+        gaudi.prepare(options)
+    return store.serve(listener)
+
+
+def _watch(child: "subprocess.Popen[bytes]", rank: int, die: Die) -> None:
+    assert child.stdout is not None
+    try:
+        error = pickle.load(child.stdout)
+    except (EOFError, pickle.UnpicklingError):
+        error = GenerationError(f"Rank {rank} ended with status {child.wait()}.")
+    die(error)
+
+
+def _follow() -> None:
+    """Standard output carries the error that ends this rank. Standard input closes when rank 0 has ended."""
+    with os.fdopen(os.dup(1), "wb") as last_words:
+        os.dup2(2, 1)
+        try:
+            start, options = pickle.load(sys.stdin.buffer)
+            threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+            startup = start(options)
+            startup.group.share(None)  # rank 0's word that the weights are needed
+            Generator.from_startup(startup).session.follow()
+        except BaseException as error:
+            pickle.dump(portable(error), last_words)
+            last_words.flush()
+            # Rank 0 must report this error, and not that it lost a peer.
+            threading.Event().wait()
+
+
+if __name__ == "__main__":
+    _follow()

@@ -1,0 +1,187 @@
+"""The driver and real replicas, whose mail one thread passes, so that each death comes at a chosen token."""
+
+import operator
+import pickle
+import random
+
+import pytest
+
+from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen.loading.startup import Startup
+from optimum_gen.model import registry
+from optimum_gen.options import Options
+from optimum_gen.replicas import fleet as fleet_module
+from optimum_gen.replicas import lives, model_copy
+from optimum_gen.replicas.fleet import Events, Fleet
+from optimum_gen.replicas.lives import Event
+from optimum_gen.replicas.messages import LastWords
+from optimum_gen.replicas.replica import Replica
+from optimum_gen.replicas.startup import FleetSession, RemoteReader
+from support.checker import tiny_model
+from support.checkpoints import byte_tokenizer
+
+TOKENIZER = byte_tokenizer()
+OPTIONS = Options(device="cpu", batch_size=3, page_size=16, cache_tokens=512)
+SAMPLED = SamplingParams(max_new_tokens=14, do_sample=True, top_k=0, seed=3)
+SCHEMA = {"type": "object", "properties": {"a": {"enum": ["Köln", "Zürich"]}}, "required": ["a"]}
+SETTINGS = [
+    {"logprobs": True, "top_logprobs": 2, "ignore_eos": True},
+    {"json_schema": SCHEMA, "max_new_tokens": 20},
+    {"regex": "[aé]{9}STOP[a-z]{9}", "end_strings": ["STOP"], "max_new_tokens": 30},
+    {"repetition_penalty": 1.5, "frequency_penalty": 1.0, "no_repeat_ngram_size": 1, "min_new_tokens": 9},
+]
+
+
+class Link:
+    def __init__(self, index, events, start, is_live):
+        self.index, self.events, self.start, self.is_live, self.replica = index, events, start, is_live, None
+
+    def begin(self, epoch):
+        self.replica, self.copy, self.epoch = Replica(None, self.index, self.is_live), None, epoch
+        self.events.put(Event(self.index, epoch, "begun", 1))
+
+    def post(self, epoch, orders, mark):
+        if self.replica:
+            self.replica._orders.put(pickle.dumps(orders))
+            self.events.put(Event(self.index, epoch, "posted", mark))
+
+    def collect(self, epoch):
+        pass
+
+    def close(self):
+        self.replica = None
+
+    def die(self):
+        self.events.put(Event(self.index, self.epoch, "died", "Killed."))
+        self.replica = None
+
+    def turn(self):
+        if (replica := self.replica) and (replica._requests or replica._orders.qsize()):
+            try:
+                self.copy = self.copy or model_copy.ModelCopy(self.start())
+                replica._take_turn(self.copy)
+            except (InputError, GenerationError) as error:
+                self.events.put(Event(self.index, self.epoch, "news", [LastWords(error)]))
+                return self.die()
+            news, replica._news = replica._news, []
+            self.events.put(Event(self.index, self.epoch, "news", pickle.loads(pickle.dumps(news))))
+
+
+class Driver:
+    def __init__(self, model, count=2, is_live=True):
+        self.model, events = model, Events()
+        self.links = [Link(index, events, lambda: self.start(), is_live) for index in range(count)]
+        self.fleet = fleet = Fleet(self.links, events, is_live)
+        pump = fleet._pump
+        fleet._pump = lambda wait: ([link.turn() for link in self.links], pump(wait))
+        fleet.share_prefixes(OPTIONS.page_size)
+        fleet.stage(operator.methodcaller("load"))
+        self.reader = RemoteReader(self.start().source, None)
+        self.session = FleetSession(fleet, self.reader.vocabulary)
+
+    def start(self):
+        return Startup(OPTIONS, self.model, TOKENIZER)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting(monkeypatch):
+    monkeypatch.setattr(fleet_module, "WAIT_SECONDS", 0)
+    monkeypatch.setattr(model_copy, "_spare_the_collector", lambda: None)
+
+
+def small(model_type="llama", variant=None):
+    return tiny_model(model_type, variant, vocab_size=len(TOKENIZER), num_hidden_layers=1)
+
+
+@pytest.mark.parametrize("kind", ["llama", "longrope", "no family"])
+def test_streams_go_on_exactly_after_a_death(kind, monkeypatch):
+    model = small("phi3", "longrope") if kind == "longrope" else small()
+    if kind == "no family":
+        monkeypatch.setattr(registry, "model_types", list)
+    each = [SAMPLED.updated(seed=seed, **own) for seed, own in enumerate(SETTINGS)]
+    prompts = ["A text." * (1 + number % 2) for number in range(len(each))]
+    wanted = Generator(model, TOKENIZER, device="cpu").generate(prompts, each)
+    driver, rng = Driver(model), random.Random(kind)
+    for prompt, params, whole in zip(prompts, each, wanted, strict=True):
+        sequence, pieces = driver.reader.sequence(prompt, params, streams=True), []
+        dies_at = rng.randrange(len(whole.token_ids) // 2, len(whole.token_ids) - 2)
+        for _ in driver.session.run([sequence]):
+            pieces.append(sequence.take_text())
+            if len(sequence.token_ids) == dies_at:
+                next(link for link in driver.links if link.replica._requests).die()
+                dies_at = None
+        made = sequence.completion()
+        assert dies_at is None and (made.token_ids, made.finish_reason) == (whole.token_ids, whole.finish_reason)
+        assert "".join(pieces) == made.text == whole.text
+        assert made.logprobs == (whole.logprobs and pytest.approx(whole.logprobs, abs=1e-4))
+        assert [*map(list, made.top_logprobs or ())] == [*map(list, whole.top_logprobs or ())]
+    assert sum(life.epoch for life in driver.fleet.lives) == len(each)
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_beams_and_scores_come_back_whole(is_live):
+    model, beams = small(), SamplingParams(max_new_tokens=5, num_beams=2, num_return_sequences=2)
+    alone, driver = Generator(model, TOKENIZER, device="cpu"), Driver(model, is_live=is_live)
+    pairs = [("Sky", " blue"), ("Sky", " is red")]
+    search, [(scoring, _)] = driver.reader.sequence("Hi", beams), driver.reader.scorings(pairs, 2)
+    for step, _ in enumerate(driver.session.run([search, scoring])):
+        if step == 2:
+            driver.links[0].die()
+    assert driver.fleet.lives[0].epoch == 1 and search.completions() == alone.generate(["Hi"], beams)
+    for made, wanted in zip(scoring.scores(), alone.score(pairs, 2), strict=True):
+        assert made.token_logprobs == pytest.approx(wanted.token_logprobs, abs=1e-4)
+        assert (made.is_greedy, *map(list, made.top_logprobs)) == (wanted.is_greedy, *map(list, wanted.top_logprobs))
+    assert driver.session.logits([5, 6]).allclose(alone.session.logits([5, 6]), atol=1e-4)
+
+
+def test_a_cancellation_frees_the_replica_and_a_refusal_fails_alone():
+    driver = Driver(small())
+    long, fine = (driver.reader.sequence("Hi", SAMPLED.updated(ignore_eos=True)) for _ in range(2))
+    huge = driver.reader.sequence("Hi", SamplingParams(max_new_tokens=100, num_beams=50))
+    driver.session.submit(long)
+    while not long.token_ids:
+        driver.session.step()
+    assert driver.session.stats()[:3] == (0, 1, 6)
+    driver.session.cancel(long)
+    list(driver.session.run([huge, fine]))
+    assert isinstance(huge.failure, InputError) and len(fine.token_ids) == 14 > len(long.token_ids)
+    assert driver.session.stats()[:2] == (0, 0) and not any(link.replica._requests for link in driver.links)
+
+
+def test_replicas_that_die_together_count_once_against_a_request():
+    driver = Driver(small())
+    driver.session.submit(sequence := driver.reader.sequence("Hi", SAMPLED, streams=True))
+    while not sequence.token_ids:
+        driver.session.step()
+    driver.links[1].replica = None  # dead, but Ray has yet to say so
+    driver.links[0].die()
+    driver.session.step()
+    driver.links[1].die()
+    while not sequence.finished:
+        driver.session.step()
+    assert sequence.failure is None
+
+
+def test_a_replica_that_cannot_start_again_is_given_up_and_the_last_ends_the_run():
+    driver = Driver(small())
+    driver.fleet.open()
+
+    def refuse():
+        raise InputError("The card is gone.")
+
+    driver.start = refuse
+    driver.links[0].die()
+    list(driver.session.run([sequence := driver.reader.sequence("Hi", SAMPLED.updated(ignore_eos=True))]))
+    assert len(sequence.token_ids) == 14 and [life.state for life in driver.fleet.lives] == ["gone", "ready"]
+    driver.links[1].die()
+    with pytest.raises(GenerationError, match=r"2 of 2 replicas cannot run.*The card is gone"):
+        list(driver.session.run([driver.reader.sequence("Hi", SAMPLED)]))
+
+
+def test_waiting_for_a_place_is_said_and_has_an_end(monkeypatch, caplog):
+    monkeypatch.setattr(Link, "begin", lambda *_: None)
+    monkeypatch.setattr(lives, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(lives, "PLACE_SECONDS", 0)
+    with pytest.raises(GenerationError, match="Ray found no place"):
+        Fleet([Link(0, None, None, True)], Events(), True).wait_for_places()
+    assert "for Ray to place it" in caplog.text
