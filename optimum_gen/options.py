@@ -119,6 +119,9 @@ class Options:
     num_assistant_tokens_schedule: str = _draft(
         "heuristic", "heuristic: as many as promise to pay; constant: always N", choices=("heuristic", "constant")
     )
+    float32_activations: bool = option(
+        False, "on the tuned CPU path, round neither activations nor the cache", needs=(BF16,)
+    )
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.

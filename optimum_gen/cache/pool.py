@@ -39,7 +39,7 @@ class PlainCache(nn.Module):
 
     def update(self, prev: Tensor, cur: Tensor, dim: int, idx: Step, inp_seq_len: int) -> Tensor:
         """Write `cur` into the flat buffer `prev`, and return what is attended."""
-        prev.index_copy_(dim, idx.write_rows, cur)  # Gaudi writes in place only on a base tensor
+        prev.index_copy_(dim, idx.write_rows, cur.to(prev.dtype))  # Gaudi writes in place only on a base tensor
         return attended(prev, idx, inp_seq_len)
 
     def forward(self, prev: Tensor, cur: Tensor, dim: int, idx: Step, inp_seq_len: int) -> Tensor:

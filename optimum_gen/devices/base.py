@@ -41,13 +41,18 @@ class Device(ABC):
         self.options = options
         self.kernels = Kernels(options)
         self.weight_dtype: torch.dtype = getattr(torch, options.precision)
-        self.dtype = self.weight_dtype  # of activations and the cache
+        self.dtype = self.weight_dtype  # of activations
         if options.sdp_on_bf16:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # the switch of every device's math path
 
     @property
     def torch_device(self) -> torch.device:
         return torch.device(self.name)
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        """Of keys and values."""
+        return self.dtype
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> nn.Module:
         """A linear layer on this device, from tensors on the host. It keeps the weight small."""

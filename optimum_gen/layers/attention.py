@@ -125,19 +125,20 @@ def attend_shared(attention: Any, query: Tensor, step: Step, pair: Pair) -> Tens
 def mix(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step, may_fuse: bool = True) -> Tensor:
     """`query` [R, H, T, D] over what the cache gave back. Without `may_fuse`, values may be narrower than keys."""
     kernels, scale = attention.kernels, attention.score_scale
-    if step.page_table is not None and not attention.is_fused:  # the kernel takes neither sinks nor latents
-        tables = (each.view(*step.grid, -1).index_select(0, step.page_table.flatten()) for each in (keys, values))
-        keys, values = (each.unflatten(0, step.page_table.shape).transpose(1, 2).flatten(2, 3) for each in tables)
-        is_seen = (step.mask == 0).any(2)[..., None]
-        return _products(attention, query, keys.where(is_seen, 0), values.where(is_seen, 0), step)
     if step.page_table is not None:
-        return kernels.walk_pages(query, keys, values, step, scale)
+        return kernels.walk_pages(query, keys, values, step, scale, attention.sinks)
     if step.listing is not None:
-        return attend_listed(attention, query, keys, values, step.mask, step.listing)
+        return attend_listed(attention, query, widened(keys, query), widened(values, query), step.mask, step.listing)
     if attention.calls_kernel:
         return kernels.attention(query, keys, values, step.mask, scale, "None", False, attention.sinks)
-    is_fused = attention.is_fused or (attention.fuses_prompts and query.shape[2] > 1)
-    return (fuse if is_fused and may_fuse else _products)(attention, query, keys, values, step)
+    if may_fuse and (attention.is_fused or (attention.fuses_prompts and query.shape[2] > 1)):
+        return fuse(attention, query, keys, values, step)
+    return _products(attention, query, widened(keys, query), widened(values, query), step)
+
+
+def widened(cached: Tensor, query: Tensor) -> Tensor:
+    """For plain torch, where the tuned CPU path keeps a bfloat16 cache beside float32 activations."""
+    return cached.to(query.dtype) if cached.dtype == torch.bfloat16 else cached
 
 
 def fuse(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:

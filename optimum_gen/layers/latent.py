@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optimum_gen.cache.pool import Pair
-from optimum_gen.layers.attention import fuse, mix
+from optimum_gen.layers.attention import fuse, mix, widened
 from optimum_gen.layers.step import Step
 
 EXPANSION = "kv_b_proj"  # from the latent to each head's key, then its value
@@ -73,6 +73,7 @@ def _by_head(features: Tensor, matrices: Tensor) -> Tensor:
 
 def _expanded(attention: Any, plain: Tensor, turned: Tensor, cached: Tensor, step: Step) -> Tensor:
     heads, value_size, rank = attention.to_values.shape
+    cached = widened(cached, plain)
     latent, shared = cached[:, 0, :, :rank], cached[..., rank:]
     keys, values = (
         F.linear(latent, matrices.flatten(0, 1)).unflatten(-1, (heads, -1)).transpose(1, 2)

@@ -79,7 +79,8 @@ class Decoder:
         attentions = [find_module(layer, self.family.attention) for layer in self.layers]
         layouts = [kind.state.buffers(self.shard) for kind in self.architecture.layers]
         grid, device = CacheGrid(slots, self._grid_heads, capacity), self.device
-        return Cache(attentions, grid, self.architecture.head_dim, device.dtype, device.torch_device, layouts, states)
+        head_dim = self.architecture.head_dim
+        return Cache(attentions, grid, head_dim, device.cache_dtype, device.torch_device, layouts, states)
 
     def expert_load(self) -> dict[int, list[int]]:
         """By MoE layer, how many tokens have chosen each expert. Empty unless `count_expert_load` is set."""

@@ -94,7 +94,7 @@ def cost_of(assistant: Assistant, source: Source, device: Device, ranks: int) ->
 
 
 def _layout(assistant: Assistant, options: Options, device: Device | type[Device]) -> Layout:
-    dtype = _dtype(options, device)
+    dtype = device.cache_dtype if isinstance(device, Device) else None
     return Layout(assistant.config, assistant.family, assistant.architecture, assistant.own(options), None, dtype)
 
 

@@ -76,6 +76,6 @@ def _programs(
 def _footprint(startup: Started, fp8: QuantConfig | None) -> Footprint:
     source, group = startup.source, startup.group
     model = (source.config, source.family, source.architecture)
-    layout = Layout(*model, startup.options, fp8, startup.device.dtype, source.adapters.values())
+    layout = Layout(*model, startup.options, fp8, startup.device.cache_dtype, source.adapters.values())
     own = layout.footprint(group.rank, group.size)
     return with_drafts([own], startup.assistant, startup.options, startup.device)[0]

@@ -49,7 +49,7 @@ def settle_pool(startup: Startup) -> int | None:
         return None
     quantized = fp8.config if fp8 is not None and device.name == "hpu" else None
     model = (source.config, source.family, source.architecture)
-    layout = Layout(*model, options, quantized, device.dtype, source.adapters.values())
+    layout = Layout(*model, options, quantized, device.cache_dtype, source.adapters.values())
     footprints = [layout.footprint(rank, group.size) for rank in range(group.size)]
     footprints = with_drafts(footprints, startup.assistant, options, device)
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE") or group.size) if device.name == "cpu" else 1

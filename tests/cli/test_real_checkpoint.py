@@ -27,5 +27,5 @@ def test_the_tokens_are_transformers_greedy_ones(tmp_path):
         logits = AutoModelForCausalLM.from_pretrained(SMOLLM).float()(torch.tensor([prompt + ours["token_ids"]])).logits
     assert len(ours["token_ids"]) == 128
     assert ours["token_ids"] == logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
-    # This checkpoint is stored in bfloat16, and the tuned path computes in float32, so --bf16 loses nothing.
-    assert completion("--bf16") == ours
+    # This checkpoint is stored in bfloat16, so with float32 activations --bf16 loses nothing.
+    assert completion("--bf16", "--float32_activations") == ours

@@ -3,46 +3,63 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from transformers.activations import ACT2FN
 
-from optimum_gen import Generator
-from optimum_gen.devices.cpu import build
-from optimum_gen.devices.cpu.native import PackedLinear
+from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen.devices.cpu import build, cpuinfo, instruction_sets
+from optimum_gen.devices.cpu.operations import Operation
 from optimum_gen.devices.cpu.tape import Tape
+from optimum_gen.devices.cpu.tuning import pack_weights
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.options import Options
-from support.checker import check_family, tiny_model
+from support.checker import check_family, random_prompts, tiny_model
 from support.native import native_kernels  # noqa: F401
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (37, 33), (64, 128), (4100, 300)])
-def test_linear_equals_torch_and_does_not_depend_on_the_batch(kernels, dtype, inputs, outputs):
-    linear = torch.nn.Linear(inputs, outputs, dtype=dtype).requires_grad_(False)
-    packed, hidden = PackedLinear(linear, kernels), torch.randn(29, inputs)
-    whole = packed(hidden)
-    torch.testing.assert_close(whole, F.linear(hidden, linear.weight.float(), linear.bias.float()), atol=2e-5, rtol=0)
-    for rows in range(1, 14):
-        assert torch.equal(packed(hidden[:rows]), whole[:rows])
-
-
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (4, 1, 10), (2, 2, 80), (5, 1, 128)])
-@pytest.mark.parametrize(("width", "mask_heads"), [(1, 1), (3, 1), (2, None)])
-def test_attention_equals_torch(kernels, heads, kv_heads, size, width, mask_heads):
-    query = torch.randn(2, width, heads, size).transpose(1, 2)
-    key, value = (torch.randn(2, kv_heads, 700, size)[:, :, :600] for _ in range(2))
-    mask = torch.randn(2, mask_heads or heads, width, 600)
-    mask[0, ..., :7] = mask[0, ..., 530:] = mask[1, ..., 1:] = -1e9
-    arguments = (query, key, value, mask, 0.2, "None", False)
-    torch.testing.assert_close(
-        kernels.attention(*arguments), Kernels(Options()).attention(*arguments), atol=1e-5, rtol=0
-    )
-
-
-def test_norm_and_rotary_equal_torch(kernels):
-    plain, heads, weight = Kernels(Options()), torch.randn(2, 3, 5, 22), torch.randn(22)
-    cos, sin = (table(torch.randn(2, 3, 1, 11).repeat(1, 1, 1, 2)) for table in (torch.cos, torch.sin))
+@pytest.mark.parametrize("size", [2, 22, 64, 70])
+def test_norm_and_rotary_equal_torch(kernels, size):
+    plain, heads, weight = Kernels(Options()), torch.randn(2, 3, 5, size), torch.randn(size)
+    cos, sin = torch.randn(2, 2, 3, 1, size)
     torch.testing.assert_close(kernels.rms_norm(heads, weight, 1e-5), plain.rms_norm(heads, weight, 1e-5))
-    torch.testing.assert_close(kernels.rotate(heads, cos, sin, False), plain.rotate(heads, cos, sin, False))
+    for interleaved in (False, True):
+        arguments = (heads, cos, sin, interleaved)
+        torch.testing.assert_close(kernels.rotate(*arguments), plain.rotate(*arguments))
+
+
+@pytest.mark.parametrize("name", ["silu", "swish", "gelu_new", "gelu_fast", "gelu_pytorch_tanh"])
+def test_activations_equal_torch(kernels, name):
+    values = torch.cat((torch.randn(5, 37) * 4, torch.tensor([[-1e9, -90, 0, 90, 1e9]]).T), dim=1)
+    pack_weights(tuned := torch.nn.Sequential(ACT2FN[name]), kernels)
+    assert "forward" in vars(tuned[0])
+    torch.testing.assert_close(tuned(values), ACT2FN[name](values), atol=2e-6, rtol=2e-6)
+    assert tuned(torch.tensor([torch.nan])).isnan()
+
+
+def test_an_operation_takes_just_its_own_arguments(kernels):
+    with pytest.raises(TypeError, match="add takes 5 arguments"):
+        kernels.launcher.run(Operation("add", (1, 1)))
+
+
+def test_a_tape_gives_the_bits_of_a_plain_run_in_one_call_of_the_library(kernels):
+    linears = [kernels.linear(torch.randn(96, 96) / 10, None) for _ in range(3)]
+    table, state, weight = torch.randn(9, 96), torch.zeros(5, 96, dtype=torch.bfloat16), torch.randn(96)
+
+    def step(tokens, places):
+        hidden = F.embedding(tokens, table)
+        for _ in range(20):
+            normed = kernels.rms_norm(hidden, weight, 1e-5)
+            gate = linears[0](normed)
+            normed.view(-1, 8).index_copy_(0, places, hidden.view(-1, 8)[:3])  # so it must be prepared again
+            hidden = hidden + linears[2](gate * linears[1](normed))
+        return state.index_copy_(0, places, hidden.bfloat16()).index_select(0, places), hidden.amax(-1)
+
+    tokens, places, tape = torch.tensor([0, 1, 2]), torch.tensor([4, 0, 2]), Tape(step, kernels.launcher)
+    tape(tokens, places)
+    assert len(tape._recording.calls) == 1
+    assert len(tape._recording._buffers._all) < 15  # of 180 intermediates
+    for _ in range(10):
+        replayed = tape(tokens.random_(9), places)
+        assert all(map(torch.equal, replayed, step(tokens, places)))
 
 
 def test_a_tape_replays_on_new_values_without_python(kernels):
@@ -53,7 +70,7 @@ def test_a_tape_replays_on_new_values_without_python(kernels):
         state.index_copy_(0, index, (F.silu(values * 30) + values)[None])
         return state.sum(1).topk(2).values * values[:2]
 
-    values, index, tape = torch.randn(6), torch.tensor([0]), Tape(step, kernels)
+    values, index, tape = torch.randn(6), torch.tensor([0]), Tape(step, kernels.launcher)
     tape(values, index)
     values.copy_(torch.tensor([-9.0, -1, 0, 0.01, 1, 9]))
     index.fill_(2)
@@ -64,19 +81,37 @@ def test_a_tape_replays_on_new_values_without_python(kernels):
 
 def test_a_tape_refuses_to_freeze_a_value(kernels):
     with pytest.raises(RuntimeError, match="depends on tensor values"):
-        Tape(lambda values: values * values.sum().item(), kernels)(torch.ones(2))
+        Tape(lambda values: values * values.sum().item(), kernels.launcher)(torch.ones(2))
 
 
-def test_kernels_are_built_once_and_again_if_damaged(tmp_path, monkeypatch):
+def test_kernels_are_built_once_for_a_processor_and_again_if_damaged(tmp_path, monkeypatch):
+    monkeypatch.setattr(build, "SOURCES", tmp_path / "sources")
+    build.SOURCES.mkdir()
+    (build.SOURCES / "library.cpp").write_text(
+        'extern "C" __attribute__((visibility("default"))) int f() { return 7; }'
+    )
     monkeypatch.setenv("OPTIMUM_GEN_CACHE", str(tmp_path / "first"))
     build.load_library()
     [library] = (tmp_path / "first").iterdir()
     with monkeypatch.context() as patch:
         patch.setenv("CXX", "no-such-compiler")
-        assert build.load_library().panel_width() > 0
+        assert build.load_library().f() == 7
+        patch.setattr(cpuinfo, "field", lambda *_: "another processor")
+        with pytest.raises(build.BuildError):
+            build.load_library()
     (tmp_path / library.name).write_text("half a file")
     monkeypatch.setenv("OPTIMUM_GEN_CACHE", str(tmp_path))
-    assert build.load_library().panel_width() > 0
+    assert build.load_library().f() == 7
+
+
+def test_the_instruction_set_is_the_best_that_the_processor_and_the_cap_allow(monkeypatch):
+    monkeypatch.setattr(cpuinfo, "field", lambda *_: "avx2 fma avx512f avx512bw avx512dq avx512vl avx512_bf16")
+    for cap, chosen in (("", "avx512"), ("avx512_bf16", "avx512"), ("avx2", "avx2"), ("portable", "portable")):
+        monkeypatch.setenv(instruction_sets.CAP, cap)
+        assert instruction_sets.chosen() == chosen
+    monkeypatch.setenv(instruction_sets.CAP, "sse")
+    with pytest.raises(InputError, match="OPTIMUM_GEN_CPU_ISA must be one of portable, avx2"):
+        Generator(tiny_model("llama"), device="cpu", use_hpu_graphs=True)
 
 
 @pytest.mark.parametrize(
@@ -98,15 +133,31 @@ def test_the_tuned_path_keeps_bfloat16_weights_in_bfloat16():
 
 def test_a_tape_refuses_a_row_outside_its_tensor(kernels):
     state, index = torch.zeros(4, 6), torch.tensor([3])
-    tape = Tape(lambda index: state.index_copy_(0, index, torch.ones(1, 6)), kernels)
+    tape = Tape(lambda index: state.index_copy_(0, index, torch.ones(1, 6)), kernels.launcher)
     tape(index)
     with pytest.raises(IndexError, match="copy_rows"):
         tape(index.fill_(4))
 
 
 def test_a_tapes_argmax_takes_the_first_of_equals_as_torch_does(kernels):
-    values, tape = torch.zeros(5, 1003), Tape(lambda values: values.argmax(-1), kernels)
+    values, tape = torch.zeros(5, 1003), Tape(lambda values: values.argmax(-1), kernels.launcher)
     tape(values)
     values.copy_(torch.randint(-300, 0, values.shape))
     values[1], values[2, -1] = -torch.inf, 1
+    values[3, 500:502] = torch.nan
     assert torch.equal(tape(values), values.argmax(-1))
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_rounded_logits_do_not_depend_on_the_batch_the_chunks_or_the_pages(quantize):
+    prompts, params = random_prompts([37, 5, 20]), SamplingParams(max_new_tokens=6, ignore_eos=True, logprobs=True)
+
+    def logprobs(**options):
+        options |= {"device": "cpu", "dtype": "bfloat16", "use_hpu_graphs": True, "quantize": quantize}
+        return [each.logprobs for each in Generator(tiny_model("llama"), **options).generate(prompts, params)]
+
+    alone = logprobs()
+    assert logprobs(batch_size=3, prefill_chunk=8) == logprobs(batch_size=3, page_size=4, prefill_chunk=24) == alone
+    exact = logprobs(float32_activations=True)
+    assert exact != alone
+    assert [each[0] for each in exact] == pytest.approx([each[0] for each in alone], abs=0.1)

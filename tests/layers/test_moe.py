@@ -105,22 +105,12 @@ def test_generation_computes_neither_load_nor_losses(monkeypatch):
     assert len(completion.token_ids) == 1
 
 
-@TUNED
-def test_an_expert_runs_only_on_the_tokens_that_chose_it(tuned, monkeypatch):
+def test_an_expert_runs_only_on_the_tokens_that_chose_it():
     model = tiny_model("mixtral", num_local_experts=16)
-    generator = Generator(model, device="cpu", use_hpu_graphs=tuned, bucket_size=8, count_expert_load=True)
+    generator = Generator(model, device="cpu", bucket_size=8, count_expert_load=True)
     runs = []
-    if tuned:
-        project = generator.device.kernels._project
-
-        def spy(linear, source, target, rows):
-            runs.append((linear, rows))
-            project(linear, source, target, rows)
-
-        monkeypatch.setattr(generator.device.kernels, "_project", spy)
-    else:
-        for expert in (expert for block in blocks(generator) for expert in block.experts):
-            expert.w1.register_forward_hook(lambda linear, inputs, _: runs.append((linear, len(inputs[0]))))
+    for expert in (expert for block in blocks(generator) for expert in block.experts):
+        expert.w1.register_forward_hook(lambda linear, inputs, _: runs.append((linear, len(inputs[0]))))
     generator.generate(random_prompts([8]), SamplingParams(max_new_tokens=5, ignore_eos=True))
 
     assert all(rows for _, rows in runs)

@@ -75,8 +75,9 @@ def test_a_pool_that_crowds_out_activations_is_announced(small_host, caplog):
     assert "A pool of 320 tokens leaves little" in caplog.text
 
 
-def test_the_tuned_path_counts_its_float32_cache():
-    narrow, wide = (start(page_size=4, dtype="bfloat16", use_hpu_graphs=tuned).most_tokens for tuned in (False, True))
+def test_the_tuned_path_counts_its_cache_in_the_type_that_it_keeps():
+    tuned = {"page_size": 4, "dtype": "bfloat16", "use_hpu_graphs": True}
+    narrow, wide = (start(**tuned, float32_activations=exact).most_tokens for exact in (False, True))
     assert narrow / wide == pytest.approx(2, rel=0.01)
 
 

@@ -1,22 +1,31 @@
-"""The compiled CPU kernels as a fixture, with this processor's vectors and with the narrowest."""
+"""The compiled CPU kernels as fixtures, on two threads and for every instruction set that this processor runs."""
 
 import pytest
 import torch
 
-from optimum_gen.devices.cpu import build
+from optimum_gen.devices.cpu import build, instruction_sets, operations
 from optimum_gen.devices.cpu.native import NativeKernels
 from optimum_gen.options import Options
 
 
-@pytest.fixture(
-    name="kernels", scope="module", params=["-march=native", "-O3"], ids=["this processor", "baseline vectors"]
-)
+def _kernels(instruction_set, dtype):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(instruction_sets.CAP, instruction_set)
+        return NativeKernels(Options(dtype=dtype), build.load_library())
+
+
+@pytest.fixture(name="kernels", scope="module", params=instruction_sets.available())
 def native_kernels(request):
-    with pytest.MonkeyPatch.context() as patch, torch.no_grad():
-        patch.setattr(build, "FLAGS", tuple(request.param if flag == "-march=native" else flag for flag in build.FLAGS))
-        library = build.load_library()
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     torch.manual_seed(0)
-    yield NativeKernels(Options(), library)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(operations, "PARALLEL_WORK", 0)
+        yield _kernels(request.param, "float32")
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(name="rounding", scope="module")
+def rounding_kernels(kernels):
+    """Those of a bfloat16 run."""
+    return _kernels(kernels.instruction_set, "bfloat16")

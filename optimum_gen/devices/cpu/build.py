@@ -1,4 +1,4 @@
-"""Compiles kernels.cpp for this processor, once, and keeps the result on disk."""
+"""Compiles kernels/ for this processor, once, and keeps the result on disk."""
 
 import ctypes
 import hashlib
@@ -10,17 +10,17 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from optimum_gen.devices.cpu import cpuinfo
+from optimum_gen.devices.cpu import cpuinfo, instruction_sets
 from optimum_gen.files.folders import cache_folder
 
-SOURCE = Path(__file__).with_name("kernels.cpp")
+SOURCES = Path(__file__).with_name("kernels")
 FLAGS = (
     "-std=c++17",
-    "-O3",
-    "-march=native",
-    "-ffp-contract=fast",
+    "-O2",
     "-fno-math-errno",
     "-fno-trapping-math",
+    "-fno-strict-aliasing",
+    "-fvisibility=hidden",
     "-fopenmp",
     "-shared",
     "-fPIC",
@@ -32,29 +32,31 @@ class BuildError(Exception):
 
 
 def load_library() -> ctypes.CDLL:
-    key = hashlib.sha256("\n".join([SOURCE.read_text(), *FLAGS, _processor_features()]).encode()).hexdigest()
+    flags = [*FLAGS, *instruction_sets.compiler_flags(instruction_sets.chosen())]
+    sources = [path.read_text() for path in sorted(SOURCES.iterdir())]
+    key = hashlib.sha256("\n".join([*sources, *flags, _processor_features()]).encode()).hexdigest()
     try:
-        return _load(cache_folder() / f"cpu-kernels-{key[:16]}.so")
+        return _load(cache_folder() / f"cpu-kernels-{key[:16]}.so", flags)
     except OSError:
         pass  # the cache cannot be written or run from, which costs only a build each time
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return _load(Path(folder) / "cpu-kernels.so")
+            return _load(Path(folder) / "cpu-kernels.so", flags)
     except OSError as error:
         raise BuildError(f"The CPU kernels could not be loaded ({error}).") from error
 
 
-def _load(path: Path) -> ctypes.CDLL:
+def _load(path: Path, flags: list[str]) -> ctypes.CDLL:
     if path.exists():
         try:
             return ctypes.CDLL(str(path))
         except OSError:
             pass  # damaged, so build it again
-    _compile(path)
+    _compile(path, flags)
     return ctypes.CDLL(str(path))
 
 
-def _compile(target: Path) -> None:
+def _compile(target: Path, flags: list[str]) -> None:
     candidates = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["g++"], ["c++"], ["clang++"]]
     compiler = next((command for command in candidates if shutil.which(command[0])), None)
     if compiler is None:
@@ -63,7 +65,8 @@ def _compile(target: Path) -> None:
     # Ranks may build at the same time, so each builds aside and renames.
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         built = Path(folder) / target.name
-        result = subprocess.run([*compiler, *FLAGS, str(SOURCE), "-o", str(built)], capture_output=True, text=True)
+        command = [*compiler, *flags, str(SOURCES / "library.cpp"), "-o", str(built)]
+        result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode or not built.exists():
             errors = [line for line in result.stderr.splitlines() if "error" in line]
             cause = errors[0] if errors else f"exit status {result.returncode}"

@@ -8,12 +8,14 @@ from typing import cast
 
 import psutil
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from optimum_gen.devices.base import Device, Function, Memory
 from optimum_gen.devices.cpu import build, cpuinfo
-from optimum_gen.devices.cpu.native import NativeKernels, pack_weights
+from optimum_gen.devices.cpu.native import NativeKernels
 from optimum_gen.devices.cpu.tape import Tape
+from optimum_gen.devices.cpu.tuning import pack_weights
+from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.options import Options
 from optimum_gen.parallel.placement import read_placement
 
@@ -46,6 +48,15 @@ class CpuDevice(Device):
     def is_tuned(self) -> bool:
         return isinstance(self.kernels, NativeKernels)
 
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if isinstance(self.kernels, NativeKernels) and self.kernels.rounds else self.dtype
+
+    def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> nn.Module:
+        if isinstance(self.kernels, NativeKernels):
+            return self.kernels.linear(weight, bias)
+        return super().quantized_linear(weight, bias)
+
     def tune(self, model: nn.Module) -> None:
         if isinstance(self.kernels, NativeKernels):
             pack_weights(model, self.kernels)
@@ -56,7 +67,7 @@ class CpuDevice(Device):
 
     def capture(self, function: Function) -> Function:
         assert isinstance(self.kernels, NativeKernels)
-        return cast(Function, Tape(function, self.kernels))
+        return cast(Function, Tape(function, self.kernels.launcher))
 
     def memory(self) -> Memory:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,37 +1,37 @@
-"""Experts on the tuned CPU path: the tokens are sorted by expert, and each chosen expert reads its run of them."""
+"""Experts on the tuned CPU path: each of their three layers is one product, in which a row goes to its own expert."""
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-# Takes a linear layer, the addresses of float32 input and output rows, and their count.
-Project = Callable[[Any, int, int, int], None]
+from optimum_gen.devices.cpu.launcher import Launcher
+from optimum_gen.devices.cpu.linear import Matrices, PackedLinear
+from optimum_gen.devices.cpu.operations import by_rows, dense
 
 
-def mix_sorted(project: Project, block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
-    """`Kernels.experts` with a dozen torch calls in all. A call per expert would cost as much as its arithmetic."""
-    choices = routing.flatten()
-    counts = torch.bincount(choices, minlength=block.num_experts).tolist()
-    runs, total = [], 0
-    for index in block.experts_range:
-        if counts[index]:
-            runs.append((block.experts[index], total, counts[index]))
-            total += counts[index]
-    if not runs:
-        return torch.zeros_like(hidden)
-    order = choices.argsort(stable=True).narrow(0, sum(counts[: block.experts_min]), total)
-    tokens = order // routing.shape[1]
+def linears_of(block: Any) -> list[Any]:
+    experts = list(block.experts)[block.experts_min : block.experts_max + 1]
+    return [expert._modules[name] for expert in experts for name in ("w1", "w3", "w2")]
 
-    def through(name: str, rows: Tensor) -> Tensor:
-        output = torch.empty(total, getattr(runs[0][0], name).out_features, dtype=torch.float32)
-        source, source_stride = rows.data_ptr(), rows.shape[1] * rows.element_size()
-        target, target_stride = output.data_ptr(), output.shape[1] * output.element_size()
-        for expert, start, count in runs:
-            project(getattr(expert, name), source + start * source_stride, target + start * target_stride, count)
+
+class PackedExperts:
+    def __init__(self, block: Any, launcher: Launcher) -> None:
+        self.linears, self._launcher = linears_of(block), launcher
+        self.are_packed = all(type(linear) is PackedLinear for linear in self.linears)
+        if self.are_packed:
+            self._activate = block.experts[block.experts_min].activate
+            self._gate, self._up, self._down = (
+                Matrices([linear.matrix for linear in self.linears[start::3]], launcher, block.experts_min)
+                for start in range(3)
+            )
+
+    def mix(self, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
+        if weights.shape != routing.shape or len(routing) != len(hidden):
+            raise ValueError(f"the routing does not fit {len(hidden)} tokens")
+        routing = routing.long().contiguous()
+        inner = self._activate(self._gate.multiply(hidden, routing), self._up.multiply(hidden, routing))
+        results, output = self._down.multiply(inner, routing), self._launcher.empty((len(hidden), self._down.outputs))
+        self._launcher.run(
+            by_rows("weighted_sum", output, results, dense(weights), output, routing.shape[1], output=output)
+        )
         return output
-
-    rows = hidden.float().index_select(0, tokens)
-    results = through("w2", runs[0][0].act_fn(through("w1", rows)).mul_(through("w3", rows)))
-    return torch.zeros_like(hidden).index_add_(0, tokens, results.mul_(weights.flatten()[order, None]))

@@ -1,9 +1,9 @@
-"""The CPU's graphs: a step runs once as Python, and from then on as a flat list of kernel calls on fixed buffers.
+"""The CPU's graphs: a step runs once as Python, and from then on as a few lists of kernels on fixed buffers.
 
 Modules, views and allocations all vanish from a replay. Unlike inductor, this costs no compile time per shape.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,31 +11,33 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optimum_gen.devices.cpu.native import NativeKernels
+from optimum_gen.devices.cpu.buffers import Buffers
+from optimum_gen.devices.cpu.launcher import Launcher
+from optimum_gen.devices.cpu.operations import Access, Operation, accesses, addresses
+from optimum_gen.devices.cpu.replacements import REPLACEMENTS
 
 aten = torch.ops.aten
 Call = Callable[[], object]
 
-ELEMENTWISE = {aten.add.Tensor: ("add", 2), aten.mul.Tensor: ("multiply", 2), aten.silu.default: ("silu", 1)}
 ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Tape:
-    def __init__(self, function: Callable[..., Any], kernels: NativeKernels) -> None:
-        self._function, self._kernels = function, kernels
+    def __init__(self, function: Callable[..., Any], launcher: Launcher) -> None:
+        self._function, self._launcher = function, launcher
         self._recording: _Recording | None = None
         self._outputs: Any = None
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self._recording is None:
-            recording = _Recording(self._kernels)
-            self._kernels.recorder = recording.add
+            recording = self._launcher.recorder = _Recording(self._launcher)
             try:
                 with recording:
                     self._outputs = self._function(*inputs)
             finally:
-                self._kernels.recorder = None
+                self._launcher.recorder = None
+            recording.end_list()
             self._recording = recording
         else:
             for call in self._recording.calls:
@@ -44,57 +46,62 @@ class Tape:
 
 
 class _Recording(TorchDispatchMode):
-    def __init__(self, kernels: NativeKernels) -> None:
+    def __init__(self, launcher: Launcher) -> None:
         super().__init__()
-        self.kernels = kernels
         self.calls: list[Call] = []
-        self._buffers: list[object] = []
+        self.derived: tuple[Tensor, Hashable, Tensor] | None = None
+        self._launcher, self._buffers = launcher, Buffers()
+        self._kept: list[Tensor] = []
+        self._operations: list[Operation] = []  # since the last call of Python
+        self._waits: list[bool] = []
+        self._unfinished: list[Access] = []  # since the threads last waited for each other
 
-    def add(self, call: Call, buffers: object) -> None:
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._buffers.empty(shape, dtype)
+
+    def add(self, operation: Operation) -> None:
+        touched = list(accesses(operation))
+        waits = any(new.races_with(old) for old in self._unfinished for new in touched)
+        self._unfinished = touched if waits else self._unfinished + touched
+        self._kept += [each for each in _tensors(operation.arguments) if not self._buffers.holds(each)]
+        self._operations.append(operation._replace(arguments=addresses(operation.arguments), writes=None))
+        self._waits.append(waits)
+        if self.derived and _share_memory(self.derived[0], operation.writes or _tensors(operation.arguments)):
+            self.derived = None
+
+    def add_call(self, call: Call) -> None:
+        self.end_list()
         self.calls.append(call)
-        self._buffers.append(buffers)
+
+    def end_list(self) -> None:
+        if self._operations:
+            self.calls.append(self._launcher.library.bind(self._operations, self._waits))
+        self._operations, self._waits, self._unfinished, self.derived = [], [], [], None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if HOST_READS.intersection(op.tags):
             raise RuntimeError(f"{op} depends on tensor values, so a replay of it would be wrong")
+        if op in REPLACEMENTS and (result := REPLACEMENTS[op](self._launcher, *args, **kwargs)) is not None:
+            return result
         result = op(*args, **kwargs)
-        if native := self._native_call(op, args, kwargs, result):
-            native()  # so that the first run rounds exactly as replays do
-            self.add(native, (args, result))
-        elif op._schema.is_mutable:
-            self.calls.append(partial(op, *args, **kwargs))
+        if op._schema.is_mutable:
+            self.add_call(partial(op, *args, **kwargs))
         elif op.overloadpacket not in ALLOCATIONS and not _is_view(args, result):
-            self.calls.append(partial(_rerun, op, args, kwargs, result))
+            self.add_call(partial(_rerun, op, args, kwargs, result))
         return result
-
-    def _native_call(self, op: Any, args: Any, kwargs: Any, result: Any) -> Call | None:
-        if kwargs:
-            return None
-        if op in ELEMENTWISE:
-            name, arity = ELEMENTWISE[op]
-            if len(args) == arity and all(_is_dense(x) and x.shape == result.shape for x in (*args, result)):
-                return self.kernels.bind(name, *args, result, result.numel())
-        if op is aten.argmax.default and args[1:] == (-1,) and _is_dense(args[0]):
-            return self.kernels.bind("argmax", args[0], result, result.numel(), args[0].shape[-1])
-        if op is aten.index_copy_.default:
-            target, dim, index, source = args
-            if dim == 0 and target.dim() == 2 and _is_dense(target) and _is_dense(source) and index.is_contiguous():
-                return self.kernels.bind("copy_rows", target, index, source, len(target), *source.shape)
-        return None
-
-
-def _is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dtype == torch.float32 and value.is_contiguous()
 
 
 def _tensors(value: Any) -> list[Tensor]:
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, Tensor)]
 
 
+def _share_memory(tensor: Tensor, others: Sequence[Tensor]) -> bool:
+    return any(tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() for other in others)
+
+
 def _is_view(args: Any, result: Any) -> bool:
-    storages = {tensor.untyped_storage().data_ptr() for tensor in _tensors(args)}
-    return all(tensor.untyped_storage().data_ptr() in storages for tensor in _tensors(result))
+    return all(_share_memory(tensor, _tensors(args)) for tensor in _tensors(result))
 
 
 def _rerun(op: Any, args: Any, kwargs: Any, recorded: Any) -> None:

@@ -1,0 +1,132 @@
+// A linear layer, in two operations: its activations are prepared, then multiplied.
+//
+// With `choices`, each row goes to its own one of `count` matrices of one shape, which are numbered from `first`.
+// A row that chose another number gives zeros.
+#pragma once
+#include "dense.h"
+#include "integer.h"
+#include "team.h"
+
+struct Matrices {
+    const Matrix* all;
+    const Int* choices;
+    Int first, count;
+
+    Int of_row(Int row) const {
+        return !choices ? 0 : choices[row] >= first && choices[row] < first + count ? choices[row] - first : count;
+    }
+};
+
+// input is [tokens, inputs], and a token makes `copies` rows of `prepared`. Each row is rounded by itself.
+struct Prepare {
+    Matrices matrices;
+    const float* input;
+    char* prepared;
+    Int tokens, copies, inputs, row_bytes;
+
+    void run(Team& team) const {
+        auto [first, stop] = team.share(tokens);
+        for (Int row = first * copies; row < stop * copies; row++) {
+            if (matrices.of_row(row) == matrices.count) continue;
+            const Matrix& matrix = matrices.all[matrices.of_row(row)];
+            const float* x = input + row / copies * inputs;
+            if (matrix.order || matrix.padded_columns != matrix.columns) x = arranged(matrix, x);
+            convert(matrix, x, prepared + row * row_bytes);
+        }
+    }
+
+    static const float* arranged(const Matrix& matrix, const float* x) {
+        float* padded = Scratch(matrix.padded_columns * sizeof(float)).take<float>(matrix.padded_columns);
+        std::fill_n(padded, matrix.padded_columns, 0.f);
+        float* group = padded;
+        for (Int first = 0; first < matrix.columns; first += matrix.group, group += matrix.padded_group)
+            for (Int k = first; k < std::min(first + matrix.group, matrix.columns); k++)
+                group[k - first] = x[matrix.order ? matrix.order[k] : k];
+        return padded;
+    }
+
+    static void convert(const Matrix& matrix, const float* x, char* to) {
+        Int size = matrix.padded_columns;
+        if (matrix.form == FLOATS) std::memcpy(to, x, size * sizeof(float));
+        if (matrix.form == HALVES)
+            for (Int k = 0; k < size; k += LANES) store((RoundedHalves::Input*)to + k, RoundedHalves::keep(load(x + k, size - k)));
+#if defined(__AVX2__)
+        if (matrix.form == BLOCKS)
+            for (Int k = 0; k < size; k += BLOCK) round_block(x + k, matrix.codec, ((Block*)to)[k / BLOCK]);
+#endif
+    }
+};
+
+struct Multiply {
+    Matrices matrices;
+    const char* prepared;
+    float* output;
+    Int rows, row_bytes;
+
+    static constexpr Int PASS_ROWS = 24;  // whole tiles, on every instruction set
+    static constexpr Int CACHED_BYTES = 1 << 19, FEWEST_CACHED = 4 * PASS_ROWS;
+
+    struct Job {
+        Int matrix, first, count;  // of the rows, sorted by matrix
+    };
+
+    // Each thread sorts the rows for itself, which is quicker than waiting for one that does.
+    void run(Team& team) const {
+        Int kinds = matrices.count + 1, most = std::max(CACHED_BYTES / row_bytes / PASS_ROWS * PASS_ROWS, FEWEST_CACHED);
+        Int most_jobs = kinds + rows / most, job_count = 0;
+        Scratch scratch((rows + kinds) * sizeof(Int) + most_jobs * sizeof(Job));
+        Int *sorted = scratch.take<Int>(rows), *places = scratch.take<Int>(kinds);
+        Job* jobs = scratch.take<Job>(most_jobs);
+        std::fill_n(places, kinds, 0);
+        for (Int row = 0; row < rows; row++) places[matrices.of_row(row)]++;
+        for (Int matrix = 0, first = 0; matrix < kinds; matrix++) {
+            Int count = std::exchange(places[matrix], first);
+            for (Int done = 0; done < count && matrix < matrices.count; done += most)
+                jobs[job_count++] = {matrix, first + done, std::min(most, count - done)};
+            first += count;
+        }
+        for (Int row = 0; row < rows; row++) sorted[places[matrices.of_row(row)]++] = row;
+
+        Int outputs = matrices.all->outputs, panels = divide_up(outputs, PANEL);
+        for (Int index = places[matrices.count - 1] + team.rank; index < rows; index += team.size)
+            std::fill_n(output + sorted[index] * outputs, outputs, 0.f);
+        team.each(job_count * panels, [&](Int task) {
+            auto [matrix, first, count] = jobs[task / panels];
+            for (Int done = 0; done < count; done += PASS_ROWS)
+                pass(matrices.all[matrix], task % panels, sorted + first + done, std::min(PASS_ROWS, count - done));
+        });
+    }
+
+    void pass(const Matrix& matrix, Int panel, const Int* own_rows, Int count) const {
+        const char *inputs[PASS_ROWS], *weights = matrix.panels + panel * matrix.panel_bytes;
+        Int first = panel * PANEL, left = matrix.outputs - first;
+        Floats sums[PASS_ROWS * PANEL_VECTORS];
+        for (Int r = 0; r < count; r++) {
+            inputs[r] = prepared + own_rows[r] * row_bytes;
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[r * PANEL_VECTORS + v] = Floats{};
+        }
+        sum(matrix, weights, inputs, count, sums);
+        for (Int k = 0; k < std::min<Int>(PANEL, left); k += LANES) {
+            Floats bias = matrix.bias ? load(matrix.bias + first + k, left - k) : Floats{};
+            for (Int r = 0; r < count; r++)
+                store(output + own_rows[r] * matrix.outputs + first + k, sums[r * PANEL_VECTORS + k / LANES] + bias, left - k);
+        }
+    }
+
+    static void sum(const Matrix& matrix, const char* weights, const char* const* inputs, Int count, Floats* sums) {
+        DensePanel dense{weights, 0, matrix.panel_bytes / WORD_ROW};
+        if (matrix.form == HALVES) return dense.multiply<RoundedHalves>(inputs, count, (float*)sums, PANEL);
+#if defined(__AVX2__)
+        if (matrix.form == BLOCKS && matrix.codec == INT8) return IntegerPanel<INT8>::multiply(matrix, weights, inputs, count, sums);
+        if (matrix.form == BLOCKS) return IntegerPanel<INT4>::multiply(matrix, weights, inputs, count, sums);
+#endif
+        switch (matrix.codec) {
+            case FLOAT32: return dense.multiply<Float32>(inputs, count, (float*)sums, PANEL);
+            case BFLOAT16: return dense.multiply<WidenedHalves>(inputs, count, (float*)sums, PANEL);
+            case INT8: return Dequantizer<INT8>::multiply(matrix, weights, inputs, count, sums);
+            case FLOAT8: return Dequantizer<FLOAT8>::multiply(matrix, weights, inputs, count, sums);
+            case INT4: return Dequantizer<INT4>::multiply(matrix, weights, inputs, count, sums);
+            case TABLE4: return Dequantizer<TABLE4>::multiply(matrix, weights, inputs, count, sums);
+        }
+    }
+};

@@ -1,0 +1,154 @@
+// Vectors as wide as the instruction set has. Compiler vector types keep all but a few lines portable.
+#pragma once
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define APART __attribute__((noinline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+using Int = int64_t;
+using Half = uint16_t;  // a bfloat16
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+constexpr int VECTOR_BYTES = 4 * LANES, LINE_BYTES = 64;
+
+typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
+typedef Half Halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+constexpr Int divide_up(Int count, Int unit) { return (count + unit - 1) / unit; }
+constexpr Int round_up(Int count, Int unit) { return divide_up(count, unit) * unit; }
+
+template <typename Vector = Floats>
+INLINE Vector load(const void* from) {
+    Vector value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <typename Vector>
+INLINE void store(void* to, Vector value) { std::memcpy(to, &value, sizeof value); }
+
+template <typename Vector>
+APART Vector load_end(const void* from, Int bytes) {
+    Vector value = {};
+    if (bytes > 0) std::memcpy(&value, from, bytes);
+    return value;
+}
+
+// For the end of a row of which only `count` items are left. A load gives zeros beyond them.
+template <typename Vector = Floats, typename Item>
+INLINE Vector load(const Item* from, Int count) {
+    Int bytes = count * (Int)sizeof(Item);
+    return __builtin_expect(bytes >= (Int)sizeof(Vector), 1) ? load<Vector>(from) : load_end<Vector>(from, bytes);
+}
+
+template <typename Vector>
+APART void store_end(void* to, Vector value, Int bytes) {
+    if (bytes > 0) std::memcpy(to, &value, bytes);
+}
+
+template <typename Vector, typename Item>
+INLINE void store(Item* to, Vector value, Int count) {
+    Int bytes = count * (Int)sizeof(Item);
+    __builtin_expect(bytes >= (Int)sizeof(Vector), 1) ? store(to, value) : store_end(to, value, bytes);
+}
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; }
+INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }  // b, if either is NaN
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+
+// a * b + c. Spelled out, since a compiler may fuse one copy of a loop and not another.
+INLINE Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+    return _mm256_fmadd_ps(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE Words extend(Halves halves) {
+#if defined(__AVX512F__)  // GCC makes four shuffles of the portable line
+    return (Words)_mm512_cvtepu16_epi32((__m256i)halves);
+#elif defined(__AVX2__)
+    return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+    return __builtin_convertvector(halves, Words);
+#endif
+}
+
+INLINE Floats widen(Halves halves) { return (Floats)(extend(halves) << 16); }
+INLINE Floats load_wide(const float* from, Int count) { return load(from, count); }
+INLINE Floats load_wide(const Half* from, Int count) { return widen(load<Halves>(from, count)); }
+
+// To the nearest bfloat16, as torch rounds.
+INLINE Halves narrow(Floats value) {
+    Words bits = (Words)value, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector(value == value ? rounded : Words{} + 0x7FC0, Halves);
+}
+
+constexpr auto EVERY_LANE = std::make_integer_sequence<int, LANES>();
+
+template <int... LANE>
+INLINE Ints lane_numbers(std::integer_sequence<int, LANE...>) { return Ints{LANE...}; }
+
+// Of the runs of RUN lanes, the first or SECOND of each pair: one from `a`, then one from `b`.
+template <int RUN, bool SECOND, int... LANE>
+INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
+#if defined(__clang__)
+    return __builtin_shufflevector(a, b, (LANE + (LANE & RUN ? LANES - RUN : 0) + SECOND * RUN)...);
+#else
+    return __builtin_shuffle(a, b, Ints{(LANE + (LANE & RUN ? LANES - RUN : 0) + SECOND * RUN)...});
+#endif
+}
+
+template <int RUN = LANES / 2>
+INLINE void transpose(Floats (&rows)[LANES]) {
+    UNROLLED for (int row = 0; row < LANES; row++) {
+        if (row & RUN) continue;
+        Floats a = rows[row], b = rows[row | RUN];
+        rows[row] = alternate<RUN, false>(a, b, EVERY_LANE), rows[row | RUN] = alternate<RUN, true>(a, b, EVERY_LANE);
+    }
+    if constexpr (RUN > 1) transpose<RUN / 2>(rows);
+}
+
+template <int RUN = LANES / 2, typename Join>
+INLINE float reduce(Floats value, Join join) {
+    value = join(value, alternate<RUN, true>(value, value, EVERY_LANE));
+    if constexpr (RUN > 1) return reduce<RUN / 2>(value, join);
+    return value[0];
+}
+
+INLINE float total(Floats value) { return reduce(value, [](Floats a, Floats b) { return a + b; }); }
+INLINE float largest(Floats value) { return reduce(value, [](Floats a, Floats b) { return larger(a, b); }); }
+
+// exp(x) to float32 precision. It is exactly 0 far below zero, and keeps a NaN.
+INLINE Floats exponential(Floats x) {
+    constexpr float WHOLE = 12582912.f + 127;  // adding 1.5 * 2^23 rounds, and leaves the exponent in the low bits
+    Floats clamped = smaller(splat(88.f), larger(splat(-88.f), x));
+    Floats shifted = fma(clamped, splat(1.44269504f), splat(WHOLE)), power = shifted - WHOLE;
+    Floats rest = fma(power, splat(2.12194440e-4f), fma(power, splat(-0.693359375f), clamped));
+    Floats series = splat(1 / 5040.f);
+    constexpr float TERMS[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1.f, 1.f};
+    UNROLLED for (float term : TERMS) series = fma(series, rest, splat(term));
+    return series * (Floats)((Words)shifted << 23);
+}

@@ -1,0 +1,81 @@
+"""Linear layers on packed weights: the Python side of kernels/product.h."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from optimum_gen.devices.cpu.launcher import Launcher
+from optimum_gen.devices.cpu.operations import Operation, dense, encode
+from optimum_gen.devices.cpu.packing import BLOCK, Codec, Form, Matrix
+
+BLOCK_BYTES, LINE = BLOCK + 12, 64
+
+
+class Matrices:
+    """One matrix, or several of one shape among which each row chooses. They are numbered from `first`."""
+
+    def __init__(self, matrices: Sequence[Matrix], launcher: Launcher, first: int = 0) -> None:
+        self._matrices, self._launcher, self._first = matrices, launcher, first
+        self.outputs, self._columns = matrices[0].outputs, max(each.padded_columns for each in matrices)
+        self._structs = torch.frombuffer(bytearray(b"".join(map(encode, matrices))), dtype=torch.long)
+        # Inputs that are gathered may be fewer than the columns, or more.
+        self._least_inputs = max((int(each.order.max()) + 1 for each in matrices if each.order is not None), default=0)
+        self._exact_inputs = {each.columns for each in matrices if each.order is None}
+        # An odd count of cache lines, so that the rows do not compete for the same sets.
+        self._row_bytes = (max(-(-_prepared_bytes(each) // LINE) for each in matrices) | 1) * LINE
+        # Equal for those that can share prepared activations.
+        self._preparation = (first, tuple(map(_preparation, matrices)))
+
+    def multiply(self, hidden: Tensor, choices: Tensor | None = None) -> Tensor:
+        """`choices` has a number for each row of the result, and the same count of them for each row of `hidden`."""
+        launcher, inputs, tokens = self._launcher, hidden.shape[-1], hidden.shape[:-1].numel()
+        if inputs < self._least_inputs or self._exact_inputs - {inputs}:
+            raise ValueError(f"expected {max([self._least_inputs, *self._exact_inputs])} input features, got {inputs}")
+        shape = hidden.shape[:-1] if choices is None else choices.shape
+        rows, output = shape.numel(), launcher.empty((*shape, self.outputs))
+        if not output.numel():
+            return output
+        if rows % tokens or not (choices is None or (choices.dtype == torch.long and choices.is_contiguous())):
+            raise ValueError(f"the choices do not fit {tokens} rows")
+        which, recorder = (self._structs, choices, self._first, len(self._matrices)), launcher.recorder
+        key, operations = (self._preparation, id(choices)), []
+        if recorder and recorder.derived and recorder.derived[0] is hidden and recorder.derived[1] == key:
+            prepared = recorder.derived[2]
+        else:
+            prepared = launcher.empty((rows, self._row_bytes), torch.uint8)
+            arguments = (*which, dense(hidden), prepared, tokens, rows // tokens, inputs, self._row_bytes)
+            operations.append(Operation("prepare", arguments, (prepared,), tokens, 0))
+        work = rows * self._columns * self.outputs
+        product = Operation("multiply_matrix", (*which, prepared, output, rows, self._row_bytes), (output,), None, work)
+        launcher.run(*operations, product)
+        if recorder and choices is None:
+            recorder.derived = hidden, key, prepared
+        return output
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, matrix: Matrix, launcher: Launcher) -> None:
+        super().__init__()
+        self.out_features, self.in_features = matrix.outputs, matrix.columns
+        if matrix.bias is not None and matrix.bias.shape != (matrix.outputs,):
+            raise ValueError(f"a bias of shape {list(matrix.bias.shape)} does not fit {matrix.outputs} outputs")
+        self.packed = nn.Parameter(matrix.panels, requires_grad=False)
+        self.bias = None if matrix.bias is None else nn.Parameter(dense(matrix.bias), requires_grad=False)
+        self.matrix = matrix._replace(bias=self.bias)
+        self._alone = Matrices([self.matrix], launcher)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self._alone.multiply(hidden)
+
+
+def _prepared_bytes(matrix: Matrix) -> int:
+    if matrix.form == Form.BLOCKS:
+        return matrix.padded_columns // BLOCK * BLOCK_BYTES
+    return -(-matrix.padded_columns // 16) * 16 * (2 if matrix.form == Form.HALVES else 4)
+
+
+def _preparation(matrix: Matrix) -> tuple[int, ...]:
+    is_shuffled = matrix.form == Form.BLOCKS and matrix.codec == Codec.INT4
+    groups = (matrix.group, matrix.padded_group) if matrix.padded_columns != matrix.columns else ()
+    return matrix.form, is_shuffled, id(matrix.order), matrix.padded_columns, *groups

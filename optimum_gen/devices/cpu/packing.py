@@ -1,0 +1,163 @@
+"""Lays weights out as kernels/matrix.h reads them, a piece at a time, so that none is ever held twice."""
+
+import contextlib
+import mmap
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from optimum_gen.devices.quantized import QuantizedWeight, pack_nibbles, unpack_nibbles
+
+PANEL, STEP, BLOCK = 32, 8, 32  # as in kernels/
+PIECE = 1 << 20  # weights packed at a time
+ARENA, HUGE_PAGE = 64 << 20, 2 << 20
+
+Codec = IntEnum("Codec", "FLOAT32 BFLOAT16 INT8 FLOAT8 INT4 TABLE4", start=0)
+Form = IntEnum("Form", "FLOATS HALVES BLOCKS", start=0)
+
+
+class Matrix(NamedTuple):
+    """The fields of the struct of this name."""
+
+    panels: Tensor
+    bias: Tensor | None
+    table: Tensor | None
+    order: Tensor | None
+    codec: int
+    form: int
+    outputs: int
+    columns: int
+    group: int
+    padded_group: int
+    padded_columns: int
+    panel_bytes: int
+    has_wide_scales: bool = False
+    has_zeros: bool = False
+    zero: int = 0
+
+
+class Packer:
+    """Weights lie one behind another in huge pages, which are read much faster than pages of 4 KiB."""
+
+    def __init__(self, rounds_to_bfloat16: bool, rounds_to_int8: bool) -> None:
+        self.rounds_to_bfloat16, self.rounds_to_int8 = rounds_to_bfloat16, rounds_to_int8
+        self._free = memoryview(b"")
+
+    def plain(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        outputs, columns = weight.shape
+        is_half = weight.dtype == torch.bfloat16
+        dtype, padded = (torch.bfloat16, _round_up(columns, 2)) if is_half else (torch.float32, columns)
+        panels = self._allocate(outputs, padded * dtype.itemsize)
+        for target, rows in _pieces(panels, columns):
+            _interleave(target, _padded(weight[rows].to(dtype), padded).contiguous().view(torch.int32))
+        form = Form.HALVES if is_half and self.rounds_to_bfloat16 else Form.FLOATS
+        sizes = (outputs, columns, columns, padded, padded, panels.shape[1])
+        return Matrix(panels.view(dtype), bias, None, None, Codec.BFLOAT16 if is_half else Codec.FLOAT32, form, *sizes)
+
+    def quantized(self, weight: QuantizedWeight, bias: Tensor | None) -> Matrix:
+        codec = _checked_codec(weight)
+        (outputs, columns), groups = weight.shape, weight.scales.shape[1]
+        group = min(weight.group, columns)
+        rounds = self.rounds_to_int8 and codec in (Codec.INT8, Codec.INT4) and (groups == 1 or group % BLOCK == 0)
+        padded_group, padded_last = (
+            _round_up(size, BLOCK if rounds else STEP) for size in (group, columns - (groups - 1) * group)
+        )
+        padded, scales, zeros = (groups - 1) * padded_group + padded_last, weight.scales, weight.zeros
+        if isinstance(zeros, Tensor) and zeros.min() == zeros.max():
+            zeros = int(zeros.min())
+        is_wide = scales.dtype != torch.bfloat16 and not torch.equal(scales.bfloat16().to(scales.dtype), scales)
+        headers = [(scales, torch.float32 if is_wide else torch.bfloat16)]
+        if isinstance(zeros, Tensor):
+            headers.append((zeros, torch.bfloat16))
+        panels = self._allocate(outputs, padded * weight.bits // 8 + groups * sum(kind.itemsize for _, kind in headers))
+        for target, rows in _pieces(panels, columns):
+            codes = _regrouped(weight.codes[rows].view(torch.uint8), weight.bits, group, padded_group, groups)
+            blocks = torch.arange(rows.start, rows.stop).clamp(max=outputs - 1) // weight.rows
+            parts = [values[blocks].to(dtype) for values, dtype in headers]
+            if codec == Codec.FLOAT8:  # the kernel reads the code of NaN as a number
+                parts[0][: len(codes)][(codes & 127).amax(1) == 127] = torch.nan
+            _fill_groups(target, codes, parts)
+        table = None if weight.table is None else weight.table.float().contiguous()
+        order = None if weight.order is None else weight.order.long().contiguous()
+        sizes = (outputs, columns, group, padded_group, padded, panels.shape[1])
+        has_zeros, zero = (False, zeros) if isinstance(zeros, int) else (True, 0)
+        form = Form.BLOCKS if rounds else Form.FLOATS
+        return Matrix(panels, bias, table, order, codec, form, *sizes, is_wide, has_zeros, zero)
+
+    def _allocate(self, outputs: int, bytes_per_output: int) -> Tensor:
+        shape = (-(-outputs // PANEL), PANEL * bytes_per_output)
+        size = shape[0] * shape[1]
+        if not size:
+            return torch.empty(shape, dtype=torch.uint8)
+        if size > len(self._free):
+            try:
+                memory = mmap.mmap(-1, _round_up(max(size, ARENA), HUGE_PAGE), flags=mmap.MAP_PRIVATE)
+            except OSError as error:
+                raise MemoryError(f"{size} bytes for a weight: {error}") from error
+            with contextlib.suppress(AttributeError, OSError):  # the system has no huge pages
+                memory.madvise(mmap.MADV_HUGEPAGE, HUGE_PAGE, len(memory) - HUGE_PAGE)  # tiny models stay tiny
+            self._free = memoryview(memory)
+        taken, self._free = self._free[:size], self._free[size:]
+        return torch.frombuffer(taken, dtype=torch.uint8).view(shape)
+
+
+def _checked_codec(weight: QuantizedWeight) -> Codec:
+    codecs = {torch.int8: Codec.INT8, torch.float8_e4m3fn: Codec.FLOAT8, torch.uint8: Codec.INT4}
+    (outputs, columns), table, order = weight.shape, weight.table, weight.order
+    blocks = (-(-outputs // weight.rows), -(-columns // weight.group))
+    if (
+        weight.codes.dtype not in codecs
+        or any(isinstance(each, Tensor) and each.shape != blocks for each in (weight.scales, weight.zeros))
+        or (table is not None and (weight.bits != 4 or table.shape != (16,)))
+        or (order is not None and (order.shape != (columns,) or order.min() < 0))
+    ):
+        raise ValueError(f"the parts of a quantized weight of {outputs} by {columns} do not fit each other")
+    return codecs[weight.codes.dtype] if table is None else Codec.TABLE4
+
+
+def _pieces(panels: Tensor, columns: int) -> Iterator[tuple[Tensor, slice]]:
+    count = max(PIECE // max(columns, 1) // PANEL, 1)
+    for first in range(0, len(panels) if panels.numel() else 0, count):
+        target = panels[first : first + count]
+        yield target, slice(first * PANEL, (first + len(target)) * PANEL)
+
+
+def _interleave(target: Tensor, words: Tensor) -> None:
+    """`words` is [outputs, count], and `target` the bytes of [panels, count, PANEL]."""
+    words = _whole_panels(words)
+    target.view(torch.int32).view(len(words), -1, PANEL).copy_(words.mT)
+
+
+def _regrouped(codes: Tensor, bits: int, group: int, padded_group: int, groups: int) -> Tensor:
+    """Bytes of [outputs, groups * padded_group] codes."""
+    if group == padded_group or groups == 1:
+        return _padded(codes, groups * padded_group * bits // 8).contiguous()
+    single = _padded(unpack_nibbles(codes) if bits == 4 else codes, groups * group)
+    single = _padded(single.reshape(len(codes), groups, group), padded_group).flatten(1)
+    return pack_nibbles(single) if bits == 4 else single
+
+
+def _fill_groups(target: Tensor, codes: Tensor, headers: list[Tensor]) -> None:
+    """Each header is [whole panels of outputs, groups]. The last group is cut to what `target` holds."""
+    count, groups = len(target), headers[0].shape[1]
+    parts = [each.view(count, PANEL, groups).mT for each in headers]
+    parts.append(_whole_panels(codes.view(torch.int32)).mT)
+    in_bytes = [part.flatten().view(torch.uint8).view(count, groups, -1) for part in parts]
+    target.copy_(torch.cat(in_bytes, dim=-1).flatten(1)[:, : target.shape[1]])
+
+
+def _whole_panels(words: Tensor) -> Tensor:
+    spare = -len(words) % PANEL
+    return (F.pad(words, (0, 0, 0, spare)) if spare else words).view(-1, PANEL, words.shape[1])
+
+
+def _padded(values: Tensor, size: int) -> Tensor:
+    return values if values.shape[-1] == size else F.pad(values, (0, size - values.shape[-1]))
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit

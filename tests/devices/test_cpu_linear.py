@@ -1,0 +1,133 @@
+"""The CPU's products from packed weights of every kind, against torch."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from optimum_gen.devices.cpu import packing
+from optimum_gen.devices.cpu.linear import Matrices
+from optimum_gen.devices.cpu.packing import Form
+from optimum_gen.devices.quantized import QuantizedWeight
+from support.native import native_kernels, rounding_kernels  # noqa: F401
+
+KINDS = {
+    "int8 by row": {"kind": torch.int8, "inputs": 75, "group": 75},
+    "int8 with zeros": {"kind": torch.int8, "inputs": 160, "group": 64, "zeros": None},
+    "int8 in odd groups": {"kind": torch.int8, "inputs": 50, "group": 7, "zeros": -3},
+    "fp8 in blocks": {"kind": torch.float8_e4m3fn, "inputs": 70, "group": 16, "rows": 24, "scales": torch.float32},
+    "fp8 by tensor": {"kind": torch.float8_e4m3fn, "inputs": 33, "group": 64, "rows": 200},
+    "int4": {"inputs": 96, "group": 32, "zeros": 8},
+    "int4 with zeros": {"inputs": 138, "group": 32, "zeros": None, "scales": torch.float16},
+    "int4 from zero": {"inputs": 128, "group": 128},
+    "int4 in odd groups": {"inputs": 46, "group": 9, "zeros": None},
+    "int4 reordered": {"inputs": 128, "group": 32, "zeros": None, "gathers": 100},
+    "table": {"inputs": 100, "group": 64, "has_table": True, "scales": torch.float32},
+}
+
+
+def random_weight(
+    inputs, group, kind=torch.uint8, rows=1, zeros=0, scales=torch.bfloat16, has_table=False, gathers=0, outputs=101
+):
+    codes = torch.randint(256, (outputs, inputs // 2 if kind == torch.uint8 else inputs), dtype=torch.uint8)
+    if kind == torch.float8_e4m3fn:
+        codes[codes & 127 == 127] = 0
+    blocks = (-(-outputs // rows), -(-inputs // group))
+    return QuantizedWeight(
+        codes=codes.view(kind),
+        scales=(torch.randn(blocks) / (100 if kind == torch.uint8 else 1000)).to(scales),
+        group=group,
+        rows=rows,
+        zeros=torch.randint(16, blocks, dtype=torch.int8) if zeros is None else zeros,
+        table=torch.randn(16) if has_table else None,
+        order=torch.randint(gathers, (inputs,)) if gathers else None,
+    )
+
+
+def as_rounded(hidden, form):
+    if form != Form.BLOCKS:
+        return hidden.bfloat16().float() if form == Form.HALVES else hidden
+    blocks = F.pad(hidden, (0, -hidden.shape[1] % 32)).unflatten(1, (-1, 32))
+    highest = blocks.abs().amax(-1, keepdim=True)
+    return ((blocks * (torch.tensor(127.0) / highest)).round() * highest / 127).flatten(1)[:, : hidden.shape[1]]
+
+
+def check(linear, hidden, weight, bias, order=None):
+    """It equals torch on activations that are rounded as it says, and no bit or fault crosses from row to row."""
+    whole, gathered = linear(hidden), hidden if order is None else hidden[:, order]
+    expected = F.linear(as_rounded(gathered, linear.matrix.form).double(), weight.double(), bias.double())
+    torch.testing.assert_close(whole, expected.float(), atol=2e-5, rtol=0)
+    for rows in (*range(1, 12), 25):
+        assert torch.equal(linear(hidden[-rows:]), whole[-rows:])
+    for fault in (torch.nan, torch.inf):
+        hidden[1, 0 if order is None else order[0]] = fault
+        spoiled = linear(hidden)
+        assert not spoiled[1].isfinite().any()
+        assert torch.equal(spoiled[2:], whole[2:])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(("inputs", "outputs", "rows"), [(1, 1, 29), (37, 33, 29), (64, 128, 29), (2101, 70, 130)])
+def test_plain_weights(kernels, rounding, dtype, inputs, outputs, rows):
+    weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs).to(dtype)
+    exact, rounded = kernels.linear(weight, bias), rounding.linear(weight, bias)
+    rounds = dtype == torch.bfloat16 and kernels.instruction_set == "avx512_bf16"
+    assert (exact.matrix.form, rounded.matrix.form) == (Form.FLOATS, Form.HALVES if rounds else Form.FLOATS)
+    for linear in (exact, rounded):
+        check(linear, torch.randn(rows, inputs), weight, bias)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_quantized_weights(kernels, rounding, name, monkeypatch):
+    monkeypatch.setattr(packing, "PIECE", 5000)
+    weight, bias = random_weight(**KINDS[name]), torch.randn(101)
+    exact, rounded = kernels.linear(weight, bias), rounding.linear(weight, bias)
+    rounds = name.startswith("int") and "odd" not in name and kernels.instruction_set != "portable"
+    assert (exact.matrix.form, rounded.matrix.form) == (Form.FLOATS, Form.BLOCKS if rounds else Form.FLOATS)
+    for linear in (exact, rounded):
+        hidden = torch.randn(29, KINDS[name].get("gathers") or weight.shape[1])
+        check(linear, hidden, weight.dequantize(torch.float32), bias, weight.order)
+
+
+def test_every_fp8_code_has_its_value(kernels):
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[:, None]
+    linear = kernels.linear(QuantizedWeight(codes=codes, scales=torch.ones(256, 1), group=1), None)
+    torch.testing.assert_close(linear(torch.ones(1, 1)), codes.float().T, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "value"), [(torch.int8, -128, -128), (torch.int8, 127, 127), (torch.uint8, 255, 15)]
+)
+def test_the_largest_integer_products_do_not_saturate(rounding, kind, code, value):
+    weight = QuantizedWeight(codes=torch.full((1, 64), code, dtype=kind), scales=torch.ones(1, 1), group=128)
+    hidden = torch.tensor([[1.0], [-1.0], [0.0]]).expand(3, weight.shape[1])
+    torch.testing.assert_close(rounding.linear(weight, None)(hidden), hidden.sum(1, keepdim=True) * value)
+
+
+def test_packed_weights_stay_small(kernels):
+    weight = random_weight(256, 32, zeros=None, outputs=64)
+    assert kernels.linear(weight, None).packed.nbytes == 64 * 256 * 5 / 8
+
+
+def test_each_row_takes_its_own_matrix_and_a_foreign_number_gives_zeros(rounding):
+    kinds = ("int4 reordered", "int4 reordered", "table")
+    linears = [rounding.linear(random_weight(**KINDS[kind]), torch.randn(101)) for kind in kinds]
+    hidden, choices = torch.randn(40, 100), torch.randint(0, 7, (40, 3))
+    every = torch.stack(
+        [torch.zeros(40, 101)] * 2 + [linear(hidden) for linear in linears] + [torch.zeros(40, 101)] * 2
+    )
+    matrices = Matrices([linear.matrix for linear in linears], rounding.launcher, first=2)
+    assert torch.equal(matrices.multiply(hidden, choices), every[choices, torch.arange(40)[:, None]])
+
+
+def test_what_does_not_fit_is_refused(kernels):
+    weight = random_weight(**KINDS["int4 reordered"])
+    for change in ({"group": 16}, {"zeros": weight.zeros[1:]}, {"order": -weight.order}, {"table": torch.ones(8)}):
+        with pytest.raises(ValueError, match="do not fit"):
+            kernels.linear(replace(weight, **change), None)
+    with pytest.raises(ValueError, match="does not fit"):
+        kernels.linear(weight, torch.ones(100))
+    for linear in (kernels.linear(weight, None), kernels.linear(torch.ones(4, 49), None)):
+        with pytest.raises(ValueError, match="input features, got 50"):
+            linear(torch.ones(1, 50))
