@@ -51,7 +51,12 @@ def ops_per_call(model):
 
 
 def case_experts_take_one_fused_op():
-    assert ops_per_call(tiny_model("mixtral", num_local_experts=16)) == ops_per_call(tiny_model("mixtral"))
+    for model_type, fields in (("mixtral", {}), ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}), ("gpt_oss", {})):
+        few, many = (tiny_model(model_type, num_local_experts=count, **fields) for count in (4, 16))
+        assert ops_per_call(few) == ops_per_call(many), model_type
+        check_generator(Generator(many, **GRAPHS), many, CALLS[2:])
+    few, many = (tiny_model("deepseek_v3", n_routed_experts=count) for count in (8, 32))
+    assert ops_per_call(few) == ops_per_call(many)
 
 
 def case_experts_with_an_activation_that_the_fused_op_lacks():

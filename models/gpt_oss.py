@@ -1,0 +1,43 @@
+"""gpt-oss: attention sinks, a short window in every other layer, and experts with biases and a clamped activation."""
+
+from dataclasses import replace
+
+from optimum_gen.layers.experts import Clamp
+from optimum_gen.layers.routers import Router
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config, layer_windows
+from optimum_gen.model.family import Architecture, require
+from optimum_gen.parallel.plan import OUTPUT_AXIS, by_head
+
+from . import llama, mixtral, qwen2_moe
+
+
+def architecture(config: Config) -> Architecture:
+    require(config, hidden_act="silu")  # transformers would ignore another
+    mixture = replace(
+        mixtral.mixture(config),
+        router=Router(biased=True),
+        biased=True,
+        clamp=Clamp(getattr(config, "swiglu_limit", 7.0), getattr(config, "swiglu_alpha", 1.702)),
+        stacks_transposed=True,
+        stacks_alternate=True,
+    )
+    return replace(llama.architecture(config, layer_windows(config)), mixture=mixture)
+
+
+TINY = {
+    "head_dim": 16,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+    "sliding_window": 6,
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 8, "truncate": False},
+    "swiglu_limit": 7.0 if IS_TRANSFORMERS_4 else 2.0,  # low enough to be reached, where transformers reads it
+}
+
+FAMILY = replace(
+    llama.FAMILY,
+    architecture=architecture,
+    forwards={"": qwen2_moe.layer, "self_attn": llama.attention},
+    splits={**llama.ATTENTION_SPLITS, "self_attn.sinks": by_head(OUTPUT_AXIS)},
+    stored_names=lambda name: [name.replace(".mlp.gate.", ".mlp.router.")],
+    variants={"default": TINY},
+)
