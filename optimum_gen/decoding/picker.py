@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from optimum_gen.decoding import noise, sampling
+from optimum_gen.decoding import faults, noise, sampling
 from optimum_gen.decoding.beam import candidate_count
 from optimum_gen.decoding.constraint import WORD_BITS, mask_bytes, set_bits
 from optimum_gen.decoding.steering import Steering
@@ -166,10 +166,15 @@ class Picker:
         return self._keep(sampling.unless_faulty(logits.argmax(-1), logits), cells)
 
     def _choose(self, candidates: int, numbers: Tensor, integers: Tensor, places: Tensor) -> Tensor:
-        settings, (cells, sampler_rows) = sampling.Settings.unpack(numbers, integers), places
+        cells, sampler_rows = places
         seen = self.seen.index_select(0, sampler_rows)
         logits, banned = self.logits[len(cells)], self.banned[len(cells)]
-        tokens = self._pick(logits, settings, seen, self._is_eos, self._halves, candidates, banned)
+        if (own := self.device.kernels.pick) is not None:
+            codes = faults.NOT_FINITE, faults.ALL_BANNED
+            tokens = own(logits, numbers, integers, seen, banned, self._is_eos, self._halves, *codes)
+        else:
+            settings = sampling.Settings.unpack(numbers, integers)
+            tokens = self._pick(logits, settings, seen, self._is_eos, self._halves, candidates, banned)
         self.group.broadcast(tokens)  # every rank has the same logits, but their sums may round differently
         self.seen.index_copy_(0, sampler_rows, seen | (self._token_ids == tokens[:, None]))
         return self._keep(tokens, cells)

@@ -36,7 +36,7 @@ class Settings(NamedTuple):
 
 
 def pack_settings(sequences: Mapping[int, Sequence], slots: int, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """The host's side of `Settings.unpack`, for sequences by row."""
+    """The host's side of `Settings.unpack` and of the CPU's pick.h, for sequences by row."""
     numbers, integers = [[1.0, 1.0, 0.0, 1.0]] * slots, [[0] * (3 + noise.ROUNDS)] * slots
     for slot, sequence in sequences.items():
         params = sequence.params

@@ -1,5 +1,6 @@
 """The operations that a device may do better than plain torch, in plain torch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ class Kernels:
         self.fuses_attention = bool(options.use_flash_attention)
         self.fuses_prompts = False  # steps of several tokens are fused even without `fuses_attention`
         self.takes_sinks_and_latents = False  # `attention` does, with values that are part of the keys
+        self.pick: Callable[..., Tensor] | None = None  # a sampler of the device's own
         self.uses_causal_mode = options.flash_attention_causal_mask
         self.recomputes = options.flash_attention_recompute
         self.fast_softmax = options.flash_attention_fast_softmax and options.dtype == "bfloat16"

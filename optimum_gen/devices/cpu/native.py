@@ -1,6 +1,7 @@
 """The engine's kernels, by the compiled library."""
 
 import ctypes
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.linear import PackedLinear
 from optimum_gen.devices.cpu.operations import Operation, by_rows, dense
 from optimum_gen.devices.cpu.packing import Packer
+from optimum_gen.devices.cpu.pick import pick
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.options import Options
@@ -23,6 +25,7 @@ class NativeKernels(Kernels):
         super().__init__(options)
         self.fuses_attention = self.takes_sinks_and_latents = True
         self.launcher, self.instruction_set = Launcher(library), instruction_sets.chosen()
+        self.pick = partial(pick, self.launcher)
         self.rounds = options.precision == "bfloat16" and not options.float32_activations
         self._packer = Packer(
             rounds_to_bfloat16=self.rounds and self.instruction_set == "avx512_bf16",

@@ -4,6 +4,7 @@
 
 #include "adapters.h"
 #include "attention.h"
+#include "pick.h"
 #include "product.h"
 #include "rows.h"
 
@@ -32,6 +33,7 @@ OPERATION(rms_norm, RmsNorm)
 OPERATION(rotate, Rotate)
 OPERATION(highest, Highest)
 OPERATION(copy_rows, CopyRows)
+OPERATION(pick, Pick)
 
 // Returns 0, or the number of the operation that was given an index outside its tensor.
 EXPORTED Int run(const char* list, Int bytes, Int threads) {
