@@ -122,6 +122,9 @@ class Options:
     float32_activations: bool = option(
         False, "on the tuned CPU path, round neither activations nor the cache", needs=(BF16,)
     )
+    disk_offload: bool = option(False, "if the weights do not fit, as while measuring, send each layer as it runs")
+    save_quantized_model_with_inc: bool = option(False, "save the model once QUANT_CONFIG has put it in FP8")
+    saved_model_path: str = option("inc_quantized_model", "the new folder for that")
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.

@@ -14,10 +14,6 @@ INSTEAD = {
     "Use a smaller --batch_size to bound a decode step.": ("--decode_attn_batch_split",),
     "A pickle can run code. Export its prompts, and use --prompt_file.": ("--mlcommons_dataset",),
     "Use --recipe_cache to keep compiled graphs on disk.": ("--const_serialization_path", "--csp"),
-    "Drop it: weights go from the file to the device one at a time.": ("--disk_offload",),
-    "FP8 weights are made at each load: keep the measurements, and set QUANT_CONFIG.": (
-        *("--save_quantized_model_with_inc", "--saved_model_path"),
-    ),
     "Use the original checkpoint, with QUANT_CONFIG for FP8.": (
         *("--load_quantized_model", "--load_quantized_model_with_inc", "--local_quantized_inc_model_path"),
         *("--load_quantized_model_with_autogptq", "--load_quantized_model_with_autoawq", "--quantize_with_bnb"),
@@ -27,7 +23,7 @@ INSTEAD = {
 REFUSED = {flag: advice for advice, flags in INSTEAD.items() for flag in flags}
 # optimum-habana's defaults, which ask for nothing.
 HARMLESS = dict.fromkeys(("--attn_batch_split", "--decode_attn_batch_split"), "1")
-HARMLESS |= {"--saved_model_path": "inc_quantized_model", "--pt2e_quant_dtype": "fp8_143"}
+HARMLESS |= {"--pt2e_quant_dtype": "fp8_143"}
 
 
 def add_refused_flags(parser: argparse.ArgumentParser) -> None:

@@ -11,12 +11,14 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from optimum_gen.devices import names_gaudi
 from optimum_gen.errors import InputError
 from optimum_gen.options import Options
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_PREFIX = "./hqt_output/measure"
+SAVED_CONFIG = "saved_fp8_config.json"  # in a saved model's folder, where its measurements are too
 FIXED_SCALES = ("unit_scale", "hw_aligned_single_scale")
 SCALE_METHODS = (
     *FIXED_SCALES,
@@ -88,6 +90,14 @@ def named_config(options: Options) -> str:
     return os.fspath(given).strip()
 
 
+def saved_config(options: Options, model: Any, subfolder: str) -> str:
+    """The config that a model in a folder was saved with, which applies by itself on Gaudi."""
+    if options.quant_config is not None or not isinstance(model, str) or not names_gaudi(options.device):
+        return ""
+    file = os.path.join(model, subfolder, SAVED_CONFIG)
+    return file if os.path.isfile(file) else ""
+
+
 def read_config(given: str) -> QuantConfig:
     """`given` is a path, or the name of a built-in config."""
     try:
@@ -97,9 +107,12 @@ def read_config(given: str) -> QuantConfig:
     if not isinstance(stored, dict):
         raise InputError(f'The FP8 config {given} must hold one JSON object, such as {{"mode": "MEASURE"}}.')
     try:
-        return QuantConfig(given, _checked(stored, given))
+        settings = _checked(stored, given)
     except InputError as error:
         raise InputError(f"In the FP8 config {given}, {error}") from None
+    if Path(given).name == SAVED_CONFIG:  # the folder may have moved
+        settings["dump_stats_path"] = str(Path(os.path.expanduser(given)).parent / settings["dump_stats_path"])
+    return QuantConfig(given, settings)
 
 
 def _read_bytes(given: str) -> bytes:

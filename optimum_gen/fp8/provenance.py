@@ -51,11 +51,13 @@ def check_names(measurements: Measurements, skeleton: nn.Module, config: QuantCo
         _refuse(config, f"lack {some(missing, 1)}, so they are incomplete or another model's.")
 
 
-def check_weights(measurements: Measurements, largest: Mapping[str, float], config: QuantConfig) -> None:
+def check_weights(
+    measurements: Measurements, largest: Mapping[str, float], config: QuantConfig, tolerance: float = TOLERANCE
+) -> None:
     """`largest` has the greatest magnitude in each whole layer's weights."""
     for path, actual in largest.items():
         measured = measurements[path].weight if path in measurements else None
-        if measured is not None and abs(measured - actual) > TOLERANCE * actual:
+        if measured is not None and abs(measured - actual) > tolerance * actual:
             _refuse(
                 config,
                 f"are those of another model, revision or adapter: the weights of {path} reached {measured:.4g} "
@@ -75,9 +77,9 @@ def sample_checkpoint(measurements: Measurements, checkpoint: Checkpoint) -> dic
 
 
 def largest_weights(model: nn.Module) -> dict[str, float]:
-    """The greatest magnitude in this rank's slice of each linear layer."""
+    """The greatest magnitude in this rank's slice of each linear layer that is loaded."""
     linears = {path: module for path, module in model.named_modules() if isinstance(module, nn.Linear)}
-    return {path: float(module.weight.abs().max()) for path, module in linears.items()}
+    return {path: float(module.weight.abs().max()) for path, module in linears.items() if not module.weight.is_meta}
 
 
 def _refuse(config: QuantConfig, fault: str) -> NoReturn:

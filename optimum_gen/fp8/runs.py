@@ -7,7 +7,8 @@ import inspect
 import logging
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,15 +18,19 @@ from torch import nn
 from optimum_gen.devices.base import Device
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.files.folders import require_writable
-from optimum_gen.fp8 import provenance, store
+from optimum_gen.fp8 import provenance, saving, store
 from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.compressor import Compressor
 from optimum_gen.fp8.config import QuantConfig
+from optimum_gen.fp8.layerwise import ROUNDING, Feeder
 from optimum_gen.fp8.measurements import Measurements, largest_over, merge
 from optimum_gen.fp8.patching import choose_scale_patching
 from optimum_gen.fp8.selection import Selection
 from optimum_gen.loading.build import build_skeleton
 from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.loading.formats import stored_format, weight_format
+from optimum_gen.loading.formats.fp8 import Fp8
+from optimum_gen.loading.waiting import Waiting
 from optimum_gen.model import registry
 from optimum_gen.parallel.group import Group, on_first_rank
 
@@ -34,7 +39,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-MEMORY_REMEDY = "The weights are loaded in high precision first. Use --bf16, or more cards with gaudi_spawn.py."
+MEMORY_REMEDY = "Use --bf16, a shorter blocklist, or more cards with gaudi_spawn.py."
 
 
 def start_run(config: QuantConfig, source: Source, device: Device, group: Group) -> Run:
@@ -42,6 +47,11 @@ def start_run(config: QuantConfig, source: Source, device: Device, group: Group)
         raise InputError(
             f"FP8 needs a built-in family, and {source.model_type!r} has none. "
             "Unset QUANT_CONFIG and leave out --quant_config, or add the family."
+        )
+    if (form := weight_format(source.config, device.options.quantize)) and form.name != Fp8.name:
+        raise InputError(
+            f"QUANT_CONFIG needs plain weights or quant_method fp8, and these are {form.name}. "
+            "Unset it and leave out --quant_config, or use the original weights."
         )
     return MeasuringRun(config, device, group) if config.measures else QuantizingRun(config, source, device, group)
 
@@ -63,10 +73,15 @@ class Run:
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
         """The last chance to refuse before the weights load."""
 
-    def apply(self, model: nn.Module) -> None:
-        """Patch the loaded model. Its cache must be allocated afterwards."""
+    def apply(self, model: nn.Module, linears: Mapping[str, Waiting], checkpoint: Checkpoint) -> None:
+        """Patch the model, whose `linears` are loaded only in a run that measures. Allocate its cache afterwards."""
+        self._patch(model)
+
+    def _patch(
+        self, model: nn.Module, measurements: Measurements | None = None, zeroed: frozenset[str] = frozenset()
+    ) -> None:
         with self.device.explaining_memory("preparing for FP8", MEMORY_REMEDY):
-            selection = self._select(model)
+            selection = Selection(model, self.config, self._settings, self.device.name == "hpu", measurements, zeroed)
             if not any(self.group.gather(bool(selection.chosen))):
                 raise InputError(f"The FP8 config {self.config.origin} leaves no module of this model to work on.")
             self._compressor.patch(model, selection.skipped, selection.measurements)
@@ -81,13 +96,13 @@ class Run:
     def save(self) -> None:
         """Write the measurements so far, if this run takes any. Every rank calls it."""
 
-    def _select(self, model: nn.Module) -> Selection:
-        return Selection(model, self.config, self._settings, self.device.name == "hpu")
-
 
 class QuantizingRun(Run):
     def __init__(self, config: QuantConfig, source: Source, device: Device, group: Group) -> None:
         assert source.family is not None
+        self._source, self._was_rounded = source, stored_format(source.config) is not None
+        if device.options.save_quantized_model_with_inc:
+            saving.check_savable(config, source, group.size, device.options.saved_model_path)
         self._measurements: Measurements | None = None
         if config.needs_measurements:
             stored = on_first_rank(group, lambda: store.load(config))
@@ -100,16 +115,27 @@ class QuantizingRun(Run):
         super().__init__(config, device, group)
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if (measurements := self._measurements) is not None:
+        if (measurements := self._measurements) is not None and not self._was_rounded:
             sample = on_first_rank(self.group, lambda: provenance.sample_checkpoint(measurements, checkpoint))
             provenance.check_weights(measurements, sample, self.config)
 
-    def _select(self, model: nn.Module) -> Selection:
-        own = provenance.largest_weights(model)
-        if self._measurements is not None:
-            provenance.check_weights(self._measurements, largest_over(self.group.gather(own)), self.config)
-        zeroed = frozenset(path for path, largest in own.items() if not largest)
-        return Selection(model, self.config, self._settings, self.device.name == "hpu", self._measurements, zeroed)
+    def apply(self, model: nn.Module, linears: Mapping[str, Waiting], checkpoint: Checkpoint) -> None:
+        measured, own = self._measurements, provenance.largest_weights(model)
+        # A rank's slice need not hold the largest weight.
+        restored = (measured or {}) if self._was_rounded and self.group.size == 1 else {}
+        feeder = Feeder(linears, self.device, {path: each.weight for path, each in restored.items() if each.weight})
+        self._patch(model, measured, feeder.zeroed())
+        if measured is not None:
+            largest = largest_over(self.group.gather(own | feeder.largest))
+            tolerance = provenance.TOLERANCE + (ROUNDING if self._was_rounded else 0)
+            provenance.check_weights(measured, largest, self.config, tolerance)
+        if self.device.options.save_quantized_model_with_inc:
+            # The measuring run may have had another dtype.
+            exact = measured and {path: replace(each, weight=feeder.largest.get(path)) for path, each in measured.items()}
+            settings = self.config.settings | {"hp_dtype": self._settings["hp_dtype"]}
+            folder = Path(self.device.options.saved_model_path)
+            saving.save_model(model, self._source, checkpoint, linears, settings, exact, folder)
+            logger.info("Saved the FP8 model in %s.", folder)
 
 
 class MeasuringRun(Run):
@@ -118,8 +144,8 @@ class MeasuringRun(Run):
         on_first_rank(group, lambda: require_writable(self._stem))
         super().__init__(config, device, group)
 
-    def apply(self, model: nn.Module) -> None:
-        super().apply(model)
+    def apply(self, model: nn.Module, linears: Mapping[str, Waiting], checkpoint: Checkpoint) -> None:
+        super().apply(model, linears, checkpoint)
         self._observers = _Observers(self._compressor, model, self.chosen)
         rescue = weakref.finalize(self, self._observers.rescue, self._stem, self._place(self.group.rank))
         atexit.register(rescue)  # now, so that it runs before the device's own exit handlers

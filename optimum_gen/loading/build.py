@@ -19,6 +19,7 @@ from optimum_gen.loading.formats import weight_format
 from optimum_gen.loading.formats.base import StoredFormat, WeightFormat
 from optimum_gen.loading.matching import match_weights, matrices
 from optimum_gen.loading.skeleton import meta_model
+from optimum_gen.loading.waiting import Waiting
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.decoder import Decoder
@@ -30,8 +31,15 @@ from optimum_gen.parallel.plan import WIDTH, Shard, Split, by_output, by_token
 
 
 def load_decoder(
-    config: Config, family: Family, architecture: Architecture, checkpoint: Checkpoint, device: Device, group: Group
+    config: Config,
+    family: Family,
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    device: Device,
+    group: Group,
+    waiting: dict[str, Waiting] | None = None,
 ) -> Decoder:
+    """With `waiting`, the linear layers are listed there by path, for the caller to load as plain weights."""
     form = weight_format(config, device.options.quantize)
     shard = shard_for(architecture, form, group.rank, group.size)
     model, transposed = patched_skeleton(config, family, architecture, device.kernels, group, device.options)
@@ -39,15 +47,16 @@ def load_decoder(
     if stored is not None:
         stored.prepare(model, checkpoint)
     matches = match_weights(model, family, checkpoint, transposed, stored)
-    layers, splits = matrices(model, family) if form else {}, weight_splits(model, family)
+    layers, splits = matrices(model, family) if form or waiting is not None else {}, weight_splits(model, family)
     remedy = "Use --bf16 or --quantize, or more cards with gaudi_spawn.py."
     with device.explaining_memory("loading the weights", remedy), torch.no_grad():
-        Filler(checkpoint, form, layers, splits, transposed, shard, device).fill(model, matches)
+        Filler(checkpoint, form, layers, splits, transposed, shard, device).fill(model, matches, waiting)
         for module in list(model.modules()):
             if hasattr(module, "after_load"):
                 module.after_load()
         device.flush()
-        device.tune(model)
+        if waiting is None:
+            device.tune(model)
     decoder = Decoder(model, family, architecture, shard, device, group)
     model.forward = functools.partial(direct_call, decoder)
     return decoder

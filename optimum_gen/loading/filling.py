@@ -13,6 +13,7 @@ from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.formats.base import Layer, LayerTensors, Role, Rounding, StoredFormat, StoredWeight
 from optimum_gen.loading.formats.cutting import cut
 from optimum_gen.loading.matching import Match
+from optimum_gen.loading.waiting import Waiting
 from optimum_gen.model.family import Module
 from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, Shard, Split
 
@@ -36,12 +37,16 @@ class Filler:
         self._transposed, self._shard, self._device = transposed, shard, device
         self._whole: dict[str, Tensor] = {}  # a tied head shares the embedding's memory
 
-    def fill(self, model: Module, matches: Mapping[str, Match]) -> None:
+    def fill(self, model: Module, matches: Mapping[str, Match], waiting: dict[str, Waiting] | None = None) -> None:
         matches = dict(matches)
         for name in list(matches):
             if name not in matches:  # a bias, which went with its weight
                 continue
             path, _, attribute = name.rpartition(".")
+            layer_role = self._layers[path].role if attribute == "weight" and path in self._layers else Role.PLAIN
+            if waiting is not None and layer_role not in (Role.EMBEDDING, Role.PLAIN):
+                waiting[path] = self._wait(model, path, matches[name])
+                continue
             weight = self._quantized(path, matches[name]) if attribute == "weight" else None
             if weight is None:
                 self._put(model, name, self._plain(model, name, matches[name]))
@@ -52,6 +57,20 @@ class Filler:
             if self._form is not None:
                 self._checkpoint.let_go()
         self._say_if_widening(model)
+
+    def _wait(self, model: Module, path: str, match: Match) -> Waiting:
+        name = f"{path}.weight"
+        runs, dtype = own_runs(self._layers[path].shape, self._splits.get(path), self._shard), self._dtype(model, name)
+        self._put(model, name, torch.empty([sum(map(len, each)) for each in runs], dtype=dtype, device="meta"))
+
+        def read() -> Tensor:
+            self._checkpoint.let_go()
+            if (weight := self._quantized(path, match)) is not None:
+                return weight.widened(dtype)
+            pieces, axis = own_pieces(self._stored(name, match), self._split(name), self._shard)
+            return _joined(pieces, axis, dtype, may_share=True)
+
+        return Waiting(model.get_submodule(path), read, match.place.name)
 
     def _as_module(
         self, model: Module, path: str, weight: QuantizedWeight, matches: dict[str, Match]

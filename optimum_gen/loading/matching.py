@@ -13,7 +13,9 @@ from optimum_gen.loading.formats.base import Layer, LayerTensors, Role, Scheme, 
 from optimum_gen.model.family import Family, Module
 from optimum_gen.parallel.plan import Stored
 
-CACHE_SCALES = re.compile(r"\.(q|k|v|kv|prob)_(scale|zero_point)$")  # for a quantized cache, which ours is not
+CACHE_SCALES = re.compile(  # for quantized attention, which ours is not
+    r"\.(q|k|v|kv|prob)_(scale|zero_point)$|\.([kv]_cache|matmul_(qk|av)|fused_scaled_dot_product_attention)\."
+)
 CHANGES_WEIGHTS = re.compile(r"scale|bias|zero|g_idx|absmax|qweight|packed|blocks")
 
 

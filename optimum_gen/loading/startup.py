@@ -14,7 +14,7 @@ from optimum_gen.devices.hpu import environment as gaudi
 from optimum_gen.engine.reader import RequestReader
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.adapt import fit_options
-from optimum_gen.fp8.config import named_config, read_config
+from optimum_gen.fp8.config import named_config, read_config, saved_config
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from optimum_gen.loading.source import Source
     from optimum_gen.model.decoder import Decoder
 
+logger = logging.getLogger(__name__)
+
 # The fp8 extra installs torchao, and transformers then imports it. On every rank, it would log these harmless lines.
 logging.getLogger("torchao").addFilter(lambda record: not record.getMessage().startswith("Failed to load"))
 logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in record.getMessage())
@@ -36,7 +38,10 @@ class Startup:
 
     def __init__(self, options: Options, model: Any, tokenizer: Any = None, group: Group | None = None, **hub: Any):
         """`model` is a loaded model, or a name to which the keywords of `Source.from_pretrained` apply."""
-        quant_config = read_config(named) if (named := named_config(options)) else None
+        named = named_config(options) or saved_config(options, model, hub.get("subfolder", ""))
+        quant_config = read_config(named) if named else None
+        if options.save_quantized_model_with_inc and (quant_config is None or quant_config.measures):
+            raise InputError("--save_quantized_model_with_inc needs a QUANT_CONFIG that quantizes, such as maxabs_quant.")
         if options.adapters and quant_config is not None and quant_config.measures:
             raise InputError("FP8 measures the base model. Leave out adapters (--lora_modules) until it is quantized.")
         source = None
@@ -48,14 +53,16 @@ class Startup:
         self.device = open_device(options if quant_config is None else fit_options(options, quant_config))
 
         from optimum_gen.loading.assistant import find_assistant
+        from optimum_gen.loading.formats import weight_format
         from optimum_gen.parallel.join import join
+        from optimum_gen.planning.fit import must_stream
         from optimum_gen.planning.pool import settle_pool
 
         self.group = group or join(self.device.collective_backend, use_deepspeed=options.parallel_strategy != "tp")
         self.source = source or _read_source(options, model, tokenizer, hub)
         if self.source.family is not None:
             self.source.architecture.shard(self.group.rank, self.group.size)  # refuses more ranks than heads
-        self._check_quantized(quant_config is not None)
+        weight_format(self.source.config, options.quantize)  # refuses what cannot be read or rounded
         self.source.add_unmerged(self.device.options)
         self.reader = RequestReader(self.source, options.max_length)
         self.reader.use_template(options.chat_template, options.tool_format)
@@ -68,21 +75,16 @@ class Startup:
             from optimum_gen.fp8.runs import start_run
 
             self.fp8 = start_run(quant_config, self.source, self.device, self.group)
+        self.streams = options.disk_offload and must_stream(self)  # each layer's weights, as it runs
+        if self.streams:
+            logger.warning("The weights do not fit, so every step reads them again, without graphs. This is slow.")
+            self.device.captures = self.device.compiles = False
+            self.options = self.device.options = dataclasses.replace(self.options, pages_by_default=False)
         self.most_tokens = settle_pool(self)
         if options.max_length is None and options.max_length_cap:  # last, since it gives way to a smaller pool too
             self.reader.limit_length(min(options.max_length_cap, self.reader.max_length))
             self.device.options = dataclasses.replace(self.device.options, max_length=self.reader.max_length)
             self.options = dataclasses.replace(self.options, max_length=self.reader.max_length)
-
-    def _check_quantized(self, runs_fp8: bool) -> None:
-        from optimum_gen.loading.formats import weight_format
-
-        form = weight_format(self.source.config, self.device.options.quantize)
-        if form is not None and runs_fp8:
-            raise InputError(
-                f"QUANT_CONFIG (--quant_config) measures and quantizes plain weights, and these are {form.name}. "
-                'Leave one out; --quant_config "" overrides the variable.'
-            )
 
     def load_engine(self) -> AnyEngine:
         import torch
@@ -91,6 +93,7 @@ class Startup:
         from optimum_gen.engine.paged_buckets import buckets_for
         from optimum_gen.loading.build import load_decoder
         from optimum_gen.loading.unmerged import attach
+        from optimum_gen.loading.waiting import Waiting, load_or_stream
 
         source = self.source
         if source.family is None:
@@ -103,11 +106,15 @@ class Startup:
                 self.fp8.check_checkpoint(checkpoint)
             if self.assistant is not None:
                 self.assistant.check(checkpoint)
-            decoder = load_decoder(
-                source.config, source.family, source.architecture, checkpoint, self.device, self.group
-            )
+            waiting: dict[str, Waiting] = {}
+            model = (source.config, source.family, source.architecture, checkpoint)
+            decoder = load_decoder(*model, self.device, self.group, waiting if self.fp8 or self.streams else None)
+            if self.fp8 is None or self.fp8.measures:
+                remedy = "Use --bf16, more cards with gaudi_spawn.py, or --disk_offload."
+                with self.device.explaining_memory("loading the weights", remedy):
+                    load_or_stream(waiting, decoder.layers if self.streams else (), self.device)
             if self.fp8 is not None:
-                self.fp8.apply(decoder.model)
+                self.fp8.apply(decoder.model, waiting, checkpoint)
             if source.adapters:
                 attach(source.adapters, decoder)
             proposer = self.assistant and self._load_proposer(self.assistant, decoder)

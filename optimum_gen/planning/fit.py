@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from optimum_gen.devices.base import Device
 from optimum_gen.engine.buckets import SMALLEST_WIDTH, Buckets
 from optimum_gen.engine.warm_up import Workload
-from optimum_gen.fp8.config import QuantConfig
+from optimum_gen.loading.formats import weight_format
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.planning.drafts import shapes_of, with_drafts
@@ -15,6 +15,8 @@ from optimum_gen.planning.graphs import Program, list_programs
 from optimum_gen.planning.sizes import in_units
 
 logger = logging.getLogger(__name__)
+
+MOST_FOR_WEIGHTS = 0.9  # of the memory
 
 
 class Started(Protocol):
@@ -26,6 +28,17 @@ class Started(Protocol):
     source: Any
     fp8: Any
     assistant: Any
+    streams: bool
+
+
+def must_stream(startup: Started) -> bool:
+    """Whether a run in high precision would have too little memory left beside its weights."""
+    source, device, fp8 = startup.source, startup.device, startup.fp8
+    if source.family is None or device.name == "cpu":  # which maps the files
+        return False
+    if not (fp8.measures if fp8 else weight_format(source.config, startup.options.quantize) is None):
+        return False
+    return any(startup.group.gather(_footprint(startup).weights > MOST_FOR_WEIGHTS * device.memory().total))
 
 
 def warn_if_too_large(startup: Started, longest: int | None) -> None:
@@ -33,9 +46,11 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
     options, device = startup.options, startup.device
     if startup.source.family is None or options.page_size is not None:  # a pool was fitted to the memory at the start
         return
+    if startup.streams:
+        return
     memory, buckets = device.memory().total, Buckets.from_options(options, device.default_prefill_chunk)
     capacity = buckets.capacity(longest or options.max_length or 0)
-    footprint = _footprint(startup, None)
+    footprint = _footprint(startup)
     programs = _programs(startup, footprint, buckets, capacity, longest)
     if footprint.total(buckets, capacity, programs) <= memory:
         return
@@ -43,8 +58,6 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
         needs, size = "The weights", footprint.weights
         remedy = "Use more cards" + (", or --bf16" if device.weight_dtype.itemsize > 2 else "")
     else:
-        if startup.fp8 is not None and device.name == "hpu":
-            footprint = _footprint(startup, startup.fp8.config)
         needs = f"The weights and a cache of {buckets.slots} x {capacity}"
         size, graphs = footprint.total(buckets, capacity, programs), footprint.graphs(programs)
         remedy = "Lower --batch_size or the lengths, or use more cards"
@@ -73,7 +86,8 @@ def _programs(
     return list_programs(workload, buckets, startup.options, startup.group.size, shapes_of(footprint))
 
 
-def _footprint(startup: Started, fp8: QuantConfig | None) -> Footprint:
+def _footprint(startup: Started) -> Footprint:
+    fp8 = startup.fp8.config if startup.fp8 is not None and startup.device.name == "hpu" else None
     source, group = startup.source, startup.group
     model = (source.config, source.family, source.architecture)
     layout = Layout(*model, startup.options, fp8, startup.device.cache_dtype, source.adapters.values())

@@ -318,3 +318,18 @@ def test_calibrate_needs_two_texts(capsys):
 
 def test_adapters_mix_over_quantized_weights():
     workflow.check_adapters()
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "granitemoe"])  # weights that are stored transposed, and in stacks
+def test_a_saved_model_gives_the_same_logits(model_type):
+    model = tiny_model(model_type)
+    measure(model, [[7]])
+    workflow.check_saved(model, config(scale_method="maxabs_arbitrary"), "saved_fp8_config.json")
+
+
+def test_what_cannot_be_saved_or_quantized_is_refused(model, measured):
+    for quant_config, message in (("", "needs a QUANT_CONFIG"), (config(fp8_config="E5M2"), "saves E4M3")):
+        with pytest.raises(InputError, match=message):
+            Generator(model, quant_config=quant_config, save_quantized_model_with_inc=True)
+    with pytest.raises(InputError, match="quant_method fp8, and these are int8"):
+        Generator(model, quant_config="maxabs_quant", quantize="int8")

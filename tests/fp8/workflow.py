@@ -4,15 +4,16 @@ import contextlib
 import json
 import logging
 import os
+import shutil
 import tempfile
 from dataclasses import replace
 from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import torch
-from pytest import approx
+from pytest import approx, raises
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.diagnostics.verify import record_logits
 from optimum_gen.fp8.comparison import Probe
 from optimum_gen.loading.startup import Startup
@@ -180,3 +181,21 @@ def check_adapters(**options):
     plain = Generator(model, quant_config="unit_scale_quant", batch_size=3, **options)
     alone = record_logits(plain, plain.reader.sequences(PROMPTS[1:2] * 3, params))[0]
     torch.testing.assert_close(logits[:1], alone)
+
+
+def check_saved(model, quant_config, saved_config, **options):
+    """The folder holds all that is needed. Without Neural Compressor it is an ordinary FP8 checkpoint."""
+    saving = {"save_quantized_model_with_inc": True, "saved_model_path": "saved", "quant_config": quant_config}
+    first = Generator(model, **saving, **options)
+    expected = first.model(PROMPTS[:1]).logits.cpu()
+    with raises(InputError, match="exists already"):
+        Generator(model, **saving, **options)
+    with tempfile.TemporaryDirectory() as elsewhere:
+        folder = shutil.move("saved", elsewhere)
+        with scratch_folder():
+            named = {"quant_config": os.path.join(folder, saved_config)} if saved_config else {}
+            again = Generator.from_pretrained(folder, **named, **options)
+        assert linear_dtypes(again) == linear_dtypes(first) and quantized_parts(again) == quantized_parts(first)
+        assert torch.equal(again.model(PROMPTS[:1]).logits.cpu(), expected)
+        ordinary = Generator.from_pretrained(folder, quant_config="", **options).model(PROMPTS[:1]).logits.cpu()
+    assert torch.cosine_similarity(ordinary[0], expected[0]).mean() > 1 - MODULE_ERROR

@@ -1,0 +1,73 @@
+"""Saves a model that Neural Compressor has quantized: an FP8 checkpoint, beside its config and its measurements."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optimum_gen.errors import InputError
+from optimum_gen.files.folders import require_new_folder, write_atomically
+from optimum_gen.fp8 import measurements as formats
+from optimum_gen.fp8.config import SAVED_CONFIG, QuantConfig
+from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.loading.formats import stored_format
+from optimum_gen.loading.matching import tied_paths
+from optimum_gen.loading.saving import write_checkpoint
+from optimum_gen.loading.source import Source
+from optimum_gen.loading.waiting import Waiting
+from optimum_gen.model.family import Module
+
+FLAG = "--save_quantized_model_with_inc"
+
+
+def check_savable(config: QuantConfig, source: Source, ranks: int, folder: str) -> None:
+    if ranks > 1:
+        raise InputError(f"{FLAG} needs one card, since each rank has its own scales. Any number can load the result.")
+    if config.settings.get("fp8_config") == "E5M2":
+        raise InputError(f"{FLAG} saves E4M3 weights, and {config.origin} asks for E5M2.")
+    if stored_format(source.config) is not None:
+        raise InputError(f"This checkpoint is quantized already. Leave out {FLAG}.")
+    require_new_folder(Path(folder))
+
+
+def save_model(
+    model: Module,
+    source: Source,
+    checkpoint: Checkpoint,
+    linears: Mapping[str, Waiting],
+    settings: dict[str, Any],
+    measurements: formats.Measurements | None,
+    folder: Path,
+) -> None:
+    in_fp8 = [path for path in linears if model.get_submodule(path).weight.dtype == torch.float8_e4m3fn]
+    described = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    changes: dict[str, Any] = {"quantization_config": described | {"modules_to_not_convert": sorted(linears.keys() - set(in_fp8))}}
+    if set(tied_paths(model)) & set(in_fp8):
+        changes["tie_word_embeddings"] = False
+    write_checkpoint(source, _tensors(model, checkpoint, linears, set(in_fp8)), changes, folder)
+    if measurements is not None:
+        write_atomically(folder / "measure_hooks_maxabs.json", formats.to_json(measurements, None).decode())
+    own = {key: value for key, value in settings.items() if key != "observer"} | {"dump_stats_path": "measure"}
+    write_atomically(folder / SAVED_CONFIG, json.dumps(own, indent=2))
+
+
+def _tensors(
+    model: Module, checkpoint: Checkpoint, linears: Mapping[str, Waiting], in_fp8: set[str]
+) -> Iterator[tuple[str, Tensor]]:
+    """The checkpoint's, but for those that an FP8 layer came from. What shared one of those is written on its own."""
+    replaced = {linears[path].stored_name for path in in_fp8}
+    yield from ((name, checkpoint.tensor(name)) for name in checkpoint.names() if name not in replaced)
+    if (tie := tied_paths(model)) and tie[1] in in_fp8:
+        yield f"{tie[0]}.weight", checkpoint.tensor(linears[tie[1]].stored_name)
+    for path, waiting in linears.items():
+        module: Any = model.get_submodule(path)
+        if path in in_fp8:
+            codes = module.weight.cpu().T
+            scale = torch.as_tensor(module.dequant_weights.scale if module.use_qdq else module.scale_weight)
+            yield f"{path}.weight", codes
+            yield f"{path}.weight_scale", scale.cpu().float().view(-1, 1).expand(len(codes), 1)
+        elif waiting.stored_name in replaced:
+            yield f"{path}.weight", module.weight.cpu()
