@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import json
 import logging
+import math
 import re
 import tempfile
 from pathlib import Path
@@ -16,8 +17,10 @@ from optimum_gen.cli.comparing import Text
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError
+from optimum_gen.files.folders import write_atomically
 from optimum_gen.fp8.adapt import dtype_beside, fit_options
 from optimum_gen.fp8.config import QuantConfig, named_config, read_config
+from optimum_gen.fp8.store import CHOSEN_CONFIG
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.options import Options
@@ -25,11 +28,13 @@ from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
 
 if TYPE_CHECKING:
+    from optimum_gen.fp8.comparison import Probe
     from optimum_gen.model.decoder import Decoder
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = "maxabs_quant"
+MAX_DIVERGENCE = 1.25  # percent
 HOLD_OUT_EVERY = 5
 WORST_MODULES = 8
 
@@ -38,10 +43,16 @@ def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="optimum-gen calibrate",
         usage="%(prog)s MODEL --prompt_file FILE [flags]",
-        description=f"Measure a model for FP8, quantize it with --quant_config (default: {DEFAULT_CONFIG}), and "
-        f"compare that with bfloat16. One text in {HOLD_OUT_EVERY} is not measured, and serves the comparison.",
+        description="Measure a model for FP8, choose what to leave in high precision unless --quant_config says, and "
+        f"compare the result with bfloat16. One text in {HOLD_OUT_EVERY} is not measured, and serves the comparison.",
     )
     comparing.add_text_flags(parser, required=True)
+    parser.add_argument(
+        "--max_divergence",
+        type=float,
+        metavar="PERCENT",
+        help=f"leave parts out until FP8 costs about this much perplexity (default: {MAX_DIVERGENCE})",
+    )
     model_flags.add_model_flags(parser, positional=True)
     return parser
 
@@ -51,15 +62,39 @@ def main(argv: list[str] | None = None) -> int:
     with console(args), tempfile.TemporaryDirectory() as folder:
         model_flags.model_name(args)
         options = model_flags.read_options(args)
-        config = read_config(named_config(options) or DEFAULT_CONFIG)
+        config = read_config((given := named_config(options)) or DEFAULT_CONFIG)
+        if args.max_divergence is not None and (given or not 0 < args.max_divergence < math.inf):
+            raise InputError("--max_divergence takes a percentage above 0, and cannot go with a given FP8 config.")
         if config.measures:
             logger.warning("%s is a config for measuring, so its default scale method is used.", config.origin)
             config = read_config(_write_config(folder, config.settings | {"mode": "QUANTIZE"}))
         options = fit_options(dataclasses.replace(options, dtype=options.dtype or dtype_beside(config)), config)
         reads = read_placement().rank == 0  # standard input can be read once, and other hosts may lack the file
         records = list(read_records(args.prompt_file, args.encoding, args.column_name)) if reads else []
-        held_out, paths = _measure(args, options, config, records, folder)
-        print(*_compare(args, options, config, held_out, paths), sep="\n")
+        measured, held_out, paths = _measure(args, options, config, records, folder)
+
+        from optimum_gen.fp8.choosing import CHOOSING_TOKENS, sample_of
+        from optimum_gen.fp8.comparison import Outcome, Probe
+
+        models = _Models(args, dataclasses.replace(options, save_quantized_model_with_inc=False))
+        models.load("")
+        plain = Outcome.of(models.decoder, comparing.score(models.generator, held_out, "High precision"))
+        if given:
+            probe = Probe(models.decoder, paths, max(held_out, key=len))
+            models.load(config.origin)
+            advice = _worst_modules(probe.errors(models.decoder, models.paths), config)
+        else:  # the choice must not see the text on which it is judged
+            sample = sample_of(measured, models.generator.reader.max_length)
+            probe = Probe(models.decoder, paths, sample, CHOOSING_TOKENS)
+            models.load(config.origin)
+            config, advice = _choose(models, probe, config, (args.max_divergence or MAX_DIVERGENCE) / 100, folder)
+        quantized = Outcome.of(models.decoder, comparing.score(models.generator, held_out, "FP8"))
+        device = models.generator.device.name
+        where = "a CPU emulation of the linear layers" if device == "cpu" else device
+        print(f"Compared on {comparing.amount(held_out)} that were not measured; FP8 ran on {where}.")
+        print(*comparing.table(options.precision, "FP8", plain, quantized), *advice, sep="\n")
+        if options.save_quantized_model_with_inc:
+            models.load(config.origin, save_quantized_model_with_inc=True)
     return 0
 
 
@@ -70,14 +105,18 @@ def _write_config(folder: str, settings: dict[str, Any]) -> str:
 
 def _measure(
     args: argparse.Namespace, options: Options, config: QuantConfig, records: list[Record], folder: str
-) -> tuple[list[Text], list[str]]:
-    """Write measurements of every module, so that any blocklist can use them. Returns the held-out texts too."""
+) -> tuple[list[Text], list[Text], list[str]]:
+    """Measure every module, so that any blocklist can be used. Returns the measured texts, the others and the paths."""
     files = ("dump_stats_path", "observer", "seperate_measure_files")
     measuring = {"mode": "MEASURE"} | {key: value for key, value in config.settings.items() if key in files}
-    startup = model_flags.start(args, dataclasses.replace(options, quant_config=_write_config(folder, measuring)))
+    changes = {"quant_config": _write_config(folder, measuring), "save_quantized_model_with_inc": False}
+    startup = model_flags.start(args, Options(**vars(options) | changes))
     from optimum_gen.fp8.runs import Run
+    from optimum_gen.fp8.saving import check_savable
 
     Run(config, startup.device, startup.group)  # refuses now what the last step would refuse
+    if options.save_quantized_model_with_inc:
+        check_savable(config, startup.source, startup.group.size, options.saved_model_path)
     windows = comparing.windows(records, startup.reader, args)
     measured, held_out = on_first_rank(startup.group, lambda: _split(list(windows), args.prompt_file))
     generator = Generator.from_startup(startup)
@@ -85,34 +124,56 @@ def _measure(
     generator.save_measurements()
     print(f"Measured {comparing.amount(measured)} into {config.stem}*.json")
     assert startup.fp8 is not None
-    return held_out, startup.fp8.chosen
+    return measured, held_out, startup.fp8.chosen
 
 
-def _compare(
-    args: argparse.Namespace, options: Options, config: QuantConfig, held_out: list[Text], paths: list[str]
-) -> list[str]:
-    from optimum_gen.fp8.comparison import Outcome, Probe
+class _Models:
+    """The model in one precision at a time, since a card may not hold two."""
 
-    def load(quant_config: str) -> tuple[Generator, Decoder, list[str]]:
+    def __init__(self, args: argparse.Namespace, options: Options) -> None:
+        self._args, self._options = args, options
+        self.paths: list[str] = []  # of the modules in FP8
+
+    def load(self, quant_config: str, **changes: Any) -> None:
+        vars(self).pop("generator", None)
         comparing.free_last_model()
-        startup = model_flags.start(args, dataclasses.replace(options, quant_config=quant_config))
-        generator = Generator.from_startup(startup)
-        assert generator.engine.decoder is not None  # measuring refused a model without a family
-        return generator, generator.engine.decoder, startup.fp8.chosen if startup.fp8 else []
+        options = dataclasses.replace(self._options, quant_config=quant_config, **changes)
+        startup = model_flags.start(self._args, options)
+        self.generator = Generator.from_startup(startup)
+        self.paths = startup.fp8.chosen if startup.fp8 else []
 
-    generator, decoder, _ = load("")
-    plain = Outcome.of(decoder, comparing.score(generator, held_out, "High precision"))
-    probe = Probe(decoder, paths, max(held_out, key=len))
-    del generator, decoder
-    generator, decoder, paths = load(config.origin)
-    quantized = Outcome.of(decoder, comparing.score(generator, held_out, "FP8"))
-    errors = probe.errors(decoder, paths)
-    where = "a CPU emulation of the linear layers" if generator.device.name == "cpu" else generator.device.name
-    return [
-        f"Compared on {comparing.amount(held_out)} that were not measured; FP8 ran on {where}.",
-        *comparing.table(options.precision, "FP8", plain, quantized),
-        *_worst_modules(errors, config),
-    ]
+    @property
+    def decoder(self) -> Decoder:
+        assert self.generator.engine.decoder is not None  # measuring refused a model without a family
+        return self.generator.engine.decoder
+
+
+def _choose(
+    models: _Models, probe: Probe, config: QuantConfig, allowed: float, folder: str
+) -> tuple[QuantConfig, list[str]]:
+    """From `config`, which `models` has loaded, leave out the most harmful parts. Ends with that model loaded."""
+    from optimum_gen.fp8 import choosing
+
+    found, settings, left_out = probe.divergence(models.decoder), config.settings, {}
+    lines = [f"\nWith all in FP8, the divergence on a sample of the measured text is {found:.2%}."]
+    if found > allowed:
+        parts = choosing.by_part(probe.deviations(models.decoder, models.paths), models.decoder.family.layers)
+        models.load("")
+        harms = {part: choosing.harm(models.decoder, probe, errors) for part, errors in parts.items()}
+        while True:
+            left_out |= {part: harms.pop(part) for part in choosing.worst_parts(harms, found, allowed)}
+            settings = config.settings | {"blocklist": {"names": [part.pattern for part in left_out]}}
+            models.load(_write_config(folder, settings))
+            if (found := probe.divergence(models.decoder)) <= allowed or len(harms) == 1:
+                break
+        lines.append(f"These parts add the most, and stay in high precision. That leaves {found:.2%}.")
+        lines += [f"{harm:>8.2%}  {part.name}" for part, harm in left_out.items()]
+    if found > allowed:
+        logger.warning("Even the most harmless part exceeds --max_divergence. FP8 does not suit this model.")
+    chosen = {key: settings[key] for key in ("mode", "scale_method", "dump_stats_path", "blocklist")}
+    file = config.stem.with_name(CHOSEN_CONFIG)
+    on_first_rank(models.decoder.group, lambda: write_atomically(file, json.dumps(chosen, indent=2) + "\n"))
+    return read_config(_write_config(folder, settings)), [*lines, f"\nTo use this: QUANT_CONFIG={file}"]
 
 
 def _split(windows: list[Text], file: str) -> tuple[list[Text], list[Text]]:

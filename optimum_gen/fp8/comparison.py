@@ -1,7 +1,7 @@
 """What FP8 costs: perplexity, agreement, memory, and the error that each module adds."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -42,20 +42,34 @@ class Outcome:
 class Probe:
     """Modules' operands and results in high precision. Given the same operands, an FP8 module shows its own error."""
 
-    def __init__(self, decoder: Decoder, paths: Iterable[str], tokens: list[int]) -> None:
+    def __init__(self, decoder: Decoder, paths: Iterable[str], tokens: list[int], most: int = PROBE_TOKENS) -> None:
+        self._tokens = tokens[:most]
         self._calls: dict[str, tuple[list[Any], Tensor]] = {}
         model = decoder.model
         hooks = [model.get_submodule(path).register_forward_hook(partial(self._keep, path)) for path in _units(paths)]
         try:
-            model([tokens[:PROBE_TOKENS]])
+            self._predictions = self._predict(decoder)
         finally:
             for hook in hooks:
                 hook.remove()
 
     def errors(self, decoder: Decoder, paths: Iterable[str]) -> dict[str, float]:
         """Each of these modules' mean relative error a token, on the rank where it is largest. Largest first."""
-        own = {path: self._error(decoder, path) for path in _units(paths) if path in self._calls}
+        own = {path: _relative(error, self._calls[path][1]) for path, error in self.deviations(decoder, paths)}
         return dict(sorted(largest_over(decoder.group.gather(own)).items(), key=lambda item: -item[1]))
+
+    def deviations(self, decoder: Decoder, paths: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """By how much each of these modules' results is off, on this rank."""
+        return ((path, self._deviation(decoder, path)) for path in _units(paths) if path in self._calls)
+
+    def divergence(self, decoder: Decoder) -> float:
+        """KL divergence a token, from the high-precision predictions. 0.01 costs about 1% of perplexity."""
+        differences = self._predictions - self._predict(decoder)
+        own = float((self._predictions.exp() * differences).sum(-1).mean().nan_to_num(math.inf))
+        return decoder.group.share(own)
+
+    def _predict(self, decoder: Decoder) -> Tensor:
+        return decoder.model([self._tokens]).logits[0].cpu().log_softmax(-1)
 
     def _keep(self, path: str, module: nn.Module, operands: tuple[Any, ...], result: Tensor) -> None:
         if isinstance(module, KVCache):  # of the buffer, only the shape is needed
@@ -63,15 +77,18 @@ class Probe:
         self._calls[path] = ([_moved(operand, "cpu") for operand in operands], _moved(result, "cpu"))
 
     @torch.no_grad()
-    def _error(self, decoder: Decoder, path: str) -> float:
+    def _deviation(self, decoder: Decoder, path: str) -> Tensor:
         module, device, (kept, expected) = decoder.model.get_submodule(path), decoder.device, self._calls[path]
         operands = [_moved(operand, device.torch_device) for operand in kept]
         if isinstance(kept[0], torch.Size):
             operands[0] = module.allocate(kept[0][0], device.dtype, device.torch_device, kept[0])
-        # Token by token, because the first token's values can outweigh all the others together.
-        sizes = expected.float().norm(dim=-1)
-        errors = (module(*operands).cpu().float() - expected.float()).norm(dim=-1)
-        return float((errors / sizes)[sizes > 0].mean()) if sizes.any() else 0.0
+        return module(*operands).cpu() - expected
+
+
+def _relative(error: Tensor, expected: Tensor) -> float:
+    """Token by token, because the first token's values can outweigh all the others together."""
+    sizes = expected.float().norm(dim=-1)
+    return float((error.float().norm(dim=-1) / sizes)[sizes > 0].mean()) if sizes.any() else 0.0
 
 
 def _moved(operand: Any, device: str | torch.device) -> Any:
@@ -84,9 +101,12 @@ def _units(paths: Iterable[str]) -> list[str]:
 
 
 def _weight_bytes(model: Any) -> int:
-    head, embedding = model.get_output_embeddings().weight, model.get_input_embeddings().weight
-    is_shared = getattr(model.config, "tie_word_embeddings", False) and head.dtype == embedding.dtype
-    return sum(weight.nbytes for weight in model.parameters() if not (is_shared and weight is head))
+    head, table = (
+        getattr(each, "weight", None) for each in (model.get_output_embeddings(), model.get_input_embeddings())
+    )
+    is_alike = isinstance(head, Tensor) and isinstance(table, Tensor) and head.dtype == table.dtype
+    shared = head if is_alike and getattr(model.config, "tie_word_embeddings", False) else None
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if tensor is not shared)
 
 
 def _cache_bytes(decoder: Decoder) -> int:

@@ -26,12 +26,12 @@ from optimum_gen.fp8.layerwise import ROUNDING, Feeder
 from optimum_gen.fp8.measurements import Measurements, largest_over, merge
 from optimum_gen.fp8.patching import choose_scale_patching
 from optimum_gen.fp8.selection import Selection
-from optimum_gen.loading.build import build_skeleton
+from optimum_gen.loading.build import patched_skeleton
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.formats import stored_format, weight_format
 from optimum_gen.loading.formats.fp8 import Fp8
 from optimum_gen.loading.waiting import Waiting
-from optimum_gen.model import registry
+from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group, on_first_rank
 
 if TYPE_CHECKING:
@@ -106,8 +106,8 @@ class QuantizingRun(Run):
         self._measurements: Measurements | None = None
         if config.needs_measurements:
             stored = on_first_rank(group, lambda: store.load(config))
-            skeleton, _ = build_skeleton(source.config)
-            registry.place_experts(skeleton, source.family, source.architecture, device.kernels)
+            model = (source.config, source.family, source.architecture)
+            skeleton, _ = patched_skeleton(*model, device.kernels, Group(), Options())
             self._measurements = provenance.under_own_names(stored, skeleton, source.family)
             provenance.check_names(self._measurements, skeleton, config)
         if device.name == "hpu":
@@ -131,7 +131,9 @@ class QuantizingRun(Run):
             provenance.check_weights(measured, largest, self.config, tolerance)
         if self.device.options.save_quantized_model_with_inc:
             # The measuring run may have had another dtype.
-            exact = measured and {path: replace(each, weight=feeder.largest.get(path)) for path, each in measured.items()}
+            exact = measured and {
+                path: replace(each, weight=feeder.largest.get(path)) for path, each in measured.items()
+            }
             settings = self.config.settings | {"hp_dtype": self._settings["hp_dtype"]}
             folder = Path(self.device.options.saved_model_path)
             saving.save_model(model, self._source, checkpoint, linears, settings, exact, folder)

@@ -44,7 +44,9 @@ def save_model(
 ) -> None:
     in_fp8 = [path for path in linears if model.get_submodule(path).weight.dtype == torch.float8_e4m3fn]
     described = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-    changes: dict[str, Any] = {"quantization_config": described | {"modules_to_not_convert": sorted(linears.keys() - set(in_fp8))}}
+    changes: dict[str, Any] = {
+        "quantization_config": described | {"modules_to_not_convert": sorted(linears.keys() - set(in_fp8))}
+    }
     if set(tied_paths(model)) & set(in_fp8):
         changes["tie_word_embeddings"] = False
     write_checkpoint(source, _tensors(model, checkpoint, linears, set(in_fp8)), changes, folder)

@@ -68,6 +68,8 @@ class Selection:
                 self._choose_experts(path, module)
             elif path in dense or isinstance(module, Matmul | KVCache | ModuleFusedSDPA):
                 self._choose(path, module)
+            elif getattr(module, "stays_unquantized", False):
+                self.skipped.append(path)
         self._report(list(modules))
 
     def _choose(self, path: str, module: Any) -> None:

@@ -22,6 +22,7 @@ from optimum_gen.fp8.measurements import Measurements
 logger = logging.getLogger(__name__)
 
 UNSAVED_FOLDER = "unsaved"
+CHOSEN_CONFIG = "calibrated.json"  # beside the measurements
 Place = tuple[int, int] | None  # the rank and the world size in a file's name; None for a run without ranks
 
 
@@ -66,7 +67,7 @@ def save(stem: Path, ranks: Mapping[Place, Measurements], modules: list[str]) ->
             for name in written:
                 Path(aside, name).replace(stem.parent / name)
         for file in earlier:
-            if file.name not in written:
+            if file.name not in (*written, CHOSEN_CONFIG):
                 file.unlink()
     except OSError as error:
         raise InputError(f"Cannot write the measurements to {stem.parent}: {error.strerror}.") from error
@@ -126,7 +127,7 @@ def _near_misses(stem: Path) -> str:
 
 
 def _back_up(stem: Path) -> list[Path]:
-    if earlier := _files(stem):
+    if earlier := _files(stem) + list(stem.parent.glob(CHOSEN_CONFIG)):
         folder = tempfile.mkdtemp(dir=stem.parent, prefix=time.strftime("backup_%Y-%m-%d_%H-%M-%S_"))
         shutil.copymode(stem.parent, folder)
         for file in earlier:

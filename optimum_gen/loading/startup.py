@@ -41,7 +41,9 @@ class Startup:
         named = named_config(options) or saved_config(options, model, hub.get("subfolder", ""))
         quant_config = read_config(named) if named else None
         if options.save_quantized_model_with_inc and (quant_config is None or quant_config.measures):
-            raise InputError("--save_quantized_model_with_inc needs a QUANT_CONFIG that quantizes, such as maxabs_quant.")
+            raise InputError(
+                "--save_quantized_model_with_inc needs a QUANT_CONFIG that quantizes, such as maxabs_quant."
+            )
         if options.adapters and quant_config is not None and quant_config.measures:
             raise InputError("FP8 measures the base model. Leave out adapters (--lora_modules) until it is quantized.")
         source = None

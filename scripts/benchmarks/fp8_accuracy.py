@@ -1,75 +1,77 @@
-"""The change in perplexity that each FP8 scale method causes.
+"""What FP8 costs on text that was neither measured nor used for any choice.
 
-The text is Python's own reference prose (`pydoc_data.topics`), with its whitespace collapsed, cut into windows. Windows
-spread evenly over it are measured, and others between them are scored, first in high precision and then in FP8.
+The text is Python's own reference prose, cut into windows. `optimum-gen calibrate` gets some that are spread evenly
+over it. Others between them are scored: in high precision, with the config that it chose, and with all in FP8.
 
-Without `habana_frameworks` this is the CPU emulation: float32, and only linear layers in FP8. With it, on a card or
-with PYTHONPATH=tests/gaudi_standin, it is bfloat16 with attention and the KV cache in FP8 too; the keys name which.
+Without `habana_frameworks` this is the CPU emulation: only linear layers in FP8. With it, on a card or
+with PYTHONPATH=tests/gaudi_standin, attention and the KV cache are in FP8 too; the keys name which.
 Other methods can be named on the command line, each with a blocklist after commas: `maxabs_hw maxabs_hw,lm_head`.
 """
 
+import contextlib
 import json
-import math
+import os
 import sys
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any
+
+from transformers import AutoTokenizer
 
 from optimum_gen import Generator
+from optimum_gen.cli import calibrate, comparing
 from optimum_gen.devices import names_gaudi
+from optimum_gen.diagnostics.prose import reference_prose
+from optimum_gen.fp8.comparison import Outcome
+from optimum_gen.fp8.store import CHOSEN_CONFIG
 
 WINDOW = 256
-MEASURED_WINDOWS = 4
-SCORED_WINDOWS = 8
-METHODS = ("maxabs_pow2", "maxabs_arbitrary,lm_head,matmul_qk,k_cache")
+GIVEN_WINDOWS = 5  # of which `calibrate` measures four
+SCORED_WINDOWS = 10
+METHODS = ("maxabs_hw",)
 
 
-def windows(generator: Generator) -> tuple[list[list[int]], list[list[int]]]:
-    # Long topics repeat the short ones, so each paragraph is taken once.
-    paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
-    tokens = generator.reader.encode("\n\n".join(paragraphs))
-    count = MEASURED_WINDOWS + SCORED_WINDOWS
+def windows(model: str) -> tuple[list[str], list[list[int]]]:
+    """The texts for `calibrate`, and the ones to score."""
+    tokenizer, count = AutoTokenizer.from_pretrained(model), GIVEN_WINDOWS + SCORED_WINDOWS
+    tokens = tokenizer.encode(reference_prose(), verbose=False)
     spread = [tokens[start : start + WINDOW] for start in range(0, len(tokens), len(tokens) // count)][:count]
-    measured = {index * count // MEASURED_WINDOWS for index in range(MEASURED_WINDOWS)}
-    return [spread[i] for i in sorted(measured)], [spread[i] for i in range(count) if i not in measured]
-
-
-def score(generator: Generator, texts: list[list[int]]) -> tuple[float, list[int]]:
-    """Perplexity, and the likeliest token at each position."""
-    scores = generator.score([(text[:1], text[1:]) for text in texts], top_logprobs=1)
-    best = [next(iter(top)) for each in scores for top in each.top_logprobs or ()]
-    return math.exp(-sum(each.logprob for each in scores) / len(best)), best
+    given = spread[:: count // GIVEN_WINDOWS]
+    return [str(tokenizer.decode(each)) for each in given], [each for each in spread if each not in given]
 
 
 def measure(model: str, methods: tuple[str, ...] = METHODS) -> dict[str, float]:
-    device, dtype = ("hpu", "bfloat16") if names_gaudi(None) else ("cpu", "float32")
-    with tempfile.TemporaryDirectory() as folder:
+    device, dtype = "hpu" if names_gaudi(None) else "cpu", "bfloat16"
+    where = "CPU emulation" if device == "cpu" else "stand-in" if "gaudi_standin" in sys.modules else "Gaudi"
+    model = os.path.abspath(model) if os.path.isdir(model) else model
+    given, scored = windows(model)
 
-        def load(**settings: Any) -> Generator:
-            (file := Path(folder, "config.json")).write_text(json.dumps(settings | {"dump_stats_path": f"{folder}/m"}))
-            return Generator.from_pretrained(
-                model, device=device, dtype=dtype, quant_config=str(file) if settings else ""
-            )
+    def outcome(quant_config: str) -> Outcome:
+        comparing.free_last_model()
+        generator = Generator.from_pretrained(
+            model, device=device, dtype=dtype, quant_config=quant_config, use_flash_attention=False
+        )
+        assert generator.engine.decoder is not None
+        return Outcome.of(generator.engine.decoder, comparing.score(generator, scored, "Scoring"))
 
-        generator = load()
-        where = generator.device.describe()["device"] if device == "hpu" else "CPU emulation"
-        if device == "hpu" and "gaudi_standin" in sys.modules:
-            where = f"stand-in for {where}"
-        measured, scored = windows(generator)
-        plain, plain_best = score(generator, scored)
-        results = {f"{where}, {dtype} perplexity": plain}
-        generator = load(mode="MEASURE")
-        score(generator, measured)
-        generator.save_measurements()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as afterwards:
+        afterwards.callback(os.chdir, os.getcwd())
+        os.chdir(folder)
+        Path("texts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in given))
+        with contextlib.redirect_stdout(sys.stderr):
+            calibrate.main([model, "--prompt_file", "texts.jsonl", "--device", device, "--quant_config", ""])
+        configs = {"calibrate's choice": f"hqt_output/{CHOSEN_CONFIG}"}
         for method in methods:
             name, *blocked = method.split(",")
-            generator = load(mode="QUANTIZE", scale_method=name, blocklist={"names": blocked})
-            perplexity, best = score(generator, scored)
-            results[f"{where}, {method}: perplexity change (%)"] = 100 * (perplexity / plain - 1)
-            agreeing = sum(ours == theirs for ours, theirs in zip(best, plain_best, strict=True))
-            results[f"{where}, {method}: top-1 agreement (%)"] = 100 * agreeing / len(best)
-            print(f"{method}: {plain:.3f} to {perplexity:.3f}, {agreeing} of {len(best)} agree", file=sys.stderr)
+            configs[method] = f"{len(configs)}.json"
+            settings = {"mode": "QUANTIZE", "scale_method": name, "blocklist": {"names": blocked}}
+            Path(configs[method]).write_text(json.dumps(settings))
+        plain = outcome("")
+        results = {f"{where}, {dtype} perplexity": plain.perplexity}
+        for name, file in configs.items():
+            quantized = outcome(file)
+            results[f"{where}, {name}: perplexity change (%)"] = 100 * (quantized.perplexity / plain.perplexity - 1)
+            results[f"{where}, {name}: top-1 agreement (%)"] = 100 * plain.agreement(quantized)
+            results[f"{where}, {name}: weights (% of the original's)"] = 100 * quantized.weights / plain.weights
     return results
 
 

@@ -1,5 +1,6 @@
 """Measuring and quantizing with the real Neural Compressor, on its CPU path."""
 
+import copy
 import gc
 import json
 import os
@@ -333,3 +334,24 @@ def test_what_cannot_be_saved_or_quantized_is_refused(model, measured):
             Generator(model, quant_config=quant_config, save_quantized_model_with_inc=True)
     with pytest.raises(InputError, match="quant_method fp8, and these are int8"):
         Generator(model, quant_config="maxabs_quant", quantize="int8")
+
+
+def test_calibrate_finds_the_layer_that_does_the_harm(capsys):
+    model = copy.deepcopy(save_tiny("model", num_hidden_layers=4))
+    # The same function, but for one feature so large that it leaves the others no range.
+    mlp = model.model.layers[2].mlp
+    mlp.up_proj.weight[0] *= 2**20
+    mlp.down_proj.weight[:, 0] /= 2**20
+    model.save_pretrained("model")
+    Path("texts.txt").write_text("The first line, which is measured.\nThe second, which is not.\n")
+    command = ["calibrate", "model", "--prompt_file", "texts.txt", "--max_divergence"]
+    assert main([*command, "0"]) == 2 and "above 0" in capsys.readouterr().err
+    assert main([*command, "5", "--save_quantized_model_with_inc"]) == 0
+    report = capsys.readouterr().out.splitlines()
+    listed = [line[10:] for line in report if line[:8].endswith("%")]
+    assert listed[0] == "layer 2" and len(listed) < 4  # random weights are sensitive, so another layer may follow
+    generator = Generator.from_pretrained("model", quant_config=report[-1].partition("=")[2])
+    left_out = workflow.linear_dtypes(generator).keys() - quantized_linears(generator)
+    assert sorted(f"layer {path.split('.')[2]}" for path in left_out) == sorted(listed * 7)
+    saved = Generator.from_pretrained("inc_quantized_model", quant_config="inc_quantized_model/saved_fp8_config.json")
+    assert quantized_linears(saved) == quantized_linears(generator)

@@ -12,7 +12,7 @@ from gaudi_standin import settings
 from gaudi_standin.memory import pool
 from pytest import raises
 
-from optimum_gen import Generator, InputError
+from optimum_gen import Generator
 from optimum_gen.cli.comparing import free_last_model
 from optimum_gen.errors import DeviceMemoryError
 from support.checker import tiny_model

@@ -176,7 +176,9 @@ def case_calibrate_halves_the_cache():
     save_tiny("model", "mixtral")
     Path("texts.txt").write_text("One text to measure.\nAnd one to compare on.\n")
     with open("report", "w") as report, contextlib.redirect_stdout(report):
-        assert main(["calibrate", "model", "--prompt_file", "texts.txt", "--use_hpu_graphs"]) == 0
+        assert (
+            main(["calibrate", "model", "--prompt_file", "texts.txt", "--use_hpu_graphs", "--max_divergence=99"]) == 0
+        )
     rows = {line[:24].strip(): line[24:].split() for line in Path("report").read_text().splitlines()}
     assert rows["KV cache (KiB a token)"] == ["0.125", "0.062", "-50.00%"]
 
