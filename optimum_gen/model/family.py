@@ -132,7 +132,7 @@ def hybrid(config: Config, attention: AttentionKind, state: Recurrent) -> list[A
         )
     kinds = dict.fromkeys(("attention", "full_attention"), attention)
     kinds |= dict.fromkeys(("mamba", "linear_attention"), AttentionKind(state=state))
-    names = getattr(config, "layers_block_type", None) or config.layer_types
+    names = config.layer_types or ["mamba"] * config.num_hidden_layers
     if unknown := sorted(set(names) - kinds.keys()):
         raise InputError(f"This {config.model_type} config has layer_types {unknown}, which are not implemented.")
     return [kinds[name] for name in names]

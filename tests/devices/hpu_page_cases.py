@@ -6,8 +6,9 @@ from gaudi_standin import stats
 from optimum_gen import GenerationError, Generator, SamplingParams
 from optimum_gen.diagnostics import tiny
 from support.adapters import check_mixed, mixed_job, with_adapters
-from support.checker import random_prompts, tiny_model
+from support.checker import check_prompts, random_prompts, tiny_model
 from support.constrained import PROMPT, SCHEMAS, model_and_tokenizer, valid_texts
+from support.hybrids import HYBRIDS, long_memory
 from support.traffic import mixed_traffic
 
 PAGES = {"use_hpu_graphs": True, "page_size": 4}
@@ -27,6 +28,19 @@ def case_a_mixed_load_on_a_small_pool_builds_nothing_and_changes_no_answer():
         assert (tokens, numbers) == (expected_tokens, pytest.approx(expected_numbers, abs=1e-4))
         after = generator.session.stats()
         assert (after.set_aside > 0, after.accepted > 0, after.pages_held) == (True, drafts > 0, 0)
+
+
+def case_hybrids_build_nothing_after_warm_up_with_slots_or_pages():
+    for model_type, pool in zip(HYBRIDS, ({}, {"page_size": 4, "cache_tokens": 72}), strict=True):
+        model = long_memory(model_type, vocab_size=6)
+        generator = Generator(model, use_hpu_graphs=True, batch_size=3, max_length=48, prefill_chunk=16, **pool)
+        generator.warm_up(scoring=True)
+        with stats.counting() as added:
+            prompts = [each.prompt for each in check_prompts(generator, model, random_prompts([21, 3, 9, 21], 6), 9)]
+            pairs = [(prompts[0], prompt) for prompt in prompts]
+            scores = [each.logprob for each in generator.score(pairs)]
+        assert [added[name] for name in ("graphs", "compilations", "cpu_fallbacks", "view_writes")] == [0] * 4, added
+        assert scores == pytest.approx([each.logprob for each in Generator(model, device="cpu").score(pairs)], abs=1e-4)
 
 
 def case_constraints_and_penalties_build_nothing_and_change_no_answer():

@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 
 from optimum_gen.cache.pages import GONE, SCRATCH
+from optimum_gen.cache.states import idle_move
 from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.decoding.drafter import Drafter
 from optimum_gen.engine.paged_buckets import FineBuckets, PagedBuckets
@@ -37,6 +38,7 @@ class Device:
 
     def __init__(self, scheduler):
         self.scheduler, self.size, self.cells, self.history = scheduler, scheduler.pages.size, {}, {}
+        self.states = {}  # by row, the text that a recurrent layer has read
 
     def run(self, batch):
         for source, target, count in batch.copies:
@@ -49,6 +51,7 @@ class Device:
         if not batch.column:
             self.texts = {row: self.write(work, holders) for row, work in batch.rows.items()}
         texts = self.texts
+        self.move_states({row: work for row, work in batch.rows.items() if work.move})
         results = {
             work.request: [ranked(text)[0] for text in texts[row]] for row, work in batch.rows.items() if work.targets
         }
@@ -74,6 +77,15 @@ class Device:
             self.cells[self.place(request, position)] = text
             texts.append(text)
         return texts
+
+    def move_states(self, works):
+        """All rows are read before any is written."""
+        zero, nowhere = idle_move(self.scheduler.buckets.states)
+        for row, work in works.items():
+            assert self.states[work.move.source] == self.texts[row][0][:-1] if work.start else work.move.source == zero
+        targets = [work.move.target for work in works.values() if work.move.target != nowhere]
+        assert len(set(targets)) == len(targets) and all(target < zero for target in targets)
+        self.states |= {work.move.target: self.texts[row][-1] for row, work in works.items()}
 
     def place(self, request, position):
         page = request.table.pages[position // self.size]
@@ -123,12 +135,14 @@ def alone(request):
     return answer(twin)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(32))
 def test_random_traffic_leaks_no_page_writes_none_that_is_shared_and_starves_nobody(seed):
     chance = random.Random(seed)
     size = chance.choice([2, 4, 7, 16])
     fields = {"page_size": size, "most_pages": chance.choice([70, 100, 300]) // size, "beams": 2}
     fields |= {"window": chance.choice([None, None, 5]), "draft_tokens": chance.choice([0, 0, 3])}
+    if is_recurrent := seed >= 24:
+        fields |= {"window": None, "draft_tokens": 0, "is_recurrent": True, "most_pages": 100 // size}
     scheduler, device = new_scheduler([PagedBuckets, FineBuckets][seed % 2], 6, chance.choice([1, 8]), **fields)
     warmed = set(Workload.anything(MAX_LENGTH, 3, 10, scoring=True).shapes(scheduler.buckets, 3))
     kept, oldest, waited = [], None, 0
@@ -145,9 +159,11 @@ def test_random_traffic_leaks_no_page_writes_none_that_is_shared_and_starves_nob
             assert seed % 2 or batch.shape in warmed
             waited, oldest = waited + 1 if scheduler.running[0] is oldest else 0, scheduler.running[0]
             assert waited < 150, "the oldest request takes a bounded number of steps"
-            assert sorted(scheduler.running, key=kept.index) == scheduler.running
+            # Over recurrent state, a scored context may be admitted again.
+            assert is_recurrent or sorted(scheduler.running, key=kept.index) == scheduler.running
             scheduler.commit(batch, device.run(batch))
     assert scheduler.pages.available == scheduler.pages.count
+    assert not (is_recurrent and scheduler.pages.states.held)
     assert [answer(request) for request in kept] == [alone(request) for request in kept]
     assert any(request.cached_tokens for request in kept)
 

@@ -80,7 +80,7 @@ def stacked(weights):
     renames = {"input_linear.weight": "experts.gate_up_proj", "output_linear.weight": "experts.down_proj"}
     renames |= {"router.layer": "router", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
     for old, new in renames.items():
-        weights = {name.replace(f".{old}", f".{new}"): tensor for name, tensor in weights.items()}
+        weights = {re.sub(rf"(?<!shared_mlp)\.{old}", f".{new}", name): tensor for name, tensor in weights.items()}
     for path in {name.partition(".experts.")[0] for name in weights if ".experts.0." in name}:
         count = sum(name.startswith(f"{path}.experts.") for name in weights) // 3
         gate, up, down = (

@@ -22,6 +22,8 @@ def assign_clones(pairs):
 def assign_longer(pairs):
     """What optimum-habana's StarCoder2 did when it raised TypeError."""
     for pair in pairs:
+        if pair and pair[0].dim() == 3:  # a recurrent layer's, which has no length
+            continue
         for side in range(len(pair)):
             pair[side] = F.pad(pair[side], (0, 0, 0, 8))
     return pairs

@@ -15,8 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.diagnostics import tiny
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4
 from optimum_gen.models import olmo2
 from support.checker import check_generator, check_pages, tiny_model
+from support.hybrids import long_memory
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 SHARED_FOLDER = Path(url2pathname(urlparse(os.environ["INIT_METHOD"]).path)).parent
@@ -53,7 +55,7 @@ def collectives_per_decode_step(generator):
 
 def most_collectives(decoder):
     """Two a layer, and a third where its norm spans the heads of all ranks."""
-    spans_heads = decoder.family.forwards.get("self_attn") is olmo2.attention
+    spans_heads = decoder.family.forwards.get("self_attn") is olmo2.attention or decoder.family.recurrent == "mamba"
     return (2 + spans_heads) * len(decoder.layers) + 2
 
 
@@ -77,6 +79,13 @@ def matches_one_process(model_type, variant):
 
 for name, variant in tiny.tiny_variants():
     globals()[f"case_{name}-{variant}"] = partial(matches_one_process, name, variant)
+
+
+def case_recurrent_states_in_pages_and_in_groups_that_ranks_share():
+    check_pages("granitemoehybrid", use_hpu_graphs=True)
+    if not IS_TRANSFORMERS_4:  # whose norm ignores the groups
+        model = long_memory("granitemoehybrid", mamba_n_groups=2)
+        check_generator(load(saved(model, "groups")), model, CALLS)
 
 
 def case_the_tuned_path_splits_experts_both_ways():
