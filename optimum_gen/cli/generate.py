@@ -37,8 +37,9 @@ def main(argv: list[str] | None = None) -> int:
             logger.warning("No effect here, for lack of --adapter: --lora_modules")
         if args.truncation_side == "left" and args.max_input_tokens <= 0:
             logger.warning("No effect here, for lack of --max_input_tokens: --truncation_side")
-        if args.prompt_lookup_num_tokens and args.num_beams > 1:
-            logger.warning("No effect here, for lack of a run without beams: --prompt_lookup_num_tokens")
+        if options.draft_tokens and args.num_beams > 1:
+            flag = "use_mtp" if args.use_mtp else "assistant_model" if args.assistant_model else None
+            logger.warning("No effect here, for lack of a run without beams: --%s", flag or "prompt_lookup_num_tokens")
         is_job = batch_job.is_requested(args)
         if replica_flags.read_spread(args).replicas and not is_job:
             raise InputError("--replicas needs --prompt_file or --dataset_name. A timed run measures one copy.")

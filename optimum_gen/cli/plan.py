@@ -56,6 +56,7 @@ def main(argv: list[str] | None = None) -> int:
         if options.device not in (None, "hpu"):
             raise InputError(f"A plan is for the Gaudi card that --card names. Drop --device {options.device}.")
 
+        from optimum_gen.loading.assistant import find_assistant
         from optimum_gen.loading.files import ModelFiles, find_architecture
         from optimum_gen.loading.source import Source
         from optimum_gen.planning.plan import Plan
@@ -72,10 +73,11 @@ def main(argv: list[str] | None = None) -> int:
             "server": args.server,
             "scoring": args.warm_up_scoring,
         }
-        if options.adapters:
+        if options.adapters or options.draft_tokens:
             source = Source(config, files.read_generation_config(config), None, files)
             source.add_unmerged(options)
             run["adapters"] = source.adapters.values()
+            run["assistant"] = find_assistant(options, source, args.world_size, args.token)
 
         def plan_for(ranks: int) -> Plan:
             return Plan(

@@ -21,7 +21,9 @@ LAUNCHES = [
     # With public PyTorch, --use_hpu_graphs has to compile.
     Launch("eager", *EITHER_MODE, public_torch=True, EXPECTED_MODE="eager, hpu_backend", **SHARED),
     Launch("graphs", HERE / "hpu_graph_cases.py", HERE / "hpu_page_cases.py", PT_HPU_LAZY_MODE=1, timeout=900),
-    Launch("ranks", HERE / "hpu_rank_cases.py", ranks=2, GLOO_SOCKET_IFNAME="lo", timeout=900),
+    Launch(
+        "ranks", HERE / "hpu_rank_cases.py", HERE / "hpu_draft_cases.py", ranks=2, GLOO_SOCKET_IFNAME="lo", timeout=900
+    ),
     Launch("real", HERE / "hpu_real_checkpoint_cases.py", timeout=900),
 ]
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -26,7 +27,8 @@ def pair(layers=2, sway=0.3, vocab_size=6):
 def save_with_head(folder, model_type, layers=2, **fields):
     """Writes the head as real checkpoints hold it. Returns a model whose last layer is the head's, and the rest."""
     longer = tiny_model(model_type, num_hidden_layers=layers + 1, **{"vocab_size": 6} | fields)
-    longer.save_pretrained(folder)
+    with mock.patch("torch.distributed.is_initialized", return_value=False):  # or only rank 0 would write
+        longer.save_pretrained(folder)
     width, random = longer.config.hidden_size, torch.Generator().manual_seed(1)
     own = {
         f"{name}.weight": 1 + torch.randn(width, generator=random) / 5

@@ -18,7 +18,7 @@ def check_server_memory(model, ranks=1, scoring=False, **options):
     gc.collect()
     before, startup = torch.hpu.memory_allocated(), Startup(options, model)
     parts = (startup.source.config, startup.source.family, startup.source.architecture)
-    run = {"card": CARDS["gaudi2"], "ranks": ranks, "server": True, "scoring": scoring}
+    run = {"card": CARDS["gaudi2"], "ranks": ranks, "server": True, "scoring": scoring, "assistant": startup.assistant}
     plan = Plan(*parts, options, SamplingParams(max_new_tokens=1), prompt_tokens=1, **run)
     with stats.counting() as added:
         generator = Generator.from_startup(startup)
