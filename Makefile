@@ -12,14 +12,18 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_OPTIMUM_HABANA := $(wildcard tests/*/with_optimum_habana)
 ON_STAND_IN := tests/devices/test_hpu.py tests/standin tests/fp8/test_gaudi.py tests/devices/test_compiled.py
 
-.PHONY: demo test test-4.55 test-2.7 lint benchmark
+.PHONY: demo test test-replicas test-4.55 test-2.7 lint benchmark
 
 demo: .venv/core
 	$(BIN)/optimum-gen generate $(MODEL) --bf16 --use_hpu_graphs --use_chat_template --stream \
 		--prompt "Why is the sky blue? Answer in two sentences."
 
 test: .venv/ready
-	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA))
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) tests/replicas)
+
+# The tests that start Ray. Each already keeps both cores busy.
+test-replicas: .venv/ready
+	$(BIN)/python -m pytest -q tests/replicas
 
 test-4.55: .venv-4.55/ready
 	$(OLD)/python $(PYTEST) tests/models tests/layers tests/decoding/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA)

@@ -1,0 +1,63 @@
+"""`optimum-gen` in float32, with replicas that a test watches, holds and kills through files in the model's folder.
+
+hold       Once a replica has finished three requests, it stands still and writes `held`.
+kill-R     The first rank R that makes a text's sixth token removes this file, and is killed.
+resumed-R  Written by a rank R that goes on with a text that another began.
+seen-PID   What a rank can see, and the graphs that it had at its first step and its latest.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from optimum_gen.cli import model_flags
+from optimum_gen.engine.session import Session
+from optimum_gen.replicas.resuming import Resumed
+
+POISON = [9, 9, 9]  # a prompt that kills whoever reads it
+real_start, real_step = model_flags.start, Session.step
+
+
+def start(args, options):
+    startup = real_start(args, dataclasses.replace(options, dtype="float32"))
+    folder, rank, finished = Path(args.model), startup.group.rank, []
+    seen = {"rank": rank, "ranks": startup.group.size, "cores": sorted(os.sched_getaffinity(0))}
+    seen |= {"cards": os.environ.get("HABANA_VISIBLE_MODULES"), "device": startup.device.name}
+    seen |= {"node": os.environ.get("NODE_NAME")}
+
+    def step(session):
+        seen.setdefault("warm", session.stats().graphs_built)
+        news = real_step(session)
+        (folder / f"seen-{os.getpid()}").write_text(json.dumps(seen | {"graphs": session.stats().graphs_built}))
+        for request in news:
+            if isinstance(request, Resumed):
+                (folder / f"resumed-{rank}").touch()
+            if request.prompt == POISON:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if len(request.token_ids) >= 6 and not request.finished:
+                with contextlib.suppress(FileNotFoundError):
+                    (folder / f"kill-{rank}").unlink()
+                    time.sleep(1)  # for the earlier tokens to reach the driver
+                    os.kill(os.getpid(), signal.SIGKILL)
+        while len(finished) >= 3 and (folder / "hold").exists():
+            (folder / "held").touch()
+            time.sleep(0.05)
+        finished.extend(request for request in news if request.finished)
+        return news
+
+    Session.step = step
+    return startup
+
+
+if __name__ == "__main__":
+    from replicas import faults
+
+    from optimum_gen.cli.main import main
+
+    model_flags.start = faults.start
+    sys.exit(main(sys.argv[1:]))
