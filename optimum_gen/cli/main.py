@@ -17,6 +17,7 @@ COMMANDS = {
     "eval": "score a model with lm-eval",
     "serve": "serve a model over HTTP",
     "calibrate": "measure a model for FP8, and report what quantizing costs",
+    "quantize": "save a model in int8 or int4, and report what that costs",
     "plan": "work out memory, graphs and speed ceilings from config.json alone",
     "check": "compare this machine's device with the CPU on tiny models",
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ._timing import TUNED
 
+ROOT = Path(__file__).resolve().parents[2]
 WORKER = """
 import json, sys
 from optimum_gen import Generator, SamplingParams
@@ -23,7 +24,7 @@ for line in sys.stdin:
 
 
 @contextlib.contextmanager
-def generating(checkout: Path, model: str, prompts: list[list[int]]) -> Iterator[Callable[[int], None]]:
+def generating(checkout: Path, model: str, prompts: list[list[int]], most: int) -> Iterator[Callable[[int], None]]:
     """Yields a function that makes so many new tokens. Every checkout gets this Python, so only the code differs."""
     environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
     # `-c` would put the working folder first, and that may be another checkout.
@@ -37,5 +38,5 @@ def generating(checkout: Path, model: str, prompts: list[list[int]]) -> Iterator
                 raise RuntimeError(f"{checkout} failed to generate.")
 
         print(json.dumps([model, TUNED, prompts]), file=worker.stdin)
-        generate(1)  # waits for the model to load
+        generate(most)  # waits for the model to load, and sizes the cache
         yield generate

@@ -1,13 +1,16 @@
 """Tokens per second on the CPU, end to end: random prompts of 128 tokens, 128 greedy new tokens, bfloat16 weights.
 
-This product and llama.cpp take turns, best of ROUNDS. transformers runs in each of its settings, and its best one runs
-again. The ceiling is a batch-1 decode step that only reads the weights once, at the speed of torch's `sum`.
+This product and llama.cpp take turns, best of ROUNDS. llama.cpp gets flash attention where a trial finds it faster.
+transformers runs in each of its settings, and its best one runs again.
+The ceiling is a batch-1 decode step that only reads the weights once, at the speed of torch's `sum`.
 A baseline is another checkout of this project, which takes its turns too.
 """
 
 import contextlib
 import importlib.util
 import sys
+import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +18,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, CompileConfig
 
-from ._checkouts import generating
+from ._checkouts import ROOT, generating
 from ._timing import Run, best_seconds, random_prompts, seconds
 
 PROMPT, LONG_PROMPT, NEW, ROUNDS = 128, 2048, 128, 4
 OURS, PEER, BASELINE = "optimum_gen", "llama.cpp", "baseline"
-ROOT = Path(__file__).resolve().parents[2]
 
 
 def measure(model: str, baseline: Path | None = None, no_peers: bool = False) -> dict[str, float]:
@@ -28,18 +30,19 @@ def measure(model: str, baseline: Path | None = None, no_peers: bool = False) ->
         name: AutoModelForCausalLM.from_pretrained(model).to(getattr(torch, name)) for name in ("bfloat16", "float32")
     }
     same_bytes = torch.ones(plain["float32"].num_parameters() // 2)
-    peer = None if no_peers else _open_peer(model)
+    has_peer = not no_peers and importlib.util.find_spec("llama_cpp") is not None
+    if not has_peer and not no_peers:
+        print("llama.cpp is left out: `make benchmark` builds it.", file=sys.stderr)
     figures: dict[str, float] = {}
     for rows, length in ((1, PROMPT), (8, PROMPT), (1, LONG_PROMPT)):
         label, prompts = f"batch {rows}, {length} in", random_prompts(rows, length)
         with contextlib.ExitStack() as workers:
-            ours = workers.enter_context(generating(ROOT, model, prompts))
+            ours = workers.enter_context(generating(ROOT, model, prompts, NEW))
             runs: dict[str, Run] = {OURS: partial(ours, NEW)}
             if baseline is not None:
-                runs[BASELINE] = partial(workers.enter_context(generating(baseline, model, prompts)), NEW)
-            if peer is not None:
-                peer.prepare(rows, length + NEW)
-                runs[PEER] = partial(peer.generate, prompts, NEW)
+                runs[BASELINE] = partial(workers.enter_context(generating(baseline, model, prompts, NEW)), NEW)
+            if has_peer:
+                runs[PEER] = workers.enter_context(_peer(model, prompts))
             extras: dict[str, Run] = {}
             if (rows, length) == (1, PROMPT):
                 extras = {"prompt": partial(ours, 1), "reads": lambda: [same_bytes.sum() for _ in range(NEW - 1)]}
@@ -56,13 +59,15 @@ def measure(model: str, baseline: Path | None = None, no_peers: bool = False) ->
     return figures
 
 
-def _open_peer(model: str) -> Any:
-    if importlib.util.find_spec("llama_cpp") is None:
-        print("llama.cpp is left out: `make benchmark` builds it.", file=sys.stderr)
-        return None
-    from ._llama_cpp import LlamaCpp
+@contextlib.contextmanager
+def _peer(model: str, prompts: list[list[int]]) -> Iterator[Run]:
+    from ._gguf import write_gguf
+    from ._llama_cpp import fastest_context, loaded
 
-    return LlamaCpp(model)
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(model, file := Path(folder, "model.gguf"))
+        with loaded(file) as weights, fastest_context(weights, prompts, NEW) as context:
+            yield partial(context.generate, prompts, NEW)
 
 
 def _transformers_seconds(models: dict[str, Any], prompts: list[list[int]]) -> dict[str, float]:

@@ -1,0 +1,55 @@
+"""What each weight size costs in perplexity, beside llama.cpp's Q8_0 and Q4_0 on the same tokens.
+
+Neither side calibrates, so all text is held out. It is WINDOWS pieces of WINDOW tokens, spread evenly over Python's
+reference prose. Each side's change is against its own bfloat16. The float32 rows have the same weights and never round
+an activation.
+"""
+
+import math
+import tempfile
+from pathlib import Path
+
+from optimum_gen import Generator
+from optimum_gen.diagnostics.prose import reference_prose
+from optimum_gen.loading.source import Source
+
+from . import _llama_cpp
+from ._gguf import write_gguf
+from ._timing import TUNED
+
+WINDOW, WINDOWS = 256, 24
+
+
+def measure(model: str) -> dict[str, float]:
+    tokens = Source.from_pretrained(model).tokenizer(reference_prose(), verbose=False).input_ids
+    texts = [tokens[start : start + WINDOW] for start in range(0, len(tokens), len(tokens) // WINDOWS)][:WINDOWS]
+    figures: dict[str, float] = {}
+    for runner, logprobs in (("optimum_gen", _ours(model, texts)), ("llama.cpp", _peer(model, texts))):
+        perplexities = {size: math.exp(-total / (WINDOWS * (WINDOW - 1))) for size, total in logprobs.items()}
+        for size, perplexity in perplexities.items():
+            figures[f"{runner}, {size}: perplexity"] = perplexity
+            if size != "bf16":
+                figures[f"{runner}, {size}: change (%)"] = 100 * (perplexity / perplexities["bf16"] - 1)
+    return figures
+
+
+def _ours(model: str, texts: list[list[int]]) -> dict[str, float]:
+    logprobs = {}
+    for size in ("bf16", "int8", "int4"):
+        for label, dtype in ((size, "bfloat16"), (f"{size} in float32", "float32")):
+            options = TUNED | {"dtype": dtype, "quantize": None if size == "bf16" else size}
+            scores = Generator.from_pretrained(model, **options).score([(text[:1], text[1:]) for text in texts])
+            logprobs[label] = sum(score.logprob for score in scores)
+    return logprobs
+
+
+def _peer(model: str, texts: list[list[int]]) -> dict[str, float]:
+    logprobs = {}
+    with tempfile.TemporaryDirectory() as folder:
+        write_gguf(model, original := Path(folder, "original.gguf"))
+        for size in ("bf16", "Q8_0", "Q4_0"):
+            with _llama_cpp.loaded(original if size == "bf16" else _llama_cpp.quantized(original, size)) as peer:
+                context = _llama_cpp.Context(peer, rows=1, length=WINDOW, flash=True)
+                logprobs[size] = sum(map(context.logprob, texts))
+                context.close()
+    return logprobs

@@ -1,0 +1,98 @@
+import json
+import math
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from optimum_gen import Generator
+from optimum_gen.cli.main import main
+from optimum_gen.loading import saving
+from support.checkpoints import save_tiny
+
+TOKENS = [[5, 9, 200, 31, 77, 6, 130, 8]]
+
+
+def logits(folder, **options):
+    return Generator.from_pretrained(str(folder), device="cpu", **options).model(TOKENS).logits
+
+
+def quantize(model, output, *flags, kind="int4"):
+    return main(["quantize", str(model), "--device=cpu", f"--quantize={kind}", f"--output_dir={output}", *flags])
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    save_tiny(folder := tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "overrides"),
+    [
+        ("llama", "int4", {"tie_word_embeddings": True}),  # its width of 100 fills no groups, so both sizes occur
+        ("llama", "int8", {"intermediate_size": 99}),
+        ("phi3", "int4", {"intermediate_size": 96}),
+        ("starcoder2", "int4", {"intermediate_size": 97}),
+        ("mixtral", "int4", {"intermediate_size": 64}),
+    ],
+)
+def test_what_is_saved_answers_as_quantizing_while_loading_does(tmp_path, monkeypatch, model_type, kind, overrides):
+    monkeypatch.setattr(saving, "SHARD_BYTES", 40_000)
+    save_tiny(tmp_path / "plain", model_type, **overrides)
+    assert quantize(tmp_path / "plain", tmp_path / "saved", "--no_perplexity", kind=kind) == 0
+    assert len(list((tmp_path / "saved").glob("*.safetensors"))) > 1
+    saved, plain = logits(tmp_path / "saved"), logits(tmp_path / "plain")
+    torch.testing.assert_close(saved, logits(tmp_path / "plain", quantize=kind), rtol=0, atol=1e-5)
+    assert 0 < (saved - plain).norm() / plain.norm() < {"int8": 0.1, "int4": 0.7}[kind]
+
+
+def test_both_perplexities_are_those_of_the_given_text(llama, tmp_path, capsys):
+    (file := tmp_path / "text.txt").write_text(text := "Rounding costs a little.")
+    assert quantize(llama, tmp_path / "saved", f"--prompt_file={file}") == 0
+    report = capsys.readouterr().out
+    for folder, shown in zip(
+        (llama, tmp_path / "saved"), re.search(r"Perplexity +(\S+) +(\S+)", report).groups(), strict=True
+    ):
+        generator = Generator.from_pretrained(str(folder), device="cpu")
+        tokens = generator.reader.encode(text)
+        [score] = generator.score([(tokens[:1], tokens[1:])])
+        assert float(shown) == pytest.approx(math.exp(-score.logprob / (len(tokens) - 1)), rel=1e-4)
+    before, after = map(float, re.search(r"Weights \(MiB\) +(\S+) +(\S+)", report).groups())
+    assert after < 0.6 * before
+
+
+def test_a_kept_head_stays_tied_and_the_default_text_serves(llama, tmp_path, capsys):
+    (tmp_path / "saved").mkdir()
+    assert quantize(llama, tmp_path / "saved", "--keep_head", "--max_length=32", kind="int8") == 0
+    assert "Compared on 256 tokens" in capsys.readouterr().out
+    config = json.loads((tmp_path / "saved" / "config.json").read_text())
+    assert config["tie_word_embeddings"] and "lm_head" in config["quantization_config"]["ignore"]
+    assert not any("lm_head" in name for name in load_file(tmp_path / "saved" / "model-00001.safetensors"))
+
+
+def test_a_fault_halfway_leaves_nothing_behind(tmp_path, capsys):
+    save_tiny(tmp_path / "plain")
+    tensors = load_file(file := tmp_path / "plain" / "model.safetensors")
+    save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"] / 0}, file, {"format": "pt"})
+    assert quantize(tmp_path / "plain", tmp_path / "saved") == 2
+    assert "lm_head.weight holds values that are not finite" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["plain"]
+
+
+def test_misuse_is_refused_before_anything_is_written(llama, tmp_path, capsys):
+    save_tiny(tmp_path / "gpt2", "gpt2")
+    assert quantize(llama, tmp_path / "done", "--no_perplexity") == 0
+    for model, output, flags, message in [
+        (llama, llama, [], "exists already"),
+        (llama, llama / "config.json", [], "exists already"),
+        (llama, "new", ["--quantize=nf4"], "--quantize int8 or --quantize int4"),
+        (llama, "new", ["--prompt_file=missing.txt"], "missing.txt"),
+        (llama, "new", ["--lora_modules", "a=b"], "--peft_model merges"),
+        (tmp_path / "done", "new", [], "quantized already"),
+        (tmp_path / "gpt2", "new", [], "is stored transposed"),
+    ]:
+        assert quantize(model, tmp_path / output, *flags) == 2
+        assert message in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["done", "gpt2"]
