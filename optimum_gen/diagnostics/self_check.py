@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from optimum_gen.diagnostics import trials
+from optimum_gen.diagnostics import quantized, trials
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_config, tiny_model
 from optimum_gen.errors import first_line
 from optimum_gen.model import registry
@@ -17,6 +17,8 @@ from optimum_gen.model import registry
 # A card's float32 matrix units round more coarsely than a CPU's. The tiny models' logits have a spread of about 1.5,
 # and a wrong mask, position or cache row moves them by about as much.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.35}
+FP8_TOLERANCE = 1.0  # in bfloat16, Gaudi rounds the activations to FP8 too
+WITH_EXPERTS = "mixtral"  # MXFP4 takes only experts
 PLAIN = {"use_flash_attention": False}  # unset, Gaudi fuses attention for prompts
 FLASH = {"use_flash_attention": True}
 BF16 = {"dtype": "bfloat16"}
@@ -48,6 +50,7 @@ class Path:
     model_type: str
     options: dict[str, Any]
     trial: Callable[[trials.Bench], Tensor] = trials.logits
+    tolerance: float | None = None  # in place of its dtype's
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,12 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("pages, graphs, beams", first, PAGES | graphs, trials.beams)
     yield Path("pages, graphs, filters, bans, drafts, scores", first, PAGES | graphs, trials.every_setting)
     yield Path("pages, graphs, NaN in one row", usual, PAGES | graphs, nan_in_one_row)
+    for layout in quantized.LAYOUTS:
+        model_type = WITH_EXPERTS if layout == "MXFP4" else usual
+        trial = functools.partial(trials.quantized_logits, layout, model_type)
+        yield Path(f"graphs, quantized, {layout}", model_type, graphs, trial)
+        if layout.startswith("FP8"):
+            yield Path(f"graphs, quantized, {layout}, bf16", model_type, BF16 | graphs, trial, FP8_TOLERANCE)
 
 
 def rank_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
@@ -124,8 +133,8 @@ def run_path(path: Path, device: str, model: Any = None, goes_on: type[Exception
         return Outcome(path.name, path.model_type, False, error=cause, traceback=traceback.format_exc())
     if not differences.isfinite().all():
         return Outcome(path.name, path.model_type, False, error="the logits are not finite")
-    difference, tolerance = differences.max().item(), TOLERANCES[dtype]
-    if dtype == "bfloat16":
+    difference, tolerance = differences.max().item(), path.tolerance or TOLERANCES[dtype]
+    if dtype == "bfloat16" and path.tolerance is None:
         # The largest of n rounding errors grows as the root of log n, and so does that of a real fault's.
         tolerance = round(tolerance * max(math.log(model.config.vocab_size, DIMENSIONS["vocab_size"]), 1) ** 0.5, 2)
         if registry.find_family(path.model_type).architecture(model.config).mixture:

@@ -6,17 +6,21 @@ On several ranks a trial must finish its device work before it judges, or one ra
 import contextlib
 import gc
 import importlib.util
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optimum_gen.diagnostics.tiny import ascii_tokenizer, tiny_model
+from optimum_gen.diagnostics import quantized
+from optimum_gen.diagnostics.tiny import ascii_tokenizer, tiny_config, tiny_model
 from optimum_gen.diagnostics.verify import record_logits, reference_logits
 from optimum_gen.errors import GenerationError
 from optimum_gen.generator import Generator
+from optimum_gen.loading.source import Source
 from optimum_gen.loading.startup import Startup
 from optimum_gen.model import registry
 from optimum_gen.options import Options
@@ -48,9 +52,12 @@ class Bench:
     model: Any
     options: dict[str, Any]
     tokenizer: Any = None
+    folder: str | None = None  # of a quantized checkpoint that runs in place of `model`, its dequantized form
 
     def generator(self, **options: Any) -> Generator:
         usual = {"batch_size": 2, "quant_config": "", "parallel_strategy": parallel_strategy()}
+        if self.folder is not None:
+            return Generator.from_pretrained(self.folder, **usual | self.options | options)
         return Generator(self.model, self.tokenizer, **usual | self.options | options)
 
     def on_cpu(self) -> Generator:
@@ -67,6 +74,13 @@ class Bench:
 def logits(bench: Bench) -> Tensor:
     generator = bench.generator()
     return _compare(bench, [run for call in CALLS for run in _record(bench, generator, *call)])
+
+
+def quantized_logits(layout: str, model_type: str, bench: Bench) -> Tensor:
+    with tempfile.TemporaryDirectory() as folder:
+        quantized.write_random(Path(folder), layout, tiny_config(model_type, **quantized.WIDTHS))
+        bench = Bench(Source.from_pretrained(folder).load_plain_model(), bench.options, folder=folder)
+        return _compare(bench, _record(bench, bench.generator(), (9, 12), 4))
 
 
 def sampled_logits(bench: Bench) -> Tensor:

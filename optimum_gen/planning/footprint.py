@@ -1,33 +1,33 @@
 """What each rank will hold and read, summed over the loader's own module tree without its weights."""
 
 import math
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from optimum_gen.cache.specs import PerText, PerToken, Recurrent
 from optimum_gen.cache.states import SPARE_STATES
+from optimum_gen.devices import names_gaudi
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.engine.buckets import Buckets
 from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.selection import Selection
 from optimum_gen.loading.adapters import Adapter
-from optimum_gen.loading.build import build_skeleton, weight_splits
-from optimum_gen.loading.unmerged import factor_splits, stacked_ranks
+from optimum_gen.loading.build import build_skeleton, shard_for, weight_splits
+from optimum_gen.loading.formats import weight_format
+from optimum_gen.loading.matching import planned_schemes
+from optimum_gen.loading.unmerged import stacked_ranks
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family, Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
-from optimum_gen.parallel.plan import INPUT_AXIS, Shard, Split
+from optimum_gen.parallel.plan import Shard
 from optimum_gen.planning.graphs import Program
+from optimum_gen.planning.weights import adapter_weights, list_weights
 
-EXPERT = re.compile(r"\.experts\.(\d+)\.")
 # Upper bounds, in bytes, on the engine's small tensors. Tests hold the stand-in's memory to the total.
 INPUTS_PER_TOKEN, INPUTS_PER_SLOT = 64, 128  # of each program
 INPUTS_PER_PAGE = 24
@@ -93,16 +93,6 @@ class Footprint:
         return self.weights + state + self.graphs(programs)
 
 
-class _Weight(NamedTuple):
-    shape: tuple[int, ...]
-    split: Split | None
-    expert: int | None
-    is_fp8: bool
-    is_table: bool  # an embedding, of which a step reads a few rows
-    is_head: bool
-    is_tied: bool  # a view of the embedding
-
-
 class Layout:
     """A model's weights and cache, as they would be loaded with these options on Gaudi."""
 
@@ -119,31 +109,39 @@ class Layout:
         self.architecture, self._vocab_size, self._width = architecture, config.vocab_size, config.hidden_size
         self._element_size: int = getattr(torch, options.precision).itemsize
         self._splits_by_expert = options.parallel_strategy == "ep"
-        model, _ = build_skeleton(config)
+        model, _ = build_skeleton(config, family.buffers)
         registry.place_experts(model, family, architecture, Kernels(options))
         registry.patch(model, family, architecture, Kernels(options), Group())
         splits, in_fp8 = weight_splits(model, family), _fp8_modules(model, options, fp8)
+        self._ties_head = getattr(config, "tie_word_embeddings", False)
         self.uses_fp8 = bool(in_fp8)
-        self._weights = list(_list_weights(model, splits, in_fp8))
+        self.format = weight_format(config, options.quantize)
+        self._on_gaudi = cache_dtype is None or names_gaudi(options.device)
+        schemes = planned_schemes(model, family, self.format) if fp8 is None else {}  # its runs start from plain ones
+        self._weights = [
+            each._replace(split=None) if self._splits_by_expert and each.expert is not None else each
+            for each in list_weights(model, splits, in_fp8, schemes, self._element_size)
+        ]
         for path, ranks in stacked_ranks(adapters, model, family).items():
-            self._weights += _adapter_weights(model, path, sum(ranks), splits.get(path), self._element_size)
+            self._weights += adapter_weights(model, path, sum(ranks), splits.get(path), self._element_size)
         self._family, self._in_fp8 = family, in_fp8
         self._cached_size = self._element_size if cache_dtype is None else cache_dtype.itemsize
 
     def footprint(self, rank: int, ranks: int) -> Footprint:
         architecture, mixture = self.architecture, self.architecture.mixture
-        shard = Shard(architecture.heads, architecture.kv_heads, architecture.head_dim, rank, ranks)
+        shard = shard_for(architecture, self.format, rank, ranks)
         own_experts = mixture.own_experts(rank, ranks) if mixture and self._splits_by_expert else None
         held = loaded = 0
         read = layer_products = head_products = 0.0
         for weight in self._weights:
-            if weight.expert is not None and own_experts is not None:
-                count = math.prod(weight.shape) if weight.expert in own_experts else 0
-            else:
-                count = _own_elements(weight, shard)
-            size = count * (1 if weight.is_fp8 else self._element_size)
-            loaded += 0 if weight.is_tied else count * self._element_size
-            held += 0 if weight.is_tied and not weight.is_fp8 else size
+            if weight.expert is not None and own_experts is not None and weight.expert not in own_experts:
+                continue
+            count, size = weight.own_elements(shard), weight.own_bytes(shard, self._on_gaudi)
+            held += 0 if weight.is_shared else size
+            is_tied = weight.is_head and weight.element_size == 1 and self._ties_head
+            loaded += (
+                0 if weight.is_shared or is_tied else count * self._element_size if weight.element_size == 1 else size
+            )
             if weight.is_table:
                 continue
             used = mixture.top_k / mixture.experts if mixture and weight.expert is not None else 1
@@ -187,40 +185,3 @@ def _fp8_modules(model: Module, options: Options, fp8: QuantConfig | None) -> Co
         return ()
     settings = compressor_settings(fp8, "hpu", options.precision)
     return set(Selection(model, fp8, settings, on_gaudi=True).chosen)
-
-
-def _list_weights(model: Module, splits: dict[str, Split], in_fp8: Collection[str]) -> Iterable[_Weight]:
-    head, ties_head = model.get_output_embeddings(), getattr(model.config, "tie_word_embeddings", False)
-    for path, module in model.named_modules():
-        expert = EXPERT.search(path)
-        for name, parameter in module.named_parameters(recurse=False):
-            is_head = module is head and name == "weight"
-            yield _Weight(
-                shape=tuple(parameter.shape),
-                split=splits.get(path),
-                expert=int(expert[1]) if expert else None,
-                is_fp8=path in in_fp8 and name == "weight",
-                is_table=isinstance(module, nn.Embedding),
-                is_head=is_head,
-                is_tied=is_head and ties_head,
-            )
-
-
-def _adapter_weights(model: Module, path: str, rank: int, split: Split | None, element_size: int) -> list[_Weight]:
-    """One layer's stacked A and B, and the list of their ranks' owners."""
-    module = model.get_submodule(path)
-    is_table, is_head = isinstance(module, nn.Embedding), module is model.get_output_embeddings()
-    outputs, inputs = module.weight.shape[::-1] if is_table else module.weight.shape
-    (down, up), owners = factor_splits(split), rank * torch.long.itemsize // element_size
-    parts = (((rank, inputs), down, is_table), ((outputs, rank), up, False), ((owners,), None, True))
-    return [_Weight(shape, cut, None, False, is_looked_up, is_head, False) for shape, cut, is_looked_up in parts]
-
-
-def _own_elements(weight: _Weight, shard: Shard) -> int:
-    whole, split = math.prod(weight.shape), weight.split
-    if split is None:
-        return whole
-    if split.axis == INPUT_AXIS and len(weight.shape) == 1:
-        return whole if shard.rank == 0 else 0
-    size = weight.shape[split.axis]
-    return whole // size * sum(map(len, split.runs(shard, size)))
