@@ -10,20 +10,25 @@ PYTEST := -m pytest -q -n 2 --dist loadfile
 TORCH := torch==2.13.0
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_OPTIMUM_HABANA := $(wildcard tests/*/with_optimum_habana)
+WITH_PACKAGES := tests/formats/with_packages
 ON_STAND_IN := tests/devices/test_hpu.py tests/standin tests/fp8/test_gaudi.py tests/devices/test_compiled.py
 
-.PHONY: demo test test-replicas test-4.55 test-2.7 lint benchmark
+.PHONY: demo test test-replicas test-formats test-4.55 test-2.7 lint benchmark
 
 demo: .venv/core
 	$(BIN)/optimum-gen generate $(MODEL) --bf16 --use_hpu_graphs --use_chat_template --stream \
 		--prompt "Why is the sky blue? Answer in two sentences."
 
 test: .venv/ready
-	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) tests/replicas)
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) $(WITH_PACKAGES) tests/replicas)
 
 # The tests that start Ray. Each already keeps both cores busy.
 test-replicas: .venv/ready
 	$(BIN)/python -m pytest -q tests/replicas
+
+# Quantized checkpoints that each format's own package writes.
+test-formats: .venv/formats/ready
+	$(BIN)/python -m pytest -q $(WITH_PACKAGES)
 
 test-4.55: .venv-4.55/ready
 	$(OLD)/python $(PYTEST) tests/models tests/layers tests/decoding/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA)
@@ -52,6 +57,11 @@ benchmark: .venv/benchmark .venv-4.55/ready
 
 .venv/ready: .venv/core
 	$(BIN)/python $(PIP) -c requirements/dev.txt -e '.[dev,deepspeed,fp8,eval,serve,peft,ray]'
+	touch $@
+
+.venv/formats/ready: .venv/ready requirements/formats.txt
+	rm -rf $(@D)
+	$(BIN)/python $(PIP) --no-deps --no-build-isolation --target $(@D) -r requirements/formats.txt
 	touch $@
 
 # llama.cpp is built from source with cmake, so that it uses this CPU's vector units: once, for its server and its package.

@@ -104,12 +104,15 @@ def _finish(runs: list[Report], file: Path | None) -> int:
 
 def _check(args: argparse.Namespace) -> Report:
     device = open_device(Options(device=args.device, dtype="float32", use_hpu_graphs=True))
+    import transformers
+
     from optimum_gen.diagnostics import self_check, trials
     from optimum_gen.diagnostics.few_layers import few_layer_model
     from optimum_gen.loading.files import ModelFiles
     from optimum_gen.model import registry
 
     logging.getLogger("transformers").setLevel(logging.ERROR)
+    transformers.logging.disable_progress_bar()
     versions = {name: _version(name) for name in ("optimum-gen", "torch", "transformers")}
     environment = device.describe() | {"Python": platform.python_version()} | versions
     model, families, placement = None, args.families, read_placement()

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from optimum_gen.cli import idle_flags, refused_flags
+from optimum_gen.cli import idle_flags, quantized_flags, refused_flags
 from optimum_gen.cli.parsing import SWITCH, add_declared, group
 from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import declared
@@ -44,6 +44,7 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     add = group(parser, "always in effect")
     for flag, reason in ALWAYS_IN_EFFECT.items():
         add(flag, **SWITCH, help=reason)
+    quantized_flags.add_quantized_flags(parser)
     refused_flags.add_refused_flags(parser)
 
 
@@ -57,6 +58,7 @@ def read_options(args: argparse.Namespace, **overrides: Any) -> Options:
     if args.attn_implementation is not None:
         values["use_flash_attention"] = args.use_flash_attention or args.attn_implementation in FUSED_ATTENTION
     values["dtype"] = "bfloat16" if args.bf16 else None
+    values["quantize"] = quantized_flags.read_quantize(args)
     values["adapters"] = _named_adapters(getattr(args, "lora_modules", None) or [])
     return Options(**values | overrides)
 
@@ -83,6 +85,7 @@ def model_name(args: argparse.Namespace) -> str:
 def start(args: argparse.Namespace, options: Options) -> Startup:
     """Open the device and read the model's config and tokenizer."""
     startup = Startup(options, model_name(args), args.tokenizer, **{name: getattr(args, name) for name in HUB_KEYWORDS})
+    quantized_flags.check_expected(args, startup.source)
     device, kernels = startup.device, startup.device.kernels
     is_met = {
         GAUDI: device.name == "hpu",

@@ -14,9 +14,10 @@ INSTEAD = {
     "Use a smaller --batch_size to bound a decode step.": ("--decode_attn_batch_split",),
     "A pickle can run code. Export its prompts, and use --prompt_file.": ("--mlcommons_dataset",),
     "Use --recipe_cache to keep compiled graphs on disk.": ("--const_serialization_path", "--csp"),
+    "Such a model is a pickle without a config. Save it with format='huggingface', and name that folder.": (
+        "--local_quantized_inc_model_path",
+    ),
     "Use the original checkpoint, with QUANT_CONFIG for FP8.": (
-        *("--load_quantized_model", "--load_quantized_model_with_inc", "--local_quantized_inc_model_path"),
-        *("--load_quantized_model_with_autogptq", "--load_quantized_model_with_autoawq", "--quantize_with_bnb"),
         *("--pt2e_path", "--pt2e_save", "--pt2e_quant_dtype", "--fp8", "--kv_cache_fp8"),
     ),
 }

@@ -18,7 +18,6 @@ from optimum_gen.model import registry
 # and a wrong mask, position or cache row moves them by about as much.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.35}
 FP8_TOLERANCE = 1.0  # in bfloat16, Gaudi rounds the activations to FP8 too
-WITH_EXPERTS = "mixtral"  # MXFP4 takes only experts
 PLAIN = {"use_flash_attention": False}  # unset, Gaudi fuses attention for prompts
 FLASH = {"use_flash_attention": True}
 BF16 = {"dtype": "bfloat16"}
@@ -91,7 +90,7 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("pages, graphs, filters, bans, drafts, scores", first, PAGES | graphs, trials.every_setting)
     yield Path("pages, graphs, NaN in one row", usual, PAGES | graphs, nan_in_one_row)
     for layout in quantized.LAYOUTS:
-        model_type = WITH_EXPERTS if layout == "MXFP4" else usual
+        model_type = "mixtral" if layout == "MXFP4" else "llama"  # MXFP4 takes only experts
         trial = functools.partial(trials.quantized_logits, layout, model_type)
         yield Path(f"graphs, quantized, {layout}", model_type, graphs, trial)
         if layout.startswith("FP8"):

@@ -55,6 +55,7 @@ class Filler:
             else:
                 self._put(model, name, weight.widened(self._dtype(model, name)).to(self._device.torch_device))
             if self._form is not None:
+                del weight  # before the next is read
                 self._checkpoint.let_go()
         self._say_if_widening(model)
 
@@ -98,7 +99,7 @@ class Filler:
         if not isinstance(form, Rounding) or form.scheme(layer) is None:
             return None
         # Whole rows are rounded, so that any count of ranks gets the same model.
-        whole = self._stored(f"{path}.weight", match)
+        whole = self._stored(f"{path}.weight", match)  # in the stored dtype, even where it is tied
         pieces = [whole[run.start : run.stop].cpu() for run in rows]
         weight = form.round(layer, pieces[0] if len(pieces) == 1 else torch.cat(pieces))
         is_whole = columns == [range(layer.shape[1])]
@@ -115,7 +116,8 @@ class Filler:
 
     def _own(self, model: Module, name: str, match: Match) -> Tensor | None:
         """This rank's part of a plain tensor, if it has one."""
-        pieces, axis = own_pieces(self._stored(name, match), self._split(name), self._shard)
+        whole = self._whole[match.place.name] if match.place.name in self._whole else self._stored(name, match)
+        pieces, axis = own_pieces(whole, self._split(name), self._shard)
         if not pieces:
             return None
         # A view would hold on to the file's pages around it, which quantized layers have copied.
@@ -125,8 +127,6 @@ class Filler:
 
     def _stored(self, name: str, match: Match) -> Tensor:
         place = match.place
-        if place.name in self._whole and not isinstance(self._form, Rounding):  # which starts from the stored dtype
-            return self._whole[place.name]
         stored = self._checkpoint.tensor(place.name)[place.part]
         return stored.T if place.transposed or name in self._transposed else stored
 

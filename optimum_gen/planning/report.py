@@ -16,6 +16,8 @@ def describe(plan: Plan) -> list[str]:
 
 def _job(plan: Plan) -> list[str]:
     precision = f"FP8 from {plan.options.dtype}" if plan.layout.uses_fp8 else plan.options.dtype
+    if plan.layout.format is not None and not plan.layout.uses_fp8:
+        precision = f"{precision}, with {plan.layout.format.name} weights"
     server = f"A server, warmed up for any prompt within {plan.options.max_length} tokens. Its ceiling is for:"
     return [
         *[server] * plan.is_server,

@@ -63,7 +63,8 @@ class Uint4Linear(GaudiLinear):
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, card: Card) -> None:
         codes, zeros = unpack_nibbles(weight.codes), torch.as_tensor(weight.zeros).expand(weight.scales.shape)
-        codes, zeros = (pack_nibbles(each.T).contiguous().view(torch.int32) for each in (codes, zeros))
+        codes, zeros = (pack_nibbles(each.T.contiguous()).flatten().view(torch.int32) for each in (codes, zeros))
+        codes, zeros = (words.view(-1, weight.shape[0] // 8) for words in (codes, zeros))
         scales, shifts = weight.scales.T.to(card.dtype), torch.arange(0, 32, 4, dtype=torch.int32)
         super().__init__(weight, bias, card, codes=codes, zeros=zeros, scales=scales, shifts=shifts)
 

@@ -14,7 +14,7 @@ from optimum_gen.loading.formats.packing import count
 
 ALIGNMENT = 16  # of the columns that a reader is asked for: a word of the narrowest fields
 LEAST_GROUP = 16  # a cut that would leave smaller groups pads them instead
-CODES_AT_ONCE = 2**22  # so that unpacking a large layer takes little memory
+CODES_AT_ONCE = 2**20  # so that unpacking a large layer takes little memory
 
 
 class _Columns(NamedTuple):

@@ -101,7 +101,7 @@ class RoundedNf4(Rounding):
         scales = blocks.abs().amax(-1)
         scaled = blocks * scales.clamp(min=torch.finfo(torch.float32).tiny).reciprocal()[..., None]
         codes = torch.bucketize(scaled, (VALUES[:-1] + VALUES[1:]) / 2, out_int32=True).flatten(1)[:, :inputs]
-        return QuantizedWeight(codes=pack_nibbles(codes), scales=scales, group=BLOCK, table=VALUES)
+        return QuantizedWeight(codes=pack_nibbles(codes), scales=scales, group=BLOCK, table=VALUES.clone())
 
 
 def _scales(tensors: LayerTensors, state: Fields, blocks: int) -> Tensor:

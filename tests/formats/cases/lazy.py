@@ -1,0 +1,36 @@
+"""Quantized checkpoints on the stand-in, in bfloat16."""
+
+import tempfile
+from pathlib import Path
+
+import pytest
+from gaudi_standin import stats
+
+from optimum_gen import Generator, SamplingParams
+from optimum_gen.diagnostics.quantized import LAYOUTS
+from optimum_gen.loading.startup import Startup
+from optimum_gen.options import Options
+from support.adapters import check_mixed, write_adapter
+from support.quantized import dequantized, held_bytes, planned_bytes, write
+
+
+def case_the_card_holds_what_the_plan_says():
+    for layout in LAYOUTS:
+        with tempfile.TemporaryDirectory() as folder:
+            startup = Startup(Options(device="hpu", dtype="bfloat16"), write(Path(folder), layout))
+            held = held_bytes(startup.load_engine().decoder.model)
+        assert held == pytest.approx(planned_bytes(startup.source, startup.device), rel=0.005), (layout, held)
+
+
+def case_adapters_and_pages_meet_no_new_shape_after_warm_up():
+    with tempfile.TemporaryDirectory() as root:
+        model, adapter = Path(root, "model"), Path(root, "own")
+        base = dequantized(write(model, "GPTQ, reordered"))
+        references = {None: base, "own": write_adapter(base, adapter, 3, size=0.03)}
+        options = {"adapters": {"own": adapter}, "batch_size": 2, "max_length": 16, "page_size": 8}
+        generator = Generator.from_pretrained(model, device="hpu", use_hpu_graphs=True, **options)
+    generator.warm_up()
+    with stats.counting() as added:
+        generator.generate([[5, 6, 7], [8]], SamplingParams(max_new_tokens=3, adapter="own"))
+    assert added["replays"] > 0 == added["graphs"] == added["cpu_fallbacks"], added
+    check_mixed(generator, references)
