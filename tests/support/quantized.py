@@ -30,8 +30,10 @@ def dequantized(folder):
 
 
 def held_bytes(model):
-    tensors = [*model.parameters(), *model.buffers()]
-    return sum({id(each) if each.device.type == "hpu" else each.data_ptr(): each.nbytes for each in tensors}.values())
+    """A tied head is a view of the embedding."""
+    tensors = sorted([*model.parameters(), *model.buffers()], key=lambda each: each.nbytes)
+    by_memory = {id(each) if each.device.type == "hpu" else each.untyped_storage().data_ptr(): each for each in tensors}
+    return sum(each.nbytes for each in by_memory.values())
 
 
 def planned_bytes(source, device, rank=0, ranks=1):
