@@ -7,3 +7,6 @@ OTHER_PARTS = (
     *("vision_tower", "vision_model", "visual", "multi_modal_projector", "embed_vision"),
     *("audio_tower", "embed_audio"),
 )
+
+# Fields of the text model that a wrapper pays no heed to. They must have these values.
+IGNORED = {"gemma3": {"final_logit_softcapping": None}}

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from optimum_gen.cache.pool import Pair
 from optimum_gen.layers.attention import attend, per_head
 from optimum_gen.layers.step import Step
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4
 from optimum_gen.model.family import Module
 
 from . import llama, phi
@@ -38,6 +39,7 @@ FAMILY = replace(
     forwards={"": layer, "self_attn": attention, "mlp": llama.mlp},
     variants={
         "biased": {"use_qkv_bias": True, "partial_rotary_factor": 0.5},
-        "parallel_normed_heads": {"use_parallel_residual": True, "qk_layernorm": True},
+        # transformers 4 loads such norms, but cannot make a random model with them.
+        "parallel_normed_heads": {"use_parallel_residual": True, "qk_layernorm": not IS_TRANSFORMERS_4},
     },
 )

@@ -3,13 +3,14 @@
 import copy
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, modeling_utils
 
 from optimum_gen.loading.checkpoint import Checkpoint
-from optimum_gen.model.config_fields import Config
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config
 from optimum_gen.model.family import Module
 
 logger = logging.getLogger(__name__)
@@ -22,12 +23,19 @@ def meta_model(config: Config, trusts_code: bool = False) -> Module:
     """The checks, the plan and the loader all ask for one config's, which is built once. Change only a copy of it."""
     key = (type(config), repr(config.to_dict()), trusts_code)
     if (model := _latest.get(key)) is None:
-        with torch.device("meta"):
+        with torch.device("meta"), _without_initializing():
             own = copy.deepcopy(config)
             model = AutoModelForCausalLM.from_config(own, attn_implementation="eager", trust_remote_code=trusts_code)
+        if IS_TRANSFORMERS_4:
+            model.tie_weights()  # which is part of initializing
         _latest.clear()
         _latest[key] = model
     return model
+
+
+def _without_initializing() -> AbstractContextManager[object]:
+    """transformers 4 cannot initialize a layer norm that has no bias, although it loads one."""
+    return vars(modeling_utils)["no_init_weights"]() if IS_TRANSFORMERS_4 else nullcontext()
 
 
 def stored_apart(model: Module, checkpoint: Checkpoint, stored_names: Callable[[str], list[str]]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.skeleton import is_tied, meta_model
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config
-from optimum_gen.model.family import Module
+from optimum_gen.model.family import Module, require
 
 KNOWN = importlib.import_module(f"{registry.PACKAGE}._wrappers")
 # Where the wrapper states one of these, it speaks for its text model.
@@ -36,6 +36,7 @@ def text_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
 def text_config(config: Config, fields: Mapping[str, Any]) -> Config:
     """`fields` are those of config.json, since a wrapper's defaults say nothing of its text model."""
     text = copy.deepcopy(config.text_config)
+    require(text, **KNOWN.IGNORED.get(config.model_type, {}))
     stated = {"dtype": fields.get("torch_dtype")} | dict(fields)
     for name in OUTER_FIELDS:
         if stated.get(name) is not None:

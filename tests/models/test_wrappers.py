@@ -89,7 +89,7 @@ def test_the_text_model_loads_under_either_prefix_without_a_warning(text_type, t
         assert generator.engine.decoder.family is registry.find_family(text_type)
         assert generator.model.config.tie_word_embeddings == WRAPPERS[text_type][1]
         check_generator(generator, model, CALLS)
-    reference = Source.from_pretrained(str(tmp_path)).load_plain_model()
+    reference = registry.mend_reference(Source.from_pretrained(str(tmp_path)).load_plain_model())
     torch.testing.assert_close(reference(TOKENS, use_cache=False).logits, model(TOKENS, use_cache=False).logits)
 
 
@@ -139,10 +139,11 @@ def test_a_stray_text_tensor_is_still_named(tmp_path, caplog):
     assert "not used: model.layers.0.stray." in caplog.text
 
 
-def test_the_text_config_is_checked(tmp_path):
-    wrapper_of("mistral").config.save_pretrained(tmp_path)
-    configure(tmp_path, lambda fields: fields["text_config"].update(num_hidden_layers=0))
-    with pytest.raises(InputError, match="num_hidden_layers"):
+@pytest.mark.parametrize(("name", "value"), [("num_hidden_layers", 0), ("final_logit_softcapping", 30.0)])
+def test_the_text_config_is_checked(name, value, tmp_path):
+    wrapper_of("gemma3_text").config.save_pretrained(tmp_path)
+    configure(tmp_path, lambda fields: fields["text_config"].update({name: value}))
+    with pytest.raises(InputError, match=name):
         Source.from_pretrained(str(tmp_path))
 
 

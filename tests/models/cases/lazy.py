@@ -9,7 +9,7 @@ from optimum_gen import Generator, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_variants
 from optimum_gen.model import registry
 from support.assignments import CACHE_MODES, check_assignments, direct_logits, engine_logits
-from support.checker import check_family, check_generator, check_pages, tiny_model
+from support.checker import check_family, check_generator, check_pages, check_prompts, random_prompts, tiny_model
 
 GRAPHS = {"device": "hpu", "use_hpu_graphs": True}
 FLASH = {"use_flash_attention": True, "flash_attention_recompute": True, "flash_attention_causal_mask": True}
@@ -17,10 +17,18 @@ CALLS = (((7, 9, 1), 4), ((21, 3), 3), ((11,), 2))
 
 
 def matches_transformers(model_type, variant):
-    for attention in ({}, FLASH):
-        with stats.counting() as added:
-            check_family(model_type, variant, CALLS, batch_size=2, max_length=32, **GRAPHS, **attention)
-        assert added["replays"] > 0 == added["cpu_fallbacks"] == added["graph_view_writes"], added
+    with stats.counting() as added:
+        check_family(model_type, variant, CALLS, batch_size=2, max_length=32, **GRAPHS, **FLASH)
+    assert added["replays"] > 0 == added["cpu_fallbacks"] == added["graph_view_writes"], added
+
+    model, prompts = tiny_model(model_type, variant), random_prompts((7, 21, 1))
+    generator = Generator(model, batch_size=2, max_length=32, **GRAPHS)
+    with stats.counting() as warming:
+        generator.warm_up(prompts, SamplingParams(max_new_tokens=4, ignore_eos=True))
+    with stats.counting() as added:
+        check_prompts(generator, model, prompts, 4)
+    assert added["replays"] > 0 == added["graphs"] == added["compilations"], added
+    assert not any(each[name] for each in (warming, added) for name in ("cpu_fallbacks", "graph_view_writes"))
 
 
 def pages_match_transformers(model_type):
