@@ -82,7 +82,7 @@ def _expanded(attention: Any, plain: Tensor, turned: Tensor, cached: Tensor, ste
     keys = torch.cat((keys, shared.expand(-1, heads, -1, -1)), dim=-1)
     query = torch.cat((plain, turned), dim=-1).transpose(1, 2)
     size = max(keys.shape[-1], value_size)  # fused kernels want one size
-    padded = (
+    query, keys, values = (
         each if each.shape[-1] == size else F.pad(each, (0, size - each.shape[-1])) for each in (query, keys, values)
     )
-    return fuse(attention, *padded, step)[..., :value_size].transpose(1, 2)
+    return fuse(attention, query, keys, values, step)[..., :value_size].transpose(1, 2)

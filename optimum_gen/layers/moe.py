@@ -98,7 +98,9 @@ class MoeBlock(nn.Module):
             mixed = mixed + (
                 torch.sigmoid(self.shared_expert_gate(tokens)) * shared if mixture.gates_shared else shared
             )
-        return mixed.reshape(hidden.shape)
+        mixed = mixed.reshape(hidden.shape)
+        # The sum over ranks is in place, which a graph on Gaudi does well only on a tensor that is no view.
+        return mixed.clone() if self.kernels.keeps_shapes_static else mixed
 
     def _route(self, hidden: Tensor) -> Routing:
         mixture, router = self.mixture, self.mixture.router

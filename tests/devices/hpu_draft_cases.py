@@ -30,7 +30,7 @@ def check_drafting(model, **options):
     with stats.counting() as added:
         assert generator.generate(prompts, each) == expected
     assert [added[name] for name in ("graphs", "compilations", "cpu_fallbacks")] == [0] * 3, added
-    assert not added["view_writes"] or generator.engine.decoder.architecture.mixture  # whose sums over ranks are views
+    assert not added["view_writes"]
     counts = generator.session.stats()
     assert 0 < counts.accepted < counts.drafted and set(generator.group.gather(counts)) == {counts}
 

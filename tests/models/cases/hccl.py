@@ -17,7 +17,7 @@ def check(model_type, variant, strategy):
     options = {"use_hpu_graphs": True, "use_flash_attention": True, "batch_size": 2, "parallel_strategy": strategy}
     with stats.counting() as added:
         assert check_family(model_type, variant, CALLS, device="hpu", **options).group.size == 2
-    assert added["collectives"] > added["replays"] > 0 == added["cpu_fallbacks"], added
+    assert added["collectives"] > added["replays"] > 0 == added["cpu_fallbacks"] == added["graph_view_writes"], added
 
 
 def case_plain_torch_distributed():
@@ -27,3 +27,9 @@ def case_plain_torch_distributed():
 
 def case_whole_experts_per_card():
     check("granitemoe", None, "ep")
+
+
+def case_latents_sinks_and_biased_experts_split_both_ways():
+    for model_type in ("deepseek_v3", "gpt_oss"):
+        for strategy in ("tp", "ep"):
+            check(model_type, None, strategy)
