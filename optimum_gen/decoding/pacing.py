@@ -1,29 +1,34 @@
 """Decides how much a second model drafts, from how many of its tokens were kept and what they cost.
 
 Costs are reckoned, not timed, so that all ranks decide alike and a run can be repeated. Their unit is the model's
-arithmetic for one token. A step costs its tokens, padding included, and an overhead for reading the weights.
+arithmetic for one token. A step's tokens, padding included, partly overlap its overhead, the reading of the weights.
 """
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 
-ALLOWANCE = 0.05  # the share of the model's own work that drafting may lose
+ALLOWANCE = 0.09  # the share of the model's own work that drafting may lose
+TRIAL_ALLOWANCE = 0.04  # of that, what goes to trying again while it promises nothing
+LEAST_GAIN = 0.05  # a smaller one is within the reckoning's error
 USUAL_ANSWER = 128  # tokens, until some have ended
 PRIOR = 4  # verdicts' worth: how far a text is judged by the others, and the first of all by hope
 HOPE = 0.8
+LAYER_LATENCY = 0.1  # the share of a step's overhead that goes by its count of layers, whatever their size
 TEXT_MEMORY, LONG_MEMORY = 0.92, 0.96  # what each verdict leaves of the earlier ones
 
 
 class Cost(NamedTuple):
     """Of a proposer, as shares of the model's."""
 
-    step: float  # of its overhead
-    token: float  # of its arithmetic
-    chunk: float = 0.0  # of its overhead, for a chunk of a prompt, which may have no graph
+    weights: float  # the bytes that a step reads
+    arithmetic: float
+    layers: float
+    model_width: float = 1.0  # of the model's weights, as a share of 16 bits. Narrow ones leave less time to fill
 
 
 class Offer(NamedTuple):
@@ -59,7 +64,7 @@ class Pacer:
     """
 
     def __init__(self, cost: Cost, step_overhead: int, chunk_size: int) -> None:
-        self._cost, self._overhead, self._chunk_size = cost, step_overhead, chunk_size
+        self._cost, self._overhead, self._chunk_size = cost, step_overhead * cost.model_width, chunk_size
         self._balance = self._since_miss = 0.0
         self._all, self._texts = _Record(HOPE * PRIOR, PRIOR), dict[Request, _Record]()
         self._usual_answer = float(USUAL_ANSWER)
@@ -67,13 +72,12 @@ class Pacer:
 
     def earn(self, tokens: int) -> None:
         """The model has run a step that holds so many tokens apart from drafts."""
-        allowance = ALLOWANCE * (self._overhead + tokens)
-        self._balance += allowance
-        self._since_miss += allowance
+        self._balance += ALLOWANCE * self._step(tokens)
+        self._since_miss += TRIAL_ALLOWANCE * self._step(tokens)
 
-    def pay(self, read: Iterable[int], counts: list[int], width: int) -> None:
-        """For reading so much of some texts, and for drafting and checking so many tokens of each."""
-        self._balance -= sum(map(self._reading, read)) + self._drafting(counts, width)
+    def pay(self, read: int, counts: list[int], width: int) -> None:
+        """For reading so many tokens of prompts, and for drafting and checking so many tokens of each."""
+        self._balance -= self._reading(read) + self._drafting(counts, width)
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:
         self._all.note(is_kept, LONG_MEMORY)
@@ -88,7 +92,7 @@ class Pacer:
 
     def plan(self, offers: list[Offer], widths: list[int], live: int, rows: int) -> Round:
         """For a step of `live` texts, padded to `rows`."""
-        self._rows, self._token_worth = rows, (self._overhead + rows) / live
+        self._rows, self._token_worth = rows, self._step(rows) / live
         offers = sorted(offers, key=lambda offer: offer.unread)
         coming = sum(self._remaining(offer.sequence) for offer in offers)
         # However short the first answers are, the proposer gets its trial.
@@ -107,23 +111,23 @@ class Pacer:
     def _best(self, offers: list[Offer], widths: list[int], chance: Callable[[Sequence], float]) -> Round:
         """The count that promises most tokens for their cost, if that beats plain steps."""
         best, chances = Round([]), [(chance(offer.sequence), offer.room) for offer in offers]
-        plain, gained = self._overhead + self._rows, 0.0
+        plain, gained = self._step(self._rows), 0.0
         for count in range(1, max((offer.room for offer in offers), default=0) + 1):
             gained += sum(each**count for each, room in chances if room >= count)
             cost = self._drafting([min(room, count) for _, room in chances], width_for(count, widths))
             saving = self._token_worth - (plain + cost) / (plain / self._token_worth + gained)
-            if saving > best.saving:
+            if saving > max(best.saving, LEAST_GAIN * self._token_worth):
                 best = Round(offers, count, saving)
         return best
 
     def _worth_reading(self, planned: Round, funds: float) -> list[Offer]:
         """Those that should earn back what it costs to read them, as far as the funds go."""
-        chosen = []
+        chosen, read = [], 0
         for offer in planned.offers:
-            cost = self._reading(offer.unread)
+            cost = self._reading(read + offer.unread) - self._reading(read)  # short ones share a chunk
             if cost <= min(planned.saving * self._remaining(offer.sequence), funds):
                 chosen.append(offer)
-                funds -= cost
+                funds, read = funds - cost, read + offer.unread
         return chosen
 
     def _chance(self, sequence: Sequence) -> float:
@@ -135,11 +139,19 @@ class Pacer:
         return min(most, max(self._usual_answer, sequence.picked)) if sequence.may_stop_early else most
 
     def _reading(self, tokens: int) -> float:
-        return -(-tokens // self._chunk_size) * self._overhead * self._cost.chunk + tokens * self._cost.token
+        """A chunk may have no graph, and then its layers take as long as the model's."""
+        per_chunk = self._overhead * max(self._cost.weights, self._cost.layers)
+        return -(-tokens // self._chunk_size) * per_chunk + tokens * self._cost.arithmetic
 
     def _drafting(self, counts: list[int], width: int) -> float:
-        steps = max(counts, default=0) * self._overhead * self._cost.step
-        return steps + sum(counts) * self._cost.token + self._rows * (width - 1)
+        """The proposer's steps, and what the wider check adds."""
+        cost = self._cost
+        own = math.hypot(self._overhead * cost.weights, len(counts) * cost.arithmetic)
+        steps = max(counts, default=0) * (own + self._overhead * LAYER_LATENCY * cost.layers)
+        return steps + self._step(self._rows * width) - self._step(self._rows)
+
+    def _step(self, tokens: int) -> float:
+        return math.hypot(self._overhead, tokens)
 
 
 def width_for(count: int, widths: list[int]) -> int:

@@ -49,7 +49,9 @@ class Checks:
 
     def _pick_column(self, picks: dict[int, Sequence], rows: int, column: int) -> None:
         inputs = torch.tensor([column, *self._picker.cells(picks, rows)])
-        self._picker.programs.run(f"draft column for {rows}", weakly(self._take_column), inputs)
+        device = self._picker.device
+        capture = None if device.builds_per_shape else device.captures  # a CPU's tape has a faster argmax than torch
+        self._picker.programs.run(f"draft column for {rows}", weakly(self._take_column), inputs, capture=capture)
         self._picker.pick(picks, rows)
 
     # What follows runs on the device.

@@ -109,7 +109,7 @@ class DraftModel(Guesser):
                 self._to_read[offer.sequence] = self._texts[offer.sequence].table.length + count
             if count == offer.unread:
                 ready.append(offer)
-        self._pacer.pay(read, [], 1)
+        self._pacer.pay(sum(read), [], 1)
         return ready
 
     def _read_prompts(self) -> None:

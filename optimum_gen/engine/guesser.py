@@ -41,7 +41,7 @@ class Guesser(Proposer):
         ready = self._plan_reading(planned.offers, is_brief=any(sequence.streams for sequence in rooms))
         counts = {offer.sequence: min(offer.room, planned.count) for offer in ready}
         width = width_for(max(counts.values(), default=0), buckets.draft_widths)
-        self._pacer.pay([], list(counts.values()), width)
+        self._pacer.pay(0, list(counts.values()), width)
         return width, {sequence: [0] * count for sequence, count in counts.items()}
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:

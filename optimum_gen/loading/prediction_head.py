@@ -20,21 +20,21 @@ from optimum_gen.model.config_fields import Config
 from optimum_gen.model.decoder import Decoder
 from optimum_gen.model.family import Family, Module
 
-MODEL_TYPES = ("deepseek_v3", "glm4_moe")
 COPIES = (".embed_tokens.", ".shared_head.head.")
 
 
 def describe(config: Config, family: Family) -> tuple[Config, Family]:
     """Those of the head, from the model's."""
-    if config.model_type not in MODEL_TYPES:
+    if not (count := getattr(config, "num_nextn_predict_layers", 0)) or family.layers != "model.layers":
         raise InputError(
-            f"use_mtp needs a multi-token-prediction head, which is read for {' and '.join(MODEL_TYPES)} and not for "
-            f"{config.model_type}. Use assistant_model or prompt_lookup_num_tokens."
+            f"use_mtp needs a multi-token-prediction head, and this {config.model_type} model has none that can be "
+            f"read (num_nextn_predict_layers={count}). Use assistant_model or prompt_lookup_num_tokens."
         )
-    if getattr(config, "num_nextn_predict_layers", 1) == 0:
-        raise InputError("use_mtp needs a multi-token-prediction head, and the config has num_nextn_predict_layers=0.")
     own = copy.deepcopy(config)
     own.num_hidden_layers, own.first_k_dense_replace, own.tie_word_embeddings = 1, 0, False
+    for name in ("layer_types", "mlp_layer_types"):
+        if kinds := vars(own).get(name):
+            setattr(own, name, kinds[-1:])
     names = functools.partial(_stored_names, family, config.num_hidden_layers)
     return own, dataclasses.replace(family, embed=_join, stored_names=names, refit=_refit)
 

@@ -18,7 +18,6 @@ from optimum_gen.planning.graphs import Program
 
 logger = logging.getLogger(__name__)
 
-LAYER_LATENCY = 0.15  # the share of a step's overhead that goes by the count of layers, whatever their size
 TOO_LARGE, TRIAL_COST = 0.6, Cost(0.5, 0.5, 0.5)
 
 
@@ -84,10 +83,11 @@ def cost_of(assistant: Assistant, source: Source, device: Device, ranks: int) ->
     own = _layout(assistant, device.options, device).footprint(0, ranks)
     borrowed = model.head_products * assistant.is_head  # the output head
     read = (own.weights_read + borrowed * device.weight_dtype.itemsize) / model.weights_read
-    products = (own.layer_products + own.head_products + borrowed) / (model.layer_products + model.head_products)
+    model_products = model.layer_products + model.head_products
+    products = (own.layer_products + own.head_products + borrowed) / model_products
     depth = len(own.cache_per_position) / len(model.cache_per_position)
     if read <= TOO_LARGE:
-        return Cost(read + LAYER_LATENCY * depth, products, max(read, depth))
+        return Cost(read, products, depth, min(model.weights_read / (2 * model_products), 1.0))
     # By its true cost it would never draft, which cannot be what was meant.
     logger.warning("Drafting will slow this run down: a draft step reads %.0f%% of the model's bytes.", 100 * read)
     return TRIAL_COST
