@@ -122,7 +122,8 @@ def stored_names(name: str) -> list[str]:
 
 PATTERN = ["sliding_attention", "full_attention"]
 TINY = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 6, "final_logit_softcapping": 5.0}
-SHARING = {"num_hidden_layers": 4, "layer_types": PATTERN * 2, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+SHARING = {"num_hidden_layers": 5, "layer_types": PATTERN[:1] + PATTERN * 2, "num_kv_shared_layers": 2}
+EMBEDDINGS = {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 300}
 EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 28}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
 
@@ -138,7 +139,7 @@ FAMILY = replace(
     per_layer_fields=("head_dim", "num_key_value_heads"),
     spare_tensors=r"\.self_attn\.[kv]_(proj|norm)\.",  # released for the layers that read another's cache, too
     variants={
-        "shared_caches": {**TINY, **SHARING, "hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 300},
+        "shared_caches": {**TINY, **SHARING, **EMBEDDINGS, "use_double_wide_mlp": True},
         "experts": {**TINY, **EXPERTS, **KEYS_AS_VALUES, "layer_types": PATTERN, "hidden_size_per_layer_input": 0},
     },
 )

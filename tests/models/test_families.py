@@ -15,7 +15,6 @@ from transformers import AutoConfig
 from optimum_gen import Generator, InputError
 from optimum_gen.diagnostics.few_layers import WINDOW_FIELDS
 from optimum_gen.diagnostics.tiny import tiny_variants
-from optimum_gen.loading import files
 from optimum_gen.model import registry
 from support.checker import TOLERANCE, check_family, random_prompts, tiny_model
 from support.checkpoints import ROOT
@@ -148,8 +147,7 @@ def test_a_family_that_transformers_lacks_names_the_version(model_type, tmp_path
     needed = getattr(importlib.import_module(f"{registry.PACKAGE}.{model_type}"), "NEEDS_TRANSFORMERS", None)
     assert (model_type in registry.model_types()) == (Version(transformers.__version__) >= Version(needed or "0"))
     if needed:
-        monkeypatch.setattr(transformers, "CONFIG_MAPPING", {})
-        monkeypatch.setattr(files, "CONFIG_MAPPING", {})
+        monkeypatch.delitem(transformers.CONFIG_MAPPING._mapping, model_type, raising=False)
         (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
         for refused in (lambda: registry.find_family(model_type), lambda: Generator.from_pretrained(tmp_path)):
             with pytest.raises(InputError, match=f"'{model_type}' needs transformers {needed} or later"):
