@@ -1,5 +1,6 @@
 """Granite 4: Granite MoE with Mamba-2 in most layers, and an MLP beside the experts or in their place."""
 
+import math
 from dataclasses import replace
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from optimum_gen.cache.specs import Recurrent
 from optimum_gen.errors import InputError
 from optimum_gen.layers.recurrent import HEADS, KEYS, VALUES, by_features, mamba2
 from optimum_gen.layers.step import Step
-from optimum_gen.model.config_fields import Config, read_rope
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config, read_rope
 from optimum_gen.model.family import Architecture, AttentionKind, Module, hybrid, require
 from optimum_gen.parallel.plan import INPUT_AXIS, WIDTH, by_input, by_output
 
@@ -20,6 +21,8 @@ def architecture(config: Config) -> Architecture:
     require(config, hidden_act="silu", normalization_function="rmsnorm")
     if (positions := config.position_embedding_type) not in ("rope", "nope", None):
         raise InputError(f"This granitemoehybrid config's position_embedding_type, {positions!r}, is not implemented.")
+    if IS_TRANSFORMERS_4:  # its layers take no limit from the config
+        require(config, time_step_limit=[0.0, math.inf])
     state = Recurrent(
         heads=config.mamba_n_heads,
         groups=config.mamba_n_groups,

@@ -80,5 +80,6 @@ FAMILY = replace(
         "linear_attn.out_proj": by_features(VALUES, axis=INPUT_AXIS),
     },
     offsets_rms_norm=True,
+    spare_tensors=r"^mtp\.",  # the head that predicts further tokens
     variants={"default": {**TINY, "rope_parameters": ROPE, "tie_word_embeddings": True}},
 )

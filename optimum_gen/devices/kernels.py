@@ -18,6 +18,7 @@ class Kernels:
         self.fuses_prompts = False  # steps of several tokens are fused even without `fuses_attention`
         self.takes_sinks_and_latents = False  # `attention` does, with values that are part of the keys
         self.pick: Callable[..., Tensor] | None = None  # a sampler of the device's own
+        self.advances_states = False  # it has `advance_states`, for one token of a recurrent layer
         self.uses_causal_mode = options.flash_attention_causal_mask
         self.recomputes = options.flash_attention_recompute
         self.fast_softmax = options.flash_attention_fast_softmax and options.dtype == "bfloat16"

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optimum_gen.cache.pool import Pair
@@ -65,6 +65,9 @@ def equip(mixer: Any, kernels: Kernels, shard: RecurrentShard, group: Group) -> 
     # Where ranks outnumber the groups: how many groups lie before this rank's, and how many behind it.
     first, is_cut = shard.own_kv_heads.start, shard.ranks > shard.kv_heads
     mixer.other_groups = (first, shard.kv_heads - first - 1) if is_cut else None
+    for child in mixer.children():  # a projection to rates and decays is tiny, and an error in it adds up over a text
+        if isinstance(child, nn.Linear) and child.out_features <= 2 * shard.heads:
+            vars(child)["stays_unquantized"] = True
 
 
 def delta_net(mixer: Any, qkv: Tensor, gate: Tensor, rate: Tensor, decay: Tensor, step: Step, pair: Pair) -> Tensor:
@@ -124,8 +127,11 @@ def _recur(mixer: Any, parts: tuple[Tensor, ...], step: Step, pair: Pair, correc
 
     shared = [by_head(each, mixer.own_groups) for each in (query, key)]
     terms = Terms(*shared, *[by_head(each, heads) for each in (value, rate, log_decay)])
-    mixed, state = scan(terms, step.states.before[1].view(rows * heads, terms.keys.shape[2], -1), corrects)
-    pair[1].index_copy_(0, step.states.writes, state.reshape(rows, -1))
+    if width == 1 and mixer.kernels.advances_states:
+        mixed = mixer.kernels.advance_states(pair[1], step.states.reads, step.states.writes, terms, corrects)
+    else:
+        mixed, state = scan(terms, step.states.before[1].view(rows * heads, terms.keys.shape[2], -1), corrects)
+        pair[1].index_copy_(0, step.states.writes, state.reshape(rows, -1))
     return mixed.reshape(rows, heads, width, -1).transpose(1, 2)
 
 

@@ -116,7 +116,8 @@ class Decoder:
         """Read outside the layer: Gaudi would copy a whole buffer that one compiled graph reads and then writes."""
         if step.states is None or not isinstance(self._kinds[kind][0].state, Recurrent):
             return step
-        before = tuple(buffer.index_select(0, step.states.reads) for buffer in pair)
+        is_in_place = self.device.kernels.advances_states and step.tokens.shape[1] == 1
+        before = tuple(buffer.index_select(0, step.states.reads) for buffer in (pair[:1] if is_in_place else pair))
         return step._replace(states=step.states._replace(before=before))
 
     def _begin(self, step: Step) -> tuple[Tensor, list[dict[str, Any]]]:

@@ -99,6 +99,13 @@ def case_every_family_on_every_rank():
             check_bytes(generator, plan, (label, rank, strategy))
 
 
+def case_each_kind_of_state_in_pages():
+    from optimum_gen.diagnostics.tiny import tiny_model
+
+    for model_type in ("deepseek_v3", "granitemoehybrid", "qwen3_5_text"):
+        check_run(tiny_model(model_type), model_type, rank=1, ranks=2, page_size=8, batch_size=1)
+
+
 def case_the_card_holds_little_else():
     import torch
 

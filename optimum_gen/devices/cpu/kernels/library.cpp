@@ -6,6 +6,7 @@
 #include "attention.h"
 #include "pick.h"
 #include "product.h"
+#include "recurrence.h"
 #include "rows.h"
 
 // The entries of a list lie end to end. After each come its arguments: the fields of its struct, of 8 bytes each.
@@ -23,6 +24,7 @@ OPERATION(prepare, Prepare)
 OPERATION(multiply_matrix, Multiply)
 OPERATION(attend, Attend)
 OPERATION(join_parts, JoinParts)
+OPERATION(advance_states, AdvanceStates)
 OPERATION(add_adapters, AddAdapters)
 OPERATION(add, Pairwise<false>)
 OPERATION(multiply, Pairwise<true>)
