@@ -13,7 +13,7 @@ WITH_OPTIMUM_HABANA := $(wildcard tests/*/with_optimum_habana)
 WITH_PACKAGES := tests/formats/with_packages
 ON_STAND_IN := tests/devices/test_hpu.py tests/standin tests/fp8/test_gaudi.py tests/devices/test_compiled.py
 
-.PHONY: demo test test-replicas test-formats test-4.55 test-2.7 lint benchmark
+.PHONY: demo test test-replicas test-formats test-4.55 test-2.7 lint benchmark benchmark-avx2
 
 demo: .venv/core
 	$(BIN)/optimum-gen generate $(MODEL) --bf16 --use_hpu_graphs --use_chat_template --stream \
@@ -48,6 +48,14 @@ lint: .venv/ready
 
 benchmark: .venv/benchmark .venv-4.55/ready
 	$(BIN)/python scripts/benchmark.py $(SECTIONS)
+
+# Both sides as on a processor with AVX2 alone. All of llama.cpp's vector code is in this one library.
+benchmark-avx2: .venv/benchmark
+	PATH="$(abspath $(BIN)):$$PATH" cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA)/avx2 -G Ninja -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=OFF -DLLAMA_BUILD_COMMON=OFF
+	cmake --build $(LLAMA)/avx2 --target ggml-cpu
+	LD_LIBRARY_PATH="$(abspath $(LLAMA))/avx2/bin" OPTIMUM_GEN_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 \
+		$(BIN)/python scripts/benchmark.py $(or $(SECTIONS),weights)
 
 .venv/core: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv .venv

@@ -17,11 +17,11 @@ import optimum_gen  # noqa: F401  (it tells an old Python which version is neede
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECTIONS = sorted(path.stem for path in Path(__file__).with_name("benchmarks").glob("[!_]*.py"))
-DEFAULT_SECTIONS = ["speed", "memory", "gaudi_counts"]
+DEFAULT_SECTIONS = ["speed", "weights", "memory", "gaudi_counts"]
 PACKAGES = ("optimum-gen", "torch", "transformers", "llama-cpp-python", "lm-eval")
 FORMAT_VERSION = 1
 SECTION_OPTIONS = {"speed": ("baseline", "no_peers"), "serving": ("server", "flags", "workloads", "scale")}
-CHART_OPTIONS = {"speed": "chart", "serving": "serving_chart"}
+CHART_OPTIONS = {"speed": "chart", "weights": "weights_chart", "serving": "serving_chart"}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -36,6 +36,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
     add("--baseline", type=Path, metavar="PATH", help="another checkout of this project, which takes turns with this")
     add("--no_peers", action="store_true", default=None, help="leave out llama.cpp and transformers")
+    add = parser.add_argument_group("weights").add_argument
+    add("--weights_chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
     add = parser.add_argument_group("serving").add_argument
     add("--serving_chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
     add("--server", choices=("optimum_gen", "llama-server"), help="run only this one")
@@ -47,8 +49,8 @@ def parse_arguments() -> argparse.Namespace:
     unknown = set(args.sections) - set(SECTIONS)  # no walrus, which Python 3.7 could not parse to reach its message
     if unknown:
         parser.error(f"no section is called {unknown.pop()}")
-    for section, names in SECTION_OPTIONS.items():
-        for name in (*names, CHART_OPTIONS[section]):
+    for section, chart in CHART_OPTIONS.items():
+        for name in (*SECTION_OPTIONS.get(section, ()), chart):
             if getattr(args, name) is not None and section not in args.sections:
                 parser.error(f"--{name} is for the {section} section, so name that too")
     if args.baseline and not (args.baseline / "optimum_gen" / "__init__.py").exists():
@@ -103,6 +105,8 @@ def describe_machine() -> dict[str, str]:
     )
     vectors = next((unit for unit in ("avx512_bf16", "avx512f", "avx2") if unit in flags.split()), "no AVX2")
     installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
+    if os.environ.get("OPTIMUM_GEN_CPU_ISA"):
+        vectors = f"held to {os.environ['OPTIMUM_GEN_CPU_ISA']}"
     processor = f"{name.strip()}, {len(os.sched_getaffinity(0))} cores, {vectors}"
     return {"processor": processor} | {package: installed.get(package, "not installed") for package in PACKAGES}
 

@@ -7,6 +7,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 WORKLOADS = ("batch 1, 128 in", "batch 8, 128 in", "batch 1, 2048 in")
+SIZES = {"bf16": "bfloat16", "int8": "int8 and Q8_0", "int4": "int4 and Q4_0"}
 RUNNERS = {"transformers": "#b0b0b0", "llama.cpp": "#707070", "optimum_gen": "#0068b5"}
 SERVERS = {"llama-server": RUNNERS["llama.cpp"], "optimum_gen": RUNNERS["optimum_gen"]}
 
@@ -19,6 +20,15 @@ def draw_speed(figures: dict[str, float], machine: dict[str, str], path: Path) -
         }
         best = {name: max(values) for name, values in rates.items() if values}
         _draw_bars(axes, f"{workload}, 128 out", best, "%.0f")
+    _save(figure, f"Tokens per second on a CPU ({machine['processor']})", path)
+
+
+def draw_weights(figures: dict[str, float], machine: dict[str, str], path: Path) -> None:
+    figure = Figure(figsize=(9, 2.6), layout="constrained")
+    for rows, row in zip((1, 8), figure.subplots(2, len(SIZES), sharey=True, sharex="row"), strict=True):
+        for axes, (size, title) in zip(row, SIZES.items(), strict=True):
+            rates = {name: figures[f"{size}, batch {rows}: {name}, tokens/s"] for name in ("llama.cpp", "optimum_gen")}
+            _draw_bars(axes, f"{title}, batch {rows}", rates, "%.0f")
     _save(figure, f"Tokens per second on a CPU ({machine['processor']})", path)
 
 
