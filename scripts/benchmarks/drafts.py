@@ -13,10 +13,10 @@ from ._timing import TUNED, random_prompts, seconds
 from .speculation import TASKS
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
-NEW_TOKENS, ROUNDS = 128, 2
+NEW_TOKENS = 128
 
 
-def measure(model: str, new_tokens: int = NEW_TOKENS, rounds: int = ROUNDS) -> dict[str, float]:
+def measure(model: str) -> dict[str, float]:
     """`model` is the draft model."""
     plain = Generator.from_pretrained(TARGET, **TUNED)
     drafting = Generator.from_pretrained(TARGET, assistant_model=model, assistant_quantize="int4", **TUNED)
@@ -24,7 +24,7 @@ def measure(model: str, new_tokens: int = NEW_TOKENS, rounds: int = ROUNDS) -> d
         task: [plain.reader.encode_chat([{"role": "user", "content": text}]) for text in texts]
         for task, texts in TASKS.items()
     }
-    greedy = SamplingParams(max_new_tokens=new_tokens)
+    greedy = SamplingParams(max_new_tokens=NEW_TOKENS)
     tasks = {task: (prompts, greedy) for task, prompts in chats.items()}
     tasks["free writing, sampled"] = chats["free writing"], greedy.updated(do_sample=True, temperature=0.7, seed=0)
     tasks["random tokens"] = random_prompts(2, 128), greedy.updated(no_repeat_ngram_size=1, ignore_eos=True)
@@ -34,7 +34,7 @@ def measure(model: str, new_tokens: int = NEW_TOKENS, rounds: int = ROUNDS) -> d
     figures = {}
     for task, (prompts, params) in tasks.items():
         before, times, texts = drafting.session.stats(), [0.0, 0.0], list[list[int]]()
-        for prompt in prompts * rounds:
+        for prompt in prompts:
             for index, generator in enumerate((plain, drafting)):
                 times[index] += seconds(partial(_generate, generator, prompt, params, texts))
         if texts[::2] != texts[1::2]:
