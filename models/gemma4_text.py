@@ -1,7 +1,6 @@
 """Gemma 4's text model. Its global layers have larger heads than its windowed ones.
 
 The small models' last layers read the cache of earlier ones, and each of their layers has an embedding of its own.
-Those travel behind the hidden state: a layer uses the first and moves it to the end, so all layers are alike.
 """
 
 from dataclasses import replace
@@ -69,38 +68,37 @@ def architecture(config: Config) -> Architecture:
         layers=layers,
         mixture=mixture(config) if config.enable_moe_block else None,
         logit_cap=config.final_logit_softcapping,
+        sums_per_layer=3 if config.enable_moe_block else 2,
     )
 
 
-def embed(model: Module, step: Step) -> Tensor:
-    text, hidden = model.model, gemma.embed(model, step)
+def layer_inputs(model: Module, step: Step, hidden: Tensor) -> list[Tensor]:
+    text = model.model
     if not (width := text.hidden_size_per_layer_input):
-        return hidden
+        return []
     projected = text.per_layer_model_projection(hidden) * hidden.shape[-1] ** -0.5
     projected = text.per_layer_projection_norm(projected.unflatten(-1, (-1, width))).flatten(2)
-    return torch.cat((hidden, (projected + text.embed_tokens_per_layer(step.tokens) * width**0.5) * 0.5**0.5), dim=-1)
+    both = projected + text.embed_tokens_per_layer(step.tokens) * width**0.5
+    return [own * 0.5**0.5 for own in both.split(width, dim=-1)]  # no views, which a Gaudi graph would keep
 
 
 def layer(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
-    if not (width := self.hidden_size_per_layer_input):
-        return blocks(self, hidden, step, pair) * self.layer_scalar
-    size = self.hidden_size
-    hidden, own, others = hidden.split((size, width, hidden.shape[-1] - size - width), dim=-1)
-    hidden = blocks(self, hidden.contiguous(), step, pair)
-    added = self.per_layer_projection(self.act_fn(self.per_layer_input_gate(hidden)) * own)
-    return torch.cat(((hidden + self.post_per_layer_input_norm(added)) * self.layer_scalar, others, own), dim=-1)
+    attended = self.sum_ranks(self.self_attn(self.input_layernorm(hidden), step, pair))
+    hidden = hidden + self.post_attention_layernorm(attended)
+    hidden = hidden + self.post_feedforward_layernorm(feed_forward(self, hidden, step))
+    if step.layer_input is not None:
+        added = self.per_layer_projection(self.act_fn(self.per_layer_input_gate(hidden)) * step.layer_input)
+        hidden = hidden + self.post_per_layer_input_norm(added)
+    return hidden * self.layer_scalar
 
 
-def blocks(layer: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
-    attended = layer.sum_ranks(layer.self_attn(layer.input_layernorm(hidden), step, pair))
-    hidden = hidden + layer.post_attention_layernorm(attended)
+def feed_forward(layer: Module, hidden: Tensor, step: Step) -> Tensor:
     dense = layer.mlp(layer.pre_feedforward_layernorm(hidden))
     if not layer.enable_moe_block:
-        return hidden + layer.post_feedforward_layernorm(layer.sum_ranks(dense))
+        return layer.sum_ranks(dense)
     routed = layer.moe(layer.pre_feedforward_layernorm_2(hidden), step, hidden)  # the router has its own norm
-    dense, routed = layer.sum_ranks(torch.stack((dense, routed))).unbind()  # each has its own norm
-    both = layer.post_feedforward_layernorm_1(dense) + layer.post_feedforward_layernorm_2(routed)
-    return hidden + layer.post_feedforward_layernorm(both)
+    dense, routed = layer.sum_ranks(torch.stack((dense, routed))).unbind()
+    return layer.post_feedforward_layernorm_1(dense) + layer.post_feedforward_layernorm_2(routed)
 
 
 def attention(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
@@ -110,10 +108,6 @@ def attention(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
     key = per_head(self, self.k_proj(hidden))
     value = key if self.v_proj is None else per_head(self, self.v_proj(hidden))
     return self.o_proj(attend(self, query, self.k_norm(key), self.v_norm(value), step, pair))
-
-
-def finish(model: Module, hidden: Tensor) -> Tensor:
-    return model.model.norm(hidden[..., : model.model.layers[0].hidden_size].contiguous())
 
 
 def stored_names(name: str) -> list[str]:
@@ -130,8 +124,8 @@ KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "us
 FAMILY = replace(
     llama.FAMILY,
     architecture=architecture,
-    embed=embed,
-    final_norm=finish,
+    embed=gemma.embed,
+    layer_inputs=layer_inputs,
     moe="moe",
     forwards={"": layer, "self_attn": attention, "mlp": llama.mlp},
     stored_names=stored_names,

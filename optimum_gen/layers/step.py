@@ -51,6 +51,7 @@ class Step(NamedTuple):
     blocks: Tensor | None = None  # otherwise what to gather, as page * KV heads + head
     listing: Listing | None = None  # if that is one list for all rows. The mask is then [N, 1 or H, T, page]
     states: StateRows | None = None  # in a model with recurrent layers
+    layer_input: Tensor | None = None  # [R, T, features], in a model whose layers each have an embedding
 
 
 def masked_value(dtype: torch.dtype) -> float:

@@ -63,15 +63,17 @@ class Decoder:
     def hidden(self, step: Step, buffers: Sequence[Pair], compiled: bool = True) -> Tensor:
         """The last layer's output. The cache's flat `buffers` are written in place."""
         begin, run_layer, _ = self._compiled if compiled else self._plain
-        hidden, views = begin(step)
+        hidden, views, inputs = begin(step)
         steps = [
             step._replace(grid=step.grid._replace(kv_heads=heads), **view)
             for heads, view in zip(self._cached_heads, views, strict=True)
         ]
-        for layer, kind, owner in zip(self.layers, self._kind_of_layer, self._cache_owners, strict=True):
+        for index, layer in enumerate(self.layers):
             if self.group.size == 1:  # otherwise each sum over the ranks sends the queued work
                 self.device.flush()
-            hidden = run_layer(layer, hidden, self._with_states(steps[kind], kind, buffers[owner]), buffers[owner])
+            kind, pair = self._kind_of_layer[index], buffers[self._cache_owners[index]]
+            own = steps[kind]._replace(layer_input=inputs[index]) if inputs else steps[kind]
+            hidden = run_layer(layer, hidden, self._with_states(own, kind, pair), pair)
         return hidden
 
     def new_cache(self, slots: int, capacity: int, states: int | None = None) -> Cache:
@@ -120,12 +122,13 @@ class Decoder:
         before = tuple(buffer.index_select(0, step.states.reads) for buffer in (pair[:1] if is_in_place else pair))
         return step._replace(states=step.states._replace(before=before))
 
-    def _begin(self, step: Step) -> tuple[Tensor, list[dict[str, Any]]]:
+    def _begin(self, step: Step) -> tuple[Tensor, list[dict[str, Any]], list[Tensor]]:
         views = [self._view(step, kind, rotary) for kind, rotary in self._kinds]
         for view, heads in zip(views, self._cached_heads, strict=True):
             if heads != self._grid_heads:
                 view.update(addresses(step, heads))
-        return self.family.embed(self.model, step), views
+        hidden = self.family.embed(self.model, step)
+        return hidden, views, self.family.layer_inputs(self.model, step, hidden)
 
     def _view(self, step: Step, kind: AttentionKind, rotary: Rotary | None) -> dict[str, Any]:
         """The fields of the step that differ between kinds of layer."""

@@ -45,6 +45,7 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     reread_length: int | None = None  # transformers reads a text afresh when generation takes it past this length
+    sums_per_layer: int = 2  # how many hidden states a layer adds up over the ranks
 
     @property
     def trained_length(self) -> int | None:
@@ -93,6 +94,8 @@ class Family:
     # Corrects a known fault in transformers' own model, before that serves as the reference.
     mend_reference: Callable[[Module], None] = field(default=lambda model: None)
     refit: Callable[[Module], None] = field(default=lambda model: None)  # changes the module tree before it loads
+    # From the model, the step and the first hidden states: each layer's `step.layer_input`, if it takes one.
+    layer_inputs: Callable[[Module, Step, Tensor], list[Tensor]] = field(default=lambda model, step, hidden: [])
 
     def layer_splits(self, architecture: Architecture) -> dict[str, Split]:
         """`splits` by path from the model, each counting in the heads of its own layer."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from standin.child import Launch
 
+ROUTER_SCALES = ("router_scale", "per_expert_scale")  # weights, unlike FP8's scales
 LAUNCH = Launch(
     "lazy",
     __file__,
@@ -61,7 +62,8 @@ def device_bytes(tensors):
 
 def check_bytes(generator, plan, label):
     own, runner = plan.footprints[generator.group.rank], generator.engine.runner
-    matrices = [each for name, each in generator.model.named_parameters(remove_duplicate=False) if "scale" not in name]
+    parameters = generator.model.named_parameters(remove_duplicate=False)
+    matrices = [each for name, each in parameters if "scale" not in name or name.endswith(ROUTER_SCALES)]
     assert device_bytes(matrices) == own.weights, label
     cache = device_bytes(itertools.chain(*runner.cache.buffers))
     assert cache == own.cache(plan.buckets, plan.capacity), label

@@ -29,7 +29,7 @@ def matches_transformers(model_type):
 
         sparse = architecture.mixture.layers if architecture.mixture else ()
         unlike_layers = {
-            (kind.scale, kind.state, kind.rope is None, index in sparse)
+            (kind.scale, kind.state, kind.rope is None, index in sparse, architecture.cache_owners.count(index) > 1)
             for index, kind in enumerate(architecture.layers)
         }
         assert layer_graphs() - before <= SHAPES * len(unlike_layers)
