@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 0.5
 SMALLEST_BLOCK = 16  # tokens
+FIRST_ROOM = 4096  # blocks
 Events = queue.SimpleQueue[Event | None]
 
 
@@ -176,6 +177,8 @@ class Fleet:
             life.stats = news if news.rows else life.stats
             if life.state == "starting" and len(life.answers) == len(self._stages):
                 self._make_ready(life)
+            if life.state == "ready":
+                self._router.open(life.index, life.stats.rows, self._room(life.stats))
         elif isinstance(news, Answer):
             if news.key is None:
                 life.answers.append(news.value)
@@ -191,9 +194,13 @@ class Fleet:
             if not self._is_open or (is_final and not self._is_live):
                 raise news.error
 
+    def _room(self, stats: Stats) -> int:
+        """In blocks. A pool has no pages before its first request, and may grow with later ones."""
+        size = self._page_size or 0
+        return stats.pages * size // max(size, SMALLEST_BLOCK) or FIRST_ROOM
+
     def _make_ready(self, life: Life) -> None:
-        life.state, size = "ready", self._page_size or 0
-        self._router.open(life.index, life.stats.rows, life.stats.pages * size // max(size, SMALLEST_BLOCK))
+        life.state = "ready"
         if life.epoch and self._is_open:
             logger.info("Replica %d is ready again, as process %d.", life.index, life.pid)
 
@@ -202,7 +209,7 @@ class Fleet:
         if (item := self._router.close(life.index)) is not None:
             del self._items[request := self._requests.pop(item.key)]
             message = f"{item.deaths} replicas died while they ran this request, the last with no other."
-            request.fail(GenerationError(f"{message} {str(cause).splitlines()[-1]}"))
+            request.fail(GenerationError(" ".join([message, *str(cause).splitlines()[-1:]])))
             self._news[request] = None
         # Replicas die together when their host does. Each must answer first, or its death would count against more.
         self._deaths += 1

@@ -12,6 +12,7 @@ from optimum_gen.replicas.room import Share
 
 # What may differ between hosts, such as paths to libraries and the visible cards, is left to each node.
 CARRIED = ("QUANT_CONFIG", "PT_", "HCCL_", "HF_", "DATASETS_", "TRANSFORMERS_", "TOKENIZERS_", "OMP_", "LOGLEVEL")
+AUTOLOAD = "PT_HPU_AUTOLOAD"  # of Gaudi's bridge, by `import torch`
 OF_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_", "OMPI_COMM_", "MV2_COMM_", "PMI_", "SLURM_")  # that started the node
 
 
@@ -24,7 +25,7 @@ class Seat(NamedTuple):
 
 
 def carried_variables() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name.startswith(CARRIED)}
+    return {name: value for name, value in os.environ.items() if name.startswith(CARRIED) and name != AUTOLOAD}
 
 
 def take_seat(seat: Seat, index: int) -> None:
@@ -36,7 +37,7 @@ def take_seat(seat: Seat, index: int) -> None:
     # On a CPU, the cache's pool divides the host's memory by this.
     os.environ["LOCAL_WORLD_SIZE"] = str(seat.ranks * (share.neighbours if share.device == "cpu" else 1))
     if share.device != "hpu":
-        os.environ["PT_HPU_AUTOLOAD"] = "0"
+        os.environ[AUTOLOAD] = "0"
     elif modules := os.environ.get("HABANA_VISIBLE_MODULES"):  # Ray lists them in any order
         os.environ["HABANA_VISIBLE_MODULES"] = ",".join(sorted(modules.split(","), key=int))
     with contextlib.suppress(OSError):  # another host may lack it

@@ -12,6 +12,8 @@ from collections.abc import Iterator
 
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.parallel.launch.environment import inherited
+from optimum_gen.parallel.launch.hardware import usable_cores
+from optimum_gen.replicas.settings import Spread
 
 FOR_DRIVERS = {
     # Ray then takes loopback for this host's address. Otherwise it looks up its route to a public DNS server.
@@ -26,6 +28,9 @@ FOR_PRIVATE_CLUSTERS = {
     "RAY_prestart_worker_first_driver": "0",
 }
 
+# Another cluster's node may have set these, and they would tie this one to it.
+NOT_INHERITED = ("RAY_REDIS_ADDRESS", "RAY_GCS_SERVER_PORT", "RAY_OVERRIDE_RESOURCES")
+
 
 def prepare(is_private: bool) -> None:
     if importlib.util.find_spec("ray") is None:
@@ -38,11 +43,18 @@ def prepare(is_private: bool) -> None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 
+def cores_for(spread: Spread) -> int:
+    """The physical cores or, where those are too few, as many hardware threads as the replicas ask for."""
+    threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(usable_cores(), min((spread.replicas or 1) * (spread.cores_per_replica or 1), threads))
+
+
 @contextlib.contextmanager
 def private_node(resources: dict[str, int], head: str | None = None, **variables: str) -> Iterator[str]:
     """Yields the cluster's address. Ctrl-C does not reach the node, since a server needs it to finish its requests."""
     command = [sys.executable, "-m", "optimum_gen.replicas.node", json.dumps([resources, head])]
-    pipe, environment = subprocess.PIPE, inherited() | variables
+    environment = {name: value for name, value in inherited().items() if name not in NOT_INHERITED} | variables
+    pipe = subprocess.PIPE
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=environment, start_new_session=True) as node,

@@ -7,6 +7,7 @@ import os
 import pickle
 import queue
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable
 from typing import NoReturn, Protocol
@@ -18,7 +19,6 @@ from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
 from optimum_gen.replicas.messages import Answer, Cancel, LastWords, Log, News, Order, Progress, Submit, progress_of
 
 POLL_SECONDS = 5.0
-LAST_WORDS_SECONDS = 10.0
 REPLY_SECONDS = 0.2  # for Ray to send what a call has returned
 
 
@@ -84,8 +84,8 @@ class Replica:
         try:
             self._tell([LastWords(portable(error))])
             with self._changed:
-                self._changed.wait_for(lambda: not self._news, LAST_WORDS_SECONDS)
-            threading.Event().wait(REPLY_SECONDS)
+                self._changed.wait_for(lambda: not self._news)  # a driver that is gone has its replicas killed
+            time.sleep(REPLY_SECONDS)
         finally:
             os._exit(1)
 

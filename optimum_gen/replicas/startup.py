@@ -8,6 +8,7 @@ import functools
 import logging
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
@@ -22,7 +23,6 @@ from optimum_gen.generator import BATCHES_HELD, Generator, R
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
-from optimum_gen.parallel.launch.hardware import usable_cores
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.replicas import host, private
 from optimum_gen.replicas.fleet import Fleet
@@ -54,7 +54,8 @@ class Replicated(Startup):
         self.close = weakref.finalize(self, self._held.close)  # at exit, if not before
         try:
             self._start_replicas(start, options, is_live)
-            os.environ.setdefault("PT_HPU_AUTOLOAD", "0")  # torch is imported next, and must leave the cards alone
+            if "torch" not in sys.modules:  # it is imported next, and must leave the cards alone
+                os.environ.setdefault(host.AUTOLOAD, "0")
 
             from optimum_gen.loading.source import Source
 
@@ -76,7 +77,7 @@ class Replicated(Startup):
         private.prepare(is_private=spread.ray_address is None)
         unwanted = {card: 0 for name, card in CARDS.items() if options.device not in (None, name)}
         address = spread.ray_address or self._held.enter_context(
-            private.private_node({"CPU": usable_cores()} | unwanted)
+            private.private_node({"CPU": private.cores_for(spread)} | unwanted)
         )
 
         from optimum_gen.replicas import cluster, links
@@ -167,6 +168,8 @@ def _refuse_unfit(options: Options) -> None:
         raise InputError("--replicas starts its own ranks. Drop the launcher, and give --ranks_per_replica.")
     if (named := named_config(options)) and read_config(named).measures:
         raise InputError("FP8 measures one copy of the model, and the replicas would each see a part. Drop --replicas.")
+    if options.save_quantized_model_with_inc:
+        raise InputError("Every replica would save the model to the same folder. Save it in a run without --replicas.")
     if options.count_expert_load:
         raise InputError("--show_expert_load counts in one copy of the model. Drop it, or --replicas.")
 

@@ -12,6 +12,7 @@ from optimum_gen.cli.main import main
 from support.checkpoints import ROOT
 
 MODEL, PROMPTS = (str(ROOT / "tests/released/data" / name) for name in ("model", "prompts.jsonl"))
+NEED_RAY = ("replicas.cluster", "replicas.links")
 JOB = ["generate", MODEL, "--device", "cpu", "--prompt_file", PROMPTS]
 
 
@@ -27,6 +28,10 @@ JOB = ["generate", MODEL, "--device", "cpu", "--prompt_file", PROMPTS]
         (["generate", MODEL, "--replicas", "2"], "--replicas needs --prompt_file"),
         ([*JOB, "--replicas", "2", "--quant_config", "maxabs_measure"], "FP8 measures one copy"),
         ([*JOB, "--replicas", "2", "--show_expert_load"], "--show_expert_load counts in one copy"),
+        (
+            [*JOB, "--replicas", "2", "--save_quantized_model_with_inc", "--quant_config", "unit_scale_quant"],
+            "same folder",
+        ),
         ([*JOB, "--replicas", "2"], "pip install 'optimum-gen[ray]'"),
         (["plan", MODEL, "--cards", "8", "--world_size", "2"], "Give one of them"),
     ],
@@ -68,15 +73,18 @@ def test_plan_recommends_the_fewest_ranks_that_fit(shape, flags, advice, tmp_pat
     assert re.findall(r"on (\d+) x gaudi2", text) == re.findall(r"ranks_per_replica (\d+)", advice)
 
 
-def test_ray_is_not_imported_without_replicas():
-    program = f"""
-import sys
-from optimum_gen.cli import eval, plan, run_lm_eval, serve
-from optimum_gen.cli.main import main
-import optimum_gen.evaluation, optimum_gen.server.lifecycle
-assert main({JOB}) == 0
-assert "optimum_gen.replicas.startup" in sys.modules and "ray" not in sys.modules
+def test_no_command_imports_ray_as_it_loads():
+    program = """
+import importlib.util, sys
+from optimum_gen.cli import eval, generate, job_run, plan, run_lm_eval, serve
+import optimum_gen.server.lifecycle
+assert importlib.util.find_spec("ray") and "optimum_gen.replicas.startup" in sys.modules and "ray" not in sys.modules
 """
-    assert importlib.util.find_spec("ray")
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
+
+
+def test_a_job_without_replicas_does_not_import_ray_as_it_runs(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "ray" or name.endswith(NEED_RAY)]:
+        monkeypatch.delitem(sys.modules, name)
+    assert main(JOB) == 0 and "ray" not in sys.modules

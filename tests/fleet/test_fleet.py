@@ -1,5 +1,6 @@
 """The driver and real replicas, whose mail one thread passes, so that each death comes at a chosen token."""
 
+import dataclasses
 import operator
 import pickle
 import random
@@ -68,8 +69,8 @@ class Link:
 
 
 class Driver:
-    def __init__(self, model, count=2, is_live=True):
-        self.model, events = model, Events()
+    def __init__(self, model, count=2, is_live=True, options=OPTIONS):
+        self.model, self.options, events = model, options, Events()
         self.links = [Link(index, events, lambda: self.start(), is_live) for index in range(count)]
         self.fleet = fleet = Fleet(self.links, events, is_live)
         pump = fleet._pump
@@ -80,7 +81,7 @@ class Driver:
         self.session = FleetSession(fleet, self.reader.vocabulary)
 
     def start(self):
-        return Startup(OPTIONS, self.model, TOKENIZER)
+        return Startup(self.options, self.model, TOKENIZER)
 
 
 @pytest.fixture(autouse=True)
@@ -90,24 +91,26 @@ def no_waiting(monkeypatch):
 
 
 def small(model_type="llama", variant=None):
-    return tiny_model(model_type, variant, vocab_size=len(TOKENIZER), num_hidden_layers=1)
+    depth = {} if model_type == "qwen3_next" else {"num_hidden_layers": 1}
+    return tiny_model(model_type, variant, vocab_size=len(TOKENIZER), **depth)
 
 
-@pytest.mark.parametrize("kind", ["llama", "longrope", "no family"])
+@pytest.mark.parametrize("kind", ["llama", "longrope", "recurrent", "drafts", "no family"])
 def test_streams_go_on_exactly_after_a_death(kind, monkeypatch):
-    model = small("phi3", "longrope") if kind == "longrope" else small()
+    model = {"longrope": lambda: small("phi3", "longrope"), "recurrent": lambda: small("qwen3_next")}.get(kind, small)()
+    options = dataclasses.replace(OPTIONS, assistant_model=model if kind == "drafts" else None)
     if kind == "no family":
         monkeypatch.setattr(registry, "model_types", list)
     each = [SAMPLED.updated(seed=seed, **own) for seed, own in enumerate(SETTINGS)]
     prompts = ["A text." * (1 + number % 2) for number in range(len(each))]
     wanted = Generator(model, TOKENIZER, device="cpu").generate(prompts, each)
-    driver, rng = Driver(model), random.Random(kind)
+    driver, rng = Driver(model, options=options), random.Random(kind)
     for prompt, params, whole in zip(prompts, each, wanted, strict=True):
         sequence, pieces = driver.reader.sequence(prompt, params, streams=True), []
         dies_at = rng.randrange(len(whole.token_ids) // 2, len(whole.token_ids) - 2)
         for _ in driver.session.run([sequence]):
             pieces.append(sequence.take_text())
-            if len(sequence.token_ids) == dies_at:
+            if dies_at and len(sequence.token_ids) >= dies_at:
                 next(link for link in driver.links if link.replica._requests).die()
                 dies_at = None
         made = sequence.completion()
@@ -132,6 +135,18 @@ def test_beams_and_scores_come_back_whole(is_live):
         assert made.token_logprobs == pytest.approx(wanted.token_logprobs, abs=1e-4)
         assert (made.is_greedy, *map(list, made.top_logprobs)) == (wanted.is_greedy, *map(list, wanted.top_logprobs))
     assert driver.session.logits([5, 6]).allclose(alone.session.logits([5, 6]), atol=1e-4)
+
+
+def test_requests_find_their_prefixes_from_the_first_on():
+    driver = Driver(small())
+
+    def cached(*letters):
+        sequences = [driver.reader.sequence(letter * 40, SamplingParams(max_new_tokens=1)) for letter in letters]
+        list(driver.session.run(sequences))
+        return [sequence.cached_tokens for sequence in sequences]
+
+    assert [cached("a", "b"), cached("b"), cached("a"), cached("b", "a")] == [[0, 0], [39], [39], [39, 39]]
+    assert [life.requests for life in driver.fleet.lives] == [3, 3]
 
 
 def test_a_cancellation_frees_the_replica_and_a_refusal_fails_alone():

@@ -33,7 +33,8 @@ def start(args, options):
     def step(session):
         seen.setdefault("warm", session.stats().graphs_built)
         news = real_step(session)
-        (folder / f"seen-{os.getpid()}").write_text(json.dumps(seen | {"graphs": session.stats().graphs_built}))
+        seen.update(graphs=session.stats().graphs_built, drafted=session.stats().drafted)
+        (folder / f"seen-{os.getpid()}").write_text(json.dumps(seen))
         for request in news:
             if isinstance(request, Resumed):
                 (folder / f"resumed-{rank}").touch()

@@ -39,6 +39,17 @@ def run(job, address, monkeypatch):
     return lambda *flags: main(job.command("--ray_address", address, *flags))
 
 
+def test_every_option_reaches_a_replica(run, job, original, monkeypatch):
+    flags = ["--device", "cpu", "--quantize", "int8", "--assistant_model", job.folder]
+    with monkeypatch.context() as alone:
+        alone.setattr(model_flags, "start", faults.real_start)
+        assert main(job.command(*flags)) == job.STATUS
+    wanted = job.results()
+    job.output.unlink()
+    assert run("--replicas", 1, *flags) == job.STATUS
+    assert job.results() == wanted != original.results() and job.seen()[0]["drafted"]
+
+
 @pytest.mark.parametrize(("replicas", "ranks"), [(1, 1), (2, 1), (2, 2)])
 def test_results_are_identical_on_the_cpu(replicas, ranks, run, job, original):
     split = ["--replicas", replicas, "--ranks_per_replica", ranks]
