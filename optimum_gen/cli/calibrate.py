@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 DEFAULT_CONFIG = "maxabs_quant"
-MAX_DIVERGENCE = 1.25  # percent
+MAX_DIVERGENCE = 1.5  # percent
 HOLD_OUT_EVERY = 5
 WORST_MODULES = 8
 

@@ -17,6 +17,7 @@ from optimum_gen.model.decoder import Decoder
 CHOOSING_TOKENS, PIECE_TOKENS = 256, 64
 GAIN = 4  # errors are magnified, to stand out from bfloat16's own. Harm grows with their square
 KEYS, VALUES = "matmul_qk|k_cache|fused_scaled_dot_product_attention", "matmul_av|v_cache"
+PRODUCTS = "matmul_|fused_scaled_dot_product_attention"
 
 
 class Part(NamedTuple):
@@ -45,8 +46,11 @@ def part_of(path: str, layers: str) -> Part:
 
 def by_part(deviations: Iterable[tuple[str, Tensor]], layers: str) -> dict[Part, dict[str, Tensor]]:
     errors, parts = dict(deviations), dict[Part, dict[str, Tensor]]()
+    products = {path.rpartition(".")[0] for path in errors if re.search(PRODUCTS, path)}
     for path, error in errors.items():
-        if not any(path.startswith(f"{outer}.") for outer in errors):  # a block's error has its shared expert's
+        # No error counts twice: a block's has its shared expert's, and a product's has the rounding of the cache.
+        is_cached = path.endswith("_cache") and path.rpartition(".")[0] in products
+        if not is_cached and not any(path.startswith(f"{outer}.") for outer in errors):
             parts.setdefault(part_of(path, layers), {})[path] = error
     return parts
 

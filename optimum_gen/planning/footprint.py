@@ -41,7 +41,7 @@ class Footprint:
 
     shard: Shard
     weights: int
-    weights_while_loading: int  # FP8 starts from high precision
+    weights_while_loading: int  # FP8 starts from high precision, a weight at a time
     cache_per_position: tuple[int, ...]  # of one row, for each layer
     vocab_size: int
     # The least that a step can do: its tokens all choose the same experts, and those are spread evenly over ranks.
@@ -113,7 +113,6 @@ class Layout:
         registry.place_experts(model, family, architecture, Kernels(options))
         registry.patch(model, family, architecture, Kernels(options), Group())
         splits, in_fp8 = weight_splits(model, family), _fp8_modules(model, options, fp8)
-        self._ties_head = getattr(config, "tie_word_embeddings", False)
         self.uses_fp8 = bool(in_fp8)
         self.format = weight_format(config, options.quantize)
         self._on_gaudi = cache_dtype is None or names_gaudi(options.device)
@@ -131,17 +130,14 @@ class Layout:
         architecture, mixture = self.architecture, self.architecture.mixture
         shard = shard_for(architecture, self.format, rank, ranks)
         own_experts = mixture.own_experts(rank, ranks) if mixture and self._splits_by_expert else None
-        held = loaded = 0
+        held = largest_in_fp8 = 0
         read = layer_products = head_products = 0.0
         for weight in self._weights:
             if weight.expert is not None and own_experts is not None and weight.expert not in own_experts:
                 continue
             count, size = weight.own_elements(shard), weight.own_bytes(shard, self._on_gaudi)
             held += 0 if weight.is_shared else size
-            is_tied = weight.is_head and weight.element_size == 1 and self._ties_head
-            loaded += (
-                0 if weight.is_shared or is_tied else count * self._element_size if weight.element_size == 1 else size
-            )
+            largest_in_fp8 = max(largest_in_fp8, count if weight.element_size == 1 else 0)
             if weight.is_table:
                 continue
             used = mixture.top_k / mixture.experts if mixture and weight.expert is not None else 1
@@ -157,7 +153,8 @@ class Layout:
         buffers = [each for kind in architecture.layers for each in kind.state.buffers(shard)]
         state = sum(math.prod(each.shape) for each in buffers if isinstance(each, PerText)) * torch.float32.itemsize
         work, per_token = (read, layer_products, head_products), self._graph_per_token(shard, blocks)
-        return Footprint(shard, held, loaded, per_position, self._vocab_size, *work, per_token, values, blocks, state)
+        peak = held + 2 * largest_in_fp8 * self._element_size  # one weight in high precision, and its magnitudes
+        return Footprint(shard, held, peak, per_position, self._vocab_size, *work, per_token, values, blocks, state)
 
     def _cached(self, layer: int, shard: Shard) -> list[tuple[int, int]]:
         """For each buffer of a layer that grows with the text: its values for one position, and the size of each."""

@@ -59,7 +59,7 @@ def _memory(plan: Plan) -> list[str]:
         lines.append(f"On rank 0, drafting takes {weights} of the weights and {cache} of the cache.")
     if plan.layout.uses_fp8:
         loading = max(footprint.weights_while_loading for footprint in plan.footprints)
-        lines.append(f"Before they are quantized, the weights take up to {in_units(loading)} a card.")
+        lines.append(f"While they are quantized, one at a time, the weights take up to {in_units(loading)} a card.")
     if pool := plan.pool:
         gathered = max(own.gathered(plan.buckets, plan.capacity) for own in plan.footprints)
         lines.append(f"Of the headroom, the pages that a step gathers take up to {in_units(gathered)}.")

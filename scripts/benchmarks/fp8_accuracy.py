@@ -34,7 +34,8 @@ def windows(model: str) -> tuple[list[str], list[list[int]]]:
     """The texts for `calibrate`, and the ones to score."""
     tokenizer, count = AutoTokenizer.from_pretrained(model), GIVEN_WINDOWS + SCORED_WINDOWS
     tokens = tokenizer.encode(reference_prose(), verbose=False)
-    spread = [tokens[start : start + WINDOW] for start in range(0, len(tokens), len(tokens) // count)][:count]
+    stride = len(tokens) // count
+    spread = [tokens[start : start + WINDOW] for start in range(stride // 2, len(tokens), stride)][:count]
     given = spread[:: count // GIVEN_WINDOWS]
     return [str(tokenizer.decode(each)) for each in given], [each for each in spread if each not in given]
 

@@ -88,7 +88,13 @@ def test_the_largest_batch_is_the_last_with_headroom():
     largest = plan_for("llama-2-7b").largest_batch()
     fits, too_large = (plan_for("llama-2-7b", batch=batch) for batch in (largest, largest + 1))
     assert fits.headroom(fits.footprints[0]) >= 0 > too_large.headroom(too_large.footprints[0])
-    assert plan_for("llama-2-70b", fp8=True).largest_batch() == 0, "its weights load in bfloat16 first"
+
+
+def test_llama_70b_fits_one_gaudi_2_only_in_fp8():
+    plan = plan_for("llama-2-70b", fp8=True)
+    [own] = plan.footprints
+    assert plan.largest_batch() > 100 and plan_for("llama-2-70b").largest_batch() == 0
+    assert own.weights_while_loading - own.weights == 2 * 2 * 32000 * 8192  # the output head, twice in bfloat16
 
 
 def test_the_command_needs_only_the_config(tmp_path, capsys):
