@@ -65,8 +65,7 @@ def buckets_for(
     }
     if device.builds_per_shape:
         return PagedBuckets(**fields)
-    can_walk = all(kind.softcap is None for kind in architecture.layers)
-    return FineBuckets(**fields, walks=device.walks_pages and can_walk)
+    return FineBuckets(**fields, walks=device.walks_pages)
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def equip(
         attention.sinks = None
     # Most fused kernels take sinks or a latent only through a copy of the cache, which no single token repays.
     is_usual = attention.sinks is None and set(caches) != {"k_cache"}
-    attention.calls_kernel = not is_usual and kernels.takes_sinks_and_latents and softcap is None
+    attention.calls_kernel = kernels.takes_sinks_and_latents and not (is_usual and softcap is None)
     attention.is_fused = kernels.fuses_attention and softcap is None and is_usual  # fused kernels cannot cap scores
     attention.fuses_prompts = (kernels.fuses_attention or kernels.fuses_prompts) and softcap is None
     if attention.fuses_prompts:
@@ -126,11 +126,13 @@ def mix(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step,
     """`query` [R, H, T, D] over what the cache gave back. Without `may_fuse`, values may be narrower than keys."""
     kernels, scale = attention.kernels, attention.score_scale
     if step.page_table is not None:
-        return kernels.walk_pages(query, keys, values, step, scale, attention.sinks)
+        return kernels.walk_pages(query, keys, values, step, scale, attention.sinks, attention.score_cap)
     if step.listing is not None:
         return attend_listed(attention, query, widened(keys, query), widened(values, query), step.mask, step.listing)
     if attention.calls_kernel:
-        return kernels.attention(query, keys, values, step.mask, scale, "None", False, attention.sinks)
+        return kernels.attention(
+            query, keys, values, step.mask, scale, "None", False, attention.sinks, attention.score_cap
+        )
     if may_fuse and (attention.is_fused or (attention.fuses_prompts and query.shape[2] > 1)):
         return fuse(attention, query, keys, values, step)
     return _products(attention, query, widened(keys, query), widened(values, query), step)

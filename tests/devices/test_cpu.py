@@ -79,6 +79,38 @@ def test_a_tape_replays_on_new_values_without_python(kernels):
     torch.testing.assert_close(replayed, step(values, index))
 
 
+def test_a_tapes_small_operations_give_what_torch_gives(kernels):
+    def step(floats, longs, halves):
+        flags, turned = floats > 0.25, floats.transpose(0, 2)
+        return (
+            *(floats * 0.1, floats - longs, longs * 2**61 + 3, longs * 0.3, turned + turned[:1], turned.contiguous()),
+            *(flags, longs >= longs[:, None], floats == floats, floats.abs() < torch.inf, longs < 0.5, longs.abs()),
+            *(
+                floats.maximum(floats[0]),
+                longs.maximum(-longs),
+                torch.where(flags, longs, -7),
+                flags.where(flags, True),
+            ),
+            *(flags.float(), flags + flags, longs.float(), halves.float(), floats.bool(), torch.arange(150) - longs),
+        )
+
+    def inputs():
+        floats = torch.randn(2, 3, 150).index_fill(2, torch.randint(150, (3,)), torch.nan)
+        return floats, torch.randint(-9, 9, (3, 150)) * 10 ** torch.randint(12, (150,)), torch.randn(5).bfloat16()
+
+    tape, kept = Tape(step, kernels.launcher), inputs()
+    tape(*kept)
+    assert len(tape._recording.calls) <= 3  # torch is left with the negation
+    for old, new in zip(kept, inputs(), strict=True):
+        old.copy_(new)
+    torch.testing.assert_close(tape(*kept), step(*kept), atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_tapes_constant_is_fresh_in_each_replay(kernels):
+    tape, values = Tape(lambda values: torch.zeros(3).add_(values), kernels.launcher), torch.ones(3)
+    assert [tape(values).tolist() for _ in range(3)] == [[1, 1, 1]] * 3
+
+
 def test_a_tape_refuses_to_freeze_a_value(kernels):
     with pytest.raises(RuntimeError, match="depends on tensor values"):
         Tape(lambda values: values * values.sum().item(), kernels.launcher)(torch.ones(2))

@@ -40,7 +40,7 @@ def random_weight(
         group=group,
         rows=rows,
         zeros=torch.randint(16, blocks, dtype=torch.int8) if zeros is None else zeros,
-        table=torch.randn(16) if has_table else None,
+        table=torch.randn(16).bfloat16().float() if has_table else None,
         order=torch.randint(gathers, (inputs,)) if gathers else None,
     )
 
@@ -84,16 +84,19 @@ def test_quantized_weights(kernels, rounding, name, monkeypatch):
     weight, bias = random_weight(**KINDS[name]), torch.randn(101)
     exact, rounded = kernels.linear(weight, bias), rounding.linear(weight, bias)
     rounds = name.startswith("int") and "odd" not in name and kernels.instruction_set != "portable"
-    assert (exact.matrix.form, rounded.matrix.form) == (Form.FLOATS, Form.BLOCKS if rounds else Form.FLOATS)
+    halves = not name.startswith("int") and kernels.instruction_set == "avx512_bf16"
+    assert exact.matrix.form == Form.FLOATS
+    assert rounded.matrix.form == (Form.BLOCKS if rounds else Form.HALVES if halves else Form.FLOATS)
     for linear in (exact, rounded):
         hidden = torch.randn(29, KINDS[name].get("gathers") or weight.shape[1])
         check(linear, hidden, weight.dequantize(torch.float32), bias, weight.order)
 
 
-def test_every_fp8_code_has_its_value(kernels):
-    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[:, None]
-    linear = kernels.linear(QuantizedWeight(codes=codes, scales=torch.ones(256, 1), group=1), None)
-    torch.testing.assert_close(linear(torch.ones(1, 1)), codes.float().T, atol=0, rtol=0, equal_nan=True)
+def test_every_fp8_code_has_its_value(kernels, rounding):
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[:, None].expand(256, 4)
+    weight = QuantizedWeight(codes=codes, scales=torch.ones(256, 1), group=4)
+    for linear in (kernels.linear(weight, None), rounding.linear(weight, None)):
+        torch.testing.assert_close(linear(torch.eye(4)), codes.float().T, atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(

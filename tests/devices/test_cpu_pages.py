@@ -42,10 +42,11 @@ def random_texts(heads=4, kv_heads=2, size=32, width=1, window=None, mask_heads=
     return Texts(query, *torch.randn(2, rows, kv_heads, longest, size), positions, mask)
 
 
-def by_torch(texts, sinks=None):
+def by_torch(texts, sinks=None, cap=None):
     group = texts.query.shape[1] // texts.keys.shape[1]
     keys, values = (tensor.double().repeat_interleave(group, 1) for tensor in (texts.keys, texts.values))
-    scores = texts.query.double() @ keys.mT * SCALE + texts.mask
+    scores = texts.query.double() @ keys.mT * SCALE
+    scores = (scores if cap is None else (scores / cap).tanh() * cap) + texts.mask
     totals = scores.logsumexp(-1, keepdim=True)
     return ((scores - (totals if sinks is None else totals.logaddexp(sinks.view(-1, 1, 1)))).exp() @ values).float()
 
@@ -108,6 +109,13 @@ def test_sinks_join_the_softmax_and_values_may_be_the_start_of_the_keys(kernels,
     walked = kernels.walk_pages(query, keys, keys[:, :40], step, SCALE, sinks)
     torch.testing.assert_close(walked, by_torch(texts, sinks), atol=1e-5, rtol=0)
     assert torch.equal(in_place(kernels, texts, sinks), walked)
+
+
+@pytest.mark.parametrize("cap", [0.5, 50.0])
+def test_scores_are_capped_before_the_mask(kernels, cap):
+    texts = random_texts(width=2)
+    walked = kernels.walk_pages(*in_pages(texts, 16), None, cap)
+    torch.testing.assert_close(walked, by_torch(texts, cap=cap), atol=1e-5, rtol=0)
 
 
 def test_a_cache_that_does_not_fit_the_queries_is_refused(kernels):

@@ -24,7 +24,14 @@ class Pool(NamedTuple):
 
 
 def attend(
-    launcher: Launcher, query: Tensor, pool: Pool, mask: Tensor | None, scale: float, sinks: Tensor | None, rounds: bool
+    launcher: Launcher,
+    query: Tensor,
+    pool: Pool,
+    mask: Tensor | None,
+    scale: float,
+    sinks: Tensor | None,
+    cap: float | None,
+    rounds: bool,
 ) -> Tensor:
     """As `Kernels.attention`. If it `rounds`, queries and weights meet a bfloat16 cache in bfloat16."""
     keys, values = pool.keys, pool.values
@@ -55,7 +62,7 @@ def attend(
         *(None if sinks is None else dense(sinks), output, kept, heads, size, spans, stride),
         *(dense(query.transpose(1, 2)), mask, table, positions, *_strided(keys), *_strided(values)),
         *(pages, page_size, kv_heads, rows, width, mask_heads, prefix, key_size, keys.dtype == torch.bfloat16, rounds),
-        *(task_tokens, float(scale)),
+        *(task_tokens, float(scale), float(cap or 0)),
     )
     work = query.numel() * min(prefix, 4 * SPAN)  # most of a page table may be padding
     if kept is None:

@@ -20,6 +20,7 @@ FLAGS = (
     "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-strict-aliasing",
+    "-fwrapv",
     "-fvisibility=hidden",
     "-fopenmp",
     "-shared",

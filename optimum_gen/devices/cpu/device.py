@@ -77,4 +77,5 @@ class CpuDevice(Device):
     def describe(self) -> dict[str, str]:
         mode = "tuned" if self.is_tuned else "eager"
         processor = cpuinfo.field("model name") or platform.machine()
-        return {"device": f"{processor}, {torch.get_num_threads()} threads", "mode": mode}
+        kernels = f", {self.kernels.instruction_set}" if isinstance(self.kernels, NativeKernels) else ""
+        return {"device": f"{processor}, {torch.get_num_threads()} threads{kernels}", "mode": mode}

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.operations import Operation, dense, encode
-from optimum_gen.devices.cpu.packing import BLOCK, Codec, Form, Matrix
+from optimum_gen.devices.cpu.packing import BLOCK, Form, Matrix
 
 BLOCK_BYTES, LINE = BLOCK + 12, 64
 
@@ -76,6 +76,5 @@ def _prepared_bytes(matrix: Matrix) -> int:
 
 
 def _preparation(matrix: Matrix) -> tuple[int, ...]:
-    is_shuffled = matrix.form == Form.BLOCKS and matrix.codec == Codec.INT4
     groups = (matrix.group, matrix.padded_group) if matrix.padded_columns != matrix.columns else ()
-    return matrix.form, is_shuffled, id(matrix.order), matrix.padded_columns, *groups
+    return matrix.form, matrix.codec, id(matrix.order), matrix.padded_columns, *groups

@@ -103,12 +103,20 @@ class NativeKernels(Kernels):
         softmax_mode: str,
         recompute: bool,
         sinks: Tensor | None = None,
+        cap: float | None = None,
     ) -> Tensor:
-        return attend(self.launcher, query, Pool(key, value), mask, scale, sinks, self.rounds)
+        return attend(self.launcher, query, Pool(key, value), mask, scale, sinks, cap, self.rounds)
 
     def walk_pages(
-        self, query: Tensor, keys: Tensor, values: Tensor, step: Any, scale: float, sinks: Tensor | None = None
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        step: Any,
+        scale: float,
+        sinks: Tensor | None = None,
+        cap: float | None = None,
     ) -> Tensor:
         """Attention over the flat pool, through each row's page table."""
         pool = Pool(keys.unflatten(0, step.grid), values.unflatten(0, step.grid), step.page_table, step.positions)
-        return attend(self.launcher, query, pool, step.mask, scale, sinks, self.rounds)
+        return attend(self.launcher, query, pool, step.mask, scale, sinks, cap, self.rounds)

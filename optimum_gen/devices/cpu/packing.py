@@ -12,12 +12,13 @@ from torch.nn import functional as F
 
 from optimum_gen.devices.quantized import QuantizedWeight, pack_nibbles, unpack_nibbles
 
-PANEL, STEP, BLOCK = 32, 8, 32  # as in kernels/
+PANEL, BLOCK = 32, 32  # as in kernels/
 PIECE = 1 << 20  # weights packed at a time
 ARENA, HUGE_PAGE = 64 << 20, 2 << 20
 
 Codec = IntEnum("Codec", "FLOAT32 BFLOAT16 INT8 FLOAT8 INT4 TABLE4", start=0)
 Form = IntEnum("Form", "FLOATS HALVES BLOCKS", start=0)
+STEPS = {Form.FLOATS: 8, Form.HALVES: 16, Form.BLOCKS: BLOCK}  # inputs, to which a quantized group is padded
 
 
 class Matrix(NamedTuple):
@@ -61,11 +62,8 @@ class Packer:
     def quantized(self, weight: QuantizedWeight, bias: Tensor | None) -> Matrix:
         codec = _checked_codec(weight)
         (outputs, columns), groups = weight.shape, weight.scales.shape[1]
-        group = min(weight.group, columns)
-        rounds = self.rounds_to_int8 and codec in (Codec.INT8, Codec.INT4) and (groups == 1 or group % BLOCK == 0)
-        padded_group, padded_last = (
-            _round_up(size, BLOCK if rounds else STEP) for size in (group, columns - (groups - 1) * group)
-        )
+        group, form = min(weight.group, columns), self._form(weight, codec)
+        padded_group, padded_last = (_round_up(size, STEPS[form]) for size in (group, columns - (groups - 1) * group))
         padded, scales, zeros = (groups - 1) * padded_group + padded_last, weight.scales, weight.zeros
         if isinstance(zeros, Tensor) and zeros.min() == zeros.max():
             zeros = int(zeros.min())
@@ -85,8 +83,19 @@ class Packer:
         order = None if weight.order is None else weight.order.long().contiguous()
         sizes = (outputs, columns, group, padded_group, padded, panels.shape[1])
         has_zeros, zero = (False, zeros) if isinstance(zeros, int) else (True, 0)
-        form = Form.BLOCKS if rounds else Form.FLOATS
         return Matrix(panels, bias, table, order, codec, form, *sizes, is_wide, has_zeros, zero)
+
+    def _form(self, weight: QuantizedWeight, codec: Codec) -> Form:
+        """The fastest that this run and this processor allow, unless it would pad every group."""
+        if codec in (Codec.INT8, Codec.INT4):
+            form, is_possible = Form.BLOCKS, self.rounds_to_int8
+        else:
+            form, is_possible = Form.HALVES, self.rounds_to_bfloat16 and not torch.as_tensor(weight.zeros).any()
+        return (
+            form
+            if is_possible and (weight.group >= weight.shape[1] or weight.group % STEPS[form] == 0)
+            else Form.FLOATS
+        )
 
     def _allocate(self, outputs: int, bytes_per_output: int) -> Tensor:
         shape = (-(-outputs // PANEL), PANEL * bytes_per_output)

@@ -72,12 +72,27 @@ def _are_rows(rows: Tensor, index: Tensor) -> bool:
     )
 
 
+def _copy(launcher: Launcher, target: Tensor, source: Tensor, *_is_late: bool) -> Tensor | None:
+    is_alike = (target.shape, target.dtype) == (source.shape, source.dtype) and target.dim() and target.numel()
+    if not (is_alike and target.is_contiguous() and source.is_contiguous()):
+        return None
+    launcher.run(copying(target, source))
+    return target
+
+
+def copying(target: Tensor, source: Tensor) -> Operation:
+    """Between contiguous tensors of one size."""
+    rows = target.shape[:-1].numel()
+    return Operation("copy_rows", (rows, target.nbytes // rows, source, None, target, None, 0), (target,), rows, 0)
+
+
 REPLACEMENTS: dict[Any, Callable[..., Tensor | None]] = {
     aten.add.Tensor: partial(_pairwise, "add"),
     aten.mul.Tensor: partial(_pairwise, "multiply"),
     aten.argmax.default: partial(_highest, torch.long),
     aten.amax.default: partial(_highest, torch.float32),
     aten._to_copy.default: _convert,
+    aten.copy_.default: _copy,
     aten.index_copy_.default: _put_rows,
     aten.index_select.default: _take_rows,
     aten.embedding.default: _embed,

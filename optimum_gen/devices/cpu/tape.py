@@ -12,14 +12,16 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum_gen.devices.cpu.buffers import Buffers
+from optimum_gen.devices.cpu.elements import elementwise
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.operations import Access, Operation, accesses, addresses
-from optimum_gen.devices.cpu.replacements import REPLACEMENTS
+from optimum_gen.devices.cpu.replacements import REPLACEMENTS, copying
 
 aten = torch.ops.aten
 Call = Callable[[], object]
 
 ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+CONSTANTS = (aten.arange, aten.scalar_tensor, aten.full, aten.zeros, aten.ones)
 HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -87,6 +89,10 @@ class _Recording(TorchDispatchMode):
         result = op(*args, **kwargs)
         if op._schema.is_mutable:
             self.add_call(partial(op, *args, **kwargs))
+        elif op.overloadpacket in CONSTANTS and result.numel():
+            self.add(copying(result, result.clone()))  # since the step may go on to change it
+        elif operation := elementwise(op, args, kwargs, result):
+            self.add(operation)
         elif op.overloadpacket not in ALLOCATIONS and not _is_view(args, result):
             self.add_call(partial(_rerun, op, args, kwargs, result))
         return result

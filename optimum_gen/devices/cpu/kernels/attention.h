@@ -53,7 +53,7 @@ struct Attend {
     const Int* positions;  // [rows, width] or null. Nothing after a token's own is read
     Cached keys, values;
     Int pages, page_size, kv_heads, rows, width, mask_heads, prefix, key_size, is_bfloat16, rounds, task_tokens;
-    double scale;
+    double scale, cap;  // scores stay within `cap`, unless it is 0
 
     static constexpr Int PASS = 24;  // queries whose scores exist at once
 
@@ -161,6 +161,8 @@ class Attending {
             const char *key = at(call.keys), *value = at(call.values);
             for (Int stop = std::min(range.stop, (index + 1) * size - start); s < stop; s++) {
                 span.keys[s] = (const Item*)key, span.values[s] = (const Item*)value;
+                for (Int b = 0; b < call.key_size * (Int)sizeof(Item); b += LINE_BYTES) __builtin_prefetch(key + b, 0, 2);
+                for (Int b = 0; b < parts.size * (Int)sizeof(Item); b += LINE_BYTES) __builtin_prefetch(value + b, 0, 2);
                 key += call.keys.position_bytes, value += call.values.position_bytes;
             }
         }
@@ -194,11 +196,14 @@ class Attending {
 
     // Returns the highest score.
     INLINE float apply_mask(Query query, Int start, Range range, float* scores) const {
+        float cap = call.cap;
         Floats best = splat(-FLT_MAX), scale = splat(call.scale), never = splat(-INFINITY);
         for (Int s = range.first, left = query.end - start - s, inside = call.prefix - start; s < range.stop; s += LANES, left -= LANES) {
             Floats bias = query.bias ? load(query.bias + start + s, inside - s) : Floats{};
             if (left < LANES) bias = lane_numbers(EVERY_LANE) < (int32_t)left ? bias : never;
-            Floats score = bias <= HIDDEN ? never : fma(load(scores + s), scale, bias);
+            Floats score = load(scores + s) * scale;
+            if (cap) score = cap - 2 * cap / (exponential(score * (2 / cap)) + 1);  // cap * tanh(score / cap)
+            score = bias <= HIDDEN ? never : score + bias;
             store(scores + s, score), best = larger(score, best);
         }
         return largest(best);

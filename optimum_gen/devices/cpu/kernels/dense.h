@@ -51,10 +51,12 @@ struct DensePanel {
             const char* at = panel + vector * VECTOR_BYTES;
             for (Int k = 0, stop = words * Format::PER_WORD; k < stop; k += Format::PER_WORD, at += WORD_ROW) {
                 fetch_ahead<WIDTH * VECTOR_BYTES>(at);
-                UNROLLED for (int turn = 0; turn < Format::TURNS; turn++)
+                UNROLLED for (int turn = 0; turn < Format::TURNS; turn++) {
+                    asm("" : "+r"(at));  // each turn loads the words again, rather than spill sums to keep them
                     UNROLLED for (int r = 0; r < ROWS; r++)
                         UNROLLED for (int v = 0; v < WIDTH; v++)
                             held[r][v] = Format::add(held[r][v], x[r] + k, load<Words>(at + v * VECTOR_BYTES), turn);
+                }
             }
             UNROLLED for (int n = 0; n < ROWS * WIDTH; n++)
                 *(Floats*)(sums + n / WIDTH * stride + (vector + n % WIDTH) * LANES) = held[n / WIDTH][n % WIDTH];
@@ -63,7 +65,7 @@ struct DensePanel {
 
     template <typename Format>
     APART void multiply(const char* const* inputs, Int rows, float* sums, Int stride) const {
-        constexpr int TALL = LANES == 16 ? 8 : 6;
+        constexpr int TALL = LANES == 16 ? 8 : 5;
         for (Int taken; rows; rows -= taken, inputs += taken, sums += taken * stride) {
             taken = rows >= TALL && rows != TALL + 2 ? TALL : std::min<Int>(rows, 4);
             if (taken == TALL) tile<Format, TALL>(inputs, sums, stride);

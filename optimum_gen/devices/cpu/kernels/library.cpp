@@ -5,6 +5,7 @@
 #include "adapters.h"
 #include "attention.h"
 #include "pick.h"
+#include "elements.h"
 #include "product.h"
 #include "recurrence.h"
 #include "rows.h"
@@ -35,17 +36,28 @@ OPERATION(rms_norm, RmsNorm)
 OPERATION(rotate, Rotate)
 OPERATION(highest, Highest)
 OPERATION(copy_rows, CopyRows)
+OPERATION(elementwise, Elementwise)
 OPERATION(pick, Pick)
+
+static const char* next_product(const char* at, const char* stop) {
+    while (at < stop && ((const Entry*)at)->operation != multiply_matrix) at += ((const Entry*)at)->bytes;
+    return at;
+}
 
 // Returns 0, or the number of the operation that was given an index outside its tensor.
 EXPORTED Int run(const char* list, Int bytes, Int threads) {
     Meeting meeting;
     threads = std::min(threads, MOST_THREADS);
-    meeting.arrivals.value = meeting.fault.value = 0;
-    for (Int rank = 0; rank < threads; rank++) meeting.tasks[rank].value = 0;
+    meeting.fault.value = 0;
+    for (Int rank = 0; rank < threads; rank++) meeting.arrivals[rank].value = meeting.tasks[rank].value = 0;
     auto work = [&](Team team) {
-        for (const char* at = list; at < list + bytes;) {
+        for (const char *at = list, *product = nullptr; at < list + bytes;) {
             const Entry& entry = *(const Entry*)at;
+            if (product < at) {
+                product = next_product(at, list + bytes);
+                team.upcoming = product < list + bytes ? ((const Multiply*)(product + sizeof(Entry)))->first_weights(team) : Range{};
+                team.fetch_upcoming();
+            }
             if (entry.waits && team.size > 1) team.wait();
             if (team.has_failed()) break;
             at += entry.bytes;

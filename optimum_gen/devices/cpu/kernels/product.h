@@ -4,6 +4,7 @@
 // A row that chose another number gives zeros.
 #pragma once
 #include "dense.h"
+#include "halves.h"
 #include "integer.h"
 #include "team.h"
 
@@ -48,8 +49,14 @@ struct Prepare {
     static void convert(const Matrix& matrix, const float* x, char* to) {
         Int size = matrix.padded_columns;
         if (matrix.form == FLOATS) std::memcpy(to, x, size * sizeof(float));
-        if (matrix.form == HALVES)
-            for (Int k = 0; k < size; k += LANES) store((RoundedHalves::Input*)to + k, RoundedHalves::keep(load(x + k, size - k)));
+#if defined(__AVX512BF16__)
+        for (Int k = 0; k < size && matrix.form == HALVES; k += LANES) {
+            Floats values = load(x + k, size - k);
+            if (matrix.codec == FLOAT8) values = HalfPanel<FLOAT8>::paired(values);
+            if (matrix.codec == TABLE4) values = HalfPanel<TABLE4>::paired(values);
+            store((Half*)to + k, RoundedHalves::keep(values));
+        }
+#endif
 #if defined(__AVX2__)
         if (matrix.form == BLOCKS)
             for (Int k = 0; k < size; k += BLOCK) round_block(x + k, matrix.codec, ((Block*)to)[k / BLOCK]);
@@ -63,15 +70,25 @@ struct Multiply {
     float* output;
     Int rows, row_bytes;
 
-    static constexpr Int PASS_ROWS = 24;  // whole tiles, on every instruction set
-    static constexpr Int CACHED_BYTES = 1 << 19, FEWEST_CACHED = 4 * PASS_ROWS;
+    static constexpr Int PASS_ROWS = 24;
+    static constexpr Int NEAR_BYTES = 1 << 14, CACHED_BYTES = 1 << 19, FEWEST_CACHED = 4 * PASS_ROWS;
 
     struct Job {
         Int matrix, first, count;  // of the rows, sorted by matrix
     };
 
+    // The start of a thread's share of the weights, where that does not depend on the rows.
+    Range first_weights(const Team& team) const {
+        if (matrices.choices) return {};
+        const Matrix& matrix = *matrices.all;
+        auto [first, stop] = team.share(divide_up(matrix.outputs, PANEL));
+        Int start = (Int)matrix.panels + first * matrix.panel_bytes;
+        return {start, start + std::min<Int>((stop - first) * matrix.panel_bytes, CACHED_BYTES / 4)};
+    }
+
     // Each thread sorts the rows for itself, which is quicker than waiting for one that does.
     void run(Team& team) const {
+        for (Int at = 0; at < std::min(rows * row_bytes, NEAR_BYTES); at += LINE_BYTES) __builtin_prefetch(prepared + at);
         Int kinds = matrices.count + 1, most = std::max(CACHED_BYTES / row_bytes / PASS_ROWS * PASS_ROWS, FEWEST_CACHED);
         Int most_jobs = kinds + rows / most, job_count = 0;
         Scratch scratch((rows + kinds) * sizeof(Int) + most_jobs * sizeof(Job));
@@ -115,7 +132,11 @@ struct Multiply {
 
     static void sum(const Matrix& matrix, const char* weights, const char* const* inputs, Int count, Floats* sums) {
         DensePanel dense{weights, 0, matrix.panel_bytes / WORD_ROW};
+#if defined(__AVX512BF16__)
+        if (matrix.form == HALVES && matrix.codec == FLOAT8) return HalfPanel<FLOAT8>::multiply(matrix, weights, inputs, count, sums);
+        if (matrix.form == HALVES && matrix.codec == TABLE4) return HalfPanel<TABLE4>::multiply(matrix, weights, inputs, count, sums);
         if (matrix.form == HALVES) return dense.multiply<RoundedHalves>(inputs, count, (float*)sums, PANEL);
+#endif
 #if defined(__AVX2__)
         if (matrix.form == BLOCKS && matrix.codec == INT8) return IntegerPanel<INT8>::multiply(matrix, weights, inputs, count, sums);
         if (matrix.form == BLOCKS) return IntegerPanel<INT4>::multiply(matrix, weights, inputs, count, sums);

@@ -19,7 +19,7 @@ struct Meeting {
     struct alignas(LINE_BYTES) Counter {
         std::atomic<uint64_t> value;
     };
-    Counter arrivals, fault, tasks[MOST_THREADS];
+    Counter fault, arrivals[MOST_THREADS], tasks[MOST_THREADS];
 };
 
 class Team {
@@ -27,6 +27,8 @@ class Team {
     const Int rank, size;
     Int operation = 0;      // counted from 1
     bool is_last = false;  // before the threads wait for each other
+
+    Range upcoming = {};  // addresses of the weights that this thread will read next
 
     Team(Int rank, Int size, Meeting& meeting) : rank(rank), size(size), meeting(meeting) {}
 
@@ -36,21 +38,34 @@ class Team {
     // Runs this thread's share from the front. Rather than wait, it then takes tasks from the back of the others'.
     template <typename Task>
     INLINE void each(Int count, Task task) {
-        auto [first, stop] = share(count);
+        Range own = share(count);
         bool is_fixed = size == 1 || !is_last || count >> FIELD_BITS;
-        if (!is_fixed) meeting.tasks[rank].value = (uint64_t)operation << 2 * FIELD_BITS | first << FIELD_BITS | stop;
-        for (Int helped = 0, index; (index = is_fixed ? (first < stop ? first++ : -1) : claim(helped)) >= 0;) task(index);
+        if (!is_fixed) {
+            Int middle = (own.first + own.stop) / 2;
+            uint64_t left = (uint64_t)operation << 2 * FIELD_BITS | middle << FIELD_BITS | own.stop;
+            meeting.tasks[rank].value.store(left, std::memory_order_relaxed), own.stop = middle;
+        }
+        for (Int helped = 0; helped < size; own = claim(helped)) {
+            for (Int index = own.first; index < own.stop; index++) task(index);
+            if (is_fixed) break;
+        }
     }
 
-    // A thread that has waited long gives way, since the one that it waits for may need its core.
+    // A waiting thread fetches weights. Later it gives way, since the one that it waits for may need its core.
     void wait() {
-        uint64_t everyone = ++meetings * size;
-        meeting.arrivals.value++;
-        for (Int turns = 0; meeting.arrivals.value.load(std::memory_order_acquire) < everyone && !has_failed(); turns++) {
-            if (turns < SPINS) relax();
+        meeting.arrivals[rank].value.store(++meetings, std::memory_order_release);
+        for (Int other = 0, turns = 0; other < size && !has_failed();) {
+            if (meeting.arrivals[other].value.load(std::memory_order_acquire) >= meetings) other++;
+            else if (upcoming.first < upcoming.stop) fetch_upcoming();
+            else if (++turns < SPINS) relax();
             else if (turns < SPINS + YIELDS) sched_yield();
             else usleep(50);
         }
+    }
+
+    void fetch_upcoming() {
+        for (Int stop = std::min(upcoming.first + 16 * LINE_BYTES, upcoming.stop); upcoming.first < stop; upcoming.first += LINE_BYTES)
+            __builtin_prefetch((const char*)upcoming.first, 0, 2);
     }
 
     bool has_failed() const { return meeting.fault.value.load(std::memory_order_relaxed); }
@@ -68,16 +83,18 @@ class Team {
     uint64_t meetings = 0;
 
     // One word holds a thread's operation, and the first and the stop of the tasks that it has left.
-    APART Int claim(Int& helped) {
+    // It takes half of them, since an atomic operation waits for all of the thread's writes.
+    APART Range claim(Int& helped) {
         for (; helped < size; helped++) {
             auto& tasks = meeting.tasks[(rank + helped) % size].value;
             for (uint64_t left = tasks; (Int)(left >> 2 * FIELD_BITS) == operation;) {
-                Int first = left >> FIELD_BITS & FIELD, stop = left & FIELD;
-                if (first == stop) break;
-                if (tasks.compare_exchange_weak(left, helped ? left - 1 : left + FIELD + 1)) return helped ? stop - 1 : first;
+                Int first = left >> FIELD_BITS & FIELD, stop = left & FIELD, half = (stop - first + 1) / 2;
+                if (!half) break;
+                if (tasks.compare_exchange_weak(left, helped ? left - half : left + (half << FIELD_BITS)))
+                    return helped ? Range{stop - half, stop} : Range{first, first + half};
             }
         }
-        return -1;
+        return {};
     }
 
     static void relax() {
