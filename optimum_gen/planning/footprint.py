@@ -169,7 +169,8 @@ class Layout:
         """A graph keeps its outputs, the views that its layers share, and what its collectives wrote."""
         layers = self.architecture.layers
         cos_and_sin = 2 * sum(kind.state.shard(shard).head_dim for kind in set(layers) if kind.rope)
-        sums = 2 * len(layers) * self._width + self._vocab_size if shard.ranks > 1 else 0
+        per_layer = self.architecture.sums_per_layer * self._width + 4  # and two float32 for a norm over all heads
+        sums = len(layers) * per_layer + self._vocab_size if shard.ranks > 1 else 0
         cache_rows = blocks * torch.long.itemsize
         groups = [kind.state.groups for kind in layers if isinstance(kind.state, Recurrent)]
         norms = sum(count for count in groups if count < shard.ranks) * torch.float32.itemsize
