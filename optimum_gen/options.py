@@ -48,10 +48,6 @@ def _check_drafting(options: "Options") -> None:
     if not (assistant is None or (isinstance(assistant, str) and assistant) or hasattr(assistant, "state_dict")):
         raise InputError(f"assistant_model must be a name, a folder or a transformers model; got {assistant!r:.60}.")
     ways = ["assistant_model"] * (assistant is not None) + ["use_mtp"] * options.use_mtp
-    if not ways and (options.num_assistant_tokens or options.num_assistant_tokens_schedule != "heuristic"):
-        raise InputError("num_assistant_tokens and its schedule need assistant_model or use_mtp.")
-    if options.assistant_quantize and assistant is None:
-        raise InputError("assistant_quantize needs assistant_model.")
     if len(ways := ways + ["prompt_lookup_num_tokens"] * bool(options.prompt_lookup_num_tokens)) > 1:
         raise InputError(f"{' and '.join(ways)} are different ways to draft tokens. Give one.")
 

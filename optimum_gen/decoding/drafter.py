@@ -29,7 +29,7 @@ class Drafter:
 
     def still_agreeing(self, batch: Batch) -> dict[int, Work]:
         """The rows whose newest token is the drafted one, so that the next column's logits are theirs already."""
-        agreeing = {}
+        agreeing: dict[int, Work] = {}
         for row, sequence in batch.picks.items():
             work = batch.rows[row]
             if batch.column + 1 < len(work.tokens) and not sequence.finished:

@@ -28,7 +28,10 @@ class Cost(NamedTuple):
     weights: float  # the bytes that a step reads
     arithmetic: float
     layers: float
-    model_width: float = 1.0  # of the model's weights, as a share of 16 bits. Narrow ones leave less time to fill
+    # The rest describes the model.
+    bits: float = 16  # of a weight, at most. Fewer leave less time for a wider step to fill
+    routed: float = 0.0  # the share of a token's weights that are experts of its choice
+    chosen: float = 1.0  # the share of the experts that it chooses
 
 
 class Offer(NamedTuple):
@@ -43,7 +46,7 @@ class Round(NamedTuple):
     """So many tokens are drafted for each of these, as far as it has room."""
 
     offers: list[Offer]
-    count: int = 0
+    tokens: int = 0
     saving: float = 0.0  # expected, for each token that it yields
 
 
@@ -64,7 +67,7 @@ class Pacer:
     """
 
     def __init__(self, cost: Cost, step_overhead: int, chunk_size: int) -> None:
-        self._cost, self._overhead, self._chunk_size = cost, step_overhead * cost.model_width, chunk_size
+        self._cost, self._overhead, self._chunk_size = cost, step_overhead * cost.bits / 16, chunk_size
         self._balance = self._since_miss = 0.0
         self._all, self._texts = _Record(HOPE * PRIOR, PRIOR), dict[Request, _Record]()
         self._usual_answer = float(USUAL_ANSWER)
@@ -151,7 +154,10 @@ class Pacer:
         return steps + self._step(self._rows * width) - self._step(self._rows)
 
     def _step(self, tokens: int) -> float:
-        return math.hypot(self._overhead, tokens)
+        """In a mixture, further tokens choose further experts, whose weights must be read too."""
+        routed, chosen = self._cost.routed, self._cost.chosen
+        read = 1 - routed + routed * (1 - (1 - chosen) ** tokens) / chosen
+        return math.hypot(self._overhead * read, tokens)
 
 
 def width_for(count: int, widths: list[int]) -> int:

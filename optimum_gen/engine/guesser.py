@@ -39,7 +39,7 @@ class Guesser(Proposer):
         if not planned.offers or any(sequence.unseen for sequence in rooms):  # then this step's end reads them
             return 1, {}
         ready = self._plan_reading(planned.offers, is_brief=any(sequence.streams for sequence in rooms))
-        counts = {offer.sequence: min(offer.room, planned.count) for offer in ready}
+        counts = {offer.sequence: min(offer.room, planned.tokens) for offer in ready}
         width = width_for(max(counts.values(), default=0), buckets.draft_widths)
         self._pacer.pay(0, list(counts.values()), width)
         return width, {sequence: [0] * count for sequence, count in counts.items()}

@@ -53,7 +53,12 @@ class Assistant:
 
 def find_assistant(options: Options, model: Source, ranks: int, token: str | None = None) -> Assistant | None:
     """None also for a model without a family, whose engine says which options have no effect."""
-    if model.family is None or not (options.use_mtp or options.assistant_model is not None):
+    is_wanted = options.use_mtp or options.assistant_model is not None
+    if not is_wanted and (options.num_assistant_tokens or options.num_assistant_tokens_schedule != "heuristic"):
+        raise InputError("num_assistant_tokens and its schedule need assistant_model or use_mtp.")
+    if options.assistant_quantize and options.assistant_model is None:
+        raise InputError("assistant_quantize needs assistant_model.")
+    if model.family is None or not is_wanted:
         return None
     if model.architecture.is_recurrent:
         raise InputError(

@@ -119,7 +119,7 @@ class Startup:
                 self.fp8.apply(decoder.model, waiting, checkpoint)
             if source.adapters:
                 attach(source.adapters, decoder)
-            proposer = self.assistant and self._load_proposer(self.assistant, decoder)
+            proposer = self._load_proposer(self.assistant, decoder) if self.assistant else None
         buckets = buckets_for(self.options, source.architecture, self.device, self.most_tokens)
         return Engine(
             decoder,

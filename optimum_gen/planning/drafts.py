@@ -18,7 +18,7 @@ from optimum_gen.planning.graphs import Program
 
 logger = logging.getLogger(__name__)
 
-TOO_LARGE, TRIAL_COST = 0.6, Cost(0.5, 0.5, 0.5)
+TOO_LARGE = 0.6  # of the bytes that the model reads in a step
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,11 +86,15 @@ def cost_of(assistant: Assistant, source: Source, device: Device, ranks: int) ->
     model_products = model.layer_products + model.head_products
     products = (own.layer_products + own.head_products + borrowed) / model_products
     depth = len(own.cache_per_position) / len(model.cache_per_position)
+    cost = Cost(read, products, depth, bits=min(8 * model.weights_read / model_products, 16))
+    if mixture := source.architecture.mixture:
+        routed = len(mixture.layers) * mixture.top_k * 3 * mixture.hidden_size * mixture.width / ranks
+        cost = cost._replace(routed=min(routed / model_products, 1.0), chosen=mixture.top_k / mixture.experts)
     if read <= TOO_LARGE:
-        return Cost(read, products, depth, min(model.weights_read / (2 * model_products), 1.0))
+        return cost
     # By its true cost it would never draft, which cannot be what was meant.
     logger.warning("Drafting will slow this run down: a draft step reads %.0f%% of the model's bytes.", 100 * read)
-    return TRIAL_COST
+    return cost._replace(weights=0.5, arithmetic=0.5, layers=0.5)
 
 
 def _layout(assistant: Assistant, options: Options, device: Device | type[Device]) -> Layout:

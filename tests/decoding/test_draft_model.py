@@ -9,6 +9,7 @@ import torch
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import ascii_tokenizer, tiny_model
+from optimum_gen.server.metrics import Metrics
 from support.adapters import check_mixed, mixed_job, with_adapters
 from support.checker import TOLERANCE, check_generator, plain_logits, random_prompts
 from support.checkpoints import byte_tokenizer, save_tiny
@@ -57,6 +58,20 @@ def test_a_twin_is_always_right_whatever_the_settings(caplog):
     assert "slow this run down" in caplog.text
     each = [hot(seed, json_schema=schema) for seed, schema in enumerate(SCHEMAS[1:4])]
     assert generator.generate([PROMPT] * 3, each) == Generator(model, tokenizer).generate([PROMPT] * 3, each)
+
+
+def test_a_stream_goes_on_while_the_draft_model_reads_and_metrics_count_the_drafts():
+    model, draft = pair(vocab_size=131)
+    generator = Generator(model, ascii_tokenizer(), assistant_model=draft, page_size=4, prefill_chunk=8, **CONSTANT)
+    metrics, [prompt], steps = Metrics(), random_prompts([30]), []
+    metrics.watch(generator.session)
+    sequence = generator.reader.sequence(prompt, GREEDY, streams=True)
+    for _ in generator.run([sequence]):
+        steps += [generator.session.stats().drafted] * bool(sequence.token_ids)
+    assert sequence.token_ids == Generator(model).generate([prompt], GREEDY)[0].token_ids
+    assert steps.count(0) == 30 // 3, "it reads 4 tokens a step, while the text grows by one"
+    rate = metrics.registry.get_sample_value("optimum_gen_draft_acceptance")
+    assert 0 < rate == metrics.registry.get_sample_value("optimum_gen_accepted_tokens") / steps[-1]
 
 
 def test_adapters_apply_to_the_model_alone():

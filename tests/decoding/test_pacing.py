@@ -22,7 +22,7 @@ def speed_up(pacer, chance, rng, rows=1, prompt=128, new=128):
     while unread:
         offers = [Offer(text, min(5, new - text.picked - 1), lag) for text, lag in unread.items()]
         planned = pacer.plan([offer for offer in offers if offer.room], WIDTHS, len(unread), rows)
-        counts = {offer.sequence: min(offer.room, planned.count) for offer in planned.offers}
+        counts = {offer.sequence: min(offer.room, planned.tokens) for offer in planned.offers}
         before = pacer._balance
         width = width_for(max(counts.values(), default=0), WIDTHS)
         pacer.pay(sum(offer.unread for offer in planned.offers), list(counts.values()), width)
@@ -55,6 +55,13 @@ def test_drafting_pays_and_comes_back(cost, overhead, rows):
     pacer, rng = Pacer(cost, overhead, 256), random.Random(0)
     first, *_, last = [speed_up(pacer, chance, rng, rows) for chance in (0.9, 0, 0, 0, 0.9, 0.9, 0.9)]
     assert min(first, last) > 1.4
+
+
+def test_a_mixture_needs_better_drafts_since_a_wider_step_reads_more_experts():
+    offers = [Offer(Sequence([0], SamplingParams(max_new_tokens=99), Vocabulary(None, frozenset())), room=5)]
+    costs = LARGE_PAIR, LARGE_PAIR._replace(routed=0.6, chosen=1 / 32)
+    dense, mixture = (Pacer(cost, 150, 256).plan(offers, WIDTHS, 1, 1).tokens for cost in costs)
+    assert mixture < dense == 5
 
 
 def test_a_long_prompt_is_not_read_for_a_short_answer():
