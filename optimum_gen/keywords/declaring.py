@@ -31,7 +31,7 @@ class Option:
     flag: dict[str, Any] = dataclasses.field(default_factory=dict)  # argparse's keywords, where the flag differs
     type: Any = None  # the field's annotation
 
-    @property
+    @functools.cached_property
     def types(self) -> tuple[Any, ...]:
         return typing.get_args(self.type) or (self.type,)
 

@@ -9,12 +9,15 @@ import time
 from collections.abc import Iterator
 
 import ray
+import ray._private.worker
 from ray._private.state import available_resources_per_node
 
 from optimum_gen.devices import names_gaudi
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.replicas.room import CARDS, Share, share_of
 from optimum_gen.replicas.settings import Spread, host_and_port
+
+logger = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 5.0
 SETTLE_SECONDS = 3.0  # for Ray to count as free what a command that just ended held
@@ -24,6 +27,8 @@ SETTLE_SECONDS = 3.0  # for Ray to count as free what a command that just ended 
 def joined(address: str) -> Iterator[None]:
     if ray.is_initialized():
         raise InputError("This process is connected to Ray already. Close its other replicas first.")
+    # Ray has no setting for its notices, such as that of a worker's death. They would land among a job's results.
+    ray._private.worker.print_to_stdstream = lambda notice, **_: logger.debug("Ray: %s", " ".join(notice["lines"]))
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if address != "auto":  # Ray would keep trying for minutes

@@ -41,7 +41,7 @@ class Progress(NamedTuple):
     logprobs: Listed[float] = ()
     top_logprobs: Listed[dict[int, float]] = ()
     scores: Listed[Score] = ()
-    completions: Listed[Completion] = ()  # of a beam search
+    completions: Listed[Completion] = ()  # in place of tokens, for one that is awaited
 
 
 class Answer(NamedTuple):
@@ -63,26 +63,45 @@ Order = Submit | Cancel | Call
 News = Progress | Answer | Log | LastWords | Stats
 
 
-class RemoteSearch(BeamSearch):
-    """The driver's side of a search, of which it sees only the outcome."""
+class Awaited(Sequence):
+    """The driver's side of a text that comes whole, which spares it a second pass over each token."""
 
-    found: list[Completion]
+    found: Listed[Completion] = ()
+
+    @classmethod
+    def in_place_of(cls, sequence: Sequence) -> Awaited:
+        kind = _AwaitedSearch if isinstance(sequence, BeamSearch) else Awaited
+        twin = kind.__new__(kind)
+        vars(twin).update(vars(sequence))
+        return twin
 
     def recipe(self) -> Callable[[Any], Request]:
-        return functools.partial(BeamSearch, self.prompt, self.params)
+        return functools.partial(BeamSearch if self.is_beam else Sequence, self.prompt, self.params)
+
+    def receive(self, completions: Listed[Completion]) -> None:
+        self.found, best = completions, completions[0]
+        self.token_ids, self.logprobs, self.top_logprobs = best.token_ids, best.logprobs or [], best.top_logprobs or []
+        self.finish_reason, self.finished = best.finish_reason, True
+
+    def take_text(self) -> str:
+        return self.found[0].text if self.found else ""
 
     def completion(self) -> Completion:
         return self.found[0]
 
     def completions(self) -> list[Completion]:
-        return self.found
+        return list(self.found)
 
 
-def progress_of(key: int, request: Request, reported: int) -> Progress:
+class _AwaitedSearch(Awaited, BeamSearch):
+    """Warm-up tells a search by its class."""
+
+
+def progress_of(key: int, request: Request, reported: int, is_live: bool) -> Progress:
     """On the replica. The driver has the first `reported` tokens."""
     common = key, request.finished, request.failure, request.cached_tokens
     is_answered = request.finished and not request.failure
-    if isinstance(request, BeamSearch):
+    if isinstance(request, Sequence) and (request.is_beam or not is_live):
         return Progress(*common, completions=request.completions() if is_answered else [])
     if isinstance(request, Sequence):
         new = slice(reported, None)
@@ -92,11 +111,10 @@ def progress_of(key: int, request: Request, reported: int) -> Progress:
 
 
 def catch_up(request: Request, progress: Progress) -> None:
-    """On the driver. It makes the text and finds the end itself, so none of that is lost with a replica."""
+    """On the driver. It makes a live text and finds its end itself, so none of that is lost with a replica."""
     request.note_cached(progress.cached_tokens)
-    if isinstance(request, RemoteSearch) and progress.completions:
-        request.found, best = list(progress.completions), progress.completions[0]
-        request.token_ids, request.finish_reason, request.finished = best.token_ids, best.finish_reason, True
+    if isinstance(request, Awaited) and progress.completions:
+        request.receive(progress.completions)
     elif isinstance(request, Sequence):
         for result in _results(progress.tokens, progress.logprobs, progress.top_logprobs):
             if not request.finished:

@@ -130,7 +130,7 @@ class Replica:
             del self._requests[key], self._reported[request]
         elif isinstance(request, Sequence) and not request.is_beam:
             self._reported[request] = key, max(reported, len(request.token_ids))
-        return progress_of(key, request, reported)
+        return progress_of(key, request, reported, self._is_live)
 
 
 def portable(error: BaseException) -> BaseException:

@@ -13,7 +13,6 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.engine.reader import RequestReader
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.session import Session
@@ -26,7 +25,7 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.replicas import host, private
 from optimum_gen.replicas.fleet import Fleet
-from optimum_gen.replicas.messages import RemoteSearch
+from optimum_gen.replicas.messages import Awaited
 from optimum_gen.replicas.model_copy import Opened, open_copy
 from optimum_gen.replicas.ranks import Start
 from optimum_gen.replicas.room import CARDS
@@ -36,6 +35,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from optimum_gen.devices.base import Device, Memory
+    from optimum_gen.loading.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Replicated(Startup):
             from optimum_gen.loading.source import Source
 
             self.source = Source.from_pretrained(model, tokenizer=tokenizer, peft_model=options.peft_model, **hub)
-            self._agree(self.fleet.stage(operator.methodcaller("open")))
+            self._agree(self.fleet.stage(operator.methodcaller("open")), is_live)
         except BaseException:
             self.close()
             raise
@@ -89,13 +89,13 @@ class Replicated(Startup):
         self.fleet = links.start_fleet(make_copy, spread.replicas, share.resources, is_live)
         self.fleet.wait_for_places()  # they then open their devices while this process imports transformers
 
-    def _agree(self, each: list[Opened]) -> None:
+    def _agree(self, each: list[Opened], is_live: bool) -> None:
         """A request may go to any replica, so it must fit the one with the smallest pool."""
         opened = min(each, key=lambda each: each.max_length)
         self.options = options = opened.options
         self.device = cast("Device", _RemoteDevice(options.device or "", opened.dtype, self.fleet))
         self.source.add_unmerged(options)
-        self.reader = RemoteReader(self.source, None)
+        self.reader = RemoteReader(self.source, is_live)
         self.reader.limit_length(opened.max_length, opened.limit)
         self.reader.use_template(options.chat_template, options.tool_format)
         if options.page_size and options.prefix_caching is not False:
@@ -175,9 +175,17 @@ def _refuse_unfit(options: Options) -> None:
 
 
 class RemoteReader(RequestReader):
+    def __init__(self, source: Source, is_live: bool) -> None:
+        super().__init__(source, None)
+        self._is_live = is_live
+
     def sequence(self, *arguments: Any, **keywords: Any) -> Sequence:
         made = super().sequence(*arguments, **keywords)
-        return RemoteSearch(made.prompt, made.params, self.vocabulary) if isinstance(made, BeamSearch) else made
+        return made if self._is_live and not made.is_beam else Awaited.in_place_of(made)
+
+    def copies(self, sequence: Sequence) -> list[Sequence]:
+        first, *others = super().copies(sequence)
+        return [first, *(others if self._is_live else map(Awaited.in_place_of, others))]
 
 
 class _RemoteDevice(NamedTuple):

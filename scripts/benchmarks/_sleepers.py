@@ -53,7 +53,8 @@ class Sleeper:
         for sequence in running:
             sequence.token_ids += sequence.prompt[-1:] * self._tokens
             if len(sequence.token_ids) >= sequence.max_new_tokens:
-                sequence.finished = True
+                sequence._ends.add(" word" * len(sequence.token_ids))
+                sequence.finish_reason, sequence.finished = "length", True
                 del self._held[sequence]
         return list(running)
 

@@ -1,7 +1,7 @@
 """How much one driver can feed, with real Ray and replicas that only sleep.
 
-A job has prompts of about 128 tokens and answers of 64 to 192. The driver routes them, decodes the answers with the
-model's tokenizer and writes the file; the prompts were tokenized before, as they are while no weights are loaded.
+A job has prompts of about 128 tokens and answers of 64 to 192. The driver checks and routes them and writes the file.
+The prompts were tokenized before, as they are while no weights are loaded.
 First each of 64 replicas makes 1,024 tokens a second, and then they do not sleep at all. Rates are those of the middle
 80% of a job. The replicas share the machine with the driver, so its limit is also worked out from its CPU time.
 
@@ -39,7 +39,7 @@ from ._traffic import Client
 
 REPLICAS, ROWS = 64, 8
 STEP_SECONDS, STEP_TOKENS = 0.125, 16
-PROMPTS = 6000
+PROMPTS = 4000
 STREAMS, STREAM_TOKENS = 32, 150
 WORDS = ["river", "stone", "window", "garden", "letter", "morning", "bridge", "market"]
 

@@ -18,6 +18,7 @@ from optimum_gen.replicas.lives import Event
 from optimum_gen.replicas.messages import LastWords
 from optimum_gen.replicas.replica import Replica
 from optimum_gen.replicas.startup import FleetSession, RemoteReader
+from optimum_gen.server.tasks import Choice, Task
 from support.checker import tiny_model
 from support.checkpoints import byte_tokenizer
 
@@ -77,7 +78,7 @@ class Driver:
         fleet._pump = lambda wait: ([link.turn() for link in self.links], pump(wait))
         fleet.share_prefixes(OPTIONS.page_size)
         fleet.stage(operator.methodcaller("load"))
-        self.reader = RemoteReader(self.start().source, None)
+        self.reader = RemoteReader(self.start().source, is_live)
         self.session = FleetSession(fleet, self.reader.vocabulary)
 
     def start(self):
@@ -135,6 +136,19 @@ def test_beams_and_scores_come_back_whole(is_live):
         assert made.token_logprobs == pytest.approx(wanted.token_logprobs, abs=1e-4)
         assert (made.is_greedy, *map(list, made.top_logprobs)) == (wanted.is_greedy, *map(list, wanted.top_logprobs))
     assert driver.session.logits([5, 6]).allclose(alone.session.logits([5, 6]), atol=1e-4)
+
+
+def test_a_jobs_texts_come_whole_and_answer_a_route():
+    model, params = small(), SAMPLED.updated(**SETTINGS[0], num_return_sequences=2)
+    wanted, driver = Generator(model, TOKENIZER, device="cpu").generate(["Hi"], params), Driver(model, is_live=False)
+    choice = Choice(driver.reader, Task(wanted[0].prompt_token_ids, params, prompt_alternatives=1), 0, 0.0)
+    sequences = driver.reader.sequences(["Hi"], params)
+    assert sum(map(len, driver.session.run([*sequences, *choice.requests]))) == 4
+    assert [each.completion().text for each in sequences] == [each.text for each in wanted]
+    update = choice.take_update(driver.session)
+    assert (update.text, update.token_ids, update.finish_reason) == (wanted[0].text, wanted[0].token_ids, "length")
+    assert update.logprobs == pytest.approx(wanted[0].logprobs, abs=1e-4) and len(update.top_logprobs) == 14
+    assert len(update.prompt_score.token_logprobs) == 1
 
 
 def test_requests_find_their_prefixes_from_the_first_on():

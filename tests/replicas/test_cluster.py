@@ -63,7 +63,8 @@ def test_results_are_identical_on_the_cpu(replicas, ranks, run, job, original):
 def test_results_are_identical_on_the_stand_in_with_graphs_and_a_killed_replica(run, job, original, capsys):
     (job.folder / "kill-0").touch()
     assert run("--replicas", 2, "--use_hpu_graphs") == job.STATUS
-    assert job.results() == original.results() and "died (1 so far)" in capsys.readouterr().err
+    printed, log = capsys.readouterr()
+    assert job.results() == original.results() and "died (1 so far)" in log and printed.startswith("\nStats:")
     seen = job.seen()
     assert len({each["cards"] for each in seen}) >= 2
     for each in seen:
