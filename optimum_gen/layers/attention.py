@@ -75,7 +75,8 @@ def equip(
     is_usual = attention.sinks is None and set(caches) != {"k_cache"}
     attention.calls_kernel = kernels.takes_sinks_and_latents and not (is_usual and softcap is None)
     attention.is_fused = kernels.fuses_attention and softcap is None and is_usual  # fused kernels cannot cap scores
-    attention.fuses_prompts = (kernels.fuses_attention or kernels.fuses_prompts) and softcap is None
+    may_fuse_prompts = (kernels.fuses_attention or kernels.fuses_prompts) and softcap is None
+    attention.fuses_prompts = attention.is_fused if kernels.keeps_one_attention else may_fuse_prompts
     if attention.fuses_prompts:
         attention.fused_scaled_dot_product_attention = ModuleFusedSDPA(kernels)
     if not attention.is_fused:

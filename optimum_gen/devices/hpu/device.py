@@ -92,7 +92,7 @@ class HpuDevice(Device):
             self.flush()  # which frees the weights that were paired
 
     def before_fp8(self) -> None:
-        self._keeps_layers = True
+        self._keeps_layers = self.kernels.keeps_one_attention = True
         (getattr(htcore, "hpu_set_inference_env", None) or htcore.hpu_set_env)()  # the newer name first
 
     def after_fp8(self, model: nn.Module) -> None:
