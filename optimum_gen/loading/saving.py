@@ -1,6 +1,7 @@
 """Writes checkpoints that other runners read: any tensors as safetensors, and rounded ones as compressed-tensors."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,11 @@ from optimum_gen.files.folders import new_folder
 from optimum_gen.loading.build import patched_skeleton
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.formats import COMPRESSED_TENSORS, weight_format
+from optimum_gen.loading.formats.base import Scheme
 from optimum_gen.loading.formats.compressed_tensors import PACKED
 from optimum_gen.loading.formats.integers import RoundedIntegers
 from optimum_gen.loading.matching import match_weights, planned_schemes, tied_paths
-from optimum_gen.loading.rounding import GROUP, round_weight
+from optimum_gen.loading.rounding import round_weight
 from optimum_gen.loading.source import Source
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
@@ -81,7 +83,7 @@ def save_quantized(source: Source, kind: str, folder: Path, keep_head: bool = Fa
 
     used = {match.place.name for match in matches.values()}
     names = {name: name for name in checkpoint.names() if name not in used}  # from the name to write to the stored one
-    bits: dict[str, int] = {}
+    rounded: dict[str, Scheme] = {}
     for name, (place, _) in matches.items():
         path = name.removesuffix(".weight")
         # A tied weight is stored under either name, and a model without its head has no prefix.
@@ -93,21 +95,23 @@ def save_quantized(source: Source, kind: str, folder: Path, keep_head: bool = Fa
                     f"{place.name} is stored {'in a stack' if place.shape else 'transposed'}, which other runners "
                     f"cannot read quantized. Use --quantize {kind} where you run this model."
                 )
-            bits[written.removesuffix(".weight")] = schemes[path].bits
+            rounded[written.removesuffix(".weight")] = schemes[path]
     matrices = {name for name, stored in names.items() if checkpoint.stored(stored).dim() == 2}
-    ignored = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight")} - bits.keys()
+    ignored = {name.removesuffix(".weight") for name in matrices if name.endswith(".weight")} - rounded.keys()
     if stays_tied := bool(tie) and keep_head:
         del names[f"{head}.weight"]
-    changes = {"tie_word_embeddings": stays_tied, "quantization_config": _describe(bits, head, sorted(ignored))}
+    changes = {"tie_word_embeddings": stays_tied, "quantization_config": _describe(rounded, head, sorted(ignored))}
     scale_type = torch.float32 if source.stored_dtype() == "float32" else torch.bfloat16
-    write_checkpoint(source, _tensors(checkpoint, names, bits, scale_type), changes, folder)
+    write_checkpoint(source, _tensors(checkpoint, names, rounded, scale_type), changes, folder)
 
 
-def _tensors(checkpoint: Checkpoint, names: dict[str, str], bits: dict[str, int], scale_type: torch.dtype) -> Named:
+def _tensors(
+    checkpoint: Checkpoint, names: dict[str, str], rounded: dict[str, Scheme], scale_type: torch.dtype
+) -> Named:
     for name, stored in names.items():
         path, tensor = name.removesuffix(".weight"), checkpoint.tensor(stored)
-        if path in bits:
-            fields = _packed(round_weight(tensor, f"int{bits[path]}", stored), scale_type)
+        if path in rounded:
+            fields = _packed(round_weight(tensor, f"int{rounded[path].bits}", stored), scale_type)
             yield from ((f"{name}_{field}", values) for field, values in fields.items())
         else:
             yield name, tensor
@@ -126,15 +130,13 @@ def _words(rows: Tensor) -> Tensor:
     return F.pad(rows, (0, -rows.shape[1] % 4)).contiguous().view(torch.int32)
 
 
-def _describe(bits: dict[str, int], head: str, ignored: list[str]) -> dict[str, Any]:
-    weights = {
-        4: {"num_bits": 4, "type": "int", "symmetric": False, "strategy": "group", "group_size": GROUP},
-        8: {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"},
-    }
-    # A layer's own name counts before its class. Some runners do not class the output head as Linear.
-    usual, groups = min(bits.values()), {}
-    for count in sorted(set(bits.values())):
-        named = [path for path in bits if bits[path] == count and (count != usual or path == head)]
-        groups[f"int{count}"] = {"targets": ["Linear"] * (count == usual) + named, "weights": weights[count]}
+def _describe(rounded: dict[str, Scheme], head: str, ignored: list[str]) -> dict[str, Any]:
+    groups = {}
+    for index, (scheme, _) in enumerate(Counter(rounded.values()).most_common()):
+        # A layer's own name counts before its class. Some runners do not class the output head as Linear.
+        named = [path for path, own in rounded.items() if own == scheme and (index or path == head)]
+        weights = {"num_bits": scheme.bits, "type": "int", "symmetric": not scheme.has_zeros}
+        weights |= {"strategy": "group", "group_size": scheme.group} if scheme.group else {"strategy": "channel"}
+        groups[f"group_{index}"] = {"targets": named if index else ["Linear", *named], "weights": weights}
     fields = {"quant_method": COMPRESSED_TENSORS, "format": PACKED, "quantization_status": "compressed"}
     return fields | {"config_groups": groups, "ignore": ignored}

@@ -17,11 +17,14 @@ def error(weight, rounded):
     return float((rounded - weight).square().sum() / weight.square().sum())
 
 
-def test_int8_is_within_half_a_step():
-    weight = heavy_tailed(37, 45)
+@pytest.mark.parametrize(("inputs", "group"), [(45, 45), (96, 32)])
+def test_int8_is_within_half_a_step(inputs, group):
+    weight = heavy_tailed(37, inputs)
     rounded = round_weight(weight, "int8")
-    assert (rounded.bits, rounded.group) == (8, 45)
-    assert ((rounded.dequantize(torch.float32) - weight).abs() <= 0.501 * rounded.scales.float()).all()
+    assert (rounded.bits, rounded.group) == (8, group)
+    assert (
+        (rounded.dequantize(torch.float32) - weight).abs() <= 0.501 * rounded.scales.float().repeat_interleave(group, 1)
+    ).all()
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -139,6 +139,18 @@ def compressed(folder, *groups, model_type="llama", ignore=("lm_head",), **sizes
     save_plain(folder, model_of(model_type, **sizes), {path: module.weight for path, module in layers.items()})
 
 
+def ours(folder, kind, **sizes):
+    """The other way round: what `optimum-gen quantize` saves, as transformers and compressed-tensors read it."""
+    from optimum_gen.loading.saving import save_quantized
+    from optimum_gen.loading.source import Source
+
+    save_quantized(Source.from_model(model_of(**sizes), None), kind, folder)
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    loaded(torch.tensor([[1]]))  # which unpacks its weights
+    weights = {path: module.weight for path, module in loaded.named_modules() if isinstance(module, nn.Linear)}
+    save_plain(folder, model_of(**sizes), weights)
+
+
 def gptqmodel(folder, bits, group, *, model_type="llama", sym=False, shuffled=False, v2=False, extra=None, **sizes):
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
     from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
@@ -248,6 +260,8 @@ WRITERS = {
         (["Embedding"], INT4),
         ignore=["re:.*0.self_attn.k_proj"],
     ),
+    "saved-int4": partial(ours, kind="int4", intermediate_size=300),
+    "saved-int8": partial(ours, kind="int8", model_type="qwen2"),
     "awq": partial(autoawq, model_type="qwen2", group=64),
     "awq-gpt_neox": partial(autoawq, model_type="gpt_neox", group=32),
     "awq-mixtral": partial(autoawq, model_type="mixtral", group=32, intermediate_size=160),
