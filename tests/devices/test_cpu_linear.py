@@ -49,8 +49,16 @@ def as_rounded(hidden, form):
     if form != Form.BLOCKS:
         return hidden.bfloat16().float() if form == Form.HALVES else hidden
     blocks = F.pad(hidden, (0, -hidden.shape[1] % 32)).unflatten(1, (-1, 32))
-    highest = blocks.abs().amax(-1, keepdim=True)
-    return ((blocks * (torch.tensor(127.0) / highest)).round() * highest / 127).flatten(1)[:, : hidden.shape[1]]
+    first, scales = in_int8(blocks)
+    second, _ = in_int8((blocks - first).float())
+    has_outlier = scales**2 > 2 * (scales**2).mean(1, keepdim=True)
+    return (first + second * has_outlier).flatten(1)[:, : hidden.shape[1]]
+
+
+def in_int8(blocks):
+    highest = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    scales = (highest * (1 / torch.tensor(127.0))).double()
+    return (blocks * (torch.tensor(127.0) / highest)).round() * scales, scales
 
 
 def check(linear, hidden, weight, bias, order=None):
@@ -89,6 +97,7 @@ def test_quantized_weights(kernels, rounding, name, monkeypatch):
     assert rounded.matrix.form == (Form.BLOCKS if rounds else Form.HALVES if halves else Form.FLOATS)
     for linear in (exact, rounded):
         hidden = torch.randn(29, KINDS[name].get("gathers") or weight.shape[1])
+        hidden[::2, 40 % hidden.shape[1]] = 9
         check(linear, hidden, weight.dequantize(torch.float32), bias, weight.order)
 
 

@@ -9,7 +9,7 @@ from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.operations import Operation, dense, encode
 from optimum_gen.devices.cpu.packing import BLOCK, Form, Matrix
 
-BLOCK_BYTES, LINE = BLOCK + 12, 64
+BLOCK_BYTES, LINE = BLOCK + 16, 64
 
 
 class Matrices:
@@ -71,7 +71,7 @@ class PackedLinear(nn.Module):
 
 def _prepared_bytes(matrix: Matrix) -> int:
     if matrix.form == Form.BLOCKS:
-        return matrix.padded_columns // BLOCK * BLOCK_BYTES
+        return matrix.padded_columns // BLOCK * 3 // 2 * BLOCK_BYTES  # up to half of the blocks get a second
     return -(-matrix.padded_columns // 16) * 16 * (2 if matrix.form == Form.HALVES else 4)
 
 

@@ -19,7 +19,7 @@ constexpr int excess(Codec codec) { return codec == INT4 ? 8 : 0; }
 #endif
 
 // A NaN or an infinity ends up in the scale. For int4, codes lie as the low and high halves of the weights' bytes do.
-INLINE void round_block(const float* from, Codec codec, Block& block) {
+INLINE void round_block(const float* from, Codec codec, Block& block, float* left_over = nullptr) {
     typedef int32_t Eight __attribute__((vector_size(32)));
     auto across = [](Eight value, auto join) {
         value = join(value, (Eight)_mm256_permute4x64_epi64((__m256i)value, 0x4E));
@@ -39,6 +39,21 @@ INLINE void round_block(const float* from, Codec codec, Block& block) {
     store(block.codes, bytes);
     int32_t whole = across(sum, [](Eight a, Eight b) { return a + b; })[0];
     block.scale = highest[0] * (1 / 127.f), block.sum = whole * block.scale, block.offset = -excess(codec) * (uint32_t)whole;
+    block.next = 0;
+    UNROLLED for (int n = 0; n < 4; n++)
+        if (left_over) store(left_over + 8 * n, _mm256_fnmadd_ps(_mm256_cvtepi32_ps(codes[n]), _mm256_set1_ps(block.scale), load<__m256>(from + 8 * n)));
+}
+
+// Most of the error comes from the few blocks with an outlier. Each of those gets a second block, after the row's `count`.
+inline void round_row(const float* x, Int count, Codec codec, Block* blocks) {
+    float squares = 0, left_over[BLOCK];
+    for (Int n = 0; n < count; n++) round_block(x + n * BLOCK, codec, blocks[n]), squares += blocks[n].scale * blocks[n].scale;
+    for (Int n = 0, spare = count; n < count && spare < count + count / 2; n++)
+        if (blocks[n].scale * blocks[n].scale * count > 2 * squares) {
+            round_block(x + n * BLOCK, codec, blocks[n], left_over);
+            round_block(left_over, codec, blocks[spare]);
+            blocks[n].next = spare++ - n;
+        }
 }
 
 template <Codec CODEC>
@@ -87,13 +102,16 @@ struct IntegerPanel {
                     UNROLLED for (int n = 0; n < HELD * QUADS; n++)
                         weights[n / QUADS][n % QUADS] = quad(at + (vector + n / QUADS) * VECTOR_BYTES, n % QUADS);
                     for (Int r = 0; r < rows; r++) {
-                        const Block& block = ((const Block*)inputs[r])[index];
                         Floats results[HELD], *own = sums + r * PANEL_VECTORS + vector;
-                        UNROLLED for (int v = 0; v < HELD; v++)
-                            results[v] = fma(to_floats(dot(weights[v], block)), group.scales[vector + v] * block.scale, own[v]);
-                        if (is_shifted) UNROLLED for (int v = 0; v < HELD; v++) {
-                            Floats shift = (float(USUAL_ZERO) - group.zeros[vector + v]) * group.scales[vector + v];
-                            results[v] = fma(shift, splat(block.sum), results[v]);
+                        UNROLLED for (int v = 0; v < HELD; v++) results[v] = own[v];
+                        for (const Block* block = (const Block*)inputs[r] + index;; block += block->next) {
+                            UNROLLED for (int v = 0; v < HELD; v++)
+                                results[v] = fma(to_floats(dot(weights[v], *block)), group.scales[vector + v] * block->scale, results[v]);
+                            if (is_shifted) UNROLLED for (int v = 0; v < HELD; v++) {
+                                Floats shift = (float(USUAL_ZERO) - group.zeros[vector + v]) * group.scales[vector + v];
+                                results[v] = fma(shift, splat(block->sum), results[v]);
+                            }
+                            if (__builtin_expect(!block->next, 1)) break;
                         }
                         UNROLLED for (int v = 0; v < HELD; v++) own[v] = results[v];
                     }

@@ -24,6 +24,7 @@ struct Block {
     int8_t codes[BLOCK];
     float scale, sum;
     int32_t offset;  // takes out what unsigned weights add
+    int32_t next;    // how many blocks further on is what rounding left over, or 0
 };
 
 // Far enough ahead to hide the memory's latency. Fetching into L2 is faster than into L1, which has fewer slots for it.

@@ -58,8 +58,7 @@ struct Prepare {
         }
 #endif
 #if defined(__AVX2__)
-        if (matrix.form == BLOCKS)
-            for (Int k = 0; k < size; k += BLOCK) round_block(x + k, matrix.codec, ((Block*)to)[k / BLOCK]);
+        if (matrix.form == BLOCKS) round_row(x, size / BLOCK, matrix.codec, (Block*)to);
 #endif
     }
 };
