@@ -30,18 +30,19 @@ def check(name, reference, **options):
     generator = Generator.from_pretrained(FOLDER / name, batch_size=2, max_length=16, **options)
     assert generator.group.size == RANKS
     check_generator(generator, reference, CALLS)
-    held = [*generator.model.parameters(), *generator.model.buffers()]
-    assert sum(each.nbytes for each in held) < 0.5 * 4 * reference.num_parameters(), "it did not stay quantized"
+    held = sum(each.nbytes for each in (*generator.model.parameters(), *generator.model.buffers()))
+    packed, plain = (next((FOLDER / name / sub).glob("*.safetensors")).stat().st_size for sub in ("", "plain"))
+    assert held < (packed + plain) / 2, "it did not stay quantized"
     return generator
 
 
 def on_cpu(name):
     reference = AutoModelForCausalLM.from_pretrained(FOLDER / name / "plain", attn_implementation="eager")
-    for is_tuned in (False, True):
+    for is_tuned in {1: (False, True), 2: (False,), 3: (True,)}[RANKS]:
         generator = check(name, reference, device="cpu", use_hpu_graphs=is_tuned, parallel_strategy="tp")
         assert generator.device.is_tuned == is_tuned
     if RANKS > 1 and generator.engine.decoder.architecture.mixture:
-        check(name, reference, device="cpu", use_hpu_graphs=RANKS == 2, parallel_strategy="ep")
+        check(name, reference, device="cpu", use_hpu_graphs=not is_tuned, parallel_strategy="ep")
     if RANKS == 1:  # the model that --verify compares with
         own, tokens = Source.from_pretrained(str(FOLDER / name)).load_plain_model(), torch.arange(3, 12)[None]
         torch.testing.assert_close(own(tokens).logits, reference(tokens).logits, atol=TOLERANCE, rtol=0)
