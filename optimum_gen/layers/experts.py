@@ -20,7 +20,13 @@ class Clamp:
 
 
 def meta_linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=bias, device="meta")
+    """Without its constructor, whose initializing takes seconds for the 45,000 layers of DeepSeek's experts."""
+    linear = nn.Linear.__new__(nn.Linear)
+    nn.Module.__init__(linear)
+    linear.in_features, linear.out_features = inputs, outputs
+    linear.weight = nn.Parameter(torch.empty(outputs, inputs, device="meta"))
+    linear.register_parameter("bias", nn.Parameter(torch.empty(outputs, device="meta")) if bias else None)
+    return linear
 
 
 class Expert(nn.Module):

@@ -61,7 +61,8 @@ def find(checkpoint: Checkpoint, family: Family, layers: int) -> Checkpoint:
             f"use_mtp needs a multi-token-prediction head, and {checkpoint.origin} holds none (no {prefix}*). "
             "transformers drops it when it loads or saves a model, so name the original checkpoint."
         )
-    return Checkpoint({name: functools.partial(checkpoint.stored, name) for name in names}, checkpoint.origin)
+    tensors = {name: functools.partial(checkpoint.stored, name) for name in names}
+    return Checkpoint(tensors, checkpoint.origin, checkpoint.files)
 
 
 def _stored_names(family: Family, layer: int, name: str) -> list[str]:
