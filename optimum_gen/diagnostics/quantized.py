@@ -21,7 +21,8 @@ from optimum_gen.model.config_fields import Config
 from optimum_gen.options import Options
 
 Tensors = dict[str, Tensor]
-SPREAD = 1.5  # of a layer's outputs, for inputs of 1
+# Of a layer's outputs, for inputs of 1. Sharper attention would blow up the rounding of activations to FP8.
+SPREAD, PLAIN_SPREAD = 0.8, 1.5
 NIBBLE_SPREAD = 6.5  # of one random nibble less another
 
 
@@ -102,7 +103,12 @@ LAYOUTS: dict[str, tuple[dict[str, Any], Callable[[int, int, Scheme], Tensors]]]
     "NF4": ({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, _nf4),
 }
 # For a tiny model whose every width is whole blocks.
-WIDTHS = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+WIDTHS: dict[str, Any] = {
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 
 
 def write_random(folder: Path, layout: str, config: Config, dtype: torch.dtype = torch.float32) -> None:
@@ -115,7 +121,8 @@ def write_random(folder: Path, layout: str, config: Config, dtype: torch.dtype =
     model, _ = build_skeleton(config, family.buffers)
     registry.place_experts(model, family, family.architecture(config), Kernels(Options()))
     places, schemes = places_of(model, family), planned_schemes(model, family, stored_format(config))
-    tied, tensors = [f"{path}.weight" for path in tied_paths(model)[1:]], {}
+    tied = [f"{path}.weight" for path in tied_paths(model)[1:]]
+    tensors: Tensors = {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -124,7 +131,7 @@ def write_random(folder: Path, layout: str, config: Config, dtype: torch.dtype =
                 layer = layer_tensors(shape[0], shape[1], scheme)
                 tensors |= {stored.removesuffix("weight") + field: tensor for field, tensor in layer.items()}
             elif len(shape) > 1 and name not in tied:
-                tensors[stored] = (torch.randn(shape) * SPREAD * shape[-1] ** -0.5).to(dtype)
+                tensors[stored] = (torch.randn(shape) * PLAIN_SPREAD * shape[-1] ** -0.5).to(dtype)
             elif name not in tied:
                 tensors[stored] = (torch.randn(shape) * 0.2 + name.endswith("weight")).to(dtype)
     folder.mkdir(parents=True, exist_ok=True)

@@ -55,7 +55,7 @@ class Bench:
     folder: str | None = None  # of a quantized checkpoint that runs in place of `model`, its dequantized form
 
     def generator(self, **options: Any) -> Generator:
-        usual = {"batch_size": 2, "quant_config": "", "parallel_strategy": parallel_strategy()}
+        usual: dict[str, Any] = {"batch_size": 2, "quant_config": "", "parallel_strategy": parallel_strategy()}
         if self.folder is not None:
             return Generator.from_pretrained(self.folder, **usual | self.options | options)
         return Generator(self.model, self.tokenizer, **usual | self.options | options)

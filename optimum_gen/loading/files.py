@@ -151,7 +151,7 @@ class ModelFiles(Repository):
             if self.holds_adapter or self._is_wrapper or form:
                 tensors = self._plain_tensors(checkpoint, config, dtype)
                 for each in (config, config.get_text_config()):
-                    vars(each).pop("quantization_config", None)
+                    each.__dict__.pop("quantization_config", None)
                 skeleton = self.skeleton(config)
                 loader, name, keywords = type(skeleton), None, {"config": skeleton.config, "state_dict": tensors}
             model, report = loader.from_pretrained(

@@ -17,7 +17,7 @@ from optimum_gen import Generator, SamplingParams
 from optimum_gen.diagnostics.quantized import WIDTHS, write_random
 from optimum_gen.diagnostics.tiny import tiny_config
 
-SIZES = {
+SIZES: dict[str, Any] = {
     "vocab_size": 4096,
     "hidden_size": 2048,
     "intermediate_size": 5632,
@@ -25,7 +25,7 @@ SIZES = {
     "num_attention_heads": 16,
     "num_key_value_heads": 4,
 }
-EXPERTS = {"intermediate_size": 1408, "num_local_experts": 4}
+EXPERTS: dict[str, Any] = {"intermediate_size": 1408, "num_local_experts": 4}
 CASES = {"FP8 blocks": [True], "int8": [True], "int4": [True, False], "GPTQ, reordered": [True], "AWQ": [True]}
 CASES |= {"NF4": [True], "MXFP4": [True]}  # whether each run takes the tuned path
 PROMPT, NEW_TOKENS, LENGTH = 32, 2, 256
@@ -46,7 +46,9 @@ def peak_over_packed(folder: Path, is_tuned: bool) -> float:
     run(folder / "tiny", is_tuned)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
     before = status("VmRSS")
-    cache = sum(tensor.nbytes for pair in run(folder / "large", is_tuned).past_key_values for tensor in pair)
+    pairs = run(folder / "large", is_tuned).past_key_values
+    assert pairs is not None
+    cache = sum(tensor.nbytes for pair in pairs for tensor in pair)
     return (status("VmHWM") - before) / ((folder / "large/model.safetensors").stat().st_size + cache)
 
 

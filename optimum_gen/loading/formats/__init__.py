@@ -1,5 +1,6 @@
 """Quantized weights. A checkpoint's `quantization_config` picks the reader, and `quantize` rounds a plain one."""
 
+from collections.abc import Callable
 from typing import Any
 
 from optimum_gen.errors import InputError
@@ -14,7 +15,13 @@ from optimum_gen.loading.formats.neural_compressor import NeuralCompressorFp8
 from optimum_gen.loading.formats.nf4 import Nf4, RoundedNf4
 from optimum_gen.model.config_fields import Config
 
-READERS = {"fp8": Fp8, "gptq": Gptq, "awq": Awq, "mxfp4": Mxfp4, "bitsandbytes": Nf4}
+READERS: dict[str, Callable[[Fields], StoredFormat]] = {
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "awq": Awq,
+    "mxfp4": Mxfp4,
+    "bitsandbytes": Nf4,
+}
 COMPRESSED_TENSORS = "compressed-tensors"
 
 

@@ -1,12 +1,16 @@
 """Quantized checkpoints on the stand-in, in bfloat16."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from gaudi_standin import stats
 
 from optimum_gen import Generator, SamplingParams
+from optimum_gen.devices.hpu.device import HpuDevice
+from optimum_gen.diagnostics import self_check
 from optimum_gen.diagnostics.quantized import LAYOUTS
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
@@ -34,3 +38,15 @@ def case_adapters_and_pages_meet_no_new_shape_after_warm_up():
         generator.generate([[5, 6, 7], [8]], SamplingParams(max_new_tokens=3, adapter="own"))
     assert added["replays"] > 0 == added["graphs"] == added["cpu_fallbacks"], added
     check_mixed(generator, references)
+
+
+def case_the_check_sees_scales_that_the_card_misreads():
+    def misread(device, weight, bias, rightly=HpuDevice.quantized_linear):
+        return rightly(device, replace(weight, scales=weight.scales.roll(1, 0)), bias)
+
+    for path in self_check.paths("use_hpu_graphs", ["llama"]):
+        if "quantized" in path.name and ("bf16" in path.name or "MXFP4" in path.name):
+            right = self_check.run_path(path, "hpu")
+            with mock.patch.object(HpuDevice, "quantized_linear", misread):
+                wrong = self_check.run_path(path, "hpu")
+            assert (right.passed, wrong.passed, wrong.error) == (True, False, None), (right, wrong)
