@@ -115,9 +115,9 @@ def stored_names(name: str) -> list[str]:
 
 
 PATTERN = ["sliding_attention", "full_attention"]
-TINY = {"head_dim": 8, "global_head_dim": 16, "sliding_window": 6, "final_logit_softcapping": 5.0}
+TINY = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 6, "final_logit_softcapping": 5.0}
 SHARING = {"num_hidden_layers": 5, "layer_types": PATTERN[:1] + PATTERN * 2, "num_kv_shared_layers": 2}
-EMBEDDINGS = {"hidden_size_per_layer_input": 6, "vocab_size_per_layer_input": 300}
+EMBEDDINGS = {"hidden_size_per_layer_input": 48, "vocab_size_per_layer_input": 300}
 EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 28}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
 

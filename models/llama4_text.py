@@ -67,8 +67,8 @@ def mend_reference(model: Module) -> None:
             router.register_forward_hook(lambda _, __, found: (found[0].T.reshape(found[0].shape), found[1]))
 
 
-TINY = {"head_dim": 12, "intermediate_size": 28, "num_local_experts": 5, "attention_chunk_size": 6}
-TINY |= {"no_rope_layer_interval": 2, "floor_scale": 4, "attn_scale": 0.3}
+LAYERS = {"attention_chunk_size": 6, "no_rope_layer_interval": 2, "floor_scale": 4, "attn_scale": 0.3}
+TINY = {**LAYERS, "head_dim": 12, "intermediate_size": 28, "num_local_experts": 5}
 LLAMA3 = {"rope_type": "llama3", "factor": 16.0, "low_freq_factor": 1.0, "high_freq_factor": 1.0}
 
 FAMILY = replace(

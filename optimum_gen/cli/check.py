@@ -135,7 +135,7 @@ def _check(args: argparse.Namespace) -> Report:
             raise InputError(f"No path has {text!r} in its name. They are: {'; '.join(names)}.")
     for name, value in environment.items():
         print(f"{name:<16}{value}")
-    print(f"\n{'path':<50}{'family':<14}{'difference':<12}{'limit':<8}result")
+    print(f"\n{'path':<50}{'family':<18}{'difference':<12}{'limit':<8}result")
 
     outcomes = []
     for path in paths(graph_flag, families or self_check.default_model_types()):
@@ -148,7 +148,7 @@ def _check(args: argparse.Namespace) -> Report:
             logging.disable(logging.NOTSET)
         figures = " " * 20 if outcome.difference is None else f"{outcome.difference:<12.1e}{outcome.tolerance:<8}"
         verdict = "ok" if outcome.passed else f"FAILED {outcome.error or ''}"
-        line = f"{outcome.path:<50}{outcome.model_type:<14}{figures}{verdict}".rstrip()
+        line = f"{outcome.path:<50}{outcome.model_type:<18}{figures}{verdict}".rstrip()
         print(line, flush=True)
         if placement.rank and not outcome.passed:
             print(f"rank {placement.rank}: {line}", file=sys.stderr, flush=True)

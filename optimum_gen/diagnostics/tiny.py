@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from optimum_gen.model import registry
+from optimum_gen.model.family import Family, find_module
 
 # Sizes that divide evenly by few things, so that padding and splitting across ranks are put to work.
 DIMENSIONS: dict[str, Any] = {
@@ -62,7 +63,19 @@ def random_model(config: Any, seed: int = 0, attention: str = "eager") -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)  # transformers draws some vectors itself, and ranks must agree
         model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    return randomized(model, seed)
+    model = randomized(model, seed)
+    if config.model_type in registry.model_types():
+        _shrink_unscaled_queries(model, registry.find_family(config.model_type))
+    return model
+
+
+def _shrink_unscaled_queries(model: Any, family: Family) -> None:
+    """Where scores are not scaled, training makes queries small. Random ones would magnify every rounding error."""
+    architecture = family.architecture(model.config)
+    for layer, kind in zip(model.get_submodule(family.layers), architecture.layers, strict=True):
+        last = find_module(layer, f"{family.attention}.q_norm") or find_module(layer, f"{family.attention}.q_proj")
+        if kind.scale == 1.0 and last is not None:
+            last.weight.mul_(kind.state.shard(architecture.shard(0, 1)).head_dim ** -0.5)
 
 
 def randomized(model: Any, seed: int = 0) -> Any:
