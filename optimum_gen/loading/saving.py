@@ -35,7 +35,8 @@ Named = Iterable[tuple[str, Tensor]]
 def write_checkpoint(source: Source, tensors: Named, changes: Mapping[str, Any], folder: Path) -> None:
     """A new folder with these tensors, and the source's tokenizer and settings. `changes` go into config.json."""
     with new_folder(folder) as draft:
-        places, size = {}, 0
+        places: dict[str, str] = {}
+        size = 0
         for number, shard in enumerate(_shards(tensors), 1):
             file = f"model-{number:05}.safetensors"
             try:

@@ -8,6 +8,7 @@ an activation.
 import math
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from optimum_gen import Generator
 from optimum_gen.diagnostics.prose import reference_prose
@@ -37,7 +38,7 @@ def _ours(model: str, texts: list[list[int]]) -> dict[str, float]:
     logprobs = {}
     for size in ("bf16", "int8", "int4"):
         for label, dtype in ((size, "bfloat16"), (f"{size} in float32", "float32")):
-            options = TUNED | {"dtype": dtype, "quantize": None if size == "bf16" else size}
+            options: dict[str, Any] = TUNED | {"dtype": dtype, "quantize": None if size == "bf16" else size}
             scores = Generator.from_pretrained(model, **options).score([(text[:1], text[1:]) for text in texts])
             logprobs[label] = sum(score.logprob for score in scores)
     return logprobs
