@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # Some 64 million values are read, in runs that are spread over every tensor. Each run costs a seek.
 RUNS, RUN_LENGTH = 4096, 16384
-APPROXIMATIONS = ("attn_softmax_bf16", "sdp_on_bf16", "flash_attention_fast_softmax")
+APPROXIMATIONS = ("attn_softmax_bf16", "sdp_on_bf16", "flash_attention_fast_softmax", "float32_activations")
 
 
 def fingerprint(startup: Startup) -> dict[str, Any]:
