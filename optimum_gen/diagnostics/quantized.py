@@ -119,21 +119,29 @@ def write_random(folder: Path, layout: str, config: Config, dtype: torch.dtype =
     config = type(config).from_dict(copy.deepcopy(saved))
     family = registry.find_family(config.model_type)
     model, _ = build_skeleton(config, family.buffers)
-    registry.place_experts(model, family, family.architecture(config), Kernels(Options()))
+    architecture = family.architecture(config)
+    is_stacked = layout == "MXFP4" and architecture.mixture and architecture.mixture.stacks_transposed
+    stacked = set(model.state_dict() if is_stacked else ())  # such a checkpoint has transformers' own names
+    registry.place_experts(model, family, architecture, Kernels(Options()))
     places, schemes = places_of(model, family), planned_schemes(model, family, stored_format(config))
     tied = [f"{path}.weight" for path in tied_paths(model)[1:]]
     tensors: Tensors = {}
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            stored, shape = places[name][0].name, parameter.shape
-            if scheme := schemes.get(name.removesuffix(".weight")):
+            place = next((each for each in places[name] if each.name in stacked), places[name][0])
+            shape, scheme = place.shape or parameter.shape, schemes.get(name.removesuffix(".weight"))
+            if scheme and place.shape:
+                experts = [layer_tensors(shape[2], shape[1], scheme) for _ in range(shape[0])]
+                tensors |= {f"{place.name}_{key}": torch.stack([each[key] for each in experts]) for key in experts[0]}
+            elif scheme:
                 layer = layer_tensors(shape[0], shape[1], scheme)
-                tensors |= {stored.removesuffix("weight") + field: tensor for field, tensor in layer.items()}
-            elif len(shape) > 1 and name not in tied:
-                tensors[stored] = (torch.randn(shape) * PLAIN_SPREAD * shape[-1] ** -0.5).to(dtype)
+                tensors |= {place.name.removesuffix("weight") + field: tensor for field, tensor in layer.items()}
+            elif parameter.dim() > 1 and name not in tied:
+                tensors[place.name] = (torch.randn(shape) * PLAIN_SPREAD * shape[-1] ** -0.5).to(dtype)
             elif name not in tied:
-                tensors[stored] = (torch.randn(shape) * 0.2 + name.endswith("weight")).to(dtype)
+                neutral = name.endswith("weight") and not family.offsets_rms_norm
+                tensors[place.name] = (torch.randn(shape) * 0.2 + neutral).to(dtype)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(saved))
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

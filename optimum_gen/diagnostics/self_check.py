@@ -17,7 +17,7 @@ from optimum_gen.model import registry
 # A card's float32 matrix units round more coarsely than a CPU's. The tiny models' logits have a spread of about 1.5,
 # and a wrong mask, position or cache row moves them by about as much.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.35}
-FP8_TOLERANCE = 1.0  # in bfloat16, Gaudi rounds the activations to FP8 too
+FP8_TOLERANCE = 0.5  # in bfloat16, Gaudi rounds the activations to FP8 too
 PLAIN = {"use_flash_attention": False}  # unset, Gaudi fuses attention for prompts
 FLASH = {"use_flash_attention": True}
 BF16 = {"dtype": "bfloat16"}
@@ -90,7 +90,7 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("pages, graphs, filters, bans, drafts, scores", first, PAGES | graphs, trials.every_setting)
     yield Path("pages, graphs, NaN in one row", usual, PAGES | graphs, nan_in_one_row)
     for layout in quantized.LAYOUTS:
-        model_type = "mixtral" if layout == "MXFP4" else "llama"  # MXFP4 takes only experts
+        model_type = next(filter(_is_made_for_mxfp4, registry.model_types())) if layout == "MXFP4" else usual
         trial = functools.partial(trials.quantized_logits, layout, model_type)
         yield Path(f"graphs, quantized, {layout}", model_type, graphs, trial)
         if layout.startswith("FP8"):
@@ -120,6 +120,11 @@ def _is_usual(model_type: str) -> bool:
     kind, *others = set(architecture.layers)
     turns_halves = kind.rope is not None and not kind.rope.interleaved
     return turns_halves and hasattr(config, "rms_norm_eps") and not others and architecture.mixture is None
+
+
+def _is_made_for_mxfp4(model_type: str) -> bool:
+    mixture = registry.find_family(model_type).architecture(tiny_config(model_type)).mixture
+    return mixture is not None and mixture.stacks_alternate
 
 
 def run_path(path: Path, device: str, model: Any = None, goes_on: type[Exception] = Exception) -> Outcome:

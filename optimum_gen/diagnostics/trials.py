@@ -77,8 +77,9 @@ def logits(bench: Bench) -> Tensor:
 
 
 def quantized_logits(layout: str, model_type: str, bench: Bench) -> Tensor:
+    config = tiny_config(model_type, **quantized.WIDTHS, head_dim=64, tie_word_embeddings=False)
     with tempfile.TemporaryDirectory() as folder:
-        quantized.write_random(Path(folder), layout, tiny_config(model_type, **quantized.WIDTHS))
+        quantized.write_random(Path(folder), layout, config)
         bench = Bench(Source.from_pretrained(folder).load_plain_model(), bench.options, folder=folder)
         return _compare(bench, _record(bench, bench.generator(), (9, 12), 4))
 
