@@ -14,11 +14,12 @@ def original(tmp_path_factory):
     job = Job(tmp_path_factory.mktemp("original"))
     save_tiny(job.folder, num_hidden_layers=1)
     records = [{"prompt": f"Letter {number // 4} of the long series, part {number}."} for number in range(24)]
-    records[3] |= {"regex": "[ab]{7}c[ab]{4}", "end_strings": ["c"]}
+    records[3] |= {"structured_outputs": {"regex": "[ab]{7}c[ab]{4}"}, "end_strings": ["c"]}
     records[9] |= {"prompt": "x" * 99}  # too long, which only a replica's limit can say
     job.prompts.write_text("".join(json.dumps(record) + "\n" for record in records))
     assert main(job.command("--device", "cpu")) == job.STATUS
-    assert len({line.get("text") for line in map(json.loads, job.results().splitlines())}) > 20
+    lines = list(map(json.loads, job.results().splitlines()))
+    assert len({line.get("text") for line in lines}) > 20 and lines[3]["finish_reason"] == "end_string"
     return job
 
 

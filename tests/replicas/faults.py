@@ -28,12 +28,12 @@ def start(args, options):
     folder, rank, finished = Path(args.model), startup.group.rank, []
     seen = {"rank": rank, "ranks": startup.group.size, "cores": sorted(os.sched_getaffinity(0))}
     seen |= {"cards": os.environ.get("HABANA_VISIBLE_MODULES"), "device": startup.device.name}
-    seen |= {"node": os.environ.get("NODE_NAME")}
+    seen |= {"node": os.environ.get("NODE_NAME"), "has_assistant": startup.assistant is not None}
 
     def step(session):
         seen.setdefault("warm", session.stats().graphs_built)
         news = real_step(session)
-        seen.update(graphs=session.stats().graphs_built, drafted=session.stats().drafted)
+        seen.update(graphs=session.stats().graphs_built)
         (folder / f"seen-{os.getpid()}").write_text(json.dumps(seen))
         for request in news:
             if isinstance(request, Resumed):

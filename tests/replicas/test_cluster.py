@@ -40,14 +40,15 @@ def run(job, address, monkeypatch):
 
 
 def test_every_option_reaches_a_replica(run, job, original, monkeypatch):
-    flags = ["--device", "cpu", "--quantize", "int8", "--assistant_model", job.folder]
+    flags = ["--device", "cpu", "--quantize", "int4", "--assistant_model", job.folder]
     with monkeypatch.context() as alone:
         alone.setattr(model_flags, "start", faults.real_start)
         assert main(job.command(*flags)) == job.STATUS
     wanted = job.results()
     job.output.unlink()
     assert run("--replicas", 1, *flags) == job.STATUS
-    assert job.results() == wanted != original.results() and job.seen()[0]["drafted"]
+    assert wanted != original.results()
+    assert job.results() == wanted and job.seen()[0]["has_assistant"]
 
 
 @pytest.mark.parametrize(("replicas", "ranks"), [(1, 1), (2, 1), (2, 2)])
