@@ -45,7 +45,7 @@ def load(config: Config, family: Family, stored: Checkpoint, device: Device, mod
         checkpoint.stored(name).dtype in (torch.float32, torch.bfloat16, torch.float16) for name in checkpoint.names()
     ):
         config = copy.deepcopy(config)  # quantizers often pass over a layer that transformers does not load
-        config.quantization_config = None
+        config.__dict__.pop("quantization_config", None)
     head = load_decoder(config, family, family.architecture(config), checkpoint, device, model.group)
     head.model.set_input_embeddings(model.model.get_input_embeddings())
     head.model.set_output_embeddings(model.model.get_output_embeddings())

@@ -1,51 +1,70 @@
 """SmolLM2-360M in bfloat16 with SmolLM2-135M in int4 as its draft model, over the same without: batch 1, tuned.
 
 The two take turns, prompt by prompt, and every run counts, end to end: so do the draft model's reading of the prompts
-and the tokens that it wastes before it backs off. The task whose drafts are rejected comes last, when the draft model
-is trusted most. It continues random tokens and may repeat none, so the two models have little to agree on.
+and the tokens that it wastes before it backs off. Two tasks are there to be bad. One continues random tokens and may
+repeat none; it follows the good ones, when the draft model is trusted most. The other has a draft model of the same
+shape with random weights, which is never right, in a generator that has yet to learn so.
 """
 
 from functools import partial
+from typing import Any
+
+from transformers import AutoConfig
 
 from optimum_gen import Generator, SamplingParams
+from optimum_gen.diagnostics.tiny import random_model
 
 from ._timing import TUNED, random_prompts, seconds
 from .speculation import TASKS
 
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
-NEW_TOKENS = 128
+GREEDY, LONGEST = SamplingParams(max_new_tokens=128), 320
 
 
 def measure(model: str) -> dict[str, float]:
     """`model` is the draft model."""
-    plain = Generator.from_pretrained(TARGET, **TUNED)
-    drafting = Generator.from_pretrained(TARGET, assistant_model=model, assistant_quantize="int4", **TUNED)
-    chats = {
-        task: [plain.reader.encode_chat([{"role": "user", "content": text}]) for text in texts]
-        for task, texts in TASKS.items()
+    plain, drafting = _warmed(), _warmed(assistant_model=model, assistant_quantize="int4")
+    rewriting, writing = (
+        [plain.reader.encode_chat([{"role": "user", "content": text}]) for text in texts] for texts in TASKS.values()
+    )
+    drafting.generate(writing[:1], GREEDY.updated(max_new_tokens=16))  # a CPU records the draft's steps at first use
+    tasks = {
+        "rewriting": (rewriting, GREEDY),
+        "free writing": (writing, GREEDY),
+        "free writing, sampled": (writing[1:], GREEDY.updated(do_sample=True, temperature=0.7, seed=0)),
+        "random tokens": (random_prompts(1, 128), GREEDY.updated(no_repeat_ngram_size=1, ignore_eos=True)),
     }
-    greedy = SamplingParams(max_new_tokens=NEW_TOKENS)
-    tasks = {task: (prompts, greedy) for task, prompts in chats.items()}
-    tasks["free writing, sampled"] = chats["free writing"], greedy.updated(do_sample=True, temperature=0.7, seed=0)
-    tasks["random tokens"] = random_prompts(2, 128), greedy.updated(no_repeat_ngram_size=1, ignore_eos=True)
-    for generator in (plain, drafting):  # the longest text fixes the cache, and so the tapes
-        generator.warm_up([[0] * max(len(prompt) for prompts, _ in tasks.values() for prompt in prompts)], greedy)
-        generator.generate(chats["free writing"][:1], greedy.updated(max_new_tokens=16))
-    figures = {}
+    figures: dict[str, float] = {}
     for task, (prompts, params) in tasks.items():
-        before, times, texts = drafting.session.stats(), [0.0, 0.0], list[list[int]]()
-        for prompt in prompts:
-            for index, generator in enumerate((plain, drafting)):
-                times[index] += seconds(partial(_generate, generator, prompt, params, texts))
-        if texts[::2] != texts[1::2]:
-            raise RuntimeError("drafting changed the output")
-        after, tokens = drafting.session.stats(), sum(map(len, texts[::2]))
-        accepted, drafted = after.accepted - before.accepted, after.drafted - before.drafted
-        figures[f"{task}: speed-up"] = times[0] / times[1]
-        figures[f"{task}: share of draft tokens accepted"] = accepted / max(drafted, 1)
-        figures[f"{task}: draft tokens for each new token"] = drafted / tokens
-        figures[f"{task}: tokens/s without drafts"] = tokens / times[0]
-    return figures
+        figures |= _compare(task, plain, drafting, prompts, params)
+    del drafting
+    untrained = _warmed(assistant_model=random_model(AutoConfig.from_pretrained(model)), assistant_quantize="int4")
+    return figures | _compare("untrained draft model", plain, untrained, [rewriting[1], writing[0]], GREEDY)
+
+
+def _warmed(**drafts: Any) -> Generator:
+    generator = Generator.from_pretrained(TARGET, max_length=LONGEST, **drafts, **TUNED)
+    generator.warm_up([[0]], GREEDY)
+    return generator
+
+
+def _compare(
+    task: str, plain: Generator, drafting: Generator, prompts: list[list[int]], params: SamplingParams
+) -> dict[str, float]:
+    before, times, texts = drafting.session.stats(), [0.0, 0.0], list[list[int]]()
+    for prompt in prompts:
+        for index, generator in enumerate((plain, drafting)):
+            times[index] += seconds(partial(_generate, generator, prompt, params, texts))
+    if texts[::2] != texts[1::2]:
+        raise RuntimeError("drafting changed the output")
+    after, tokens = drafting.session.stats(), sum(map(len, texts[::2]))
+    accepted, drafted = after.accepted - before.accepted, after.drafted - before.drafted
+    return {
+        f"{task}: speed-up": times[0] / times[1],
+        f"{task}: share of draft tokens accepted": accepted / max(drafted, 1),
+        f"{task}: draft tokens for each new token": drafted / tokens,
+        f"{task}: tokens/s without drafts": tokens / times[0],
+    }
 
 
 def _generate(generator: Generator, prompt: list[int], params: SamplingParams, texts: list[list[int]]) -> None:

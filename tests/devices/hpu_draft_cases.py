@@ -43,7 +43,7 @@ def case_a_draft_model_builds_nothing_after_warm_up():
 def case_a_head_builds_nothing_after_warm_up():
     with tempfile.TemporaryDirectory() as folder:
         save_with_head(Path(folder), "deepseek_v3")
-        check_drafting(folder, use_mtp=True, page_size=8, prefill_chunk=8, **CONSTANT)
+        check_drafting(folder, use_mtp=True, parallel_strategy="ep", page_size=8, prefill_chunk=8, **CONSTANT)
 
 
 def case_the_host_waits_twice_for_a_step_with_drafts_and_seldom_once_they_stop():
