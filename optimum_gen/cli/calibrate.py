@@ -109,8 +109,8 @@ def _measure(
     """Measure every module, so that any blocklist can be used. Returns the measured texts, the others and the paths."""
     files = ("dump_stats_path", "observer", "seperate_measure_files")
     measuring = {"mode": "MEASURE"} | {key: value for key, value in config.settings.items() if key in files}
-    changes = {"quant_config": _write_config(folder, measuring), "save_quantized_model_with_inc": False}
-    startup = model_flags.start(args, Options(**vars(options) | changes))
+    changes: dict[str, Any] = {"quant_config": _write_config(folder, measuring), "save_quantized_model_with_inc": False}
+    startup = model_flags.start(args, dataclasses.replace(options, **changes))
     from optimum_gen.fp8.runs import Run
     from optimum_gen.fp8.saving import check_savable
 
@@ -154,7 +154,8 @@ def _choose(
     """From `config`, which `models` has loaded, leave out the most harmful parts. Ends with that model loaded."""
     from optimum_gen.fp8 import choosing
 
-    found, settings, left_out = probe.divergence(models.decoder), config.settings, {}
+    found, settings = probe.divergence(models.decoder), config.settings
+    left_out: dict[choosing.Part, float] = {}
     lines = [f"\nWith all in FP8, the divergence on a sample of the measured text is {found:.2%}."]
     if found > allowed:
         parts = choosing.by_part(probe.deviations(models.decoder, models.paths), models.decoder.family.layers)
