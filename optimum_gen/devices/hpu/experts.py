@@ -95,7 +95,7 @@ def _linears(experts: list[Any]) -> list[Any]:
 
 
 def _widens(linear: nn.Module) -> bool:
-    return isinstance(linear, GaudiLinear | DequantizingLinear)
+    return isinstance(linear, (GaudiLinear, DequantizingLinear))  # torch 2.7 cannot compile a union
 
 
 def _is_quantized(experts: list[Any]) -> bool:
