@@ -19,6 +19,7 @@ from optimum_gen.loading.saving import write_checkpoint
 from optimum_gen.loading.source import Source
 from optimum_gen.loading.waiting import Waiting
 from optimum_gen.model.family import Module
+from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS
 
 FLAG = "--save_quantized_model_with_inc"
 
@@ -60,16 +61,25 @@ def _tensors(
     model: Module, checkpoint: Checkpoint, linears: Mapping[str, Waiting], in_fp8: set[str]
 ) -> Iterator[tuple[str, Tensor]]:
     """The checkpoint's, but for those that an FP8 layer came from. What shared one of those is written on its own."""
-    replaced = {linears[path].stored_name for path in in_fp8}
+    replaced, tie = {linears[path].place.name for path in in_fp8}, tied_paths(model)
     yield from ((name, checkpoint.tensor(name)) for name in checkpoint.names() if name not in replaced)
-    if (tie := tied_paths(model)) and tie[1] in in_fp8:
-        yield f"{tie[0]}.weight", checkpoint.tensor(linears[tie[1]].stored_name)
-    for path, waiting in linears.items():
+    if tie and tie[1] in in_fp8:
+        yield f"{tie[0]}.weight", checkpoint.tensor(linears[tie[1]].place.name)
+    for path, (_, _, place, (rows, columns)) in linears.items():
+        if place.name not in replaced:
+            continue
         module: Any = model.get_submodule(path)
+        name, weight = f"{path}.weight" if place.shape or path in tie else place.name, module.weight.cpu()
         if path in in_fp8:
-            codes = module.weight.cpu().T
+            weight = weight.T
             scale = torch.as_tensor(module.dequant_weights.scale if module.use_qdq else module.scale_weight)
-            yield f"{path}.weight", codes
-            yield f"{path}.weight_scale", scale.cpu().float().view(-1, 1).expand(len(codes), 1)
-        elif waiting.stored_name in replaced:
-            yield f"{path}.weight", module.weight.cpu()
+            yield f"{name}_scale", _as_stored(scale.cpu().float().view(-1, 1).expand(len(weight), 1), rows, OUTPUT_AXIS)
+        yield name, _as_stored(_as_stored(weight, rows, OUTPUT_AXIS), columns, INPUT_AXIS)
+
+
+def _as_stored(matrix: Tensor, runs: list[range], axis: int) -> Tensor:
+    """`matrix` holds these runs one after the other. Each goes back to where the checkpoint had it."""
+    stored = torch.empty(matrix.shape, dtype=matrix.dtype)
+    for run, piece in zip(runs, matrix.split([len(run) for run in runs], axis), strict=True):
+        stored.narrow(axis, run.start, len(run)).copy_(piece)
+    return stored

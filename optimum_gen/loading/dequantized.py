@@ -10,8 +10,8 @@ from optimum_gen.loading.build import build_skeleton
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.filling import read_quantized
 from optimum_gen.loading.formats.base import Layer, LayerTensors, Role, StoredFormat
-from optimum_gen.loading.matching import CACHE_SCALES, CHANGES_WEIGHTS, match_weights
-from optimum_gen.loading.skeleton import stored_apart, untie
+from optimum_gen.loading.matching import CACHE_SCALES, CHANGES_WEIGHTS, match_weights, places_of
+from optimum_gen.loading.skeleton import meta_model, stored_apart, untie
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Family, Module
@@ -27,12 +27,17 @@ def of_family(
     registry.place_experts(model, family, family.architecture(config), Kernels(Options()))
     form.prepare(model, checkpoint)
     plain: dict[str, Tensor] = {}
+    places, expected = places_of(model, family), meta_model(config).state_dict()
     for name, (place, quantized) in match_weights(model, family, checkpoint, transposed, form).items():
-        if quantized is None:
+        # Quantizers take experts out of their stack, and transformers does not always put them back.
+        stacks = (each for each in places[name] if each.shape and each.name in expected)
+        stack = None if place.shape else next(stacks, None)
+        if quantized is None and stack is None:
             if not isinstance(model.get_submodule(name.rpartition(".")[0]), DividedActivation):
                 plain[place.name] = checkpoint.tensor(place.name)
             continue
-        weight = _widened(form, quantized, dtype)
+        weight = checkpoint.tensor(place.name) if quantized is None else _widened(form, quantized, dtype)
+        place = stack or place
         weight = weight.T if place.transposed or name in transposed else weight
         if place.shape is None:
             plain[place.name] = weight.contiguous()

@@ -71,7 +71,7 @@ class Filler:
             pieces, axis = own_pieces(self._stored(name, match), self._split(name), self._shard)
             return _joined(pieces, axis, dtype, may_share=True)
 
-        return Waiting(model.get_submodule(path), read, match.place.name)
+        return Waiting(model.get_submodule(path), read, match.place, runs)
 
     def _as_module(
         self, model: Module, path: str, weight: QuantizedWeight, matches: dict[str, Match]

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from optimum_gen.devices.base import Device
+from optimum_gen.parallel.plan import Stored
 
 
 class Waiting(NamedTuple):
     linear: nn.Module  # its weight has the right shape, on the meta device
     read: Callable[[], Tensor]  # this rank's slice, usually on the host
-    stored_name: str
+    place: Stored
+    runs: tuple[list[range], list[range]]  # its rows and columns there. Even a lone rank may reorder a fused layer's
 
     def put(self, weight: Tensor) -> None:
         self.linear.weight = nn.Parameter(weight, requires_grad=False)

@@ -21,7 +21,8 @@ from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_variants
 from optimum_gen.fp8 import store
 from optimum_gen.loading import build as loading
-from support.checker import tiny_model
+from optimum_gen.loading.source import Source
+from support.checker import check_generator, tiny_model
 from support.checkpoints import ROOT, save_tiny
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
@@ -321,11 +322,31 @@ def test_adapters_mix_over_quantized_weights():
     workflow.check_adapters()
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "granitemoe"])  # weights that are stored transposed, and in stacks
-def test_a_saved_model_gives_the_same_logits(model_type):
+# Weights that are stored transposed, in stacks, and with their rows in another order than they are held in.
+@pytest.mark.parametrize(
+    ("model_type", "scale_method"),
+    [
+        ("gpt2", "maxabs_arbitrary"),
+        ("granitemoe", "maxabs_arbitrary"),
+        ("gpt_neox", "act_maxabs_pow2_weights_pcs_maxabs_pow2"),
+    ],
+)
+def test_a_saved_model_gives_the_same_logits(model_type, scale_method):
     model = tiny_model(model_type)
     measure(model, [[7]])
-    workflow.check_saved(model, config(scale_method="maxabs_arbitrary"), "saved_fp8_config.json")
+    workflow.check_saved(model, config(scale_method=scale_method), "saved_fp8_config.json")
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "qwen2_moe"])
+def test_transformers_can_check_a_saved_mixture(model_type):
+    tiny_model(model_type).save_pretrained("model")
+    saving = config(scale_method="unit_scale", blocklist={"names": [r"experts\.0\."]})
+    saved = "inc_quantized_model"
+    Generator.from_pretrained("model", quant_config=saving, save_quantized_model_with_inc=True)
+    before, after = (set(Source.from_pretrained(each).open_checkpoint().names()) for each in ("model", saved))
+    assert all("_linear." in name for name in before - after)  # only a stack loses its name
+    reference = Source.from_pretrained(saved).load_plain_model()
+    check_generator(Generator.from_pretrained(saved), reference, (((7,), 2),))
 
 
 def test_what_cannot_be_saved_or_quantized_is_refused(model, measured):
