@@ -98,7 +98,9 @@ def test_fault(originals, tmp_path, layout, fault, message):
 
 
 def test_what_changes_no_weight_is_taken_without_a_word(originals, tmp_path, caplog):
-    def add(tensors, _config):
+    def add(tensors, config):
+        config["fmt"] = "float8_e4m3fn"  # as MiniMax-M2 spells it
+        tensors[f"{ATTENTION}.k_proj.output_scale"] = torch.ones(1)
         tensors |= {f"{UP}.bias": torch.zeros(384), f"{UP}.input_scale": torch.ones(1)}
         tensors |= {f"{ATTENTION}.k_scale": torch.ones(1), f"{ATTENTION}.v_proj.v_scale": torch.ones(1)}
 

@@ -24,7 +24,7 @@ class Fp8(StoredFormat):
 
     def __init__(self, fields: Fields) -> None:
         fields.choice("activation_scheme", ("dynamic", "static"), "dynamic")
-        fields.choice("fmt", ("e4m3",), "e4m3")
+        fields.choice("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
         fields.choice("expert_dtype", ("fp8",), "fp8")
         self._allows_exponents = fields.choice("scale_fmt", ("float", "ue8m0"), "float") == "ue8m0"
         rows, group = (1, None) if fields.get("weight_block_size") is None else fields.block("weight_block_size")
@@ -46,7 +46,7 @@ class Fp8(StoredFormat):
         scheme, dtypes = self._scheme, FLOATS + EXPONENTS if self._allows_exponents else FLOATS
         codes = tensors.take("weight", (torch.float8_e4m3fn,), tensors.shape)
         scales = take_grid(tensors, tensors.first(*SCALES), scheme, dtypes, single=scheme.group is None)
-        tensors.pass_over("input_scale", "activation_scale")
+        tensors.pass_over("input_scale", "activation_scale", "output_scale")
         return StoredWeight(
             shape=tensors.shape,
             bits=8,
