@@ -55,7 +55,11 @@ def _value(value):
 
 
 def command_flags(command, scripts):
-    """The flags of a command, or of a script in the folder `scripts`."""
+    return _flags(command_parser(command, scripts))
+
+
+def command_parser(command, scripts):
+    """The parser of a command, or of a script in the folder `scripts`."""
     parsers = []
 
     def note(parser, *_):
@@ -72,7 +76,7 @@ def command_flags(command, scripts):
             runpy.run_path(str(scripts / command), run_name="__main__")
         else:
             main([command, "--help"])
-    return _flags(parsers[0])
+    return parsers[0]
 
 
 def _flags(parser):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,17 @@ def test_a_module_keeps_its_names_and_their_signatures(path):
 @pytest.mark.parametrize("command", FLAGS)
 def test_a_command_keeps_its_flags(command):
     assert_kept(FLAGS[command], interface.command_flags(command, SCRIPTS))
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_a_shortened_flag_keeps_its_meaning(command):
+    """If this fails, list the new flag that begins the same way in LATER_FLAGS."""
+    parser, released = interface.command_parser(command, SCRIPTS), FLAGS[command]["flags"]
+    beginnings = Counter(flag[:end] for flag in released for end in range(3, len(flag) + 1))
+    for flag in filter(released.get, released):  # not those that were refused
+        for short in (flag[:end].rstrip("-_") for end in range(3, len(flag))):
+            if beginnings[short] == 1:
+                assert repr(parser._option_string_actions[flag]) in repr(parser._parse_optional(short)), short
 
 
 def test_every_family_keeps_its_tiny_variants():
