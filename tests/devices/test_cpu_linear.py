@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from optimum_gen.devices.cpu import packing
 from optimum_gen.devices.cpu.linear import Matrices
 from optimum_gen.devices.cpu.packing import Form
+from optimum_gen.devices.cpu.tape import Tape
 from optimum_gen.devices.quantized import QuantizedWeight
 from support.native import native_kernels, rounding_kernels  # noqa: F401
 
@@ -131,6 +132,20 @@ def test_each_row_takes_its_own_matrix_and_a_foreign_number_gives_zeros(rounding
     )
     matrices = Matrices([linear.matrix for linear in linears], rounding.launcher, first=2)
     assert torch.equal(matrices.multiply(hidden, choices), every[choices, torch.arange(40)[:, None]])
+
+
+def test_reordered_matrices_can_be_grouped_while_a_tape_records(kernels):
+    """Experts are, when warm-up starts with a decode step."""
+    linear = kernels.linear(random_weight(**KINDS["int4 reordered"]), None)
+    hidden, choices, kept = torch.randn(3, 100), torch.zeros(3, 1, dtype=torch.long), []
+
+    def step(hidden):
+        kept.append(Matrices([linear.matrix], kernels.launcher))
+        return kept[0].multiply(hidden, choices)
+
+    tape = Tape(step, kernels.launcher)
+    tape(hidden)
+    assert torch.equal(tape(hidden.normal_())[:, 0], linear(hidden))
 
 
 def test_what_does_not_fit_is_refused(kernels):

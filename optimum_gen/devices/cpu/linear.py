@@ -19,8 +19,9 @@ class Matrices:
         self._matrices, self._launcher, self._first = matrices, launcher, first
         self.outputs, self._columns = matrices[0].outputs, max(each.padded_columns for each in matrices)
         self._structs = torch.frombuffer(bytearray(b"".join(map(encode, matrices))), dtype=torch.long)
-        # Inputs that are gathered may be fewer than the columns, or more.
-        self._least_inputs = max((int(each.order.max()) + 1 for each in matrices if each.order is not None), default=0)
+        # Inputs that are gathered may be fewer than the columns, or more. A recording tape would refuse torch's max.
+        orders = [each.order.numpy() for each in matrices if each.order is not None]
+        self._least_inputs = max((int(order.max()) + 1 for order in orders), default=0)
         self._exact_inputs = {each.columns for each in matrices if each.order is None}
         # An odd count of cache lines, so that the rows do not compete for the same sets.
         self._row_bytes = (max(-(-_prepared_bytes(each) // LINE) for each in matrices) | 1) * LINE
