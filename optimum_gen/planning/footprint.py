@@ -52,6 +52,7 @@ class Footprint:
     values_per_position: tuple[int, ...]  # cached, for each layer
     blocks_per_page: int  # a page's heads, for each count of heads that some layer has
     state_per_text: int  # of all recurrent layers
+    scored_heads: int  # how many hold a prompt chunk's scores at once. A fused kernel holds only their mask
 
     def cache(self, buckets: Buckets, capacity: int) -> int:
         return sum(self.cache_per_position) * math.prod(buckets.allocation(capacity)) + self.states(buckets)
@@ -110,8 +111,11 @@ class Layout:
         self._element_size: int = getattr(torch, options.precision).itemsize
         self._splits_by_expert = options.parallel_strategy == "ep"
         model, _ = build_skeleton(config, family.buffers)
-        registry.place_experts(model, family, architecture, Kernels(options))
-        registry.patch(model, family, architecture, Kernels(options), Group())
+        kernels = _as_on_gaudi(options, fp8)
+        registry.place_experts(model, family, architecture, kernels)
+        registry.patch(model, family, architecture, kernels, Group())
+        is_fused = all(getattr(module, "fuses_prompts", True) for module in model.modules())
+        self._scores_by_head = not is_fused or any(kind.alibi for kind in architecture.layers)
         splits, in_fp8 = weight_splits(model, family), _fp8_modules(model, options, fp8)
         self.uses_fp8 = bool(in_fp8)
         self.format = weight_format(config, options.quantize)
@@ -154,7 +158,10 @@ class Layout:
         state = sum(math.prod(each.shape) for each in buffers if isinstance(each, PerText)) * torch.float32.itemsize
         work, per_token = (read, layer_products, head_products), self._graph_per_token(shard, blocks)
         peak = held + 2 * largest_in_fp8 * self._element_size  # one weight in high precision, and its magnitudes
-        return Footprint(shard, held, peak, per_position, self._vocab_size, *work, per_token, values, blocks, state)
+        scored_heads = len(shard.own_heads) if self._scores_by_head else 1
+        return Footprint(
+            shard, held, peak, per_position, self._vocab_size, *work, per_token, values, blocks, state, scored_heads
+        )
 
     def _cached(self, layer: int, shard: Shard) -> list[tuple[int, int]]:
         """For each buffer of a layer that grows with the text: its values for one position, and the size of each."""
@@ -175,6 +182,14 @@ class Layout:
         groups = [kind.state.groups for kind in layers if isinstance(kind.state, Recurrent)]
         norms = sum(count for count in groups if count < shard.ranks) * torch.float32.itemsize
         return (cos_and_sin + sums) * self._element_size + norms + cache_rows + OUTPUTS_PER_TOKEN
+
+
+def _as_on_gaudi(options: Options, fp8: QuantConfig | None) -> Kernels:
+    """Kernels that make each layer choose the form of attention that it has there."""
+    kernels = Kernels(options)
+    kernels.fuses_prompts = options.use_flash_attention is None and not options.attn_softmax_bf16
+    kernels.keeps_one_attention = fp8 is not None
+    return kernels
 
 
 def _fp8_modules(model: Module, options: Options, fp8: QuantConfig | None) -> Collection[str]:

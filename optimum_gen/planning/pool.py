@@ -124,10 +124,6 @@ class Pool:
         own, options = self._footprints[0], self._options
         if not self._device.builds_per_shape:
             return (self._memory - own.weights) // 2
-        is_fused = options.use_flash_attention or (
-            options.use_flash_attention is None and not options.attn_softmax_bf16
-        )
-        is_plain = not is_fused or any(kind.softcap or kind.alibi for kind in self._architecture.layers)
         chunk = min(options.prefill_chunk or self._device.default_prefill_chunk, self._longest)
-        scores = 8 * chunk * self._longest * (len(own.shard.own_heads) if is_plain else 1)  # two float32 copies
+        scores = 8 * chunk * self._longest * own.scored_heads  # two float32 copies
         return min(max(self._memory // 10, scores), self._memory // 4)

@@ -38,3 +38,15 @@ def test_a_hybrids_cache_grows_only_in_its_attention_layers():
     assert "Recurrent layers keep 37.69 MiB for a text of any length, and the cache holds 14 such states." in describe(
         paged
     )
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "is_fused"),
+    [("llama", {}, True), ("gpt_oss", {"num_local_experts": 4}, False), ("deepseek_v3", {}, False)],
+)
+def test_under_fp8_a_pool_leaves_room_for_the_scores_of_sinks_and_latents(model_type, fields, is_fused):
+    config = AutoConfig.for_model(model_type, num_hidden_layers=2, max_position_embeddings=131072, **fields)
+    options = {"page_size": 128, "max_length": 65536, "use_flash_attention": True}
+    plain, fp8 = plan_for(config, **options), plan_for(config, quant_config="unit_scale_quant", **options)
+    assert plain.pool._activations() == plain.card.memory // 10
+    assert fp8.pool._activations() == fp8.card.memory // (10 if is_fused else 4)
