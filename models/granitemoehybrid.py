@@ -60,6 +60,7 @@ TINY = {
     "mamba_d_state": 6,
     "mamba_chunk_size": 16,
 }
+NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
 
 FAMILY = replace(
     granitemoe.FAMILY,
@@ -78,6 +79,6 @@ FAMILY = replace(
     },
     variants={
         "default": {**TINY, "num_local_experts": 5, "num_experts_per_tok": 3, "position_embedding_type": "nope"},
-        "dense": {**TINY, "num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True},
+        "dense": {**TINY, **NO_EXPERTS, "position_embedding_type": "rope", "mamba_proj_bias": True},
     },
 )

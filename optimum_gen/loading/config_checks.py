@@ -16,9 +16,10 @@ logger = logging.getLogger(__name__)
 # Fields of config.json that count something, in their several spellings.
 SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings"),
-    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_kv_heads", "num_experts_per_tok"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "num_kv_heads"),
     *("n_embd", "n_inner", "n_positions", "n_layer", "n_head", "d_model", "max_seq_len", "n_layers", "n_heads"),
 )
+ZERO_IF_UNUSED = ("sliding_window", "num_experts_per_tok")
 POSITIVE_NUMBERS = ("rope_theta", "rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon")
 # transformers 4's fields at the top level, and the keys of 5's rope_parameters that they became.
 ROPE_FIELDS = {
@@ -59,11 +60,9 @@ def plain_architecture(config: Config) -> Architecture:
 def check_numbers(fields: dict[str, Any], path: Path) -> None:
     """transformers takes most nonsense without a word, or fails later in a way that does not name the field."""
     fields = fields | (fields.get("rope_parameters") or {})
-    for name in SIZES:
+    for name in (*SIZES, *ZERO_IF_UNUSED):
         if fields.get(name) is not None:
-            require_integer(f"{name} in {path}", fields[name], least=1)
-    if fields.get("sliding_window") is not None:
-        require_integer(f"sliding_window in {path}", fields["sliding_window"], least=0)
+            require_integer(f"{name} in {path}", fields[name], least=0 if name in ZERO_IF_UNUSED else 1)
     for name in POSITIVE_NUMBERS:
         value = fields.get(name)
         if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):

@@ -54,3 +54,10 @@ def test_quantizing_leaves_the_rates_and_decays_exact(model_type):
     mixer = generator.model.model.layers[0].linear_attn
     plain = {name for name, child in mixer.named_children() if type(child) is torch.nn.Linear}
     assert plain in ({"in_proj_ba"}, {"in_proj_a", "in_proj_b"})
+
+
+def test_a_granite_without_experts_loads_from_its_files(tmp_path):
+    model = tiny_model("granitemoehybrid", "dense")
+    model.save_pretrained(tmp_path)
+    assert model.config.num_experts_per_tok == 0
+    check_generator(Generator.from_pretrained(tmp_path, device="cpu"), model, [((9,), 2)])
