@@ -20,7 +20,7 @@ from optimum_gen.model.family import Architecture, AttentionKind, Module, requir
 
 from . import gemma, llama
 
-NEEDS_TRANSFORMERS = "5.5"
+NEEDS_TRANSFORMERS = "5.15"  # earlier releases describe its layers without `per_layer_config`
 # The shared block's names, and where checkpoints keep those weights.
 STORED_AS = {
     ".moe.gate.": ".router.proj.",
@@ -52,8 +52,6 @@ def cache_sources(config: Config) -> list[int | None]:
 
 
 def architecture(config: Config) -> Architecture:
-    if not hasattr(config, "per_layer_config"):
-        raise InputError(f"{config.model_type} needs a transformers whose configs have per_layer_config, such as 5.27.")
     if config.use_bidirectional_attention != "vision":  # which changes nothing for text
         require(config, use_bidirectional_attention=None)
     if config.hidden_size_per_layer_input and config.vocab_size_per_layer_input < config.vocab_size:

@@ -6,6 +6,7 @@ import transformers
 from torch import Tensor
 
 from optimum_gen.cache.pool import Pair
+from optimum_gen.errors import require_integer
 from optimum_gen.layers.attention import attend, rotated
 from optimum_gen.layers.moe import Mixture
 from optimum_gen.layers.routers import Router
@@ -36,6 +37,8 @@ def mixture(config: Config) -> Mixture | None:
 
 
 def architecture(config: Config) -> Architecture:
+    if config.attn_temperature_tuning:
+        require_integer("floor_scale", config.floor_scale, least=1)
     chunks = layer_windows(config, "chunked_attention", "attention_chunk_size")
     whole = llama.architecture(config, chunks, AttentionKind(read_rope(config, interleaved=True), chunked=True))
     return replace(smollm3.without_rope(whole, config.no_rope_layers), mixture=mixture(config))

@@ -26,7 +26,7 @@ def linear_attention(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Te
     return self.out_proj(delta_net(self, qkv, gate, rate, decay, step, pair))
 
 
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 50.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 FAMILY = replace(
     qwen3_5_text.FAMILY,
@@ -37,5 +37,5 @@ FAMILY = replace(
         "linear_attn.in_proj_qkvz": by_features(KEYS, KEYS, VALUES, VALUES, by_group=True),
         "linear_attn.in_proj_ba": by_features(HEADS, HEADS, by_group=True),
     },
-    variants={"yarn": {**qwen3_5_moe_text.TINY, "rope_scaling": YARN}},
+    variants={"yarn": {**qwen3_5_moe_text.TINY, "rope_scaling": YARN, "rope_theta": 50.0}},
 )

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from optimum_gen.errors import InputError
+from optimum_gen.errors import InputError, require_integer
 from optimum_gen.loading import adapters, dequantized, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names, warn_of_unused
 from optimum_gen.loading.config_checks import check_numbers, check_rope, plain_architecture, require_causal
@@ -48,6 +48,8 @@ def find_architecture(config: Config) -> tuple[Family | None, Architecture]:
             f"The config has {architecture.heads} attention heads, "
             f"which do not divide among its {architecture.kv_heads} key/value heads."
         )
+    for window in {kind.window for kind in architecture.layers} - {None}:
+        require_integer(f"The attention window or chunk size of this {config.model_type} config", window, least=1)
     return family, architecture
 
 

@@ -31,8 +31,19 @@ def built_in_types() -> list[str]:
 
 def _modules() -> dict[str, str]:
     """The module of each `model_type`. An installed package may add a family, or replace one of ours."""
-    built_in = {name: f"{PACKAGE}.{name}" for name in built_in_types() if name in transformers.CONFIG_MAPPING}
+    built_in = {name: f"{PACKAGE}.{name}" for name in built_in_types() if _can_build(name)}
     return built_in | _installed(tuple(sys.path))
+
+
+def _can_build(model_type: str) -> bool:
+    """A family may need a later release than the first that has its model."""
+    releases = (transformers.__version__, _needed_release(model_type))
+    installed, needed = ([int(part) for part in each.split(".")[:2]] for each in releases)
+    return model_type in transformers.CONFIG_MAPPING and installed >= needed
+
+
+def _needed_release(model_type: str) -> str:
+    return getattr(importlib.import_module(f"{PACKAGE}.{model_type}"), "NEEDS_TRANSFORMERS", "4.55")
 
 
 @functools.lru_cache(maxsize=1)
@@ -49,9 +60,8 @@ def model_types() -> list[str]:
 def require_recent_transformers(model_type: object) -> None:
     """Refuse a family of ours whose module tree the installed transformers cannot build."""
     if model_type in built_in_types() and model_type not in model_types():
-        needed = importlib.import_module(f"{PACKAGE}.{model_type}").NEEDS_TRANSFORMERS
         raise InputError(
-            f"Model type {model_type!r} needs transformers {needed} or later, "
+            f"Model type {model_type!r} needs transformers {_needed_release(str(model_type))} or later, "
             f"and {transformers.__version__} is installed."
         )
 
