@@ -185,7 +185,12 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
     def warning(**flags):
         caplog.clear()
         device = SimpleNamespace(
-            name="hpu", dtype=None, captures=True, default_prefill_chunk=2048, memory=lambda: Memory(0, 0, memory)
+            name="hpu",
+            dtype=None,
+            cache_dtype=None,
+            captures=True,
+            default_prefill_chunk=2048,
+            memory=lambda: Memory(0, 0, memory),
         )
         startup = SimpleNamespace(
             options=Options(
@@ -195,6 +200,8 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
             group=SimpleNamespace(rank=0, size=4),
             source=SimpleNamespace(config=config, family=family, architecture=architecture, adapters={}),
             fp8=None,
+            assistant=None,
+            streams=False,
         )
         with caplog.at_level(logging.WARNING):
             warn_if_too_large(startup, None)
