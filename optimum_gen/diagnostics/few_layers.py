@@ -29,6 +29,7 @@ def few_layer_model(files: ModelFiles, ranks: int = 1) -> Any:
             "no paths to check. Run `optimum-gen check` without a model, and `generate --verify` on this one."
         )
     config = with_few_layers(config, family)
+    config.__dict__.pop("quantization_config", None)  # the random weights are plain
     needed = files.skeleton(config).num_parameters() * HOST_BYTES_PER_WEIGHT * ranks
     if needed > (available := psutil.virtual_memory().available):
         raise InputError(

@@ -48,6 +48,10 @@ def test_a_loading_flag_runs_its_format_and_refuses_another(tmp_path, capsys, la
         assert (status, f"this one is {layout}" in error) == (2, True)
 
 
+def test_check_takes_a_quantized_checkpoint_for_its_sizes(tmp_path):
+    assert main(["check", write(tmp_path, "AWQ"), "--device=cpu", "--paths", "long prompt"]) == 0
+
+
 def test_flags_on_a_plain_checkpoint(tmp_path, capsys):
     save_tiny(tmp_path)
     status, _, error = generate(capsys, tmp_path, "--quantize_with_bnb")
