@@ -19,8 +19,7 @@ from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError
 from optimum_gen.files.folders import write_atomically
 from optimum_gen.fp8.adapt import dtype_beside, fit_options
-from optimum_gen.fp8.config import QuantConfig, named_config, read_config
-from optimum_gen.fp8.store import CHOSEN_CONFIG
+from optimum_gen.fp8.config import CHOSEN_CONFIG, QuantConfig, named_config, read_config
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.options import Options

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_PREFIX = "./hqt_output/measure"
 SAVED_CONFIG = "saved_fp8_config.json"  # in a saved model's folder, where its measurements are too
+CHOSEN_CONFIG = "calibrated.json"  # beside the measurements
 FIXED_SCALES = ("unit_scale", "hw_aligned_single_scale")
 SCALE_METHODS = (
     *FIXED_SCALES,

@@ -16,13 +16,12 @@ from pathlib import Path
 
 from optimum_gen.errors import InputError
 from optimum_gen.fp8 import measurements as formats
-from optimum_gen.fp8.config import DEFAULT_PREFIX, QuantConfig
+from optimum_gen.fp8.config import CHOSEN_CONFIG, DEFAULT_PREFIX, QuantConfig
 from optimum_gen.fp8.measurements import Measurements
 
 logger = logging.getLogger(__name__)
 
 UNSAVED_FOLDER = "unsaved"
-CHOSEN_CONFIG = "calibrated.json"  # beside the measurements
 Place = tuple[int, int] | None  # the rank and the world size in a file's name; None for a run without ranks
 
 

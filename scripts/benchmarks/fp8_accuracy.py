@@ -22,7 +22,7 @@ from optimum_gen.cli import calibrate, comparing
 from optimum_gen.devices import names_gaudi
 from optimum_gen.diagnostics.prose import reference_prose
 from optimum_gen.fp8.comparison import Outcome
-from optimum_gen.fp8.store import CHOSEN_CONFIG
+from optimum_gen.fp8.config import CHOSEN_CONFIG
 
 WINDOW = 256
 GIVEN_WINDOWS = 5  # of which `calibrate` measures four

@@ -332,7 +332,7 @@ def test_a_failed_write_keeps_the_earlier_results(run, checkpoint, monkeypatch):
     assert json.loads(Path("out/results.json").read_text(encoding="utf-8")) == before
 
 
-@pytest.mark.parametrize("command", ["generate", "spawn", "check", "eval", "serve", "calibrate", "plan"])
+@pytest.mark.parametrize("command", ["generate", "spawn", "check", "eval", "serve", "calibrate", "quantize", "plan"])
 def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "optimum_gen", command, "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
