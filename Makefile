@@ -11,18 +11,24 @@ TORCH := torch==2.13.0
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_OPTIMUM_HABANA := $(wildcard tests/*/with_optimum_habana)
 WITH_PACKAGES := tests/formats/with_packages
+EVERY_FAMILY := tests/models/test_eager_mode.py tests/models/test_lazy_mode.py tests/models/test_ranks.py tests/fp8/test_gaudi.py
+SOME_FAMILIES := llama or falcon or gpt2 or gemma2 or mixtral or gpt_oss or deepseek_v3 or granitemoehybrid
 ON_STAND_IN := tests/devices/test_hpu.py tests/standin tests/fp8/test_gaudi.py tests/devices/test_compiled.py
 
-.PHONY: demo test test-replicas test-formats test-4.55 test-2.7 lint benchmark benchmark-avx2
+.PHONY: demo test test-families test-replicas test-formats test-4.55 test-2.7 lint benchmark benchmark-avx2
 
 demo: .venv/core
 	$(BIN)/optimum-gen generate $(MODEL) --bf16 --use_hpu_graphs --use_chat_template --stream \
 		--prompt "Why is the sky blue? Answer in two sentences."
 
 test: .venv/ready
-	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) $(WITH_PACKAGES) tests/replicas)
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) $(WITH_PACKAGES) $(EVERY_FAMILY) tests/replicas)
 
-# The tests that start Ray. Each already keeps both cores busy.
+# Every family on the stand-in, in FP8 and on several ranks.
+test-families: .venv/ready
+	$(BIN)/python $(PYTEST) $(EVERY_FAMILY)
+
+# The tests that start Ray.
 test-replicas: .venv/ready
 	$(BIN)/python -m pytest -q tests/replicas
 
@@ -30,8 +36,10 @@ test-replicas: .venv/ready
 test-formats: .venv/formats/ready
 	$(BIN)/python -m pytest -q $(WITH_PACKAGES)
 
+# Every family on the CPU. Devices and ranks do not depend on transformers' version, so some stand for all there.
 test-4.55: .venv-4.55/ready
-	$(OLD)/python $(PYTEST) tests/models tests/layers tests/decoding/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA)
+	$(OLD)/python $(PYTEST) tests/models tests/layers tests/decoding/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA) \
+		-k 'not (test_eager_mode or test_lazy_mode or test_ranks) or test_case or $(SOME_FAMILIES)'
 
 # The stand-in with the oldest torch and Neural Compressor that are promised: those of Gaudi 1.22.
 # Left out for time: a real checkpoint, DeepSpeed, and FP8 in lazy mode.

@@ -1,8 +1,10 @@
+import gc
 import os
 
 # Two test processes share two cores, and child processes inherit this.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+gc.set_threshold(20_000)  # by default the collector walks torch and transformers so often that it slows the suite
 
 
 def pytest_collection_finish(session):

@@ -81,8 +81,9 @@ def test_a_stream_that_is_collected_during_a_step_does_not_harm_the_batch(monkey
 
     def decode_and_collect(*arguments):
         results = decode(*arguments)
-        streams.clear()
-        gc.collect()
+        if streams:
+            streams.clear()
+            gc.collect()
         return results
 
     monkeypatch.setattr(loop.Runner, "run", decode_and_collect)

@@ -121,9 +121,9 @@ def test_a_real_model_matches_hf(tmp_path):
 def test_a_context_is_computed_once_and_logits_in_parts(model, monkeypatch):
     steps, original = [], Runner.run
 
-    def record(runner, batch):
+    def record(runner, batch, *others):
         steps.append((batch.shape, sum(len(work.tokens) for work in batch.rows.values())))
-        return original(runner, batch)
+        return original(runner, batch, *others)
 
     monkeypatch.setattr(Runner, "run", record)
     lm = OptimumGenLM(model, device="cpu", batch_size=2)

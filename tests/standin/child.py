@@ -5,6 +5,7 @@ A case is a top-level function named `case_*`, with no arguments, in a file that
 """
 
 import ast
+import gc
 import importlib.metadata
 import json
 import os
@@ -117,4 +118,5 @@ def _run_cases(results, files):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(20_000)  # as in conftest.py
     _run_cases(sys.argv[1], sys.argv[2:])
