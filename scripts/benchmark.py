@@ -20,7 +20,10 @@ SECTIONS = sorted(path.stem for path in Path(__file__).with_name("benchmarks").g
 DEFAULT_SECTIONS = ["speed", "weights", "memory", "gaudi_counts"]
 PACKAGES = ("optimum-gen", "torch", "transformers", "llama-cpp-python", "lm-eval")
 FORMAT_VERSION = 1
-SECTION_OPTIONS = {"speed": ("baseline", "no_peers"), "serving": ("server", "flags", "workloads", "scale")}
+SECTION_OPTIONS = {
+    "speed": ("baseline", "no_peers", "no_transformers"),
+    "serving": ("server", "flags", "workloads", "scale"),
+}
 CHART_OPTIONS = {"speed": "chart", "weights": "weights_chart", "serving": "serving_chart"}
 
 
@@ -36,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
     add("--baseline", type=Path, metavar="PATH", help="another checkout of this project, which takes turns with this")
     add("--no_peers", action="store_true", default=None, help="leave out llama.cpp and transformers")
+    add("--no_transformers", action="store_true", default=None, help="leave out transformers, which takes longest")
     add = parser.add_argument_group("weights").add_argument
     add("--weights_chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
     add = parser.add_argument_group("serving").add_argument

@@ -25,7 +25,9 @@ PROMPT, LONG_PROMPT, NEW, ROUNDS = 128, 2048, 128, 4
 OURS, PEER, BASELINE = "optimum_gen", "llama.cpp", "baseline"
 
 
-def measure(model: str, baseline: Path | None = None, no_peers: bool = False) -> dict[str, float]:
+def measure(
+    model: str, baseline: Path | None = None, no_peers: bool = False, no_transformers: bool = False
+) -> dict[str, float]:
     plain = {
         name: AutoModelForCausalLM.from_pretrained(model).to(getattr(torch, name)) for name in ("bfloat16", "float32")
     }
@@ -47,7 +49,7 @@ def measure(model: str, baseline: Path | None = None, no_peers: bool = False) ->
             if (rows, length) == (1, PROMPT):
                 extras = {"prompt": partial(ours, 1), "reads": lambda: [same_bytes.sum() for _ in range(NEW - 1)]}
             best = best_seconds(runs | extras, ROUNDS if length == PROMPT else 2)
-        theirs = {} if no_peers else _transformers_seconds(plain, prompts)
+        theirs = {} if no_peers or no_transformers else _transformers_seconds(plain, prompts)
         times = {name: best[name] for name in runs} | theirs
         figures |= {f"{label}: {name}, tokens/s": rows * NEW / time for name, time in times.items()}
         if theirs:

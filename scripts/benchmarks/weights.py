@@ -1,7 +1,7 @@
 """Tokens per second at each weight size beside llama.cpp: bfloat16, int8 against Q8_0, and int4 against Q4_0.
 
 The runs are those of `speed`: random prompts of 128 tokens and 128 greedy new tokens, end to end, in turns, best of
-three. Each side quantizes the same bfloat16 weights with its own defaults. llama.cpp gets flash attention where a trial
+two. Each side quantizes the same bfloat16 weights with its own defaults. llama.cpp gets flash attention where a trial
 finds it faster.
 
 `--model random-3b` is a model of Llama 3.2 3B's shape with random weights, which no processor's cache holds. It reads
@@ -44,7 +44,7 @@ LLAMA_3B = {
 
 
 def measure(model: str) -> dict[str, float]:
-    tokens, rounds = (32, 1) if model == RANDOM_3B else (128, 3)
+    tokens, rounds = (32, 1) if model == RANDOM_3B else (128, 2)
     figures: dict[str, float] = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
