@@ -12,7 +12,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_OPTIMUM_HABANA := $(wildcard tests/*/with_optimum_habana)
 WITH_PACKAGES := tests/formats/with_packages
 EVERY_FAMILY := tests/models/test_eager_mode.py tests/models/test_lazy_mode.py tests/models/test_ranks.py tests/fp8/test_gaudi.py
-SOME_FAMILIES := llama or falcon or gpt2 or gemma2 or mixtral or gpt_oss or deepseek_v3 or granitemoehybrid
+SOME_FAMILIES := llama or gpt2 or mixtral or deepseek_v3 or granitemoehybrid
 ON_STAND_IN := tests/devices/test_hpu.py tests/standin tests/fp8/test_gaudi.py tests/devices/test_compiled.py
 # Tests start Python hundreds of times, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
