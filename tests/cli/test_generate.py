@@ -342,14 +342,7 @@ def test_help_imports_nothing_heavy(command):
 
 def test_ctrl_c_exits_cleanly(checkpoint, tmp_path):
     command = [sys.executable, "-u", SCRIPT, checkpoint[0], "--warmup", "9999", "--output_dir", tmp_path]
-
-    def restore():  # a child inherits an ignored or blocked SIGINT, as from a shell's background job
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=restore
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert process.stdout.readline().startswith("Warming up")
         process.send_signal(signal.SIGINT)
         _, err = process.communicate(timeout=120)
