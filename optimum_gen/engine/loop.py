@@ -96,7 +96,7 @@ class Engine:
             runner = self.runner
             runner.adopt()
             shapes, done = self.job_shapes(workload), list[Shape]()
-            for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not progress):
+            for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not (progress and shapes)):
                 if done and shape.capacity > done[0].capacity:  # before the caches grow
                     self.proposer.warm_up(workload, done)
                     done = []
