@@ -9,6 +9,7 @@ import signal
 import sys
 
 from optimum_gen.cli.interrupts import insistent_interrupts
+from optimum_gen.engine.collector import collecting_seldom
 from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
 
 COMMANDS = {
@@ -46,7 +47,7 @@ def main(argv: list[str] | None = None) -> int:
 def run(module: str, arguments: list[str]) -> int:
     """Run the `main` of a module of this package."""
     try:
-        with insistent_interrupts():
+        with insistent_interrupts(), collecting_seldom():
             status: int = importlib.import_module(f"optimum_gen.cli.{module}").main(arguments)
             print(end="", flush=True)  # what is still buffered may not fit
             return status

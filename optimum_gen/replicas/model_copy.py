@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from optimum_gen.engine.collector import spare_what_is_loaded
 from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Session, Stats
@@ -63,11 +63,11 @@ class ModelCopy:
         self._session = Generator.from_startup(self._startup).session
         self._leading.enter_context(self._session.leading())
         self._startup.reader.grammars.prepare()
-        _spare_the_collector()
+        spare_what_is_loaded()
 
     def warm_up(self, workload: Workload) -> None:
         self.session.warm_up(workload)
-        _spare_the_collector()
+        spare_what_is_loaded()
 
     def inspect(self, function: Callable[[Startup], T]) -> T:
         return function(self._startup)
@@ -101,9 +101,3 @@ class ModelCopy:
             return repeated
         lengths = source.architecture.trained_length, source.architecture.reread_length
         return Resumed(fresh.prompt, fresh.params, fresh.streams, known, lengths, vocabulary)
-
-
-def _spare_the_collector() -> None:
-    """Or each full collection would stop all streams while it walks torch and transformers."""
-    gc.collect()
-    gc.freeze()

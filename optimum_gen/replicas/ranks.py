@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from optimum_gen.devices.hpu import environment as gaudi
+from optimum_gen.engine.collector import collecting_seldom
 from optimum_gen.errors import GenerationError
 from optimum_gen.generator import Generator
 from optimum_gen.loading.startup import Startup
@@ -53,6 +54,7 @@ def _watch(child: "subprocess.Popen[bytes]", rank: int, die: Die) -> None:
     die(error)
 
 
+@collecting_seldom()
 def _follow() -> None:
     """Standard output carries the error that ends this rank. Standard input closes when rank 0 has ended."""
     with os.fdopen(os.dup(1), "wb") as last_words:

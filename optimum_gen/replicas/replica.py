@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import NoReturn, Protocol
 
+from optimum_gen.engine.collector import collecting_seldom
 from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
@@ -89,6 +90,7 @@ class Replica:
         finally:
             os._exit(1)
 
+    @collecting_seldom()
     def _run(self) -> None:
         logger = logging.getLogger("optimum_gen")
         logger.addHandler(_Forwarding(self._tell))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import logging
 import resource
 import signal
@@ -17,6 +16,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from optimum_gen.engine.collector import spare_what_is_loaded
 from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
 from optimum_gen.loading.startup import Startup
@@ -88,8 +88,7 @@ def _prepare(startup: Startup, settings: Settings) -> Session:
     if not settings.skip_warm_up:
         generator.warm_up(scoring=settings.warm_up_scoring, progress=startup.group.rank == 0)
     generator.group.barrier()
-    gc.collect()
-    gc.freeze()  # or each full collection would stop all streams while it walks torch and transformers
+    spare_what_is_loaded()
     return generator.session
 
 
