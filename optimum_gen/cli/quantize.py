@@ -54,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"Saved {size / 2**20:,.1f} MiB of weights in {args.output_dir}", flush=True)
         if texts:
             saved = Startup(dataclasses.replace(plain, peft_model=None), str(args.output_dir), startup.source.tokenizer)
-            print(*_compare(startup, saved, args.quantize, texts), sep="\n")
+            print(*_compare(startup, saved, args.quantize, size, texts), sep="\n")
     return 0
 
 
@@ -83,14 +83,19 @@ def _texts(args: argparse.Namespace, reader: RequestReader) -> list[Text]:
     return [reader.encode(prose[start : start + 8 * size])[:size] for start in starts]
 
 
-def _compare(original: Startup, saved: Startup, kind: str, texts: list[Text]) -> list[str]:
+def _compare(original: Startup, saved: Startup, kind: str, size: int, texts: list[Text]) -> list[str]:
+    """Sizes are as stored. In memory they depend on how the device packs weights."""
     from optimum_gen.fp8.comparison import Outcome
+    from optimum_gen.loading.skeleton import meta_model
 
-    def outcome(startup: Startup, doing: str) -> Outcome:
+    def outcome(startup: Startup, doing: str, weights: int) -> Outcome:
         comparing.free_last_model()
         generator = Generator.from_startup(startup)
         assert generator.engine.decoder is not None  # saving refused a model without a family
-        return Outcome.of(generator.engine.decoder, comparing.score(generator, texts, doing))
+        scores = comparing.score(generator, texts, doing)
+        return dataclasses.replace(Outcome.of(generator.engine.decoder, scores), weights=weights)
 
-    table = comparing.table(original.options.precision, kind, outcome(original, "Original"), outcome(saved, kind))
+    precision = original.options.precision
+    plain_size = meta_model(original.source.config).num_parameters() * (4 if precision == "float32" else 2)
+    table = comparing.table(precision, kind, outcome(original, "Original", plain_size), outcome(saved, kind, size))
     return [f"Compared on {comparing.amount(texts)}.", *table]

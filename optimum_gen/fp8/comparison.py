@@ -101,9 +101,9 @@ def _units(paths: Iterable[str]) -> list[str]:
 
 
 def _weight_bytes(model: Any) -> int:
-    """A tied head counts once, though the CPU's tuned path packs a copy."""
-    output, table = model.get_output_embeddings(), getattr(model.get_input_embeddings(), "weight", None)
-    head = getattr(output, "packed", getattr(output, "weight", None))
+    head, table = (
+        getattr(each, "weight", None) for each in (model.get_output_embeddings(), model.get_input_embeddings())
+    )
     is_alike = isinstance(head, Tensor) and isinstance(table, Tensor) and head.dtype == table.dtype
     shared = head if is_alike and getattr(model.config, "tie_word_embeddings", False) else None
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if tensor is not shared)

@@ -63,13 +63,12 @@ def test_both_perplexities_are_those_of_the_given_text(llama, tmp_path, capsys):
     assert after < 0.6 * before
 
 
-def test_a_tied_head_counts_once_on_the_tuned_path_too(llama, tmp_path, capsys):
-    def size(folder):
-        assert quantize(folder, tmp_path / f"saved-{folder.name}", "--use_hpu_graphs", "--max_length=32") == 0
-        return float(re.search(r"Weights \(MiB\) +(\S+)", capsys.readouterr().out)[1]) * 2**20
-
-    save_tiny(untied := tmp_path / "untied", tie_word_embeddings=False)
-    assert size(untied) - size(llama) >= load_file(untied / "model.safetensors")["lm_head.weight"].nbytes
+def test_the_sizes_are_as_stored_although_the_tuned_path_packs_a_copy_of_a_tied_head(llama, tmp_path, capsys):
+    assert quantize(llama, tmp_path / "saved", "--use_hpu_graphs", "--max_length=32") == 0
+    sizes = re.search(r"Weights \(MiB\) +(\S+) +(\S+)", capsys.readouterr().out).groups()
+    original = sum(each.nbytes for each in load_file(llama / "model.safetensors").values())
+    saved = (tmp_path / "saved" / "model-00001.safetensors").stat().st_size
+    assert sizes == (f"{original / 2**20:.3f}", f"{saved / 2**20:.3f}")
 
 
 def test_a_kept_head_stays_tied_and_the_default_text_serves(llama, tmp_path, capsys):
