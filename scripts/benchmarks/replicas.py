@@ -1,7 +1,7 @@
 """Two replicas beside one, each with one core.
 
-job   48 prompts of 24 tokens with 48 out, in batches of 8. The figure is the job's own throughput line. With two
-      replicas the driver and Ray share their cores; with one they have the other core.
+job   96 prompts of 24 tokens with 48 out, in batches of 8. The figure is the job's own throughput line, the better of
+      two in turns. With two replicas the driver and Ray share their cores; with one they have the other core.
 chat  The serving section's workload, with 4 slots a replica so that it overloads one. The figure is the prompt tokens
       that were found in a cache.
 """
@@ -20,13 +20,14 @@ from optimum_gen.devices.cpu.build import load_library
 from ._process import HOST, KEY, PATIENCE, our_command, running_server
 from ._traffic import Client, chat
 
-PROMPTS, PROMPT_WORDS, NEW_TOKENS, BATCH_SIZE = 48, 24, 48, 8
+PROMPTS, PROMPT_WORDS, NEW_TOKENS, BATCH_SIZE = 96, 24, 48, 8
 WORDS = ["river", "stone", "window", "garden", "letter", "morning", "bridge", "market"]
 
 
 def measure(model: str, scale: float = 1) -> dict[str, float]:
     load_library()
-    one, two = (_job(model, count, scale) for count in (1, 2))
+    rounds = [[_job(model, count, scale) for count in (1, 2)] for _ in range(2)]
+    one, two = map(max, zip(*rounds, strict=True))
     (hits_of_one, _), (hits_of_two, busier) = (_chat(model, count, scale) for count in (1, 2))
     return {
         "job, tokens/s: 1 replica": one,
