@@ -87,6 +87,41 @@ def test_plain_weights(kernels, rounding, dtype, inputs, outputs, rows):
         check(linear, torch.randn(rows, inputs), weight, bias)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_compact_weights_give_the_bits_of_plain_ones(rounding, seed, monkeypatch):
+    """Whatever their scale, and with any share of zeros, outliers and values that are no numbers."""
+    monkeypatch.setattr(packing, "PIECE", 5000)
+    torch.manual_seed(seed)
+    outputs, inputs = int(torch.randint(1, 200, ())), 8 * int(torch.randint(1, 600 if seed == 7 else 30, ()))
+    weight = (torch.randn(outputs, inputs) * 2.0 ** (-125, -60, -6, 0, 5, 60, 124, -6)[seed]).bfloat16()
+    is_odd = torch.rand(weight.shape) < (0, 0.001, 0.01, 1)[seed % 4] * (seed != 7)
+    weight[is_odd] = torch.randint(-(2**15), 2**15, (int(is_odd.sum()),), dtype=torch.int16).view(torch.bfloat16)
+    weight[outputs // 2, : inputs // 2] = 0
+    compact = rounding.linear(weight, None)
+    monkeypatch.setattr(packing, "RUN", inputs + 1)
+    plain = rounding.linear(weight, None)
+    assert plain.matrix.starts is None
+    assert (compact.matrix.starts is not None) == (rounding.instruction_set == "avx512_bf16")
+    for hidden in (torch.eye(inputs)[:240], *(torch.randn(rows, inputs) for rows in (1, 2, 3, 4, 10, 24, 25))):
+        torch.testing.assert_close(compact(hidden), plain(hidden), atol=0, rtol=0, equal_nan=True)
+
+
+def test_compact_weights_lie_end_to_end_in_about_twelve_bits(rounding):
+    first, second = (rounding.linear(torch.randn(64, 2048).bfloat16(), None).packed for _ in range(2))
+    assert 8 * first.nbytes / (64 * 2048) == pytest.approx(
+        12.1 if rounding.instruction_set == "avx512_bf16" else 16, abs=0.1
+    )
+    assert second.data_ptr() == first.data_ptr() + first.nbytes
+
+
+def test_experts_may_be_compact_with_any_number_of_rows(rounding):
+    linears = [rounding.linear(torch.randn(70, 64).bfloat16(), None) for _ in range(3)]
+    hidden, choices = torch.randn(40, 64), torch.tensor([0] * 30 + [1] * 9 + [2])[:, None]
+    every = torch.stack([torch.cat([linear(row[None]) for row in hidden]) for linear in linears])
+    mixed = Matrices([linear.matrix for linear in linears], rounding.launcher).multiply(hidden, choices)
+    assert torch.equal(mixed, every[choices, torch.arange(40)[:, None]])
+
+
 @pytest.mark.parametrize("name", KINDS)
 def test_quantized_weights(kernels, rounding, name, monkeypatch):
     monkeypatch.setattr(packing, "PIECE", 5000)

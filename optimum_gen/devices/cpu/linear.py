@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.operations import Operation, dense, encode
-from optimum_gen.devices.cpu.packing import BLOCK, Form, Matrix
+from optimum_gen.devices.cpu.packing import BLOCK, LINE, Form, Matrix
 
-BLOCK_BYTES, LINE = BLOCK + 16, 64
+BLOCK_BYTES = BLOCK + 16
 
 
 class Matrices:

@@ -29,6 +29,7 @@ class NativeKernels(Kernels):
         self.pick = partial(pick, self.launcher)
         self.rounds = options.precision == "bfloat16" and not options.float32_activations
         self._packer = Packer(
+            self.launcher,
             rounds_to_bfloat16=self.rounds and self.instruction_set == "avx512_bf16",
             rounds_to_int8=self.rounds and self.instruction_set != "portable",
         )

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from optimum_gen.devices.cpu.launcher import Launcher
+from optimum_gen.devices.cpu.operations import Operation
 from optimum_gen.devices.quantized import QuantizedWeight, pack_nibbles, unpack_nibbles
 
-PANEL, BLOCK = 32, 32  # as in kernels/
+PANEL, BLOCK, RUN, LINE = 32, 32, 8, 64  # as in kernels/
 PIECE = 1 << 20  # weights packed at a time
 ARENA, HUGE_PAGE = 64 << 20, 2 << 20
 
@@ -39,18 +41,21 @@ class Matrix(NamedTuple):
     has_wide_scales: bool = False
     has_zeros: bool = False
     zero: int = 0
+    starts: Tensor | None = None
 
 
 class Packer:
     """Weights lie one behind another in huge pages, which are read much faster than pages of 4 KiB."""
 
-    def __init__(self, rounds_to_bfloat16: bool, rounds_to_int8: bool) -> None:
+    def __init__(self, launcher: Launcher, rounds_to_bfloat16: bool, rounds_to_int8: bool) -> None:
         self.rounds_to_bfloat16, self.rounds_to_int8 = rounds_to_bfloat16, rounds_to_int8
-        self._free = memoryview(b"")
+        self._launcher, self._arena, self._used = launcher, memoryview(b""), 0
 
     def plain(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         outputs, columns = weight.shape
         is_half = weight.dtype == torch.bfloat16
+        if is_half and self.rounds_to_bfloat16 and weight.numel() and not columns % RUN:
+            return self._compact(weight, bias)
         dtype, padded = (torch.bfloat16, _round_up(columns, 2)) if is_half else (torch.float32, columns)
         panels = self._allocate(outputs, padded * dtype.itemsize)
         for target, rows in _pieces(panels, columns):
@@ -85,6 +90,20 @@ class Packer:
         has_zeros, zero = (False, zeros) if isinstance(zeros, int) else (True, 0)
         return Matrix(panels, bias, table, order, codec, form, *sizes, is_wide, has_zeros, zero)
 
+    def _compact(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        """As kernels/compact.h describes. It takes room for the worst case, and gives back what it has not touched."""
+        (outputs, columns), runs = weight.shape, weight.shape[1] // RUN
+        room = self._allocate(outputs, 2 * columns + _round_up(4 + -(-runs // 8), LINE) // PANEL)
+        starts = torch.zeros(len(room) + 1, dtype=torch.long)
+        for piece, rows in _pieces(room, columns):
+            plain = torch.empty(len(piece), PANEL * columns, dtype=torch.bfloat16)
+            _interleave(plain, weight[rows].contiguous().view(torch.int32))
+            arguments = (plain, room, starts[rows.start // PANEL :], len(piece), runs, room.numel())
+            self._launcher.run(Operation("compact", arguments, work=0))
+        self._used -= room.numel() - (size := int(starts[-1]))
+        panels, sizes = room.view(-1)[:size].view(torch.bfloat16), (outputs, *[columns] * 4, 2 * PANEL * columns)
+        return Matrix(panels, bias, None, None, Codec.BFLOAT16, Form.HALVES, *sizes)._replace(starts=starts)
+
     def _form(self, weight: QuantizedWeight, codec: Codec) -> Form:
         """The fastest that this run and this processor allow, unless it would pad every group."""
         if codec in (Codec.INT8, Codec.INT4):
@@ -102,16 +121,16 @@ class Packer:
         size = shape[0] * shape[1]
         if not size:
             return torch.empty(shape, dtype=torch.uint8)
-        if size > len(self._free):
+        if self._used + size > len(self._arena):
             try:
                 memory = mmap.mmap(-1, _round_up(max(size, ARENA), HUGE_PAGE), flags=mmap.MAP_PRIVATE)
             except OSError as error:
                 raise MemoryError(f"{size} bytes for a weight: {error}") from error
             with contextlib.suppress(AttributeError, OSError):  # the system has no huge pages
                 memory.madvise(mmap.MADV_HUGEPAGE, HUGE_PAGE, len(memory) - HUGE_PAGE)  # tiny models stay tiny
-            self._free = memoryview(memory)
-        taken, self._free = self._free[:size], self._free[size:]
-        return torch.frombuffer(taken, dtype=torch.uint8).view(shape)
+            self._arena, self._used = memoryview(memory), 0
+        self._used += size
+        return torch.frombuffer(self._arena[self._used - size : self._used], dtype=torch.uint8).view(shape)
 
 
 def _checked_codec(weight: QuantizedWeight) -> Codec:

@@ -38,7 +38,7 @@ using RoundedHalves = WidenedHalves;  // rounding would gain nothing
 // `words` rows of `panel` meet the inputs from `first` on. A row's PANEL sums go `stride` after the last row's.
 struct DensePanel {
     const char* panel;
-    Int first, words;
+    Int first, words, ahead = AHEAD;
 
     template <typename Format, int ROWS>
     INLINE void tile(const char* const* inputs, float* sums, Int stride) const {
@@ -50,7 +50,7 @@ struct DensePanel {
             UNROLLED for (int n = 0; n < ROWS * WIDTH; n++) held[n / WIDTH][n % WIDTH] = Floats{};
             const char* at = panel + vector * VECTOR_BYTES;
             for (Int k = 0, stop = words * Format::PER_WORD; k < stop; k += Format::PER_WORD, at += WORD_ROW) {
-                fetch_ahead<WIDTH * VECTOR_BYTES>(at);
+                fetch_ahead<WIDTH * VECTOR_BYTES>(at, ahead);
                 UNROLLED for (int turn = 0; turn < Format::TURNS; turn++) {
                     asm("" : "+r"(at));  // each turn loads the words again, rather than spill sums to keep them
                     UNROLLED for (int r = 0; r < ROWS; r++)
@@ -62,17 +62,17 @@ struct DensePanel {
                 *(Floats*)(sums + n / WIDTH * stride + (vector + n % WIDTH) * LANES) = held[n / WIDTH][n % WIDTH];
         }
     }
-
-    template <typename Format>
-    APART void multiply(const char* const* inputs, Int rows, float* sums, Int stride) const {
-        constexpr int TALL = LANES == 16 ? 8 : 5;
-        for (Int taken; rows; rows -= taken, inputs += taken, sums += taken * stride) {
-            taken = rows >= TALL && rows != TALL + 2 ? TALL : std::min<Int>(rows, 4);
-            if (taken == TALL) tile<Format, TALL>(inputs, sums, stride);
-            else if (taken == 4) tile<Format, 4>(inputs, sums, stride);
-            else if (taken == 3) tile<Format, 3>(inputs, sums, stride);
-            else if (taken == 2) tile<Format, 2>(inputs, sums, stride);
-            else tile<Format, 1>(inputs, sums, stride);
-        }
-    }
 };
+
+template <typename Format, typename Panel>
+APART void multiply_in_tiles(const Panel& panel, const char* const* inputs, Int rows, float* sums, Int stride) {
+    constexpr int TALL = LANES == 16 ? 8 : 5;
+    for (Int taken; rows; rows -= taken, inputs += taken, sums += taken * stride) {
+        taken = rows >= TALL && rows != TALL + 2 ? TALL : std::min<Int>(rows, 4);
+        if (taken == TALL) panel.template tile<Format, TALL>(inputs, sums, stride);
+        else if (taken == 4) panel.template tile<Format, 4>(inputs, sums, stride);
+        else if (taken == 3) panel.template tile<Format, 3>(inputs, sums, stride);
+        else if (taken == 2) panel.template tile<Format, 2>(inputs, sums, stride);
+        else panel.template tile<Format, 1>(inputs, sums, stride);
+    }
+}

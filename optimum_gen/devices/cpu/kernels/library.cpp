@@ -38,6 +38,9 @@ OPERATION(highest, Highest)
 OPERATION(copy_rows, CopyRows)
 OPERATION(elementwise, Elementwise)
 OPERATION(pick, Pick)
+#if defined(__AVX512BF16__)
+OPERATION(compact, Compact)
+#endif
 
 static const char* next_product(const char* at, const char* stop) {
     while (at < stop && ((const Entry*)at)->operation != multiply_matrix) at += ((const Entry*)at)->bytes;

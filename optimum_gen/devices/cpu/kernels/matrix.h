@@ -18,6 +18,9 @@ struct Matrix {
     Codec codec;
     Form form;
     Int outputs, columns, group, padded_group, padded_columns, panel_bytes, has_wide_scales, has_zeros, zero;
+    const Int* starts;  // of the panels, where they are compact and so differ in size
+
+    const char* panel(Int index) const { return panels + (starts ? starts[index] : index * panel_bytes); }
 };
 
 struct Block {
@@ -27,10 +30,12 @@ struct Block {
     int32_t next;    // how many blocks further on is what rounding left over, or 0
 };
 
-// Far enough ahead to hide the memory's latency. Fetching into L2 is faster than into L1, which has fewer slots for it.
+constexpr Int AHEAD = 4096;  // far enough to hide the memory's latency
+
+// Fetching into L2 is faster than into L1, which has fewer slots for it.
 template <int BYTES>
-INLINE void fetch_ahead(const char* weights) {
-    UNROLLED for (int line = 0; line < BYTES; line += LINE_BYTES) __builtin_prefetch(weights + 4096 + line, 0, 2);
+INLINE void fetch_ahead(const char* weights, Int ahead = AHEAD) {
+    UNROLLED for (int line = 0; line < BYTES; line += LINE_BYTES) __builtin_prefetch(weights + ahead + line, 0, 2);
 }
 
 struct Group {

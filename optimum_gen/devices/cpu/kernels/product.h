@@ -3,6 +3,7 @@
 // With `choices`, each row goes to its own one of `count` matrices of one shape, which are numbered from `first`.
 // A row that chose another number gives zeros.
 #pragma once
+#include "compact.h"
 #include "dense.h"
 #include "halves.h"
 #include "integer.h"
@@ -76,13 +77,20 @@ struct Multiply {
         Int matrix, first, count;  // of the rows, sorted by matrix
     };
 
+    struct Panel {
+        Int index;
+        const char* weights;
+        bool is_compact;
+        Int ahead = AHEAD;  // from there to the weights that come next
+    };
+
     // The start of a thread's share of the weights, where that does not depend on the rows.
     Range first_weights(const Team& team) const {
         if (matrices.choices) return {};
         const Matrix& matrix = *matrices.all;
         auto [first, stop] = team.share(divide_up(matrix.outputs, PANEL));
-        Int start = (Int)matrix.panels + first * matrix.panel_bytes;
-        return {start, start + std::min<Int>((stop - first) * matrix.panel_bytes, CACHED_BYTES / 4)};
+        Int start = (Int)matrix.panel(first);
+        return {start, std::min((Int)matrix.panel(stop), start + CACHED_BYTES / 4)};
     }
 
     // Each thread sorts the rows for itself, which is quicker than waiting for one that does.
@@ -90,9 +98,11 @@ struct Multiply {
         for (Int at = 0; at < std::min(rows * row_bytes, NEAR_BYTES); at += LINE_BYTES) __builtin_prefetch(prepared + at);
         Int kinds = matrices.count + 1, most = std::max(CACHED_BYTES / row_bytes / PASS_ROWS * PASS_ROWS, FEWEST_CACHED);
         Int most_jobs = kinds + rows / most, job_count = 0;
-        Scratch scratch((rows + kinds) * sizeof(Int) + most_jobs * sizeof(Job));
+        Int plain_bytes = rows > PASS_ROWS ? matrices.all->panel_bytes : 0;
+        Scratch scratch((rows + kinds) * sizeof(Int) + most_jobs * sizeof(Job) + plain_bytes);
         Int *sorted = scratch.take<Int>(rows), *places = scratch.take<Int>(kinds);
         Job* jobs = scratch.take<Job>(most_jobs);
+        [[maybe_unused]] char* plain = scratch.take<char>(plain_bytes);
         std::fill_n(places, kinds, 0);
         for (Int row = 0; row < rows; row++) places[matrices.of_row(row)]++;
         for (Int matrix = 0, first = 0; matrix < kinds; matrix++) {
@@ -107,21 +117,29 @@ struct Multiply {
         for (Int index = places[matrices.count - 1] + team.rank; index < rows; index += team.size)
             std::fill_n(output + sorted[index] * outputs, outputs, 0.f);
         team.each(job_count * panels, [&](Int task) {
-            auto [matrix, first, count] = jobs[task / panels];
+            auto [number, first, count] = jobs[task / panels];
+            const Matrix& matrix = matrices.all[number];
+            Panel panel = {task % panels, matrix.panel(task % panels), matrix.starts != nullptr};
+#if defined(__AVX512BF16__)
+            if (panel.is_compact && count > PASS_ROWS && matrix.panel_bytes <= plain_bytes) {  // once, for all of them
+                CompactPanel{panel.weights, matrix.panel_bytes / RUN_BYTES}.expand(plain);
+                panel = {panel.index, plain, false, matrix.panel(panel.index + 1) - plain};
+            }
+#endif
             for (Int done = 0; done < count; done += PASS_ROWS)
-                pass(matrices.all[matrix], task % panels, sorted + first + done, std::min(PASS_ROWS, count - done));
+                pass(matrix, panel, sorted + first + done, std::min(PASS_ROWS, count - done));
         });
     }
 
-    void pass(const Matrix& matrix, Int panel, const Int* own_rows, Int count) const {
-        const char *inputs[PASS_ROWS], *weights = matrix.panels + panel * matrix.panel_bytes;
-        Int first = panel * PANEL, left = matrix.outputs - first;
+    void pass(const Matrix& matrix, Panel panel, const Int* own_rows, Int count) const {
+        const char* inputs[PASS_ROWS];
+        Int first = panel.index * PANEL, left = matrix.outputs - first;
         Floats sums[PASS_ROWS * PANEL_VECTORS];
         for (Int r = 0; r < count; r++) {
             inputs[r] = prepared + own_rows[r] * row_bytes;
             UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[r * PANEL_VECTORS + v] = Floats{};
         }
-        sum(matrix, weights, inputs, count, sums);
+        sum(matrix, panel, inputs, count, sums);
         for (Int k = 0; k < std::min<Int>(PANEL, left); k += LANES) {
             Floats bias = matrix.bias ? load(matrix.bias + first + k, left - k) : Floats{};
             for (Int r = 0; r < count; r++)
@@ -129,20 +147,23 @@ struct Multiply {
         }
     }
 
-    static void sum(const Matrix& matrix, const char* weights, const char* const* inputs, Int count, Floats* sums) {
-        DensePanel dense{weights, 0, matrix.panel_bytes / WORD_ROW};
+    static void sum(const Matrix& matrix, Panel panel, const char* const* inputs, Int count, Floats* sums) {
+        const char* weights = panel.weights;
+        DensePanel dense{weights, 0, matrix.panel_bytes / WORD_ROW, panel.ahead};
 #if defined(__AVX512BF16__)
+        CompactPanel compact{weights, matrix.panel_bytes / RUN_BYTES};
+        if (panel.is_compact) return multiply_in_tiles<RoundedHalves>(compact, inputs, count, (float*)sums, PANEL);
         if (matrix.form == HALVES && matrix.codec == FLOAT8) return HalfPanel<FLOAT8>::multiply(matrix, weights, inputs, count, sums);
         if (matrix.form == HALVES && matrix.codec == TABLE4) return HalfPanel<TABLE4>::multiply(matrix, weights, inputs, count, sums);
-        if (matrix.form == HALVES) return dense.multiply<RoundedHalves>(inputs, count, (float*)sums, PANEL);
+        if (matrix.form == HALVES) return multiply_in_tiles<RoundedHalves>(dense, inputs, count, (float*)sums, PANEL);
 #endif
 #if defined(__AVX2__)
         if (matrix.form == BLOCKS && matrix.codec == INT8) return IntegerPanel<INT8>::multiply(matrix, weights, inputs, count, sums);
         if (matrix.form == BLOCKS) return IntegerPanel<INT4>::multiply(matrix, weights, inputs, count, sums);
 #endif
         switch (matrix.codec) {
-            case FLOAT32: return dense.multiply<Float32>(inputs, count, (float*)sums, PANEL);
-            case BFLOAT16: return dense.multiply<WidenedHalves>(inputs, count, (float*)sums, PANEL);
+            case FLOAT32: return multiply_in_tiles<Float32>(dense, inputs, count, (float*)sums, PANEL);
+            case BFLOAT16: return multiply_in_tiles<WidenedHalves>(dense, inputs, count, (float*)sums, PANEL);
             case INT8: return Dequantizer<INT8>::multiply(matrix, weights, inputs, count, sums);
             case FLOAT8: return Dequantizer<FLOAT8>::multiply(matrix, weights, inputs, count, sums);
             case INT4: return Dequantizer<INT4>::multiply(matrix, weights, inputs, count, sums);

@@ -58,13 +58,15 @@ struct Span {
     void score(const char* const* queries, Int count, Range range, float* scores) const {
         for (Int s = range.first; s < range.stop; s += PANEL) {
             DensePanel panel{key_panels + s / PANEL * key_words * WORD_ROW, 0, divide_up(key_size, PER_WORD)};
-            panel.multiply<Format>(queries, count, scores + s, SPAN);
+            multiply_in_tiles<Format>(panel, queries, count, scores + s, SPAN);
         }
     }
 
     void mix(const char* const* weights, Int count, Range range, float* mixed, Int stride) const {
         const char* at = value_panels + range.first / PER_WORD * WORD_ROW;
-        for (Int d = 0; d < value_size; d += PANEL, at += VALUE_PANEL_BYTES)
-            DensePanel{at, range.first, (range.stop - range.first) / PER_WORD}.multiply<Format>(weights, count, mixed + d, stride);
+        for (Int d = 0; d < value_size; d += PANEL, at += VALUE_PANEL_BYTES) {
+            DensePanel panel{at, range.first, (range.stop - range.first) / PER_WORD};
+            multiply_in_tiles<Format>(panel, weights, count, mixed + d, stride);
+        }
     }
 };
