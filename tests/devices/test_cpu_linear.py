@@ -40,7 +40,7 @@ def random_weight(
         scales=(torch.randn(blocks) / (100 if kind == torch.uint8 else 1000)).to(scales),
         group=group,
         rows=rows,
-        zeros=torch.randint(16, blocks, dtype=torch.int8) if zeros is None else zeros,
+        zeros=torch.randint(-16 * (kind == torch.int8), 17, blocks, dtype=torch.int8) if zeros is None else zeros,
         table=torch.randn(16).bfloat16().float() if has_table else None,
         order=torch.randint(gathers, (inputs,)) if gathers else None,
     )
@@ -155,7 +155,7 @@ def test_the_largest_integer_products_do_not_saturate(rounding, kind, code, valu
 
 def test_packed_weights_stay_small(kernels):
     weight = random_weight(256, 32, zeros=None, outputs=64)
-    assert kernels.linear(weight, None).packed.nbytes == 64 * 256 * 5 / 8
+    assert kernels.linear(weight, None).packed.nbytes == 64 * 256 * 4.75 / 8
 
 
 def test_each_row_takes_its_own_matrix_and_a_foreign_number_gives_zeros(rounding):

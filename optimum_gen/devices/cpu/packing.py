@@ -75,7 +75,7 @@ class Packer:
         is_wide = scales.dtype != torch.bfloat16 and not torch.equal(scales.bfloat16().to(scales.dtype), scales)
         headers = [(scales, torch.float32 if is_wide else torch.bfloat16)]
         if isinstance(zeros, Tensor):
-            headers.append((zeros, torch.bfloat16))
+            headers.append((zeros, torch.int8))
         panels = self._allocate(outputs, padded * weight.bits // 8 + groups * sum(kind.itemsize for _, kind in headers))
         for target, rows in _pieces(panels, columns):
             codes = _regrouped(weight.codes[rows].view(torch.uint8), weight.bits, group, padded_group, groups)
@@ -129,8 +129,8 @@ class Packer:
             with contextlib.suppress(AttributeError, OSError):  # the system has no huge pages
                 memory.madvise(mmap.MADV_HUGEPAGE, HUGE_PAGE, len(memory) - HUGE_PAGE)  # tiny models stay tiny
             self._arena, self._used = memoryview(memory), 0
-        self._used += size
-        return torch.frombuffer(self._arena[self._used - size : self._used], dtype=torch.uint8).view(shape)
+        start, self._used = self._used, self._used + _round_up(size, LINE)
+        return torch.frombuffer(self._arena[start : start + size], dtype=torch.uint8).view(shape)
 
 
 def _checked_codec(weight: QuantizedWeight) -> Codec:
@@ -140,6 +140,7 @@ def _checked_codec(weight: QuantizedWeight) -> Codec:
     if (
         weight.codes.dtype not in codecs
         or any(isinstance(each, Tensor) and each.shape != blocks for each in (weight.scales, weight.zeros))
+        or (isinstance(weight.zeros, Tensor) and weight.zeros.dtype != torch.int8)
         or (table is not None and (weight.bits != 4 or table.shape != (16,)))
         or (order is not None and (order.shape != (columns,) or order.min() < 0))
     ):

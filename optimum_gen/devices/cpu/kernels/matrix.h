@@ -48,7 +48,7 @@ struct Group {
         at += PANEL * (matrix.has_wide_scales ? sizeof(float) : sizeof(Half));
         if (matrix.has_zeros) fetch_ahead<LINE_BYTES>(at);
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-            zeros[v] = matrix.has_zeros ? widen(load<Halves>(at + v * sizeof(Halves))) : splat(matrix.zero);
-        at += matrix.has_zeros * PANEL * sizeof(Half);
+            zeros[v] = matrix.has_zeros ? load_bytes(at + v * LANES) : splat(matrix.zero);
+        at += matrix.has_zeros * PANEL;
     }
 };

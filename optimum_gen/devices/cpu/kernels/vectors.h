@@ -100,6 +100,18 @@ INLINE Floats widen(Halves halves) { return (Floats)(extend(halves) << 16); }
 INLINE Floats load_wide(const float* from, Int count) { return load(from, count); }
 INLINE Floats load_wide(const Half* from, Int count) { return widen(load<Halves>(from, count)); }
 
+// Signed ones.
+INLINE Floats load_bytes(const char* from) {
+#if defined(__AVX512F__)
+    return to_floats((Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
+    return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<Int>(from))));
+#else
+    typedef int8_t Small __attribute__((vector_size(LANES)));
+    return __builtin_convertvector(load<Small>(from), Floats);
+#endif
+}
+
 // To the nearest bfloat16, as torch rounds.
 INLINE Halves narrow(Floats value) {
     Words bits = (Words)value, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
