@@ -101,8 +101,9 @@ class Packer:
             arguments = (plain, room, starts[rows.start // PANEL :], len(piece), runs, room.numel())
             self._launcher.run(Operation("compact", arguments, work=0))
         self._used -= room.numel() - (size := int(starts[-1]))
-        panels, sizes = room.view(-1)[:size].view(torch.bfloat16), (outputs, *[columns] * 4, 2 * PANEL * columns)
-        return Matrix(panels, bias, None, None, Codec.BFLOAT16, Form.HALVES, *sizes)._replace(starts=starts)
+        panels = room.view(-1)[:size].view(torch.bfloat16)
+        sizes = (outputs, columns, columns, columns, columns, 2 * PANEL * columns)
+        return Matrix(panels, bias, None, None, Codec.BFLOAT16, Form.HALVES, *sizes, starts=starts)
 
     def _form(self, weight: QuantizedWeight, codec: Codec) -> Form:
         """The fastest that this run and this processor allow, unless it would pad every group."""
