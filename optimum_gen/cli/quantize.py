@@ -86,7 +86,6 @@ def _texts(args: argparse.Namespace, reader: RequestReader) -> list[Text]:
 def _compare(original: Startup, saved: Startup, kind: str, size: int, texts: list[Text]) -> list[str]:
     """Sizes are as stored. In memory they depend on how the device packs weights."""
     from optimum_gen.fp8.comparison import Outcome
-    from optimum_gen.loading.skeleton import meta_model
 
     def outcome(startup: Startup, doing: str, weights: int) -> Outcome:
         comparing.free_last_model()
@@ -95,7 +94,8 @@ def _compare(original: Startup, saved: Startup, kind: str, size: int, texts: lis
         scores = comparing.score(generator, texts, doing)
         return dataclasses.replace(Outcome.of(generator.engine.decoder, scores), weights=weights)
 
-    precision = original.options.precision
-    plain_size = meta_model(original.source.config).num_parameters() * (4 if precision == "float32" else 2)
+    precision, checkpoint = original.options.precision, original.source.stored_checkpoint()
+    plain_size = sum(checkpoint.stored(name).nbytes for name in checkpoint.names())
+    del checkpoint  # a pickled one is in memory
     table = comparing.table(precision, kind, outcome(original, "Original", plain_size), outcome(saved, kind, size))
     return [f"Compared on {comparing.amount(texts)}.", *table]

@@ -2,7 +2,8 @@
 
 This product and llama.cpp take turns, best of ROUNDS. llama.cpp gets flash attention where a trial finds it faster.
 transformers runs in each of its settings, and its best one runs again.
-The ceiling is a batch-1 decode step that only reads the weights once, at the speed of torch's `sum`.
+The ceiling is a batch-1 decode step that only reads the weights once, 16 bits each, at the speed of torch's `sum`.
+Kernels that keep them in 12 bits can pass it.
 A baseline is another checkout of this project, which takes its turns too.
 """
 

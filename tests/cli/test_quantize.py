@@ -63,8 +63,8 @@ def test_both_perplexities_are_those_of_the_given_text(llama, tmp_path, capsys):
     assert after < 0.6 * before
 
 
-def test_the_sizes_are_as_stored_although_the_tuned_path_packs_a_copy_of_a_tied_head(llama, tmp_path, capsys):
-    assert quantize(llama, tmp_path / "saved", "--use_hpu_graphs", "--max_length=32") == 0
+def test_the_sizes_are_as_stored_whatever_the_precision_and_however_the_device_packs_them(llama, tmp_path, capsys):
+    assert quantize(llama, tmp_path / "saved", "--bf16", "--use_hpu_graphs", "--max_length=32") == 0
     sizes = re.search(r"Weights \(MiB\) +(\S+) +(\S+)", capsys.readouterr().out).groups()
     original = sum(each.nbytes for each in load_file(llama / "model.safetensors").values())
     saved = (tmp_path / "saved" / "model-00001.safetensors").stat().st_size

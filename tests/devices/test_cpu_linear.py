@@ -114,9 +114,12 @@ def test_compact_weights_lie_end_to_end_in_about_twelve_bits(rounding):
     assert second.data_ptr() == first.data_ptr() + first.nbytes
 
 
-def test_experts_may_be_compact_with_any_number_of_rows(rounding):
+@pytest.mark.parametrize("first_is_smaller", [False, True])
+def test_experts_may_be_compact_with_any_number_of_rows(rounding, first_is_smaller):
     linears = [rounding.linear(torch.randn(70, 64).bfloat16(), None) for _ in range(3)]
-    hidden, choices = torch.randn(40, 64), torch.tensor([0] * 30 + [1] * 9 + [2])[:, None]
+    if first_is_smaller:
+        linears[0] = rounding.linear(random_weight(64, 32, outputs=70), None)
+    hidden, choices = torch.randn(40, 64), torch.tensor([1] * 30 + [0] * 9 + [2])[:, None]
     every = torch.stack([torch.cat([linear(row[None]) for row in hidden]) for linear in linears])
     mixed = Matrices([linear.matrix for linear in linears], rounding.launcher).multiply(hidden, choices)
     assert torch.equal(mixed, every[choices, torch.arange(40)[:, None]])

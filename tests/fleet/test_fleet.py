@@ -88,7 +88,7 @@ class Driver:
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
     monkeypatch.setattr(fleet_module, "WAIT_SECONDS", 0)
-    monkeypatch.setattr(model_copy, "_spare_the_collector", lambda: None)
+    monkeypatch.setattr(model_copy, "spare_what_is_loaded", lambda: None)
 
 
 def small(model_type="llama", variant=None):
