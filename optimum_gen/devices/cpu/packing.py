@@ -50,6 +50,8 @@ class Packer:
     def __init__(self, launcher: Launcher, rounds_to_bfloat16: bool, rounds_to_int8: bool) -> None:
         self.rounds_to_bfloat16, self.rounds_to_int8 = rounds_to_bfloat16, rounds_to_int8
         self._launcher, self._arena, self._used = launcher, memoryview(b""), 0
+        # One for all, since the heap could not give back a new one behind each matrix's `starts`.
+        self._piece = torch.empty(PIECE, dtype=torch.bfloat16)
 
     def plain(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         outputs, columns = weight.shape
@@ -96,7 +98,7 @@ class Packer:
         room = self._allocate(outputs, 2 * columns + _round_up(4 + -(-runs // 8), LINE) // PANEL)
         starts = torch.zeros(len(room) + 1, dtype=torch.long)
         for piece, rows in _pieces(room, columns):
-            plain = torch.empty(len(piece), PANEL * columns, dtype=torch.bfloat16)
+            plain = self._piece.resize_(len(piece), PANEL * columns)
             _interleave(plain, weight[rows].contiguous().view(torch.int32))
             arguments = (plain, room, starts[rows.start // PANEL :], len(piece), runs, room.numel())
             self._launcher.run(Operation("compact", arguments, work=0))
