@@ -34,7 +34,7 @@ Named = Iterable[tuple[str, Tensor]]
 
 def write_checkpoint(source: Source, tensors: Named, changes: Mapping[str, Any], folder: Path) -> None:
     """A new folder with these tensors, and the source's tokenizer and settings. `changes` go into config.json."""
-    with new_folder(folder) as draft:
+    with new_folder(folder, last="config.json") as draft:
         places: dict[str, str] = {}
         size = 0
         for number, shard in enumerate(_shards(tensors), 1):
