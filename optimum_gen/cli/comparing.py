@@ -31,7 +31,7 @@ def add_text_flags(parser: argparse.ArgumentParser, required: bool) -> None:
         help="text like yours in use: .txt, .jsonl, .json, .csv, .tsv",
     )
     add("--column_name", help="the column or field that holds the text")
-    add("--encoding", help="the file's encoding (default: as found)")
+    add("--encoding", help="the file's encoding (default: UTF-8, or what its byte-order mark says)")
     add("--use_chat_template", **SWITCH, help="make each text the user's turn in a chat of its own")
 
 

@@ -22,6 +22,7 @@ from optimum_gen.cli.console import console, public_arguments
 from optimum_gen.cli.parsing import SWITCH, Parser, at_least
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.files.folders import require_writable, write_atomically
+from optimum_gen.files.text import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -157,9 +158,9 @@ def _json_or_pairs(text: str) -> dict[str, Any] | str:
 
 def _samples(text: str) -> dict[str, Any]:
     try:
-        samples = _json_object(text if text.lstrip().startswith("{") else Path(text).read_text("utf-8-sig"))
-    except OSError as error:
-        raise argparse.ArgumentTypeError(f"cannot read {text}: {error.strerror}") from error
+        samples = _json_object(text if text.lstrip().startswith("{") else read_text(text))
+    except InputError as error:  # argparse would drop its message
+        raise argparse.ArgumentTypeError(str(error)) from error
     if not all(isinstance(each, list) and all(isinstance(i, int) for i in each) for each in samples.values()):
         raise argparse.ArgumentTypeError('expected lists of indices, such as {"piqa": [0, 3]}')
     return samples

@@ -13,6 +13,7 @@ from typing import Any
 
 from optimum_gen.devices import names_gaudi
 from optimum_gen.errors import InputError
+from optimum_gen.files.text import read_text
 from optimum_gen.options import Options
 
 logger = logging.getLogger(__name__)
@@ -101,8 +102,9 @@ def saved_config(options: Options, model: Any, subfolder: str) -> str:
 
 def read_config(given: str) -> QuantConfig:
     """`given` is a path, or the name of a built-in config."""
+    text = _config_text(given)
     try:
-        stored = json.loads(_read_bytes(given))  # from bytes, so that a byte-order mark picks the encoding
+        stored = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"The FP8 config {given} is not valid JSON: {error}.") from error
     if not isinstance(stored, dict):
@@ -116,21 +118,19 @@ def read_config(given: str) -> QuantConfig:
     return QuantConfig(given, settings)
 
 
-def _read_bytes(given: str) -> bytes:
+def _config_text(given: str) -> str:
     files = resources.files("optimum_gen.quantization_config").iterdir()
     built_in = {file.name.removesuffix(".json"): file for file in files if file.name.endswith(".json")}
     name = given.removesuffix(".json")
     if name in built_in and not os.path.isfile(given):
-        return built_in[name].read_bytes()
-    try:
-        return Path(os.path.expanduser(given)).read_bytes()
-    except FileNotFoundError:
+        return built_in[name].read_text("utf-8")
+    path = os.path.expanduser(given)
+    if not os.path.exists(path):
         raise InputError(
             f"The FP8 config {given} is neither a file nor a built-in name.{_suggest(Path(name).name, built_in)} "
             f"Set QUANT_CONFIG or --quant_config to a file, or to one of: {', '.join(sorted(built_in))}."
-        ) from None
-    except OSError as error:
-        raise InputError(f"Cannot read the FP8 config {given}: {error.strerror}.") from error
+        )
+    return read_text(path, name=f"the FP8 config {given}")
 
 
 def _checked(stored: dict[str, Any], origin: str) -> dict[str, Any]:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from optimum_gen.jobs.text import MAX_RECORD_CHARACTERS, TOO_LARGE, Malformed, TextFile
+from optimum_gen.files.text import TextFile
+from optimum_gen.jobs.lines import MAX_RECORD_CHARACTERS, TOO_LARGE, Malformed, lines_of, pieces_of
 
 DECODER = json.JSONDecoder()
 NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")
@@ -13,7 +14,7 @@ NOT_BLANK = re.compile(r"[^\s\ufeff\x1a]")
 
 def line_rows(file: TextFile) -> Iterator[tuple[int, Any]]:
     """JSON Lines. A line that does not parse comes as a `Malformed`, so that the rest can still be checked."""
-    for number, line in enumerate(file.lines(), start=1):
+    for number, line in enumerate(lines_of(file), start=1):
         if line.strip():
             try:
                 yield number, json.loads(line.strip())
@@ -23,7 +24,7 @@ def line_rows(file: TextFile) -> Iterator[tuple[int, Any]]:
 
 def document_rows(file: TextFile) -> Iterator[tuple[int, Any]]:
     """The items of a list, or values that follow one another, however they are laid out in lines."""
-    scanner = _Scanner(file.pieces())
+    scanner = _Scanner(pieces_of(file))
     while scanner.peek():
         if not scanner.take("["):
             yield scanner.value()

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from optimum_gen.errors import InputError
+from optimum_gen.files.text import TextFile, open_text
 from optimum_gen.jobs import json_rows, table_rows
 from optimum_gen.jobs.fields import Columns, Record, RecordMaker
-from optimum_gen.jobs.text import Malformed, TextFile, open_text
+from optimum_gen.jobs.lines import Malformed, lines_of, pieces_of
 
 __all__ = ["Record", "read_records"]
 
@@ -65,7 +66,7 @@ def make_records(
 
 
 def _rows(file: TextFile, suffix: str, column_name: str | None) -> Rows:
-    head = "".join(itertools.islice((piece for piece in file.pieces() if piece.strip()), 2)).lstrip("\ufeff \t\n")
+    head = "".join(itertools.islice((piece for piece in pieces_of(file) if piece.strip()), 2)).lstrip("\ufeff \t\n")
     if suffix in (".json", ".jsonl") or (not suffix and JSON_START.match(head)):
         yield from (json_rows.line_rows if _is_json_lines(head, suffix) else json_rows.document_rows)(file)
     elif suffix in (".csv", ".tsv") or column_name is not None:
@@ -73,7 +74,7 @@ def _rows(file: TextFile, suffix: str, column_name: str | None) -> Rows:
     elif (header := table_rows.named_header(head.split("\n")[:1], None)) and len(header.cells) > 1:
         raise InputError(f"{file.name} starts like a table's header. To read it as a table, pass --column_name.")
     else:
-        yield from ((number, line.rstrip("\n")) for number, line in enumerate(file.lines(), start=1) if line.strip())
+        yield from ((number, line.rstrip("\n")) for number, line in enumerate(lines_of(file), start=1) if line.strip())
 
 
 def _is_json_lines(head: str, suffix: str) -> bool:

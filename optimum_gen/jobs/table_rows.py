@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from optimum_gen.errors import InputError
+from optimum_gen.files.text import TextFile
 from optimum_gen.jobs.fields import RESERVED, listing, normal_name
-from optimum_gen.jobs.text import MAX_RECORD_CHARACTERS, TOO_LARGE, Malformed, TextFile
+from optimum_gen.jobs.lines import MAX_RECORD_CHARACTERS, TOO_LARGE, Malformed, lines_of
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,7 @@ def _heads_table(later: Header, first: Header, rows: list[Row]) -> bool:
 
 
 def table_rows(file: TextFile, column_name: str | None) -> Iterator[tuple[int, Any]]:
-    sample = list(itertools.islice(file.lines(), SAMPLE_LINES))
+    sample = list(itertools.islice(lines_of(file), SAMPLE_LINES))
     if not any(line.strip() for line in sample):
         return
     header = named_header(sample, column_name) or _guess_header(sample, file.name, column_name)
@@ -70,7 +71,7 @@ def table_rows(file: TextFile, column_name: str | None) -> Iterator[tuple[int, A
 
     delimiter = header.delimiter if len(names) > 1 else NO_DELIMITER
     is_spaced = f"{delimiter} " in sample[header.line - 1]
-    lines = itertools.islice(file.lines(), header.line - 1, None)
+    lines = itertools.islice(lines_of(file), header.line - 1, None)
     for line, cells in _rows(lines, header.line, delimiter=delimiter, skipinitialspace=is_spaced, strict=True):
         if not _filled(cells) or (cells == header.cells and header.width > 1) or line == header.line:
             continue

@@ -313,7 +313,7 @@ def test_run_lm_eval_writes_into_a_pipe_and_does_not_replace_it(model, tasks, tm
         ("run_lm_eval", "--tasks nowhere", "Tasks not found: nowhere"),
         ("run_lm_eval", "--include_path nowhere", "not a folder"),
         ("run_lm_eval", '--limit 1 --samples {"a":[1]}', "not both"),
-        ("run_lm_eval", "--samples nowhere.json", "cannot read nowhere.json"),
+        ("run_lm_eval", "--samples nowhere.json", "Cannot read nowhere.json"),
         ("run_lm_eval", "--fewshot_as_multiturn", "needs --apply_chat_template"),
         ("run_lm_eval", '--metadata {"max_length":513}', "from 2 to 512"),
         ("run_lm_eval", "--tasks local_generation --gen_kwargs typical_p=0.5", "'typical_p' is not supported"),

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optimum_gen import InputError
+from optimum_gen.jobs.lines import MAX_RECORD_CHARACTERS
 from optimum_gen.jobs.records import read_records
-from optimum_gen.jobs.text import MAX_RECORD_CHARACTERS
 
 ROWS = [
     {"id": "a", "prompt": "The café, then; €5", "max_new_tokens": 12, "temperature": 0.7, "do_sample": True},
@@ -31,9 +31,8 @@ SAVINGS = {
     "utf-8": lambda text: text.encode(),
     "mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-16-big-endian": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "blank-lines": lambda text: f"\n \n{text}\n\n".encode(),
@@ -122,35 +121,23 @@ def test_standard_input(monkeypatch, text, expected):
     assert prompts(read_records("-")) == expected
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Привет, мир", "cp1251"), ("こんにちは", "shift_jis")])
-def test_other_code_pages_need_the_flag(read, text, encoding):
-    data = f"plain\n{text}\n".encode(encoding)
-    with pytest.raises(InputError, match=r"line 2: .*--encoding"):
-        read("txt", data)
-    assert prompts(read("txt", data, encoding=encoding)) == ["plain", text]
-
-
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Straße", "cp1252"), ("Price: 5 €", "cp1252"), ("x" * 32766 + "😀", "utf-16")],
-    ids=["short", "symbol", "pair-across-the-sample"],
+    [("Привет, мир", "cp1251"), ("こんにちは", "shift_jis"), ("Straße", "cp1252"), ("Słowo mały", "cp1250")],
 )
-def test_the_sample_does_not_mislead(read, text, encoding):
-    assert prompts(read("txt", text.encode(encoding))) == [text]
+def test_code_pages_need_the_flag(read, text, encoding):
+    data = f"{'x' * 70_000}\n{text}\n".encode(encoding)
+    with pytest.raises(InputError, match=r"line 2: .*--encoding"):
+        read("txt", data)
+    assert prompts(read("txt", data, encoding=encoding))[1:] == [text]
 
 
-def test_a_code_page_that_passes_for_western_gets_a_notice(read, caplog):
-    data = "Słowo mały\n".encode("cp1250")
-    read("txt", data)
-    assert "read as Windows-1252. If it is not, pass --encoding" in caplog.text
-    assert prompts(read("txt", data, encoding="cp1250")) == ["Słowo mały"]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
-def test_the_first_accent_may_come_late_or_across_a_block(read, encoding):
-    lines = ["x" * 65534, "été au café", "The end"]
-    assert prompts(read("txt", "\n".join(lines).encode(encoding))) == lines
-    assert prompts(read("txt", "\n".join(lines[:1] + lines).encode(encoding))) == lines[:1] + lines
+def test_utf_16_without_a_mark_needs_the_flag_and_a_mark_outranks_it(read):
+    for encoding in (None, "utf-16"):
+        with pytest.raises(InputError, match=r"line 1: .*--encoding"):
+            read("txt", "été\n".encode("utf-16-le"), encoding=encoding)
+    assert prompts(read("txt", "été\n".encode("utf-16-le"), encoding="utf-16-le")) == ["été"]
+    assert prompts(read("txt", "été\n".encode("utf-8-sig"), encoding="cp1252")) == ["été"]
 
 
 @pytest.mark.parametrize(
@@ -199,8 +186,8 @@ def test_the_limit_on_a_record(read):
 
 def test_guesses_and_unused_fields_get_a_notice(read, caplog):
     with caplog.at_level(logging.WARNING):
-        read("csv", "Monday\nprompt,max_tokens\ncafé,5\n".encode("cp1252"))
-    assert all(part in caplog.text for part in ("Windows-1252", "on line 2", "'max_tokens'"))
+        read("csv", "Monday\nprompt,max_tokens\ncafé,5\n")
+    assert all(part in caplog.text for part in ("on line 2", "'max_tokens'"))
 
 
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0\r\x1a\ufeff"), max_size=20).map("x{}".format)

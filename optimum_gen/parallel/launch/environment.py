@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from optimum_gen.errors import InputError
+from optimum_gen.files.text import read_text
 from optimum_gen.parallel.launch.hardware import usable_cores
 from optimum_gen.parallel.launch.job import Job
 from optimum_gen.parallel.placement import LOOPBACK_INTERFACE
@@ -51,7 +52,7 @@ def names_to_expand() -> list[str]:
 
 def _deepspeed_env() -> dict[str, str]:
     paths = [folder / os.environ.get("DS_ENV_FILE", ".deepspeed_env") for folder in (Path.home(), Path.cwd())]
-    lines = [line for path in paths if path.is_file() for line in path.read_text("utf-8-sig", "replace").splitlines()]
+    lines = [line for path in paths if path.is_file() for line in read_text(path).splitlines()]
     entries = [line.strip().removeprefix("export ").partition("=") for line in lines]
     return {name.strip(): value.strip() for name, equals, value in entries if equals and not name.startswith("#")}
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from optimum_gen.errors import InputError
-from optimum_gen.files.charsets import guess_encoding
+from optimum_gen.files.text import read_text
 from optimum_gen.parallel.launch.job import MOST_RANKS
 
 # A host never starts with a dash, which ssh would take for an option. Open MPI's max_slots means nothing here.
@@ -16,7 +16,8 @@ def read_hostfile(path: str) -> dict[str, int]:
     """The number of ranks on each host, in the file's order."""
     slots: dict[str, int] = {}
     first_lines: dict[str, int] = {}
-    for number, line in enumerate(_read_text(path).splitlines(), start=1):
+    text = read_text(Path(path).expanduser(), name=f"hostfile {path}")
+    for number, line in enumerate(_INVISIBLE.sub("", text).splitlines(), start=1):
         entry = line.partition("#")[0].strip()
         if not entry:
             continue
@@ -35,13 +36,3 @@ def read_hostfile(path: str) -> dict[str, int]:
     if not slots:
         raise InputError(f"hostfile {path} lists no hosts; write one `HOST slots=N` a line")
     return slots
-
-
-def _read_text(path: str) -> str:
-    try:
-        data = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read hostfile {path}: {error.strerror}") from None
-    guess = guess_encoding(data)
-    # A comment in a legacy encoding does no harm, and a replaced character in an entry fails the pattern.
-    return _INVISIBLE.sub("", data.decode(guess.encoding if guess else "utf-8", errors="replace"))
