@@ -17,7 +17,7 @@ QUANTIZED_KINDS = ("int8", "int4", "nf4")
 TOOL_FORMATS = ("hermes", "llama3", "mistral", "granite")
 HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer", "subfolder")
 GAUDI, GRAPHS, COMPILER, RANKS = "a Gaudi card", "graphs", "hpu_backend", "several ranks"
-BF16, FUSED, UNFUSED = "--bf16", "--use_flash_attention", "a separate softmax (attention is fused)"
+BF16, FUSED, UNFUSED = "bfloat16", "--use_flash_attention", "a separate softmax (attention is fused)"
 SLOTS = "a slot for each text (the cache is in pages)"
 MAX_ADAPTERS, MAX_ADAPTER_RANK = 64, 256
 
@@ -26,10 +26,6 @@ _graph = functools.partial(option, group="graphs and compilation")
 _draft = functools.partial(option, group="drafts")
 _attention = functools.partial(option, group="attention")
 _fused_mode = functools.partial(_attention, flag={"nargs": "?"})  # some releases of optimum-habana gave them a value
-
-
-def default_dtype(gaudi_cards: int = 1) -> str:
-    return "bfloat16" if gaudi_cards > 1 else "float32"
 
 
 def _checked_adapters(adapters: object) -> dict[str, str] | None:
@@ -59,7 +55,9 @@ class Options:
     device: str | None = option(
         None, "default: hpu if it is installed, else cuda, else cpu", choices=DEVICES, alias="-d"
     )
-    dtype: str | None = option(None, choices=(*DTYPES, "auto"))  # "auto" for the checkpoint's own
+    dtype: str | None = option(
+        None, "the weights' precision (default: auto, the checkpoint's)", choices=(*DTYPES, "auto")
+    )
     parallel_strategy: str = option(
         "none", "none: DeepSpeed; tp: torch alone; ep: whole experts", choices=PARALLEL_STRATEGIES, needs=(RANKS,)
     )
@@ -80,7 +78,9 @@ class Options:
     use_kv_cache: bool = _shape(True)  # always in effect
     trim_logits: bool = _shape(True)  # always in effect
 
-    use_hpu_graphs: bool = _graph(False, "replay steps as graphs; on a CPU, take the tuned path")
+    use_hpu_graphs: bool | None = _graph(
+        None, "the fast path: graphs, or on a CPU the tuned kernels (default: on where it works)", flag=ON_OR_OFF
+    )
     limit_hpu_graphs: bool = _graph(False, "capture decode steps only, which saves memory", needs=(GRAPHS,))
     max_graphs: int | None = _graph(None, "hold N graphs, and run further shapes uncaptured", least=0, needs=(GRAPHS,))
     torch_compile: bool = _graph(False, "compile with hpu_backend; elsewhere, the same as --use_hpu_graphs")
@@ -121,6 +121,9 @@ class Options:
     disk_offload: bool = option(False, "if the weights do not fit, as while measuring, send each layer as it runs")
     save_quantized_model_with_inc: bool = option(False, "save the model once QUANT_CONFIG has put it in FP8")
     saved_model_path: str = option("inc_quantized_model", "the new folder for that")
+    # What an unset dtype and use_hpu_graphs mean in optimum-habana's scripts: eager, and float32 (but bfloat16 on Gaudi
+    # with several cards or with FP8).
+    habana_defaults: bool = option(False)
 
     def __post_init__(self) -> None:
         # Accept torch.bfloat16 and torch.device("cpu") beside their names.
@@ -153,7 +156,11 @@ class Options:
 
     @property
     def precision(self) -> str:
-        return self.dtype or default_dtype()
+        return self.dtype or "float32"
+
+    @property
+    def follows_checkpoint_dtype(self) -> bool:
+        return self.dtype == "auto" or (self.dtype is None and not self.habana_defaults)
 
     @property
     def draft_tokens(self) -> int:
@@ -162,8 +169,14 @@ class Options:
         return self.num_assistant_tokens or usual
 
     @property
+    def asks_for_graphs(self) -> bool:
+        """Whether the user asked for the fast path. Only then is it worth a warning that it cannot be had."""
+        return bool(self.use_hpu_graphs or self.torch_compile)
+
+    @property
     def wants_graphs(self) -> bool:
-        return self.use_hpu_graphs or self.torch_compile
+        """Whether to take the fast path, on request or by default."""
+        return self.asks_for_graphs or (self.use_hpu_graphs is None and not self.habana_defaults)
 
     @property
     def keeps_cache(self) -> bool:

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_model
 from optimum_gen.engine.asynchronous import Asynchronous
 from support.chats import ASK, MARKERS, ODD_NAME, TEMPLATES, WEATHER, chat_tokenizer, tools
+from support.plain import Generator
 from support.scripted import scripted_model
 
 THINK = ["<think>", "</think>"]

@@ -9,12 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_model as new_tiny_model
 from optimum_gen.errors import DeviceMemoryError
 from optimum_gen.layers.rotary import Rope, Rotary
 from support.checker import check_generator, plain_greedy, plain_logits, random_prompts, tiny_model
 from support.checkpoints import byte_tokenizer
+from support.plain import Generator
 
 GRAPHS = {"bucket_size": 8, "bucket_internal": True, "use_hpu_graphs": True}
 KINDS = [

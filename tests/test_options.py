@@ -6,10 +6,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from optimum_gen import Generator, InputError
+from optimum_gen import InputError
 from optimum_gen.loading.source import Source
 from optimum_gen.options import Options
 from support.checkpoints import save_tiny
+from support.plain import Generator
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
+from support.plain import Generator
 from support.scripted import scripted_model
 
 

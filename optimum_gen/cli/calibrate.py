@@ -18,7 +18,7 @@ from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError
 from optimum_gen.files.folders import write_atomically
-from optimum_gen.fp8.adapt import dtype_beside, fit_options
+from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import CHOSEN_CONFIG, QuantConfig, named_config, read_config
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.records import Record, read_records
@@ -43,7 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
         prog="optimum-gen calibrate",
         usage="%(prog)s MODEL --prompt_file FILE [flags]",
         description="Measure a model for FP8, choose what to leave in high precision unless --quant_config says, and "
-        f"compare the result with bfloat16. One text in {HOLD_OUT_EVERY} is not measured, and serves the comparison.",
+        f"compare the result with the original, on one text in {HOLD_OUT_EVERY}, which is not measured.",
     )
     comparing.add_text_flags(parser, required=True)
     parser.add_argument(
@@ -67,10 +67,11 @@ def main(argv: list[str] | None = None) -> int:
         if config.measures:
             logger.warning("%s is a config for measuring, so its default scale method is used.", config.origin)
             config = read_config(_write_config(folder, config.settings | {"mode": "QUANTIZE"}))
-        options = fit_options(dataclasses.replace(options, dtype=options.dtype or dtype_beside(config)), config)
         reads = read_placement().rank == 0  # standard input can be read once, and other hosts may lack the file
         records = list(read_records(args.prompt_file, args.encoding, args.column_name)) if reads else []
-        measured, held_out, paths = _measure(args, options, config, records, folder)
+        measured, held_out, paths, dtype = _measure(args, options, config, records, folder)
+        # Both sides of the comparison run as the quantized model will.
+        options = fit_options(dataclasses.replace(options, dtype=dtype), config)
 
         from optimum_gen.fp8.choosing import CHOOSING_TOKENS, sample_of
         from optimum_gen.fp8.comparison import Outcome, Probe
@@ -104,10 +105,13 @@ def _write_config(folder: str, settings: dict[str, Any]) -> str:
 
 def _measure(
     args: argparse.Namespace, options: Options, config: QuantConfig, records: list[Record], folder: str
-) -> tuple[list[Text], list[Text], list[str]]:
-    """Measure every module, so that any blocklist can be used. Returns the measured texts, the others and the paths."""
-    files = ("dump_stats_path", "observer", "seperate_measure_files")
-    measuring = {"mode": "MEASURE"} | {key: value for key, value in config.settings.items() if key in files}
+) -> tuple[list[Text], list[Text], list[str], str]:
+    """Measure every module, so that any blocklist can be used.
+
+    Returns the measured texts, the others, the modules' paths, and the dtype in which the model ran.
+    """
+    shared = ("dump_stats_path", "observer", "seperate_measure_files", "hp_dtype")
+    measuring = {"mode": "MEASURE"} | {key: value for key, value in config.settings.items() if key in shared}
     changes: dict[str, Any] = {"quant_config": _write_config(folder, measuring), "save_quantized_model_with_inc": False}
     startup = model_flags.start(args, dataclasses.replace(options, **changes))
     from optimum_gen.fp8.runs import Run
@@ -123,7 +127,7 @@ def _measure(
     generator.save_measurements()
     print(f"Measured {comparing.amount(measured)} into {config.stem}*.json")
     assert startup.fp8 is not None
-    return measured, held_out, startup.fp8.chosen
+    return measured, held_out, startup.fp8.chosen, startup.options.precision
 
 
 class _Models:

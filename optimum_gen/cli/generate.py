@@ -11,7 +11,7 @@ from optimum_gen.errors import InputError
 logger = logging.getLogger(__name__)
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(habana_defaults: bool = False) -> argparse.ArgumentParser:
     parser = Parser(
         usage="%(prog)s --model_name_or_path MODEL [flags]",
         description="Generate text and report its speed. Takes the flags of optimum-habana's run_generation.py.",
@@ -23,13 +23,16 @@ def build_parser() -> argparse.ArgumentParser:
     batch_job.add_job_flags(parser)
     replica_flags.add_replica_flags(parser)
     model_flags.add_model_flags(parser, positional=True)
+    if habana_defaults:
+        model_flags.use_habana_defaults(parser)
     return parser
 
 
-def main(argv: list[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+def main(argv: list[str] | None = None, habana_defaults: bool = False) -> int:
+    args = build_parser(habana_defaults).parse_args(argv)
     with console(args):
-        options = model_flags.read_options(args, allow_optimum_habana=not args.verify)  # it patches the reference
+        may_patch = not args.verify  # optimum-habana would patch the reference too
+        options = model_flags.read_options(args, allow_optimum_habana=may_patch, habana_defaults=habana_defaults)
         logger.log(logging.INFO if args.verbose else logging.DEBUG, "Args: %s", public_arguments(args))
         if args.verify and args.adapter is not None:
             raise InputError("--verify compares with the base model. Give the adapter to --peft_model to verify it.")

@@ -32,7 +32,7 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     add("--token", help="a Hub access token; it is never printed")
     add("--trust_remote_code", **SWITCH, help="allow the repository's code; a built-in family is still preferred")
     add("--trust_remote_code_tokenizer", **SWITCH, help="allow it for the tokenizer alone")
-    add("--bf16", **SWITCH, help="bfloat16 weights in place of float32")
+    add("--bf16", **SWITCH, help="the same as --dtype bfloat16")
     add_declared(parser, Options, "model")
     add("--lora_modules", nargs="+", action="extend", metavar="NAME=PATH", help="LoRA adapters that requests choose")
     group(parser, "attention")("--attn_implementation", metavar="NAME", help="eager for plain, or sdpa for fused")
@@ -48,6 +48,14 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     refused_flags.add_refused_flags(parser)
 
 
+def use_habana_defaults(parser: argparse.ArgumentParser) -> None:
+    """Make the flags and their help say what optimum-habana's scripts do by default."""
+    parser.set_defaults(use_hpu_graphs=False)
+    actions = {action.dest: action for action in parser._actions}
+    actions["dtype"].help = "the weights' precision; auto is the checkpoint's (default: float32)"
+    actions["use_hpu_graphs"].help = "the fast path: graphs, or on a CPU the tuned kernels (default: off)"
+
+
 def read_options(args: argparse.Namespace, **overrides: Any) -> Options:
     """Refuses flags that are unsupported or contradict each other. It does not import torch."""
     model_name(args)
@@ -57,7 +65,10 @@ def read_options(args: argparse.Namespace, **overrides: Any) -> Options:
     values = {name: getattr(args, name) for name in declared(Options) if name in args}
     if args.attn_implementation is not None:
         values["use_flash_attention"] = args.use_flash_attention or args.attn_implementation in FUSED_ATTENTION
-    values["dtype"] = "bfloat16" if args.bf16 else None
+    if args.bf16:
+        if args.dtype not in (None, "bfloat16"):
+            raise InputError(f"--bf16 and --dtype {args.dtype} contradict each other. Give one of them.")
+        values["dtype"] = "bfloat16"
     values["quantize"] = quantized_flags.read_quantize(args)
     values["adapters"] = _named_adapters(getattr(args, "lora_modules", None) or [])
     return Options(**values | overrides)

@@ -1,13 +1,11 @@
 """`optimum-gen plan`: memory, graphs and speed ceilings, from config.json alone."""
 
 import argparse
-import dataclasses
 
 from optimum_gen.cli import model_flags, sampling_flags, serve
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import SWITCH, Parser, at_least
 from optimum_gen.errors import InputError, require_integer
-from optimum_gen.options import default_dtype
 from optimum_gen.planning.cards import CARDS
 from optimum_gen.replicas.settings import MOST
 
@@ -17,7 +15,7 @@ MOST_ROWS = 2**16
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         usage="%(prog)s MODEL [--card CARD] [--world_size N] [flags]",
-        description="Work out what a timed run of run_generation.py, or a server, needs on Gaudi, from config.json.",
+        description="Work out what `optimum-gen generate`, or a server, needs on Gaudi, from config.json.",
     )
     add = parser.add_argument_group("cards and prompts").add_argument
     add("--card", type=str.lower, choices=list(CARDS), default="gaudi2", help="default: gaudi2")
@@ -47,8 +45,7 @@ def main(argv: list[str] | None = None) -> int:
         if args.cards:
             if args.world_size > 1:
                 raise InputError("--cards chooses the ranks that --world_size would fix. Give one of them.")
-            # Replicas run jobs and servers, which use pages. One precision makes the splits comparable.
-            options = dataclasses.replace(options.for_many_requests(), dtype=options.dtype or default_dtype(args.cards))
+            options = options.for_many_requests()  # replicas run jobs and servers, which use pages
         params = sampling_flags.read_params(args, ignore_eos_by_default=True)
         sampling_flags.warn_of_idle(args)
         rows = options.batch_size * max(params.num_beams, params.num_return_sequences)

@@ -51,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_harness_flags(parser)
     replica_flags.add_replica_flags(parser)
     model_flags.add_model_flags(parser)
+    model_flags.use_habana_defaults(parser)
     for action in idle_flags.added(parser, *GENERATION_FLAGS):  # parsed, so that optimum-habana's command lines run
         action.help = argparse.SUPPRESS
     return parser
@@ -72,7 +73,7 @@ def _add_harness_flags(parser: argparse.ArgumentParser) -> None:
 def main(argv: list[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     with console(args):
-        options = model_flags.read_options(args).for_many_requests()
+        options = model_flags.read_options(args, habana_defaults=True).for_many_requests()
         _check_flags(args)
         from optimum_gen.evaluation import OptimumGenLM
         from optimum_gen.evaluation.harness import run_harness

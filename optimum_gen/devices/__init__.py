@@ -16,6 +16,15 @@ def names_gaudi(device: str | None) -> bool:
     return device == "hpu" or (device is None and importlib.util.find_spec("habana_frameworks") is not None)
 
 
+def names_cpu(device: str | None) -> bool:
+    if device is not None or names_gaudi(device):
+        return device == "cpu"
+
+    import torch
+
+    return not torch.cuda.is_available()
+
+
 def open_device(options: Options) -> Device:
     """The device that `options` names or, without one, the best that is installed."""
     if names_gaudi(options.device):
@@ -24,9 +33,7 @@ def open_device(options: Options) -> Device:
 
         return HpuDevice(options)
 
-    import torch
-
-    if options.device == "cuda" or (options.device is None and torch.cuda.is_available()):
+    if not names_cpu(options.device):
         from optimum_gen.devices.cuda import CudaDevice
 
         return CudaDevice(options)

@@ -122,7 +122,7 @@ def write_random(folder: Path, layout: str, config: Config, dtype: torch.dtype =
     architecture = family.architecture(config)
     is_stacked = layout == "MXFP4" and architecture.mixture and architecture.mixture.stacks_transposed
     stacked = set(model.state_dict() if is_stacked else ())  # such a checkpoint has transformers' own names
-    registry.place_experts(model, family, architecture, Kernels(Options()))
+    registry.place_experts(model, family, architecture, Kernels(Options(use_hpu_graphs=False)))
     places, schemes = places_of(model, family), planned_schemes(model, family, stored_format(config))
     tied = [f"{path}.weight" for path in tied_paths(model)[1:]]
     tensors: Tensors = {}

@@ -56,13 +56,14 @@ class Bench:
 
     def generator(self, **options: Any) -> Generator:
         usual: dict[str, Any] = {"batch_size": 2, "quant_config": "", "parallel_strategy": parallel_strategy()}
+        usual |= {"dtype": "float32", "use_hpu_graphs": False}  # each path names what it turns on
         if self.folder is not None:
             return Generator.from_pretrained(self.folder, **usual | self.options | options)
         return Generator(self.model, self.tokenizer, **usual | self.options | options)
 
     def on_cpu(self) -> Generator:
         """Plain settings, and the whole model in this process, whatever other ranks there are."""
-        options = Options(device="cpu", quant_config="")
+        options = Options(device="cpu", quant_config="", use_hpu_graphs=False, dtype="float32")
         return Generator.from_startup(Startup(options, self.model, self.tokenizer, group=Group()))
 
     def prompts(self, lengths: Iterable[int]) -> list[list[int]]:

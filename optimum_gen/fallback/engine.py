@@ -101,7 +101,7 @@ class PlainEngine:
 
     def _pick(self, logits: dict[Sequence, Tensor], rows: int) -> Results:
         if self._picker is None or self._picker.slots != rows:
-            programs = Programs(CpuDevice(Options(device="cpu")))
+            programs = Programs(CpuDevice(Options(device="cpu", use_hpu_graphs=False)))
             self._picker = Picker(programs, Group(), [rows], self._vocab_size, self._eos_ids)
         picker, picks = self._picker, dict(enumerate(logits))
         self._logits = {sequence: self._in_vocabulary(row) for sequence, row in logits.items()}

@@ -47,7 +47,8 @@ def fit_options(options: Options, config: QuantConfig) -> Options:
         changes["dtype"] = dtype_beside(config)
         logger.warning("With FP8 on Gaudi, the rest of the model runs in %s.", changes["dtype"])
     if options.wants_graphs and not on_gaudi:
-        logger.warning("FP8 on a CPU needs plain linear layers, so the tuned path is off.")
+        if options.asks_for_graphs:
+            logger.warning("FP8 on a CPU needs plain linear layers, so the tuned path is off.")
         changes |= {"use_hpu_graphs": False, "torch_compile": False}
     # An observer takes the maximum of a whole tensor, so every row and position in it must be real text.
     if config.measures and options.batch_size > 1:

@@ -107,7 +107,7 @@ class QuantizingRun(Run):
         if config.needs_measurements:
             stored = on_first_rank(group, lambda: store.load(config))
             model = (source.config, source.family, source.architecture)
-            skeleton, _ = patched_skeleton(*model, device.kernels, Group(), Options())
+            skeleton, _ = patched_skeleton(*model, device.kernels, Group(), Options(use_hpu_graphs=False))
             self._measurements = provenance.under_own_names(stored, skeleton, source.family)
             provenance.check_names(self._measurements, skeleton, config)
         if device.name == "hpu":

@@ -12,7 +12,7 @@ ADVICE = {
     "Use --max_length.": ("max_model_len", "max_seq_len", "max_total_tokens"),
     "Use --batch_size.": ("max_num_seqs", "max_batch_size"),
     "Use --prefill_chunk.": ("max_num_batched_tokens",),
-    "Use --bf16 for bfloat16; float32 is the default.": ("dtype", "torch_dtype"),
+    "Use --dtype.": ("dtype", "torch_dtype"),
     "Use --model_revision.": ("revision",),
     "Use --token.": ("hf_token", "use_auth_token"),
     "Use --device. For several cards, start the script with gaudi_spawn.py.": ("device_map", "max_memory"),
@@ -45,13 +45,15 @@ ADVICE = {
     "Use --num_return_sequences.": ("n", "best_of"),
     "Use --num_beams.": ("use_beam_search", "beam_width"),
     "Use --bad_words.": ("bad_words_ids", "suppress_tokens"),
-    "Drop it: graphs are used only with --use_hpu_graphs or --torch_compile.": ("enforce_eager", "compilation_config"),
+    "Use --no-use_hpu_graphs.": ("enforce_eager",),
+    "Drop it: graphs are the default, and --torch_compile compiles.": ("compilation_config",),
     "Drop it: long prompts are always read in chunks, of --prefill_chunk.": ("enable_chunked_prefill",),
     "Set the variable HF_HUB_CACHE.": ("cache_dir", "download_dir"),
     "Set the variable HF_HUB_OFFLINE=1.": ("local_files_only",),
     "Drop it: this is always so.": ("low_cpu_mem_usage", "use_cache", "use_safetensors", "weights_only"),
 }
 IN_PYTHON = {
+    "Use use_hpu_graphs=False.": ("enforce_eager",),
     "Use model_revision, with from_pretrained.": ("revision", "model_revision"),
     "Use token, with from_pretrained.": ("hf_token", "use_auth_token", "token"),
     "Give it to from_pretrained.": ("subfolder", "trust_remote_code", "trust_remote_code_tokenizer"),
@@ -71,7 +73,9 @@ IN_PYTHON = {
 
 
 def advice_for(name: str, known: Collection[str]) -> list[str]:
-    return [text for text, names in ADVICE.items() if name in names and set(re.findall(r"--(\w+)", text)) <= set(known)]
+    return [
+        text for text, names in ADVICE.items() if name in names and set(re.findall(r"--([\w-]+)", text)) <= set(known)
+    ]
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str], complaint: str) -> None:

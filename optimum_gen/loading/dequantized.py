@@ -24,7 +24,7 @@ def of_family(
 ) -> dict[str, Tensor]:
     """The tensors that a plain checkpoint of this model would hold. It is checked as for any run."""
     model, transposed = build_skeleton(config, family.buffers)
-    registry.place_experts(model, family, family.architecture(config), Kernels(Options()))
+    registry.place_experts(model, family, family.architecture(config), Kernels(Options(use_hpu_graphs=False)))
     form.prepare(model, checkpoint)
     plain: dict[str, Tensor] = {}
     places, expected = places_of(model, family), meta_model(config).state_dict()

@@ -72,7 +72,7 @@ def save_quantized(source: Source, kind: str, folder: Path, keep_head: bool = Fa
         raise InputError(f"Quantizing needs a built-in family, and {source.model_type!r} has none.")
     weight_format(source.config, kind)  # refuses a checkpoint that is quantized already
     checkpoint = source.open_checkpoint()
-    plain = Options()
+    plain = Options(use_hpu_graphs=False)
     model, transposed = patched_skeleton(
         source.config, source.family, source.architecture, Kernels(plain), Group(), plain
     )

@@ -16,7 +16,7 @@ from optimum_gen.loading.files import ModelFiles, find_architecture
 from optimum_gen.loading.formats import stored_format
 from optimum_gen.loading.generation_config import check_forms, warn_of_overruled, warn_of_unapplied
 from optimum_gen.loading.skeleton import is_tied, stored_apart, untie, untied
-from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config
+from optimum_gen.model.config_fields import Config, named_dtype
 from optimum_gen.model.family import Module
 from optimum_gen.options import Options
 
@@ -93,8 +93,7 @@ class Source:
 
     def stored_dtype(self) -> str:
         """What dtype="auto" means: the dtype that the config names, or else that of the first weight."""
-        config = self._whole_config  # 4.55 keeps the field that 5.x saves, but does not know it
-        named = getattr(config, "dtype", None) or (config.torch_dtype if IS_TRANSFORMERS_4 else None)
+        named: object = named_dtype(self._whole_config)
         if named is None or isinstance(self._weights, _Loaded):  # a cast leaves the config as it was
             checkpoint = self._weights.open_checkpoint()
             tensors = map(checkpoint.tensor, checkpoint.names())

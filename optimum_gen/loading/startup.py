@@ -17,6 +17,7 @@ from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config, saved_config
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.planning.defaults import with_checkpoint_dtype, without_unusable_fast_path
 
 if TYPE_CHECKING:
     from optimum_gen.decoding.proposer import Proposer
@@ -47,11 +48,14 @@ class Startup:
         if options.adapters and quant_config is not None and quant_config.measures:
             raise InputError("FP8 measures the base model. Leave out adapters (--lora_modules) until it is quantized.")
         source = None
-        if options.dtype == "auto":  # the device needs a dtype, so the config comes first
+        # The device needs these defaults settled, and they depend on the config.
+        if options.follows_checkpoint_dtype or (options.wants_graphs and not options.asks_for_graphs):
             if names_gaudi(options.device):
                 gaudi.prepare(options)
             source = _read_source(options, model, tokenizer, hub)
-            options = dataclasses.replace(options, dtype=source.stored_dtype())
+            options = without_unusable_fast_path(options, has_family=source.family is not None)
+            if options.follows_checkpoint_dtype:
+                options = with_checkpoint_dtype(options, source.stored_dtype(), quant_config)
         self.device = open_device(options if quant_config is None else fit_options(options, quant_config))
 
         from optimum_gen.loading.assistant import find_assistant

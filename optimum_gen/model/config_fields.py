@@ -15,6 +15,12 @@ IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 TRAINED_LENGTH = "original_max_position_embeddings"
 
 
+def named_dtype(config: Config) -> str | None:
+    """The dtype that the config names. 4.55 keeps the field that 5.x saves, but does not know it."""
+    named = getattr(config, "dtype", None) or (config.torch_dtype if IS_TRANSFORMERS_4 else None)
+    return None if named is None else str(named).removeprefix("torch.")
+
+
 def head_dim(config: Config) -> int:
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 

@@ -32,7 +32,7 @@ def list_programs(
 ) -> list[Program]:
     """In warm-up's order, which decides who gets a graph under `max_graphs`."""
     shapes = workload.shapes(buckets, options.batch_size)
-    captures, graphs = options.use_hpu_graphs and not options.torch_compile, 0
+    captures, graphs = options.wants_graphs and not options.torch_compile, 0
     programs = _steps(workload, buckets, shapes, captures)
     for rows in picker_rungs(shapes, buckets):
         programs += [Program(sampler_name(rows, count)) for count in sorted(workload.samplers)]

@@ -14,12 +14,13 @@ from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.assistant import Assistant
-from optimum_gen.model.config_fields import Config
+from optimum_gen.model.config_fields import Config, named_dtype
 from optimum_gen.model.family import Architecture, Family
-from optimum_gen.options import Options, default_dtype
+from optimum_gen.options import Options
 from optimum_gen.params import SamplingParams
 from optimum_gen.planning.cards import Card
 from optimum_gen.planning.ceilings import Roofline, StepTime
+from optimum_gen.planning.defaults import with_checkpoint_dtype
 from optimum_gen.planning.drafts import shapes_of, with_drafts
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import list_programs
@@ -56,7 +57,7 @@ class Plan:
         self.card, self.prompt_tokens, self.new_tokens = card, prompt_tokens, params.max_new_tokens
         _check_length(prompt_tokens + self.new_tokens, options.max_length, architecture.context_length)
         self.fp8 = read_config(named) if (named := named_config(options)) else None
-        self.options = options = self._as_on_gaudi(options, ranks)
+        self.options = options = self._as_on_gaudi(options, config)
 
         self.layout = Layout(config, family, architecture, options, self.fp8, adapters=adapters)
         footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
@@ -123,12 +124,14 @@ class Plan:
     def _measures(self) -> bool:
         return self.fp8 is not None and self.fp8.measures
 
-    def _as_on_gaudi(self, options: Options, ranks: int) -> Options:
+    def _as_on_gaudi(self, options: Options, config: Config) -> Options:
         options = dataclasses.replace(options, device="hpu")
+        if options.follows_checkpoint_dtype:
+            # A run would look at the weights if the config is silent. A plan assumes the larger kind.
+            options = with_checkpoint_dtype(options, named_dtype(config) or "float32", self.fp8)
         if self.fp8 is not None:
             options = fit_options(options, self.fp8)
-        options = with_page_size(options, Device.default_page_size, self._measures)
-        return dataclasses.replace(options, dtype=options.dtype or default_dtype(ranks))
+        return with_page_size(options, Device.default_page_size, self._measures)
 
 
 def _check_length(length: int, max_length: int | None, context: int) -> None:

@@ -85,7 +85,7 @@ def _span(heads: range) -> str:
 
 def _graphs(plan: Plan) -> list[str]:
     graphs = plan.graphs()
-    hint = "" if plan.options.wants_graphs else " (add --use_hpu_graphs or --torch_compile)"
+    hint = "" if plan.options.wants_graphs else " (they are turned off)"
     lines = [f"Graphs that warm-up builds on each card: {len(graphs)}{hint}", *(f"  {name}" for name in graphs)]
     if plan.options.wants_graphs and (uncaptured := len(plan.programs) - len(graphs)):
         lines.append(f"Shapes that run uncaptured, to save memory: {uncaptured}")

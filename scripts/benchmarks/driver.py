@@ -47,7 +47,7 @@ WORDS = ["river", "stone", "window", "garden", "letter", "morning", "bridge", "m
 def measure(model: str, replicas: int = REPLICAS, prompts: int = PROMPTS) -> dict[str, float]:
     _sleepers.take_the_models_place()
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # replicas import this folder too
-    options = Options(device="cpu", batch_size=ROWS)
+    options = Options(device="cpu", use_hpu_graphs=False, batch_size=ROWS)
     start = functools.partial(Startup, model=model)
     startup = Replicated(Spread(replicas=replicas), start, options, model, None, is_live=False)
     with closing(startup):

@@ -53,7 +53,7 @@ class PeakMemory(TorchDispatchMode):
 def peak_over_shard(folder: str, ranks: int, options: dict[str, Any]) -> float:
     group = Group()
     group.size = ranks
-    startup = Startup(Options(device="cpu", **options), folder, group=group)
+    startup = Startup(Options(device="cpu", habana_defaults=True, **options), folder, group=group)
     source = startup.source
     assert source.family is not None
     with PeakMemory() as memory:

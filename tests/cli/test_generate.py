@@ -13,15 +13,17 @@ from pathlib import Path
 
 import pytest
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.cli import generate, refused_flags
 from optimum_gen.cli.main import main
+from optimum_gen.cli.main import run as run_module
 from optimum_gen.cli.timing import timed_call
 from optimum_gen.devices.base import Memory
 from optimum_gen.loading import build as loading
 from support.adapters import write_adapter
 from support.checker import plain_greedy
 from support.checkpoints import ROOT, byte_tokenizer, save_tiny
+from support.plain import Generator
 from support.scripted import scripted_model
 
 SCRIPT = ROOT / "scripts" / "run_generation.py"
@@ -52,14 +54,13 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def run(checkpoint, tmp_path, capsys, monkeypatch):
-    """Runs the command in this process. Returns results.json, stdout and stderr."""
+    """Runs the script in this process. Returns results.json, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
 
     def run(*flags, model=checkpoint[0], timing=ONCE):
         capsys.readouterr()
-        status = main(
-            ["generate", "--model_name_or_path", model, "--output_dir", "out", "--max_new_tokens", "6", *timing, *flags]
-        )
+        usual = ["--model_name_or_path", model, "--output_dir", "out", "--max_new_tokens", "6"]
+        status = run_module("run_generation", [*usual, *timing, *flags])
         printed = capsys.readouterr()
         assert status == 0, printed.err
         return json.loads(Path("out/results.json").read_text(encoding="utf-8")), printed.out, printed.err

@@ -47,10 +47,10 @@ def test_abbreviations_and_values_survive():
         ("serve m --tensor-parallel-size=2", "optimum-gen spawn --world_size N"),
         ("serve m -tp 2", "optimum-gen spawn --world_size N"),
         ("serve m --max-num-seqs 2", "Use --batch_size."),
-        ("serve m --enforce-eager", "Drop it"),
+        ("serve m --enforce-eager", "Use --no-use_hpu_graphs."),
         ("serve m --enable-auto-tool-choice", "--tool_format"),
         ("serve m --block-size 16", "Use --page_size."),
-        ("generate m --dtype auto", "Use --bf16"),
+        ("generate m --torch-dtype auto", "Use --dtype."),
         ("generate m --max-tokens 3", "Use --max_new_tokens."),
         ("eval --dtype bfloat16", "--model_args"),
         ("generate m --unheard-of", "unrecognized arguments: --unheard-of"),
@@ -69,7 +69,7 @@ def test_a_schema_file_is_read_as_it_was_saved(encoding, tmp_path):
 
 
 def test_advice_names_only_flags_that_exist():
-    named = re.findall(r"--\w+", " ".join(foreign.ADVICE))
+    named = re.findall(r"--[\w-]+", " ".join(foreign.ADVICE))
     assert set(named) - generate.build_parser()._option_string_actions.keys() == {"--world_size"}
 
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from optimum_gen import Generator
 from optimum_gen.cli.main import main
 from optimum_gen.loading import saving
 from support.checkpoints import save_tiny
+from support.plain import Generator
 
 TOKENS = [[5, 9, 200, 31, 77, 6, 130, 8]]
 

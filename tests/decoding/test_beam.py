@@ -6,9 +6,10 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from support.checker import random_prompts, tiny_model
 from support.checkpoints import byte_tokenizer
+from support.plain import Generator
 
 # Enough EOS ids that beams end at many different lengths.
 EOS_IDS = [5, 9, 17, 40, 77, 101]

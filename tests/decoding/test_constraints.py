@@ -6,10 +6,11 @@ import re
 import pytest
 from llguidance import LLParserLimits
 
-from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.decoding import grammars
 from optimum_gen.diagnostics.tiny import tiny_model
 from support.constrained import PROMPT, SCHEMAS, closed, hot, model_and_tokenizer, valid_texts
+from support.plain import Generator
 from support.scripted import scripted_model
 from support.tokenizers import KINDS, byte_token, make_tokenizer
 

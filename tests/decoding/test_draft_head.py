@@ -8,9 +8,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from support.checker import TOLERANCE, check_prompts, random_prompts
 from support.drafts import CONSTANT, record_drafts, save_with_head
+from support.plain import Generator
 from support.traffic import mixed_traffic
 
 TIGHT = {"batch_size": 3, "page_size": 4, "cache_tokens": 44, "prefill_chunk": 8}

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import ascii_tokenizer, tiny_model
 from optimum_gen.server.metrics import Metrics
@@ -15,6 +15,7 @@ from support.checker import TOLERANCE, check_generator, plain_logits, random_pro
 from support.checkpoints import byte_tokenizer, save_tiny
 from support.constrained import PROMPT, SCHEMAS, hot, model_and_tokenizer
 from support.drafts import CONSTANT, pair, record_drafts
+from support.plain import Generator
 from support.traffic import mixed_traffic
 
 PROMPTS = random_prompts([30, 9, 17, 1], 6)

@@ -6,9 +6,10 @@ import weakref
 
 import pytest
 
-from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics.tiny import tiny_model
+from support.plain import Generator
 
 POISON, SOUND = 77, [5, 6, 7]
 KINDS = [{}, {"do_sample": True, "seed": 1}, {"do_sample": True, "seed": 1, "top_k": 0, "top_p": 0.9}, {"num_beams": 2}]

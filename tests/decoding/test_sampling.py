@@ -7,11 +7,12 @@ import pytest
 import torch
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.decoding import noise, sampling
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.warm_up import candidates_needed
 from support.checker import plain_logits, random_prompts, tiny_model
+from support.plain import Generator
 
 
 def draw(logits, count, candidates=None, same_seed=False, **settings):

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.decoding.speculation import Draft, PromptLookup, best_width
 from optimum_gen.diagnostics.tiny import tiny_model as new_tiny_model
 from support.checker import check_generator, plain_logits, random_prompts
+from support.plain import Generator
 
 VOCABULARY = 6  # so few tokens that text keeps repeating itself, and drafts are both kept and rejected
 PROMPTS = random_prompts([30, 9, 17, 1], VOCABULARY)

@@ -5,8 +5,9 @@ import random
 import pytest
 import torch
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_model
+from support.plain import Generator
 from support.scripted import scripted_model
 from support.tokenizers import KINDS, make_tokenizer
 

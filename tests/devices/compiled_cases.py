@@ -6,9 +6,10 @@ import torch
 from gaudi_standin import stats
 from torch._dynamo.utils import counters
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from support.adapters import check_mixed, mixed_job, with_adapters
 from support.checker import check_prompts, plain_greedy, random_prompts, tiny_model
+from support.plain import Generator
 
 [PROMPT] = random_prompts([21])
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.devices import open_device
 from optimum_gen.options import Options
+from support.plain import Generator
 
 DEVICE = open_device(Options(use_hpu_graphs=True))  # before torch is imported, as a command does it
 

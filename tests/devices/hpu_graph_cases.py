@@ -11,10 +11,11 @@ import pytest
 import torch
 from gaudi_standin import stats
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.devices import open_device
 from optimum_gen.options import Options
 from support.checker import plain_greedy, tiny_model
+from support.plain import Generator
 
 DEVICE = open_device(Options(use_hpu_graphs=True))
 PARAMS = SamplingParams(max_new_tokens=3, ignore_eos=True)

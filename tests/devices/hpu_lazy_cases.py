@@ -3,8 +3,9 @@
 import torch
 from gaudi_standin import stats
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from support.checker import check_family, plain_greedy, plain_logits, random_prompts, tiny_model
+from support.plain import Generator
 
 
 def case_one_batch_needs_six_graphs_and_few_syncs():

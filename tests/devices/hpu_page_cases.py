@@ -3,12 +3,13 @@
 import pytest
 from gaudi_standin import stats
 
-from optimum_gen import GenerationError, Generator, SamplingParams
+from optimum_gen import GenerationError, SamplingParams
 from optimum_gen.diagnostics import tiny
 from support.adapters import check_mixed, mixed_job, with_adapters
 from support.checker import check_prompts, random_prompts, tiny_model
 from support.constrained import PROMPT, SCHEMAS, model_and_tokenizer, valid_texts
 from support.hybrids import HYBRIDS, long_memory
+from support.plain import Generator
 from support.traffic import mixed_traffic
 
 PAGES = {"use_hpu_graphs": True, "page_size": 4}

@@ -8,13 +8,14 @@ from gaudi_standin import settings, stats
 from pytest import raises
 from torch._dynamo.utils import counters
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.devices import open_device
 from optimum_gen.devices.hpu.quantized import E4M3, NF4_VALUES, Card, within_range
 from optimum_gen.devices.quantized import QuantizedWeight, pack_nibbles
 from optimum_gen.diagnostics.verify import record_logits
 from optimum_gen.options import Options
 from support.checker import random_prompts, tiny_model
+from support.plain import Generator
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

@@ -2,9 +2,10 @@
 
 import os
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.devices import open_device
 from optimum_gen.options import Options
+from support.plain import Generator
 
 FAST = {"use_hpu_graphs": True, "parallel_strategy": "tp"}
 open_device(Options(**FAST))  # before torch is imported, as a command does it
@@ -53,7 +54,7 @@ def case_a_warm_servers_memory_is_within_the_plan():
 
 def case_sampling_and_beams_broadcast_after_a_cut():
     model, prompts = tiny_model("llama"), random_prompts([5])
-    alone = Generator.from_startup(Startup(Options(device="cpu"), model, group=Group()))
+    alone = Generator.from_startup(Startup(Options(device="cpu", use_hpu_graphs=False), model, group=Group()))
     for settings in ({"do_sample": True, "seed": 1}, {"num_beams": 2}):
         params = SamplingParams(max_new_tokens=4, **settings)
         [completion] = Generator(model, **FAST).generate(prompts, params)

@@ -1,6 +1,7 @@
 """A real checkpoint under HPU graphs. Runs on the stand-in, in a child process."""
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
+from support.plain import Generator
 
 NEW_TOKENS = 12
 

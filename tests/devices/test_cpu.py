@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 from transformers.activations import ACT2FN
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.devices.cpu import build, cpuinfo, instruction_sets
 from optimum_gen.devices.cpu.operations import Operation
 from optimum_gen.devices.cpu.tape import Tape
@@ -14,11 +14,12 @@ from optimum_gen.devices.kernels import Kernels
 from optimum_gen.options import Options
 from support.checker import check_family, random_prompts, tiny_model
 from support.native import native_kernels  # noqa: F401
+from support.plain import Generator
 
 
 @pytest.mark.parametrize("size", [2, 22, 64, 70])
 def test_norm_and_rotary_equal_torch(kernels, size):
-    plain, heads, weight = Kernels(Options()), torch.randn(2, 3, 5, size), torch.randn(size)
+    plain, heads, weight = Kernels(Options(use_hpu_graphs=False)), torch.randn(2, 3, 5, size), torch.randn(size)
     cos, sin = torch.randn(2, 2, 3, 1, size)
     torch.testing.assert_close(kernels.rms_norm(heads, weight, 1e-5), plain.rms_norm(heads, weight, 1e-5))
     for interleaved in (False, True):

@@ -97,7 +97,9 @@ def test_a_bfloat16_cache_is_read_exactly_or_with_rounded_queries(kernels, round
 @pytest.mark.parametrize("width", [1, 5, 131])
 def test_without_a_mask_attention_is_causal(kernels, width):
     arguments = (torch.randn(2, 6, width, 24), *torch.randn(2, 2, 3, width, 24), None, SCALE, "None", False)
-    torch.testing.assert_close(kernels.attention(*arguments), Kernels(Options()).attention(*arguments))
+    torch.testing.assert_close(
+        kernels.attention(*arguments), Kernels(Options(use_hpu_graphs=False)).attention(*arguments)
+    )
 
 
 @pytest.mark.parametrize("rows", [1, 6])

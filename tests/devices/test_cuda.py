@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import tiny_variants
 from support.checker import check_family, random_prompts, tiny_model
+from support.plain import Generator
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GRAPHS = {"device": "cuda", "use_hpu_graphs": True, "batch_size": 2, "bucket_size": 8, "bucket_internal": True}

@@ -38,7 +38,7 @@ def fails(monkeypatch):
             return graph
 
         def start(device, options):
-            plain_start(device, Options(device="cpu"))  # torch's own ops, and no tape
+            plain_start(device, Options(device="cpu", use_hpu_graphs=False))  # torch's own ops, and no tape
             device.options, device.captures = options, options.use_hpu_graphs
 
         plain_start = CpuDevice.__init__
@@ -148,7 +148,7 @@ def test_a_collective_that_does_nothing(lost):
     group = SimpleNamespace(rank=1, size=2, broadcast=lambda x: x.sub_(2), all_reduce=lambda x: x.add_(x - 1))
     if lost:
         setattr(group, lost, lambda _: None)
-    generator = SimpleNamespace(device=open_device(Options(device="cpu")), group=group)
+    generator = SimpleNamespace(device=open_device(Options(device="cpu", use_hpu_graphs=False)), group=group)
     assert trials.collectives(SimpleNamespace(generator=lambda: generator)).any() == bool(lost)
 
 

@@ -3,10 +3,11 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.engine.buckets import Buckets, Shape, ladder
 from optimum_gen.engine.warm_up import Workload
 from support.checker import random_prompts
+from support.plain import Generator
 from support.scripted import scripted_model
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)

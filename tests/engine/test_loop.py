@@ -6,11 +6,12 @@ import random
 
 import pytest
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics.tiny import tiny_model
 from optimum_gen.engine import loop
 from support.checkpoints import byte_tokenizer
+from support.plain import Generator
 
 KINDS = [
     {},

@@ -2,10 +2,11 @@
 
 import pytest
 
-from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import tiny
 from support.checker import check_pages, random_prompts, tiny_model
+from support.plain import Generator
 from support.traffic import mixed_traffic
 
 MODES = {"walked": {"use_hpu_graphs": True}, "listed": {}, "a card's ladders": {"use_flash_attention": True}}

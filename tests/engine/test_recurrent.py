@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import tiny
 from support.checker import TOLERANCE, check_generator, check_prompts, plain_logits, random_prompts
 from support.hybrids import HYBRIDS, long_memory
+from support.plain import Generator
 from support.traffic import mixed_traffic
 
 each_hybrid = pytest.mark.parametrize("model_type", HYBRIDS)

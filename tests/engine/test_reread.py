@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.verify import record_logits
 from support.checker import TOLERANCE, plain_logits, random_prompts, tiny_model
+from support.plain import Generator
 
 LENGTHS = (17, 20, 3, 21)  # around the tiny model's original length of 20
 

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, dynamic_module_utils
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import DIMENSIONS
 from optimum_gen.diagnostics.verify import record_logits, reference_logits
@@ -22,6 +22,7 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from support.checker import plain_greedy, random_prompts, tiny_model
 from support.checkpoints import byte_tokenizer
+from support.plain import Generator
 
 pytestmark = pytest.mark.usefixtures("no_thread_is_left")
 

@@ -66,7 +66,7 @@ def test_plan_recommends_the_fewest_ranks_that_fit(shape, flags, advice, tmp_pat
     fields = dict(
         zip(names, shape, strict=True), num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192
     )
-    AutoConfig.for_model("llama", **fields).save_pretrained(tmp_path)
+    AutoConfig.for_model("llama", torch_dtype="bfloat16", **fields).save_pretrained(tmp_path)
     assert main(["plan", str(tmp_path), *flags.split()]) == 0
     text = capsys.readouterr().out
     assert advice in text.splitlines()[-1] and "This run does not fit" not in text

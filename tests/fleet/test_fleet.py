@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.loading.startup import Startup
 from optimum_gen.model import registry
 from optimum_gen.options import Options
@@ -21,9 +21,10 @@ from optimum_gen.replicas.startup import FleetSession, RemoteReader
 from optimum_gen.server.tasks import Choice, Task
 from support.checker import tiny_model
 from support.checkpoints import byte_tokenizer
+from support.plain import Generator
 
 TOKENIZER = byte_tokenizer()
-OPTIONS = Options(device="cpu", batch_size=3, page_size=16, cache_tokens=512)
+OPTIONS = Options(device="cpu", use_hpu_graphs=False, batch_size=3, page_size=16, cache_tokens=512)
 SAMPLED = SamplingParams(max_new_tokens=14, do_sample=True, top_k=0, seed=3)
 SCHEMA = {"type": "object", "properties": {"a": {"enum": ["Köln", "Zürich"]}}, "required": ["a"]}
 SETTINGS = [

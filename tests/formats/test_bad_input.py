@@ -5,7 +5,8 @@ import shutil
 import pytest
 import torch
 
-from optimum_gen import Generator, InputError
+from optimum_gen import InputError
+from support.plain import Generator
 from support.quantized import rewrite, write
 
 UP, ATTENTION = "model.layers.1.mlp.up_proj", "model.layers.0.self_attn"

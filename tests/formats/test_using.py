@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.quantized import LAYOUTS
 from optimum_gen.diagnostics.tiny import DIMENSIONS, random_model
 from optimum_gen.loading.build import load_decoder
@@ -17,6 +17,7 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from support.adapters import check_mixed, write_adapter
 from support.checker import check_generator, tiny_model
+from support.plain import PLAIN, Generator
 from support.quantized import dequantized, held_bytes, planned_bytes, rewrite, write
 
 CALLS = (((7, 3), 2),)
@@ -27,7 +28,7 @@ def check_plan(model, places, slack=0.0, **options):
     for rank, ranks in places:
         group = Group()
         group.rank, group.size = rank, ranks
-        startup = Startup(Options(device="cpu", dtype="bfloat16", **options), model, group=group)
+        startup = Startup(Options(device="cpu", dtype="bfloat16", **PLAIN | options), model, group=group)
         source, device = startup.source, startup.device
         parts = (source.config, source.family, source.architecture, source.open_checkpoint())
         held = held_bytes(load_decoder(*parts, device, group).model)

@@ -108,7 +108,7 @@ def test_only_measuring_gives_up_the_batch_and_only_a_cpu_its_graphs():
     on_card = Options(device="hpu", dtype="bfloat16", use_hpu_graphs=True, use_flash_attention=False)
     assert fit_options(Options(device="hpu", **asked), measuring) == on_card
     assert fit_options(Options(device="cpu", **asked), quantizing) == Options(
-        device="cpu", batch_size=4, flash_attention_causal_mask=True
+        device="cpu", batch_size=4, flash_attention_causal_mask=True, use_hpu_graphs=False
     )
 
 

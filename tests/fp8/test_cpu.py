@@ -16,7 +16,7 @@ from fp8 import workflow
 from fp8.workflow import MEASUREMENTS, PARAMS, PROMPTS, config, edit_nodes, measure, nodes, notices, quantized_linears
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_variants
 from optimum_gen.fp8 import store
@@ -24,6 +24,7 @@ from optimum_gen.loading import build as loading
 from optimum_gen.loading.source import Source
 from support.checker import check_generator, tiny_model
 from support.checkpoints import ROOT, save_tiny
+from support.plain import Generator
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 QUANTIZING = sorted(file.stem for file in (ROOT / "quantization_config").glob("*quant*.json"))

@@ -13,13 +13,14 @@ from pathlib import Path
 import torch
 from pytest import approx, raises
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.verify import record_logits
 from optimum_gen.fp8.comparison import Probe
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from support.adapters import with_adapters
 from support.checker import plain_greedy, plain_logits, random_prompts, tiny_model
+from support.plain import PLAIN, Generator
 
 E4M3 = torch.float8_e4m3fn
 PROMPTS = random_prompts([21, 5, 9])
@@ -95,7 +96,9 @@ def quantized_parts(generator):
 
 def check_quantized(model, quant_config="maxabs_quant", most_error=MODULE_ERROR, **options):
     """Each module is near its high-precision self, and the engine's steps agree with one pass over the text."""
-    startup = Startup(Options.from_keywords({"dtype": model.dtype, "quant_config": quant_config, **options}), model)
+    startup = Startup(
+        Options.from_keywords({"dtype": model.dtype, "quant_config": quant_config, **PLAIN, **options}), model
+    )
     generator = Generator.from_startup(startup)
     same_attention = {"use_flash_attention": generator.device.options.use_flash_attention}
     paths, plain = startup.fp8.chosen, Generator(model, quant_config="", **options | same_attention)

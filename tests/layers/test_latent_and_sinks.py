@@ -5,11 +5,12 @@ import copy
 import pytest
 import torch
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.diagnostics import tiny
 from optimum_gen.diagnostics.verify import record_logits
 from optimum_gen.layers import latent
 from support.checker import check_generator, plain_logits, random_prompts, tiny_model
+from support.plain import Generator
 
 CALLS = (((21, 3), 3),)
 PATHS = {

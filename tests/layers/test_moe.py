@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.diagnostics import tiny
 from optimum_gen.layers.moe import describe_load
 from optimum_gen.options import Options
 from support.checker import TOLERANCE, check_generator, random_prompts, tiny_model
+from support.plain import Generator
 
 TUNED = pytest.mark.parametrize("tuned", [False, True], ids=["plain", "tuned"])
 

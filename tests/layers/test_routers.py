@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from optimum_gen import Generator
 from optimum_gen.diagnostics.tiny import tiny_config
 from optimum_gen.layers.routers import Groups, Router, route
 from optimum_gen.model import registry
 from support.checker import random_prompts, tiny_model
+from support.plain import Generator
 
 MIXTURES = [
     name for name in registry.model_types() if registry.find_family(name).architecture(tiny_config(name)).mixture

@@ -14,12 +14,13 @@ from safetensors.torch import load_file, save_file
 from standin.child import WITHOUT_STAND_IN, Launch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen import Generator, InputError
+from optimum_gen import InputError
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
 from optimum_gen.loading import adapters
 from optimum_gen.loading.source import Source
 from support.checker import check_generator
 from support.checkpoints import byte_tokenizer, save_tiny
+from support.plain import Generator
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

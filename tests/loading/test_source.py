@@ -22,7 +22,7 @@ from safetensors.torch import load_file, save_file
 from standin.child import WITHOUT_STAND_IN, Launch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.loading.files import ModelFiles
 from optimum_gen.loading.source import Source
@@ -30,6 +30,7 @@ from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from support.checker import plain_greedy
 from support.checkpoints import save_tiny
+from support.plain import Generator
 
 TOKEN = "hf_madeUpForThisTest"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1234\n"

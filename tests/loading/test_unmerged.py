@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen import GenerationError, Generator, InputError, SamplingParams
+from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_variants
@@ -23,6 +23,7 @@ from support.adapters import check_mixed, mixed_job, with_adapters, write_adapte
 from support.checker import check_generator, plain_logits, tiny_model
 from support.checkpoints import byte_tokenizer
 from support.native import native_kernels  # noqa: F401
+from support.plain import Generator
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -136,7 +137,9 @@ def test_the_kernel_equals_torch_for_any_number_of_an_adapter(kernels, dtype, in
     owners, rows = torch.tensor([1] * 9 + [3] + [4] * 4), torch.tensor([4, 0, 1, 2, 3, 1, 5, -1, 2**40])
     down, up = ((0.1 * torch.randn(14, size)).to(dtype) for size in (inputs, outputs))
     hidden, output = torch.randn(9, width, inputs), torch.randn(9, width, outputs)
-    expected = Kernels(Options()).add_adapters(output, hidden, down.float(), up.float(), owners, rows)
+    expected = Kernels(Options(use_hpu_graphs=False)).add_adapters(
+        output, hidden, down.float(), up.float(), owners, rows
+    )
     torch.testing.assert_close(kernels.add_adapters(output, hidden, down, up, owners, rows), expected)
     with pytest.raises(ValueError, match="do not fit"):
         kernels.add_adapters(output[1:], hidden, down, up, owners, rows)
@@ -223,7 +226,7 @@ def test_the_plan_counts_every_byte_of_the_adapters(tmp_path, capsys):
     model, folders = tiny_model("llama"), {name: tmp_path / name for name in ("all", "first layer", "ends")}
     for name, folder in folders.items():
         save_with_peft(model, folder, **LLAMA[name])
-    options, group = Options(device="cpu", adapters=folders), Group()
+    options, group = Options(device="cpu", use_hpu_graphs=False, adapters=folders), Group()
     for group.rank, group.size in ((0, 1), (2, 3)):
         startup = Startup(options, model, group=group)
         source, held = startup.source, startup.load_engine().model.parameters()

@@ -1,9 +1,9 @@
 import pytest
 
-from optimum_gen import Generator
 from optimum_gen.model import registry
 from support.assignments import CACHE_MODES, check_assignments, direct_logits, engine_logits
 from support.checker import tiny_model
+from support.plain import Generator
 
 
 @pytest.mark.parametrize("graphs", [False, True], ids=["eager", "graphs"])

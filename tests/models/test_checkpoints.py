@@ -9,10 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics import tiny
 from optimum_gen.model import registry
 from support.checker import check_generator, plain_greedy, tiny_model
+from support.plain import Generator
 
 ONE_CALL = (((9,), 3),)
 MIXTURES = {

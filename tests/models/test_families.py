@@ -12,13 +12,14 @@ import transformers
 from packaging.version import Version
 from transformers import AutoConfig
 
-from optimum_gen import Generator, InputError
+from optimum_gen import InputError
 from optimum_gen.diagnostics.few_layers import WINDOW_FIELDS
 from optimum_gen.diagnostics.tiny import tiny_variants
 from optimum_gen.model import registry
 from support.checker import TOLERANCE, check_family, random_prompts, tiny_model
 from support.checkpoints import ROOT
 from support.configs import default_config
+from support.plain import Generator
 
 FLASH = {"use_flash_attention": True}
 SETTINGS = {

@@ -6,11 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from optimum_gen import Generator, InputError
+from optimum_gen import InputError
 from optimum_gen.diagnostics.tiny import tiny_config
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4
 from support.checker import check_generator, tiny_model
+from support.plain import Generator
 
 QWENS = [name for name in ("qwen3_5_text", "qwen3_next") if name in registry.model_types()]
 REFUSED = [

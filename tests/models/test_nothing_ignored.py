@@ -8,13 +8,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
 from optimum_gen.loading.generation_config import APPLIED, NOT_APPLIED
 from optimum_gen.loading.source import Source
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, read_rope
 from support.checker import check_generator
+from support.plain import Generator
 
 # These choose transformers' speed, or the form of its result, or need an empty prompt.
 SAME_TOKENS = (

@@ -2,8 +2,9 @@
 
 import pytest
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from support.drafts import CONSTANT, save_with_head
+from support.plain import Generator
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "glm4_moe"])

@@ -3,10 +3,11 @@
 import pytest
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from optimum_gen import Generator, InputError
+from optimum_gen import InputError
 from optimum_gen.diagnostics.tiny import tiny_model
 from optimum_gen.model.config_fields import read_rope
 from support.checker import check_generator
+from support.plain import Generator
 
 TRAINED = 16
 STRETCHED = {"max_position_embeddings": 64}

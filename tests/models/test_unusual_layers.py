@@ -4,11 +4,12 @@ import pytest
 import transformers
 from transformers.models.stablelm.modeling_stablelm import StableLmPreTrainedModel
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_config, tiny_model
 from optimum_gen.loading.files import find_architecture
 from optimum_gen.model import registry
 from support.checker import check_generator, check_prompts, random_prompts
+from support.plain import Generator
 
 
 @pytest.mark.parametrize("is_tuned", [False, True], ids=["listed", "walked"])

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForImageTextToText
 
-from optimum_gen import Generator, InputError
+from optimum_gen import InputError
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.few_layers import few_layer_model
 from optimum_gen.diagnostics.tiny import randomized, tiny_config
@@ -20,6 +20,7 @@ from optimum_gen.loading.wrappers import KNOWN
 from optimum_gen.model import registry
 from support.adapters import check_mixed, write_adapter
 from support.checker import check_generator
+from support.plain import Generator
 
 CALLS = (((9,), 3),)
 TOKENS = torch.arange(3, 20)[None]

@@ -59,7 +59,8 @@ def config_of(model, **fields):
 
 def plan_for(model, card="gaudi2", ranks=1, batch=1, prompt=SHORT, new=100, fp8=False):
     config, params = config_of(model), SamplingParams(max_new_tokens=new, ignore_eos=True)
-    options = Options(dtype="bfloat16", batch_size=batch, quant_config="maxabs_quant" if fp8 else "")
+    quant_config = "maxabs_quant" if fp8 else ""
+    options = Options(dtype="bfloat16", use_hpu_graphs=False, batch_size=batch, quant_config=quant_config)
     return Plan(
         config, *find_architecture(config), options, params, card=CARDS[card], ranks=ranks, prompt_tokens=prompt
     )
@@ -100,7 +101,7 @@ def test_llama_70b_fits_one_gaudi_2_only_in_fp8():
 def test_the_command_needs_only_the_config(tmp_path, capsys):
     config_of("starcoder2-15b").save_pretrained(tmp_path)
     (tmp_path / "tokenizer.json").write_text("damaged")
-    flags = "--card gaudi2 --world_size 8 --use_hpu_graphs --bucket_size 128 --bucket_internal --max_new_tokens 200"
+    flags = "--card gaudi2 --world_size 8 --bf16 --bucket_size 128 --bucket_internal --max_new_tokens 200"
     assert main(["plan", str(tmp_path), *flags.split()]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "Batch 1, 128 tokens in and 200 out, in bfloat16." in lines
@@ -213,7 +214,10 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
 
 def test_a_run_that_cannot_fit_is_announced(caplog):
     model = tiny_model("llama")
-    weights, startup = sum(each.nbytes for each in model.parameters()), Startup(Options(device="cpu"), model)
+    weights, startup = (
+        sum(each.nbytes for each in model.parameters()),
+        Startup(Options(device="cpu", use_hpu_graphs=False), model),
+    )
     cache, logits = 2 * 2 * 16 * 4 * 128, 131 * (5 + 2 * 9) + plan_small_tensors(startup)
 
     def warning(memory, longest):

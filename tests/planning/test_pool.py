@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoConfig
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.devices.base import Memory
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics.tiny import DIMENSIONS, random_model
@@ -12,6 +12,7 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.planning.pool import with_page_size
 from support.checker import tiny_model
+from support.plain import PLAIN, Generator
 
 MODEL = tiny_model("llama")
 WEIGHTS, PER_TOKEN = sum(each.nbytes for each in MODEL.parameters()), 2 * 2 * 16 * 4
@@ -19,7 +20,7 @@ SLOTS = {"bucket_size": 8, "bucket_internal": True}
 
 
 def start(group=None, **options):
-    return Startup(Options(device="cpu", **options), MODEL, group=group)
+    return Startup(Options(device="cpu", **PLAIN | options), MODEL, group=group)
 
 
 @pytest.fixture

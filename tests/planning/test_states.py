@@ -8,11 +8,12 @@ from optimum_gen.loading.files import find_architecture
 from optimum_gen.options import Options
 from optimum_gen.planning.cards import CARDS
 from optimum_gen.planning.plan import Plan
+from support.plain import PLAIN
 from optimum_gen.planning.report import describe
 
 
 def plan_for(config, ranks=1, prompt=1000, **options):
-    options, params = Options(dtype="bfloat16", batch_size=4, **options), SamplingParams(max_new_tokens=24)
+    options, params = Options(dtype="bfloat16", batch_size=4, **PLAIN | options), SamplingParams(max_new_tokens=24)
     parts = (config, *find_architecture(config), options, params)
     return Plan(*parts, card=CARDS["gaudi3"], ranks=ranks, prompt_tokens=prompt)
 

@@ -19,6 +19,10 @@ NAMES["optimum_gen.options"]["Options"]["keywords"]["use_flash_attention"]["defa
 for flags in (command["flags"] for command in FLAGS.values()):
     for flag in flags.keys() & {"--use_flash_attention", "--attn_implementation"}:
         flags[flag]["default"] = "None"
+# Unset, the fast path is now on, except in optimum-habana's scripts.
+NAMES["optimum_gen.options"]["Options"]["keywords"]["use_hpu_graphs"]["default"] = "None"
+for name in ("generate", "serve", "calibrate", "plan", "run_server.py"):
+    FLAGS[name]["flags"]["--use_hpu_graphs"]["default"] = "None"
 # A server still keeps its cache. Given, this flag now tells it to do so without pages.
 for command in FLAGS.values():
     if command["flags"].get("--reuse_cache", {}).get("default") == "True":

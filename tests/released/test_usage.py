@@ -103,7 +103,7 @@ def test_the_documented_family_loads_through_its_entry_point(tmp_path, monkeypat
     (metadata / "entry_points.txt").write_text("[optimum_gen.models]\ncohere = cohere_family\n")
     monkeypatch.syspath_prepend(tmp_path)
     model, params = tiny_model("cohere"), SamplingParams(max_new_tokens=6, ignore_eos=True, logprobs=True)
-    for options in ({}, {"use_hpu_graphs": True, "batch_size": 2, "prefill_chunk": 4}):
+    for options in ({"use_hpu_graphs": False}, {"use_hpu_graphs": True, "batch_size": 2, "prefill_chunk": 4}):
         generator = Generator(model, device="cpu", **options)
         assert generator.engine.decoder.family is sys.modules["cohere_family"].FAMILY
         for each in generator.generate([TOKENS, TOKENS[:2]], params):
@@ -128,7 +128,8 @@ def test_the_model_takes_and_returns_a_mutable_cache():
 
 
 def test_the_engines_cache_can_be_read_and_assigned():
-    generator, params = Generator(tiny_model("llama"), device="cpu", reuse_cache=True), SamplingParams(max_new_tokens=3)
+    generator = Generator(tiny_model("llama"), device="cpu", use_hpu_graphs=False, reuse_cache=True)
+    params = SamplingParams(max_new_tokens=3)
     completions = generator.generate([TOKENS], params)
     expected = generator.model([TOKENS]).past_key_values
     for pair, expected_pair in zip(generator.past_key_values, expected, strict=True):

@@ -16,10 +16,10 @@ from server.in_process import serving
 from server.running import CHAT, COMPLETIONS, GENERATE, MODEL, PATIENCE, Server, read_events, wait_until
 from standin.child import WITHOUT_STAND_IN, stand_in_environment
 
-from optimum_gen import Generator
 from optimum_gen.cli.main import main
 from support.chats import TEMPLATES, tools
 from support.checkpoints import save_tiny
+from support.plain import Generator
 
 ON_THE_CPU = stand_in_environment(**WITHOUT_STAND_IN)
 

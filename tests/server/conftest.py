@@ -1,7 +1,7 @@
 import pytest
 
-from optimum_gen import Generator
 from support.checkpoints import save_tiny
+from support.plain import Generator
 
 
 @pytest.fixture(scope="session")

@@ -15,12 +15,12 @@ from server.running import CHAT, COMPLETIONS, MODEL, read_events, read_json
 from server.traffic import params
 from tokenizers import processors
 
-from optimum_gen import Generator
 from optimum_gen.engine.reader import RequestReader
 from optimum_gen.server import tokenizing
 from support.adapters import write_adapter
 from support.checker import plain_greedy
 from support.checkpoints import byte_tokenizer
+from support.plain import Generator
 from support.scripted import scripted_model
 
 BOS, EOS, USER = 1, 2, 3

@@ -22,10 +22,10 @@ from server.traffic import check_together, mixed_cases, params
 from standin.child import stand_in_environment
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen import Generator
 from optimum_gen.diagnostics.tiny import DIMENSIONS
 from optimum_gen.server.worker import HEARTBEAT_SECONDS
 from support.checkpoints import ROOT, byte_tokenizer, save_tiny
+from support.plain import Generator
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$")  # the client says so of /v1/completions
 

@@ -12,7 +12,6 @@ import pytest
 from server.in_process import serving
 from server.running import CHAT, COMPLETIONS, GENERATE, PATIENCE, read_json, wait_until
 
-from optimum_gen import Generator
 from optimum_gen.server import answering, bodies, lifecycle
 from optimum_gen.server.app import GENERATING_ROUTES
 from optimum_gen.server.errors import ApiError
@@ -20,6 +19,7 @@ from optimum_gen.server.intake import Intake
 from optimum_gen.server.settings import Settings
 from optimum_gen.text.spelling import Spelling
 from support.checkpoints import byte_tokenizer
+from support.plain import Generator
 from support.scripted import scripted_model
 
 SHORT = {"prompt": "a", "max_tokens": 1}

@@ -9,8 +9,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from server.in_process import serving
 from server.running import MODEL, Client
 
-from optimum_gen import Generator
 from support.checkpoints import save_tiny
+from support.plain import Generator
 
 TEMPLATE = (
     "{# <think> </think> <tool_call> #}{{ tools | tojson if tools }}{% for each in messages %}"

@@ -7,9 +7,9 @@ from server.in_process import serving
 from server.running import CHAT, COMPLETIONS, GENERATE, read_events, read_json, streamed_text
 from server.traffic import params
 
-from optimum_gen import Generator
 from optimum_gen.diagnostics.tiny import tiny_model
 from support.checkpoints import byte_tokenizer
+from support.plain import Generator
 from support.scripted import POSITIONS, scripted_model
 from support.tokenizers import KINDS, SAMPLES, make_tokenizer, random_tokens
 

@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.diagnostics.verify import record_logits
 from support.checker import TOLERANCE, plain_logits, random_prompts
+from support.plain import Generator
 
 MERGED_ONLY = (".gate", ".gate.wg", ".kv_b_proj")
 

@@ -6,9 +6,10 @@ import random
 
 import torch
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.diagnostics import tiny
 from optimum_gen.diagnostics.verify import record_logits, reference_logits
+from support.plain import Generator
 
 TOLERANCE = 1e-4
 # Prompt lengths and new tokens of three calls on one generator. They lie on both sides of buckets of 8,

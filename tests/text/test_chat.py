@@ -2,7 +2,8 @@
 
 import pytest
 
-from optimum_gen import Generator, InputError
+from optimum_gen import InputError
+from support.plain import Generator
 from support.scripted import scripted_model
 from support.tokenizers import make_tokenizer
 

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.engine.sequence import Sequence, TokenResult, Vocabulary
 from support.checkpoints import byte_tokenizer
+from support.plain import Generator
 from support.scripted import scripted_model
 from support.tokenizers import make_tokenizer
 

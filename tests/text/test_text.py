@@ -5,11 +5,12 @@ from argparse import Namespace
 
 import pytest
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.cli.prompt_flags import encode_prompt
 from optimum_gen.engine.sequence import TokenResult
 from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.spelling import Offsets, Spelling
+from support.plain import Generator
 from support.scripted import scripted_model
 from support.tokenizers import KINDS, SAMPLES, byte_token, make_tokenizer, random_tokens, true_text
 

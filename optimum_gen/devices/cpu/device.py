@@ -1,4 +1,4 @@
-"""The CPU. With graphs asked for it takes the tuned path: compiled kernels, and thin steps replayed from a tape."""
+"""The CPU. Its fast path is the tuned path: compiled kernels, and thin steps replayed from a tape."""
 
 import logging
 import platform
@@ -37,7 +37,8 @@ class CpuDevice(Device):
             try:
                 self.kernels = NativeKernels(options, build.load_library())
             except build.BuildError as error:
-                logger.warning("%s Running eagerly, without the tuned CPU path.", error)
+                level = logging.WARNING if options.asks_for_graphs else logging.INFO
+                logger.log(level, "%s Running eagerly, without the tuned CPU path.", error)
             else:
                 self.dtype, self.walks_pages = torch.float32, True
                 # A tape cannot replay collectives, and waiting for them outweighs what it saves.

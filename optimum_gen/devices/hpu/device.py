@@ -18,7 +18,7 @@ from optimum_gen.devices.hpu.environment import torch_allows_lazy_mode
 from optimum_gen.devices.hpu.quantized import Card, own_linear, within_range
 from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.options import Options, default_dtype
+from optimum_gen.options import Options
 from optimum_gen.parallel.group import QUEUE_CUTS
 from optimum_gen.parallel.placement import read_placement
 
@@ -53,25 +53,25 @@ class HpuDevice(Device):
             raise InputError(
                 "Intel's Gaudi software is installed, but finds no card. Check hl-smi, or use --device cpu."
             )
-        if options.dtype is None and (cards := read_placement().size) > 1:
+        if options.dtype is None and read_placement().size > 1:
             logger.warning("Several Gaudi cards run in bfloat16, as they do under optimum-habana.")
-            options = dataclasses.replace(options, dtype=default_dtype(cards))
+            options = dataclasses.replace(options, dtype="bfloat16")
         super().__init__(options)
         self.is_lazy: bool = is_lazy()
         if self.is_lazy and options.torch_compile:
             raise InputError("torch_compile needs eager mode. Unset PT_HPU_LAZY_MODE, or use use_hpu_graphs instead.")
         self.kernels = HpuKernels(options)
-        self.captures = self.is_lazy and options.use_hpu_graphs
+        self.captures = self.is_lazy and options.wants_graphs
         self.compiles = not self.is_lazy and options.wants_graphs
         if self.is_lazy:
             QUEUE_CUTS[self.collective_backend] = htcore.mark_step
-        if not options.wants_graphs:
+        if options.habana_defaults and not options.wants_graphs:  # elsewhere the user has turned them off
             logger.warning("Without graphs, the host issues every op of every step. Add --use_hpu_graphs for speed.")
         if self.captures and os.environ.get(CACHE_VARIABLE, "1") != "1":
             logger.warning("%s is not 1, so graphs keep every layer's output, which no plan counts.", CACHE_VARIABLE)
         if self.compiles:
             self._configure_dynamo()
-        if self.compiles and not options.torch_compile:
+        if self.compiles and options.use_hpu_graphs and not options.torch_compile:
             cause = "the bridge runs in eager mode" if torch_allows_lazy_mode() else "this is not Intel's PyTorch build"
             logger.warning("HPU graphs need lazy mode, but %s. Compiling with hpu_backend instead.", cause)
 

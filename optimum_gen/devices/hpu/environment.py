@@ -39,7 +39,7 @@ def torch_allows_lazy_mode() -> bool:
 
 
 def _choose_mode(options: Options) -> None:
-    wants_lazy = options.use_hpu_graphs and not options.torch_compile
+    wants_lazy = options.wants_graphs and not options.torch_compile
     mode = os.environ.setdefault("PT_HPU_LAZY_MODE", "1" if wants_lazy and torch_allows_lazy_mode() else "0")
     if mode not in ("0", "1"):
         raise InputError(f"PT_HPU_LAZY_MODE must be 0 or 1; it is {mode!r}.")

@@ -8,7 +8,8 @@ import itertools
 import json
 import statistics
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
+from support.plain import Generator
 
 
 def main():

@@ -8,20 +8,23 @@ from unittest import mock
 import pytest
 from gaudi_standin import stats
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.devices.hpu.device import HpuDevice
 from optimum_gen.diagnostics import self_check
 from optimum_gen.diagnostics.quantized import LAYOUTS
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from support.adapters import check_mixed, write_adapter
+from support.plain import Generator
 from support.quantized import dequantized, held_bytes, planned_bytes, write
 
 
 def case_the_card_holds_what_the_plan_says():
     for layout in LAYOUTS:
         with tempfile.TemporaryDirectory() as folder:
-            startup = Startup(Options(device="hpu", dtype="bfloat16"), write(Path(folder), layout))
+            startup = Startup(
+                Options(device="hpu", dtype="bfloat16", use_hpu_graphs=False), write(Path(folder), layout)
+            )
             held = held_bytes(startup.load_engine().decoder.model)
         assert held == pytest.approx(planned_bytes(startup.source, startup.device), rel=0.005), (layout, held)
 

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from optimum_gen import Generator
 from optimum_gen.loading.source import Source
 from support.checker import TOLERANCE, check_generator
+from support.plain import Generator
 
 FOLDER, RANKS = Path(os.environ["WRITTEN"]), int(os.environ.get("WORLD_SIZE", 1))
 ON_GAUDI = importlib.util.find_spec("habana_frameworks") is not None

@@ -12,9 +12,9 @@ import torch
 from standin.child import WITHOUT_STAND_IN, Launch, stand_in_environment
 from transformers import AutoModelForCausalLM
 
-from optimum_gen import Generator
 from support.checker import check_generator
 from support.checkpoints import ROOT, byte_tokenizer
+from support.plain import Generator
 
 HERE = Path(__file__).parent
 PACKAGES = ROOT / ".venv/formats"

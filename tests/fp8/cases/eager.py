@@ -8,8 +8,9 @@ from fp8.workflow import PARAMS, PROMPTS, check_quantized, config, inputs, measu
 from pytest import approx, raises
 from torch._dynamo.utils import counters
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from support.checker import tiny_model
+from support.plain import Generator
 
 
 @scratch_folder()

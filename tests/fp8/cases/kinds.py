@@ -7,10 +7,11 @@ from fp8 import workflow
 from fp8.workflow import E4M3, PARAMS, PROMPTS, measure, scratch_folder
 from gaudi_standin import stats
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.cache.specs import PerToken
 from support.checker import tiny_model
 from support.drafts import CONSTANT, pair, save_with_head
+from support.plain import Generator
 
 GRAPHS = {"device": "hpu", "use_hpu_graphs": True}
 LATENT, SINKS, DELTA_NET, MAMBA = "deepseek_v3", "gpt_oss", "qwen3_next", "granitemoehybrid"

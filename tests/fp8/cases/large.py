@@ -12,10 +12,10 @@ from gaudi_standin import settings
 from gaudi_standin.memory import pool
 from pytest import raises
 
-from optimum_gen import Generator
 from optimum_gen.cli.comparing import free_last_model
 from optimum_gen.errors import DeviceMemoryError
 from support.checker import tiny_model
+from support.plain import Generator
 
 BF16 = {"device": "hpu", "use_hpu_graphs": True, "dtype": "bfloat16"}
 

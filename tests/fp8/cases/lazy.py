@@ -20,12 +20,12 @@ from fp8.workflow import (
 )
 from gaudi_standin import stats
 
-from optimum_gen import Generator
 from optimum_gen.cache.specs import Latent
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import tiny_variants
 from support.checker import tiny_model
 from support.checkpoints import save_tiny
+from support.plain import Generator
 
 GRAPHS = {"device": "hpu", "use_hpu_graphs": True}
 FLASH = GRAPHS | {"use_flash_attention": True}

@@ -9,7 +9,7 @@ from fp8 import workflow
 from fp8.workflow import PROMPTS, check_quantized, inputs, measure, scratch_folder
 from pytest import approx, raises
 
-from optimum_gen import Generator, InputError
+from optimum_gen import InputError
 from optimum_gen.cli.main import main
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
@@ -17,6 +17,7 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.join import join
 from support.checker import tiny_model
 from support.checkpoints import save_tiny
+from support.plain import Generator
 
 RANK = int(os.environ["RANK"])
 dist.init_process_group("hccl", init_method=os.environ["INIT_METHOD"], rank=RANK, world_size=2)

@@ -5,11 +5,12 @@ from functools import partial
 import torch
 from gaudi_standin import stats
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_variants
 from optimum_gen.model import registry
 from support.assignments import CACHE_MODES, check_assignments, direct_logits, engine_logits
 from support.checker import check_family, check_generator, check_pages, check_prompts, random_prompts, tiny_model
+from support.plain import Generator
 
 GRAPHS = {"device": "hpu", "use_hpu_graphs": True}
 FLASH = {"use_flash_attention": True, "flash_attention_recompute": True, "flash_attention_causal_mask": True}

@@ -13,12 +13,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics import tiny
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4
 from optimum_gen.models import olmo2
 from support.checker import check_generator, check_pages, tiny_model
 from support.hybrids import long_memory
+from support.plain import Generator
 
 RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 SHARED_FOLDER = Path(url2pathname(urlparse(os.environ["INIT_METHOD"]).path)).parent

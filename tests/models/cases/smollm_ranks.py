@@ -3,9 +3,10 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import SamplingParams
 from support.checker import plain_logits
 from support.checkpoints import SMOLLM
+from support.plain import Generator
 
 
 def case_smollm_gives_the_tokens_of_one_process():
