@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from optimum_gen.devices.base import Device
 from optimum_gen.devices.hpu import FUSED_ACTIVATIONS
 from optimum_gen.fp8.measurements import Maxima, Measurements
 from optimum_gen.layers.experts import Expert
@@ -70,6 +71,7 @@ class FusedBlock:
         self._rest = Subset([block.experts[i] for i in rest], range(len(rest)), 0, len(rest) - 1, block.activation)
         self._rest_ids = _renumbering(rest, block.num_experts).to(where) if rest else None
         self._chosen_ids = None
+        self._compiled_shapes: set[torch.Size] = set()
         if not measures:  # the op takes one unbroken run of ids
             block.experts_range, block.experts_min, block.experts_max = list(chosen), 0, len(chosen) - 1
             if list(chosen) != list(range(len(chosen))):
@@ -78,9 +80,20 @@ class FusedBlock:
         for index in chosen:
             block.experts[index].__class__ = _named(Expert, EXPERT_CLASS)
 
-    def connect(self) -> None:
+    def connect(self, device: Device) -> None:
         """Call once the block has been patched."""
-        self._patched_op, self.block.call_dynamic_moe_op = self.block.call_dynamic_moe_op, self._mix
+        self._device, self._patched_op = device, self.block.call_dynamic_moe_op
+        self._compiled_mix = device.compile(self._mix)
+        self.block.call_dynamic_moe_op = self._mix_in_a_graph if device.compiles else self._mix
+
+    def _mix_in_a_graph(self, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
+        """A direct call of the model runs its layers uncompiled, but the op is right only inside a graph."""
+        if torch.compiler.is_compiling():
+            return self._mix(hidden, routing, weights)
+        if hidden.shape not in self._compiled_shapes:
+            self._compiled_shapes.add(hidden.shape)
+            self._device.expect_compilations(1)
+        return self._compiled_mix(hidden, routing, weights)
 
     def _mix(self, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
         chosen = routing if self._chosen_ids is None else _look_up(self._chosen_ids, routing)

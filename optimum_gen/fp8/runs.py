@@ -81,12 +81,14 @@ class Run:
         self, model: nn.Module, measurements: Measurements | None = None, zeroed: frozenset[str] = frozenset()
     ) -> None:
         with self.device.explaining_memory("preparing for FP8", MEMORY_REMEDY):
-            selection = Selection(model, self.config, self._settings, self.device.name == "hpu", measurements, zeroed)
+            on_gaudi = self.device.name == "hpu"
+            in_graphs = self.device.compiles or getattr(self.device, "is_lazy", False)
+            selection = Selection(model, self.config, self._settings, on_gaudi, measurements, zeroed, in_graphs)
             if not any(self.group.gather(bool(selection.chosen))):
                 raise InputError(f"The FP8 config {self.config.origin} leaves no module of this model to work on.")
             self._compressor.patch(model, selection.skipped, selection.measurements)
         for block in selection.fused_blocks:
-            block.connect()
+            block.connect(self.device)
         if self.device.compiles:
             _unbind_methods(model, selection.fused_blocks)
         self.chosen = selection.chosen

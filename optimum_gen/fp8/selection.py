@@ -41,6 +41,7 @@ class Selection:
     """`chosen` are the paths that count, `skipped` those that must not be patched.
 
     `measurements` is None in a run that needs none. `zeroed` are layers whose weights are all zero, and have no scale.
+    `in_graphs` is whether Gaudi runs the layers in lazy mode or compiled, and not in plain eager mode.
     """
 
     def __init__(
@@ -51,9 +52,10 @@ class Selection:
         on_gaudi: bool,
         measurements: Measurements | None = None,
         zeroed: frozenset[str] = frozenset(),
+        in_graphs: bool = True,
     ) -> None:
         self._config, self._settings, self._on_gaudi = config, settings, on_gaudi
-        self._given, self._zeroed = measurements, zeroed
+        self._given, self._zeroed, self._in_graphs = measurements, zeroed, in_graphs
         self.chosen: list[str] = []
         self.skipped: list[str] = []
         self.measurements: Measurements = {}  # of the chosen modules, as Neural Compressor needs them
@@ -135,10 +137,15 @@ class Selection:
 
     def _fuses(self, block: MoeBlock) -> bool:
         is_plain = block.activation in FUSED_ACTIVATIONS and block.mixture.clamp is None and not block.mixture.biased
-        return self._on_gaudi and not self._unfused_by and is_plain
+        # In plain eager mode the bridge ignores which ids the op was given, and never undoes an expert's inner scale.
+        # Neither matters to measuring a whole block.
+        measures_whole_block = self._config.measures and len(block.experts_range) == block.num_experts
+        return self._on_gaudi and not self._unfused_by and is_plain and (self._in_graphs or measures_whole_block)
 
     def _report(self, paths: list[str]) -> None:
-        if self._runs_every_expert and not self._unfused_by:
+        if self._runs_every_expert and not self._in_graphs:
+            logger.warning("Without graphs, every expert runs on every token, which is slow. Add --use_hpu_graphs.")
+        elif self._runs_every_expert and not self._unfused_by:
             logger.warning(
                 "Neural Compressor's fused op lacks these experts' activation or biases, so every expert runs on every "
                 "token, which is slow. With experts in the blocklist's names, only the chosen ones run."

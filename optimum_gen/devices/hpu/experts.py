@@ -11,6 +11,8 @@ from optimum_gen.devices.quantized import DequantizingLinear
 
 WIDENED_AT_ONCE = 8  # quantized experts, for one call of the op
 HAS_CLAMPED_FORM = hasattr(getattr(torch.ops.hpu, "mixture_of_experts", None), "bias_fused_weights")  # not in 1.19
+# Users report that gpt-oss's form of the op hangs or returns about zero, and no card has shown it right for us.
+TRUSTS_CLAMPED_FORM = False
 
 
 class PairedExpert(nn.Module):
@@ -41,7 +43,8 @@ def can_fuse(activation: str, experts: list[Any]) -> bool:
         return False
     if experts[0].clamp is None:
         return activation in FUSED_ACTIVATIONS and all(each.bias is None for each in linears)
-    return HAS_CLAMPED_FORM and (isinstance(experts[0], PairedExpert) or experts[0].w1.bias is not None)
+    has_biases = isinstance(experts[0], PairedExpert) or experts[0].w1.bias is not None
+    return HAS_CLAMPED_FORM and TRUSTS_CLAMPED_FORM and has_biases
 
 
 def fused_experts(

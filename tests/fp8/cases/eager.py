@@ -4,7 +4,17 @@ import os
 from unittest import mock
 
 import torch
-from fp8.workflow import PARAMS, PROMPTS, check_quantized, config, inputs, measure, notices, scratch_folder
+from fp8.workflow import (
+    PARAMS,
+    PROMPTS,
+    check_quantized,
+    config,
+    inputs,
+    measure,
+    notices,
+    quantized_parts,
+    scratch_folder,
+)
 from pytest import approx, raises
 from torch._dynamo.utils import counters
 
@@ -19,10 +29,21 @@ def case_compiled_layers_measure_and_quantize_as_plain_ones_do():
     expected_tokens, expected_maxima = measure(model, prompts, **options), inputs()
     assert measure(model, prompts, torch_compile=True, **options) == expected_tokens
     assert inputs() == approx(expected_maxima)
-    plain, compiled = (
-        Generator(model, quant_config="maxabs_quant", torch_compile=on, **options) for on in (False, True)
-    )
-    assert compiled.generate(prompts, PARAMS) == plain.generate(prompts, PARAMS)
+    compiled = check_quantized(model, torch_compile=True, **options)  # which calls the model outside a graph, too
+    assert "block_sparse_moe" in quantized_parts(compiled)
+
+
+@scratch_folder()
+def case_experts_are_plain_fp8_layers_without_graphs():
+    model, options = tiny_model("mixtral"), {"device": "hpu", "use_hpu_graphs": False}
+    measure(model, [[5]], SamplingParams(max_new_tokens=1), **options)  # which leaves some experts unreached
+    with notices() as logged:
+        generator = Generator(model, quant_config="maxabs_quant", **options)
+    generator.generate(PROMPTS[1:2], PARAMS)
+    assert "never reached" in logged() and "Without graphs, every expert" in logged()
+    measure(model, **options)
+    parts = quantized_parts(check_quantized(model, **options))
+    assert "w1" in parts and "block_sparse_moe" not in parts
 
 
 @scratch_folder()

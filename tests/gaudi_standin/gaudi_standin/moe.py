@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from gaudi_standin import fp8, settings
 from gaudi_standin.dispatch import define_op
+from gaudi_standin.execution import state
 
 _ACTIVATIONS = {"silu": functional.silu, "gelu": partial(functional.gelu, approximate="tanh"), "relu": functional.relu}
 _CLAMPED_DEFAULTS = (0, 0, 1.702, 7.0)
@@ -30,9 +31,20 @@ def _check(hidden, routing, router_weights, weight_lists, activation, expert_cou
             raise RuntimeError(f"mixture_of_experts got mixed dtypes with {hidden.dtype} activations")
 
 
+def _check_plain_eager(routing, first, last, inner_scales=()):
+    """Outside a graph the bridge loops over the experts itself, and gets these wrong without an error."""
+    if settings.LAZY or state.compiled_options is not None:
+        return
+    if first > 0 or (routing > last).any():
+        raise RuntimeError("in plain eager mode, mixture_of_experts ignores experts_min and experts_max")
+    if any(scale != 1 for scale in inner_scales):
+        raise RuntimeError("in plain eager mode, mixture_of_experts never undoes an expert's inner scale")
+
+
 def _mix(hidden, routing, router_weights, gates, ups, downs, permuted, activation, first, last, on_inner=None):
     """`on_inner(expert, values)` sees, and may change, what enters an expert's last product."""
     _check(hidden, routing, router_weights, (gates, ups, downs), activation, last - first + 1)
+    _check_plain_eager(routing, first, last)
     project = functional.linear if permuted else torch.matmul
     total = torch.zeros(hidden.shape, dtype=torch.float32)
     for expert in routing.unique().tolist():
@@ -55,6 +67,7 @@ def _mix_clamped(hidden, routing, router_weights, pairs, downs, pair_biases, dow
     """gpt-oss's experts. Gate and up take turns in `pairs`."""
     _chunk_size, _total_experts, alpha, limit = (*rest, *_CLAMPED_DEFAULTS[len(rest) :])
     _check(hidden, routing, router_weights, (pairs, downs), "silu", last - first + 1)
+    _check_plain_eager(routing, first, last)
     for biases in (pair_biases, down_biases):
         if len(biases) != len(pairs) or any(bias.dim() != 1 or bias.dtype != hidden.dtype for bias in biases):
             raise RuntimeError("each expert needs both biases, 1-D and in the dtype of the activations")
@@ -83,6 +96,7 @@ def _mix_fp8(hidden, routing, router_weights, gates, ups, downs, hidden_scale, i
     *weight_scales, permuted, activation, first, last = rest
     if any(len(scales) != len(gates) for scales in (inner_scales, *weight_scales)):
         raise RuntimeError("mixture_of_experts needs one scale of each kind for every expert")
+    _check_plain_eager(routing, first, last, inner_scales)
 
     def widen(weight, scale):  # a scale may be one per output channel
         return fp8.scaled(fp8.decode(weight), scale, (-1, 1) if permuted else None)

@@ -1,6 +1,7 @@
 """Every family on the stand-in, in lazy mode under HPU graphs."""
 
 from functools import partial
+from unittest import mock
 
 import torch
 from gaudi_standin import stats
@@ -59,6 +60,7 @@ def ops_per_call(model):
     return added["ops"]
 
 
+@mock.patch("optimum_gen.devices.hpu.experts.TRUSTS_CLAMPED_FORM", True)
 def case_experts_take_one_fused_op():
     for model_type, fields in (("mixtral", {}), ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}), ("gpt_oss", {})):
         few, many = (tiny_model(model_type, num_local_experts=count, **fields) for count in (4, 16))
@@ -66,6 +68,12 @@ def case_experts_take_one_fused_op():
         check_generator(Generator(many, **GRAPHS), many, CALLS[2:])
     few, many = (tiny_model("deepseek_v3", n_routed_experts=count) for count in (8, 32))
     assert ops_per_call(few) == ops_per_call(many)
+
+
+def case_gpt_oss_keeps_off_the_op_that_is_reported_broken():
+    model = tiny_model("gpt_oss")
+    with mock.patch.object(torch.ops.hpu.mixture_of_experts, "bias_fused_weights", side_effect=AssertionError):
+        check_generator(Generator(model, **GRAPHS), model, CALLS[2:])
 
 
 def case_experts_with_an_activation_that_the_fused_op_lacks():

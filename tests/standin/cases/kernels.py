@@ -1,7 +1,7 @@
 """The fused kernels, against references built from torch's own functions."""
 
 import torch
-from gaudi_standin import stats
+from gaudi_standin import settings, stats
 from habana_frameworks.torch import hpu
 from habana_frameworks.torch.hpex.kernels import (
     FusedSDPA,
@@ -158,11 +158,18 @@ def case_moe_matches_a_dense_reference_in_every_layout():
     assert_close(experts(), expected)
     assert_close(experts(w1=None, w2=None, w12=list(fused)), expected)
     assert_close(experts(w1=None, w2=None, w12=list(fused.mT), w3=list(DOWNS.mT), permuted_weights=False), expected)
-    shares = [
-        experts(w1=list(GATES[a:b]), w2=list(UPS[a:b]), w3=list(DOWNS[a:b]), experts_min=a, experts_max=b - 1)
-        for a, b in ((0, 1), (1, 3))
-    ]
-    assert_close(sum(shares), expected)
+
+
+def case_moe_takes_a_share_of_the_experts_only_in_a_graph():
+    def share(a, b):
+        return experts(w1=list(GATES[a:b]), w2=list(UPS[a:b]), w3=list(DOWNS[a:b]), experts_min=a, experts_max=b - 1)
+
+    if settings.LAZY:
+        assert_close(share(0, 1) + share(1, 3), experts())
+        return
+    for bounds in ((0, 1), (1, 3)):
+        with raises(RuntimeError, match="ignores experts_min and experts_max"):
+            share(*bounds)
 
 
 def case_clamped_moe_matches_a_dense_reference():
@@ -179,8 +186,8 @@ def case_clamped_moe_matches_a_dense_reference():
         "w12_bias": list(torch.stack((gate_bias, up_bias), 2).flatten(1)),
         "w3_bias": list(down_bias),
     }
-    settings = {"permuted_weights": True, "experts_min": 0, "experts_max": 2, "limit": 0.5}
-    mixed = run(torch.ops.hpu.mixture_of_experts.bias_fused_weights, **arguments, **settings)
+    scalars = {"permuted_weights": True, "experts_min": 0, "experts_max": 2, "limit": 0.5}
+    mixed = run(torch.ops.hpu.mixture_of_experts.bias_fused_weights, **arguments, **scalars)
     assert_close(mixed, torch.einsum("tkh,tk->th", outputs + down_bias[ROUTING], ROUTER_WEIGHTS))
 
 
