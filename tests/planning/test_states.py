@@ -8,8 +8,8 @@ from optimum_gen.loading.files import find_architecture
 from optimum_gen.options import Options
 from optimum_gen.planning.cards import CARDS
 from optimum_gen.planning.plan import Plan
-from support.plain import PLAIN
 from optimum_gen.planning.report import describe
+from support.plain import PLAIN
 
 
 def plan_for(config, ranks=1, prompt=1000, **options):
