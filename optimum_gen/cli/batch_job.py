@@ -17,7 +17,7 @@ NEEDS_SOURCE = {
     "--column_name": SOURCES,
     "--keep_columns": SOURCES,
     "--served_model_name": ("--prompt_file",),
-    "--encoding": ("--prompt_file",),
+    "--encoding": SOURCES,
     "--dataset_max_samples": ("--dataset_name",),
     "--run_partial_dataset": ("--dataset_name",),
 }
@@ -34,7 +34,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompt_file", metavar="FILE", help="run each prompt of a .txt, .jsonl, .json, .csv or .tsv file, or of -")
     add("--output_file", metavar="FILE", help="write a JSON line for each prompt here, in input order")
     add("--resume", **SWITCH, help="continue --output_file where an earlier run stopped")
-    add("--encoding", help="the prompt file's encoding (default: UTF-8, or what its byte-order mark says)")
+    add("--encoding", help="the prompts' encoding (default: UTF-8, or what its byte-order mark says)")
     add("--keep_columns", nargs="*", metavar="NAME", help="copy these to the results, as data (default: all data)")
     add("--served_model_name", metavar="NAME", help="the `model` of records and requests (default: MODEL as given)")
     add_dataset_flags(parser)

@@ -196,7 +196,9 @@ class _BatchRun:
         if args.prompt_file is not None:
             return read_records(args.prompt_file, args.encoding, args.column_name, self.columns)
         most = args.dataset_max_samples if args.dataset_max_samples > 0 else None
-        records = read_dataset(args.dataset_name, args.column_name, most, args.seed, args.token, args.keep_columns)
+        records = read_dataset(
+            args.dataset_name, args.column_name, most, args.seed, args.token, args.keep_columns, args.encoding
+        )
         batches = args.n_iterations or timed_run.DEFAULT_ITERATIONS
         count = min(batches * args.batch_size, sys.maxsize)
         return itertools.islice(records, count if args.run_partial_dataset else None)

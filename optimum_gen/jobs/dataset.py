@@ -1,19 +1,43 @@
-"""The records of a Hub or local dataset, through `datasets`."""
+"""The records of a Hub or local dataset.
 
+`datasets` finds the files, and reads those that store their types. CSV and JSON are read as prompt files are, because
+it would guess their types: `007` would become 7, and `NA` nothing.
+"""
+
+import contextlib
+import itertools
 import logging
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from optimum_gen.errors import InputError, first_line
+from optimum_gen.files.text import open_text
 from optimum_gen.jobs.fields import Columns, Record, listing, normal_name
-from optimum_gen.jobs.records import make_records
+from optimum_gen.jobs.lines import Malformed
+from optimum_gen.jobs.records import json_file_rows, make_records, text_rows
+from optimum_gen.jobs.table_rows import table_rows
 
 logger = logging.getLogger(__name__)
 
 SPLITS = ("test", "validation", "train")
-BUILDERS = {".parquet": "parquet", ".arrow": "arrow", ".json": "json", ".jsonl": "json", ".csv": "csv", ".txt": "text"}
+FORMATS = {
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".json": "json",
+    ".jsonl": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".txt": "text",
+}
+TEXT_FORMATS = ("csv", "json", "text")
+# With one of these, a dataset's card says how its files are laid out, and only `datasets` can follow that.
+LAYOUT_OPTIONS = ("field", "column_names", "names", "skiprows", "escapechar", "quoting", "comment")
+ROWS_AT_A_TIME = 64
+
+Numbered = Iterator[tuple[int, Any]]  # rows, each with its place in the dataset, from 1
 
 
 def read_dataset(
@@ -23,46 +47,106 @@ def read_dataset(
     seed: int,
     token: str | None = None,
     kept: Collection[str] | None = None,
+    encoding: str | None = None,
 ) -> Iterator[Record]:
     """Its rows in order or, if there are more than `most`, a sample of them that `seed` decides."""
-    table = _choose_split(_load(name, token), name)
-    column = _choose_column(table, name, column_name)
-    id_column = next((each for each in table.column_names if normal_name(each) == "id" and each != column), None)
-    indices: range | list[int] = range(len(table))
+    split = _open_split(name, token, column_name, encoding)
+    chosen = None
+    if most is not None and most < (count := split.count()):
+        chosen = sorted(random.Random(seed).sample(range(count), most))
+    rows = ((number, _with_id(row, number)) for number, row in split.rows(chosen))
+    first = list(itertools.islice(rows, 1))
+    if column_name is None and first and isinstance(first[0][1], Mapping):
+        column_name = next((each for each in first[0][1] if normal_name(each) == "prompt"), None)
     # Other columns are the dataset's own business: one named `temperature` is no sampling setting.
-    others = [each for each in table.column_names if normal_name(each) not in ("id", "prompt", "messages")]
-    wanted = set(map(normal_name, others if kept is not None and not kept else kept or ()))
-    others = [each for each in others if each != column and normal_name(each) in wanted]
-    table = table.select_columns([column, *filter(None, [id_column]), *others])
-    if most is not None and most < len(table):
-        indices = sorted(random.Random(seed).sample(indices, most))
-        table = table.select(indices)
-    key = "messages" if normal_name(column) == "messages" else "prompt"
-    rows = (
-        (
-            index + 1,
-            {key: row[column], "id": row[id_column] if id_column else index + 1} | {each: row[each] for each in others},
-        )
-        for index, row in zip(indices, table, strict=True)
-    )
-    return make_records(rows, name, None, Columns(None if kept is None else others), unit="row")
+    columns = Columns(kept, setting_fields=())
+    return make_records(itertools.chain(first, rows), name, column_name, columns, unit="row")
 
 
-def _load(name: str, token: str | None) -> Any:
+@dataclass
+class _TypedSplit:
+    """A split that `datasets` has read."""
+
+    dataset: Any
+
+    def count(self) -> int:
+        return len(self.dataset)
+
+    def rows(self, chosen: list[int] | None) -> Numbered:
+        dataset = self.dataset if chosen is None else self.dataset.select(chosen)
+        batches = dataset.with_format("arrow").iter(ROWS_AT_A_TIME)  # in this format, images are not decoded
+        rows = (row for batch in batches for row in batch.to_pylist())
+        return ((index + 1, row) for index, row in zip(chosen or range(len(dataset)), rows, strict=True))
+
+
+@dataclass
+class _TextSplit:
+    """A split in files of one of `TEXT_FORMATS`."""
+
+    paths: list[str]
+    format: str
+    column_name: str | None
+    encoding: str | None
+
+    def count(self) -> int:
+        return sum(1 for _ in self.rows(None))
+
+    def rows(self, chosen: list[int] | None) -> Numbered:
+        wanted = set(chosen or ())
+        rows = itertools.chain.from_iterable(map(self._rows_of, self.paths))
+        return ((index + 1, row) for index, row in enumerate(rows) if chosen is None or index in wanted)
+
+    def _rows_of(self, path: str) -> Iterator[Any]:
+        with open_text(path, self.encoding) as file:
+            if self.format == "csv":
+                rows = table_rows(file, self.column_name, spell=str.strip)
+            else:
+                rows = json_file_rows(file, Path(path).suffix.lower()) if self.format == "json" else text_rows(file)
+            try:
+                for _, row in rows:
+                    if isinstance(row, Malformed):
+                        raise row
+                    yield {"text": row} if isinstance(row, str) else row
+            except Malformed as fault:
+                raise InputError(f"{path}, line {fault}") from fault
+
+
+def _open_split(
+    name: str, token: str | None, column_name: str | None, encoding: str | None
+) -> _TypedSplit | _TextSplit:
+    path = Path(name)
+    file_format = FORMATS.get(path.suffix.lower()) if path.is_file() else None
+    if path.is_file() and file_format is None:
+        raise InputError(f"Cannot read {name}: a dataset file ends in {', '.join(FORMATS)}. Try --prompt_file.")
+    if file_format in TEXT_FORMATS:
+        return _TextSplit([name], file_format, column_name, encoding)
     try:
         import datasets
     except ImportError as error:
         raise InputError("--dataset_name needs `datasets`: pip install 'optimum-gen[eval]'.") from error
-    path = Path(name)
-    if path.is_file() and path.suffix.lower() not in BUILDERS:
-        raise InputError(f"Cannot read {name}: a dataset file ends in {', '.join(BUILDERS)}. Try --prompt_file.")
-    try:
-        if path.is_file():
-            return datasets.load_dataset(BUILDERS[path.suffix.lower()], data_files=name)
+
+    with _explaining(name, token):
+        if file_format is not None:
+            return _TypedSplit(_choose_split(datasets.load_dataset(file_format, data_files=name), name))
         if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-            return datasets.load_from_disk(name)
+            return _TypedSplit(_choose_split(datasets.load_from_disk(name), name))
         repository, _, subset = (name, "", "") if path.is_dir() else name.partition(":")
-        return datasets.load_dataset(repository, subset or None, token=token)
+        builder = datasets.load_dataset_builder(repository, subset or None, token=token)
+        config = builder.config
+        if builder.name not in ("csv", "json") or any(getattr(config, option, None) for option in LAYOUT_OPTIONS):
+            return _TypedSplit(_choose_split(datasets.load_dataset(repository, subset or None, token=token), name))
+        downloads = datasets.DownloadManager(download_config=datasets.DownloadConfig(token=token))
+        fetched = downloads.download_and_extract(list(_choose_split(config.data_files, name)))
+        paths = [str(file) for file in downloads.iter_files(fetched)]
+        return _TextSplit(paths, builder.name, column_name, encoding or config.encoding)
+
+
+@contextlib.contextmanager
+def _explaining(name: str, token: str | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
     except Exception as error:  # each format and each transport raises its own kinds
         cause = first_line(error.__cause__ or error)
         advice = " Name a subset as DATASET:SUBSET." if "Config name is missing" in cause else ""
@@ -73,28 +157,15 @@ def _load(name: str, token: str | None) -> Any:
 def _choose_split(loaded: Any, name: str) -> Any:
     if not isinstance(loaded, dict):
         return loaded
-    split = next((split for split in SPLITS if split in loaded), next(iter(loaded)) if len(loaded) == 1 else None)
+    splits = {str(split): content for split, content in loaded.items()}
+    split = next((split for split in SPLITS if split in splits), next(iter(splits)) if len(splits) == 1 else None)
     if split is None:
-        raise InputError(f"{name} has none of the splits {listing(SPLITS)}. Its splits are {listing(loaded)}.")
+        raise InputError(f"{name} has none of the splits {listing(SPLITS)}. Its splits are {listing(splits)}.")
     logger.info("Using the split %r of %s.", split, name)
-    return loaded[split]
+    return splits[split]
 
 
-def _choose_column(table: Any, name: str, column_name: str | None) -> str:
-    columns = {normal_name(column): column for column in table.column_names}
-    for wanted in ("prompt", "messages") if column_name is None else (normal_name(column_name),):
-        if wanted in columns:
-            return columns[wanted]
-    texts = [
-        column
-        for normal, column in columns.items()
-        if normal != "id" and getattr(table.features[column], "dtype", None) in ("string", "large_string")
-    ]
-    if column_name is not None or not texts:
-        raise InputError(
-            f"{name} has no column {column_name or 'prompt'!r}. "
-            f"Choose one with --column_name: {listing(table.column_names)}."
-        )
-    if len(texts) > 1:
-        logger.warning("Using %r, the first of several text columns. --column_name chooses another.", texts[0])
-    return texts[0]
+def _with_id(row: Any, number: int) -> Any:
+    """A row without an id gets its place in the whole dataset, and not in the sample."""
+    has_id = not isinstance(row, Mapping) or "id" in map(normal_name, row)
+    return row if has_id else {**row, "id": number}

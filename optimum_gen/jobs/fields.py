@@ -10,12 +10,13 @@ from typing import Any
 
 from optimum_gen.errors import InputError
 from optimum_gen.jobs.openai_lines import ApiCall, CallReader, is_api_call
-from optimum_gen.jobs.settings import FIRST_SETTINGS, Models, from_cell, is_setting, read_settings, without_constraint
+from optimum_gen.jobs.settings import USUAL_SETTINGS, Models, from_cell, is_setting, read_settings, without_constraint
 from optimum_gen.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-RESERVED = {"id", "messages", *FIRST_SETTINGS}
+RESERVED = {"id", "messages", *USUAL_SETTINGS}
+USUAL_NAMES = {stem + plural for stem in ("prompt", "text", "question", "input", "instruction") for plural in ("", "s")}
 MOST_NOTICES = 20
 
 
@@ -29,7 +30,6 @@ class Record:
     messages: list[dict[str, Any]] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     chat_options: dict[str, Any] = field(default_factory=dict)
-    later_settings: tuple[str, ...] = ()  # its fields that are settings, and that the first release took for data
     columns: dict[str, Any] | None = None  # to be copied to its result
     call: ApiCall | None = None
 
@@ -44,6 +44,7 @@ class Columns:
 
     kept: Collection[str] | None = None  # these are data, and go to the result. If it is empty, all data does
     models: Models = field(default_factory=dict)
+    setting_fields: Collection[str] | None = None  # if given, any other field is data, and no record is an API call
 
 
 def normal_name(name: str) -> str:
@@ -63,6 +64,7 @@ class RecordMaker:
         self._is_chosen = column_name is not None
         self._noted: set[str] = set()
         self._kept, self._models = columns.kept, columns.models
+        self._setting_fields = columns.setting_fields
         self._data = set(map(normal_name, columns.kept or ()))
         self._calls: CallReader | None = None
 
@@ -76,7 +78,7 @@ class RecordMaker:
         fields = {normal_name(name): value for name, value in row.items()}
         if len(fields) < len(row):
             raise InputError(f"two of its fields have the same name: {listing(row)}")
-        if self._column is None and self._calls is None and is_api_call(fields):
+        if self._column is None and self._calls is None and self._setting_fields is None and is_api_call(fields):
             self._calls = CallReader()
         if self._calls is not None:
             custom_id, call = self._calls.read(line, fields)
@@ -93,16 +95,20 @@ class RecordMaker:
         return dataclasses.replace(record, prompt=content)
 
     def _beside_prompt(self, line: int, id: str | int, fields: Mapping[str, Any], row: Mapping[str, Any]) -> Record:
-        data = {name for name in fields if name in self._data or not is_setting(name, self._models)}
+        data = {name for name in fields if not self._is_setting(name)}
         given = {name: value for name, value in fields.items() if name not in data and _is_set(value)}
-        later = tuple(name for name in given if name not in FIRST_SETTINGS)
-        self._note("These fields are read as settings, unless --keep_columns names them as data: %s", set(later))
+        unusual = given.keys() - USUAL_SETTINGS
+        self._note("These fields are read as settings, unless --keep_columns names them as data: %s", unusual)
         settings, chat_options = read_settings(given, self._models)
         data -= ({"id"} if self._is_chosen else {"id", "prompt", "messages"}) - self._data
         kept = set() if self._kept is None else data & self._data if self._data else data
         self._note("These fields are neither prompts nor settings, and are not used: %s", data - kept)
         columns = None if self._kept is None else {name: row[name] for name in row if normal_name(name) in kept}
-        return Record(line, id, settings=settings, chat_options=chat_options, later_settings=later, columns=columns)
+        return Record(line, id, settings=settings, chat_options=chat_options, columns=columns)
+
+    def _is_setting(self, name: str) -> bool:
+        is_allowed = self._setting_fields is None or name in self._setting_fields
+        return is_allowed and name not in self._data and is_setting(name, self._models)
 
     def _prompt_column(self, fields: Mapping[str, Any]) -> str:
         if not self._is_chosen:
@@ -112,21 +118,31 @@ class RecordMaker:
             if usual := usual or [name for name in ("prompt", "messages") if name in fields]:
                 self._column = self._column or usual[0]
                 return usual[0]
-        if self._column is None:
-            texts = [name for name, value in fields.items() if isinstance(value, str) and name not in RESERVED]
-            if len(texts) > 1:
-                texts = [name for name in texts if name not in self._data]
-            if len(fields) == 1 and isinstance(next(iter(fields.values())), list):
-                raise InputError(
-                    f"it holds only the list {listing(fields)}. If those are the records, save that list alone; "
-                    "if it is a chat, name it with --column_name"
-                )
-            if len(texts) != 1:
-                raise InputError(f"it has no 'prompt'. Name one of its fields with --column_name: {listing(fields)}")
-            self._column = texts[0]
+            if self._column not in ("prompt", "messages"):
+                self._column = self._only_text_column(fields)
+        assert self._column is not None
         if self._column not in fields:
             raise InputError(f"it has no {self._column!r} (see --column_name). Its fields are {listing(fields)}")
         return self._column
+
+    def _only_text_column(self, fields: Mapping[str, Any]) -> str:
+        """The column of prompts where none is named. Every record is checked, since the first may lack a field."""
+        if len(fields) == 1 and self._column is None and isinstance(next(iter(fields.values())), list):
+            raise InputError(
+                f"it holds only the list {listing(fields)}. If those are the records, save that list alone; "
+                "if it is a chat, name it with --column_name"
+            )
+        data = {name: value for name, value in fields.items() if name != "id" and not self._is_setting(name)}
+        texts = {name for name, value in data.items() if isinstance(value, str) and name not in RESERVED}
+        if self._column is not None:
+            texts.add(self._column)
+        if len(texts) > 1:
+            texts -= self._data - {self._column}
+        # Beside a chat or a list of turns, a lone text such as `category` is only a label.
+        has_nested = any(isinstance(value, list | dict) for name, value in data.items() if name not in self._data)
+        if len(texts) != 1 or (has_nested and not texts <= USUAL_NAMES):
+            raise InputError(f"it has no 'prompt'. Name one of its fields with --column_name: {listing(fields)}")
+        return texts.pop()
 
     def _note(self, notice: str, names: set[str]) -> None:
         new = sorted(names - self._noted)

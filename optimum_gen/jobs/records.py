@@ -9,9 +9,11 @@ from typing import Any
 
 from optimum_gen.errors import InputError
 from optimum_gen.files.text import TextFile, open_text
-from optimum_gen.jobs import json_rows, table_rows
+from optimum_gen.jobs import json_rows
 from optimum_gen.jobs.fields import Columns, Record, RecordMaker
 from optimum_gen.jobs.lines import Malformed, lines_of, pieces_of
+from optimum_gen.jobs.table_header import named_header
+from optimum_gen.jobs.table_rows import table_rows
 
 __all__ = ["Record", "read_records"]
 
@@ -65,16 +67,29 @@ def make_records(
         raise InputError(f"There are no prompts in {name}.")
 
 
+def json_file_rows(file: TextFile, suffix: str) -> Rows:
+    return (json_rows.line_rows if _is_json_lines(_head(file), suffix) else json_rows.document_rows)(file)
+
+
+def text_rows(file: TextFile) -> Rows:
+    return ((number, line.rstrip("\n")) for number, line in enumerate(lines_of(file), start=1) if line.strip())
+
+
 def _rows(file: TextFile, suffix: str, column_name: str | None) -> Rows:
-    head = "".join(itertools.islice((piece for piece in pieces_of(file) if piece.strip()), 2)).lstrip("\ufeff \t\n")
+    head = _head(file)
     if suffix in (".json", ".jsonl") or (not suffix and JSON_START.match(head)):
-        yield from (json_rows.line_rows if _is_json_lines(head, suffix) else json_rows.document_rows)(file)
+        yield from json_file_rows(file, suffix)
     elif suffix in (".csv", ".tsv") or column_name is not None:
-        yield from table_rows.table_rows(file, column_name)
-    elif (header := table_rows.named_header(head.split("\n")[:1], None)) and len(header.cells) > 1:
+        yield from table_rows(file, column_name)
+    elif (header := named_header(head.split("\n")[:1], None)) and len(header.cells) > 1:
         raise InputError(f"{file.name} starts like a table's header. To read it as a table, pass --column_name.")
     else:
-        yield from ((number, line.rstrip("\n")) for number, line in enumerate(lines_of(file), start=1) if line.strip())
+        yield from text_rows(file)
+
+
+def _head(file: TextFile) -> str:
+    """The first two lines that are not blank."""
+    return "".join(itertools.islice((piece for piece in pieces_of(file) if piece.strip()), 2)).lstrip("\ufeff \t\n")
 
 
 def _is_json_lines(head: str, suffix: str) -> bool:

@@ -9,8 +9,8 @@ from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import BOOLEANS, declared
 from optimum_gen.params import CONSTRAINTS, SamplingParams
 
-# A field of any other name was once plain data, so reading it as a setting is announced, and can be turned off.
-FIRST_SETTINGS = {
+# A field of any other name may be meant as data, so reading it as a setting is announced, and can be turned off.
+USUAL_SETTINGS = {
     *("max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
     *("seed", "end_strings", "include_end_string", "ignore_eos", "logprobs", "top_logprobs", "num_return_sequences"),
     *("num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size", "bad_words"),

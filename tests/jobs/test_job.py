@@ -191,7 +191,7 @@ def test_after_sigkill_resuming_redoes_nothing_and_loses_nothing(job, checkpoint
         ("--output_file out.jsonl", None, "--output_file needs --prompt_file or --dataset_name"),
         ("--resume", None, "--resume needs"),
         ("--column_name a", None, "--column_name needs"),
-        ("--dataset_name a --encoding utf-8", None, "--encoding needs --prompt_file"),
+        ("--encoding utf-8", None, "--encoding needs --prompt_file"),
         ("--prompt_file in.jsonl --dataset_max_samples 2", None, "needs --dataset_name"),
         ("--prompt_file in.jsonl --run_partial_dataset", None, "needs --dataset_name"),
         ("--prompt_file in.jsonl --dataset_name a", None, "not both"),
@@ -206,7 +206,7 @@ def test_after_sigkill_resuming_redoes_nothing_and_loses_nothing(job, checkpoint
         ("--prompt_file in.jsonl --output_file out.jsonl", ["a", {"prompt": 5}], "in.jsonl, line 2"),
         ("--prompt_file in.jsonl --output_file out.jsonl", ["a", "\ud800"], "line 2: Prompt 2 is not valid Unicode"),
         ("--prompt_file in.jsonl", [{"prompt": "a", "num_beams": 2, "num_return_sequences": 2}], "line 1: A job"),
-        ("--dataset_name in.jsonl --column_name b", [{"a": "x"}], "no column 'b'"),
+        ("--dataset_name in.jsonl --column_name b", [{"a": "x"}], "it has no 'b'"),
         ("--dataset_name in.jsonl", [{"a": "x"}, {"a": ""}], "in.jsonl, row 2"),
     ],
 )

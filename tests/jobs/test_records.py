@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import logging
 import subprocess
@@ -99,6 +100,39 @@ def test_a_prompt_that_names_the_column_is_no_header(read, layout, text):
     assert prompts(read("csv", layout.format("Hello", text))) == ["Hello", text]
 
 
+@pytest.mark.parametrize("word", ["prompt", "messages", "text", "id"])
+@pytest.mark.parametrize("title", ["", "Monday's run\n", "Monday's run,,\n,,\n"])
+@pytest.mark.parametrize("header", ["id,text,kind", ",sentence,kind", "number,Text,Kind (1-5)"])
+def test_a_row_of_data_is_never_the_header(read, word, title, header):
+    for place, text, gap in itertools.product(range(3), ("Name a bird.", "bird"), ("\n", "\n\n")):
+        rows = [["a", "Rain?", "question"], ["b", "Dark", "order"], ["c", "Count", "order"]]
+        rows[place][1:] = text, word
+        table = title + gap.join([header, *map(",".join, rows)])
+        with pytest.raises(InputError, match="--column_name"):
+            read("csv", table)
+        assert prompts(read("csv", table, column_name=header.split(",")[1])) == [row[1] for row in rows]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Name a bird.,prompt\nWhat is rain?,question\n",
+        "What is rain?,question\nbird,prompt\nWhy?,question\n",
+        "Hello\nHow are you?\nprompt\nBye\n",
+        "Hello\nHow are you?\ntext\nBye\n",
+        "text,n\nhello,1\nbye,now,then\nagain,2\nmore,3\n",
+    ],
+)
+def test_rows_are_not_dropped_to_find_a_header(read, text):
+    with pytest.raises(InputError):
+        read("csv", text)
+
+
+def test_a_column_of_words_may_hold_a_columns_name(read):
+    assert prompts(read("csv", "text\nquick\nprompt\nslow\n")) == ["quick", "prompt", "slow"]
+    assert prompts(read("csv", "prompt,Is it right?\na,yes\n", column_name="prompt")) == ["a"]
+
+
 def test_json_in_either_layout_under_either_suffix(read):
     for text in (LINES, CLEAN["json"], json.dumps(ROWS), "\n".join(json.dumps(row, indent=1) for row in ROWS)):
         assert as_rows(read("json", text)) == as_rows(read("jsonl", text)) == ROWS
@@ -158,6 +192,8 @@ def test_utf_16_without_a_mark_needs_the_flag_and_a_mark_outranks_it(read):
         ("csv", "prompt,do_sample\na,maybe\n", "line 2: do_sample must be true or false"),
         ("jsonl", '{"prompt": "a"}\n{"prompt": \n"b"\n{"prompt": 4}\n', r"(?s)line 2: .*JSON.*line 4: .*text"),
         ("jsonl", '{"question": "a", "answer": "b"}', "line 1: .*--column_name"),
+        ("jsonl", '{"question": null, "title": "a"}\n{"question": "b", "title": "c"}', "line 2: .*--column_name"),
+        ("jsonl", '{"category": "writing", "turns": ["Compose a post."]}', "line 1: .*--column_name"),
         ("jsonl", '{"prompt": "a", "top_p": 7}', "line 1: top_p"),
         pytest.param("jsonl", json.dumps({"prompt": "a", "top_p": 10**400}), "line 1: top_p", id="huge"),
         ("jsonl", '{"prompt": "a", "id": [1]}', "line 1: its id"),
