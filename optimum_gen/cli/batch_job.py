@@ -14,6 +14,7 @@ SOURCES = ("--prompt_file", "--dataset_name")
 NEEDS_SOURCE = {
     "--output_file": SOURCES,
     "--resume": SOURCES,
+    "--same_model": ("--resume",),
     "--column_name": SOURCES,
     "--keep_columns": SOURCES,
     "--served_model_name": ("--prompt_file",),
@@ -34,6 +35,7 @@ def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add("--prompt_file", metavar="FILE", help="run each prompt of a .txt, .jsonl, .json, .csv or .tsv file, or of -")
     add("--output_file", metavar="FILE", help="write a JSON line for each prompt here, in input order")
     add("--resume", **SWITCH, help="continue --output_file where an earlier run stopped")
+    add("--same_model", **SWITCH, help="vouch that this model began the results, where nothing records that")
     add("--encoding", help="the prompts' encoding (default: UTF-8, or what its byte-order mark says)")
     add("--keep_columns", nargs="*", metavar="NAME", help="copy these to the results, as data (default: all data)")
     add("--served_model_name", metavar="NAME", help="the `model` of records and requests (default: MODEL as given)")

@@ -31,16 +31,16 @@ from optimum_gen.errors import InputError
 from optimum_gen.generator import BATCHES_HELD, Generator
 from optimum_gen.jobs.dataset import read_dataset
 from optimum_gen.jobs.fields import Columns, listing, normal_name
-from optimum_gen.jobs.fingerprint import fingerprint
+from optimum_gen.jobs.fingerprint import fingerprint, sampled_fingerprint
 from optimum_gen.jobs.job import Outline, Planned, Planner, Started, run_all
-from optimum_gen.jobs.output import Output, OutputFile
+from optimum_gen.jobs.origin import Origin
+from optimum_gen.jobs.output import Output, OutputFile, read_origin
 from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.jobs.spool import Spool
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
-from optimum_gen.params import SamplingParams
 from optimum_gen.replicas.startup import beside_model, closing, load_generator, rows_of
 from optimum_gen.server.settings import Settings
 
@@ -51,17 +51,23 @@ logger = logging.getLogger(__name__)
 
 SOME_PROMPTS_FAILED = 3
 # Beside the model and the sampling flags, these change the text, so a resumed job must keep them.
-TEXT_FLAGS = ("model_revision", "peft_model", "bf16", "use_chat_template", "max_input_tokens", "truncation_side")
-LATER_TEXT_FLAGS = {"tokenizer": None, "subfolder": "", "chat_template": None}  # as they were in the first release
+TEXT_FLAGS = (
+    *("model_revision", "subfolder", "peft_model", "tokenizer", "chat_template"),
+    *("use_chat_template", "max_input_tokens", "truncation_side"),
+)
 
 
 def run(args: argparse.Namespace, options: Options) -> int:
     with contextlib.ExitStack() as stack:
-        job = _BatchRun(args, options, stack)
+        began = read_origin(Path(args.output_file)) if args.resume else Origin()
+        args, options = _with_first_defaults(args, options, began)
+        job = _BatchRun(args, options, began, stack)
         # A file is checked before the seconds that torch takes to import. `datasets` must wait for the device.
         if args.prompt_file is not None and read_placement().rank == 0:
             job.open()
         startup = stack.enter_context(closing(replica_flags.start(args, options.for_many_requests())))
+        if startup.group.share(began.default_options) != began.default_options:
+            raise InputError(f"An earlier version began {args.output_file}, so every host must see it to resume it.")
         outline = on_first_rank(startup.group, lambda: job.plan(startup))
         generator = load_generator(startup) if outline.needs_model else None
         if generator is not None and outline.lengths and options.wants_graphs and args.warmup != 0:
@@ -79,16 +85,25 @@ def run(args: argparse.Namespace, options: Options) -> int:
         return job.report(generator) if startup.group.rank == 0 else 0
 
 
+def _with_first_defaults(
+    args: argparse.Namespace, options: Options, began: Origin
+) -> tuple[argparse.Namespace, Options]:
+    """A flag that is left out keeps the meaning that it had when the job began."""
+    params = {name: value for name, value in began.default_params.items() if getattr(args, name) is None}
+    unset = {name: value for name, value in began.default_options.items() if not getattr(options, name)}
+    return argparse.Namespace(**vars(args) | params), dataclasses.replace(options, **unset)
+
+
 class _BatchRun:
     """Rank 0's part."""
 
-    def __init__(self, args: argparse.Namespace, options: Options, stack: contextlib.ExitStack) -> None:
-        self.args, self.stack = args, stack
+    def __init__(self, args: argparse.Namespace, options: Options, began: Origin, stack: contextlib.ExitStack) -> None:
+        self.args, self.options, self.began, self.stack = args, options, began, stack
         self.model_name = args.served_model_name or model_flags.model_name(args)
         adapters = {name: name for name in options.adapters or ()}
         if self.model_name in adapters:
             raise InputError(f"--lora_modules names an adapter {self.model_name!r}, which is the model's name.")
-        self.columns = Columns(args.keep_columns, adapters and {self.model_name: None} | adapters)
+        self.columns = Columns(args.keep_columns, adapters and {self.model_name: None} | adapters, began.setting_fields)
         self.params = sampling_flags.read_params(args, ignore_eos_by_default=False)
         self.totals, self.batches = job_report.Totals(), job_report.BatchPrinter(args.batch_size)
 
@@ -120,8 +135,16 @@ class _BatchRun:
         self.planner = planner = self._planner(reader, Outline(startup.options.batch_size))
         self.planned = self.stack.enter_context(contextlib.closing(Spool(planner.plan(self.records, self.output))))
         self.totals.seconds += time.perf_counter() - started
+        if len(self.output) and planner.outline.needs_model and startup.fp8 is not None and startup.fp8.measures:
+            raise InputError(
+                "A job that measures for FP8 cannot resume: its measurements would miss the prompts that are done. "
+                "Choose another --output_file."
+            )
         if isinstance(self.output, OutputFile):  # last, since it fetches the weights
-            self.output.check_model(beside_model(startup, fingerprint))
+            model = beside_model(startup, fingerprint)
+            if self.began.has_sampled_weights:
+                model |= beside_model(startup, sampled_fingerprint)
+            self.output.check_model(model, is_vouched=args.same_model)
         return planner.outline
 
     def generate(self, generator: Generator | None) -> None:
@@ -145,6 +168,12 @@ class _BatchRun:
     def report(self, generator: Generator | None) -> int:
         if generator is not None:
             self.totals.print(generator, self.args)
+        if self.output.cut and not self.params.ignore_eos:
+            logger.warning(
+                "%d of %d answers were cut by their token budget (see --max_new_tokens) or by the end of the context.",
+                self.output.cut,
+                len(self.records),
+            )
         if self.output.errors:
             logger.error("%d of %d prompts have an error in place of a text.", self.output.errors, len(self.records))
         return SOME_PROMPTS_FAILED if self.output.errors else 0
@@ -214,14 +243,7 @@ class _BatchRun:
         settings = {"model": os.path.realpath(model) if os.path.isdir(model) else model}
         settings["quant_config"] = args.quant_config or os.environ.get("QUANT_CONFIG", "")
         settings |= dataclasses.asdict(self.params) | {name: getattr(args, name) for name in TEXT_FLAGS}
-        settings |= {name: getattr(args, name) for name in LATER_TEXT_FLAGS}
-        del settings["is_chat"]  # it follows from --use_chat_template, which older journals name in its place
-        defaults = LATER_TEXT_FLAGS | dataclasses.asdict(_default_params())
-        output = OutputFile(path, self.records, settings, args.resume, defaults)
+        settings["dtype"] = self.options.dtype
+        del settings["is_chat"]  # it follows from --use_chat_template
+        output = OutputFile(path, self.records, settings, args.resume)
         return self.stack.enter_context(contextlib.closing(output))
-
-
-def _default_params() -> SamplingParams:
-    parser = argparse.ArgumentParser()
-    sampling_flags.add_sampling_flags(parser)
-    return sampling_flags.read_params(parser.parse_args([]), ignore_eos_by_default=False)

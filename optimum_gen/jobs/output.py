@@ -20,9 +20,9 @@ from optimum_gen.errors import InputError
 from optimum_gen.files.folders import require_writable, write_atomically
 from optimum_gen.jobs import origin
 from optimum_gen.jobs.fields import Record
+from optimum_gen.jobs.migration import SAMPLED
 from optimum_gen.jobs.origin import Origin
 
-JOURNAL_VERSION = 1
 # Many readers of JSON Lines take these for line breaks.
 LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -51,6 +51,7 @@ class Output:
     def __init__(self) -> None:
         self.listeners: list[Callable[[Result], None]] = []
         self.errors = 0
+        self.cut = 0  # answers that ended at a token limit
         self._written = 0
         self._early: dict[int, Result] = {}
 
@@ -61,7 +62,7 @@ class Output:
         return index < self._written or index in self._early
 
     def add(self, index: int, result: Result) -> None:
-        self.errors += _has_failed(result)
+        self._count(result)
         self._early[index] = result
         self.release()
 
@@ -76,44 +77,53 @@ class Output:
     def finish(self) -> None:
         """Every result has been added."""
 
+    def _count(self, result: Result) -> None:
+        self.errors += result.get("error") is not None
+        self.cut += _is_cut(result)
+
+
+def read_origin(path: Path) -> Origin:
+    """What began the results in `path`. It is empty if there are none, or if nothing records that."""
+    with _explaining(path):
+        if not path.is_file() or not _holds_results(path):
+            return Origin()
+        if header := next(_journal_lines(path), None):
+            return Origin.from_header(header) or _refuse_journal(path)
+        header = _parse(_origin_path(path).read_bytes()) if _origin_path(path).exists() else {}
+        is_its_own = header.get("first_result") == _first_result(path)  # or else the results were replaced
+    return (is_its_own and Origin.from_header(header)) or Origin()
+
 
 class OutputFile(Output):
     """What an earlier run left stays as it is until this one has a result to write."""
 
-    def __init__(
-        self,
-        path: Path,
-        records: Iterable[Record],
-        settings: Mapping[str, Any],
-        resume: bool,
-        defaults: Mapping[str, Any] | None = None,
-    ) -> None:
-        """With `resume`, earlier results are checked and kept. `defaults` stand for settings that they do not name."""
+    def __init__(self, path: Path, records: Iterable[Record], settings: Mapping[str, Any], resume: bool) -> None:
+        """With `resume`, earlier results are checked and kept."""
         super().__init__()
         require_writable(path)
         self.path = path
-        self._journal_path, self._origin_path = (path.with_name(path.name + end) for end in (".pending", ".origin"))
+        self._journal_path, self._origin_path = _journal_path(path), _origin_path(path)
         self._before, self._now = Origin(), Origin(_parse(encode(settings)), own_settings=origin.checksums(records))
         self._is_new, self._kept_bytes = not path.exists(), 0
         self._journal: IO[bytes] | None = None
         with _explaining(path), contextlib.ExitStack() as stack:
             self._file = stack.enter_context(path.open("a+b", buffering=0))
             self._lock()
-            if not self._holds_results():
+            if self._is_new or not _holds_results(path):
                 self._journal_path.unlink(missing_ok=True)
                 self._origin_path.unlink(missing_ok=True)
             elif resume:
-                self._take_over(records, _parse(encode(defaults or {})))
+                self._take_over(records)
             else:
                 raise InputError(f"{path} exists. Pass --resume to continue it, or choose another --output_file.")
             self._files = stack.pop_all()
         self.listeners.append(self._write)
 
-    def check_model(self, fingerprint: Mapping[str, Any]) -> None:
+    def check_model(self, fingerprint: Mapping[str, Any], is_vouched: bool) -> None:
         """Refuse to continue another model's results, and record this one with the new ones."""
-        self._now.fingerprint = dict(fingerprint)
-        self._now.unchecked = self._before.unchecked if self._before.fingerprint else len(self)
-        origin.check_model(self.path, self._before, self._now)
+        if len(self):
+            origin.check_model(self.path, self._before, fingerprint, is_vouched)
+        self._now.fingerprint = {name: value for name, value in fingerprint.items() if not name.startswith(SAMPLED)}
 
     def add(self, index: int, result: Result) -> None:
         journal = self._begin()
@@ -124,8 +134,9 @@ class OutputFile(Output):
     def finish(self) -> None:
         with _explaining(self.path):
             os.fsync(self._file.fileno())
-            if (header := next(self._journal_lines(), {})).get("fingerprint"):
-                write_atomically(self._origin_path, encode(header | {"first_result": self._first_result()}).decode())
+            if (header := next(_journal_lines(self.path), {})).get("fingerprint"):
+                header["first_result"] = _first_result(self.path)
+                write_atomically(self._origin_path, encode(header).decode(), beside=self.path)
             self._journal_path.unlink(missing_ok=True)
 
     def close(self) -> None:
@@ -143,31 +154,21 @@ class OutputFile(Output):
         except OSError:
             pass  # some network file systems have no locks
 
-    def _holds_results(self) -> bool:
-        """A journal counts only beside its file: deleting the file is how people start afresh."""
-        if self._is_new:
-            return False
-        return bool(self.path.stat().st_size or list(itertools.islice(self._journal_lines(), 1, 2)))
-
-    def _take_over(self, records: Iterable[Record], defaults: Mapping[str, Any]) -> None:
-        journal = self._journal_lines()
-        if header := next(journal, None):
-            self._before = _read_origin(header) or self._refuse_journal()
-        elif self._origin_path.exists():
-            header = _parse(self._origin_path.read_bytes())
-            if header.get("first_result") == self._first_result():  # or else the file was replaced
-                self._before = _read_origin(header) or Origin()
-        origin.check_settings(self.path, self._before, self._now, defaults)
+    def _take_over(self, records: Iterable[Record]) -> None:
+        self._before = before = read_origin(self.path)
+        self._now = dataclasses.replace(before, settings=self._now.settings, own_settings=self._now.own_settings)
+        origin.check_settings(self.path, before, self._now)
         self._kept_bytes = self._read_results(iter(records))
-        for entry in journal:
+        for entry in itertools.islice(_journal_lines(self.path), 1, None):
             if not isinstance(entry.get("index"), int) or not isinstance(entry.get("result"), dict):
-                self._refuse_journal()
+                _refuse_journal(self.path)
             if entry["index"] >= self._written:
                 self._early[entry["index"]] = entry["result"]
         answered = (_answers(self._early[at], record) for at, record in enumerate(records) if at in self._early)
         if sum(answered) < len(self._early):
             raise self._other_input(f"{self._journal_path.name} holds results for other prompts")
-        self.errors += sum(map(_has_failed, self._early.values()))
+        for result in self._early.values():
+            self._count(result)
         origin.check_own_settings(self.path, self._before, records, is_done=self.__contains__)
 
     def _read_results(self, records: Iterator[Record]) -> int:
@@ -182,22 +183,10 @@ class OutputFile(Output):
                     raise self._other_input(f"its line {number} is no result for prompt {number} (id {record.id!r})")
                 if is_whole:
                     kept_bytes, self._written = kept_bytes + len(line), number
-                    self.errors += _has_failed(result)
+                    self._count(result)
                 elif result:  # it lacks only its line break
                     self._early[self._written] = result
         return kept_bytes
-
-    def _first_result(self) -> int:
-        with self.path.open("rb") as lines:
-            return zlib.crc32(lines.readline().rstrip())
-
-    def _journal_lines(self) -> Iterator[dict[str, Any]]:
-        with contextlib.suppress(FileNotFoundError), self._journal_path.open("rb") as lines:
-            for line in lines:
-                if entry := _parse(line):
-                    yield entry
-                elif line.endswith(b"\n"):
-                    self._refuse_journal()
 
     def _write(self, result: Result) -> None:
         self._begin()
@@ -206,9 +195,9 @@ class OutputFile(Output):
     def _begin(self) -> IO[bytes]:
         """The journal. The first call starts it afresh, and drops a torn last line of the results."""
         if self._journal is None:
-            header = {"format_version": JOURNAL_VERSION} | dataclasses.asdict(self._now)
             entries = [{"index": index, "result": result} for index, result in self._early.items()]
-            write_atomically(self._journal_path, b"".join(map(encode, [header, *entries])).decode())
+            lines = b"".join(map(encode, [self._now.to_header(), *entries]))
+            write_atomically(self._journal_path, lines.decode(), beside=self.path)
             with _explaining(self.path):
                 self._file.truncate(self._kept_bytes)
                 self._journal = self._files.enter_context(self._journal_path.open("ab", buffering=0))
@@ -217,18 +206,38 @@ class OutputFile(Output):
     def _other_input(self, cause: str) -> InputError:
         return InputError(f"Cannot resume {self.path}, which belongs to other input: {cause}.")
 
-    def _refuse_journal(self) -> NoReturn:
-        raise InputError(
-            f"{self._journal_path} is damaged, or from another version. Delete it to redo the few results that it held."
-        )
+
+def _journal_path(results: Path) -> Path:
+    return results.with_name(f"{results.name}.pending")
 
 
-def _read_origin(header: Mapping[str, Any]) -> Origin | None:
-    """None if it is damaged."""
-    empty = dataclasses.asdict(Origin())
-    fields = {name: header.get(name, default) for name, default in empty.items()}
-    is_whole = "settings" in header and all(type(fields[name]) is type(empty[name]) for name in empty)
-    return Origin(**fields) if is_whole and header.get("format_version") == JOURNAL_VERSION else None
+def _origin_path(results: Path) -> Path:
+    return results.with_name(f"{results.name}.origin")
+
+
+def _holds_results(results: Path) -> bool:
+    """A journal counts only beside its file: deleting the file is how people start afresh."""
+    return bool(results.stat().st_size or list(itertools.islice(_journal_lines(results), 1, 2)))
+
+
+def _first_result(results: Path) -> int:
+    with results.open("rb") as lines:
+        return zlib.crc32(lines.readline().rstrip())
+
+
+def _journal_lines(results: Path) -> Iterator[dict[str, Any]]:
+    with contextlib.suppress(FileNotFoundError), _journal_path(results).open("rb") as lines:
+        for line in lines:
+            if entry := _parse(line):
+                yield entry
+            elif line.endswith(b"\n"):
+                _refuse_journal(results)
+
+
+def _refuse_journal(results: Path) -> NoReturn:
+    raise InputError(
+        f"{_journal_path(results)} is damaged, or from another version. Delete it to redo the few results that it held."
+    )
 
 
 def _parse(line: bytes) -> Result:
@@ -239,14 +248,18 @@ def _parse(line: bytes) -> Result:
     return value if isinstance(value, dict) else {}
 
 
-def _has_failed(result: Result) -> bool:
-    return result.get("error") is not None
+def _is_cut(result: Result) -> bool:
+    """For our own lines and for OpenAI's."""
+    body = (result.get("response") or {}).get("body") or {}
+    answers = [result, *body.get("choices", ())]
+    return body.get("status") == "incomplete" or any(answer.get("finish_reason") == "length" for answer in answers)
 
 
 def _answers(result: Result, record: Record) -> bool:
     is_result = "finish_reason" in result or "error" in result
     written = _parse(encode(heading(record))) if record.messages else heading(record)  # a chat may hold NaN
-    return is_result and all(result.get(name) == value for name, value in written.items())
+    is_same_id = str(result.get("id")) == str(written.pop("id"))  # a table's 7 is the same id as JSON's
+    return is_result and is_same_id and all(result.get(name) == value for name, value in written.items())
 
 
 def _is_torn(line: bytes, record: Record) -> bool:

@@ -31,22 +31,27 @@ class Checkpoint:
     """Tensors by name. Those from files are memory-mapped, so only the parts that are used get read."""
 
     def __init__(
-        self, tensors: Mapping[str, Tensor | Callable[[], Tensor]], origin: str, files: Iterable["_MappedFile"] = ()
+        self,
+        tensors: Mapping[str, Tensor | Callable[[], Tensor]],
+        origin: str,
+        files: Iterable["_MappedFile"] = (),
+        paths: Iterable[Path] = (),
     ) -> None:
         self._tensors, self.origin, self.files = dict(tensors), origin, list(files)
+        self.paths = list(paths)  # of all its files, mapped or not
         self._changes: dict[str, Callable[[Tensor], Tensor]] = {}
 
     @classmethod
     def from_files(cls, files: Iterable[Path], origin: Path) -> "Checkpoint":
         tensors: dict[str, Tensor | Callable[[], Tensor]] = {}
-        mapped = []
-        for opened in map(_open, files):
+        mapped, paths = [], list(files)
+        for opened in map(_open, paths):
             if isinstance(opened, _MappedFile):
                 tensors |= {name: partial(opened.tensor, name) for name in opened.names}
                 mapped.append(opened)
             else:
                 tensors |= opened
-        return cls(tensors, str(origin), mapped)
+        return cls(tensors, str(origin), mapped, paths)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

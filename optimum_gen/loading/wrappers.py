@@ -65,4 +65,4 @@ def text_name(name: str) -> str:
 def text_tensors(checkpoint: Checkpoint, rename: Callable[[str], str] = text_name) -> Checkpoint:
     names = [name for name in checkpoint.names() if not OTHER_PART.match(name)]
     tensors = {rename(name): partial(checkpoint.stored, name) for name in names}
-    return Checkpoint(tensors, checkpoint.origin, checkpoint.files)
+    return Checkpoint(tensors, checkpoint.origin, checkpoint.files, checkpoint.paths)

@@ -237,7 +237,7 @@ def test_a_dataset_run_keeps_the_labels_and_counts_real_tokens(job, checkpoint, 
     texts = [f"a question of more than sixteen tokens, number {number}" for number in range(3)]
     test = datasets.Dataset.from_dict({"temperature": [-4] * 3, "question": texts, "answer": ["no"] * 3})
     datasets.DatasetDict(train=datasets.Dataset.from_dict({"question": ["no"]}), test=test).save_to_disk("data")
-    assert job("--dataset_name data --batch_size 2 --max_new_tokens 3") == 0
+    assert job("--dataset_name data --column_name question --batch_size 2 --max_new_tokens 3") == 0
     lines = capsys.readouterr().out.splitlines()
 
     def after(label):

@@ -127,15 +127,30 @@ def test_a_record_chooses_its_adapter_and_resuming_notices_a_change(model, capsy
     assert "What differs: adapters" in capsys.readouterr().err
 
 
-def test_the_first_releases_data_does_not_become_a_setting_halfway(capsys):
+def test_the_first_releases_data_does_not_become_a_setting_halfway():
     rows = [{"prompt": prompt, "max_tokens": 1} for prompt in "ab"]
     Path("out.jsonl").write_text('{"id": 1, "prompt": "a", "text": "", "token_ids": [], "finish_reason": "eos"}\n')
     settings = {"model": os.path.realpath("model"), **FIRST_SETTINGS}
     Path("out.jsonl.pending").write_text(json.dumps({"format_version": 1, "settings": settings}) + "\n")
-    assert run(rows, "--max_new_tokens 3") == 2
-    assert "add --keep_columns max_tokens" in capsys.readouterr().err
-    assert run(rows, "--max_new_tokens 3 --keep_columns max_tokens") == 0
-    assert lines()[1]["completion_tokens"] == 3
+    assert run(rows, "--max_new_tokens 3 --same_model") == 0
+    assert run([*rows, rows[0]], "--max_new_tokens 3") == 0  # today's record remembers that
+    assert [each["completion_tokens"] for each in lines()[1:]] == [3, 3]
+
+
+def test_a_job_counts_the_answers_that_were_cut(capsys):
+    rows = [{"prompt": "a", "max_tokens": 1}, {"prompt": "b", "structured_outputs": {"choice": ["x"]}}]
+    assert run(rows) == 0
+    assert "1 of 2 answers were cut" in capsys.readouterr().err
+    assert run([*rows, rows[0]]) == 0
+    assert "2 of 3 answers were cut" in capsys.readouterr().err
+    bodies = {
+        "/v1/completions": {"prompt": "a", "max_tokens": 1},
+        "/v1/chat/completions": {"messages": CHAT, "max_tokens": 1},
+        "/v1/responses": {"input": "a", "max_output_tokens": 1},
+    }
+    calls = [{"custom_id": url, "method": "POST", "url": url, "body": body} for url, body in bodies.items()]
+    assert run(calls, output="calls.jsonl") == 0
+    assert "3 of 3 answers were cut" in capsys.readouterr().err
 
 
 def test_a_record_that_is_too_deep_to_keep_is_refused():

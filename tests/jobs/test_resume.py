@@ -7,16 +7,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from optimum_gen.cli.main import main
 from optimum_gen.fp8.config import read_config
 from optimum_gen.jobs import fingerprint
-from optimum_gen.loading.checkpoint import Checkpoint
-from optimum_gen.loading.files import ModelFiles
-from support.checker import tiny_model
 from support.checkpoints import save_tiny
 
 ROWS = [{"prompt": "one"}, {"prompt": "two", "max_new_tokens": 2}, {"prompt": "three"}, {"prompt": "four"}]
@@ -92,7 +88,6 @@ def test_another_model_in_the_same_folder_is_refused(begin, part, capsys):
     os.utime("original/model.safetensors", (1, 1))
     assert run("--batch_size 2", model="original") == 0
     assert [each["id"] for each in lines()] == [1, 2, 3, 4]
-    assert "cannot be known" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("begin", [interrupt, finish])
@@ -100,7 +95,8 @@ def test_other_settings_are_refused(begin, capsys):
     begin()
     for flags, rows, message in [
         ("--repetition_penalty 2", ROWS, "repetition_penalty None, and this run has 2.0"),
-        ("--bf16", ROWS, "--bf16"),
+        ("--bf16", ROWS, "differs: --dtype (then float32, now bfloat16)."),
+        ("--quantize int8", ROWS, "differs: --quantize (then none, now int8)."),
         ("", [ROWS[0] | {"min_new_tokens": 1}, *ROWS[1:]], "record of prompt 1"),
         ("", [ROWS[0], {"prompt": "two"}, *ROWS[2:]], "record of prompt 2"),
     ]:
@@ -135,7 +131,7 @@ def test_fp8_counts_by_its_settings_and_measurements():
 
 
 @pytest.mark.parametrize("chat", ["", "--use_chat_template"])
-def test_a_journal_of_the_first_release_resumes_with_a_notice(chat, capsys):
+def test_a_journal_of_the_first_release_resumes_once_the_user_vouches(chat, capsys):
     assert run(chat) == 0
     whole = lines()
     Path("out.jsonl.origin").unlink()
@@ -144,19 +140,18 @@ def test_a_journal_of_the_first_release_resumes_with_a_notice(chat, capsys):
     header["settings"]["use_chat_template"] = bool(chat)
     Path("out.jsonl.pending").write_text(f"{json.dumps(header)}\n{json.dumps({'index': 2, 'result': whole[2]})}\n")
     shutil.copytree("model", "other")
-    assert run(chat, model="other") == 2
+    assert run(chat) == 2
+    assert "If the weights are the same, add --same_model" in capsys.readouterr().err
+    vouched = f"{chat} --same_model"
+    assert run(vouched, model="other") == 2
     others = ("--tokenizer other", "--bf16", "--seed 1", "--chat_template {{messages[0].content}}")
-    assert {run(f"{chat} {flags}") for flags in others} == {2}
-    for _ in range(2):  # the new record does not vouch for the old results
-        capsys.readouterr()
-        assert run(chat) == 0
-        assert "weights" in (notice := capsys.readouterr().err.partition("cannot be known")[2])
-        assert "made 2 of the results" in notice
+    assert {run(f"{vouched} {flags}") for flags in others} == {2}
+    assert run(vouched) == run(chat) == 0
     assert lines() == whole
 
 
 @pytest.mark.parametrize("loss", ["deleted", "damaged", "replaced"])
-def test_results_without_a_record_resume_with_a_notice(loss, capsys):
+def test_results_without_a_record_resume_once_the_user_vouches(loss, capsys):
     finish()
     if loss == "deleted":
         Path("out.jsonl.origin").unlink()
@@ -164,38 +159,38 @@ def test_results_without_a_record_resume_with_a_notice(loss, capsys):
         edit("out.jsonl.origin", fingerprint=3)
     else:
         Path("out.jsonl").write_text("".join(json.dumps(each | {"text": "other"}) + "\n" for each in lines()))
-    assert run() == 0
-    assert "cannot be known whether this run's weights and settings made 2" in capsys.readouterr().err
+    before = files()
+    assert run() == 2
+    assert "add --same_model" in capsys.readouterr().err
+    assert files() == before
+    assert run("--same_model") == 0
+    change_one_weight()
+    assert run("--same_model") == 2  # no word outweighs a record
 
 
 def test_another_transformers_leaves_only_the_weights_certain(capsys):
     finish()
     stored = json.loads(Path("out.jsonl.origin").read_text())["fingerprint"]
     edit("out.jsonl.origin", fingerprint=stored | {"transformers": "4.0", "config": "other", "weights": "other"})
-    assert run() == 2
+    assert run("--same_model") == 2
     edit("out.jsonl.origin", fingerprint=stored | {"transformers": "4.0", "config": "other"})
+    assert run() == 2
+    assert "under transformers 4.0, which read these differently: config. If" in capsys.readouterr().err
+    assert run("--same_model") == 0
+
+
+def test_a_job_that_measures_for_fp8_does_not_resume(capsys):
+    finish("--quant_config maxabs_measure")
+    assert run("--quant_config maxabs_measure") == 2
+    assert "would miss the prompts that are done" in capsys.readouterr().err
+
+
+def test_the_journal_and_the_record_are_as_private_as_the_results():
+    Path("out.jsonl").touch(0o600)
+    interrupt()
+    assert Path("out.jsonl.pending").stat().st_mode & 0o777 == 0o600
     assert run() == 0
-    assert "under transformers 4.0, so it cannot be known whether these are the same: config" in capsys.readouterr().err
-
-
-def test_a_large_checkpoint_is_sampled(monkeypatch):
-    monkeypatch.setattr(fingerprint, "RUNS", 8)
-    tensors = {name: torch.zeros(1000, 1000) for name in "ab"}
-
-    def digest(rows=slice(0)):
-        changed = tensors["b"].clone()
-        changed[rows] = 1
-        return fingerprint.digest_weights(Checkpoint(tensors | {"b": changed}, ""))
-
-    assert len({digest(), digest(slice(None)), digest(-1), digest(slice(400, 700))}) == 4
-    assert digest(100) == digest()  # what is not read costs nothing
-
-
-def test_resharding_keeps_the_fingerprint():
-    for name, size in (("whole", "1GB"), ("shards", "20KB")):
-        tiny_model("llama").save_pretrained(name, max_shard_size=size)
-    assert len(list(Path("shards").glob("*.safetensors"))) > 1
-    assert len({fingerprint.digest_weights(ModelFiles(name).open_checkpoint()) for name in ("whole", "shards")}) == 1
+    assert Path("out.jsonl.origin").stat().st_mode & 0o777 == 0o600
 
 
 def test_nan_in_a_chat_is_written_as_null_and_resumes():

@@ -74,8 +74,10 @@ def test_an_interrupted_job_resumes_and_redoes_nothing():
     for name in ("job.jsonl", "job.jsonl.pending"):  # the mark tells a kept result from one that was made again
         text = (DATA / name).read_text().replace('"finish_reason"', '"kept": true, "finish_reason"')
         Path(name).write_text(text.replace(usage.MODEL_IN_JOURNAL, model))
-    assert main([*usage.JOB, "--resume", "--repetition_penalty", "2"]) == 2  # the journal's settings still count
-    assert main([*usage.JOB, "--resume"]) == 0
+    assert main([*usage.JOB, "--resume"]) == 2  # the journal does not record the weights
+    resume = [*usage.JOB, "--resume", "--same_model"]
+    assert main([*resume, "--repetition_penalty", "2"]) == 2  # the journal's settings still count
+    assert main(resume) == 0
     results = read_lines("job.jsonl")
     assert_kept(read_lines(DATA / "whole-job.jsonl"), results)
     assert [result["id"] for result in results if "kept" in result] == ["first", "early"]
