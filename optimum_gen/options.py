@@ -121,6 +121,9 @@ class Options:
     disk_offload: bool = option(False, "if the weights do not fit, as while measuring, send each layer as it runs")
     save_quantized_model_with_inc: bool = option(False, "save the model once QUANT_CONFIG has put it in FP8")
     saved_model_path: str = option("inc_quantized_model", "the new folder for that")
+    ignore_generation_config: str | None = option(
+        None, "run without these of the checkpoint's settings, as in top_k,num_beams; or all", flag={"metavar": "NAMES"}
+    )
     # What an unset dtype and use_hpu_graphs mean in optimum-habana's scripts: eager, and float32 (but bfloat16 on Gaudi
     # with several cards or with FP8).
     habana_defaults: bool = option(False)

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from optimum_gen.errors import InputError
 from optimum_gen.keywords import values
@@ -12,6 +12,7 @@ from optimum_gen.keywords.declaring import ON_OR_OFF, check_values, declared, op
 from optimum_gen.keywords.foreign import refuse_unknown
 
 MAX_TOP_LOGPROBS, MAX_SALT = 20, 1024
+DEFAULT_NEW_TOKENS = 100  # for a text that is no chat, if the checkpoint sets no budget either
 SAMPLING, BEAMS, END_STRINGS = "--do_sample", "--num_beams", "--end_strings"
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 STEERING = ("presence_penalty", "frequency_penalty", "logit_bias")
@@ -56,11 +57,13 @@ def _explaining_keywords(cls: Class) -> Class:
 class SamplingParams:
     """Greedy unless `do_sample`. A field left as None takes the checkpoint's generation config, as in transformers."""
 
-    max_new_tokens: int | None = option(None, "tokens to generate", least=1, flag={"default": 100})
+    max_new_tokens: int | None = option(
+        None, "tokens to generate (default: the checkpoint's, else 100, or for a chat all that fit)", least=1
+    )
     min_new_tokens: int | None = option(None, "forbid EOS until this many tokens are made", least=0, fallback=0)
     do_sample: bool = option(False, "sample, in place of taking the likeliest token")
     temperature: float | None = _sampling(None, "divides the logits", least=0, fallback=1.0)
-    top_k: int | None = _sampling(None, "keep the N likeliest tokens (default: 0, for all)", least=0, fallback=50)
+    top_k: int | None = _sampling(None, "keep the N likeliest tokens, or all for 0", least=0, fallback=50)
     top_p: float | None = _sampling(None, "keep this much of the probability", above=0, most=1, fallback=1.0)
     min_p: float | None = _sampling(None, "a floor, as a share of the best", least=0, most=1, fallback=0.0, served=True)
     repetition_penalty: float | None = option(None, "above 1 discourages repeats", above=0, fallback=1.0, served=True)
@@ -71,7 +74,7 @@ class SamplingParams:
     logprobs: bool = option(False)
     top_logprobs: int = option(0, least=0, most=MAX_TOP_LOGPROBS)
     num_return_sequences: int = option(1, "outputs per prompt, with sampling or beams", least=1, most=100_000)
-    num_beams: int = option(1, "search with this many beams", least=1)
+    num_beams: int | None = option(None, "search with this many beams", least=1, fallback=1)
     length_penalty: float | None = _beams(None, "an exponent; above 0 favours length", least=-20, most=20, fallback=1.0)
     early_stopping: bool | Literal["never"] | None = _beams(
         None, "when the beams stop", choices=(True, False, "never"), fallback=False, flag={"nargs": "?"}
@@ -96,6 +99,9 @@ class SamplingParams:
     adapter: str | None = option(None)
     skip_special_tokens: bool = option(True)
     keep_tokens: Sequence[str] = option(())  # special tokens that stay in the text even so
+
+    # Not a setting: the reader notes here that nobody chose the budget, so the text will probably end well before it.
+    is_open_ended: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         self._check(_READERS)
@@ -125,12 +131,17 @@ class SamplingParams:
         elif isinstance(self.bad_words, Iterator):  # it would be used up by the first prompt
             object.__setattr__(self, "bad_words", tuple(self.bad_words))
         self._read_values(unread)
-        if self.num_beams > 1 and (self.do_sample or self.top_logprobs):
-            raise InputError("Beam search takes neither do_sample nor top_logprobs. Drop that, or num_beams.")
-        if self.num_return_sequences > self.num_beams and not self.do_sample:
+        if self.beams > 1 and (self.do_sample or self.top_logprobs):
+            raise InputError("Beam search takes neither do_sample nor top_logprobs. Drop that, or set num_beams to 1.")
+        if self.num_return_sequences > self.beams and not self.do_sample:
             raise InputError(
                 f"num_return_sequences={self.num_return_sequences} needs do_sample, or at least as many num_beams."
             )
+
+    @property
+    def beams(self) -> int:
+        """`num_beams` as a number, also while it is unset."""
+        return self.num_beams or 1
 
     @property
     def constraint(self) -> str | None:
@@ -150,8 +161,8 @@ class SamplingParams:
             raise InputError(f"A text takes one constraint; got {' and '.join(constraints)}.")
         if constraints and self.ignore_eos:
             raise InputError(f"{constraints[0]} ends its text with EOS, so it cannot go with ignore_eos.")
-        if self.num_beams > 1 and (unfit := constraints + [name for name in STEERING if getattr(self, name)]):
-            raise InputError(f"Beam search does not take {unfit[0]}. Drop that, or num_beams.")
+        if self.beams > 1 and (unfit := constraints + [name for name in STEERING if getattr(self, name)]):
+            raise InputError(f"Beam search does not take {unfit[0]}. Drop that, or set num_beams to 1.")
 
 
 FALLBACKS = {name: each.fallback for name, each in declared(SamplingParams).items() if each.fallback is not None}

@@ -287,9 +287,3 @@ def test_bad_words_from_an_iterator_hold_for_every_prompt():
     banned = generator.generate("a", greedy(1))[0].token_ids
     first, second = generator.generate(["a", "a"], SamplingParams(max_new_tokens=1, bad_words=iter([banned])))
     assert first.token_ids == second.token_ids != banned
-
-
-@pytest.mark.parametrize("setting", [{"min_length": 9}, {"exponential_decay_length_penalty": (2, 1.5)}])
-def test_a_stored_setting_that_is_not_applied_is_named(setting, caplog):
-    with_stored(**setting)
-    assert f"sets {next(iter(setting))}, which is not applied" in caplog.text

@@ -25,6 +25,7 @@ def build_parser(habana_defaults: bool = False) -> argparse.ArgumentParser:
     model_flags.add_model_flags(parser, positional=True)
     if habana_defaults:
         model_flags.use_habana_defaults(parser)
+        sampling_flags.use_habana_defaults(parser)
     return parser
 
 
@@ -40,7 +41,7 @@ def main(argv: list[str] | None = None, habana_defaults: bool = False) -> int:
             logger.warning("No effect here, for lack of --adapter: --lora_modules")
         if args.truncation_side == "left" and args.max_input_tokens <= 0:
             logger.warning("No effect here, for lack of --max_input_tokens: --truncation_side")
-        if options.draft_tokens and args.num_beams > 1:
+        if options.draft_tokens and (args.num_beams or 1) > 1:
             flag = "use_mtp" if args.use_mtp else "assistant_model" if args.assistant_model else None
             logger.warning("No effect here, for lack of a run without beams: --%s", flag or "prompt_lookup_num_tokens")
         is_job = batch_job.is_requested(args)

@@ -15,6 +15,7 @@ LATER_FLAGS = {
     *("--cache_tokens", "--grammar", "--keep_columns", "--logit_bias", "--no-prefix_caching", "--page_size"),
     *("--prefix_caching", "--presence_penalty", "--regex", "--served_model_name", "--server", "--tokenizer"),
     *("--warm_up_scoring", "--replicas", "--ranks_per_replica", "--cores_per_replica", "--ray_address", "--cards"),
+    "--ignore_generation_config",
     *("--dtype", "--no-use_hpu_graphs"),
 }
 

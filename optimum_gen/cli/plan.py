@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> int:
             options = options.for_many_requests()  # replicas run jobs and servers, which use pages
         params = sampling_flags.read_params(args, ignore_eos_by_default=True)
         sampling_flags.warn_of_idle(args)
-        rows = options.batch_size * max(params.num_beams, params.num_return_sequences)
+        rows = options.batch_size * max(params.beams, params.num_return_sequences)
         require_integer("--batch_size times the beams or sequences of a prompt", rows, 1, MOST_ROWS)
         if options.device not in (None, "hpu"):
             raise InputError(f"A plan is for the Gaudi card that --card names. Drop --device {options.device}.")

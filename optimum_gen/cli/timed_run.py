@@ -135,7 +135,7 @@ def _check_flags(args: argparse.Namespace) -> None:
             raise InputError(f"Prompt {number + 1} is empty.")
     if args.stream and (args.warmup or (args.n_iterations or 1) > 1 or args.simulate_dyn_prompt):
         raise InputError("--stream makes one pass. Drop it, or --warmup, --n_iterations and --simulate_dyn_prompt.")
-    if args.num_beams > 1 and (args.stream or args.verify):
+    if (args.num_beams or 1) > 1 and (args.stream or args.verify):
         raise InputError("--stream and --verify follow one sequence. Drop them, or --num_beams.")
     if not args.profiling_steps:
         for name in ("profiling_warmup_steps", "profiling_record_shapes", "profile_whole_sequences"):

@@ -2,10 +2,36 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+class StepRules(NamedTuple):
+    """Tokens that are banned or forced at one step, by the number of tokens generated before it."""
+
+    banned: Mapping[int, frozenset[int]] = {}
+    forced: Mapping[int, frozenset[int]] = {}
+    vocab_size: int = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.banned or self.forced)
 
 
 class BadRuns(tuple[tuple[int, ...], ...]):
     """Bad words as runs of tokens. Requests with the same words share one, and so its index."""
+
+    steps = StepRules()
+
+    def __bool__(self) -> bool:
+        """Whether it bans anything."""
+        return len(self) > 0 or bool(self.steps)
+
+    def with_steps(self, steps: StepRules) -> "BadRuns":
+        if not steps and not self.steps:
+            return self
+        twin = BadRuns(self)
+        twin.steps = steps
+        return twin
 
     @functools.cached_property
     def last_tokens(self) -> dict[int, dict[tuple[int, ...], set[int]]]:
@@ -21,7 +47,12 @@ class Bans:
 
     def __init__(self, prompt: list[int], runs: BadRuns, ngram_size: int) -> None:
         self._prompt, self._runs, self._size = prompt, runs.last_tokens, ngram_size
-        self.depend_on_text = bool(ngram_size) or any(self._runs)
+        self._steps = runs.steps
+        self.depend_on_text = bool(ngram_size or runs.steps) or any(self._runs)
+
+    def forces(self, step: int) -> bool:
+        """Whether the token after `step` generated ones is not the model's choice."""
+        return step in self._steps.forced
 
     def note(self, generated: list[int]) -> None:
         """Call it after each new token."""
@@ -30,7 +61,10 @@ class Bans:
             self._starts[hash(self._cut(generated, start, self._size - 1))].add(start)
 
     def after(self, generated: list[int]) -> set[int]:
-        length, banned = len(self._prompt) + len(generated), set[int]()
+        step = len(generated)
+        if self.forces(step):
+            return set(range(self._steps.vocab_size)) - self._steps.forced[step]
+        length, banned = len(self._prompt) + step, set(self._steps.banned.get(step, ()))
         for count, last_tokens in self._runs.items():
             if count <= length:
                 banned.update(last_tokens.get(self._cut(generated, length - count, count), ()))

@@ -27,7 +27,7 @@ class Hypothesis(NamedTuple):
 class BeamSearch(Sequence):
     def __init__(self, prompt: list[int], params: SamplingParams, vocabulary: Vocabulary, streams: bool = False):
         super().__init__(prompt, params, vocabulary)
-        self.width, self.candidates = params.num_beams, candidate_count(params.num_beams, vocabulary.eos_ids)
+        self.width, self.candidates = params.beams, candidate_count(params.beams, vocabulary.eos_ids)
         self._root = Sequence(prompt, params, vocabulary)
         self._open: list[Hypothesis] = []
         self._closed: list[Hypothesis] = []  # best first, scored with the length penalty

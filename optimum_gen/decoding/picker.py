@@ -69,7 +69,7 @@ class Picker:
             self._pick_again(plain, rows)
         if any(sequence.wants_details for sequence in plain.values()):
             self._note_details(plain, rows)
-        widest = max((beam.params.num_beams for beam in beams.values()), default=0)
+        widest = max((beam.params.beams for beam in beams.values()), default=0)
         return self._options(beams, rows, candidate_count(widest, self._eos_ids)) if beams else {}
 
     def read(self, counts: Mapping[Sequence, int]) -> Results:

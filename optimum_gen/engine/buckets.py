@@ -11,6 +11,8 @@ from optimum_gen.options import Options
 LINEAR_BUCKETS = 8  # beyond this many, bucket lengths grow geometrically
 CAPACITY_UNIT = 64  # without buckets, so that similar jobs share a cache and its graphs
 SMALLEST_WIDTH, WIDTH_UNIT = 8, 32
+SHORTEST_OPEN_SLOT = 1024
+OPEN_SLOT_MARGIN = 128  # more than one step can add to a text, with the longest draft
 SCORE_TOKENS = 128  # the most positions whose full-vocabulary logits exist at once
 MOST_SNAPSHOTS = 16  # of recurrent states. Each is as large as thousands of tokens
 
@@ -53,6 +55,11 @@ def ladder(length: int, unit: int) -> int:
     """The first rung at or above `length`: multiples of `unit` up to 8, then 12, 16, 24, 32, 48 and so on."""
     count = -(-length // unit)
     return unit * (count if count <= LINEAR_BUCKETS else _geometric(count))
+
+
+def open_ended_length(length: int) -> int:
+    """The slot for a text that may go on to the end of the context. It doubles, so graphs are rarely rebuilt."""
+    return max(SHORTEST_OPEN_SLOT, power_of_two(length + OPEN_SLOT_MARGIN))
 
 
 def outgrows(limit: int, prompt: int, new_tokens: int) -> bool:

@@ -11,10 +11,11 @@ from optimum_gen.decoding.bans import BadRuns
 from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.decoding.grammars import Grammars
 from optimum_gen.engine.buckets import outgrows
+from optimum_gen.engine.defaults import CheckpointDefaults
 from optimum_gen.engine.request import Scoring
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.errors import InputError
-from optimum_gen.params import FALLBACKS, SAMPLING_ONLY, SamplingParams
+from optimum_gen.params import SAMPLING_ONLY, SamplingParams
 from optimum_gen.text.prompts import Prompt, PromptReader, as_ids
 from optimum_gen.text.stopping import EOS_ALIAS
 
@@ -23,15 +24,14 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_NEW_TOKENS = 100
-
 
 class RequestReader(PromptReader):
     """Needs no weights, so a command can refuse bad prompts before it loads any."""
 
-    def __init__(self, source: Source, max_length: int | None) -> None:
+    def __init__(self, source: Source, max_length: int | None, ignored_settings: str | None = None) -> None:
         super().__init__(source.tokenizer, source.config.vocab_size)
-        self._defaults, self._shares_contexts = source.generation_config, not source.architecture.depends_on_length
+        self.defaults = CheckpointDefaults(source, ignored_settings)
+        self._shares_contexts = not source.architecture.depends_on_length
         self.adapters = list(source.adapters)
         self._reread_length = source.architecture.reread_length
         self.max_length: int = source.architecture.context_length
@@ -42,12 +42,6 @@ class RequestReader(PromptReader):
         self.grammars = Grammars(self.tokenizer, self.vocab_size, self.vocabulary.eos_ids)
         self._last_bad_words: tuple[object, BadRuns] = None, BadRuns()
         self._warned_of_greedy = False
-        if getattr(self.tokenizer, "eos_token_id", None) not in (None, *self.vocabulary.eos_ids):
-            logger.warning(
-                "The generation config does not list the tokenizer's EOS, %s. It ends chats, but other texts only "
-                "if it is given as an end string.",
-                self.tokenizer.eos_token,
-            )
 
     def limit_length(self, max_length: int, cause: str = "") -> None:
         if max_length > self.max_length:
@@ -107,18 +101,18 @@ class RequestReader(PromptReader):
             )
         if self.tokenizer is None and (streams or set(params.end_strings) - {EOS_ALIAS}):
             raise InputError("End strings and streaming need a tokenizer, and this model came without one.")
-        if params.num_beams == 1:
+        if params.beams == 1:
             sequence = Sequence(tokens, params, self.vocabulary, streams)
             sequence.grammar = self.grammars.compile(params)
             return sequence
         if streams:
-            raise InputError("Beam search cannot stream: its text is not known until it ends.")
-        if params.num_beams > self.vocab_size // 2:
+            raise InputError("Beam search cannot stream: its text is not known until it ends. Set num_beams to 1.")
+        if params.beams > self.vocab_size // 2:
             raise InputError(f"num_beams must be at most half of the vocabulary of {self.vocab_size}.")
         if self._reread_length and outgrows(self._reread_length, len(tokens), params.max_new_tokens or 0):
             raise InputError(
                 f"This model changes its positions at {self._reread_length} tokens, which beam search cannot cross. "
-                "Lower max_new_tokens, or drop num_beams."
+                "Lower max_new_tokens, or set num_beams to 1."
             )
         return BeamSearch(tokens, params, self.vocabulary)
 
@@ -128,23 +122,10 @@ class RequestReader(PromptReader):
         for name in ("logit_bias", "stop_token_ids"):
             if (last := max(getattr(params, name) or [0])) >= self.vocab_size:
                 raise InputError(f"{name} has the token id {last}, outside the vocabulary of {self.vocab_size}.")
-        filled: dict[str, Any] = {}
-        for name, fallback in FALLBACKS.items():
-            if getattr(params, name) is None:
-                applies = params.do_sample or name not in SAMPLING_ONLY
-                stored = getattr(self._defaults, name, None) if applies else None
-                filled[name] = fallback if stored is None else stored
-        budget = params.max_new_tokens
-        if budget is None:
-            usual = getattr(self._defaults, "max_new_tokens", None) or DEFAULT_NEW_TOKENS
-            budget = filled["max_new_tokens"] = max(min(usual, room), params.min_new_tokens or 0, 1)
-        if "min_new_tokens" in filled:
-            filled["min_new_tokens"] = min(filled["min_new_tokens"], budget)
-        filled["bad_words"] = self._bad_runs(params)
-        try:
-            return params.updated(**filled)
-        except InputError as error:  # the caller's own values were checked when `params` was made
-            raise InputError(f"Override this setting of the checkpoint's generation config: {error}") from error
+        prompt_length = self.max_length - room
+        filled = self.defaults.fill(params, prompt_length, room)
+        steps = self.defaults.step_rules(filled, prompt_length)
+        return filled.updated(bad_words=self._bad_runs(params).with_steps(steps))
 
     def _bad_runs(self, params: SamplingParams) -> BadRuns:
         """Prompts mostly share their bad words, so the last list's tokens are kept."""
@@ -163,10 +144,10 @@ class RequestReader(PromptReader):
         """Each word's tokens: as at the start of a text, and as in one, with and without a space before it."""
         label = "The generation config's bad_words_ids" if words is None else "A bad word"
         if words is None:
-            words = getattr(self._defaults, "bad_words_ids", None) or []
+            words = self.defaults.get("bad_words_ids", [])
             # transformers lets EOS through even when it is listed here.
             words = [run for run in words if len(run) > 1 or not self.vocabulary.eos_ids.issuperset(run)]
-        suppressed = getattr(self._defaults, "suppress_tokens", None) or []
+        suppressed = self.defaults.get("suppress_tokens", [])
         yield from ((token,) for token in suppressed if 0 <= token < self.vocab_size)  # transformers skips the others
         for word in words:
             alone = self.encode(word, label, add_special_tokens=False)

@@ -73,6 +73,11 @@ class Request:
         """How much of the cache it needs by now."""
         return self.max_length - 1
 
+    @property
+    def slot_length(self) -> int:
+        """The length to make its slot for by now, in a cache with a slot for each text."""
+        return self.max_length
+
     def prefix(self) -> list[int]:
         """The known tokens whose logits it does not need, and so may find in the cache."""
         raise NotImplementedError

@@ -43,7 +43,7 @@ class Scheduler:
 
     def submit(self, request: Request) -> None:
         self.buckets.require_room(request.max_length, request.common_length, request.width)
-        self.longest, self.widest = max(self.longest, request.max_length), max(self.widest, request.width)
+        self.longest, self.widest = max(self.longest, self._length_to_hold(request)), max(self.widest, request.width)
         self.waiting[request] = None
 
     def release(self, request: Request) -> None:
@@ -58,6 +58,7 @@ class Scheduler:
         last = self._last
         if last and last.shape.kind == "draft" and (rows := self.drafter.still_agreeing(last)):
             return self._batch(last.shape, rows, last.column + 1)
+        self.longest = max([self.longest, *map(self._length_to_hold, self.running)])
         self.pages.grow(self.buckets.pool_pages(max(self.capacity, self.buckets.capacity(self.longest))))
         while True:  # until a step's own rows were not all set aside to make room for it
             self._admit()
@@ -86,6 +87,10 @@ class Scheduler:
             if 0 < request.table.length < request.table.state_length:  # a long continuation has overrun its context
                 self._requeue(request)
         return news
+
+    def _length_to_hold(self, request: Request) -> int:
+        """Pages are taken as a text grows, but a slot costs memory and attention for all of its length."""
+        return request.slot_length if self.buckets.in_place else request.max_length
 
     def _admit(self) -> None:
         while self.waiting and self._has_rows(request := next(iter(self.waiting))):

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from optimum_gen.decoding import faults
 from optimum_gen.decoding.bans import BadRuns, Bans
 from optimum_gen.decoding.constraint import Constraint
-from optimum_gen.engine.buckets import Span
+from optimum_gen.engine.buckets import Span, open_ended_length
 from optimum_gen.engine.request import UNREAD, Request, TokenResult, Work
 from optimum_gen.params import STEERING, SamplingParams
 from optimum_gen.results import Completion, FinishReason
@@ -73,7 +73,7 @@ class Sequence(Request):
         self.top_logprobs: list[dict[int, float]] = []
         self.picked = 0  # tokens chosen on the device, including those that the host has yet to read
         self.finish_reason: FinishReason | None = None
-        self.is_beam, self.wants_details = params.num_beams > 1, bool(params.logprobs or params.top_logprobs)
+        self.is_beam, self.wants_details = params.beams > 1, bool(params.logprobs or params.top_logprobs)
         self._known = len(prompt)  # how much of the text is read as a prompt
         self._read_in = len(prompt)  # the length of the text in which those tokens were first read
         self._together = self.max_length  # later tokens were each read in a text of their own length
@@ -100,6 +100,12 @@ class Sequence(Request):
     @property
     def length(self) -> int:
         return len(self.prompt) + self.picked
+
+    @property
+    def slot_length(self) -> int:
+        if self.params.is_open_ended:
+            return min(open_ended_length(self.length), self.max_length)
+        return self.max_length
 
     @property
     def unseen(self) -> int:
@@ -165,7 +171,8 @@ class Sequence(Request):
         if self.watches_text or is_last:
             self._decode(len(self.token_ids) - (is_eos and not self._shows_end(result.token)), is_last)
         if self._ends.found or is_last:
-            self.finish_reason = "end_string" if self._ends.found else "eos" if is_eos else "length"
+            chose_eos = is_eos and not self._bans.forces(len(self.token_ids) - 1)
+            self.finish_reason = "end_string" if self._ends.found else "eos" if chose_eos else "length"
             self.finished = True
 
     def banned_tokens(self) -> set[int]:

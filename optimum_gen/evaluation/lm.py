@@ -264,7 +264,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
     @functools.cached_property
     def _stored_budget(self) -> int | None:
         """`hf` hands transformers a max_length, which gives way to the checkpoint's max_new_tokens."""
-        if budget := self.worker.startup.source.generation_config.max_new_tokens:
+        if budget := self.worker.startup.reader.defaults.get("max_new_tokens"):
             logger.warning("As with hf, the checkpoint's max_new_tokens of %d replaces max_gen_toks.", budget)
         return budget
 

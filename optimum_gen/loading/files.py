@@ -15,7 +15,7 @@ from optimum_gen.loading import adapters, dequantized, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names, warn_of_unused
 from optimum_gen.loading.config_checks import check_numbers, check_rope, plain_architecture, require_causal
 from optimum_gen.loading.formats import stored_format
-from optimum_gen.loading.generation_config import check_forms, settings_in_config, warn_of_overruled
+from optimum_gen.loading.generation_config import check_forms, settings_in_config
 from optimum_gen.loading.repository import Repository
 from optimum_gen.loading.skeleton import meta_model
 from optimum_gen.model import registry
@@ -96,7 +96,6 @@ class ModelFiles(Repository):
                 vars(generation_config).update(fields)
             else:
                 generation_config = GenerationConfig.from_dict(fields)
-            warn_of_overruled(self.stored_fields, generation_config)
         return generation_config
 
     @functools.cached_property

@@ -1,29 +1,47 @@
-"""What becomes of each setting of a checkpoint's generation config. A test fails if transformers adds one."""
+"""The settings of a checkpoint's generation config, and their forms. A test fails if transformers adds one.
 
-import logging
-from collections.abc import Mapping
+engine/defaults.py applies them to a request, or refuses it.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from optimum_gen.errors import InputError
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4
 from optimum_gen.params import FALLBACKS
 
-logger = logging.getLogger(__name__)
-
-APPLIED = ("max_new_tokens", "eos_token_id", "bad_words_ids", "suppress_tokens", *FALLBACKS)
-# These change transformers' answer, and are named in a warning unless they have the value that is given here.
-NOT_APPLIED: dict[str, Any] = {
-    **dict.fromkeys(("do_sample", "remove_invalid_values", "renormalize_logits", "token_healing"), False),
-    **dict.fromkeys(("min_length", "epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"), 0),
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale", "typical_p"), 1),
-    **dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id", "sequence_bias")),
-    **dict.fromkeys(("exponential_decay_length_penalty", "max_time", "stop_strings", "top_h", "watermarking_config")),
-    **dict.fromkeys(("constraints", "force_words_ids", "dola_layers", "assistant_ensemble_weight")),
-    "encoder_no_repeat_ngram_size": 0,  # without an encoder, both act on the prompt
-    "encoder_repetition_penalty": 1,
+# Each setting comes with the value that asks for nothing, which transformers 4 writes into every config.
+APPLIED: dict[str, Any] = {
+    **FALLBACKS,
+    **dict.fromkeys(("max_new_tokens", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "sequence_bias")),
+    "min_length": 0,
     "max_length": 20,
 }
-# transformers 4 writes these defaults into every config.
-DEFAULTS = NOT_APPLIED | FALLBACKS
+UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(("renormalize_logits", "token_healing"), False),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty"), 0),
+    **dict.fromkeys(("num_beam_groups", "num_return_sequences", "guidance_scale", "typical_p"), 1),
+    **dict.fromkeys(("exponential_decay_length_penalty", "max_time", "top_h", "watermarking_config")),
+    **dict.fromkeys(("constraints", "force_words_ids", "dola_layers")),
+    "encoder_no_repeat_ngram_size": 0,  # without an encoder, both act on the prompt
+    "encoder_repetition_penalty": 1,
+}
+SETTINGS = APPLIED | UNSUPPORTED
+FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
+FOR_BEAMS = ("length_penalty", "early_stopping", "num_beam_groups", "diversity_penalty", "renormalize_logits")
+
+
+def stated_settings(generation_config: Any) -> dict[str, Any]:
+    """The settings that a generation config gives a value."""
+    stated = {}
+    for name in SETTINGS:
+        value = getattr(generation_config, name, None)
+        # A neutral value of these still overrides a server's own default. transformers 4 cannot tell it from none.
+        neutral_counts = name in FALLBACKS and not IS_TRANSFORMERS_4
+        if _asks_something(name, value) or (neutral_counts and value is not None):
+            stated[name] = value
+    return stated
 
 
 def settings_in_config(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -32,33 +50,40 @@ def settings_in_config(fields: Mapping[str, Any]) -> dict[str, Any]:
         name: value
         for level in (fields.get("text_config") or {}, fields)
         for name, value in level.items()
-        if name in (*APPLIED, *NOT_APPLIED) and name != "eos_token_id" and _asks_something(name, value)
+        if name in SETTINGS and _asks_something(name, value)
     }
 
 
-def warn_of_overruled(config_fields: Mapping[str, Any], generation_config: Any) -> None:
-    """transformers 4 may prefer the model's config to its generation config. transformers 5 never does."""
-    for name, value in settings_in_config(config_fields).items():
-        if value != getattr(generation_config, name, None):
-            logger.warning("The model's config sets %s, which is not applied: its generation config decides.", name)
+def disputed_settings(config_fields: Mapping[str, Any], generation_config: Any) -> dict[str, Any]:
+    """The settings of a model's config that transformers 4 applies and transformers 5 does not.
+
+    Both let the generation config decide, but 4 makes one that was derived from the model's config anew.
+    """
+    if not getattr(generation_config, "_from_model_config", False):
+        return {}
+    settings = settings_in_config(config_fields)
+    return {name: value for name, value in settings.items() if value != getattr(generation_config, name, None)}
 
 
-def warn_of_unapplied(generation_config: Any) -> None:
-    for name in NOT_APPLIED:
-        if _asks_something(name, getattr(generation_config, name, None)):
-            hint = " Decoding is greedy unless you ask for sampling." if name == "do_sample" else ""
-            logger.warning("The checkpoint's generation config sets %s, which is not applied.%s", name, hint)
+def bias_entries(sequence_bias: Any) -> list[Any]:
+    """Pairs of a run of tokens and its bias. A file lists them, and Python code may give a mapping."""
+    return list(sequence_bias.items() if isinstance(sequence_bias, Mapping) else sequence_bias)
 
 
 def check_forms(settings: Mapping[str, Any], origin: str = "generation config") -> None:
     """Of the settings that are computed with. The others are checked as `SamplingParams`, by a call that uses them."""
-    forms = {
-        "eos_token_id": ("a token id or a list of them", lambda value: _are_ids(value) or _are_ids([value])),
-        "suppress_tokens": ("a list of token ids", _are_ids),
+    ids = ("a list of token ids", _are_ids)
+    id_or_ids = ("a token id or a list of them", lambda value: _are_ids(value) or _are_ids([value]))
+    count = ("a whole number", lambda value: type(value) is int)
+    forms: dict[str, tuple[str, Callable[[Any], bool]]] = {
+        **dict.fromkeys(("eos_token_id", "forced_bos_token_id", "forced_eos_token_id"), id_or_ids),
+        **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens"), ids),
+        **dict.fromkeys(("max_new_tokens", "min_new_tokens", "max_length", "min_length", "num_beams"), count),
+        "num_return_sequences": count,
         "bad_words_ids": ("a list of lists of token ids", _are_runs),
         "early_stopping": ("true, false or 'never'", lambda value: value in (True, False, "never")),
-        "max_new_tokens": ("a number", lambda value: type(value) in (int, float)),
-        "min_new_tokens": ("a number", lambda value: type(value) in (int, float)),
+        "stop_strings": ("a text or a list of them", _are_texts),
+        "sequence_bias": ("a list of pairs of token ids and a number", _are_biases),
     }
     for name, (form, fits) in forms.items():
         if (value := settings.get(name)) is not None and not fits(value):
@@ -66,7 +91,7 @@ def check_forms(settings: Mapping[str, Any], origin: str = "generation config") 
 
 
 def _asks_something(name: str, value: Any) -> bool:
-    return value not in (None, [], DEFAULTS.get(name))
+    return value not in (None, [], SETTINGS[name])
 
 
 def _are_ids(value: Any) -> bool:
@@ -75,3 +100,17 @@ def _are_ids(value: Any) -> bool:
 
 def _are_runs(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(_are_ids(run) and run for run in value)
+
+
+def _are_texts(value: Any) -> bool:
+    texts = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(text, str) and text for text in texts)
+
+
+def _are_biases(value: Any) -> bool:
+    if not isinstance(value, list | tuple | Mapping):
+        return False
+    return all(
+        isinstance(pair, list | tuple) and len(pair) == 2 and _are_runs(pair[:1]) and type(pair[1]) in (int, float)
+        for pair in bias_entries(value)
+    )

@@ -14,7 +14,7 @@ from optimum_gen.loading import adapters, unmerged, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, read_json
 from optimum_gen.loading.files import ModelFiles, find_architecture
 from optimum_gen.loading.formats import stored_format
-from optimum_gen.loading.generation_config import check_forms, warn_of_overruled, warn_of_unapplied
+from optimum_gen.loading.generation_config import check_forms, disputed_settings
 from optimum_gen.loading.skeleton import is_tied, stored_apart, untie, untied
 from optimum_gen.model.config_fields import Config, named_dtype
 from optimum_gen.model.family import Module
@@ -45,7 +45,7 @@ class Source:
         self._stored_names = self.family.stored_names if self.family else lambda name: [name]
         check_forms(vars(generation_config))
         check_forms({"eos_token_id": getattr(self.config, "eos_token_id", None)}, "config")
-        warn_of_unapplied(generation_config)
+        self.disputed_settings: dict[str, Any] = {}  # on which the config and the generation config disagree
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any) -> "Source":
@@ -54,11 +54,12 @@ class Source:
         if hasattr(model, "peft_config") and any(".lora_" in name for name in model.state_dict()):
             raise InputError("This model holds an adapter. Call its merge_and_unload() first, or use peft_model.")
         generation_config = getattr(model, "generation_config", None) or GenerationConfig()
-        warn_of_overruled(model.config.to_dict(), generation_config)
+        disputed = disputed_settings(model.config.to_dict(), generation_config)
         if wrappers.is_wrapper(model.config):
             model = wrappers.text_model(model)
         source = cls(model.config, generation_config, _given_tokenizer(tokenizer), _Loaded(model))
         source._keeps_tokenizer = tokenizer is not None
+        source.disputed_settings = disputed
         return source
 
     @classmethod
@@ -80,6 +81,7 @@ class Source:
         given = _given_tokenizer(tokenizer, model_revision if tokenizer == name else "main", token, trusts)
         tokenizer = files.read_tokenizer(trusts) if given is None else given
         source = cls(config, files.read_generation_config(config), tokenizer, files)
+        source.disputed_settings = disputed_settings(files.stored_fields, source.generation_config)
         source._keeps_tokenizer, source._trusts_tokenizers = given is not None, trusts
         if peft_model is not None:
             source.add_adapter(peft_model)

@@ -70,7 +70,7 @@ class Startup:
             self.source.architecture.shard(self.group.rank, self.group.size)  # refuses more ranks than heads
         weight_format(self.source.config, options.quantize)  # refuses what cannot be read or rounded
         self.source.add_unmerged(self.device.options)
-        self.reader = RequestReader(self.source, options.max_length)
+        self.reader = RequestReader(self.source, options.max_length, options.ignore_generation_config)
         self.reader.use_template(options.chat_template, options.tool_format)
         self.options = self.device.options
         self.assistant = None

@@ -143,7 +143,7 @@ def _check_length(length: int, max_length: int | None, context: int) -> None:
 
 
 def _workload(prompt_tokens: int, params: SamplingParams, batch_size: int, vocab_size: int) -> Workload:
-    searches = params.num_beams > 1
+    searches = params.beams > 1
     vocabulary = Vocabulary(tokenizer=None, eos_ids=frozenset({0}))  # only that there is an EOS matters
     request = (BeamSearch if searches else Sequence)([0] * prompt_tokens, params, vocabulary)
     return Workload.of([request] * batch_size * (1 if searches else params.num_return_sequences), vocab_size)

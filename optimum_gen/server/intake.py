@@ -12,7 +12,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from optimum_gen.engine.defaults import cure
 from optimum_gen.engine.reader import RequestReader
+from optimum_gen.errors import InputError
 from optimum_gen.params import SamplingParams
 from optimum_gen.server.errors import ApiError, blaming
 from optimum_gen.server.settings import GRAMMAR_THREADS, MAX_LOGPROBS, SMALL_BODY, Settings
@@ -51,6 +53,11 @@ class Intake:
     """It has a tokenizer of its own, because tokenizers may not be shared between threads."""
 
     def __init__(self, reader: RequestReader, spelling: Spelling, settings: Settings) -> None:
+        if reader.defaults.get("num_beams", 1) != 1:
+            raise InputError(
+                "The checkpoint's generation config sets num_beams, and these routes have no beam search. "
+                f"{cure('num_beams')}"
+            )
         self.reader, self.spelling, self.settings = copy.copy(reader), spelling, settings
         self.tokenizer = self.reader.tokenizer = copy.deepcopy(reader.tokenizer)
         self.max_length = reader.max_length
@@ -103,6 +110,7 @@ class Intake:
         """How many tokens may follow `prompt`. A default shrinks to fit, but a number that was asked for must fit."""
         length, most = self.max_length, self.settings.max_new_tokens or self.max_length
         if asked is None:
+            default = self.reader.defaults.budget(len(prompt)) or default
             asked = min(default or most, most, length - len(prompt))
             if not asked:
                 message = f"{prompt_key} has {length} tokens, which is the limit, and leaves no room for an answer."

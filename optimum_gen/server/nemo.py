@@ -1,4 +1,4 @@
-"""`PUT /generate`, with the keys and defaults of NeMo's text-generation server."""
+"""`PUT /generate`, with the keys of NeMo's text-generation server, and its defaults where the checkpoint has none."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ from optimum_gen.text.stopping import EOS_ALIAS
 logger = logging.getLogger(__name__)
 
 DEFAULT_NEW_TOKENS = 64
+DEFAULT_TOP_P = 0.9
 
 
 class GenerateBody(Body):
     sentences: list[Any] = Field(min_length=1)
     tokens_to_generate: int | None = Field(default=None, ge=1)
-    min_tokens_to_generate: int = Field(default=0, ge=0)
-    temperature: float = Field(default=1.0, gt=0, le=100)
-    top_k: int = Field(default=0, ge=0)
-    top_p: float = Field(default=0.9, ge=0, le=1)
-    repetition_penalty: float = Field(default=1.0, ge=1)
+    min_tokens_to_generate: int | None = Field(default=None, ge=0)
+    temperature: float | None = Field(default=None, gt=0, le=100)
+    top_k: int | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, ge=0, le=1)
+    repetition_penalty: float | None = Field(default=None, ge=1)
     greedy: bool = False
     add_BOS: bool = False
     all_probs: bool = False
@@ -96,14 +97,15 @@ class NemoGeneration(Exchange):
         budget = intake.budget(prompt, "sentences", body.tokens_to_generate, "tokens_to_generate", DEFAULT_NEW_TOKENS)
         if "" in body.end_strings:
             budget = 1  # every text ends with the empty string
+        defaults, least = intake.reader.defaults, body.min_tokens_to_generate
+        samples = not body.greedy and defaults.choose("temperature", body.temperature, 1.0) != 0
         params = SamplingParams(
             max_new_tokens=budget,
-            min_new_tokens=min(body.min_tokens_to_generate, budget),
-            do_sample=not body.greedy,
+            min_new_tokens=None if least is None else min(least, budget),
+            do_sample=samples,
             temperature=body.temperature,
-            top_k=body.top_k,
-            top_p=body.top_p or 1.0,
-            min_p=0.0,
+            top_k=defaults.choose("top_k", body.top_k, 0) if samples else 0,
+            top_p=defaults.choose("top_p", body.top_p, DEFAULT_TOP_P) or 1.0,
             repetition_penalty=body.repetition_penalty,
             end_strings=[end for end in body.end_strings if end],
             include_end_string=True,

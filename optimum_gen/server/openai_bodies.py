@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
+from optimum_gen.engine.defaults import CheckpointDefaults
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.keywords.values import MAX_ENTRIES
-from optimum_gen.params import FALLBACKS, MAX_SALT, MAX_TOP_LOGPROBS, SamplingParams
+from optimum_gen.params import MAX_SALT, MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.server.bodies import Body, EndStrings
 from optimum_gen.server.errors import ApiError, unsupported
 from optimum_gen.server.formats import Formatted
@@ -62,7 +63,7 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
 # What is offered under the first key is not used if the second is "none".
 SWITCHES = {"tools": "tool_choice", "functions": "function_call"}
 SERVED: dict[str, Any] = {
-    name: (each.type, Field(default=FALLBACKS.get(name, each.default), ge=each.least, gt=each.above, le=each.most))
+    name: (each.type, Field(default=each.default, ge=each.least, gt=each.above, le=each.most))
     for name, each in declared(SamplingParams).items()
     if each.served
 }
@@ -76,21 +77,21 @@ class StreamOptions(Body):
 
 
 class SharedBody(create_model("Served", __base__=Formatted, **SERVED)):  # type: ignore[misc]
-    """The defaults are OpenAI's, whatever the checkpoint's generation config says."""
+    """A setting that is None comes from the checkpoint's generation config, or else is OpenAI's default."""
 
     model: str | None = None
     n: int = Field(default=1, ge=1)
-    temperature: float = Field(default=1.0, ge=0, le=2)
-    top_p: float = Field(default=1.0, ge=0, le=1)
+    temperature: float | None = Field(default=None, ge=0, le=2)
+    top_p: float | None = Field(default=None, ge=0, le=1)
     logit_bias: dict[str, Any] = Field(default={}, max_length=MAX_ENTRIES)
     seed: int | None = None
     stop: Stop = Field(default=[])
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     # Beyond OpenAI's own parameters, under the names that other open servers use.
-    top_k: int = Field(default=0, ge=-1)
+    top_k: int | None = Field(default=None, ge=-1)
     cache_salt: str | None = Field(default=None, max_length=MAX_SALT)
-    min_tokens: int = Field(default=0, ge=0)
+    min_tokens: int | None = Field(default=None, ge=0)
     max_new_tokens: int | None = Field(default=None, ge=1)  # lm-eval sends a task's own beside its default max_tokens
     stop_token_ids: list[int] = Field(default=[], max_length=MAX_ENTRIES)
     bad_words: list[Word] = Field(default=[], max_length=MAX_BAD_WORDS)
@@ -122,17 +123,20 @@ class SharedBody(create_model("Served", __base__=Formatted, **SERVED)):  # type:
         is_off = key in SWITCHES and self.other_keys.get(SWITCHES[key]) == "none"
         return is_off or key in WITHOUT_EFFECT or value in NEUTRAL_VALUES.get(key, [])
 
-    def params(self, budget: int, alternatives: int | None, shared: SamplingParams | None = None) -> SamplingParams:
+    def params(
+        self, defaults: CheckpointDefaults, budget: int, alternatives: int | None, shared: SamplingParams
+    ) -> SamplingParams:
         """`alternatives` is None for no log-probabilities."""
-        if self.min_tokens > budget:
+        if (self.min_tokens or 0) > budget:
             raise ApiError(f"min_tokens is {self.min_tokens}, but at most {budget} can be generated.", "min_tokens")
-        return (shared or SamplingParams()).updated(
+        samples = defaults.choose("temperature", self.temperature, 1.0) != 0 and self.top_p != 0
+        return shared.updated(
             max_new_tokens=budget,
             min_new_tokens=self.min_tokens,
-            do_sample=self.temperature > 0 and self.top_p > 0,
+            do_sample=samples,
             temperature=self.temperature,
-            top_k=max(self.top_k, 0),
-            top_p=self.top_p or 1.0,
+            top_k=defaults.choose("top_k", 0 if self.top_k == -1 else self.top_k, 0) if samples else 0,
+            top_p=self.top_p or None,
             end_strings=self.stop,
             logprobs=alternatives is not None,
             top_logprobs=alternatives or 0,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from optimum_gen.engine.defaults import CheckpointDefaults
 from optimum_gen.server.bodies import Body
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.settings import MAX_MESSAGES
@@ -83,9 +84,10 @@ class ResponsesBody(Body):
             del own["response_format"]
         return chat | {key: value for key, value in own.items() if value or (key == "tool_choice" and self.tools)}
 
-    def echoed(self) -> Json:
+    def echoed(self, checkpoint: CheckpointDefaults) -> Json:
         """What a response repeats of its request."""
-        defaults = {"temperature": 1.0, "top_p": 1.0, "parallel_tool_calls": True, "metadata": {}}
+        defaults: Json = {"parallel_tool_calls": True, "metadata": {}}
+        defaults |= {name: checkpoint.get(name, 1.0) for name in ("temperature", "top_p")}
         own = self.model_dump(include={"instructions", "max_output_tokens", "tools", "tool_choice", "truncation"})
         own |= {"text": {"format": self.text.format}, "reasoning": {"effort": self.reasoning.effort}, "store": False}
         return own | {key: self.other_keys.get(key, default) for key, default in defaults.items()}

@@ -123,16 +123,15 @@ def test_logprobs_are_the_models_own():
     assert [list(best) for best in completion.top_logprobs] == expected.topk(2).indices.tolist()
 
 
-def test_unset_fields_take_the_checkpoints_generation_config(caplog):
+def test_unset_fields_take_the_checkpoints_generation_config():
     model = copy.deepcopy(tiny_model("llama"))
-    stored = {"temperature": 0.3, "top_p": 0.8, "repetition_penalty": 1.2, "max_new_tokens": 7, "typical_p": 0.5}
+    stored = {"temperature": 0.3, "top_p": 0.8, "repetition_penalty": 1.2, "max_new_tokens": 7}
     model.generation_config = GenerationConfig(do_sample=True, **stored)
     reader = Generator(model).reader
     params = reader.sequence([1], SamplingParams(do_sample=True, top_p=0.5)).params
     assert (params.temperature, params.top_p, params.repetition_penalty, params.top_k) == (0.3, 0.5, 1.2, 50)
     params = reader.sequence([1], SamplingParams()).params
     assert (params.max_new_tokens, params.repetition_penalty, params.do_sample) == (7, 1.2, False)
-    assert "typical_p, which is not applied" in caplog.text
 
 
 def test_without_a_seed_samples_differ():

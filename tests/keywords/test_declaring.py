@@ -16,7 +16,7 @@ from optimum_gen.options import Options
 from optimum_gen.server.settings import Settings
 
 ROOT = Path(__file__).resolve().parents[2]
-LAST_LINE = "\n\n    def __post_init__"
+LAST_LINE = "\n\n    # Not a setting"
 NEW_OPTION = '\n    zest: float | None = _sampling(None, "adds zest", least=-2, most=2, fallback=0.5, served=True)'
 USE_IT = """
 import json, sys, types
@@ -38,7 +38,9 @@ def flag(command, *needed):
     return read
 
 def request(**fields):
-    return parse(CompletionBody, json.dumps({"prompt": "a", **fields}).encode()).params(1, None)
+    body = parse(CompletionBody, json.dumps({"prompt": "a", **fields}).encode())
+    checkpoint = types.SimpleNamespace(choose=lambda name, given, fallback: fallback)
+    return body.params(checkpoint, 1, None, params.SamplingParams())
 
 maker = RecordMaker(None, Columns())
 ways = {
@@ -68,7 +70,7 @@ def test_one_new_line_gives_every_way_in_the_option(tmp_path):
     assert run.returncode == 0, run.stderr
     found = json.loads(run.stdout)
     assert re.search(r"--zest X +adds zest \(default: the checkpoint's, else 0.5\)", found.pop("help"))
-    assert found.pop("unset") == [0.5, 0.5]
+    assert found.pop("unset") == [None, 0.5]
     assert found == {way: [1.5, True] for way in ("generate", "plan", "run_lm_eval", "request", "record", "task")}
     assert "for lack of --do_sample: --zest" in run.stderr
 

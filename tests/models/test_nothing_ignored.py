@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_model
-from optimum_gen.loading.generation_config import APPLIED, NOT_APPLIED
+from optimum_gen.loading.generation_config import APPLIED, SETTINGS
 from optimum_gen.loading.source import Source
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, read_rope
@@ -26,6 +26,12 @@ SAME_TOKENS = (
     *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
     *("pad_token_id", "bos_token_id", "decoder_start_token_id", "transformers_version"),
+)
+DECIDED_ELSEWHERE = (
+    "do_sample",  # by the request
+    "eos_token_id",  # by the vocabulary
+    "remove_invalid_values",  # logits that are not finite always fail their request
+    "assistant_ensemble_weight",  # a draft never changes a token here
 )
 CALLS = (((9,), 3),)
 TOKENS = torch.arange(3, 40)[None]
@@ -97,42 +103,32 @@ def test_each_kind_of_unused_tensor_is_named(build, tmp_path, caplog):
 
 
 def test_every_generation_setting_is_classed_once():
-    classed = [*APPLIED, *NOT_APPLIED, *SAME_TOKENS]
+    classed = [*SETTINGS, *SAME_TOKENS, *DECIDED_ELSEWHERE]
     assert len(classed) == len(set(classed))
     assert {name for name in vars(GenerationConfig()) if not name.startswith("_")} - set(classed) == set()
 
 
-def test_a_setting_that_is_not_applied_is_named_unless_it_is_neutral(caplog):
-    model = tiny_model("llama")
-    Source.from_model(model, None)
-    vars(model.generation_config).update(NOT_APPLIED)
-    Source.from_model(model, None)
-    assert "not applied" not in caplog.text
-    vars(model.generation_config).update(dict.fromkeys(NOT_APPLIED, 3), forced_bos_token_id=0)
-    Source.from_model(model, None)
-    assert all(f"sets {name}, which is not applied" in caplog.text for name in NOT_APPLIED)
+def test_settings_in_config_json_apply_unless_there_is_a_generation_config(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
 
-
-def test_settings_in_config_json_apply_unless_there_is_a_generation_config(tmp_path, caplog):
-    model = tiny_model("llama")
-    model.save_pretrained(tmp_path)
-
-    def tokens(**settings):
-        generator = Generator.from_pretrained(tmp_path, device="cpu")
+    def tokens(ignored=None, **settings):
+        generator = Generator.from_pretrained(tmp_path, device="cpu", ignore_generation_config=ignored)
         return generator.generate([[5, 6]], SamplingParams(max_new_tokens=8, **settings))[0].token_ids
 
     plain = tokens()
     expected = tokens(repetition_penalty=3.0, bad_words=[[plain[1]]])
     configure(tmp_path, repetition_penalty=3.0, bad_words_ids=[[plain[1]]], typical_p=0.5, top_k=50)
+    configure(tmp_path, "generation_config.json", _from_model_config=False)
     assert tokens() == plain != expected
-    assert "config sets repetition_penalty, which is not applied" in caplog.text and "top_k" not in caplog.text
-    caplog.clear()
+    configure(tmp_path, "generation_config.json", _from_model_config=True)  # the two versions of transformers differ
+    with pytest.raises(InputError, match=r"config sets repetition_penalty=3.0.*ignore_generation_config"):
+        tokens()
+    assert tokens("bad_words_ids", repetition_penalty=1.0) == plain
     (tmp_path / "generation_config.json").unlink()
     assert tokens() == expected
-    assert "typical_p, which is not applied" in caplog.text and "repetition_penalty" not in caplog.text
 
 
-@pytest.mark.parametrize("name", APPLIED)
+@pytest.mark.parametrize("name", [*APPLIED, "eos_token_id"])
 def test_a_malformed_setting_works_or_is_refused_by_name(name, tmp_path):
     tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path)
     for value in ("3", True, [7.5], [[]], [7, [9]], {"a": 1}, float("nan"), -1, 10**30, 10**400, [999], [[999]]):

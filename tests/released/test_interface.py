@@ -23,6 +23,13 @@ for flags in (command["flags"] for command in FLAGS.values()):
 NAMES["optimum_gen.options"]["Options"]["keywords"]["use_hpu_graphs"]["default"] = "None"
 for name in ("generate", "serve", "calibrate", "plan", "run_server.py"):
     FLAGS[name]["flags"]["--use_hpu_graphs"]["default"] = "None"
+# Unset, these now come from the checkpoint, except in run_generation.py. In run_lm_eval.py they have no effect.
+for name in ("generate", "plan", "run_lm_eval.py"):
+    for flag in ("--max_new_tokens", "--num_beams"):
+        FLAGS[name]["flags"][flag]["default"] = "None"
+for module in NAMES.values():
+    if "SamplingParams" in module:
+        module["SamplingParams"]["keywords"]["num_beams"]["default"] = "None"
 # A server still keeps its cache. Given, this flag now tells it to do so without pages.
 for command in FLAGS.values():
     if command["flags"].get("--reuse_cache", {}).get("default") == "True":

@@ -116,9 +116,8 @@ def test_without_the_alias_endoftext_does_not_stop_at_eos():
     assert [run(["a", "</s>", "b"], eos_alias=alias, **settings).text for alias in (True, False)] == ["a", "ab"]
 
 
-def test_a_chat_ends_at_the_tokenizers_eos_that_the_generation_config_omits(caplog):
+def test_a_chat_ends_at_the_tokenizers_eos_that_the_generation_config_omits():
     generator = scripted({1: ids("a", "</s>", "b", "</s>", "c")}, eos=[4])
-    assert "does not list the tokenizer's EOS, </s>" in caplog.text
     settings = [{}, {"is_chat": True}, {"is_chat": True, "ignore_eos": True}, {"is_chat": True, "min_new_tokens": 2}]
     completions = generator.generate([[9]] * 4, [SamplingParams(max_new_tokens=5, **each) for each in settings])
     assert [len(each.token_ids) for each in completions] == [5, 2, 5, 4]
