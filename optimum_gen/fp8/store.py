@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from optimum_gen.errors import InputError
+from optimum_gen.files.folders import copy_permissions, draft_folder, publish
 from optimum_gen.fp8 import measurements as formats
 from optimum_gen.fp8.config import CHOSEN_CONFIG, DEFAULT_PREFIX, QuantConfig
 from optimum_gen.fp8.measurements import Measurements
@@ -58,13 +59,14 @@ def save(stem: Path, ranks: Mapping[Place, Measurements], modules: list[str]) ->
     """
     try:
         stem.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=stem.parent, prefix=".partial") as aside:
+        with draft_folder(stem.parent) as draft:
             for place, measurements in ranks.items():
-                write(Path(aside) / stem.name, place, measurements, modules)
+                write(draft / stem.name, place, measurements, modules)
             earlier = _back_up(stem)
-            written = sorted(os.listdir(aside))
+            written = sorted(os.listdir(draft))
+            most_private = _most_private(_files(stem))  # a set for another number of ranks has other names
             for name in written:
-                Path(aside, name).replace(stem.parent / name)
+                publish(draft / name, stem.parent / name, beside=most_private)
         for file in earlier:
             if file.name not in (*written, CHOSEN_CONFIG):
                 file.unlink()
@@ -91,6 +93,10 @@ def _files(stem: Path) -> list[Path]:
     """Measurements, module lists and cached scales."""
     ours = re.compile(rf"{re.escape(stem.name)}(_[A-Z][A-Z0-9_]*)?(_\d+_\d+)?(\.npz|\.json|_mod_list\.json)")
     return [file for file in stem.parent.glob(f"{glob.escape(stem.name)}*") if ours.fullmatch(file.name)]
+
+
+def _most_private(files: list[Path]) -> Path | None:
+    return min(files, key=lambda file: (file.stat().st_mode & 0o077).bit_count(), default=None)
 
 
 def _sets(stem: Path) -> list[tuple[int, dict[int, Path]]]:
@@ -128,9 +134,9 @@ def _near_misses(stem: Path) -> str:
 def _back_up(stem: Path) -> list[Path]:
     if earlier := _files(stem) + list(stem.parent.glob(CHOSEN_CONFIG)):
         folder = tempfile.mkdtemp(dir=stem.parent, prefix=time.strftime("backup_%Y-%m-%d_%H-%M-%S_"))
-        shutil.copymode(stem.parent, folder)
         for file in earlier:
-            shutil.copy2(file, folder)
+            copy_permissions(file, Path(shutil.copy2(file, folder)))
+        shutil.copymode(stem.parent, folder)
     return earlier
 
 

@@ -377,3 +377,11 @@ def test_calibrate_finds_the_layer_that_does_the_harm(capsys):
     assert sorted(f"layer {path.split('.')[2]}" for path in left_out) == sorted(listed * 7)
     saved = Generator.from_pretrained("inc_quantized_model", quant_config="inc_quantized_model/saved_fp8_config.json")
     assert quantized_linears(saved) == quantized_linears(generator)
+
+
+def test_new_measurements_are_as_private_as_those_that_they_replace(model, measured):
+    MEASUREMENTS.chmod(0o600)
+    generator = Generator(model, quant_config="maxabs_measure")
+    generator.generate(PROMPTS[1:2], PARAMS)
+    generator.save_measurements()
+    assert {file.stat().st_mode & 0o777 for file in MEASUREMENTS.parent.glob("measure*")} == {0o600}

@@ -1,5 +1,6 @@
 """Compiles kernels/ for this processor, once, and keeps the result on disk."""
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -11,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 from optimum_gen.devices.cpu import cpuinfo, instruction_sets
-from optimum_gen.files.folders import cache_folder
+from optimum_gen.files.folders import cache_folder, draft_folder, publish
 
 SOURCES = Path(__file__).with_name("kernels")
 FLAGS = (
@@ -37,24 +38,34 @@ def load_library() -> ctypes.CDLL:
     sources = [path.read_text() for path in sorted(SOURCES.iterdir())]
     key = hashlib.sha256("\n".join([*sources, *flags, _processor_features()]).encode()).hexdigest()
     try:
-        return _load(cache_folder() / f"cpu-kernels-{key[:16]}.so", flags)
+        return _load(cache_folder(), f"cpu-kernels-{key[:16]}", flags)
     except OSError:
         pass  # the cache cannot be written or run from, which costs only a build each time
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return _load(Path(folder) / "cpu-kernels.so", flags)
+            return _load(Path(folder), "cpu-kernels", flags)
     except OSError as error:
         raise BuildError(f"The CPU kernels could not be loaded ({error}).") from error
 
 
-def _load(path: Path, flags: list[str]) -> ctypes.CDLL:
-    if path.exists():
-        try:
-            return ctypes.CDLL(str(path))
-        except OSError:
-            pass  # damaged, so build it again
-    _compile(path, flags)
-    return ctypes.CDLL(str(path))
+def _load(folder: Path, stem: str, flags: list[str]) -> ctypes.CDLL:
+    """A library's name ends in its checksum, because loading a damaged one can crash or compute wrong numbers."""
+    for library in folder.glob(f"{stem}-*.so"):
+        with contextlib.suppress(OSError):
+            if library.name == _checked_name(stem, library):
+                return ctypes.CDLL(str(library.absolute()))
+            library.unlink()
+    folder.mkdir(parents=True, exist_ok=True)
+    with draft_folder(folder) as draft:  # ranks may build at the same time
+        built = draft / f"{stem}.so"
+        _compile(built, flags)
+        library = folder / _checked_name(stem, built)
+        publish(built, library)
+    return ctypes.CDLL(str(library.absolute()))
+
+
+def _checked_name(stem: str, library: Path) -> str:
+    return f"{stem}-{hashlib.sha256(library.read_bytes()).hexdigest()[:16]}.so"
 
 
 def _compile(target: Path, flags: list[str]) -> None:
@@ -62,17 +73,12 @@ def _compile(target: Path, flags: list[str]) -> None:
     compiler = next((command for command in candidates if shutil.which(command[0])), None)
     if compiler is None:
         raise BuildError("No C++ compiler was found: install g++, or name one in CXX.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # Ranks may build at the same time, so each builds aside and renames.
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        built = Path(folder) / target.name
-        command = [*compiler, *flags, str(SOURCES / "library.cpp"), "-o", str(built)]
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode or not built.exists():
-            errors = [line for line in result.stderr.splitlines() if "error" in line]
-            cause = errors[0] if errors else f"exit status {result.returncode}"
-            raise BuildError(f"The C++ compiler {compiler[0]} could not build the CPU kernels ({cause}).")
-        built.replace(target)
+    command = [*compiler, *flags, str(SOURCES / "library.cpp"), "-o", str(target)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode or not target.exists():
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        cause = errors[0] if errors else f"exit status {result.returncode}"
+        raise BuildError(f"The C++ compiler {compiler[0]} could not build the CPU kernels ({cause}).")
 
 
 def _processor_features() -> str:
