@@ -11,15 +11,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from optimum_gen.errors import InputError
-from optimum_gen.parallel import store
 from optimum_gen.parallel.group import QUEUE_CUTS, Group
-from optimum_gen.parallel.placement import LOOPBACK_INTERFACE, Placement, read_placement
+from optimum_gen.parallel.meeting import JOB_VARIABLE, Meeting
+from optimum_gen.parallel.placement import LOOPBACK_INTERFACE, Placement, is_loopback, read_placement
+from optimum_gen.parallel.store import LOOPBACK
 
 T = TypeVar("T")
 
@@ -34,18 +35,49 @@ DEEPSPEED_ACCELERATORS = {"gloo": "cpu", "hccl": "hpu", "nccl": "cuda"}
 _joined: DistributedGroup | None = None
 
 
+class GlooObjects:
+    """Carries objects over TCP, for ranks that are not known to share a host. Their network must be trusted."""
+
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        self._group = dist.new_group(backend="gloo", timeout=IDLE_TIMEOUT)
+        cleanup.callback(self._destroy)
+
+    def share(self, value: Any) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self._group, device=torch.device("cpu"))
+        return box[0]
+
+    def gather(self, value: Any) -> list[Any]:
+        values = [value] * dist.get_world_size()
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def barrier(self) -> None:
+        dist.barrier(group=self._group)
+
+    def _destroy(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group(self._group)
+        del self._group
+
+
 class DistributedGroup(Group):
-    """Tensors travel over the device's back end, and objects over gloo, which leaves the device idle."""
+    """Tensors travel over the device's back end, and objects from host to host, which leaves the device idle."""
 
     def __init__(
-        self, sum_in_place: Callable[[torch.Tensor], object], cleanup: contextlib.ExitStack, backend: str = "gloo"
+        self,
+        sum_in_place: Callable[[torch.Tensor], object],
+        cleanup: contextlib.ExitStack,
+        backend: str = "gloo",
+        meeting: Meeting | None = None,
     ) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         self._sum_in_place = sum_in_place
         self._cleanup = cleanup
         self._backend = backend
-        self._hosts: dist.ProcessGroup | None = dist.new_group(backend="gloo", timeout=IDLE_TIMEOUT)
+        self._objects = meeting or GlooObjects(cleanup)
+        self._is_open = True
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         self._cut_queue()
@@ -56,27 +88,21 @@ class DistributedGroup(Group):
         dist.broadcast(tensor, src=0)
 
     def share(self, value: T) -> T:
-        box = [value]
-        dist.broadcast_object_list(box, src=0, group=self._hosts, device=torch.device("cpu"))
-        return box[0]
+        return cast(T, self._objects.share(value))
 
     def gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        dist.all_gather_object(values, value, group=self._hosts)
-        return values
+        return self._objects.gather(value)
 
     def barrier(self) -> None:
-        dist.barrier(group=self._hosts)
+        self._objects.barrier()
 
     def close(self) -> None:
         global _joined
-        if self._hosts is None:
+        if not self._is_open:
             return
         # gloo's threads need the GIL to free the last call's tensors, and torch 2.7 holds it while it joins them.
         time.sleep(THREAD_GRACE_SECONDS)
-        if dist.is_initialized():
-            dist.destroy_process_group(self._hosts)
-        self._hosts = _joined = None
+        self._is_open, _joined = False, None
         self._cleanup.close()
 
     def _cut_queue(self) -> None:
@@ -103,19 +129,24 @@ def join(backend: str, use_deepspeed: bool = True) -> Group:
             "DeepSpeed is not installed. Install it with `pip install 'optimum-gen[deepspeed]'` "
             "(on Gaudi, Intel's fork), or pass --parallel_strategy tp to run on plain torch.distributed."
         )
-    cleanup = contextlib.ExitStack()
-    if not adopted:
-        _prepare_meeting(placement, cleanup)
-        cleanup.callback(_destroy_default_group)
-        if backend == "nccl":
-            torch.cuda.set_device(placement.local_rank)
-    with _stdout_to_stderr():
+    is_on_one_host = _is_on_one_host(placement)
+    if not (adopted or is_on_one_host or "MASTER_ADDR" in os.environ):
+        raise InputError("MASTER_ADDR is not set. Set it, on every host, to the address of rank 0's host.")
+    with contextlib.ExitStack() as cleanup, _stdout_to_stderr():
         if use_deepspeed:
-            _joined = DistributedGroup(_start_deepspeed(backend, placement), cleanup, backend)
-        else:
-            if not adopted:
-                dist.init_process_group(backend=backend, timeout=COLLECTIVE_TIMEOUT)
-            _joined = DistributedGroup(_torch_all_reduce, cleanup, backend)
+            _import_deepspeed(backend)
+        meeting = None
+        if is_on_one_host and (not adopted or _is_launchers_group(placement)):
+            os.environ.setdefault("MASTER_PORT", DEFAULT_PORT)
+            rank = dist.get_rank() if adopted else placement.rank
+            meeting = Meeting(rank, placement.size, COLLECTIVE_TIMEOUT.total_seconds(), cleanup)
+        if not adopted:
+            cleanup.callback(_destroy_default_group)
+            _start_process_group(backend, placement, meeting)
+        if meeting is not None:
+            meeting.connect()
+        sum_in_place = _start_deepspeed(backend, placement) if use_deepspeed else _torch_all_reduce
+        _joined = DistributedGroup(sum_in_place, cleanup.pop_all(), backend, meeting)
     atexit.register(_joined.close)
     return _joined
 
@@ -124,21 +155,36 @@ def _torch_all_reduce(tensor: torch.Tensor) -> None:
     dist.all_reduce(tensor)  # torch 2.7's dynamo knows the collective here, but not as an object's attribute
 
 
-def _prepare_meeting(placement: Placement, cleanup: contextlib.ExitStack) -> None:
-    """Fill in what a plain mpirun or deepspeed leaves open, and keep a one-host job on loopback."""
+def _is_on_one_host(placement: Placement) -> bool:
+    if placement.on_one_host or JOB_VARIABLE in os.environ:
+        return True
+    # Ranks that were started by hand may not say how many share their host.
+    return "LOCAL_WORLD_SIZE" not in os.environ and is_loopback(os.environ.get("MASTER_ADDR", ""))
+
+
+def _is_launchers_group(placement: Placement) -> bool:
+    """Whether the variables describe the caller's own group. Otherwise nothing tells its job from another."""
+    return "MASTER_PORT" in os.environ and dist.get_world_size() == placement.size
+
+
+def _start_process_group(backend: str, placement: Placement, meeting: Meeting | None) -> None:
+    """Fills in what a plain mpirun or deepspeed leaves open. With a `meeting`, no store listens on the network."""
     os.environ.setdefault("MASTER_PORT", DEFAULT_PORT)
-    if not placement.on_one_host:
-        if "MASTER_ADDR" not in os.environ:
-            raise InputError("MASTER_ADDR is not set. Set it, on every host, to the address of rank 0's host.")
-        return
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-    address = os.environ.setdefault("MASTER_ADDR", store.LOOPBACK)
-    if placement.rank == 0 and address == store.LOOPBACK and os.environ.get(store.STORE_IS_SERVED) != "True":
-        kept = [store.serve(store.listen(address, int(os.environ["MASTER_PORT"])))]
-        cleanup.callback(kept.clear)
+    store = None
+    if meeting is not None:
+        os.environ.setdefault("MASTER_ADDR", LOOPBACK)
+        for library in ("GLOO", "NCCL", "HCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+        store = dist.FileStore(str(meeting.store_file), -1)  # type: ignore[attr-defined, unused-ignore]
+        store.set_timeout(COLLECTIVE_TIMEOUT)
+    if backend == "nccl":
+        torch.cuda.set_device(placement.local_rank)
+    dist.init_process_group(
+        backend=backend, timeout=COLLECTIVE_TIMEOUT, store=store, rank=placement.rank, world_size=placement.size
+    )
 
 
-def _start_deepspeed(backend: str, placement: Placement) -> Callable[[torch.Tensor], object]:
+def _import_deepspeed(backend: str) -> None:
     os.environ.setdefault("DS_ACCELERATOR", DEEPSPEED_ACCELERATORS[backend])
     # A filter, because the import would overwrite a level.
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.WARNING)
@@ -148,6 +194,12 @@ def _start_deepspeed(backend: str, placement: Placement) -> Callable[[torch.Tens
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if not dist.is_initialized():
         deepspeed.comm.comm.cdb = None  # Left from a group since destroyed, it would make the next call do nothing.
+
+
+def _start_deepspeed(backend: str, placement: Placement) -> Callable[[torch.Tensor], object]:
+    """On the process group that exists by now."""
+    import deepspeed
+
     deepspeed.init_distributed(
         dist_backend=backend,
         auto_mpi_discovery=False,

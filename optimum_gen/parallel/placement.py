@@ -1,5 +1,6 @@
 """Where this process stands among the ranks, by the variables of whichever launcher started it."""
 
+import ipaddress
 import os
 import sys
 from dataclasses import dataclass
@@ -63,6 +64,14 @@ def read_placement() -> Placement:
             "Start the ranks with gaudi_spawn.py, or unset WORLD_SIZE to run one process."
         )
     return Placement(rank, size, _number("LOCAL_RANK", default=rank), _number("LOCAL_WORLD_SIZE", default=0) == size)
+
+
+def is_loopback(host: str) -> bool:
+    """Whether this name or address means this very host, whatever a DNS server says."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().removesuffix(".").rpartition(".")[2] == "localhost"
 
 
 def _number(name: str, default: int) -> int:

@@ -39,13 +39,14 @@ def open_copy(start: ranks.Start, options: Options, seat: host.Seat, index: int,
     host.take_seat(seat, index)
     if options.recipe_cache is not None:
         options = dataclasses.replace(options, recipe_cache=os.path.join(options.recipe_cache, f"replica-{index}"))
-    meeting = ranks.start_others(seat.ranks, start, options, die) if seat.ranks > 1 else None
-    return ModelCopy(start(options), meeting)
+    if seat.ranks > 1:
+        ranks.start_others(seat.ranks, start, options, die)
+    return ModelCopy(start(options))
 
 
 class ModelCopy:
-    def __init__(self, startup: Startup, meeting: object = None) -> None:
-        self._startup, self._meeting = startup, meeting
+    def __init__(self, startup: Startup) -> None:
+        self._startup = startup
         self._session: Session | None = None
         self._leading = contextlib.ExitStack()
 

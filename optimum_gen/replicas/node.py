@@ -15,6 +15,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from optimum_gen.parallel.launch.processes import STOP_SIGNALS, adopt_orphans, kill_descendants
+from optimum_gen.parallel.meeting import FOLDER_VARIABLE
 from optimum_gen.parallel.store import LOOPBACK
 
 OBJECT_STORE_BYTES = 128 << 20  # only mail passes through it
@@ -39,6 +40,7 @@ def run(resources: dict[str, int], head: str | None) -> None:
     """Ray counts the cards that `resources` does not name. With `head`, the node joins the one at that address."""
     with os.fdopen(os.dup(1), "w") as address, tempfile.TemporaryDirectory(prefix="optimum-gen-ray-") as folder:
         os.dup2(2, 1)
+        os.environ[FOLDER_VARIABLE] = folder  # so that nothing is left of a killed replica's ranks
         adopt_orphans()
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: sys.exit(1))

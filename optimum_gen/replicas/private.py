@@ -32,6 +32,10 @@ FOR_PRIVATE_CLUSTERS = {
 NOT_INHERITED = ("RAY_REDIS_ADDRESS", "RAY_GCS_SERVER_PORT", "RAY_OVERRIDE_RESOURCES")
 
 
+# Never one from the environment, which may be empty or known to all users of another cluster. Ray reads it only once.
+_TOKEN = secrets.token_hex(32)
+
+
 def prepare(is_private: bool) -> None:
     if importlib.util.find_spec("ray") is None:
         raise InputError("--replicas needs Ray. Run `pip install 'optimum-gen[ray]'`.")
@@ -40,7 +44,7 @@ def prepare(is_private: bool) -> None:
         if "ray" in sys.modules and not FOR_PRIVATE_CLUSTERS.items() <= os.environ.items():
             raise InputError("Ray was imported too early to keep a private cluster to this host. Give ray_address.")
         os.environ.update(FOR_PRIVATE_CLUSTERS)
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        os.environ["RAY_AUTH_TOKEN"] = _TOKEN
 
 
 def cores_for(spread: Spread) -> int:

@@ -5,32 +5,26 @@ import pickle
 import subprocess
 import sys
 import threading
+import uuid
 from collections.abc import Callable
 from typing import NoReturn
 
-from optimum_gen.devices.hpu import environment as gaudi
 from optimum_gen.engine.collector import collecting_seldom
 from optimum_gen.errors import GenerationError
 from optimum_gen.generator import Generator
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
-from optimum_gen.parallel import store
-from optimum_gen.parallel.placement import LOOPBACK_INTERFACE
+from optimum_gen.parallel.meeting import JOB_VARIABLE
 from optimum_gen.replicas.replica import portable
 
 Start = Callable[[Options], Startup]
 Die = Callable[[BaseException], NoReturn]
 
 
-def start_others(ranks: int, start: Start, options: Options, die: Die) -> object:
-    """Makes this process rank 0. The ranks can meet for as long as the result is kept."""
-    listener = store.listen(store.LOOPBACK, 0)
-    os.environ.update(
-        {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)}
-        | {"MASTER_ADDR": store.LOOPBACK, "MASTER_PORT": str(listener.getsockname()[1]), store.STORE_IS_SERVED: "True"}
-    )
-    for library in ("GLOO", "NCCL", "HCCL"):
-        os.environ.setdefault(f"{library}_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+def start_others(ranks: int, start: Start, options: Options, die: Die) -> None:
+    """Makes this process rank 0."""
+    os.environ.update({"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)})
+    os.environ[JOB_VARIABLE] = uuid.uuid4().hex
     for rank in range(1, ranks):
         variables = {"RANK": str(rank), "LOCAL_RANK": str(rank), "PYTHONPATH": os.pathsep.join(sys.path)}
         child = subprocess.Popen(
@@ -40,9 +34,6 @@ def start_others(ranks: int, start: Start, options: Options, die: Die) -> object
         pickle.dump((start, options), child.stdin)
         child.stdin.flush()
         threading.Thread(target=_watch, args=(child, rank, die), daemon=True).start()
-    if options.device == "hpu":  # before the store imports torch
-        gaudi.prepare(options)
-    return store.serve(listener)
 
 
 def _watch(child: "subprocess.Popen[bytes]", rank: int, die: Die) -> None:

@@ -16,6 +16,7 @@ import time
 from optimum_gen.parallel.launch.events import Event, ending, write
 from optimum_gen.parallel.launch.job import Job, JobFolder
 from optimum_gen.parallel.launch.script import run_script
+from optimum_gen.parallel.meeting import FOLDER_VARIABLE
 from optimum_gen.parallel.placement import read_placement
 
 STDERR_DELAY = 1.0
@@ -99,6 +100,7 @@ def main(folder: JobFolder) -> int:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    os.environ[FOLDER_VARIABLE] = folder.path
     keeper = Keeper(folder, read_placement().rank)
     if child := os.fork():
         keeper.watch(child)

@@ -10,11 +10,13 @@ import traceback
 from collections.abc import Callable
 from types import FrameType
 
+from optimum_gen.parallel import meeting
 from optimum_gen.parallel.launch.events import Event, ending
 from optimum_gen.parallel.launch.job import Job, JobFolder
 
 PATIENCE = 4.0
 _INTERVAL = 0.5
+_WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.rendezvous", meeting.__name__)
 # How gloo, NCCL and the store say that the other end has gone.
 _PEER_IS_GONE = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|Connection was likely closed|remote process exited", re.IGNORECASE
@@ -80,19 +82,23 @@ def _await_stall(job: Job, folder: JobFolder) -> Event:
         elif calls[-1] is not watched:
             watched, since = calls[-1], time.monotonic()
         elif time.monotonic() - since >= PATIENCE:
-            return Event("stalled", summary=f"waited in {calls[-1].f_code.co_name}")
+            return Event("stalled", summary=f"waited in {_name_of(calls[-1])}")
         del calls  # Frames keep their tensors alive.
 
 
 def _distributed_calls() -> list[FrameType]:
-    """The main thread's open calls into torch.distributed, innermost first."""
+    """The main thread's open calls into torch.distributed or the ranks' meeting, innermost first."""
     calls = []
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None:
-        if frame.f_globals.get("__name__") in ("torch.distributed.distributed_c10d", "torch.distributed.rendezvous"):
+        if frame.f_globals.get("__name__") in _WAITING_MODULES:
             calls.append(frame)
         frame = frame.f_back
     return calls
+
+
+def _name_of(call: FrameType) -> str:
+    return "join" if call.f_code.co_name in ("__init__", "connect") else call.f_code.co_name
 
 
 def _store_port(calls: list[FrameType]) -> int | None:
