@@ -14,11 +14,14 @@ from optimum_gen.replicas.fleet import Events, Fleet
 from optimum_gen.replicas.lives import Event
 from optimum_gen.replicas.messages import Order
 from optimum_gen.replicas.replica import MakeCopy, Replica
+from optimum_gen.replicas.settings import TIMEOUT_SECONDS
 
 OPEN_CALLS = 3  # a collect, a post, and the begin that ends both
 
 
-def start_fleet(make_copy: MakeCopy, count: int, resources: dict[str, int], is_live: bool) -> Fleet:
+def start_fleet(
+    make_copy: MakeCopy, count: int, resources: dict[str, int], is_live: bool, timeout: float = TIMEOUT_SECONDS
+) -> Fleet:
     events, own = Events(), dict(resources)
     actor: Any = ray.remote(
         num_cpus=own.pop("CPU", 0),
@@ -28,7 +31,7 @@ def start_fleet(make_copy: MakeCopy, count: int, resources: dict[str, int], is_l
         max_concurrency=OPEN_CALLS,
         enable_task_events=False,
     )(Replica)
-    links = [RayLink(actor.remote(make_copy, index, is_live), index, events) for index in range(count)]
+    links = [RayLink(actor.remote(make_copy, index, is_live, timeout), index, events) for index in range(count)]
     return Fleet(links, events, is_live)
 
 
@@ -64,5 +67,5 @@ class RayLink:
 
 def _cause(error: Exception) -> str:
     if isinstance(error, ray.exceptions.ActorUnavailableError | ConnectionResetError):
-        return "Its process has ended, or cannot be reached."
+        return "Its process has ended, was killed because it hung, or cannot be reached."
     return str(error).strip() or first_line(error)

@@ -17,7 +17,20 @@ from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
 from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
-from optimum_gen.replicas.messages import Answer, Cancel, LastWords, Log, News, Order, Progress, Submit, progress_of
+from optimum_gen.replicas.messages import (
+    Answer,
+    Call,
+    Cancel,
+    LastWords,
+    Log,
+    News,
+    Order,
+    Progress,
+    Submit,
+    progress_of,
+)
+from optimum_gen.replicas.settings import TIMEOUT_SECONDS
+from optimum_gen.replicas.watchdog import Pulse
 
 POLL_SECONDS = 5.0
 REPLY_SECONDS = 0.2  # for Ray to send what a call has returned
@@ -39,8 +52,9 @@ MakeCopy = Callable[[int, Callable[[BaseException], NoReturn]], Copy]
 class Replica:
     """Each start has an epoch, so that mail for a process that died never reaches the one that took its place."""
 
-    def __init__(self, make_copy: MakeCopy, index: int, is_live: bool) -> None:
-        """Unless `is_live`, a request is reported only at its end."""
+    def __init__(self, make_copy: MakeCopy, index: int, is_live: bool, timeout: float = TIMEOUT_SECONDS) -> None:
+        """Unless `is_live`, a request is reported only at its end. `timeout` is the watchdog's."""
+        self._pulse, self._timeout = Pulse(), timeout
         self._make_copy, self._index, self._is_live = make_copy, index, is_live
         self._epoch: int | None = None
         self._orders = queue.SimpleQueue[bytes]()
@@ -96,7 +110,9 @@ class Replica:
         logger.addHandler(_Forwarding(self._tell))
         logger.setLevel(logging.INFO)
         try:
-            copy = self._make_copy(self._index, self._die)
+            self._pulse.start_watchdog(self._timeout, lambda cause: self._die(GenerationError(cause)))
+            with self._pulse.working(is_stage=True):
+                copy = self._make_copy(self._index, self._die)
             while True:
                 self._take_turn(copy)
         except BaseException as error:
@@ -105,8 +121,10 @@ class Replica:
     def _take_turn(self, copy: Copy) -> None:
         for _ in range(self._orders.qsize() or not self._requests):  # with nothing to do, it waits for an order
             for order in pickle.loads(self._orders.get()):
-                self._obey(copy, order)
-        stepped = copy.step() if self._requests else []
+                with self._pulse.working(is_stage=isinstance(order, Call) and order.key is None):
+                    self._obey(copy, order)
+        with self._pulse.working():
+            stepped = copy.step() if self._requests else []
         news: list[News] = [self._progress(each) for each in stepped if self._is_live or each.finished]
         if news or self._is_live or not self._requests:
             self._tell([*news, copy.stats()])

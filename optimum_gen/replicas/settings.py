@@ -6,6 +6,7 @@ from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import check_values, declared, option
 
 MOST = 4096
+TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,9 @@ class Spread:
     ranks_per_replica: int = option(1, "split each copy over N cards of one host (default: one)", least=1, most=MOST)
     cores_per_replica: int | None = option(None, "CPU cores for each (default: an equal share)", least=1, most=MOST)
     ray_address: str | None = option(None, "join the cluster at HOST:PORT, or auto (default: start a private one)")
+    replica_timeout: int = option(
+        TIMEOUT_SECONDS, "restart a replica that gets no further and does no work for this many seconds", least=5
+    )
 
     def __post_init__(self) -> None:
         check_values(self)
