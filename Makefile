@@ -20,8 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-families test-replicas test-formats test-4.55 test-2.7 lint benchmark benchmark-avx2
 
 demo: .venv/core
-	$(BIN)/optimum-gen generate $(MODEL) --bf16 --use_hpu_graphs --use_chat_template --stream \
-		--prompt "Why is the sky blue? Answer in two sentences."
+	$(BIN)/optimum-gen generate $(MODEL) --use_chat_template --prompt "Why is the sky blue? Answer in two sentences."
 
 test: .venv/ready
 	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) $(WITH_PACKAGES) $(EVERY_FAMILY) tests/replicas)

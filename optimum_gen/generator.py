@@ -42,8 +42,6 @@ class Generator:
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         if isinstance(model, str | os.PathLike):
             raise InputError("Generator takes a loaded transformers model. For a name, use Generator.from_pretrained.")
-        if "torch_dtype" not in options:
-            options.setdefault("dtype", getattr(model, "dtype", None))
         self._start(Startup(Options.from_keywords(options), model, tokenizer))
 
     @classmethod

@@ -56,7 +56,7 @@ def test_the_wheel_holds_every_file_and_generates(source, tmp_path):
         archive.extractall(tmp_path / "site")
 
     save_tiny(tmp_path / "model", "starcoder2")
-    command = [sys.executable, "-c", AS_INSTALLED, "generate", "model", "--stream", "--use_hpu_graphs"]
+    command = [sys.executable, "-c", AS_INSTALLED, "generate", "model"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     result = subprocess.run(
         [*command, "--show_graphs_count"], cwd=tmp_path, env=environment, capture_output=True, text=True, check=False

@@ -1,4 +1,4 @@
-"""`optimum-gen generate`, which is also scripts/run_generation.py."""
+"""`optimum-gen generate`. With optimum-habana's defaults, it is also scripts/run_generation.py."""
 
 import argparse
 import logging
@@ -9,6 +9,8 @@ from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+JOB_BATCH_SIZE = 8
 
 
 def build_parser(habana_defaults: bool = False) -> argparse.ArgumentParser:
@@ -26,12 +28,23 @@ def build_parser(habana_defaults: bool = False) -> argparse.ArgumentParser:
     if habana_defaults:
         model_flags.use_habana_defaults(parser)
         sampling_flags.use_habana_defaults(parser)
+    else:
+        batch_size = model_flags.action_of(parser, "batch_size")
+        batch_size.default = None
+        batch_size.help = f"rows that are decoded together (default: 1; {JOB_BATCH_SIZE} for a file or a dataset)"
     return parser
+
+
+def _default_batch_size(args: argparse.Namespace) -> int:
+    """Only a pool of pages holds a larger batch in the same memory, and a partial run counts its rows in batches."""
+    uses_pages = not (args.bucket_internal or args.reuse_cache)
+    return JOB_BATCH_SIZE if batch_job.is_requested(args) and uses_pages and not args.run_partial_dataset else 1
 
 
 def main(argv: list[str] | None = None, habana_defaults: bool = False) -> int:
     args = build_parser(habana_defaults).parse_args(argv)
     with console(args):
+        args.batch_size = args.batch_size or _default_batch_size(args)
         may_patch = not args.verify  # optimum-habana would patch the reference too
         options = model_flags.read_options(args, allow_optimum_habana=may_patch, habana_defaults=habana_defaults)
         logger.log(logging.INFO if args.verbose else logging.DEBUG, "Args: %s", public_arguments(args))

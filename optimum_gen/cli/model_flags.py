@@ -48,12 +48,15 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     refused_flags.add_refused_flags(parser)
 
 
+def action_of(parser: argparse.ArgumentParser, name: str) -> argparse.Action:
+    return parser._option_string_actions[f"--{name}"]
+
+
 def use_habana_defaults(parser: argparse.ArgumentParser) -> None:
     """Make the flags and their help say what optimum-habana's scripts do by default."""
     parser.set_defaults(use_hpu_graphs=False)
-    actions = {action.dest: action for action in parser._actions}
-    actions["dtype"].help = "the weights' precision; auto is the checkpoint's (default: float32)"
-    actions["use_hpu_graphs"].help = "the fast path: graphs, or on a CPU the tuned kernels (default: off)"
+    action_of(parser, "dtype").help = "the weights' precision; auto is the checkpoint's (default: float32)"
+    action_of(parser, "use_hpu_graphs").help = "the fast path: graphs, or on a CPU the tuned kernels (default: off)"
 
 
 def read_options(args: argparse.Namespace, **overrides: Any) -> Options:

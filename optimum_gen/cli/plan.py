@@ -2,7 +2,7 @@
 
 import argparse
 
-from optimum_gen.cli import model_flags, sampling_flags, serve
+from optimum_gen.cli import generate, model_flags, sampling_flags, serve
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import SWITCH, Parser, at_least
 from optimum_gen.errors import InputError, require_integer
@@ -15,7 +15,7 @@ MOST_ROWS = 2**16
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         usage="%(prog)s MODEL [--card CARD] [--world_size N] [flags]",
-        description="Work out what `optimum-gen generate`, or a server, needs on Gaudi, from config.json.",
+        description="Work out what a timed `optimum-gen generate`, or a server, needs on Gaudi, from config.json.",
     )
     add = parser.add_argument_group("cards and prompts").add_argument
     add("--card", type=str.lower, choices=list(CARDS), default="gaudi2", help="default: gaudi2")
@@ -33,8 +33,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str] | None = None) -> int:
     parser = build_parser()
-    if parser.parse_args(argv).server:
+    given = parser.parse_args(argv)
+    if given.server:
         parser.set_defaults(**serve.DEFAULTS)
+    elif given.cards:  # replicas run a job, if not a server
+        parser.set_defaults(batch_size=generate.JOB_BATCH_SIZE)
     args = parser.parse_args(argv)
     with console(args):
         if args.warm_up_scoring and not args.server:

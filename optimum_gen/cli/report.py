@@ -36,9 +36,10 @@ def memory_lines(generator: Generator) -> list[str]:
 
 @dataclass(frozen=True)
 class Results:
-    """Texts are those of the last call; figures are over all timed calls."""
+    """The texts to show, and figures over all timed calls."""
 
     prompts: list[str]
+    completions: list[Completion]
     timings: list[Timing]
     generator: Generator
     warmup_seconds: float
@@ -88,7 +89,7 @@ class Results:
         return [(prompt, completion) for prompt, completions in self._by_prompt() for completion in completions]
 
     def _by_prompt(self) -> list[tuple[str, list[Completion]]]:
-        completions = self.timings[-1].completions
+        completions = self.completions
         each = len(completions) // len(self.prompts)
         return [(prompt, completions[row * each : (row + 1) * each]) for row, prompt in enumerate(self.prompts)]
 

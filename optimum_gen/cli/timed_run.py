@@ -1,4 +1,4 @@
-"""Prompt mode: warm up, generate a few times against the clock, and report."""
+"""Prompt mode: generate once, or warm up and generate a few times against the clock, and report."""
 
 import argparse
 import dataclasses
@@ -21,6 +21,7 @@ from optimum_gen.files.folders import require_writable
 from optimum_gen.generator import Generator
 from optimum_gen.options import Options
 from optimum_gen.params import SamplingParams
+from optimum_gen.results import Completion
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,9 @@ DEFAULT_WARMUP, DEFAULT_ITERATIONS = 3, 5
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("timing and output").add_argument
+    when = "A run is timed under run_generation.py, or with --warmup, --n_iterations, --simulate_dyn_prompt or "
+    when += "--profiling_steps. Otherwise it makes one pass, as with --stream."
+    add = parser.add_argument_group("timing and output", when).add_argument
     add("--warmup", type=at_least(0), help=f"untimed calls; 0 also skips building graphs (default: {DEFAULT_WARMUP})")
     add("--n_iterations", type=at_least(1), help=f"timed calls (default: {DEFAULT_ITERATIONS})")
     add("--stream", **SWITCH, help="print the text as it is made: one pass, stopping at EOS")
@@ -54,12 +57,16 @@ class TimedRows:
     args: argparse.Namespace
     reader: RequestReader
     params: SamplingParams
+    is_timed: bool
 
     def __post_init__(self) -> None:
         given = self.args.prompt or DEFAULT_PROMPTS[: self.args.batch_size]
-        count = len(given) if self.args.stream else max(len(given), self.args.batch_size)
+        count = max(len(given), self.args.batch_size) if self.is_timed else len(given)
         self.prompts: list[str] = list(itertools.islice(itertools.cycle(given), count))
         self.lengths: list[int | None] = self.args.simulate_dyn_prompt or [None]
+        self.streams = self.args.stream
+        self.has_beams = any(sequence.is_beam for sequence in self.sequences())  # the checkpoint may ask for them
+        self.streams = not (self.is_timed or self.has_beams)  # the best beam is known only at the end
 
     def sequences(self, call: int = 0) -> list[Sequence]:
         length, sequences = self.lengths[call % len(self.lengths)], []
@@ -71,13 +78,14 @@ class TimedRows:
             params = dataclasses.replace(self.params, seed=self.args.seed + row)
             if params.is_chat and params.constraint:  # the template says whether reasoning comes first
                 params = self.reader.chat([{"role": "user", "content": text}]).params(params)
-            sequences += self.reader.copies(self.reader.sequence(tokens, params, label, streams=self.args.stream))
+            sequences += self.reader.copies(self.reader.sequence(tokens, params, label, streams=self.streams))
         return sequences
 
 
 def run(args: argparse.Namespace, options: Options) -> int:
     _check_flags(args)
-    params = sampling_flags.read_params(args, ignore_eos_by_default=not args.stream)
+    is_timed = _is_timed(args, options)
+    params = sampling_flags.read_params(args, ignore_eos_by_default=is_timed)
     sampling_flags.warn_of_idle(args)
     results_file = Path(args.output_dir) / "results.json" if args.output_dir else None
     if results_file is not None:
@@ -89,16 +97,16 @@ def run(args: argparse.Namespace, options: Options) -> int:
     startup = model_flags.start(args, options)
     if args.clear_hpu_graphs_cache and not startup.device.captures:
         logger.warning("No effect here, for lack of graphs: --clear_hpu_graphs_cache")
-    rows = TimedRows(args, startup.reader, params)
+    rows = TimedRows(args, startup.reader, params, is_timed)
     calls = [rows.sequences(call) for call in range(len(rows.lengths))]
     generator = Generator.from_startup(startup, max(sequence.max_length for call in calls for sequence in call))
     logger.info("Model initialization took %.3fs", time.perf_counter() - started)
 
-    warmup_seconds = 0.0 if args.stream else _warm_up(generator, rows, calls)
+    warmup_seconds = _warm_up(generator, rows, calls) if is_timed else 0.0
     logger.info("Running generate...")
     with profiler(args, generator) as (after_step, after_call):
         timings = []
-        for call in range(1 if args.stream else args.n_iterations or DEFAULT_ITERATIONS):
+        for call in range((args.n_iterations or DEFAULT_ITERATIONS) if is_timed else 1):
             if args.simulate_dyn_prompt:
                 print(f"Generating for shape, {rows.lengths[call % len(rows.lengths)]}")
             timings.append(_call(generator, rows, call, after_step))
@@ -106,12 +114,17 @@ def run(args: argparse.Namespace, options: Options) -> int:
 
     if any(completion.cached_tokens for timing in timings for completion in timing.completions):
         logger.warning("The figures leave out prompt tokens that were cached. To time them, add --no-prefix_caching.")
+    completions = timings[-1].completions
+    if params.ignore_eos and args.ignore_eos is None and not options.habana_defaults:
+        completions = _ending_at_eos(generator, rows, len(timings) - 1, completions)
     generator.save_measurements()
-    results = report.Results(rows.prompts, timings, generator, warmup_seconds)
+    results = report.Results(rows.prompts, completions, timings, generator, warmup_seconds)
     if results_file is not None and generator.group.rank == 0:
         results.write(results_file)  # before printing, which a closed pipe would cut short
-    if not args.stream:
+    if not rows.streams:
         results.print_texts()
+    if not options.habana_defaults:
+        _explain_empty_answers(args, generator, completions)
     results.print_stats(show_graphs=args.show_graphs_count)
     if options.draft_tokens and startup.source.family is not None:
         stats = generator.session.stats()
@@ -125,6 +138,32 @@ def run(args: argparse.Namespace, options: Options) -> int:
 
         print(*verify(generator, startup.source, rows.sequences(len(timings) - 1)), sep="\n")
     return 0
+
+
+def _is_timed(args: argparse.Namespace, options: Options) -> bool:
+    if args.stream:
+        return False
+    asks_for_timing = args.warmup is not None or args.n_iterations or args.simulate_dyn_prompt or args.profiling_steps
+    return bool(options.habana_defaults or asks_for_timing)
+
+
+def _ending_at_eos(generator: Generator, rows: TimedRows, call: int, timed: list[Completion]) -> list[Completion]:
+    """The answers to a timed call's prompts. The call itself went on past EOS, so that its work is always the same."""
+    params = dataclasses.replace(rows.params, ignore_eos=False)
+    eos_ids, _ = generator.reader.vocabulary.ends(params)
+    # A beam that met EOS could have won, even if none of those that were kept holds one.
+    if not rows.has_beams and all(eos_ids.isdisjoint(completion.token_ids) for completion in timed):
+        return timed
+    sequences = dataclasses.replace(rows, params=params).sequences(call)
+    for _ in generator.run(sequences):
+        pass
+    return [completion for sequence in sequences for completion in sequence.completions()]
+
+
+def _explain_empty_answers(args: argparse.Namespace, generator: Generator, completions: list[Completion]) -> None:
+    ended_at_once = all(each.finish_reason == "eos" and not each.text.strip() for each in completions)
+    if ended_at_once and generator.tokenizer.chat_template and not args.use_chat_template:
+        logger.info("The model ended the text at once. To ask it as a chat, add --use_chat_template.")
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -158,7 +197,7 @@ def _warm_up(generator: Generator, rows: TimedRows, calls: list[list[Sequence]])
 
 
 def _call(generator: Generator, rows: TimedRows, call: int, after_step: Callable[[], None]) -> Timing:
-    printer = report.StreamPrinter(rows.prompts, rows.params.num_return_sequences) if rows.args.stream else None
+    printer = report.StreamPrinter(rows.prompts, rows.params.num_return_sequences) if rows.streams else None
 
     def on_step(sequences: list[Sequence]) -> None:
         after_step()

@@ -25,19 +25,25 @@ def names_cpu(device: str | None) -> bool:
     return not torch.cuda.is_available()
 
 
-def open_device(options: Options) -> Device:
-    """The device that `options` names or, without one, the best that is installed."""
+def find_device(options: Options) -> type[Device]:
+    """The kind of device that `options` names, or else the best that is installed. An absent one is refused."""
+    kind: type[Device]
     if names_gaudi(options.device):
         gaudi.prepare(options)
         from optimum_gen.devices.hpu.device import HpuDevice
 
-        return HpuDevice(options)
+        kind = HpuDevice
+    elif names_cpu(options.device):
+        from optimum_gen.devices.cpu.device import CpuDevice
 
-    if not names_cpu(options.device):
+        kind = CpuDevice
+    else:
         from optimum_gen.devices.cuda import CudaDevice
 
-        return CudaDevice(options)
+        kind = CudaDevice
+    kind.require_hardware()
+    return kind
 
-    from optimum_gen.devices.cpu.device import CpuDevice
 
-    return CpuDevice(options)
+def open_device(options: Options) -> Device:
+    return find_device(options)(options)

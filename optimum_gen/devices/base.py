@@ -45,6 +45,10 @@ class Device(ABC):
         if options.sdp_on_bf16:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # the switch of every device's math path
 
+    @classmethod  # noqa: B027
+    def require_hardware(cls) -> None:
+        """Raise an `InputError` if this machine has no such device."""
+
     @property
     def torch_device(self) -> torch.device:
         return torch.device(self.name)

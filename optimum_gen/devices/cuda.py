@@ -16,9 +16,12 @@ class CudaDevice(Device):
     name = "cuda"
     collective_backend = "nccl"
 
-    def __init__(self, options: Options) -> None:
+    @classmethod
+    def require_hardware(cls) -> None:
         if not torch.cuda.is_available():
             raise InputError("Device cuda was asked for, but torch finds no GPU. Use --device cpu.")
+
+    def __init__(self, options: Options) -> None:
         super().__init__(options)
         self.captures = options.wants_graphs
         self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()

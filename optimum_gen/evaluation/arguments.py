@@ -55,8 +55,7 @@ def start(
     if hasattr(pretrained, "config"):
         if spread.replicas:
             raise InputError("Each replica loads the model itself, so pretrained must be a Hub id or a folder.")
-        own = {} if "torch_dtype" in keywords else {"dtype": pretrained.dtype}
-        return Startup(Options.from_keywords(own | keywords).for_many_requests(), pretrained, tokenizer)
+        return Startup(Options.from_keywords(keywords).for_many_requests(), pretrained, tokenizer)
     options = Options.from_keywords(keywords).for_many_requests()
     start_one: Callable[[Options], Startup] = functools.partial(
         Startup, model=str(pretrained), tokenizer=tokenizer, **hub

@@ -52,7 +52,9 @@ def fit_options(options: Options, config: QuantConfig) -> Options:
         changes |= {"use_hpu_graphs": False, "torch_compile": False}
     # An observer takes the maximum of a whole tensor, so every row and position in it must be real text.
     if config.measures and options.batch_size > 1:
-        logger.warning("Measuring runs one prompt at a time, so that empty rows do not enter the measurements.")
+        is_default = options.pages_by_default and not options.habana_defaults  # jobs and servers batch unasked
+        level = logging.INFO if is_default else logging.WARNING
+        logger.log(level, "Measuring runs one prompt at a time, so that empty rows do not enter the measurements.")
         changes["batch_size"] = 1
     if config.measures and options.flash_attention_causal_mask:
         logger.warning("Measuring uses explicit masks, so that padding does not enter the measurements.")

@@ -9,8 +9,7 @@ import dataclasses
 import logging
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.devices import names_gaudi, open_device
-from optimum_gen.devices.hpu import environment as gaudi
+from optimum_gen.devices import find_device, open_device
 from optimum_gen.engine.reader import RequestReader
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.adapt import fit_options
@@ -50,12 +49,14 @@ class Startup:
         source = None
         # The device needs these defaults settled, and they depend on the config.
         if options.follows_checkpoint_dtype or (options.wants_graphs and not options.asks_for_graphs):
-            if names_gaudi(options.device):
-                gaudi.prepare(options)
+            find_device(options)  # which prepares for importing torch, and names a missing card before any download
             source = _read_source(options, model, tokenizer, hub)
             options = without_unusable_fast_path(options, has_family=source.family is not None)
             if options.follows_checkpoint_dtype:
-                options = with_checkpoint_dtype(options, source.stored_dtype(), quant_config)
+                stored = source.stored_dtype()
+                options = with_checkpoint_dtype(options, stored, quant_config, is_loaded=not isinstance(model, str))
+                if options.dtype != stored:
+                    logger.info("This %s checkpoint runs in %s here. --dtype chooses another.", stored, options.dtype)
         self.device = open_device(options if quant_config is None else fit_options(options, quant_config))
 
         from optimum_gen.loading.assistant import find_assistant

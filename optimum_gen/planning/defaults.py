@@ -1,24 +1,22 @@
 """Settles the options that the user left unset, once the checkpoint's config is known."""
 
 import dataclasses
-import logging
 
 from optimum_gen.devices import names_cpu, names_gaudi
 from optimum_gen.fp8.adapt import dtype_beside
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.options import DTYPES, Options
 
-logger = logging.getLogger(__name__)
 
-
-def with_checkpoint_dtype(options: Options, stored: str, fp8: QuantConfig | None) -> Options:
+def with_checkpoint_dtype(options: Options, stored: str, fp8: QuantConfig | None, is_loaded: bool = False) -> Options:
     """Run in `stored`, the checkpoint's dtype, or else in the nearest one that this run supports."""
     on_gaudi = names_gaudi(options.device)
-    if fp8 is not None and (on_gaudi or stored == "float16" or "hp_dtype" in fp8.settings):
+    # A loaded model keeps the dtype that its owner gave it, wherever FP8 can work from that.
+    fp8_decides = fp8 is not None and not is_loaded and (on_gaudi or "hp_dtype" in fp8.settings)
+    if fp8 is not None and (fp8_decides or stored == "float16"):
         dtype = dtype_beside(fp8)
     elif stored == "float16" and on_gaudi:
-        logger.info("Gaudi runs this float16 checkpoint in bfloat16. --dtype float32 would keep every bit of it.")
-        dtype = "bfloat16"
+        dtype = "bfloat16"  # Gaudi lacks some float16 kernels
     elif stored in DTYPES:
         dtype = stored
     else:  # float64, or a config that names its FP8 storage

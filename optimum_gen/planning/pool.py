@@ -39,8 +39,11 @@ def settle_pool(startup: Startup) -> int | None:
     """Settles the page size, and refuses a pool that cannot serve. Returns the most tokens that it may hold."""
     source, device, group, fp8 = startup.source, startup.device, startup.group, startup.fp8
     if source.family is None:  # the device keeps what was asked for, so that its engine can say what has no effect
-        device.options = dataclasses.replace(device.options, pages_by_default=False)
-        startup.options = dataclasses.replace(device.options, page_size=None)
+        startup.options = dataclasses.replace(device.options, pages_by_default=False, page_size=None)
+        if device.options.pages_by_default:  # a job or a server, which set these without being asked
+            device.options = dataclasses.replace(
+                device.options, pages_by_default=False, batch_size=1, reuse_cache=False
+            )
         return None
     refuse_rewinding(startup.options, source.architecture)
     options = with_page_size(startup.options, device.default_page_size, fp8 is not None and fp8.measures)

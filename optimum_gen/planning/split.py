@@ -33,8 +33,7 @@ def recommend(cards: int, plan_for: Callable[[int], Plan]) -> tuple[Plan | None,
     if best is None:
         return None, [*lines, "No split fits. Lower --batch_size or the lengths, quantize, or span hosts with `spawn`."]
     ranks = len(best.footprints)
-    precision = " --bf16" if best.options.dtype == "bfloat16" else f" --dtype {best.options.dtype}"
-    return best, [*lines, f"Recommended: --replicas {cards // ranks} --ranks_per_replica {ranks}{precision}"]
+    return best, [*lines, f"Recommended: --replicas {cards // ranks} --ranks_per_replica {ranks}"]
 
 
 def fits(plan: Plan) -> bool:

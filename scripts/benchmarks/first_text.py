@@ -1,4 +1,4 @@
-"""Seconds from starting `optimum-gen generate --stream` on the tuned path to its first text, with the model downloaded.
+"""Seconds from starting `optimum-gen generate` with its defaults to its first text, with the model downloaded.
 
 Cold is with an empty kernel cache; warm is the next start.
 """
@@ -16,7 +16,7 @@ def measure(model: str) -> dict[str, float]:
 
 
 def _first_text(model: str, cache: str) -> float:
-    command = [sys.executable, "-m", "optimum_gen", "generate", model, "--bf16", "--use_hpu_graphs", "--stream"]
+    command = [sys.executable, "-m", "optimum_gen", "generate", model]
     environment, started = os.environ | {"OPTIMUM_GEN_CACHE": cache}, time.perf_counter()
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         assert process.stdout is not None

@@ -49,7 +49,12 @@ def measure(model: str, methods: tuple[str, ...] = METHODS) -> dict[str, float]:
     def outcome(quant_config: str) -> Outcome:
         comparing.free_last_model()
         generator = Generator.from_pretrained(
-            model, device=device, dtype=dtype, quant_config=quant_config, use_flash_attention=False
+            model,
+            device=device,
+            dtype=dtype,
+            quant_config=quant_config,
+            use_flash_attention=False,
+            use_hpu_graphs=False,
         )
         assert generator.engine.decoder is not None
         return Outcome.of(generator.engine.decoder, comparing.score(generator, scored, "Scoring"))
@@ -59,7 +64,8 @@ def measure(model: str, methods: tuple[str, ...] = METHODS) -> dict[str, float]:
         os.chdir(folder)
         Path("texts.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in given))
         with contextlib.redirect_stdout(sys.stderr):
-            calibrate.main([model, "--prompt_file", "texts.jsonl", "--device", device, "--quant_config", ""])
+            flags = ["--device", device, "--dtype", dtype, "--no-use_hpu_graphs", "--quant_config", ""]
+            calibrate.main([model, "--prompt_file", "texts.jsonl", *flags])
         configs = {"calibrate's choice": f"hqt_output/{CHOSEN_CONFIG}"}
         for method in methods:
             name, *blocked = method.split(",")

@@ -34,7 +34,7 @@ def run_job(folder: Path, count: int) -> tuple[float, float]:
         file.writelines(f"Letter {number:05} says{' that all is well,' * (number % 8)}\n" for number in range(count))
     command = [sys.executable, "-m", "optimum_gen", "generate", str(folder / "model"), "--device", "cpu"]
     command += ["--prompt_file", str(prompts), "--output_file", str(folder / f"{count}.jsonl"), "--ignore_eos"]
-    command += ["--max_new_tokens", str(NEW_TOKENS), "--batch_size", str(BATCH_SIZE)]
+    command += ["--max_new_tokens", str(NEW_TOKENS), "--batch_size", str(BATCH_SIZE), "--no-use_hpu_graphs"]
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
         usage = os.wait4(process.pid, 0)[2]
     throughput = re.search(r"= (\S+) tokens/second", log.read_text())

@@ -19,7 +19,8 @@ def logits(folder, **options):
 
 
 def quantize(model, output, *flags, kind="int4"):
-    return main(["quantize", str(model), "--device=cpu", f"--quantize={kind}", f"--output_dir={output}", *flags])
+    plain = ["--device=cpu", "--dtype=float32", "--no-use_hpu_graphs"] if "--bf16" not in flags else ["--device=cpu"]
+    return main(["quantize", str(model), *plain, f"--quantize={kind}", f"--output_dir={output}", *flags])
 
 
 @pytest.fixture(scope="module")

@@ -101,8 +101,8 @@ def notices(**options):
 
 
 def case_running_without_graphs_or_with_the_tensor_cache_gets_one_notice():
-    assert notices(use_hpu_graphs=True) == []
-    [notice] = notices()
+    assert notices() == notices(use_hpu_graphs=True) == notices(use_hpu_graphs=False) == []
+    [notice] = notices(habana_defaults=True)
     assert "--use_hpu_graphs" in notice
     with mock.patch.dict(os.environ, PT_HPUGRAPH_DISABLE_TENSOR_CACHE="0"):
         [notice] = notices(use_hpu_graphs=True)

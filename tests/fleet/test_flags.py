@@ -51,8 +51,8 @@ def test_replicas_refuse_a_launcher(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("shape", "flags", "advice"),
     [
-        ((32, 4096, 14336, 32), "--cards 8", "--replicas 8 --ranks_per_replica 1 --bf16"),
-        ((80, 8192, 28672, 64), "--cards 8", "--replicas 4 --ranks_per_replica 2 --bf16"),
+        ((32, 4096, 14336, 32), "--cards 8", "--replicas 8 --ranks_per_replica 1"),
+        ((80, 8192, 28672, 64), "--cards 8", "--replicas 4 --ranks_per_replica 2"),
         (
             (80, 8192, 28672, 64),
             "--cards 128 --batch_size 64 --max_input_tokens 3900",

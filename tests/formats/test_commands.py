@@ -30,7 +30,7 @@ LLAMA_70B = {
 
 def generate(capsys, folder, *flags):
     arguments = ["--device=cpu", "--prompt=hi", "--max_new_tokens=3", "--warmup=0", "--n_iterations=1"]
-    status = main(["generate", str(folder), *arguments, *flags])
+    status = main(["generate", str(folder), "--no-use_hpu_graphs", *arguments, *flags])
     return status, *capsys.readouterr()
 
 

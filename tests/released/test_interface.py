@@ -30,6 +30,7 @@ for name in ("generate", "plan", "run_lm_eval.py"):
 for module in NAMES.values():
     if "SamplingParams" in module:
         module["SamplingParams"]["keywords"]["num_beams"]["default"] = "None"
+FLAGS["generate"]["flags"]["--batch_size"]["default"] = "None"  # a job now batches
 # A server still keeps its cache. Given, this flag now tells it to do so without pages.
 for command in FLAGS.values():
     if command["flags"].get("--reuse_cache", {}).get("default") == "True":

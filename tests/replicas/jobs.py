@@ -21,7 +21,8 @@ class Job:
     def command(self, *flags):
         files = [self.folder, "--prompt_file", self.prompts, "--output_file", self.output]
         shapes = ["--max_new_tokens", 10, "--max_length", 64, "--batch_size", 2]
-        return ["generate", *map(str, [*files, "--do_sample", *shapes, *flags])]
+        plain = "--no-use_hpu_graphs"  # a later --use_hpu_graphs wins
+        return ["generate", *map(str, [*files, "--do_sample", plain, *shapes, *flags])]
 
     def results(self):
         return self.output.read_text()

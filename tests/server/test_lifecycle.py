@@ -196,10 +196,10 @@ def test_when_a_rank_dies_clients_are_told_and_the_launch_fails(own_folder):
         assert "rank 1 was killed" in server.log
 
 
-def test_on_the_stand_in_traffic_after_warm_up_adds_no_graph(own_folder, alone):
-    environment = stand_in_environment(GAUDI_STANDIN_TRACE="graphs,compilations", PT_HPU_LAZY_MODE=1)
+def test_on_the_stand_in_graphs_are_the_default_and_traffic_adds_none(own_folder, alone):
+    environment = stand_in_environment(GAUDI_STANDIN_TRACE="graphs,compilations")
     shapes = ("--batch_size", 2, "--max_length", 48, "--bucket_size", 16, "--prefill_chunk", 16, "--warm_up_scoring")
-    with Server(own_folder, "--device", "hpu", "--use_hpu_graphs", *shapes, environment=environment) as server:
+    with Server(own_folder, *shapes, environment=environment) as server:
         graphs = server.ready().metrics()["graphs_compiled"]
         check_together(server, mixed_cases(alone, 20, longest_prompt=30, most_tokens=14))
         prompts = ["a" * length for length in (1, 2, 9, 9, 17, 18, 33, 47, 48)]

@@ -48,11 +48,14 @@ class HpuDevice(Device):
     collective_backend = "hccl"
     _keeps_layers = False  # as they were loaded, for Neural Compressor to find
 
-    def __init__(self, options: Options) -> None:
+    @classmethod
+    def require_hardware(cls) -> None:
         if not hpu.is_available():
             raise InputError(
                 "Intel's Gaudi software is installed, but finds no card. Check hl-smi, or use --device cpu."
             )
+
+    def __init__(self, options: Options) -> None:
         if options.dtype is None and read_placement().size > 1:
             logger.warning("Several Gaudi cards run in bfloat16, as they do under optimum-habana.")
             options = dataclasses.replace(options, dtype="bfloat16")
