@@ -61,7 +61,7 @@ class Options:
     parallel_strategy: str = option(
         "none", "none: DeepSpeed; tp: torch alone; ep: whole experts", choices=PARALLEL_STRATEGIES, needs=(RANKS,)
     )
-    peft_model: str | None = option(None, "a LoRA adapter, merged as the weights are loaded")
+    peft_model: str | None = option(None, "a LoRA adapter, merged as the weights are loaded (empty for none)")
     quant_config: str | None = option(None, "FP8's config file or name (default: QUANT_CONFIG; empty for none)")
     allow_optimum_habana: bool = option(False)  # it patches transformers globally, so only a command may allow it
     count_expert_load: bool = option(False)

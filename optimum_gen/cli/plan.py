@@ -65,7 +65,7 @@ def main(argv: list[str] | None = None) -> int:
 
         files = ModelFiles(name, args.model_revision, args.token, args.trust_remote_code, args.subfolder)
         config = files.read_config()
-        family, architecture = find_architecture(config)
+        family, architecture = find_architecture(config, files.runs_own_code)
         if family is None:
             raise InputError(f"Model type {config.model_type!r} has no family here, so its run cannot be planned.")
         run = {

@@ -138,7 +138,7 @@ def _checked(stored: dict[str, Any], origin: str) -> dict[str, Any]:
     settings |= {name: {"types": [], "names": []} for name in LISTS.values()}
     for key, value in stored.items():
         if key not in KEYS:
-            _warn_unknown(key, KEYS, origin)
+            _check_unknown(key, KEYS, origin)
         elif value is None or key in NEEDLESS:
             continue
         elif key in NOT_APPLIED:
@@ -178,7 +178,7 @@ def _module_list(key: str, value: Any, origin: str) -> dict[str, list[str]]:
     if not isinstance(value, dict):
         raise InputError(f'{key} must be an object, such as {{"names": ["lm_head"], "types": []}}.')
     for field in value.keys() - {"types", "names"}:
-        _warn_unknown(f"{key}.{field}", (f"{key}.types", f"{key}.names"), origin)
+        _check_unknown(f"{key}.{field}", (f"{key}.types", f"{key}.names"), origin)
     lists = {}
     for field in ("types", "names"):
         entries = value.get(field) or []
@@ -200,8 +200,11 @@ def _is_fixed(method: Any) -> bool:
     return set(kinds) == {"fixed_value"}
 
 
-def _warn_unknown(key: str, known: Collection[str], origin: str) -> None:
-    logger.warning("The FP8 config %s has an unknown key %r, which is ignored.%s", origin, key, _suggest(key, known))
+def _check_unknown(key: str, known: Collection[str], origin: str) -> None:
+    """A misspelt key would quantize other modules, or with other scales, than its author meant."""
+    if suggestion := _suggest(key, known):
+        raise InputError(f"{key!r} is not a known key.{suggestion} Correct it, or remove it.")
+    logger.warning("The FP8 config %s has an unknown key %r, which is ignored.", origin, key)
 
 
 def _suggest(word: str, choices: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""A LoRA adapter in PEFT's format. Merged, one weight at a time, it gives the result of `merge_and_unload`."""
+"""A LoRA adapter in PEFT's format. Merged, one weight at a time, it gives the model that was trained."""
 
 import math
 import re
@@ -29,6 +29,19 @@ NOT_MERGED = (
     "trainable_token_indices",
     "use_bdlora",
     "use_qalora",
+)
+# Settings that the merge follows, or that the adapter's tensors reflect.
+MERGED = (
+    *("peft_type", "task_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
+    *("bias", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "init_lora_weights"),
+)
+# Settings that only steer or describe the training. The last three are written by ms-swift.
+NO_EFFECT = (
+    *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode"),
+    *("lora_dropout", "megatron_config", "megatron_core", "runtime_config", "qalora_group_size"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "velora_config"),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),
 )
 # The other initializations, such as PiSSA, rewrite the base model's weights before training.
 PLAIN_INITIALIZATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -72,6 +85,11 @@ def check_settings(settings: dict[str, Any], name: str) -> None:
         refused.append(f"init_lora_weights={settings['init_lora_weights']!r}")
     if refused:
         raise InputError(f"{name} sets {refused[0]}, which is not supported. Merge it with peft, and run the result.")
+    if unknown := [key for key, value in settings.items() if value and key not in (*MERGED, *NO_EFFECT)]:
+        raise InputError(
+            f"{name} sets {unknown[0]}, which is unknown here and may change its answers. Merge it with the package "
+            f"that trained it, or remove that setting from {CONFIG_FILE} if it only concerns training."
+        )
 
 
 class Adapter:
@@ -88,7 +106,6 @@ class Adapter:
             self._paths[_unwrapped(path)].append(path)
         self.changes: dict[str, Change] = {}
         self.unties = False  # whether the output head and the embedding were one weight, and are two now
-        self.notices: list[str] = []  # of what a merge does that its user may not expect
         self.loras: dict[str, Lora] = {}  # by their modules' paths
 
         loras, replaced = self._sort_tensors(tensors)
@@ -218,27 +235,34 @@ class Adapter:
                 raise InputError(f"{self.name} is incomplete or was made for another model: it has nothing for {path}.")
 
     def _settle_ties(self, replaced: dict[str, Tensor]) -> None:
-        """A module that was saved whole leaves its tie. Those that stay tied share every update, as in PEFT."""
-        # Both modules then store one and the same LoRA, which PEFT's own merge adds twice.
-        shares_lora = bool(self.settings.get("ensure_weight_tying"))
+        """In training a LoRA acts only on its own module, so tied modules stay tied only if they change alike."""
         names_of = defaultdict(list)
         for name, parameter in self._parameters.items():
             names_of[id(parameter)].append(name)
         for names in names_of.values():
             if len(names) == 1 or not self.changes.keys() & names:
                 continue
-            shared = Change(tuple(self._parameters[names[0]].shape), tied_to=names)
-            for name in names:
-                own = self.changes.get(name, Change(shared.shape))
-                if name in replaced:
-                    own.tied_to, self.unties = names, True
-                    continue
-                if not (shares_lora and shared.updates):
-                    shared.updates += own.updates
-                shared.replacement = own.replacement if own.replacement is not None else shared.replacement
-                self.changes[name] = shared
-            if shared.updates and not shares_lora and not replaced.keys() & names:
-                self.notices.append(f"{' and '.join(names)} are tied, so the adapter's update to either changes both.")
+            changes = [self._change(name, self._parameters[name].shape) for name in names]
+            still_tied = [change for name, change in zip(names, changes, strict=True) if name not in replaced]
+            # peft saves the weight beneath a LoRA too, and the modules that were not saved whole share it.
+            beneath = next((change.replacement for change in still_tied if change.replacement is not None), None)
+            for change in still_tied:
+                change.replacement = beneath
+            for change in changes:
+                change.tied_to = names
+            if len(still_tied) == len(names) and self._have_one_lora(names):
+                self.changes |= dict.fromkeys(names, changes[0])
+            else:
+                self.unties = True
+
+    def _have_one_lora(self, names: list[str]) -> bool:
+        """Whether an embedding and a head get the same update, as under ensure_weight_tying."""
+        loras = [self.loras.get(name.removesuffix(".weight")) for name in names]
+        first, second = loras[:2]
+        if len(loras) > 2 or first is None or second is None or self.settings.get("use_dora"):
+            return False
+        is_transpose = torch.equal(first.down, second.up.T) and torch.equal(first.up, second.down.T)
+        return is_transpose and first.scale == second.scale
 
     def _path_here(self, path: str) -> str:
         """The path of a module that the adapter names as another version of transformers did."""

@@ -1,9 +1,7 @@
 """A model's stored weights, read a slice at a time."""
 
 import json
-import logging
 import pickle
-import re
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -16,15 +14,8 @@ from torch import Tensor
 
 from optimum_gen.errors import InputError, first_line
 
-logger = logging.getLogger(__name__)
-
 MAPPINGS = 32  # of a file that is let go of. Each reads its whole header again
 LFS_POINTER = b"version https://git-lfs"
-# Masks and position tables, which older versions of transformers saved and every version computes.
-COMPUTED = re.compile(
-    r"(^|\.)((attn|attention|transformer)\.(masked_)?bias|attn\.(causal_mask|embed_positions)|position_ids"
-    r"|embed_positions\.weights|rotary_emb\.(inv_freq|cos_cached|sin_cached))$"
-)
 
 
 class Checkpoint:
@@ -39,6 +30,7 @@ class Checkpoint:
     ) -> None:
         self._tensors, self.origin, self.files = dict(tensors), origin, list(files)
         self.paths = list(paths)  # of all its files, mapped or not
+        self.is_borrowed = False  # the tensors are those of a loaded model, whose owner may go on to change them
         self._changes: dict[str, Callable[[Tensor], Tensor]] = {}
 
     @classmethod
@@ -98,14 +90,6 @@ class _MappedFile:
     def let_go(self) -> None:
         if self._seen_bytes > self._enough:
             self._file, self._seen, self._seen_bytes = safe_open(self._path, "pt"), set(), 0
-
-
-def warn_of_unused(names: Iterable[str], origin: str) -> None:
-    if unused := sorted(name for name in names if not COMPUTED.search(name)):
-        # One of each kind comes first, so that many stray biases cannot hide a scale.
-        kinds = {re.sub(r"\d+", "", name): name for name in reversed(unused)}
-        listed = some([*sorted(kinds.values()), *sorted(set(unused) - set(kinds.values()))], most=8)
-        logger.warning("%s holds tensors that its config has no place for, and which are not used: %s.", origin, listed)
 
 
 def some(names: list[str], most: int = 3) -> str:

@@ -94,8 +94,8 @@ def check_rope(fields: dict[str, Any], config: Config, path: Path) -> None:
             logger.warning("%s sets %s=%r, which is not applied: it is read as %r.", path, name, value, used.get(key))
     if IS_TRANSFORMERS_4 and not newer and used.get("rope_type") == "yarn" and used.get(TRAINED_LENGTH):
         derived = config.max_position_embeddings / used[TRAINED_LENGTH]
-        if derived != used.get("factor"):
-            logger.warning(
-                "YaRN's factor in %s is not applied: transformers 4 uses max_position_embeddings / %s, which is %g.",
-                *(path, TRAINED_LENGTH, derived),
+        if not math.isclose(derived, used.get("factor") or derived):
+            raise InputError(
+                f"transformers 4 would replace YaRN's factor in {path} by max_position_embeddings / {TRAINED_LENGTH}, "
+                f"which is {derived:g}. Set max_position_embeddings to match the factor, or install transformers 5."
             )

@@ -1,5 +1,7 @@
 """A quantized checkpoint at full size, for transformers' own model: the reference, and models without a family."""
 
+import re
+
 import torch
 from torch import Tensor
 
@@ -10,13 +12,16 @@ from optimum_gen.loading.build import build_skeleton
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.filling import read_quantized
 from optimum_gen.loading.formats.base import Layer, LayerTensors, Role, StoredFormat
-from optimum_gen.loading.matching import CACHE_SCALES, CHANGES_WEIGHTS, match_weights, places_of
+from optimum_gen.loading.leftovers import CACHE_SCALES
+from optimum_gen.loading.matching import match_weights, places_of
 from optimum_gen.loading.skeleton import meta_model, stored_apart, untie
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Family, Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.plan import Stored
+
+CHANGES_WEIGHTS = re.compile(r"scale|bias|zero|g_idx|absmax|qweight|packed|blocks")
 
 
 def of_family(

@@ -12,10 +12,12 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoT
 
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.loading import adapters, dequantized, wrappers
-from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names, warn_of_unused
+from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names
 from optimum_gen.loading.config_checks import check_numbers, check_rope, plain_architecture, require_causal
 from optimum_gen.loading.formats import stored_format
 from optimum_gen.loading.generation_config import check_forms, settings_in_config
+from optimum_gen.loading.leftovers import COMPUTED, check_leftovers
+from optimum_gen.loading.matching import require_unquantized
 from optimum_gen.loading.repository import Repository
 from optimum_gen.loading.skeleton import meta_model
 from optimum_gen.model import registry
@@ -27,12 +29,16 @@ logger = logging.getLogger(__name__)
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # by preference; each may be sharded, with an index
 INDEX_SUFFIX = ".index.json"
 SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of older quantized checkpoints
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tokenizer_config.json")
+MODELOPT_FILE = "hf_quant_config.json"
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_CONFIG = "tokenizer_config.json"
+MODEL_CODE = {"AutoConfig", "AutoModelForCausalLM"}  # the entries of auto_map that decide which model is built
 
 
-def find_architecture(config: Config) -> tuple[Family | None, Architecture]:
+def find_architecture(config: Config, runs_own_code: bool = False) -> tuple[Family | None, Architecture]:
+    """A model that runs its repository's code has no family, since that code may compute anything."""
     stored_format(config)  # refuses a quantization_config that has no reader
-    if config.model_type not in registry.model_types():
+    if runs_own_code or config.model_type not in registry.model_types():
         require_causal(config)
         return None, plain_architecture(config.get_text_config())
     require(config, is_causal=True)
@@ -55,6 +61,7 @@ def find_architecture(config: Config) -> tuple[Family | None, Architecture]:
 
 class ModelFiles(Repository):
     stored_fields: Mapping[str, Any] = {}  # of config.json, once it has been read
+    runs_own_code = False  # known once config.json has been read
     _is_wrapper = False  # a multimodal model, of which only the text model is read
 
     def read_config(self) -> Config:
@@ -67,11 +74,21 @@ class ModelFiles(Repository):
         own_fields = wrappers.text_fields(fields) or fields
         model_type = own_fields.get("model_type", fields.get("model_type"))
         if self.trust_remote_code and self._probe("custom_generate/generate.py"):
-            logger.warning("custom_generate/generate.py of %s is not applied: tokens are picked as usual.", self.name)
+            raise InputError(
+                f"{self.name} picks its tokens in custom_generate/generate.py, which cannot run here. To pick them as "
+                "usual, leave out --trust_remote_code, or run a copy of the model without that folder."
+            )
         with self._explaining("config.json"):
-            if model_type in registry.model_types():
-                if self.trust_remote_code and fields.get("auto_map"):
-                    logger.warning("The model code of %s is not used: the %s family runs it.", self.name, model_type)
+            self.runs_own_code = self.trust_remote_code and not MODEL_CODE.isdisjoint(fields.get("auto_map") or ())
+            if model_type in registry.model_types() and self.runs_own_code:
+                logger.warning(
+                    "%s runs its own code, as --trust_remote_code asks, and so as a model without a family. For the %s "
+                    "family's speed, several ranks and FP8, leave that flag out; --trust_remote_code_tokenizer "
+                    "covers a tokenizer.",
+                    self.name,
+                    model_type,
+                )
+            elif model_type in registry.model_types():
                 self.trust_remote_code = False
                 check_numbers(own_fields, path)
             elif not (self.trust_remote_code and fields.get("auto_map")) and model_type not in CONFIG_MAPPING:
@@ -79,7 +96,9 @@ class ModelFiles(Repository):
                 raise InputError(self._why_unknown(model_type, has_code=bool(fields.get("auto_map"))))
             config = self._build_config()
             check_rope(fields, config, path)
-            family, _ = find_architecture(config)
+            family, _ = find_architecture(config, self.runs_own_code)
+            if stored_format(config) is None:
+                self._refuse_modelopt()
             if family is None:
                 restate_rope(config.get_text_config())
         if family is not None:
@@ -102,9 +121,13 @@ class ModelFiles(Repository):
     def holds_adapter(self) -> bool:
         return self._probe(adapters.CONFIG_FILE) is not None
 
+    @property
+    def holds_vocabulary(self) -> bool:
+        return any(map(self.find, VOCABULARY_FILES))
+
     def read_tokenizer(self, trust_remote_code: bool) -> Any:
         # Without its files, transformers 5 would make up an empty tokenizer.
-        if not any(map(self.find, TOKENIZER_FILES[:-1])) and not self._find_optional(TOKENIZER_FILES[-1]):
+        if not self.holds_vocabulary and not self._find_optional(TOKENIZER_CONFIG):
             return None
         with self._explaining("the tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(
@@ -112,10 +135,24 @@ class ModelFiles(Repository):
             )
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"The tokenizer of {self.name} has no vocabulary: its files are incomplete.")
-        for file in ("chat_template.json", "processor_config.json"):  # where a processor keeps its template
-            if not tokenizer.chat_template and (path := self._probe(file)):
-                tokenizer.chat_template = read_json(path).get("chat_template")
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = self.read_chat_template()
         return tokenizer
+
+    def read_chat_template(self) -> str | dict[str, str] | None:
+        """Without loading a tokenizer: an adapter may hold only a template, and a processor keeps its own."""
+        with self._explaining("the chat template"):
+            if path := self._probe("chat_template.jinja"):
+                return path.read_text(encoding="utf-8")
+            for path in filter(
+                None, map(self._probe, (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json"))
+            ):
+                template = read_json(path).get("chat_template")
+                if isinstance(template, list):
+                    return {each["name"]: each["template"] for each in template}
+                if template:
+                    return template
+        return None
 
     def skeleton(self, config: Config) -> Module:
         with self._explaining("the model that config.json describes"):
@@ -138,7 +175,7 @@ class ModelFiles(Repository):
             raise self._only_an_adapter()
         raise self.lacking(f"the weights ({named or ' or '.join(WEIGHT_FILES)}, whole or sharded)")
 
-    def load_model(self, dtype: torch.dtype, device: torch.device, will_change: bool) -> Module:
+    def load_model(self, dtype: torch.dtype, device: torch.device) -> Module:
         checkpoint = self.open_checkpoint()  # which fetches the files, and refuses damaged or unsafe ones
         with self._explaining("the model"), ExitStack() as afterwards:
             afterwards.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
@@ -146,6 +183,8 @@ class ModelFiles(Repository):
             config = self._build_config()  # anew, since optimum-habana may have replaced its class
             restate_rope(config.get_text_config())
             loader, form = AutoModelForCausalLM, stored_format(config)
+            if form is None:
+                _refuse_codes(checkpoint)
             name: str | None = self.name
             keywords = {"config": config, "trust_remote_code": self.trust_remote_code, **self._hub_keywords()}
             # Given the name, transformers would apply an adapter wherever peft is installed, and load a whole wrapper.
@@ -164,13 +203,14 @@ class ModelFiles(Repository):
                 **keywords,
             )
         _check_load_report(report, checkpoint.origin)
+        check_leftovers(report["unexpected_keys"], checkpoint, model)
         vars(model).pop("generate", None)  # the repository's custom_generate
         if form is not None:
             dequantized.complete(model, checkpoint, form, tensors)
         return model.eval().to(device)
 
     def _plain_tensors(self, checkpoint: Checkpoint, config: Config, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-        form, (family, _) = stored_format(config), find_architecture(config)
+        form, (family, _) = stored_format(config), find_architecture(config, self.runs_own_code)
         if form is None:
             return {name: checkpoint.tensor(name) for name in checkpoint.names()}
         if family is None:
@@ -187,6 +227,17 @@ class ModelFiles(Repository):
                 return {"quant_method": method} | fields | (stated or {})
         return {}
 
+    def _refuse_modelopt(self) -> None:
+        """Some checkpoints of NVIDIA's ModelOpt name their format only in a file that transformers never reads."""
+        if (path := self._probe(MODELOPT_FILE)) is None:
+            return
+        fields = read_json(path)
+        if algorithm := (fields.get("quantization") or fields).get("quant_algo"):
+            raise InputError(
+                f"{MODELOPT_FILE} of {self.name} says that ModelOpt quantized it ({algorithm}), and that format has no "
+                "reader here. Use the original checkpoint, or delete that file if it lies beside plain weights."
+            )
+
     def _build_config(self) -> Config:
         if self.trust_remote_code:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=True, **self._hub_keywords())
@@ -194,7 +245,7 @@ class ModelFiles(Repository):
             config = AutoConfig.from_pretrained(self.find("config.json"), trust_remote_code=False)
         if self._older_settings:
             config.quantization_config = self._older_settings
-        self._is_wrapper = wrappers.is_wrapper(config)
+        self._is_wrapper = not self.runs_own_code and wrappers.is_wrapper(config)
         return wrappers.text_config(config, self.stored_fields) if self._is_wrapper else config
 
     def _only_an_adapter(self) -> InputError:
@@ -208,10 +259,16 @@ class ModelFiles(Repository):
         return f"Model type {model_type!r} is unknown to transformers {transformers.__version__}. Try a newer release."
 
 
+def _refuse_codes(checkpoint: Checkpoint) -> None:
+    """transformers would cast them to the model's dtype. Integers under other names are tables or masks."""
+    for name in checkpoint.names():
+        if (name.endswith("weight") or checkpoint.stored(name).is_floating_point()) and not COMPUTED.search(name):
+            require_unquantized(checkpoint, name)
+
+
 def _check_load_report(report: dict[str, Any], origin: str) -> None:
     """transformers fills what is missing or misshapen with random values."""
     misshapen = [entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"]]
     for names, fault in ((misshapen, "has the wrong shape for"), (report["missing_keys"], "lacks")):
         if names:
             raise InputError(f"{origin} {fault} {len(names)} of the weights that its config calls for: {min(names)}.")
-    warn_of_unused(report["unexpected_keys"], origin)

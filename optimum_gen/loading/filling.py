@@ -1,5 +1,6 @@
 """Reads this rank's slice of each weight, and puts it into the module tree."""
 
+import functools
 import logging
 from collections.abc import Collection, Mapping
 
@@ -69,8 +70,10 @@ class Filler:
             if (weight := self._quantized(path, match)) is not None:
                 return weight.widened(dtype)
             pieces, axis = own_pieces(self._stored(name, match), self._split(name), self._shard)
-            return _joined(pieces, axis, dtype, may_share=True)
+            return _joined(pieces, axis, dtype, may_share=not self._checkpoint.is_borrowed)
 
+        if self._checkpoint.is_borrowed and self._device.options.disk_offload:
+            read = functools.cache(read)  # every step reads it again, and must get what the first read got
         return Waiting(model.get_submodule(path), read, match.place, runs)
 
     def _as_module(
@@ -116,13 +119,16 @@ class Filler:
 
     def _own(self, model: Module, name: str, match: Match) -> Tensor | None:
         """This rank's part of a plain tensor, if it has one."""
-        whole = self._whole[match.place.name] if match.place.name in self._whole else self._stored(name, match)
+        is_loaded = match.place.name in self._whole
+        whole = self._whole[match.place.name] if is_loaded else self._stored(name, match)
         pieces, axis = own_pieces(whole, self._split(name), self._shard)
         if not pieces:
             return None
         # A view would hold on to the file's pages around it, which quantized layers have copied.
         layer = self._layers.get(name.removesuffix(".weight"))
         may_share = self._form is None or (layer is not None and layer.role in (Role.EMBEDDING, Role.HEAD))
+        if self._checkpoint.is_borrowed and not is_loaded:
+            may_share = False
         return _joined(pieces, axis, self._dtype(model, name), may_share)
 
     def _stored(self, name: str, match: Match) -> Tensor:

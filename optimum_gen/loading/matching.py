@@ -8,15 +8,11 @@ from torch import nn
 
 from optimum_gen.errors import InputError
 from optimum_gen.layers.moe import MoeBlock
-from optimum_gen.loading.checkpoint import COMPUTED, Checkpoint, some, warn_of_unused
+from optimum_gen.loading.checkpoint import Checkpoint, some
 from optimum_gen.loading.formats.base import Layer, LayerTensors, Role, Scheme, StoredFormat, WeightFormat
+from optimum_gen.loading.leftovers import check_leftovers
 from optimum_gen.model.family import Family, Module
 from optimum_gen.parallel.plan import Stored
-
-CACHE_SCALES = re.compile(  # for quantized attention, which ours is not
-    r"\.(q|k|v|kv|prob)_(scale|zero_point)$|\.([kv]_cache|matmul_(qk|av)|fused_scaled_dot_product_attention)\."
-)
-CHANGES_WEIGHTS = re.compile(r"scale|bias|zero|g_idx|absmax|qweight|packed|blocks")
 
 
 class Match(NamedTuple):
@@ -115,31 +111,30 @@ def match_weights(
     if missing:
         raise InputError(f"{checkpoint.origin} lacks weights that its config calls for: {some(missing)}.")
     unused = set(checkpoint.names()) - {place.name for candidates in places.values() for place in candidates}
-    spare = _prediction_layers(model, family)
-    unused = {name for name in unused if not name.startswith(spare)}
     if family.spare_tensors:
         unused = {name for name in unused if not re.search(family.spare_tensors, name)}
     if form is not None:
         if form.schemes and not any(match.quantized for match in found.values()):
             raise InputError(f"The config of {checkpoint.origin} says {form.name}, but no layer is stored that way.")
         elsewhere = [place.name for name in places.keys() - found.keys() for place in places[name]]
-        unused = _settle_leftovers(checkpoint, unused, found.values(), elsewhere)
-    warn_of_unused(unused, checkpoint.origin)
+        unused = _unread_by_format(unused, found.values(), elsewhere)
+    check_leftovers(unused, checkpoint, model)
     return found
 
 
-def _prediction_layers(model: Module, family: Family) -> tuple[str, ...]:
-    """The prefixes of the layers, stored after the last, that predict further tokens."""
-    first, count = len(model.get_submodule(family.layers)), getattr(model.config, "num_nextn_predict_layers", 0) or 0
-    return tuple(f"{family.layers}.{index}." for index in range(first, first + count))
-
-
-def _check_plain(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
+def require_unquantized(checkpoint: Checkpoint, name: str) -> None:
+    """Without their scales, codes would be taken for the weights themselves."""
     stored = checkpoint.stored(name)
     if not stored.is_floating_point() or stored.element_size() < 2:
         raise InputError(
-            f"{name} in {checkpoint.origin} is quantized ({stored.dtype}), and its config does not say how."
+            f"{name} in {checkpoint.origin} is quantized ({stored.dtype}), and its config does not say how. "
+            "Add the quantization_config to config.json, or use the original checkpoint."
         )
+
+
+def _check_plain(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
+    require_unquantized(checkpoint, name)
+    stored = checkpoint.stored(name)
     if stored.shape != shape:
         raise InputError(
             f"{name} in {checkpoint.origin} has shape {list(stored.shape)}, but its config calls for {list(shape)}."
@@ -148,28 +143,13 @@ def _check_plain(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> N
         raise InputError(f"{name} in {checkpoint.origin} holds no data: it is on the meta device.")
 
 
-def _settle_leftovers(
-    checkpoint: Checkpoint, names: set[str], found: Collection[Match], elsewhere: Iterable[str]
-) -> set[str]:
-    """Refuses a scale or bias of the model's own layers that nothing reads. Returns what belongs to no such layer."""
+def _unread_by_format(names: set[str], found: Collection[Match], elsewhere: Iterable[str]) -> set[str]:
+    """`names` without the codes and scales that this rank reads, or that belong to the experts of other ranks."""
     taken = {name for match in found if match.quantized for name in match.quantized.taken}
     stems = {match.place.name.removesuffix(".weight") for match in found}
-    own = stems | {owner for stem in stems for owner in _owners(stem) if re.search(r"\.\d+", owner)}
-    others = {name.removesuffix(".weight") for name in elsewhere} - own  # the experts of other ranks
-    strays = set()
-    for name in sorted(names - taken):
-        owners = _owners(name)
-        if CACHE_SCALES.search(name) or COMPUTED.search(name) or not others.isdisjoint(owners):
-            continue
-        if name.endswith(".bias") and owners[0] in stems and not checkpoint.stored(name).any():
-            continue  # some writers give every layer a bias
-        if not own.isdisjoint(owners) and CHANGES_WEIGHTS.search(name.removeprefix(owners[0])):
-            raise InputError(
-                f"{checkpoint.origin} holds {name}, for which its config has no use. Without it the answers could be "
-                "wrong: check the config's quantization_config."
-            )
-        strays.add(name)
-    return strays
+    own = stems | {owner for stem in stems for owner in _owners(stem)}
+    others = {name.removesuffix(".weight") for name in elsewhere} - own
+    return {name for name in names - taken if others.isdisjoint(_owners(name))}
 
 
 def _owners(name: str) -> list[str]:

@@ -1,7 +1,6 @@
 """Finds files in a folder or on the Hub, and says why one cannot be had."""
 
 import glob
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,8 +13,6 @@ from huggingface_hub import get_token, hf_hub_download, snapshot_download, try_t
 
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.loading.checkpoint import is_inside_folder, refuse_lfs_pointer
-
-logger = logging.getLogger(__name__)
 
 HUB_REFUSALS = {
     403: "The token may lack the permission, or the repository may be disabled.",
@@ -107,10 +104,12 @@ class Repository:
         return None
 
     def _find_optional(self, file: str) -> Path | None:
+        """For a file that a model may lack, but that changes the answer if it has one."""
         path = self.find(file)
         if path is None and self._is_offline and self._cached(file) is None:
-            logger.warning(
-                "%s of %s is not in the cache, and the Hub cannot be reached to ask for it.", file, self.name
+            raise InputError(
+                f"{file} of {self.name} is not in the cache, and the Hub cannot be reached to ask for it. "
+                f"Run this once online or, if the model has no such file, name its folder: {self._snapshot}"
             )
         return path
 

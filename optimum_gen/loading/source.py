@@ -1,7 +1,6 @@
 """Everything about a model that can be known without its weights, and the way to those."""
 
 import copy
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from transformers import GenerationConfig
 
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.loading import adapters, unmerged, wrappers
+from optimum_gen.loading.adapter_tokenizer import AdapterTokenizer
 from optimum_gen.loading.checkpoint import Checkpoint, read_json
 from optimum_gen.loading.files import ModelFiles, find_architecture
 from optimum_gen.loading.formats import stored_format
@@ -19,8 +19,6 @@ from optimum_gen.loading.skeleton import is_tied, stored_apart, untie, untied
 from optimum_gen.model.config_fields import Config, named_dtype
 from optimum_gen.model.family import Module
 from optimum_gen.options import Options
-
-logger = logging.getLogger(__name__)
 
 
 class Source:
@@ -31,11 +29,11 @@ class Source:
 
     def __init__(self, config: Config, generation_config: Any, tokenizer: Any, weights: "ModelFiles | _Loaded") -> None:
         self.model_type: str = config.model_type
-        self.family, self.architecture = find_architecture(config)
+        self.family, self.architecture = find_architecture(config, weights.runs_own_code)
         self.config = config if self.family else config.get_text_config()
         self.stored_format = stored_format(config)
         self.generation_config, self.tokenizer = generation_config, tokenizer
-        self.has_remote_code = type(config).__module__.startswith("transformers_modules")
+        self.has_remote_code = weights.runs_own_code or _is_remote_code(config)
         self._whole_config, self._weights = config, weights
         self.adapter: adapters.Adapter | None = None  # merged into the weights
         self.adapters: dict[str, adapters.Adapter] = {}  # kept apart, for requests to choose by name
@@ -55,7 +53,7 @@ class Source:
             raise InputError("This model holds an adapter. Call its merge_and_unload() first, or use peft_model.")
         generation_config = getattr(model, "generation_config", None) or GenerationConfig()
         disputed = disputed_settings(model.config.to_dict(), generation_config)
-        if wrappers.is_wrapper(model.config):
+        if wrappers.is_wrapper(model.config) and not _is_remote_code(model):
             model = wrappers.text_model(model)
         source = cls(model.config, generation_config, _given_tokenizer(tokenizer), _Loaded(model))
         source._keeps_tokenizer = tokenizer is not None
@@ -83,14 +81,14 @@ class Source:
         source = cls(config, files.read_generation_config(config), tokenizer, files)
         source.disputed_settings = disputed_settings(files.stored_fields, source.generation_config)
         source._keeps_tokenizer, source._trusts_tokenizers = given is not None, trusts
-        if peft_model is not None:
-            source.add_adapter(peft_model)
-        if files.holds_adapter and (peft_model is None or Path(peft_model) != Path(name, subfolder)):
-            logger.warning(
-                "%s also holds an adapter, which is not applied. Unless the weights have it merged in already, "
-                "give the same name to --peft_model.",
-                name,
+        if peft_model is None and files.holds_adapter:
+            folder = Path(name, subfolder) if Path(name).is_dir() else name
+            raise InputError(
+                f"{name} holds both weights and an adapter, and the weights may have it merged in already. "
+                f"Pass --peft_model {folder} to apply it, or --peft_model '' to run the weights as they are."
             )
+        if peft_model:
+            source.add_adapter(peft_model)
         return source
 
     def stored_dtype(self) -> str:
@@ -118,16 +116,11 @@ class Source:
                 f"peft_model cannot be merged into quantized weights ({self.stored_format.name}). Keep it apart with "
                 "--lora_modules NAME=PATH, or merge it into the original checkpoint and add --quantize."
             )
-        files = ModelFiles(str(name), token=self._weights.token)
+        files = self._adapter_files(str(name))
         self.adapter = self._read_adapter(name, files)
-        for notice in self.adapter.notices:
-            logger.warning(notice)
         if self.adapter.unties or not is_tied(self._weights.skeleton(self._whole_config)):
             self.config = untied(self.config)
-        if self._keeps_tokenizer:
-            self._warn_of_unused(self._adapter_tokenizer(files), name)
-        else:
-            self.tokenizer = self._adapter_tokenizer(files) or self.tokenizer
+        self.tokenizer = self._adapter_tokenizer(files).for_merging(self.tokenizer)
 
     def add_unmerged(self, options: Options) -> None:
         """Read and check `options.adapters`. They apply on top of a merged one."""
@@ -139,10 +132,17 @@ class Source:
                 "Use --peft_model, which merges one adapter into the weights."
             )
         for name, folder in options.adapters.items():
-            files = ModelFiles(folder, token=self._weights.token)
+            files = self._adapter_files(folder)
             self.adapters[name] = self._read_adapter(folder, files)
-            self._warn_of_unused(self._adapter_tokenizer(files), folder, options.chat_template is None)
+            self._adapter_tokenizer(files).check_shared(self.tokenizer, options.chat_template is not None)
         unmerged.check_servable(self.adapters.values(), self.config, self.family, self.architecture, options)
+
+    def _adapter_files(self, name: str) -> ModelFiles:
+        """An adapter beside the model's weights comes from the same revision and subfolder as they do."""
+        own = self._weights
+        if isinstance(own, ModelFiles) and own.name == name and own.holds_adapter:
+            return own
+        return ModelFiles(name, token=own.token)
 
     def _read_adapter(self, name: str, files: ModelFiles) -> adapters.Adapter:
         settings_file = files.find(adapters.CONFIG_FILE)
@@ -159,21 +159,8 @@ class Source:
             tensors = wrappers.text_tensors(tensors, rename=str)
         return adapters.Adapter(name, settings, tensors, skeleton)
 
-    def _adapter_tokenizer(self, adapter: ModelFiles) -> Any:
-        """An adapter that was saved with a tokenizer was trained with it, perhaps on new tokens or a new template."""
-        try:
-            return adapter.read_tokenizer(self._trusts_tokenizers)
-        except InputError as error:
-            logger.warning("The adapter's tokenizer is not used. %s", error)
-            return None
-
-    def _warn_of_unused(self, own: Any, name: str, template_counts: bool = False) -> None:
-        if own is None or self.tokenizer is None:
-            return
-        if own.get_vocab() != self.tokenizer.get_vocab():
-            logger.warning("%s has a tokenizer with other tokens than the given one, and it is not used.", name)
-        elif template_counts and own.chat_template not in (None, self.tokenizer.chat_template):
-            logger.warning("%s has its own chat template, which is not used. --chat_template sets one for all.", name)
+    def _adapter_tokenizer(self, files: ModelFiles) -> AdapterTokenizer:
+        return AdapterTokenizer(files, self._trusts_tokenizers, is_overruled=self._keeps_tokenizer)
 
     def stored_checkpoint(self) -> Checkpoint:
         """The model's own tensors, without the adapter."""
@@ -194,7 +181,7 @@ class Source:
 
     def load_plain_model(self, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Module:
         """transformers' own model. By default it is the reference: in float32, on the CPU."""
-        model = self._weights.load_model(dtype, device or torch.device("cpu"), will_change=self.adapter is not None)
+        model = self._weights.load_model(dtype, device or torch.device("cpu"))
         if isinstance(self._weights, ModelFiles):
             model.generation_config = copy.deepcopy(self.generation_config)
             if not self.stored_format and (stored := stored_apart(model, self.stored_checkpoint(), self._stored_names)):
@@ -215,26 +202,33 @@ def _given_tokenizer(given: Any, revision: str = "main", token: str | None = Non
     return tokenizer
 
 
+def _is_remote_code(instance: object) -> bool:
+    return type(instance).__module__.startswith("transformers_modules")
+
+
 class _Loaded:
-    """The weights of the caller's own model, which must stay as it is."""
+    """The weights of the caller's own model. They are copied, so that neither side sees the other's changes."""
 
     token = None
 
     def __init__(self, model: Module) -> None:
-        self._model = model
+        self._model, self.runs_own_code = model, _is_remote_code(model)
 
     def skeleton(self, config: Config) -> Module:
         return self._model
 
     def open_checkpoint(self) -> Checkpoint:
-        return Checkpoint(self._model.state_dict(), "the model")
+        checkpoint = Checkpoint(self._model.state_dict(), "the model")
+        checkpoint.is_borrowed = True
+        return checkpoint
 
-    def load_model(self, dtype: torch.dtype, device: torch.device, will_change: bool) -> Module:
-        model = self._model
-        if any(parameter.is_meta for parameter in model.parameters()):
+    def load_model(self, dtype: torch.dtype, device: torch.device) -> Module:
+        if any(parameter.is_meta for parameter in self._model.parameters()):
             raise InputError("The model holds no data for some of its weights: they are on the meta device.")
-        if will_change or model.training or model.dtype != dtype or model.device.type != device.type:
-            model = copy.deepcopy(model).eval().to(device)
+        model = copy.deepcopy(self._model).eval()
+        if model.device.type != device.type:
+            model.to(device)
+        if model.dtype != dtype:
             for parameter in model.parameters():  # buffers, such as rotary frequencies, keep their precision
                 parameter.data = parameter.data.to(dtype)
         return model

@@ -65,11 +65,13 @@ def test_older_spellings_are_understood():
     assert [found.selects(*module) for module in modules] == [False, False, True]
 
 
-def test_a_misspelt_key_is_a_warning():
+def test_a_misspelt_key_is_refused_and_a_foreign_one_is_named():
+    with pytest.raises(InputError, match=r"'scale_metod' is not a known key. Did you mean scale_method\?"):
+        read_config(config(scale_metod="maxabs_pow2"))
+    with pytest.raises(InputError, match=r"Did you mean blocklist.names\?"):
+        read_config(config(blocklist={"name": ["lm_head"]}))
     with notices() as logged:
-        read_config(config(scale_metod="maxabs_pow2", blocklist={"name": ["lm_head"]}, extra={"a": 1}))
-    assert "'scale_metod', which is ignored. Did you mean scale_method?" in logged()
-    assert "Did you mean blocklist.names?" in logged()
+        read_config(config(extra={"a": 1}))
     assert "'extra'" in logged()
 
 

@@ -48,6 +48,8 @@ ADAPTERS = {
     "tied head": ("llama", TIED, {"target_modules": ["lm_head"]}),
     "tied both": ("llama", TIED, {"target_modules": ["embed_tokens", "lm_head"]}),
     "tied, kept so": ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "tied head, dora": ("llama", TIED, {"target_modules": ["lm_head"], "use_dora": True}),
+    "tied head, saved embedding": ("llama", TIED, {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens"]}),
     "saved head": ("llama", TIED, {"modules_to_save": ["lm_head", "input_layernorm"]}),
     "saved embedding": ("gpt2", {}, {"modules_to_save": ["wte"]}),
     "saved both": ("llama", TIED, {"modules_to_save": ["embed_tokens", "lm_head"]}),
@@ -72,9 +74,10 @@ def save_adapter(model, folder, **settings):
             parameter.data.copy_(parameter.data * 0.5 + 0.1 * torch.randn_like(parameter))
     adapted.save_pretrained(folder)
     loaded = peft.PeftModel.from_pretrained(copy.deepcopy(model), folder).eval()
-    # peft's merge adds a LoRA that tied modules share twice, so there the reference is the adapter as trained.
-    is_shared = settings.get("ensure_weight_tying") and hasattr(loaded.get_output_embeddings(), "lora_A")
-    return loaded if is_shared else loaded.merge_and_unload()
+    # peft's merge writes a LoRA into both of two tied modules, so there the reference is the adapter as trained.
+    ends = (loaded.get_input_embeddings(), loaded.get_output_embeddings())
+    has_tied_lora = model.config.tie_word_embeddings and any(hasattr(module, "lora_A") for module in ends)
+    return loaded if has_tied_lora else loaded.merge_and_unload()
 
 
 def check_adapter(name, folder, **options):
@@ -99,6 +102,18 @@ def test_the_engine_and_the_plain_model_equal_peft(name, tmp_path):
     source = Source.from_pretrained(str(tmp_path / "base"))
     source.add_adapter(str(tmp_path / "adapter"))
     torch.testing.assert_close(logits(source.load_plain_model()), logits(expected), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["tied embedding", "tied head", "tied both", "tied, kept so"])
+def test_a_tied_weight_is_kept_twice_only_if_the_adapter_tells_the_two_apart(name, tmp_path):
+    model_type, keywords, settings = ADAPTERS[name]
+    model = tiny_model(model_type, **keywords)
+    expected = save_adapter(model, tmp_path, **settings)
+    file = tmp_path / adapters.WEIGHT_FILES[0]
+    save_file({key: each.clone() for key, each in load_file(file).items() if ".lora_" in key}, file)
+    generator = Generator(model, peft_model=str(tmp_path), device="cpu")
+    check_generator(generator, expected, CALLS)
+    assert generator.model.config.tie_word_embeddings == (name == "tied, kept so")
 
 
 def case_two_ranks():
@@ -164,6 +179,7 @@ def test_each_weight_is_merged_once_and_not_for_its_shape(llama, tmp_path, monke
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({"use_next_years_lora": True}, "use_next_years_lora, which is unknown"),
         ({"use_dora": True}, "use_dora"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
     ],
@@ -212,13 +228,8 @@ def test_a_damaged_adapter_is_refused(llama, tmp_path):
 
 
 def test_every_setting_of_peft_is_merged_or_refused():
-    merged = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "bias", "lora_bias"}
-    merged |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"}
-    merged |= {"fan_in_fan_out", "ensure_weight_tying", "init_lora_weights"}
-    for_training = {"lora_dropout", "megatron_config", "megatron_core", "runtime_config", "qalora_group_size"}
-    for_training |= {f"{name}_config" for name in ("loftq", "eva", "corda", "astra", "lora_ga", "velora")}
-    own, general = ({field.name for field in dataclasses.fields(each)} for each in (peft.LoraConfig, peft.PeftConfig))
-    assert own - general - merged - for_training == set(adapters.NOT_MERGED)
+    classed = {*adapters.MERGED, *adapters.NO_EFFECT, *adapters.NOT_MERGED}
+    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} - classed == set()
 
 
 def rename_tensors(folder, rename):
@@ -266,13 +277,13 @@ def test_a_stored_head_does_not_share_the_embeddings_update(target, tmp_path):
     torch.testing.assert_close(logits(plain), logits(expected), atol=1e-4, rtol=0)
 
 
-def test_an_adapter_beside_the_model_is_named_or_applied_once(tmp_path, caplog):
+def test_an_adapter_beside_the_model_is_applied_or_left_out_as_the_user_says(tmp_path):
     model = save_tiny(tmp_path)
     merged = save_adapter(model, tmp_path, target_modules=ATTENTION)
-    for adapter, expected in ((None, model), (str(tmp_path), merged)):
-        caplog.clear()
+    with pytest.raises(InputError, match=r"holds both weights and an adapter.*--peft_model ''"):
+        Generator.from_pretrained(tmp_path)
+    for adapter, expected in (("", model), (str(tmp_path), merged)):
         check_generator(Generator.from_pretrained(tmp_path, peft_model=adapter), expected, CALLS)
-        assert ("adapter, which is not applied" in caplog.text) == (adapter is None)
         plain = Source.from_pretrained(str(tmp_path), peft_model=adapter).load_plain_model()
         torch.testing.assert_close(logits(plain), logits(expected), atol=1e-4, rtol=0)
 
@@ -288,4 +299,44 @@ def test_an_adapters_tokenizer_is_used_unless_another_is_given(tmp_path, caplog)
     assert size() == len(own) and "tokenizer" not in caplog.text
     assert size(tokenizer=base) == len(own) - 1 and "a tokenizer with other tokens" in caplog.text
     (tmp_path / "tokenizer.json").write_text("{")
-    assert size() == len(own) - 1 and "adapter's tokenizer is not used" in caplog.text
+    with pytest.raises(InputError, match="Mend the adapter's tokenizer, or name another"):
+        size()
+    assert size(tokenizer=base) == len(own) - 1
+
+
+OWN_TEMPLATE = "{{ messages[0].content }}?"
+
+
+def save_template(folder, how):
+    if how == "tokenizer":
+        own = byte_tokenizer()
+        own.chat_template = OWN_TEMPLATE
+        own.save_pretrained(folder)
+    else:
+        text = OWN_TEMPLATE if how.endswith(".jinja") else json.dumps({"chat_template": OWN_TEMPLATE})
+        (folder / how).write_text(text)
+
+
+@pytest.mark.parametrize("how", ["tokenizer", "chat_template.jinja", "tokenizer_config.json"])
+def test_an_adapters_chat_template_is_used_or_refused(how, tmp_path):
+    base, folder, given = tmp_path / "base", str(tmp_path), byte_tokenizer()
+    model = save_tiny(base)
+    save_adapter(model, tmp_path, target_modules=ATTENTION)
+    save_template(tmp_path, how)
+
+    def rendered(generator):
+        return generator.tokenizer.decode(generator.reader.encode_chat([{"role": "user", "content": "Hi"}]))
+
+    assert rendered(Generator.from_pretrained(base, peft_model=folder)) == "Hi?"
+    assert rendered(Generator(model, given, peft_model=folder)) == "Hi?" and given.chat_template != OWN_TEMPLATE
+    with pytest.raises(InputError, match=r"has its own chat template.*--chat_template"):
+        Generator.from_pretrained(base, adapters={"own": folder})
+    assert rendered(Generator.from_pretrained(base, adapters={"own": folder}, chat_template=OWN_TEMPLATE)) == "Hi?"
+
+
+def test_an_adapters_tokenizer_without_a_template_keeps_the_models(tmp_path):
+    save_adapter(save_tiny(tmp_path / "base"), tmp_path, target_modules=ATTENTION)
+    own = byte_tokenizer()
+    template, own.chat_template = own.chat_template, None
+    own.save_pretrained(tmp_path)
+    assert Source.from_pretrained(str(tmp_path / "base"), peft_model=str(tmp_path)).tokenizer.chat_template == template

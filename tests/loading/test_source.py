@@ -189,12 +189,12 @@ def test_a_processors_chat_template_is_found(folder, file):
     assert Source.from_pretrained(str(folder)).tokenizer.chat_template == "own"
 
 
-def test_trusted_code_that_does_not_run_is_named(folder, caplog):
+def test_trusted_code_that_picks_tokens_is_refused(folder):
     (folder / "custom_generate").mkdir()
     write("custom_generate/generate.py", "def generate(model): ...")(folder)
-    configure(auto_map={"AutoModelForCausalLM": "own.Model"})(folder)
-    Source.from_pretrained(str(folder), trust_remote_code=True)
-    assert "generate.py of" in caplog.text and "the llama family runs it" in caplog.text
+    assert Source.from_pretrained(str(folder)).family is not None
+    with pytest.raises(InputError, match=r"custom_generate/generate\.py.*leave out --trust_remote_code"):
+        Source.from_pretrained(str(folder), trust_remote_code=True)
 
 
 @pytest.mark.parametrize(
@@ -393,6 +393,8 @@ def case_offline():
         status, printed = generate("test/cached")
         assert status == 0 and "cannot be reached" not in printed, printed
         (snapshot / "generation_config.json").unlink()
-        assert "generation_config.json of test/cached is not in the cache" in generate("test/cached")[1]
+        assert "generation_config.json of test/cached is not in the cache" in refusal("test/cached")
+        assert generate(str(snapshot))[0] == 0
+        (snapshot / "generation_config.json").write_text("{}")
         (snapshot / "part-0.safetensors").unlink()
         assert "The cache lacks part-0.safetensors" in refusal("test/cached")

@@ -21,7 +21,7 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.planning.footprint import Layout
 from support.adapters import check_mixed, mixed_job, with_adapters, write_adapter
 from support.checker import check_generator, plain_logits, tiny_model
-from support.checkpoints import byte_tokenizer
+from support.checkpoints import byte_tokenizer, save_tiny
 from support.native import native_kernels  # noqa: F401
 from support.plain import Generator
 
@@ -193,16 +193,16 @@ def test_other_refusals_come_before_the_weights(tmp_path):
     assert "a LoRA on the experts" in refusal(tiny_model("mixtral"), tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("words", "template", "notice"), [((), None, ""), (("ab",), None, "other tokens"), ((), "{{ 1 }}", "own chat")]
-)
-def test_an_adapters_own_tokenizer_is_named_if_it_differs(words, template, notice, tmp_path, caplog):
-    write_adapter(model := tiny_model("llama"), tmp_path / "lora", 2)
-    own = byte_tokenizer(words)
-    own.chat_template = template or own.chat_template
-    own.save_pretrained(tmp_path / "lora")
-    Startup(Options(device="cpu", adapters={"a": tmp_path / "lora"}), model, byte_tokenizer())
-    assert notice in caplog.text if notice else "not used" not in caplog.text
+def test_an_adapter_with_other_tokens_is_refused_unless_a_tokenizer_is_given(tmp_path, caplog):
+    base, options = str(tmp_path / "base"), Options(device="cpu", adapters={"a": tmp_path / "lora"})
+    write_adapter(save_tiny(base), tmp_path / "lora", 2)
+    byte_tokenizer().save_pretrained(tmp_path / "lora")
+    Startup(options, base)
+    byte_tokenizer(["ab"]).save_pretrained(tmp_path / "lora")
+    with pytest.raises(InputError, match=r"other tokens than the model's.*--tokenizer"):
+        Startup(options, base)
+    Startup(options, base, byte_tokenizer())
+    assert "other tokens than the given one" in caplog.text
 
 
 def test_bad_names_get_one_message(tmp_path, capsys):

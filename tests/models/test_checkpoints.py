@@ -28,7 +28,7 @@ def check_folder(tmp_path, caplog):
     def check(model, calls=ONE_CALL):
         with caplog.at_level(logging.WARNING, "optimum_gen"):
             check_generator(Generator.from_pretrained(tmp_path, device="cpu"), model, calls)
-        assert "no place for" not in caplog.text
+        assert "are not used" not in caplog.text
 
     return check
 
@@ -103,14 +103,14 @@ def test_stacked_experts_load(model_type, tmp_path, check_folder):
     check_folder(model)
 
 
-def test_stored_prediction_layers_are_passed_over_and_further_layers_are_named(tmp_path, check_folder, caplog):
+def test_stored_prediction_layers_are_passed_over_and_further_layers_are_refused(tmp_path, check_folder):
     model = tiny.tiny_model("deepseek_v3", num_nextn_predict_layers=1)
     model.save_pretrained(tmp_path)
     rewrite_weights(tmp_path, lambda old: old | {"model.layers.2.eh_proj.weight": torch.ones(64, 128)})
     check_folder(model)
     rewrite_weights(tmp_path, lambda old: old | {"model.layers.3.eh_proj.weight": torch.ones(64, 128)})
-    Generator.from_pretrained(tmp_path, device="cpu")
-    assert "layers.3.eh_proj" in caplog.text
+    with pytest.raises(InputError, match=r"layers\.3\.eh_proj"):
+        Generator.from_pretrained(tmp_path, device="cpu")
 
 
 SPARE = {

@@ -42,7 +42,7 @@ def test_a_stored_prediction_head_passes_without_a_warning(model_type, tmp_path,
     model.save_pretrained(tmp_path)
     save_file({name: each.clone() for name, each in load_file(file).items()} | {"mtp.fc.weight": torch.ones(2)}, file)
     check_generator(Generator.from_pretrained(tmp_path, device="cpu"), model, [((9,), 2)])
-    assert "no place for" not in caplog.text
+    assert "are not used" not in caplog.text
 
 
 @pytest.mark.parametrize("model_type", QWENS)

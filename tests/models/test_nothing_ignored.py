@@ -1,5 +1,6 @@
 """Whatever transformers acts on in a checkpoint is applied, named in a warning, or refused."""
 
+import contextlib
 import copy
 import json
 
@@ -88,18 +89,6 @@ def test_a_stored_head_shares_memory_only_if_equal_to_its_last_row(change, tmp_p
     assert torch.equal(loaded.lm_head.weight, head)
     is_shared = loaded.lm_head.weight.data_ptr() == loaded.model.embed_tokens.weight.data_ptr()
     assert is_shared == (change == 0) == ("tie_word_embeddings" not in caplog.text)
-
-
-@pytest.mark.parametrize("build", [lambda: tiny_model("llama"), without_family], ids=["family", "none"])
-def test_each_kind_of_unused_tensor_is_named(build, tmp_path, caplog):
-    build().save_pretrained(tmp_path)
-    strays = ["self_attn.q_proj.bias", "self_attn.k_scale", "self_attn.sinks", "mlp.up_proj.weight_scale"]
-    names = [
-        f"model.layers.{layer}.{name}" for layer in range(2) for name in [*strays, "self_attn.rotary_emb.inv_freq"]
-    ]
-    store(tmp_path, {name: torch.ones(4) for name in names})
-    Generator.from_pretrained(tmp_path, device="cpu")
-    assert all(name in caplog.text for name in strays) and "inv_freq" not in caplog.text
 
 
 def test_every_generation_setting_is_classed_once():
@@ -201,10 +190,10 @@ def test_nested_rope_of_a_multimodal_model(tmp_path):
     check_plain_model(tmp_path, model)
 
 
-def test_a_yarn_factor_that_transformers_4_overrules_is_named(tmp_path, caplog):
+def test_a_yarn_factor_that_transformers_4_overrules_is_refused(tmp_path):
     tiny_model("llama", rope_scaling=YARN, max_position_embeddings=64).config.save_pretrained(tmp_path)
-    Source.from_pretrained(str(tmp_path))
-    assert ("YaRN's factor" in caplog.text) == IS_TRANSFORMERS_4
+    with pytest.raises(InputError, match="YaRN's factor") if IS_TRANSFORMERS_4 else contextlib.nullcontext():
+        Source.from_pretrained(str(tmp_path))
 
 
 def test_a_scaling_that_would_drop_theta_is_refused(tmp_path):

@@ -132,12 +132,12 @@ def test_the_outer_config_gives_the_dtype_the_end_tokens_and_the_quantization(tm
         Source.from_pretrained(str(tmp_path))
 
 
-def test_a_stray_text_tensor_is_still_named(tmp_path, caplog):
+def test_a_stray_text_tensor_is_still_refused(tmp_path):
     wrapper_of("mistral").save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors") | {"language_model.model.layers.0.stray": torch.ones(2)}
     save_file({name: each.clone() for name, each in tensors.items()}, tmp_path / "model.safetensors")
-    Generator.from_pretrained(tmp_path, device="cpu")
-    assert "not used: model.layers.0.stray." in caplog.text
+    with pytest.raises(InputError, match=r"holds model\.layers\.0\.stray, for which"):
+        Generator.from_pretrained(tmp_path, device="cpu")
 
 
 @pytest.mark.parametrize(("name", "value"), [("num_hidden_layers", 0), ("final_logit_softcapping", 30.0)])
