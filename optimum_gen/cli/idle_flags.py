@@ -19,7 +19,8 @@ def added(parser: argparse.ArgumentParser, *adders: Callable[[argparse.ArgumentP
 def given(args: argparse.Namespace, *adders: Callable[[argparse.ArgumentParser], None]) -> list[str]:
     """Those of the flags that `adders` declare whose values are not their defaults."""
     actions = added(argparse.ArgumentParser(), *adders)
-    return [each.option_strings[0] for each in actions if getattr(args, each.dest, each.default) != each.default]
+    defaults = {each.dest: each.default for each in actions} | getattr(args, "script_defaults", {})
+    return [each.option_strings[0] for each in actions if getattr(args, each.dest, each.default) != defaults[each.dest]]
 
 
 def warn(cls: type, values: object, is_met: dict[str, bool]) -> None:

@@ -52,6 +52,7 @@ def build_parser() -> argparse.ArgumentParser:
     replica_flags.add_replica_flags(parser)
     model_flags.add_model_flags(parser)
     model_flags.use_habana_defaults(parser)
+    parser.set_defaults(ignore_generation_config="num_beams")  # there, only a task asks for beams
     for action in idle_flags.added(parser, *GENERATION_FLAGS):  # parsed, so that optimum-habana's command lines run
         action.help = argparse.SUPPRESS
     return parser

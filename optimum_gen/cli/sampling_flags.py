@@ -15,7 +15,8 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
 
 def use_habana_defaults(parser: argparse.ArgumentParser) -> None:
     """optimum-habana's script always gives these three, so the checkpoint's own values do not count there."""
-    parser.set_defaults(max_new_tokens=DEFAULT_NEW_TOKENS, num_beams=1, default_top_k=0)
+    defaults = {"max_new_tokens": DEFAULT_NEW_TOKENS, "num_beams": 1}
+    parser.set_defaults(**defaults, script_defaults=defaults, default_top_k=0)
 
 
 def read_params(args: argparse.Namespace, ignore_eos_by_default: bool) -> SamplingParams:

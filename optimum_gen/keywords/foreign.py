@@ -33,6 +33,9 @@ ADVICE = {
     ),
     "Use --num_assistant_tokens, or --prompt_lookup_num_tokens.": ("num_speculative_tokens", "num_draft_tokens"),
     "Use --max_input_tokens.": ("truncate_prompt_tokens",),
+    "Use --ignore_generation_config, with names of settings or all.": (
+        *("generation_config", "override_generation_config"),
+    ),
     "Use --prompt_file.": ("input_file",),
     "Use --max_new_tokens.": ("max_tokens", "max_completion_tokens", "max_gen_toks", "tokens_to_generate"),
     "Use --max_new_tokens, which does not count the prompt.": ("max_length",),
