@@ -89,9 +89,9 @@ def _with_first_defaults(
     args: argparse.Namespace, options: Options, began: Origin
 ) -> tuple[argparse.Namespace, Options]:
     """A flag that is left out keeps the meaning that it had when the job began."""
-    params = {name: value for name, value in began.default_params.items() if getattr(args, name) is None}
+    flags = {name: value for name, value in began.default_flags.items() if getattr(args, name, None) is None}
     unset = {name: value for name, value in began.default_options.items() if not getattr(options, name)}
-    return argparse.Namespace(**vars(args) | params), dataclasses.replace(options, **unset)
+    return argparse.Namespace(**vars(args) | flags), dataclasses.replace(options, **unset)
 
 
 class _BatchRun:
@@ -243,7 +243,7 @@ class _BatchRun:
         settings = {"model": os.path.realpath(model) if os.path.isdir(model) else model}
         settings["quant_config"] = args.quant_config or os.environ.get("QUANT_CONFIG", "")
         settings |= dataclasses.asdict(self.params) | {name: getattr(args, name) for name in TEXT_FLAGS}
-        settings["dtype"] = self.options.dtype
+        settings |= {"dtype": self.options.dtype, "ignore_generation_config": self.options.ignore_generation_config}
         del settings["is_chat"]  # it follows from --use_chat_template
         output = OutputFile(path, self.records, settings, args.resume)
         return self.stack.enter_context(contextlib.closing(output))

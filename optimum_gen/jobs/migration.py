@@ -13,7 +13,16 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 2
 
 # What a flag that was left out meant in format 1, where it now means something else.
-OLD_DEFAULTS = {"max_new_tokens": 100, "top_k": 0}
+OLD_DEFAULTS = {"max_new_tokens": 100, "num_beams": 1, "default_top_k": 0}
+# The settings of a generation config that those releases did not apply, to any job and to OpenAI's requests.
+UNAPPLIED = (
+    "begin_suppress_tokens,constraints,diversity_penalty,dola_layers,encoder_no_repeat_ngram_size,"
+    "encoder_repetition_penalty,epsilon_cutoff,eta_cutoff,exponential_decay_length_penalty,force_words_ids,"
+    "forced_bos_token_id,forced_eos_token_id,guidance_scale,max_length,max_time,min_length,num_beam_groups,num_beams,"
+    "num_return_sequences,penalty_alpha,renormalize_logits,sequence_bias,stop_strings,token_healing,top_h,typical_p,"
+    "watermarking_config"
+)
+UNAPPLIED_TO_CALLS = f"{UNAPPLIED},max_new_tokens,min_new_tokens,min_p,repetition_penalty,temperature,top_k,top_p"
 # The settings that came after the first release, at the values that act as it did.
 ADDED_SETTINGS: dict[str, Any] = {
     **dict.fromkeys(
@@ -31,14 +40,19 @@ SAMPLED_PARTS = ("weights", "adapter", "adapters (see --lora_modules)")
 SAMPLE_RUNS, SAMPLE_RUN_LENGTH = 4096, 16384
 
 
-def migrate(header: dict[str, Any]) -> dict[str, Any]:
-    """The first line of a journal, or an origin file, in today's format. Anything but format 1 is returned as it is."""
+def migrate(header: dict[str, Any], has_calls: bool) -> dict[str, Any]:
+    """The first line of a journal, or an origin file, in today's format. Anything but format 1 is returned as it is.
+
+    `has_calls` says whether the job answers an OpenAI batch file.
+    """
     settings, parts = header.get("settings"), header.get("fingerprint", {})
     if header.get("format_version") != 1 or not isinstance(settings, dict) or not isinstance(parts, dict):
         return header
     settings, parts = dict(settings), dict(parts)
     dtype = "bfloat16" if settings.pop("bf16", False) else None
-    migrated = {"format_version": FORMAT_VERSION, "settings": ADDED_SETTINGS | settings | {"dtype": dtype}}
+    ignored = UNAPPLIED_TO_CALLS if has_calls else UNAPPLIED
+    migrated: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    migrated["settings"] = ADDED_SETTINGS | settings | {"dtype": dtype, "ignore_generation_config": ignored}
 
     if precision := str(parts.pop("precision (see --bf16)", "")).split():
         dtype, *others = precision
@@ -51,8 +65,8 @@ def migrate(header: dict[str, Any]) -> dict[str, Any]:
         migrated |= {"fingerprint": {}, "setting_fields": sorted(settings), "own_settings": None}
 
     # Both releases had the defaults that optimum-habana's scripts still have.
-    migrated["default_options"] = {"habana_defaults": True, "dtype": dtype}
-    migrated["default_params"] = OLD_DEFAULTS
+    migrated["default_options"] = {"habana_defaults": True, "dtype": dtype, "ignore_generation_config": ignored}
+    migrated["default_flags"] = OLD_DEFAULTS
     return header | migrated
 
 

@@ -28,17 +28,17 @@ class Origin:
     own_settings: str | None = None  # a checksum of each record's, end to end
     # A job keeps the defaults that it began with. These are the ones that have changed since.
     default_options: dict[str, Any] = field(default_factory=dict)
-    default_params: dict[str, Any] = field(default_factory=dict)
+    default_flags: dict[str, Any] = field(default_factory=dict)
     setting_fields: list[str] | None = None  # the only fields of a record that it reads as settings
 
     @classmethod
-    def from_header(cls, header: dict[str, Any]) -> "Origin | None":
+    def from_header(cls, header: dict[str, Any], has_calls: bool) -> "Origin | None":
         """From a journal's first line, or an origin file. None if that is damaged, or from a later version."""
-        header = migrate(header)
+        header = migrate(header, has_calls)
         if header.get("format_version") != FORMAT_VERSION or "settings" not in header:
             return None
         origin = cls(**{each.name: header[each.name] for each in fields(cls) if each.name in header})
-        tables = (origin.settings, origin.fingerprint, origin.default_options, origin.default_params)
+        tables = (origin.settings, origin.fingerprint, origin.default_options, origin.default_flags)
         is_whole = (
             all(isinstance(table, dict) for table in tables)
             and isinstance(origin.own_settings, str | None)

@@ -87,11 +87,14 @@ def read_origin(path: Path) -> Origin:
     with _explaining(path):
         if not path.is_file() or not _holds_results(path):
             return Origin()
-        if header := next(_journal_lines(path), None):
-            return Origin.from_header(header) or _refuse_journal(path)
+        journal = _journal_lines(path)
+        header = next(journal, None)
+        has_calls = "custom_id" in (_parse(_first_line(path)) or next(journal, {}).get("result") or {})
+        if header:
+            return Origin.from_header(header, has_calls) or _refuse_journal(path)
         header = _parse(_origin_path(path).read_bytes()) if _origin_path(path).exists() else {}
-        is_its_own = header.get("first_result") == _first_result(path)  # or else the results were replaced
-    return (is_its_own and Origin.from_header(header)) or Origin()
+        is_its_own = header.get("first_result") == zlib.crc32(_first_line(path))  # or else the results were replaced
+    return (is_its_own and Origin.from_header(header, has_calls)) or Origin()
 
 
 class OutputFile(Output):
@@ -135,7 +138,7 @@ class OutputFile(Output):
         with _explaining(self.path):
             os.fsync(self._file.fileno())
             if (header := next(_journal_lines(self.path), {})).get("fingerprint"):
-                header["first_result"] = _first_result(self.path)
+                header["first_result"] = zlib.crc32(_first_line(self.path))
                 write_atomically(self._origin_path, encode(header).decode(), beside=self.path)
             self._journal_path.unlink(missing_ok=True)
 
@@ -220,9 +223,9 @@ def _holds_results(results: Path) -> bool:
     return bool(results.stat().st_size or list(itertools.islice(_journal_lines(results), 1, 2)))
 
 
-def _first_result(results: Path) -> int:
+def _first_line(results: Path) -> bytes:
     with results.open("rb") as lines:
-        return zlib.crc32(lines.readline().rstrip())
+        return lines.readline().rstrip()
 
 
 def _journal_lines(results: Path) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import transformers
-from jobs.test_resume import FIRST_SETTINGS, change_one_weight
+from jobs.test_resume import FIRST_SETTINGS, change_one_weight, edit
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
@@ -135,6 +135,14 @@ def test_the_first_releases_data_does_not_become_a_setting_halfway():
     assert run(rows, "--max_new_tokens 3 --same_model") == 0
     assert run([*rows, rows[0]], "--max_new_tokens 3") == 0  # today's record remembers that
     assert [each["completion_tokens"] for each in lines()[1:]] == [3, 3]
+
+
+def test_a_chat_without_a_budget_runs_to_its_end():
+    edit("model/config.json", max_position_embeddings=160)
+    edit("model/generation_config.json", suppress_tokens=[TOKENIZER.eos_token_id])
+    assert run([{"messages": CHAT}, {"prompt": "a"}]) == 0
+    chat, text = lines()
+    assert (chat["prompt_tokens"] + chat["completion_tokens"], text["completion_tokens"]) == (160, 100)
 
 
 def test_a_job_counts_the_answers_that_were_cut(capsys):

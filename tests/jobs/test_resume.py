@@ -96,6 +96,7 @@ def test_other_settings_are_refused(begin, capsys):
     for flags, rows, message in [
         ("--repetition_penalty 2", ROWS, "repetition_penalty None, and this run has 2.0"),
         ("--bf16", ROWS, "differs: --dtype (then float32, now bfloat16)."),
+        ("--ignore_generation_config all", ROWS, "ignore_generation_config None, and this run has 'all'"),
         ("--quantize int8", ROWS, "differs: --quantize (then none, now int8)."),
         ("", [ROWS[0] | {"min_new_tokens": 1}, *ROWS[1:]], "record of prompt 1"),
         ("", [ROWS[0], {"prompt": "two"}, *ROWS[2:]], "record of prompt 2"),

@@ -34,13 +34,20 @@ PROMPTS = [
     {"prompt": "last"},
 ]
 CHATS = [chat("first", max_tokens=2), chat("slow"), chat("early", max_tokens=2), chat("last", logprobs=True)]
+CALLS = [
+    {"custom_id": text, "method": "POST", "url": "/v1/completions", "body": {"prompt": text}}
+    for text in ("first", "second", "third", "last")
+]
 
 
 def record_model():
-    """It is stored in bfloat16 and sets top_k, and the release's jobs took neither from it."""
+    """It is stored in bfloat16 and has settings that the release's jobs did not apply."""
     shutil.copytree(usage.MODEL, "model")
     model = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16)
-    model.generation_config.update(do_sample=True, top_k=2, suppress_tokens=[2])
+    model.generation_config.update(
+        do_sample=True, top_k=2, suppress_tokens=[2], temperature=0.3, repetition_penalty=1.2
+    )
+    model.generation_config.update(num_beams=2, stop_strings=["q"], forced_eos_token_id=4)
     model.save_pretrained("model")
     torch.manual_seed(0)
     lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
@@ -87,6 +94,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         record_model()
         for name in JOBS:
-            record_job(name, CHATS if name == "chats" else PROMPTS)
+            record_job(name, {"chats": CHATS, "calls": CALLS}.get(name, PROMPTS))
         record_saved_checkpoints()
         shutil.copytree(".", STORED)

@@ -5,7 +5,7 @@ from released.compare import DATA
 from optimum_gen import Generator, SamplingParams
 
 STORED = DATA / "81ad12a"
-JOBS = {"defaults": [], "chats": ["--batch_size", "2"], "adapted": ["--peft_model", "adapter"]}
+JOBS = {"defaults": [], "chats": ["--batch_size", "2"], "calls": [], "adapted": ["--peft_model", "adapter"]}
 
 
 def job_command(name):

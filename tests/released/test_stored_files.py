@@ -23,6 +23,10 @@ def read_lines(file):
     return [json.loads(line) for line in Path(file).read_text().splitlines()]
 
 
+def answer(result):
+    return result["response"]["body"]["choices"][0]["text"] if "response" in result else result["token_ids"]
+
+
 def resume(name, *flags):
     [origin] = read_lines(STORED / name / "results.jsonl.origin")
     is_comparable = origin["fingerprint"]["transformers"] == transformers.__version__
@@ -41,8 +45,8 @@ def test_a_job_goes_on_with_the_precision_and_the_defaults_that_it_began_with(na
         prompts.write_text("".join(records[:count]))
         assert resume(name) == 0
     whole = read_lines(f"{name}/whole.jsonl")
-    assert_kept(whole, read_lines(results))
-    assert [each["token_ids"] for each in read_lines(results)] == [each["token_ids"] for each in whole]
+    assert_kept(whole, read_lines(results), varying={"id", "created"})
+    assert list(map(answer, read_lines(results))) == list(map(answer, whole))  # none is longer than it was
 
 
 def test_a_job_still_refuses_other_flags_and_weights(capsys):
