@@ -30,6 +30,7 @@ def fingerprint(startup: Startup) -> dict[str, Any]:
     return _weight_parts(source, digest_weights) | {
         "chat template or tool format": digest_values(startup.reader.chat_template, startup.reader.tool_format),
         "config": digest_values(_fields(source.config), source.has_remote_code),
+        "the repository's code": digest_values({file.name: file.read_bytes() for file in source.code_files()}),
         "generation config": digest_values(_fields(source.generation_config)),
         "tokenizer": source.tokenizer and _digest_tokenizer(source.tokenizer),
         "FP8 config or measurements": _digest_fp8(startup),

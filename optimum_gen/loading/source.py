@@ -1,12 +1,14 @@
 """Everything about a model that can be known without its weights, and the way to those."""
 
 import copy
+import inspect
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
+from transformers.dynamic_module_utils import get_relative_import_files
 
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.loading import adapters, unmerged, wrappers
@@ -161,6 +163,14 @@ class Source:
 
     def _adapter_tokenizer(self, files: ModelFiles) -> AdapterTokenizer:
         return AdapterTokenizer(files, self._trusts_tokenizers, is_overruled=self._keeps_tokenizer)
+
+    def code_files(self) -> list[Path]:
+        """The repository's own Python files that define the model, if it runs any."""
+        if not self.has_remote_code:
+            return []
+        parts = (self._whole_config, self._weights.skeleton(self._whole_config))
+        files = [inspect.getfile(type(part)) for part in parts if _is_remote_code(part)]
+        return [Path(each) for file in files for each in (file, *get_relative_import_files(file))]
 
     def stored_checkpoint(self) -> Checkpoint:
         """The model's own tensors, without the adapter."""

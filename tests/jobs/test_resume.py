@@ -121,6 +121,16 @@ def test_an_adapter_counts_by_its_content(capsys):
     assert run("--peft_model moved") == 0
 
 
+def test_a_repositorys_own_code_counts(capsys):
+    code = "from transformers import LlamaForCausalLM\n\nclass Own(LlamaForCausalLM):\n    scale = 1\n"
+    Path("model/own.py").write_text(code)
+    edit("model/config.json", auto_map={"AutoModelForCausalLM": "own.Own"})
+    finish("--trust_remote_code")
+    Path("model/own.py").write_text(code.replace("1", "20"))
+    assert run("--trust_remote_code") == 2
+    assert "What differs: the repository's code." in capsys.readouterr().err
+
+
 def test_fp8_counts_by_its_settings_and_measurements():
     def digest(largest, **settings):
         Path("fp8.json").write_text(json.dumps({"mode": "QUANTIZE", **settings}))
