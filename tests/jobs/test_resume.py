@@ -121,12 +121,14 @@ def test_an_adapter_counts_by_its_content(capsys):
     assert run("--peft_model moved") == 0
 
 
-def test_a_repositorys_own_code_counts(capsys):
+def test_a_repositorys_own_code_counts(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     code = "from transformers import LlamaForCausalLM\n\nclass Own(LlamaForCausalLM):\n    scale = 1\n"
     Path("model/own.py").write_text(code)
     edit("model/config.json", auto_map={"AutoModelForCausalLM": "own.Own"})
     finish("--trust_remote_code")
     Path("model/own.py").write_text(code.replace("1", "20"))
+    monkeypatch.setattr("optimum_gen.loading.skeleton._latest", {})  # as in a new process
     assert run("--trust_remote_code") == 2
     assert "What differs: the repository's code." in capsys.readouterr().err
 
