@@ -79,7 +79,9 @@ def main(argv: list[str] | None = None) -> int:
         from optimum_gen.evaluation import OptimumGenLM
         from optimum_gen.evaluation.harness import run_harness
 
-        lm = OptimumGenLM(replica_flags.start(args, options), max_length=(args.metadata or {}).get("max_length"))
+        max_length = (args.metadata or {}).get("max_length")
+        # Like optimum-habana's script, it cuts a context that is too long.
+        lm = OptimumGenLM(replica_flags.start(args, options), max_length=max_length, cut_contexts=True)
         with contextlib.closing(lm):
             run_harness(lm, lambda: _evaluate(args, lm))
     return 0

@@ -1,12 +1,10 @@
-"""The model that lm-eval sees. It tokenizes, truncates and cuts text as the harness's own `hf` model does."""
+"""The model that lm-eval sees. It tokenizes and scores text as the harness's own `hf` model does."""
 
-import functools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
-import jinja2
 from lm_eval import utils
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
@@ -20,17 +18,21 @@ from lm_eval.models.utils import (
 )
 from tqdm import tqdm
 
-from optimum_gen.errors import InputError, first_line, require_integer
+from optimum_gen.errors import InputError, require_integer
 from optimum_gen.evaluation import arguments
 from optimum_gen.evaluation.harness import Generation, HarnessWorker, Pair
 from optimum_gen.loading.startup import Startup
 from optimum_gen.replicas.startup import Replicated
-from optimum_gen.text import chat
+from optimum_gen.text.conversation import prepare
+from optimum_gen.text.markers import QUOTE
+from optimum_gen.text.rendering import chat_markers
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 NAME = "optimum-gen"
+BUDGET_KEYS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")  # the harness reads them all
+USUAL_BUDGET = 256  # new tokens, as for `hf`
 
 
 @register_model(NAME)
@@ -47,7 +49,8 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         pretrained: Any = None,
         *,
         max_length: int | None = None,
-        max_gen_toks: int = 256,
+        max_gen_toks: int | None = None,
+        cut_contexts: bool | None = None,
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
         chat_template_args: dict[str, Any] | None = None,
@@ -69,17 +72,23 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
             require_integer("max_length", max_length, 2, startup.reader.max_length)
         if not isinstance(think_end_token, str | int | None):
             raise InputError(f"think_end_token must be text, such as </think>, or a token id; got {think_end_token!r}.")
+        if not isinstance(cut_contexts, bool | None):
+            raise InputError(f"cut_contexts must be True or False; got {cut_contexts!r}.")
         if enable_thinking and think_end_token is None:
             raise InputError("enable_thinking=True needs think_end_token, such as </think>.")
         # The harness's own limit takes no account of RoPE scaling.
         usual = min(resolve_max_length(startup.source.config, self.tokenizer), startup.reader.max_length)
-        self.max_length, self.max_gen_toks = max_length or startup.options.max_length or usual, max_gen_toks
+        asked_length = max_length or startup.options.max_length
+        self.max_length, self.max_gen_toks = asked_length or usual, max_gen_toks or USUAL_BUDGET
+        self._cuts_contexts = bool(asked_length or truncation) if cut_contexts is None else cut_contexts
+        # A context that may not be cut gets all the room that there is.
+        self._context_limit = self.max_length if self._cuts_contexts else asked_length or startup.reader.max_length
+        self._stored_budget = None if max_gen_toks else startup.reader.defaults.get("max_new_tokens")
         self._add_bos_token, self._prefix_token_id, self._truncation = add_bos_token, prefix_token_id, bool(truncation)
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._chat_template_args, self._thinks = (chat_template_args or {}) | thinking, bool(enable_thinking)
         is_id = isinstance(think_end_token, str) and think_end_token.isdecimal()
         self._think_end_token = int(str(think_end_token)) if is_id else think_end_token
-        self._has_checked_template = False
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Any:
@@ -136,32 +145,41 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         if add_special_tokens is None:
             has_prefix = string.startswith(self.tokenizer.decode(self.prefix_token_id))
             add_special_tokens = not has_prefix and self._add_bos_token is not False
-        tokens = self.tokenizer.encode(
-            string, add_special_tokens=add_special_tokens, truncation=truncation, verbose=False
-        )
+        if QUOTE in string and self.tokenizer.chat_template:  # a chat in which a task's text spells a marker
+            chat = chat_markers(self.tokenizer, self._template()).read(string)
+            tokens = self.worker.startup.reader.tokenize(chat, add_special_tokens)
+            if truncation:
+                limit = self.tokenizer.model_max_length
+                tokens = tokens[-limit:] if self.tokenizer.truncation_side == "left" else tokens[:limit]
+        else:
+            tokens = self.tokenizer.encode(
+                string, add_special_tokens=add_special_tokens, truncation=truncation, verbose=False
+            )
         bos = self.tokenizer.bos_token_id
         lacks_bos = add_special_tokens and self._add_bos_token and bos is not None and tokens[:1] != [bos]
         return [bos, *tokens] if lacks_bos else tokens
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """The harness joins and stores plain strings. So a marker that is only text is quoted, for `tok_encode`."""
         if not self.tokenizer.chat_template:
             raise InputError("This model's tokenizer has no chat template. Drop --apply_chat_template.")
-        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
-        template = functools.partial(
-            self.tokenizer.apply_chat_template, tokenize=False, **ending, **self._chat_template_args
+        variables = dict(self._chat_template_args)
+        variables.pop("chat_template", None)
+        chat = prepare(
+            self.tokenizer,
+            self._template(),
+            self.worker.startup.reader.tool_format,
+            chat_history,
+            tools=variables.pop("tools", None),
+            chat_template_kwargs=variables,
+            continue_final_message=not add_generation_prompt,
+            label="A request",
         )
-        try:
-            text = template(chat_history)
-        except jinja2.TemplateError as error:
-            others = [message for message in chat_history if message["role"] != "system"]
-            if others == chat_history:
-                raise InputError(f"A request does not fit the model's chat template: {first_line(error)}") from error
-            logger.warning("The chat template takes no system message, so it is left out.")
-            return self.apply_chat_template(others, add_generation_prompt)
-        if not self._has_checked_template and chat.render(chat_history, template) != text:
-            logger.warning("The chat template reads typed parts. As with hf it gets strings, and so misses their text.")
-        self._has_checked_template = True
-        return text
+        return chat.text.quoted()
+
+    def _template(self) -> str:
+        chosen, tools = (self._chat_template_args.get(key) for key in ("chat_template", "tools"))
+        return self.tokenizer.get_chat_template(chosen, tools)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         """The harness names a template only here, so the choice is kept for `apply_chat_template`."""
@@ -183,7 +201,9 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         if self._thinks:
             raise InputError("enable_thinking=True goes only with tasks that generate, and this one scores.")
         pairs = [self._fit(context, continuation) for _, context, continuation in requests]
-        self._report_truncation(sum(pair[0] != request[1] for pair, request in zip(pairs, requests, strict=True)))
+        self._report_truncation(
+            sum(len(pair[0]) < len(request[1]) for pair, request in zip(pairs, requests, strict=True))
+        )
         answers = [(0.0, True)] * len(pairs)  # which is right for a continuation of no tokens
         scored = [index for index, (_, continuation) in enumerate(pairs) if continuation]
         scores = self.worker.score([pairs[index] for index in scored])
@@ -238,7 +258,10 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         has_bos = bool(self.tokenizer.bos_token) and context.startswith(self.tokenizer.bos_token)
         adds_bos = not has_bos and self._add_bos_token is not False
         whole = self.tok_encode(context, adds_bos, self._truncation) or [self.prefix_token_id]
-        tokens, budget = self._share_context(whole, keywords.pop("max_gen_toks"), keywords.pop("max_length", None))
+        total = keywords.pop("max_length", None)
+        tokens, budget = self._share_context(whole, keywords.pop("max_gen_toks"), total)
+        if self._stored_budget and total is None and all(settings.get(key) is None for key in BUDGET_KEYS):
+            budget = min(self._stored_budget, self.worker.startup.reader.max_length - len(tokens))
         if (least := keywords.pop("min_length", None)) is not None:
             require_integer("min_length", least, 0)
             keywords.setdefault("min_new_tokens", max(least - len(tokens), 0))
@@ -251,29 +274,33 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
 
     def _share_context(self, whole: list[int], budget: int, total: int | None) -> tuple[list[int], int]:
         """A prompt cut from the left, and how many tokens may follow it. `total` is a task's limit for both."""
-        if budget >= self.max_length and total is None:
+        limit = self._context_limit
+        if budget >= limit and total is None:
             raise InputError(
                 f"A task asks for {budget} new tokens, which leaves no room for its prompt in a context of "
-                f"{self.max_length}. Lower it with --gen_kwargs max_gen_toks=N."
+                f"{limit}. Lower it with --gen_kwargs max_gen_toks=N."
             )
-        tokens = whole[(budget if budget < self.max_length else 1) - self.max_length :]
+        tokens = self._cut(whole, limit - (budget if budget < limit else 1))
         if total is not None:
             budget = max(total - len(tokens), 1)
-        return tokens, min(self._stored_budget or budget, self.worker.startup.reader.max_length - len(tokens))
-
-    @functools.cached_property
-    def _stored_budget(self) -> int | None:
-        """`hf` hands transformers a max_length, which gives way to the checkpoint's max_new_tokens."""
-        if budget := self.worker.startup.reader.defaults.get("max_new_tokens"):
-            logger.warning("As with hf, the checkpoint's max_new_tokens of %d replaces max_gen_toks.", budget)
-        return budget
+        return tokens, min(budget, self.worker.startup.reader.max_length - len(tokens))
 
     def _fit(self, context: list[int], continuation: list[int]) -> Pair:
-        """Cuts a context from the left. The last token is scored but never read, so one more than the limit fits."""
-        room = self.max_length + 1 - len(continuation)
+        """The last token is scored but never read, so one more than the limit fits."""
+        limit = self._context_limit
+        room = limit + 1 - len(continuation)
         if room < 1:
-            raise InputError(f"A continuation has {len(continuation)} tokens, but the context holds {self.max_length}.")
-        return context[-room:] or [self.prefix_token_id], continuation
+            raise InputError(f"A continuation has {len(continuation)} tokens, but the context holds {limit}.")
+        return self._cut(context, room) or [self.prefix_token_id], continuation
+
+    def _cut(self, context: list[int], room: int) -> list[int]:
+        if len(context) > room and not self._cuts_contexts:
+            raise InputError(
+                f"A request's context has {len(context)} tokens, but only {room} fit beside its answer in "
+                f"{self._context_limit}. Use fewer examples or a lower max_gen_toks, or add cut_contexts=True to "
+                "--model_args to cut contexts from the left, as the harness's hf model does."
+            )
+        return context[-room:]
 
     def _report_truncation(self, count: int) -> None:
         if count:

@@ -30,6 +30,9 @@ class Thinking:
     is_open: bool = False  # by the prompt
 
 
+THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
+
+
 class AnswerParser:
     """Reads the text once, from left to right, and pauses where it ends. So the cuts cannot change the result."""
 

@@ -3,34 +3,65 @@
 import contextlib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from optimum_gen.errors import InputError
 
 Message = Mapping[str, Any]
+Template = Callable[[list[Message]], str]
 
-# A mark stands in for a text. One that follows a key was not read: the template printed its whole part.
-SHOWN_MARK = re.compile(r"""(?<!text['"]: ['"])§\d+¶""")
+# A placeholder stands in for a text, and holds the numbers of its message and its part.
+PLACEHOLDER = re.compile(r"""(text['"]: ['"])?@@(\d+)\.(\d+)@@""")
 
 
-def render(messages: Sequence[Message], template: Callable[[list[Message]], str]) -> str:
-    """A template says nothing of its form, and most fail silently on the other. So each is tried on marks."""
-    marked = [_marked(message, number) for number, message in enumerate(messages)]
-    wanted = sum(bool(_texts(message)) for message in marked)
-    shown: dict[Callable[[Message], Message], int] = {}
-    for form in (_as_given, _as_string, _as_parts, _as_parts_but_system):
+class Trial(NamedTuple):
+    """The messages in the form that suits a template best, and the numbers of those whose text it still leaves out."""
+
+    messages: list[Message]
+    lost: frozenset[int]
+
+
+def try_forms(messages: Sequence[Message], template: Template) -> Trial | None:
+    """A template says nothing of its form, and most fail silently on the other. So each is tried on placeholders.
+
+    Returns None if the template rejects them all.
+    """
+    samples = [_with_placeholders(message, number) for number, message in enumerate(messages)]
+    wanted = {
+        (number, part)
+        for number, message in enumerate(messages)
+        for part, text in enumerate(_texts(message))
+        if text.strip()
+    }
+    tried: list[list[Message]] = []
+    missing: dict[Callable[[Message], Message], set[tuple[int, int]]] = {}
+    for form in (_as_given, as_string, _as_parts, _as_parts_but_system, _as_one_part):
+        if (formed := list(map(form, samples))) in tried:
+            continue
+        tried.append(formed)
         with contextlib.suppress(Exception):  # templates raise whatever they like
-            shown[form] = len(set(SHOWN_MARK.findall(template(list(map(form, marked))))))
-        if shown.get(form) == wanted:
-            break
-    best = max(shown, key=shown.__getitem__, default=_as_string)
-    if wanted and shown.get(best) == 0:
-        raise InputError("it shows none of the messages' text.")
-    return template(list(map(best, messages)))
+            missing[form] = wanted - _shown(template(formed), formed)
+            if not missing[form]:
+                break
+    if not missing:
+        return None
+    best = min(missing, key=lambda form: len(missing[form]))
+    return Trial(list(map(best, messages)), frozenset(number for number, _ in missing[best]))
 
 
 def text_of(message: Message) -> str:
     return "\n".join(_texts(message))
+
+
+def as_string(message: Message) -> Message:
+    return message if message.get("content") is None else {**message, "content": text_of(message)}
+
+
+def _shown(rendered: str, samples: list[Message]) -> set[tuple[int, int]]:
+    """A part's placeholder that follows its key was not read: the template printed the whole part."""
+    as_parts = {number for number, sample in enumerate(samples) if not isinstance(sample.get("content"), str)}
+    found = ((key, int(number), int(part)) for key, number, part in PLACEHOLDER.findall(rendered))
+    return {(number, part) for key, number, part in found if not (key and number in as_parts)}
 
 
 def _texts(message: Message) -> list[str]:
@@ -43,25 +74,28 @@ def _texts(message: Message) -> list[str]:
     return [part["text"] for part in content]
 
 
-def _marked(message: Message, number: int) -> Message:
-    if not _texts(message):
+def _with_placeholders(message: Message, number: int) -> Message:
+    texts = [f"@@{number}.{part}@@" if text.strip() else text for part, text in enumerate(_texts(message))]
+    if not texts:
         return message
-    marked = {**message, "content": f"§{number}¶"}
-    return marked if isinstance(message["content"], str) else _as_parts(marked)
+    return {**message, "content": texts[0] if isinstance(message["content"], str) else _parts(texts)}
+
+
+def _parts(texts: list[str]) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text} for text in texts]
 
 
 def _as_given(message: Message) -> Message:
-    return message if _texts(message) else _as_string(message)  # an empty list has no mark to show its fate
-
-
-def _as_string(message: Message) -> Message:
-    return message if message.get("content") is None else {**message, "content": text_of(message)}
+    return message if text_of(message).strip() else as_string(message)  # no placeholder shows a blank list's fate
 
 
 def _as_parts(message: Message) -> Message:
-    parts = [{"type": "text", "text": text} for text in _texts(message)]
-    return message if message.get("content") is None else {**message, "content": parts}
+    return message if message.get("content") is None else {**message, "content": _parts(_texts(message))}
 
 
 def _as_parts_but_system(message: Message) -> Message:
-    return _as_string(message) if message.get("role") == "system" else _as_parts(message)
+    return as_string(message) if message.get("role") == "system" else _as_parts(message)
+
+
+def _as_one_part(message: Message) -> Message:
+    return _as_parts(as_string(message))

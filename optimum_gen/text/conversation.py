@@ -6,30 +6,32 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from optimum_gen.errors import InputError, first_line
+from optimum_gen.files.text import read_text
 from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion, Delta, Reply, ReplyEnd, ToolCall
-from optimum_gen.text import chat, history
-from optimum_gen.text.answers import AnswerParser, Parser, Thinking
+from optimum_gen.text import chat
+from optimum_gen.text.answers import THINKING, AnswerParser, Parser, Thinking
 from optimum_gen.text.formats import FORMATS, CallFormat, format_of
+from optimum_gen.text.markers import ChatText
+from optimum_gen.text.rendering import render
 from optimum_gen.text.response_template import TemplateParser
 from optimum_gen.text.tools import ChatError, Json, Tools, read_tools, response_schema
 
-THINKING = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]"))
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True)
 class Chat:
-    text: str  # the prompt, with its special tokens written out
+    text: ChatText  # the prompt, with its special tokens written out
     tools: Tools
     form: CallFormat
     thinking: Thinking | None
     constraint: dict[str, Any]
     kept: tuple[str, ...]  # the special tokens that the parser must see
+    continues: bool  # whether the answer goes on with the last message
     own_parser: Callable[[], Parser] | None = None  # the tokenizer's
 
     def params(self, params: SamplingParams | None = None) -> SamplingParams:
@@ -92,17 +94,10 @@ def prepare(
     ending = _ending(add_generation_prompt, continue_final_message)
     turns = _checked(messages, label)
 
-    def render(turns: Sequence[chat.Message], tools: list[Json] | None, **ending: bool) -> str:
-        settings = {"tools": tools, "chat_template": source, "tokenize": False, **ending, **keywords}
-        return chat.render(turns, functools.partial(tokenizer.apply_chat_template, **settings))
-
     try:
         source = template or tokenizer.get_chat_template(None, offer.offered or None)
         form = FORMATS[tool_format or format_of(source) or "hermes"]
-        if "developer" not in source:  # OpenAI's name for the system. Templates drop a role that they do not know
-            turns = [turn | {"role": "system"} if turn.get("role") == "developer" else turn for turn in turns]
-        fitted, listed = history.fit(turns, offer, form, render)
-        text = render(fitted, listed, **ending)
+        text = render(tokenizer, source, turns, offer, form, keywords, ending)
     except Exception as error:  # templates raise whatever they like
         raise InputError(f"{label} does not fit the model's chat template: {first_line(error)}") from error
 
@@ -124,23 +119,29 @@ def prepare(
             raise ChatError("tools", f"cannot be enforced: {error}") from error
         # Only what the grammar has checked counts as a call.
         form = dataclasses.replace(form, openers=form.openers[:1], bare="" if form.openers[0] else form.bare)
+    continues = ending["continue_final_message"]
     has_own_form = not (constraint or is_constrained or template or tool_format)
     fields = (getattr(tokenizer, "response_template", None) or {}).get("fields")
     if fields and has_own_form and ("tool_calls" in fields or not offer.callable):
-        patterns, own = repr(fields).replace("\\", ""), functools.partial(TemplateParser, tokenizer, text, offer, form)
-        return Chat(text, offer, form, thinking, {}, tuple(token for token in added if token in patterns), own)
+        patterns = repr(fields).replace("\\", "")
+        own = functools.partial(TemplateParser, tokenizer, str(text), offer, form)
+        kept = tuple(token for token in added if token in patterns)
+        return Chat(text, offer, form, thinking, {}, kept, continues, own)
     markers = [*form.openers, form.closer, *form.after_name] if offer.callable else []
     markers += [thinking.opener, thinking.closer] if thinking else []
-    return Chat(text, offer, form, thinking, constraint, tuple(marker for marker in markers if marker in added))
+    kept = tuple(marker for marker in markers if marker in added)
+    return Chat(text, offer, form, thinking, constraint, kept, continues)
 
 
 def read_template(given: str | os.PathLike[str]) -> str:
     """A template's text, from a file or as it is given."""
     if isinstance(given, str) and ("{{" in given or "{%" in given):
         return given
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"chat_template must be a template or a file's path; got {given!r:.60}.")
     try:
-        text = Path(given).read_text(encoding="utf-8-sig")
-    except (OSError, TypeError, ValueError) as error:
+        text = read_text(given)
+    except (InputError, ValueError) as error:
         raise InputError(f"chat_template is neither a template nor a file that can be read: {error}") from error
     if "{{" not in text:
         raise InputError(f"chat_template: {given} holds no Jinja template.")

@@ -1,5 +1,6 @@
 """Fits tools, earlier calls and their results to a chat template. What it would drop is written into the messages."""
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -52,13 +53,36 @@ def fit(messages: list[Json], tools: Tools, form: CallFormat, render: Render) ->
 
     pair = turn(*[json.dumps(sample) if reads_text else sample] * 2)
     reads_several = shown(QUESTION, pair, result).count("probed_value") > 1
+
+    @functools.cache
+    def words_hide_calls(has_reasoning: bool) -> bool:
+        fields = {"content": "Words."} | ({"reasoning_content": "Thoughts."} if has_reasoning else {})
+        return "probed_value" not in shown(
+            QUESTION, turn(json.dumps(sample) if reads_text else sample) | fields, result
+        )
+
+    if reads_calls:
+        messages = _words_before_calls(messages, words_hide_calls)
     messages = _with_calls(messages, form, reads_calls, reads_text, reads_several)
     if not reads_results:
         messages = _results_as_user(messages)
     if tools.callable and not reads_tools:
-        has_system = "probed_system" in shown({"role": "system", "content": "probed_system"}, QUESTION)
-        messages = _described(messages, tools, form, has_system)
+        messages = _described(messages, tools, form)
     return messages, tools.offered if reads_tools else None
+
+
+def words_then_calls(message: Message) -> list[Json]:
+    """An assistant's message as two turns, for a template that shows only one of its words and its calls."""
+    return [{"role": message.get("role"), "content": message["content"]}, {**message, "content": ""}]
+
+
+def _words_before_calls(messages: list[Json], words_hide_calls: Callable[[bool], bool]) -> list[Json]:
+    fitted: list[Json] = []
+    for message in messages:
+        has_both = "tool_calls" in message and text_of(message)
+        is_split = has_both and words_hide_calls(bool(message.get("reasoning_content")))
+        fitted += words_then_calls(message) if is_split else [message]
+    return fitted
 
 
 def _with_calls(
@@ -73,9 +97,7 @@ def _with_calls(
         if "tool_calls" not in message:
             fitted.append(message)
             continue
-        if not isinstance(message["tool_calls"], list | tuple):
-            raise InputError("tool_calls must be a list.")
-        calls = [_read_call(call, number) for number, call in enumerate(message["tool_calls"])]
+        calls = [(call["id"], call["name"], call["arguments"]) for call in message["tool_calls"]]
         names |= {given: name for given, name, _ in calls}
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         if not reads_calls:
@@ -93,7 +115,16 @@ def _with_calls(
     return fitted
 
 
-def _read_call(call: Any, number: int) -> tuple[str, str, Json]:
+def with_parsed_calls(message: Message) -> Message:
+    """The message with each call as its id, its name and an object of arguments. `fit` takes this form."""
+    if "tool_calls" not in message:
+        return message
+    if not isinstance(calls := message["tool_calls"], list | tuple):
+        raise InputError("tool_calls must be a list.")
+    return {**message, "tool_calls": [_read_call(call, number) for number, call in enumerate(calls)]}
+
+
+def _read_call(call: Any, number: int) -> Json:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
         raise InputError(f"each of tool_calls needs a function with a name; got {call!r:.60}.")
@@ -106,7 +137,7 @@ def _read_call(call: Any, number: int) -> tuple[str, str, Json]:
         arguments = None
     if not isinstance(arguments, Mapping):
         raise InputError(f"the arguments of a call to {name:.60} are not a JSON object.")
-    return str(call.get("id") or f"call_{number}"), name, dict(arguments)
+    return {"id": str(call.get("id") or f"call_{number}"), "name": name, "arguments": dict(arguments)}
 
 
 def _results_as_user(messages: list[Json]) -> list[Json]:
@@ -122,13 +153,11 @@ def _results_as_user(messages: list[Json]) -> list[Json]:
     return fitted
 
 
-def _described(messages: list[Json], tools: Tools, form: CallFormat, has_system: bool) -> list[Json]:
+def _described(messages: list[Json], tools: Tools, form: CallFormat) -> list[Json]:
     listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools.offered)
     example = form.write([("the function's name", {"an argument": "its value"})])
     text = f"You can call these functions:\n<tools>\n{listed}\n</tools>\n\nTo call one, answer in this form:\n{example}"
     first, *rest = messages
     if first.get("role") == "system":
         return [first | {"content": f"{text_of(first)}\n\n{text}"}, *rest]
-    if has_system:
-        return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{text}\n\n{text_of(first)}"}, *rest]
+    return [{"role": "system", "content": text}, *messages]

@@ -1,5 +1,6 @@
 """Turns texts and chats into checked token ids."""
 
+import functools
 import operator
 from collections import abc
 from dataclasses import dataclass
@@ -7,7 +8,9 @@ from decimal import Decimal
 from typing import Any
 
 from optimum_gen.errors import InputError
+from optimum_gen.text.chat_tokens import keep_as_text
 from optimum_gen.text.conversation import Chat, prepare, read_template
+from optimum_gen.text.markers import ChatText
 
 Prompt = str | abc.Sequence[int]
 
@@ -60,6 +63,14 @@ class PromptReader:
                 return self.encode(joined[len(before) :], label)
         return alone
 
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The tokenizer's own tokens, unchecked. In a rendered chat, only the template's markers are control tokens."""
+        tokens = list(self.tokenizer(str(text), add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+        if not isinstance(text, ChatText):
+            return tokens
+        inside = functools.partial(self.encode_inside, label="The chat")
+        return keep_as_text(self.tokenizer, text, tokens, add_special_tokens, inside)
+
     def _tokenize(self, text: str, label: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
             raise InputError("This model came without a tokenizer, so its prompts must be lists of token ids.")
@@ -67,7 +78,7 @@ class PromptReader:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"{label} is not valid Unicode, at character {error.start + 1}.") from error
-        tokens = list(self.tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
+        tokens = self.tokenize(text, add_special_tokens)
         if add_special_tokens and tokens[:2] == [self.tokenizer.bos_token_id] * 2:
             own = self._tokenize(text, label, add_special_tokens=False)
             if tokens[1 : len(own) + 1] == own:  # the text has a BOS of its own, as a rendered chat does

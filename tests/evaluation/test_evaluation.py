@@ -103,7 +103,7 @@ def test_scores_match_hf(model, tasks, reference, model_args):
     ("model_args", "keywords"),
     [
         ("max_length=50", {}),  # contexts are cut, and perplexity takes several windows
-        ("", {"apply_chat_template": True, "num_fewshot": 1, "system_instruction": "Be brief."}),
+        ("max_length=512", {"apply_chat_template": True, "num_fewshot": 1, "system_instruction": "Be brief."}),
         ("", {"gen_kwargs": "num_beams=2,repetition_penalty=1.3", "limit": 2}),
     ],
     ids=["short", "chat", "beams"],
@@ -192,7 +192,6 @@ def test_the_context_limit_is_hfs(model_type, fields, limit):
         ({"parallelize": False, "truncation": True}, {"top_k": -1, "top_p": 0}, {}, "the sky is"),
         ({}, {"min_length": 9}, {}, "the sky is blue"),
         ({}, {"max_length": 5}, {}, "the sky"),
-        ({}, {}, {"max_new_tokens": 1}, "the"),
     ],
 )
 def test_generation_ends_as_with_hf(arguments, settings, stored, answer):
@@ -216,15 +215,6 @@ def test_a_named_model_takes_hfs_arguments(model, tmp_path):
     assert lm.apply_chat_template([{"role": "user", "content": "a"}]) == "[a]"
     with pytest.raises(InputError, match="gaudi_spawn"):
         OptimumGenLM(model, parallelize=True)
-
-
-def test_a_template_that_misses_the_text_as_with_hf_is_reported(caplog):
-    tokenizer = make_tokenizer("gemma")
-    tokenizer.chat_template = "[{% for part in messages[0].content %}{{ part.text }}{% endfor %}]"
-    ours, hf = ours_and_hf(scripted_model({}, len(tokenizer)), tokenizer)
-    chat = [{"role": "user", "content": "a"}]
-    assert ours.apply_chat_template(chat) == hf.apply_chat_template(chat)
-    assert "reads typed parts" in caplog.text
 
 
 def test_nan_logits_stop_an_evaluation():

@@ -41,19 +41,20 @@ def parts(*texts):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_every_text_arrives_in_whichever_form_it_is_given(render, name):
-    for contents in [("a", "§1¶", "c"), (parts("a"), parts("§1¶"), parts("c")), ("a", parts("§1¶"), "c")]:
-        assert render(TEMPLATES[name], *contents) == "[a][§1¶][c]"
+    for contents in [("a", "@@1.0@@", "c"), (parts("a"), parts("@@1.0@@"), parts("c")), ("a", parts("@@1.0@@"), "c")]:
+        assert render(TEMPLATES[name], *contents) == "[a][@@1.0@@][c]"
 
 
 def test_parts_are_joined_only_for_a_template_that_reads_strings(render):
     assert render(TEMPLATES["prints a string"], "a", parts("b", "c"), []) == "[a][b\nc][]"
+    assert render(TEMPLATES["takes the first part"], "a", parts("b", "c"), "d") == "[a][b\nc][d]"
     assert render(TEMPLATES["reads both"], "a", parts("b", "c"), []) == "[a][bc][]"
 
 
 @pytest.mark.parametrize(
     ("template", "content", "message"),
     [
-        ("{{ m.value }}", "b", "shows none of the messages' text"),
+        ("{{ m.value }}", "b", "leaves out a message of the role 'user'"),
         (PARTS, [{"type": "image_url"}], "list of text parts"),
         ("{{ raise_exception('No system role') }}", "b", "No system role"),
     ],

@@ -1,0 +1,85 @@
+"""Runs a chat template so that it shows every message, and so that what the client wrote stays text."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from optimum_gen.text import history, turns
+from optimum_gen.text.answers import THINKING
+from optimum_gen.text.chat import Message, as_string, try_forms
+from optimum_gen.text.formats import FORMATS, CallFormat
+from optimum_gen.text.markers import ChatText, Markers, each_string, markers_of
+from optimum_gen.text.tools import Json, Tools
+
+REASONING_MARKERS = frozenset(marker for each in THINKING for marker in (each.opener, each.closer))
+CALL_MARKERS = frozenset(marker for form in FORMATS.values() for marker in (*form.openers, form.closer))
+KNOWN_MARKERS = REASONING_MARKERS | CALL_MARKERS | {"<tool_response>", "</tool_response>"}
+SPLIT_AT = re.compile(r"""\.split\(\s*['"]([^'"]+)['"]""")
+DEVELOPER_ROLE = re.compile(r"""['"]developer['"]""")
+
+
+def chat_markers(tokenizer: Any, template: str) -> Markers:
+    return markers_of(tokenizer.added_tokens_decoder, template, KNOWN_MARKERS)
+
+
+def render(
+    tokenizer: Any,
+    template: str,
+    messages: Sequence[Message],
+    tools: Tools,
+    form: CallFormat,
+    keywords: Json,
+    ending: Mapping[str, bool],
+) -> ChatText:
+    """`keywords` are the template's own variables, and `ending` says whether a turn is started or continued."""
+
+    def run(messages: Sequence[Message], listed: list[Json] | None, keywords: Json, **ending: bool) -> str:
+        settings = {"tools": listed, "chat_template": template, "tokenize": False, **ending, **keywords}
+        return tokenizer.apply_chat_template(messages, **settings)
+
+    def probe(sample: Sequence[Message], listed: list[Json] | None) -> str:
+        trial = try_forms(sample, lambda formed: run(formed, listed, keywords))
+        return run(trial.messages if trial else list(map(as_string, sample)), listed, keywords)
+
+    markers = chat_markers(tokenizer, template)
+    reasoning = REASONING_MARKERS | (markers.ids.keys() & SPLIT_AT.findall(template))
+    if not DEVELOPER_ROLE.search(template):  # it may print any role, but its model has never seen this one
+        messages = turns.developer_as_system(messages)
+    quoted = [_quote(history.with_parsed_calls(message), markers, reasoning) for message in messages]
+    tools = dataclasses.replace(tools, offered=each_string(tools.offered, markers.quote))
+    keywords = {name: each_string(value, markers.quote) for name, value in keywords.items()}
+
+    fitted, listed = history.fit(quoted, tools, form, probe)
+    arranged = turns.arrange(fitted, lambda formed: run(formed, listed, keywords, **ending))
+    text = run(arranged, listed, keywords, **ending)
+
+    # The template may have put a marker together, from two fields or from a field and its own brackets. Breaking
+    # such fragments shows that. If it did not, the first text stands, since a broken key or value may mislead it.
+    broken = (
+        [_quote_fragments(message, markers) for message in arranged],
+        each_string(listed, markers.quote_fragments),
+        {name: each_string(value, markers.quote_fragments) for name, value in keywords.items()},
+    )
+    if broken != (arranged, listed, keywords):
+        with contextlib.suppress(Exception):  # templates raise whatever they like
+            other = run(*broken, **ending)
+            if markers.count_broken(other) > markers.count_broken(text):
+                text = other
+    return markers.read(text)
+
+
+def _quote(message: Message, markers: Markers, reasoning: frozenset[str]) -> Json:
+    """An assistant's content may hold its reasoning as the model wrote it. Templates look for those markers."""
+    quoted: Json = each_string(message, markers.quote)
+    if message.get("role") == "assistant" and "content" in message and not message.get("reasoning_content"):
+        quoted["content"] = each_string(message["content"], lambda text: markers.quote(text, reasoning))
+    return quoted
+
+
+def _quote_fragments(message: Message, markers: Markers) -> Message:
+    """Not in the role, of which some templates rightly make a marker."""
+    return {
+        key: value if key == "role" else each_string(value, markers.quote_fragments) for key, value in message.items()
+    }
