@@ -24,6 +24,7 @@ LAUNCHES = [
     Launch(
         "ranks", HERE / "hpu_rank_cases.py", HERE / "hpu_draft_cases.py", ranks=2, GLOO_SOCKET_IFNAME="lo", timeout=900
     ),
+    Launch("settings", HERE / "hpu_settings_cases.py", PT_HPU_LAZY_MODE=1),
     Launch("real", HERE / "hpu_real_checkpoint_cases.py", timeout=900),
 ]
 
