@@ -38,9 +38,11 @@ class _QuietNode(Node):  # type: ignore[misc]
 
 def run(resources: dict[str, int], head: str | None) -> None:
     """Ray counts the cards that `resources` does not name. With `head`, the node joins the one at that address."""
-    with os.fdopen(os.dup(1), "w") as address, tempfile.TemporaryDirectory(prefix="optimum-gen-ray-") as folder:
+    with os.fdopen(os.dup(1), "w") as address, tempfile.TemporaryDirectory(prefix="optimum-gen-ray-") as private:
+        # Ray opens its folder to all users, and its object store's socket asks for no token. So it gets an inner one.
+        folder = os.path.join(private, "r")
         os.dup2(2, 1)
-        os.environ[FOLDER_VARIABLE] = folder  # so that nothing is left of a killed replica's ranks
+        os.environ[FOLDER_VARIABLE] = private  # so that nothing is left of a killed replica's ranks
         adopt_orphans()
         for number in STOP_SIGNALS:
             signal.signal(number, lambda *_: sys.exit(1))

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -35,7 +36,8 @@ def held(job, environment, *flags):
         try:
             wait_until(lambda: (job.folder / "held").exists() or driver.poll() is not None, "the job to be held")
             processes = family_of(driver.pid)
-            assert any("-ray-" in name for name in os.listdir(folder))
+            [private] = Path(folder).glob("*-ray-*")
+            assert private.stat().st_mode & 0o777 == 0o700
             yield driver
             await_end(processes)
             assert not any("-ray-" in name for name in os.listdir(folder))
@@ -121,7 +123,8 @@ def await_replicas(server):
 
 def test_a_request_goes_to_its_prefix(server):
     def cached(letter):
-        usage = server.answer(COMPLETIONS, {"model": MODEL, "prompt": letter * 100, "max_tokens": 1})["usage"]
+        body = {"model": MODEL, "prompt": letter * 100, "max_tokens": 1, "cache_salt": "ours"}
+        usage = server.answer(COMPLETIONS, body)["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"]
 
     # While one replica is busy, a new prefix goes to the other.
