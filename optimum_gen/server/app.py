@@ -74,7 +74,7 @@ def build_app(
         return Response(encode(metrics.registry), media_type=media_type)
 
     paths = [*GENERATING_ROUTES, *TEXT_ROUTES, "/v1/models", "/version", *POLLED_PATHS]
-    gate = Gate(app, paths, settings.api_key, metrics)
+    gate = Gate(app, paths, settings, metrics)
     if not settings.allowed_origins:
         return gate
     # Outside the gate: a preflight carries no key, and a page must be able to read a 401.

@@ -22,7 +22,7 @@ class Metrics:
         self.responses = counter("responses", "Responses, by route and status.", ["route", "status"])
         self.abandoned = counter("abandoned_requests", "Requests whose client left before they were finished.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens submitted to the engine.")
-        self.cached_prompt_tokens = counter("cached_prompt_tokens", "Prompt tokens that were found in the cache.")
+        self.cached_prompt_tokens = counter("cached_prompt_tokens", "The sum of the cached_tokens that were reported.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated.")
         self.first_token = histogram("first_token_seconds", "From a request's arrival to a choice's first token.")
         self.per_token = histogram("per_token_seconds", "From one token of a choice to the next.")

@@ -34,6 +34,7 @@ class Settings:
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "0 takes a free one", least=0, most=65535)
     api_key: str | None = option(None, f"for all but /health (default: {KEY_VARIABLE})", secret=True, alias="--api-key")
+    allow_unauthenticated: bool = option(False, "with no key, serve beyond loopback and under any host name")
     log_prompts: bool = option(False, "write each prompt to the log")
     skip_warm_up: bool = option(False, "be ready sooner, and build each graph when a request first needs it")
 
@@ -45,3 +46,8 @@ class Settings:
 
     warm_up_scoring: bool = option(False, "also build the graphs that score prompts (echo, compute_logprob)")
     allowed_origins: Sequence[str] | None = option(None, "let pages from these origins call the server; * for all")
+
+    @property
+    def is_local_only(self) -> bool:
+        """Whether being on this host is all that lets a client in."""
+        return self.api_key is None and not self.allow_unauthenticated

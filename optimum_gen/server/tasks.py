@@ -59,7 +59,10 @@ def finite(logprob: float) -> float:
 class Choice:
     """A task in the engine: a sequence, a scoring of its prompt, or both side by side. Making one checks it."""
 
-    def __init__(self, reader: RequestReader, task: Task, index: int, arrived: float) -> None:
+    def __init__(
+        self, reader: RequestReader, task: Task, index: int, arrived: float, report_cached_tokens: bool = False
+    ) -> None:
+        self._report_cached_tokens = report_cached_tokens
         self.task, self._index, self._timed_at = task, index, arrived  # by time.monotonic
         self._reported = self._timed = 0
         self.sequence = reader.sequence(task.prompt, task.params, streams=task.streams) if task.params else None
@@ -68,6 +71,16 @@ class Choice:
             pair = task.prompt[:1], task.prompt[1:]
             [(self._scoring, _)] = reader.scorings([pair], task.prompt_alternatives, task.adapter)
         self.requests: list[Request] = [each for each in (self._scoring, self.sequence) if each is not None]
+
+    @property
+    def cached_tokens(self) -> int:
+        """The count that clients and /metrics may see.
+
+        Requests without a salt share one cache, so their count would confirm a guess at another client's prompt.
+        """
+        if self.sequence is None or not (self.sequence.salt or self._report_cached_tokens):
+            return 0
+        return self.sequence.cached_tokens
 
     def time_new_tokens(self, metrics: Metrics, now: float) -> None:
         """A device that is read every few steps delivers several tokens at once, which share the wait."""
@@ -80,7 +93,7 @@ class Choice:
                 metrics.per_token.observe((now - self._timed_at) / new)
         else:
             metrics.first_token.observe(now - self._timed_at)
-            metrics.cached_prompt_tokens.inc(self.sequence.cached_tokens)
+            metrics.cached_prompt_tokens.inc(self.cached_tokens)
         self._timed, self._timed_at = self._timed + new, now
 
     def take_update(self, session: Session) -> Update | None:
@@ -98,5 +111,5 @@ class Choice:
         if self.task.all_probs and sequence.finished:
             table = session.logits(sequence.prompt + sequence.token_ids[:-1]).log_softmax(-1).clamp(min=LOWEST_LOGPROB)
         return Update(
-            self._index, sequence.take_text(), *tokens, sequence.finish_reason, score, table, sequence.cached_tokens
+            self._index, sequence.take_text(), *tokens, sequence.finish_reason, score, table, self.cached_tokens
         )

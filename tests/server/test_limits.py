@@ -23,7 +23,7 @@ from support.plain import Generator
 from support.scripted import scripted_model
 
 SHORT = {"prompt": "a", "max_tokens": 1}
-HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 WORDY = {"prompt": "a", "n": 2, "max_tokens": 200, "ignore_eos": True, "logprobs": 20}  # about 250 kB
 
 
@@ -63,7 +63,7 @@ def test_a_client_that_never_finishes_is_cut_off(alone, connect, monkeypatch):
     monkeypatch.setattr(answering, "UPLOAD_SECONDS", 1)  # the longer of the two: a request in progress is not idle
     with serving(alone) as server:
         silent, half = connect(server), connect(server, HEAD)
-        second = connect(server, b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+        second = connect(server, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
         assert second.recv(12) == b"HTTP/1.1 200"
         stalled = connect(server, upload(1, 100))
         # Neither a header without end nor the rest of a refused body keeps a connection alive.

@@ -12,10 +12,8 @@ from transformers import PreTrainedTokenizerFast
 from optimum_gen import SamplingParams
 from optimum_gen.cli import serve
 from optimum_gen.cli.main import main
-from optimum_gen.server import address
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import require_few_logprobs
-from optimum_gen.server.settings import Settings
 from optimum_gen.server.tasks import Task, finite
 from optimum_gen.text.spelling import Offsets, Spelling
 from support.checkpoints import byte_tokenizer
@@ -80,21 +78,6 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "uvicorn" else find_spec(name))
     assert main(["serve", "no-such-folder"]) == 2
     assert "needs uvicorn. Run `pip install 'optimum-gen[serve]'`" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("host", "key", "warns"),
-    [("127.0.0.1", None, False), ("::1", None, False), ("0.0.0.0", None, True), ("::", None, True), ("::", "k", False)],
-)
-def test_a_wider_address_without_a_key_gets_a_warning(host, key, warns, monkeypatch, caplog):
-    class Unbound:
-        def __init__(self, address, **_):
-            self.getsockname = lambda: address
-            self.setsockopt = lambda *_: None
-
-    monkeypatch.setattr(socket, "create_server", Unbound)
-    address.listen(Settings(served_model_name="tiny", host=host, api_key=key))
-    assert ("without an API key" in caplog.text) == warns
 
 
 def test_log_probabilities_fit_json():
