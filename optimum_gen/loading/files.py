@@ -123,11 +123,14 @@ class ModelFiles(Repository):
 
     @property
     def holds_vocabulary(self) -> bool:
-        return any(map(self.find, VOCABULARY_FILES))
+        if any(map(self.find, VOCABULARY_FILES)):
+            return True
+        self._find_optional(TOKENIZER_CONFIG)  # which refuses if the files may only be missing from the cache
+        return False
 
     def read_tokenizer(self, trust_remote_code: bool) -> Any:
         # Without its files, transformers 5 would make up an empty tokenizer.
-        if not self.holds_vocabulary and not self._find_optional(TOKENIZER_CONFIG):
+        if not self.holds_vocabulary and not self.find(TOKENIZER_CONFIG):
             return None
         with self._explaining("the tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(

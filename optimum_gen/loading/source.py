@@ -1,6 +1,7 @@
 """Everything about a model that can be known without its weights, and the way to those."""
 
 import copy
+import logging
 import inspect
 import os
 from pathlib import Path
@@ -21,6 +22,8 @@ from optimum_gen.loading.skeleton import is_tied, stored_apart, untie, untied
 from optimum_gen.model.config_fields import Config, named_dtype
 from optimum_gen.model.family import Module
 from optimum_gen.options import Options
+
+logger = logging.getLogger(__name__)
 
 
 class Source:
@@ -55,7 +58,12 @@ class Source:
             raise InputError("This model holds an adapter. Call its merge_and_unload() first, or use peft_model.")
         generation_config = getattr(model, "generation_config", None) or GenerationConfig()
         disputed = disputed_settings(model.config.to_dict(), generation_config)
-        if wrappers.is_wrapper(model.config) and not _is_remote_code(model):
+        if _has_own_code(model):
+            logger.warning(
+                "This model has forward hooks or its repository's code, so it runs as a model without a family. "
+                "A family takes only transformers' own class, without hooks."
+            )
+        elif wrappers.is_wrapper(model.config):
             model = wrappers.text_model(model)
         source = cls(model.config, generation_config, _given_tokenizer(tokenizer), _Loaded(model))
         source._keeps_tokenizer = tokenizer is not None
@@ -216,13 +224,20 @@ def _is_remote_code(instance: object) -> bool:
     return type(instance).__module__.startswith("transformers_modules")
 
 
+def _has_own_code(model: Module) -> bool:
+    """Whether a loaded model may compute more than its config and weights say. transformers' hooks only observe."""
+    hooks = (hook for each in model.modules() for hook in (each._forward_pre_hooks | each._forward_hooks).values())
+    origins = (getattr(hook, "__module__", None) or "" for hook in hooks)
+    return _is_remote_code(model) or any(not origin.startswith("transformers.") for origin in origins)
+
+
 class _Loaded:
     """The weights of the caller's own model. They are copied, so that neither side sees the other's changes."""
 
     token = None
 
     def __init__(self, model: Module) -> None:
-        self._model, self.runs_own_code = model, _is_remote_code(model)
+        self._model, self.runs_own_code = model, _has_own_code(model)
 
     def skeleton(self, config: Config) -> Module:
         return self._model

@@ -140,3 +140,12 @@ def test_a_wrapped_model_answers_as_it_was_given_after_its_owner_trains_it(model
 def test_a_wrapped_models_tied_weight_is_copied_once():
     copied = Generator(tiny_model("llama", tie_word_embeddings=True), device="cpu", use_hpu_graphs=False).model
     assert copied.lm_head.weight.data_ptr() == copied.model.embed_tokens.weight.data_ptr()
+
+
+def test_a_wrapped_models_hooks_are_kept_but_transformers_own_cost_no_family():
+    model = tiny_model("llama")
+    model(TOKENS, output_hidden_states=True)
+    model.enable_input_require_grads()
+    assert Source.from_model(model, None).family is not None
+    model.get_input_embeddings().register_forward_hook(lambda _module, _inputs, output: output * 12)
+    torch.testing.assert_close(Generator(model, device="cpu").model(TOKENS).logits, model(TOKENS).logits)
