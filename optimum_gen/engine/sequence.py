@@ -15,7 +15,7 @@ from optimum_gen.engine.buckets import Span, open_ended_length
 from optimum_gen.engine.request import UNREAD, Request, TokenResult, Work
 from optimum_gen.params import STEERING, SamplingParams
 from optimum_gen.results import Completion, FinishReason
-from optimum_gen.text.detokenizer import Detokenizer
+from optimum_gen.text.detokenizer import Detokenizer, text_before
 from optimum_gen.text.stopping import EOS_ALIAS, EndStrings
 
 
@@ -94,7 +94,8 @@ class Sequence(Request):
         self._ends = EndStrings(strings, params.include_end_string, self._special_tokens)
         self._detokenizer: Detokenizer | None = None
         if tokenizer is not None:
-            self._detokenizer = Detokenizer(tokenizer, prompt, shown.has_text, skips=shown is vocabulary)
+            before = text_before(prompt, params)
+            self._detokenizer = Detokenizer(tokenizer, before, shown.has_text, skips=shown is vocabulary)
         self._decoded = 0
 
     @property

@@ -269,6 +269,9 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
             keywords["min_new_tokens"] = min(keywords["min_new_tokens"], budget)
         seed = arguments.request_seed(keywords.get("seed", torch.initial_seed()), context, repeat)
         params = arguments.sampling_params(keywords, until, budget, seed)
+        if any(stop.startswith(" ") for stop in until):
+            # An answer is decoded alone, like a chat's, so a stop must not match a first space that it will lack.
+            params = params.updated(is_chat=True)
         self.worker.startup.reader.sequence(tokens, params)  # refuses what it must before the weights load
         return (tokens, params), len(tokens) < len(whole)
 

@@ -14,6 +14,7 @@ from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion, Delta, Reply, ReplyEnd, ToolCall
 from optimum_gen.text import chat
 from optimum_gen.text.answers import THINKING, AnswerParser, Parser, Thinking
+from optimum_gen.text.detokenizer import SENTENCEPIECE_SPACE
 from optimum_gen.text.formats import FORMATS, CallFormat, format_of
 from optimum_gen.text.markers import ChatText
 from optimum_gen.text.rendering import render
@@ -40,7 +41,10 @@ class Chat:
             raise InputError(f"params must be SamplingParams; got {type(params).__name__}.")
         if (own := params.constraint) and self.constraint:
             raise InputError(f"{own} cannot join response_format, or a required, named or strict tool. Drop one.")
-        fields = {**self.constraint, "is_chat": True, "keep_tokens": (*params.keep_tokens, *self.kept)}
+        kept = (*params.keep_tokens, *self.kept)
+        if self.continues or own:  # a first space then parts two words, or is one that the constraint asked for
+            kept += (SENTENCEPIECE_SPACE,)
+        fields = {**self.constraint, "is_chat": True, "keep_tokens": kept}
         if self.thinking and (own or self.constraint) and params.reasoning_end is None:
             fields["reasoning_end"] = self.thinking.closer
             if not self.thinking.is_open:

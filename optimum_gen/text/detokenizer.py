@@ -6,6 +6,9 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from optimum_gen.params import SamplingParams
+
+SENTENCEPIECE_SPACE = "\u2581"
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 UNFINISHED = "\ufffd"  # what stands for the first bytes of a character, and for bytes that make none
 CONTEXT_TOKENS = 8  # more than a character has bytes
@@ -34,6 +37,14 @@ def decode(tokenizer: Any, tokens: Sequence[int], skip_special_tokens: bool = Fa
             pieces.append(own(tokens[before:stop])[len(own(tokens[before:start])) :])
         start = stop
     return "".join(pieces)
+
+
+def text_before(prompt: Sequence[int], params: SamplingParams) -> Sequence[int]:
+    """The tokens whose text the output continues.
+
+    A chat's reply is a text of its own, so it has no SentencePiece space at its start, unless `keep_tokens` lists that.
+    """
+    return () if params.is_chat and SENTENCEPIECE_SPACE not in params.keep_tokens else prompt
 
 
 class Detokenizer:

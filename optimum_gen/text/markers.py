@@ -32,8 +32,7 @@ class Markers:
         self._whole = re.compile(f"({marker})(?!{QUOTE})")
         self._first_character = re.compile(f"(?={marker}|{QUOTE}).", re.DOTALL)
         self._names = frozenset(text.strip(BRACKETS) for text in ids) - STRUCTURE
-        openers = _any_of({text[0] for text in ids if not text[0].isalnum()})
-        self._loose_opener = re.compile(f"{openers}(?!{QUOTE})")
+        self._openers = sorted({text[0] for text in ids if not text[0].isalnum()})
 
     def starts(self, text: str) -> list[int]:
         """Where markers start, including those that overlap."""
@@ -50,10 +49,9 @@ class Markers:
         """Breaks what a template could complete to a marker: an opening bracket, or a name without its brackets."""
         if (name := LEADING_NAME.match(text)) and name[1] in self._names:
             text = text[: name.start(1) + 1] + QUOTE + text[name.start(1) + 1 :]
-        if not self._loose_opener.search(text):
-            return text
         pieces = self._whole.split(text)
-        pieces[::2] = [self._loose_opener.sub(rf"\g<0>{QUOTE}", piece) for piece in pieces[::2]]
+        for opener in self._openers:
+            pieces[::2] = [piece.replace(opener, opener + QUOTE) for piece in pieces[::2]]
         return "".join(pieces)
 
     def count_broken(self, quoted: str) -> int:

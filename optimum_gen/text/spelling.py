@@ -5,9 +5,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from optimum_gen.text.detokenizer import BYTE_TOKEN, UNFINISHED
+from optimum_gen.text.detokenizer import BYTE_TOKEN, SENTENCEPIECE_SPACE, UNFINISHED
 
-SENTENCEPIECE_SPACE = "\u2581"
 BYTE_LEVEL_SPACE = "\u0120"
 LONGEST_CHARACTER = 4  # in bytes
 CONTINUATION_BYTES = range(0x80, 0xC0)

@@ -190,6 +190,7 @@ def test_the_context_limit_is_hfs(model_type, fields, limit):
         ({"think_end_token": 3}, {}, {}, "sky is"),
         ({"think_end_token": "3", "enable_thinking": True}, {}, {}, "sky is"),
         ({"parallelize": False, "truncation": True}, {"top_k": -1, "top_p": 0}, {}, "the sky is"),
+        ({}, {"until": [" the"]}, {}, "the sky is"),
         ({}, {"min_length": 9}, {}, "the sky is blue"),
         ({}, {"max_length": 5}, {}, "the sky"),
     ],

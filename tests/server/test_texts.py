@@ -55,7 +55,7 @@ def test_every_route_gives_the_text_of_generate_for_any_prompt_tokens_and_cut(ki
         cases += [
             (COMPLETIONS, shared | {"prompt": ids}, expected(ids, budget, stop)),
             (COMPLETIONS, shared | {"prompt": text, "echo": True}, text + expected(text, budget, stop)),
-            (CHAT, shared | user(text), expected(bare, budget, stop)),
+            (CHAT, shared | user(text), expected(bare, budget, stop, is_chat=True)),
         ]
         body = {"sentences": [text], "tokens_to_generate": budget, "end_strings": stop, "greedy": True}
         nemo_cases.append((body, text + expected(bare, budget, stop, include_end_string=True)))
