@@ -1,8 +1,8 @@
 """Everything about a model that can be known without its weights, and the way to those."""
 
 import copy
-import logging
 import inspect
+import logging
 import os
 from pathlib import Path
 from typing import Any
