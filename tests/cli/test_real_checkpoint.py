@@ -5,7 +5,7 @@ import json
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from optimum_gen.cli.main import main
+from optimum_gen.cli.main import run
 from support.checkpoints import SMOLLM
 
 FLAGS = """--attn_softmax_bf16 --use_hpu_graphs --trust_remote_code --trim_logits --use_kv_cache --bucket_size 128
@@ -15,10 +15,8 @@ FLAGS = """--attn_softmax_bf16 --use_hpu_graphs --trust_remote_code --trim_logit
 
 def test_the_tokens_are_transformers_greedy_ones(tmp_path):
     def completion(*extra):
-        assert (
-            main(["generate", "--model_name_or_path", SMOLLM, *FLAGS.split(), "--output_dir", str(tmp_path), *extra])
-            == 0
-        )
+        flags = ["--model_name_or_path", SMOLLM, *FLAGS.split(), "--output_dir", str(tmp_path), *extra]
+        assert run("run_generation", flags) == 0
         return json.loads((tmp_path / "results.json").read_text())["completions"][0]
 
     ours = completion()
