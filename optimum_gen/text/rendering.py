@@ -57,14 +57,12 @@ def render(
 
     # The template may have put a marker together, from two fields or from a field and its own brackets. Breaking
     # such fragments shows that. If it did not, the first text stands, since a broken key or value may mislead it.
-    broken = (
-        [_quote_fragments(message, markers) for message in arranged],
-        each_string(listed, markers.quote_fragments),
-        {name: each_string(value, markers.quote_fragments) for name, value in keywords.items()},
-    )
-    if broken != (arranged, listed, keywords):
+    broken_turns = [_quote_fragments(message, markers) for message in arranged]
+    broken_tools = each_string(listed, markers.quote_fragments)
+    broken_keywords = {name: each_string(value, markers.quote_fragments) for name, value in keywords.items()}
+    if (broken_turns, broken_tools, broken_keywords) != (arranged, listed, keywords):
         with contextlib.suppress(Exception):  # templates raise whatever they like
-            other = run(*broken, **ending)
+            other = run(broken_turns, broken_tools, broken_keywords, **ending)
             if markers.count_broken(other) > markers.count_broken(text):
                 text = other
     return markers.read(text)
