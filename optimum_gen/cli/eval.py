@@ -9,7 +9,7 @@ from optimum_gen.cli import replica_flags
 from optimum_gen.cli.console import SECRETS, console
 from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.files.folders import require_writable
+from optimum_gen.files.folders import as_private_as, require_writable
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.replicas.settings import Spread
 
@@ -67,7 +67,8 @@ def _run(args: argparse.Namespace) -> None:
     # It is passed by name all the same, since the harness records any model object as CUSTOM.
     args.model, args.device, OptimumGenLM.prepared = MODEL, lm.worker.startup.device.name, lm
     try:
-        run_harness(lm, lambda: args.func(args))
+        with as_private_as(Path(settings.get("output_path", "."))):  # the harness writes dated files beside it
+            run_harness(lm, lambda: args.func(args))
     finally:
         OptimumGenLM.prepared = None
         lm.close()

@@ -125,6 +125,20 @@ def copy_permissions(model: Path, file: Path) -> None:
         file.chmod(mode)
 
 
+@contextmanager
+def as_private_as(model: Path) -> Iterator[None]:
+    """For files that a library writes: those made inside are closed to whoever cannot read `model`, if it is a file."""
+    usual = os.umask(0o077)  # the only way to read it
+    mode = model.stat().st_mode if os.path.isfile(model) else 0o777
+    closed_to_group = 0 if mode & stat.S_IRGRP else stat.S_IRWXG
+    closed_to_others = 0 if mode & stat.S_IROTH else stat.S_IRWXO
+    os.umask(usual | closed_to_group | closed_to_others)
+    try:
+        yield
+    finally:
+        os.umask(usual)
+
+
 def _remove_abandoned_drafts(parent: Path) -> None:
     """A draft's `files` folder is made after its lock is taken, so a free lock beside one means its writer is dead."""
     for private in list(parent.glob(f"{DRAFT_PREFIX}*")):

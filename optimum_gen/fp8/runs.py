@@ -195,8 +195,7 @@ class _Observers:
         try:
             if (own := self.read()) == self.saved or not _has_seen_text(own):
                 return
-            folder.mkdir(exist_ok=True)
-            store.write(folder / stem.name, place, own, self._chosen)
+            store.save_aside(stem, place, own, self._chosen)
         except (OSError, ValueError, RuntimeError) as error:
             logger.warning("This run ended without saving its measurements, and they are lost: %s", first_line(error))
             return

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from optimum_gen.errors import InputError
-from optimum_gen.files.folders import require_new_folder, write_atomically
+from optimum_gen.files.folders import require_new_folder
 from optimum_gen.fp8 import measurements as formats
 from optimum_gen.fp8.config import SAVED_CONFIG, QuantConfig
 from optimum_gen.loading.checkpoint import Checkpoint
@@ -50,11 +50,11 @@ def save_model(
     }
     if set(tied_paths(model)) & set(in_fp8):
         changes["tie_word_embeddings"] = False
-    write_checkpoint(source, _tensors(model, checkpoint, linears, set(in_fp8)), changes, folder)
-    if measurements is not None:
-        write_atomically(folder / "measure_hooks_maxabs.json", formats.to_json(measurements, None).decode())
     own = {key: value for key, value in settings.items() if key != "observer"} | {"dump_stats_path": "measure"}
-    write_atomically(folder / SAVED_CONFIG, json.dumps(own, indent=2))
+    texts = {SAVED_CONFIG: json.dumps(own, indent=2)}
+    if measurements is not None:
+        texts["measure_hooks_maxabs.json"] = formats.to_json(measurements, None).decode()
+    write_checkpoint(source, _tensors(model, checkpoint, linears, set(in_fp8)), changes, folder, texts)
 
 
 def _tensors(

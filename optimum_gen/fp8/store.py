@@ -61,7 +61,7 @@ def save(stem: Path, ranks: Mapping[Place, Measurements], modules: list[str]) ->
         stem.parent.mkdir(parents=True, exist_ok=True)
         with draft_folder(stem.parent) as draft:
             for place, measurements in ranks.items():
-                write(draft / stem.name, place, measurements, modules)
+                _write(draft / stem.name, place, measurements, modules)
             earlier = _back_up(stem)
             written = sorted(os.listdir(draft))
             most_private = _most_private(_files(stem))  # a set for another number of ranks has other names
@@ -74,7 +74,17 @@ def save(stem: Path, ranks: Mapping[Place, Measurements], modules: list[str]) ->
         raise InputError(f"Cannot write the measurements to {stem.parent}: {error.strerror}.") from error
 
 
-def write(stem: Path, place: Place, measurements: Measurements, modules: list[str]) -> None:
+def save_aside(stem: Path, place: Place, measurements: Measurements, modules: list[str]) -> None:
+    """One rank's files, in UNSAVED_FOLDER. They are as private as the set that they stand beside."""
+    folder = stem.parent / UNSAVED_FOLDER
+    folder.mkdir(exist_ok=True)
+    with draft_folder(folder) as draft:
+        _write(draft / stem.name, place, measurements, modules)
+        for file in list(draft.iterdir()):
+            publish(file, folder / file.name, beside=_most_private(_files(stem)))
+
+
+def _write(stem: Path, place: Place, measurements: Measurements, modules: list[str]) -> None:
     """One rank's files."""
     suffix, rank = ("", None) if place is None else (f"_{place[0]}_{place[1]}", place[0])
     contents = {

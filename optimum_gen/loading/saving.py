@@ -32,8 +32,13 @@ SHARD_BYTES = 4 * 10**9  # and no more than one shard is in memory
 Named = Iterable[tuple[str, Tensor]]
 
 
-def write_checkpoint(source: Source, tensors: Named, changes: Mapping[str, Any], folder: Path) -> None:
-    """A new folder with these tensors, and the source's tokenizer and settings. `changes` go into config.json."""
+def write_checkpoint(
+    source: Source, tensors: Named, changes: Mapping[str, Any], folder: Path, texts: Mapping[str, str] | None = None
+) -> None:
+    """A new folder with these tensors, and the source's tokenizer and settings.
+
+    `changes` go into config.json, and `texts` are further files by name.
+    """
     with new_folder(folder, last="config.json") as draft:
         places: dict[str, str] = {}
         size = 0
@@ -52,6 +57,8 @@ def write_checkpoint(source: Source, tensors: Named, changes: Mapping[str, Any],
         source.generation_config.to_json_file(draft / "generation_config.json")
         if source.tokenizer is not None:
             source.tokenizer.save_pretrained(draft)
+        for name, text in (texts or {}).items():
+            (draft / name).write_text(text, encoding="utf-8")
 
 
 def _shards(tensors: Named) -> Iterator[dict[str, Tensor]]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from optimum_gen.errors import InputError
-from optimum_gen.files.folders import draft_folder, new_folder, write_atomically
+from optimum_gen.files.folders import as_private_as, draft_folder, new_folder, write_atomically
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +41,15 @@ def test_a_file_keeps_its_mode_and_gives_it_to_its_companions(tmp_path, mode):
 
     assert names_in(tmp_path) == ["results", "results.origin", "results.pending"]
     assert {(mode_of(file), file.read_text()) for file in tmp_path.iterdir()} == {(mode, "new")}
+
+
+def test_what_a_library_writes_beside_a_private_file_is_private(tmp_path):
+    (tmp_path / "results").touch(0o600)
+    with as_private_as(tmp_path / "results"):
+        (tmp_path / "samples").touch()
+    with as_private_as(tmp_path / "missing"):
+        (tmp_path / "other").touch()
+    assert [mode_of(tmp_path / name) for name in ("samples", "other")] == [0o600, 0o644]
 
 
 def test_a_draft_is_private_and_survives_other_writers(tmp_path):
