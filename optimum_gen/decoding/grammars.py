@@ -6,28 +6,53 @@ import itertools
 import json
 import re
 import threading
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from optimum_gen.decoding.escapes import TokenBytes
+from optimum_gen.decoding.trials import POLL_SECONDS, TRIALS, require_caller
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.params import SamplingParams
+from optimum_gen.text.formats import TOOL_GRAMMAR
 from optimum_gen.text.schemas import enforceable
 
 KEPT = 32  # compiled grammars
 MAX_GBNF, MAX_GBNF_RULES = 50_000, 500  # its conversion to Lark takes quadratic time
-# llguidance's fuel, which bounds the work for a grammar and for each mask.
-LIMITS = LLParserLimits(initial_lexer_fuel=1_000_000, step_lexer_fuel=200_000, verbose_errors=False)
-STACK_BYTES = 2**30  # only address space, until it is used
+# llguidance's bounds on the work for a grammar and for each mask.
+LIMITS: dict[str, Any] = {
+    "initial_lexer_fuel": 1_000_000,
+    "step_lexer_fuel": 200_000,
+    "max_items_in_row": 2_000,
+    "step_max_items": 50_000,
+    "verbose_errors": False,
+}
+# Each optional property that may come next takes a few items of the parser's row.
+JSON_LIMITS = LIMITS | {"max_items_in_row": 20_000, "step_max_items": 250_000}
 IS_LARK = re.compile(r"(?m)^[ \t]*(%llguidance\b|[?!]?start[ \t]*:)")  # llguidance's test is quadratic in blank lines
 # Where only one text can follow, llguidance would allow only the tokenizer's own spelling of it. That may be a banned
 # token, or a special one that the grammar then rejects.
 NO_FORCING = '%llguidance {"no_forcing": true}\n'
 QUOTED = re.compile(r"[ \d]*\||[ ^]*$")
-_STACK_SETTING = threading.Lock()
+
+Key = tuple[str, Any, str | None, str | None]  # the kind of constraint, its source, and the markers of reasoning
+
+
+@dataclass(eq=False)
+class Grammar:
+    """A compiled constraint. Requests share it, and each follows its own text with a `Constraint`."""
+
+    matcher: LLMatcher  # at the start of the text
+    token_bytes: TokenBytes | None  # for JSON, whose escapes must be decoded
+    is_spent: bool = False  # copies of a matcher share its lexer, which stays broken once it has reached a limit
+
+    def deep_copy(self) -> LLMatcher:
+        """A matcher of one's own, at the start of the text."""
+        return self.matcher.deep_copy()
 
 
 class Grammars:
@@ -37,21 +62,53 @@ class Grammars:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         ends = {*eos_ids, getattr(tokenizer, "eos_token_id", None)}
         self._eos_ids = sorted(token for token in ends if token is not None and 0 <= token < vocab_size)
-        self._compiled = functools.lru_cache(KEPT)(self._compile)
+        self._kept = OrderedDict[Key, Grammar | str]()  # a text says why it was refused
+        self._compiling: set[Key] = set()
+        self._changed = threading.Condition()
 
     def prepare(self) -> None:
         """Indexing the tokenizer does hold the GIL, so a server does it before it has streams."""
         with contextlib.suppress(InputError):  # each request that needs it will be told
-            _ = self._tokens
+            _ = self._token_bytes
 
-    def compile(self, params: SamplingParams) -> LLMatcher | None:
-        """A matcher at the start of the text. Requests share it, so each advances a copy."""
+    def compile(self, params: SamplingParams) -> Grammar | None:
+        """The request's constraint, if it has one. Raises InputError if it cannot be enforced."""
         if (kind := params.constraint) is None:
             return None
+        key = (kind, getattr(params, kind), params.reasoning_start, params.reasoning_end)
+        with self._turn(key):
+            outcome = self._kept.get(key)
+            if outcome is None or (isinstance(outcome, Grammar) and outcome.is_spent):
+                try:
+                    outcome = self._compile(*key)
+                except ValueError as error:
+                    outcome = gist(str(error))
+            self._keep(key, outcome)
+        if isinstance(outcome, str):
+            raise InputError(f"{kind} cannot be enforced: {outcome}")
+        return outcome
+
+    @contextlib.contextmanager
+    def _turn(self, key: Key) -> Iterator[None]:
+        """Requests with the same constraint wait for the first, so that it is compiled once."""
+        with self._changed:
+            while key in self._compiling:
+                require_caller()
+                self._changed.wait(POLL_SECONDS)
+            self._compiling.add(key)
         try:
-            return self._compiled(kind, getattr(params, kind), params.reasoning_start, params.reasoning_end)
-        except ValueError as error:
-            raise InputError(f"{kind} cannot be enforced: {gist(str(error))}") from error
+            yield
+        finally:
+            with self._changed:
+                self._compiling.remove(key)
+                self._changed.notify_all()
+
+    def _keep(self, key: Key, outcome: Grammar | str) -> None:
+        with self._changed:
+            self._kept[key] = outcome
+            self._kept.move_to_end(key)
+            if len(self._kept) > KEPT:
+                self._kept.popitem(last=False)
 
     @functools.cached_property
     def _tokens(self) -> LLTokenizer:
@@ -59,31 +116,44 @@ class Grammars:
             raise InputError("that needs a model with a fast tokenizer and an EOS token.")
         from llguidance.hf import from_tokenizer
 
+        TRIALS.prepare()  # its worker starts while the tokenizer is indexed
         size = max(self._vocab_size, 1 + max(self._tokenizer.get_vocab().values()))
         try:
             return from_tokenizer(self._tokenizer, size, self._eos_ids)
         except ValueError as error:
             raise InputError(f"llguidance cannot read this model's tokenizer ({first_line(error)}).") from error
 
-    def _compile(self, kind: str, source: Any, opening: str | None, closing: str | None) -> LLMatcher:
+    @functools.cached_property
+    def _token_bytes(self) -> TokenBytes:
+        return TokenBytes(self._tokens)
+
+    @functools.cached_property
+    def _special_tokens(self) -> dict[str, int]:
+        tokens = self._tokens
+        added = self._tokenizer.get_added_vocab()
+        return {text: token for text, token in added.items() if tokens.is_special_token(token)}
+
+    def _compile(self, kind: str, source: Any, opening: str | None, closing: str | None) -> Grammar:
         tokens, answer = self._tokens, _definition(kind, source)
         top = NO_FORCING + (self._reasoning(opening, closing) if closing else "start: @answer")
+        whole = json.dumps({"grammars": [{"lark_grammar": top}, answer | {"name": "answer"}]})
+        is_json = kind == "json_schema" or (kind == "grammar" and source.startswith(TOOL_GRAMMAR))
+        limits = JSON_LIMITS if is_json else LIMITS
 
         def build() -> LLMatcher:
-            whole = json.dumps({"grammars": [{"lark_grammar": top}, answer | {"name": "answer"}]})
-            matcher = LLMatcher(tokens, whole, log_level=0, limits=LIMITS)
+            matcher = LLMatcher(tokens, whole, log_level=0, limits=LLParserLimits(**limits))
             matcher.compute_bitmask()  # some faults show only now, and each copy inherits this work
             return matcher
 
-        matcher = _on_deep_stack(build)
+        vocabulary = {"vocab_size": tokens.vocab_size, "special_tokens": list(self._special_tokens)}
+        matcher = TRIALS.run({"grammar": whole, "limits": limits, **vocabulary}, build)
         if faults := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
             raise InputError(faults[0])
-        return matcher
+        return Grammar(matcher, self._token_bytes if is_json else None)
 
     def _reasoning(self, opening: str | None, closing: str) -> str:
         """Free text, with any special token but EOS, and then the answer."""
-        added = self._tokenizer.get_added_vocab()
-        special = {text: token for text, token in added.items() if self._tokens.is_special_token(token)}
+        special = self._special_tokens
         for marker in filter(None, (opening, closing)):
             if marker not in special and any(text in marker for text in special):
                 raise InputError("reasoning_start and reasoning_end must each be one special token, or hold none.")
@@ -124,15 +194,3 @@ def _definition(kind: str, source: Any) -> dict[str, Any]:
         return {"lark_grammar": gbnf_to_lark(source)}
     except Exception as error:  # it raises plain ones
         raise InputError(f"it has no Lark rule `start`, and is not GBNF: {first_line(error)}") from error
-
-
-def _on_deep_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
-    """llguidance follows references by recursion. On a usual stack, a chain of some thousand ends the process."""
-    with ThreadPoolExecutor(1, "grammar") as pool:
-        with _STACK_SETTING:
-            usual = threading.stack_size(STACK_BYTES)
-            try:
-                built = pool.submit(build)
-            finally:
-                threading.stack_size(usual)
-        return built.result()

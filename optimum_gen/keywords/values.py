@@ -14,15 +14,6 @@ from optimum_gen.errors import InputError, first_line, require_integer
 
 MAX_CONSTRAINT, MAX_NESTING, MAX_NAME = 1_000_000, 64, 256  # in characters, levels and characters
 MAX_ENTRIES, MAX_CHOICES, MAX_BIAS = 1024, 10_000, 100
-# llguidance's, for any schema. They bound whitespace, and override a schema's own wish to be enforced only in part.
-JSON_OPTIONS: Any = {
-    "whitespace_flexible": True,
-    "whitespace_pattern": r"[\x20\x0A\x09]{1,20}",
-    "item_separator": ",",
-    "key_separator": ":",
-    "lenient": False,
-    "coerce_one_of": False,
-}
 
 
 def file_or_text(given: str) -> str:

@@ -58,7 +58,20 @@ class Answering:
             raise ApiError(f"The body did not arrive within {UPLOAD_SECONDS} s.", status=408) from error
         except ClientDisconnect as error:
             raise ApiError("The client has left.", status=499) from error
-        return await self._threads.read(self._reading, body, arrived)
+        # Compiling a grammar can take seconds. It stops when nobody could get the answer any more.
+        reading = asyncio.create_task(self._threads.read(self._reading, body, arrived))
+        leaving = asyncio.create_task(_until_left(request.receive))
+        closing = asyncio.create_task(self._dispatcher.closed.wait())
+        try:
+            done, _ = await asyncio.wait([reading, leaving, closing], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in (reading, leaving, closing):
+                task.cancel()
+        if reading in done:
+            return reading.result()
+        self._dispatcher.require_ready()
+        self._metrics.abandoned.inc()
+        raise ApiError("The client has left.", status=499)
 
     async def _upload(self, request: Request, claim: Claim) -> bytes:
         self._require_small(int(request.headers.get("content-length", 0)))
@@ -75,8 +88,7 @@ class Answering:
             raise ApiError(message, status=413, code="body_too_large")
 
     async def _cancel_when_left(self, ticket: Ticket, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+        await _until_left(receive)
         self._dispatcher.cancel(ticket)
 
     async def _answer_whole(self, exchange: Exchange, results: list[Update], send: Send) -> None:
@@ -97,6 +109,11 @@ class Answering:
         except ApiError as error:
             last = event(error.body)
         await send({"type": "http.response.body", "body": last})
+
+
+async def _until_left(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _write(data: bytes, send: Send) -> None:

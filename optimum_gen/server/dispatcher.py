@@ -81,6 +81,7 @@ class Dispatcher:
     def __init__(self, room: int, body_room: int, metrics: Metrics) -> None:
         """Requests are turned away once `room` places are taken, and large ones beyond `body_room` bytes of bodies."""
         self.state: State = "starting"
+        self.closed = asyncio.Event()  # set once no new request can be submitted
         # For the worker: a ticket when it comes, and again if it is dropped. None tells it to finish and return.
         self.orders = queue.SimpleQueue[Ticket | None]()
         self.wake: Callable[[], None] = lambda: None  # ends the worker's step, if that only waits for replicas
@@ -90,7 +91,7 @@ class Dispatcher:
 
     @contextmanager
     def admit(self) -> Iterator[Claim]:
-        self._require_ready()
+        self.require_ready()
         claim = Claim()
         try:
             self.resize(claim, places=1)
@@ -110,7 +111,7 @@ class Dispatcher:
         self._claimed = Claim(others.places + places, others.body_size + body_size)
 
     def submit(self, choices: list[Choice]) -> Ticket:
-        self._require_ready()
+        self.require_ready()
         self._tickets.add(ticket := Ticket(choices))
         self.orders.put(ticket)
         self.wake()
@@ -143,14 +144,16 @@ class Dispatcher:
     def drain(self) -> None:
         """Refuse new requests, and let the worker return once it has finished the others."""
         self.state = "stopping"
+        self.closed.set()
         self.orders.put(None)
 
     def fail(self) -> None:
         self.state = "failed"
+        self.closed.set()
         for ticket in list(self._tickets):
             self._drop(ticket, ApiError(UNAVAILABLE["failed"], status=500, code="engine_failed"))
 
-    def _require_ready(self) -> None:
+    def require_ready(self) -> None:
         if self.state != "ready":
             raise ApiError(UNAVAILABLE[self.state], status=503, code=self.state)
 

@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from optimum_gen.text.patterns import PatternRewriter
 from optimum_gen.text.schemas import enforceable
 from optimum_gen.text.tools import Json, Tools
 
 ANY_TEXT = "/(?s:.*)/"
+TOOL_GRAMMAR = "// Tool calls\n"  # opens a grammar that is only JSON and free text
 NO_ARGUMENTS = {"additionalProperties": False}
 
 
@@ -47,13 +49,14 @@ class CallFormat:
         def literal(text: str) -> str:
             return f"<[{added[text]}]>" if text in added else json.dumps(text, ensure_ascii=False) if text else ""
 
+        patterns = PatternRewriter()
         opener, pad, several = self.openers[0], literal(self.padding), tools.parallel and not self.single
         rules = {"call": " | ".join(f"call_{number}" for number in range(len(tools.callable)))}
         for number, (name, function) in enumerate(tools.callable.items()):
             head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": '
             schema = (function.get("parameters") or NO_ARGUMENTS) if tools.required or function.get("strict") else {}
             rules[f"call_{number}"] = f'{literal(head)} arguments_{number} "}}"'
-            rules[f"arguments_{number}"] = _json_rule({**schema, "type": "object"})
+            rules[f"arguments_{number}"] = _json_rule({**schema, "type": "object"}, patterns)
         if self.is_list:
             rules["body"] = '" "? "[" call (", " call)* "]"' if several else '" "? "[" call "]"'
         else:
@@ -66,7 +69,7 @@ class CallFormat:
         if tools.required:
             pass
         elif answer is not None:
-            rules |= {"start": rules["start"] + " | answer", "answer": _json_rule(answer)}
+            rules |= {"start": rules["start"] + " | answer", "answer": _json_rule(answer, patterns)}
         elif not opener:
             rules |= {"start": "rest | TEXT", "TEXT": r"/\s*[^\s{](?s:.*)/"}
         elif opener in added:  # the text must not spell it out
@@ -74,7 +77,7 @@ class CallFormat:
             rules |= {"start": f"TEXT? ({rules['start']})?", "TEXT": text}
         else:
             rules |= {"start": "TEXT | lead rest", "lead[lazy]": f"TEXT {literal(opener)}", "TEXT": ANY_TEXT}
-        return "".join(f"{name}: {rule}\n" for name, rule in {"start": "", **rules}.items())
+        return TOOL_GRAMMAR + "".join(f"{name}: {rule}\n" for name, rule in {"start": "", **rules}.items())
 
 
 FORMATS = {
@@ -90,5 +93,5 @@ def format_of(template: str) -> str | None:
     return next((name for sign, name in SIGNS.items() if sign in template), None)
 
 
-def _json_rule(schema: Json) -> str:
-    return "%json " + json.dumps(enforceable(schema), ensure_ascii=False, separators=(",", ":"))
+def _json_rule(schema: Json, patterns: PatternRewriter) -> str:
+    return "%json " + json.dumps(enforceable(schema, patterns), ensure_ascii=False, separators=(",", ":"))

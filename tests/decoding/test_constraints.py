@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-from llguidance import LLParserLimits
 
 from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.decoding import grammars
@@ -79,7 +78,7 @@ def test_a_greedy_row_is_the_same_beside_a_sampled_one_and_leaves_no_mask_behind
 @pytest.mark.parametrize(("low", "high"), [(0, 0.5), (-0.25, 0), (-1.5, -1), (10, 10.25), (0, 1)])
 def test_an_excluded_bound_stays_out(generator, low, high):
     schema = closed(const={"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high})
-    start = generator.reader.sequence(PROMPT, SamplingParams(json_schema=schema)).grammar
+    start = generator.reader.sequence(PROMPT, SamplingParams(json_schema=schema)).grammar.matcher
     for number in (low, high, "-0", (low + high) / 2):
         tokens = spell(f'{{"const":{number}}}')
         assert (start.validate_tokens(tokens) == len(tokens)) == (low < float(number) < high)
@@ -143,6 +142,11 @@ def nested(depth):
         ({"json_schema": {"$ref": "#"}}, "no text can satisfy"),
         ({"json_schema": closed(enum={"enum": [2**53 + 1]})}, "json_schema .*in enum .*rounded"),
         ({"json_schema": {"minimum": 2**53 + 1}}, "json_schema .*minimum .*rounded"),
+        ({"json_schema": {"minProperties": 2}}, "minProperties .*repeating one key"),
+        ({"json_schema": {"patternProperties": {'^[^"]$': {}}}}, "needs additionalProperties to be false"),
+        ({"json_schema": {"required": ["a\x7f"]}}, "NUL or DEL"),
+        ({"json_schema": {"properties": dict.fromkeys(map(str, range(1001)), True)}}, "1,001 optional properties"),
+        ({"json_schema": {"pattern": f"[^{'a' * 5_000}]"}}, "5,000 characters of distinct negated classes"),
         ({"json_schema": "{"}, "json_schema is not JSON"),
         ({"json_schema": '{"const": NaN}'}, "json_schema"),
         ({"json_schema": "[" * 100_000}, "64 levels"),
@@ -185,7 +189,7 @@ def test_prompts_share_a_compiled_schema(generator):
 
 
 def test_a_text_that_cannot_go_on_fails_alone(generator, monkeypatch):
-    monkeypatch.setattr(grammars, "LIMITS", LLParserLimits(max_items_in_row=20, verbose_errors=False))
+    monkeypatch.setitem(grammars.LIMITS, "max_items_in_row", 20)
     ambiguous = SamplingParams(grammar='start: s "!"\ns: s s | "a" | "b"', logit_bias={byte_token(33): -100})
     for params, message in (ambiguous, "grammar: .*items"), (hot(0, regex="a", min_new_tokens=3), "min_new_tokens"):
         with pytest.raises(GenerationError, match=message) as raised:

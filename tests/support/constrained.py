@@ -1,6 +1,8 @@
 """Varied schemas for a model with random weights, sampled hot. An independent validator judges the texts."""
 
 import json
+import random
+import string
 
 import jsonschema
 
@@ -51,3 +53,10 @@ def valid_texts(generator, schemas=SCHEMAS):
         jsonschema.validate(json.loads(text), schema)
     assert len(finished) > 0.8 * len(schemas)
     return [done.token_ids for done in completions]
+
+
+def slow_schema(seed):
+    """Small, but it takes minutes to compile: every pair of its patterns is checked for overlap."""
+    draw = random.Random(seed)
+    names = ("".join(draw.choices(string.ascii_lowercase, k=6)) for _ in range(1000))
+    return {"type": "object", "patternProperties": {f"^{name}$": {} for name in names}}

@@ -1,0 +1,70 @@
+"""Rewrites a schema's `pattern` so that llguidance lets no quote or backslash in that the pattern excludes.
+
+When llguidance turns a character class into JSON, it has a shortcut for a class that holds all control characters,
+such as `[^"]`. The shortcut also allows the escapes of a quote and a backslash. Taking NUL out of the class avoids it.
+"""
+
+import functools
+import re
+from collections.abc import Iterator
+
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+
+from optimum_gen.errors import InputError
+
+MAX_CLASS_TEXT = 5_000  # characters in the distinct classes that must be tried, each of which takes a moment
+ESCAPE = r"\\(?:[pPxuU]\{[^}]{0,99}\}|[pP].|x..|u....|U........|.)"
+PIECE = re.compile(rf"{ESCAPE}|\[\^?\]?|.", re.DOTALL)
+# What a class must mention to hold NUL but not both a quote and a backslash.
+MAY_HOLD_NUL = re.compile(r"\^|\x00|\\[xuU]\{?00|\{0\}|\\[pPDSW]|\[:")
+
+
+class PatternRewriter:
+    """For the patterns of one request, which share the limit."""
+
+    def __init__(self) -> None:
+        self._rewritten = {"^": "^"}
+        self._room = MAX_CLASS_TEXT
+
+    def exact(self, pattern: str) -> str:
+        return "".join(map(self._exact_atom, _atoms(pattern)))
+
+    def _exact_atom(self, atom: str) -> str:
+        if not MAY_HOLD_NUL.search(atom):
+            return atom
+        if atom not in self._rewritten:
+            self._room -= len(atom)
+            if self._room < 0:
+                raise InputError(f"its patterns have over {MAX_CLASS_TEXT:,} characters of distinct negated classes.")
+            self._rewritten[atom] = rf"[{atom}&&[^\x00]]" if _is_misread(atom) else atom
+        return self._rewritten[atom]
+
+
+def _atoms(pattern: str) -> Iterator[str]:
+    """The pattern's characters, with each escape and each class in one piece. Classes may nest."""
+    atom, depth = "", 0
+    for piece in PIECE.findall(pattern):
+        atom += piece
+        if piece.startswith("["):
+            depth += 1
+        elif piece == "]" and depth:
+            depth -= 1
+        if not depth:
+            yield atom
+            atom = ""
+    yield atom
+
+
+def _is_misread(atom: str) -> bool:
+    # Only these three characters are kept, so that the matcher stays tiny whatever the class holds.
+    three = regex_to_lark(rf'[{atom}&&[\x00"\\]]', "dw")
+    matcher = LLMatcher(_byte_tokenizer(), f"start: /{three}/", log_level=0)
+    if matcher.is_error():  # it holds none of them, or is wrong and will be refused with the whole schema
+        return False
+    nul, quote, backslash = (matcher.validate_tokens([byte]) == 1 for byte in b'\x00"\\')
+    return nul and not (quote and backslash)
+
+
+@functools.cache
+def _byte_tokenizer() -> LLTokenizer:
+    return LLTokenizer("byte", slices=[])
