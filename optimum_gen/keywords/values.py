@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import io
 import itertools
 import json
 import numbers
@@ -11,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from optimum_gen.errors import InputError, first_line, require_integer
+from optimum_gen.files.text import read_text
 
 MAX_CONSTRAINT, MAX_NESTING, MAX_NAME = 1_000_000, 64, 256  # in characters, levels and characters
 MAX_ENTRIES, MAX_CHOICES, MAX_BIAS = 1024, 10_000, 100
@@ -21,11 +21,9 @@ def file_or_text(given: str) -> str:
     if not os.path.exists(given):
         return given
     try:
-        with open(given, "rb") as data, io.TextIOWrapper(data, json.detect_encoding(data.peek()[:4])) as file:
-            return file.read(MAX_CONSTRAINT + 1)
-    except (OSError, ValueError) as error:  # argparse would drop the message of an InputError
-        cause = error.strerror if isinstance(error, OSError) else "save it as UTF-8"
-        raise argparse.ArgumentTypeError(f"cannot read {given}: {cause}") from error
+        return read_text(given, most=MAX_CONSTRAINT + 1)
+    except InputError as error:  # argparse would drop its message
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def text(name: str, value: Any, most: int = MAX_CONSTRAINT) -> str:
