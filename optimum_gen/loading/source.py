@@ -116,6 +116,8 @@ class Source:
         """For a copy's config.json. As stored where that will do, since transformers 4 misreads some that 5 writes."""
         stored = self._weights.stored_fields if isinstance(self._weights, ModelFiles) else {}
         fields = dict(stored) if stored.get("model_type") == self.model_type else self.config.to_diff_dict()
+        if not getattr(self.config, "tie_word_embeddings", False):  # an adapter or a stored head may have untied them
+            fields["tie_word_embeddings"] = False
         fields["architectures"] = [type(self._weights.skeleton(self._whole_config)).__name__]
         return {name: value for name, value in fields.items() if name not in ("auto_map", "transformers_weights")}
 

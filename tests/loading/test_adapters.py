@@ -116,6 +116,12 @@ def test_a_tied_weight_is_kept_twice_only_if_the_adapter_tells_the_two_apart(nam
     assert generator.model.config.tie_word_embeddings == (name == "tied, kept so")
 
 
+def test_a_saved_copy_says_that_the_adapter_untied_it(tmp_path):
+    save_adapter(save_tiny(tmp_path / "base", **TIED), tmp_path, target_modules=["lm_head"])
+    source = Source.from_pretrained(str(tmp_path / "base"), peft_model=str(tmp_path))
+    assert source.config_fields()["tie_word_embeddings"] is False
+
+
 def case_two_ranks():
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", init_method=os.environ["INIT_METHOD"], rank=rank, world_size=2)
