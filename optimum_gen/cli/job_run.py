@@ -240,7 +240,7 @@ class _BatchRun:
         if path.exists() and not path.is_file() and not path.is_dir():
             raise InputError(f"{path} is not a plain file. For a pipe, use --output_file - and standard output.")
         model = model_flags.model_name(args)
-        settings = {"model": os.path.realpath(model) if os.path.isdir(model) else model}
+        settings: dict[str, object] = {"model": os.path.realpath(model) if os.path.isdir(model) else model}
         settings["quant_config"] = args.quant_config or os.environ.get("QUANT_CONFIG", "")
         settings |= dataclasses.asdict(self.params) | {name: getattr(args, name) for name in TEXT_FLAGS}
         settings |= {"dtype": self.options.dtype, "ignore_generation_config": self.options.ignore_generation_config}
