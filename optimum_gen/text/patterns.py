@@ -2,6 +2,8 @@
 
 When llguidance turns a character class into JSON, it has a shortcut for a class that holds all control characters,
 such as `[^"]`. The shortcut also allows the escapes of a quote and a backslash. Taking NUL out of the class avoids it.
+
+Validators also differ on the shorthands: `\\W` matches "ö" in JavaScript, but not in Python. A value must satisfy both.
 """
 
 import functools
@@ -17,6 +19,11 @@ ESCAPE = r"\\(?:[pPxuU]\{[^}]{0,99}\}|[pP].|x..|u....|U........|.)"
 PIECE = re.compile(rf"{ESCAPE}|\[\^?\]?|.", re.DOTALL)
 # What a class must mention to hold NUL but not both a quote and a backslash.
 MAY_HOLD_NUL = re.compile(r"\^|\x00|\\[xuU]\{?00|\{0\}|\\[pPDSW]|\[:")
+# The widest reading of each shorthand, which makes the narrowest one of its negation.
+WIDEST = {r"\d": r"\p{Nd}", r"\w": r"\p{L}\p{N}\p{M}\p{Pc}", r"\s": r"\s\x1c-\x1f\x{feff}"}
+SHORTHANDS = {name: f"[{wide}]" for name, wide in WIDEST.items()}
+SHORTHANDS |= {name.upper(): f"[^{wide}]" for name, wide in WIDEST.items()}
+NEGATES = re.compile(r"\[\^|\\[DSW]")
 
 
 class PatternRewriter:
@@ -26,7 +33,11 @@ class PatternRewriter:
         self._rewritten = {"^": "^"}
         self._room = MAX_CLASS_TEXT
 
-    def exact(self, pattern: str) -> str:
+    def for_value(self, pattern: str) -> str:
+        return "".join(_in_every_dialect(self._exact_atom(atom), atom) for atom in _atoms(pattern))
+
+    def for_key(self, pattern: str) -> str:
+        """It is narrowed no more than it must be, since a key that it misses counts as an additional one."""
         return "".join(map(self._exact_atom, _atoms(pattern)))
 
     def _exact_atom(self, atom: str) -> str:
@@ -53,6 +64,13 @@ def _atoms(pattern: str) -> Iterator[str]:
             yield atom
             atom = ""
     yield atom
+
+
+def _in_every_dialect(rewritten: str, atom: str) -> str:
+    if not NEGATES.search(atom):
+        return rewritten
+    in_unicode = "".join(SHORTHANDS.get(piece, piece) for piece in PIECE.findall(atom))
+    return rewritten if in_unicode == atom else f"[{rewritten}&&{in_unicode}]"
 
 
 def _is_misread(atom: str) -> bool:

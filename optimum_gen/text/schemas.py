@@ -75,7 +75,7 @@ def _mend_bounds(schema: Schema) -> None:
 
 def _mend_string(schema: Schema, patterns: PatternRewriter) -> None:
     if isinstance(schema.get("pattern"), str):
-        schema["pattern"] = patterns.exact(schema["pattern"])
+        schema["pattern"] = patterns.for_value(schema["pattern"])
     name, others = schema.get("format"), schema.get("allOf", [])
     if isinstance(name, str) and name in FORMAT_PATTERNS and isinstance(others, list):
         if "pattern" in schema:
@@ -96,7 +96,7 @@ def _mend_object(schema: Schema, patterns: PatternRewriter) -> None:
         raise InputError("minProperties could be met by repeating one key. Name the keys in required.")
     by_pattern = {}
     for pattern, each in _of_type(schema, "patternProperties", dict).items():
-        exact = patterns.exact(pattern)
+        exact = patterns.for_key(pattern)
         if exact != pattern and not is_closed:  # a key with NUL would then count as an additional one
             raise InputError(f"patternProperties with {pattern!r:.60} needs additionalProperties to be false.")
         by_pattern[exact] = each
