@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -20,45 +20,18 @@ from optimum_gen.errors import InputError
 from optimum_gen.parallel.group import QUEUE_CUTS, Group
 from optimum_gen.parallel.meeting import JOB_VARIABLE, Meeting
 from optimum_gen.parallel.placement import LOOPBACK_INTERFACE, Placement, is_loopback, read_placement
+from optimum_gen.parallel.signed_objects import SignedObjects
 from optimum_gen.parallel.store import LOOPBACK
 
 T = TypeVar("T")
 
 # One rank may still be compiling while the others wait for it in an all-reduce.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-# A server's ranks wait in `share` for the next request. A dead peer ends the wait by closing its socket.
-IDLE_TIMEOUT = timedelta(days=3650)
 THREAD_GRACE_SECONDS = 0.25
 DEFAULT_PORT = "29500"
 DEEPSPEED_ACCELERATORS = {"gloo": "cpu", "hccl": "hpu", "nccl": "cuda"}
 
 _joined: DistributedGroup | None = None
-
-
-class GlooObjects:
-    """Carries objects over TCP, for ranks that are not known to share a host. Their network must be trusted."""
-
-    def __init__(self, cleanup: contextlib.ExitStack) -> None:
-        self._group = dist.new_group(backend="gloo", timeout=IDLE_TIMEOUT)
-        cleanup.callback(self._destroy)
-
-    def share(self, value: Any) -> Any:
-        box = [value]
-        dist.broadcast_object_list(box, src=0, group=self._group, device=torch.device("cpu"))
-        return box[0]
-
-    def gather(self, value: Any) -> list[Any]:
-        values = [value] * dist.get_world_size()
-        dist.all_gather_object(values, value, group=self._group)
-        return values
-
-    def barrier(self) -> None:
-        dist.barrier(group=self._group)
-
-    def _destroy(self) -> None:
-        if dist.is_initialized():
-            dist.destroy_process_group(self._group)
-        del self._group
 
 
 class DistributedGroup(Group):
@@ -76,7 +49,7 @@ class DistributedGroup(Group):
         self._sum_in_place = sum_in_place
         self._cleanup = cleanup
         self._backend = backend
-        self._objects = meeting or GlooObjects(cleanup)
+        self._objects = meeting or SignedObjects(cleanup)
         self._is_open = True
 
     def all_reduce(self, tensor: torch.Tensor) -> None:

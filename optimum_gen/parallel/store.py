@@ -8,6 +8,8 @@ from optimum_gen.errors import InputError
 LOOPBACK = "127.0.0.1"
 # Set to "True", this tells torch that the store is already served, so that rank 0 does not open its own.
 STORE_IS_SERVED = "TORCHELASTIC_USE_AGENT_STORE"
+# The store admits anyone, so the ranks of several hosts sign their objects with this secret.
+SECRET_VARIABLE = "OPTIMUM_GEN_JOB_SECRET"
 
 
 def listen(address: str, port: int) -> socket.socket:

@@ -160,6 +160,8 @@ def test_hostfile_carries_arguments_variables_output_and_faults(spawn, tmp_path)
         assert (seen["variables"]["LOGS"], seen["variables"]["PLAIN"]) == (f"/x/{carried['HF_TOKEN']}", "$a")
         assert {name: seen["variables"][name] for name in carried} == carried
         assert (seen["variables"]["WORLD_SIZE"], seen["variables"]["LOCAL_RANK"]) == ("2", "0")
+    [secret] = {launch.seen_by(rank)["variables"]["OPTIMUM_GEN_JOB_SECRET"] for rank in range(2)}
+    assert len(secret) == 64 and secret not in launch.stdout
 
 
 def test_unreachable_host_is_named(spawn, tmp_path):

@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import queue
+import secrets
 import signal
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from optimum_gen.parallel.launch.events import Event, write
 from optimum_gen.parallel.launch.faults import BAD_INPUT, FAULT_GRACE, SHUTDOWN_GRACE, Fault, Witness
 from optimum_gen.parallel.launch.job import Job
 from optimum_gen.parallel.launch.processes import STOP_SIGNALS
+from optimum_gen.parallel.store import SECRET_VARIABLE
 
 _HOST_PROGRAM = [sys.executable, "-m", "optimum_gen.parallel.launch.host"]
 _HOST_CLEANUP_TIME = 2.0
@@ -161,9 +163,8 @@ class Supervisor:
 def supervise(job: Job) -> int:
     """Run the job and return its exit status. Nothing of it is left running afterwards."""
     if not job.on_one_host:
-        job = dataclasses.replace(
-            job, variables=environment.carried_to_other_hosts(), to_expand=environment.names_to_expand()
-        )
+        variables = {SECRET_VARIABLE: secrets.token_hex(32)} | environment.carried_to_other_hosts()
+        job = dataclasses.replace(job, variables=variables, to_expand=environment.names_to_expand())
     fault = Supervisor(job).run()
     if fault is None:
         return 0
