@@ -6,7 +6,10 @@ The driver is pytest's own process, which has no Gaudi software.
 import contextlib
 import functools
 import json
+import os
 import socket
+import subprocess
+import sys
 import time
 
 import pytest
@@ -126,3 +129,11 @@ def test_an_address_where_nothing_listens_is_refused(address, job, capsys):
         unused.bind(("127.0.0.1", 0))
         assert main(job.command("--replicas", 1, "--ray_address", f"127.0.0.1:{unused.getsockname()[1]}")) == 2
     assert "Cannot join a Ray cluster" in capsys.readouterr().err
+
+
+def test_a_private_ray_refuses_a_client_without_its_token(address):
+    ask = "import sys, ray._raylet as ray; ray.GcsClient(address=sys.argv[1]).internal_kv_keys(b'', None, timeout=20)"
+    command = [sys.executable, "-c", ask, address]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+    refused = subprocess.run(command, env=os.environ | {"RAY_AUTH_TOKEN": "another"}, capture_output=True, text=True)
+    assert refused.returncode != 0 and "authenticat" in refused.stderr.lower()
