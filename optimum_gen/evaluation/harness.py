@@ -32,7 +32,12 @@ class HarnessWorker:
     def __init__(self, startup: Startup) -> None:
         self.startup, self.group = startup, startup.group
         self.leads: contextlib.ExitStack | None = None  # while the other ranks run no harness of their own
+        self.fingerprint: dict[str, Any] | None = None  # of the model, once a cache has needed it
         self.is_busy = False  # an error now is ours, and no complaint of the harness
+
+    @property
+    def has_loaded(self) -> bool:
+        return "generator" in vars(self)
 
     @functools.cached_property
     def generator(self) -> Generator:

@@ -20,7 +20,9 @@ from tqdm import tqdm
 
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.evaluation import arguments
+from optimum_gen.evaluation.cache import use_own_table
 from optimum_gen.evaluation.harness import Generation, HarnessWorker, Pair
+from optimum_gen.jobs.fingerprint import digest_values
 from optimum_gen.loading.startup import Startup
 from optimum_gen.replicas.startup import Replicated
 from optimum_gen.text.conversation import prepare
@@ -108,7 +110,9 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        return self.tokenizer.name_or_path.replace("/", "__")
+        """The harness's `--cache_requests` keeps rendered chats under this name, so it covers what renders them."""
+        name = self.tokenizer.name_or_path.replace("/", "__")
+        return f"{name}-{digest_values(self.tokenizer.chat_template, self._chat_template_args)}"
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness adds this to its results."""
@@ -129,15 +133,11 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
             self.worker.startup.close()
 
     def set_cache_hook(self, cache_hook: Any) -> None:
-        """Where every rank runs the harness, each has a cache of its own. They must skip the same requests."""
+        """The harness calls this with its cache, before it looks anything up."""
         super().set_cache_hook(cache_hook)
-        group, cache = self.worker.group, cache_hook.dbdict
-        if group.size > 1 and cache is not None and not self.worker.leads:
-            own = dict(cache.items())
-            shared = group.share(own)
-            if own != shared:
-                cache.clear()
-                cache.update(shared)
+        if cache_hook.dbdict is not None:
+            settings = {name: value for name, value in vars(self).items() if isinstance(value, bool | int | str)}
+            use_own_table(cache_hook.dbdict, self.worker, settings)
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, truncation: bool = False, **_: Any
