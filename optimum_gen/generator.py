@@ -36,13 +36,15 @@ BATCHES_HELD = 4
 class Generator:
     """Generates text from one model. Keywords carry the names of the command-line flags.
 
-    `model` is a loaded transformers model. It is left as it is, and shares its weights where it can.
+    `model` is a loaded transformers model. Its weights are copied, so later changes to it have no effect here.
     """
 
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         if isinstance(model, str | os.PathLike):
             raise InputError("Generator takes a loaded transformers model. For a name, use Generator.from_pretrained.")
-        self._start(Startup(Options.from_keywords(options), model, tokenizer))
+        startup = Startup(Options.from_keywords(options), model, tokenizer)
+        self._start(startup)
+        startup.source.release_weights()
 
     @classmethod
     def from_pretrained(

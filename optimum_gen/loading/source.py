@@ -199,6 +199,11 @@ class Source:
             unmerged.check_copies(adapter, checkpoint, self._stored_names)
         return checkpoint
 
+    def release_weights(self) -> None:
+        """Call once nothing more is to be loaded, so that deleting a caller's model frees its memory."""
+        del self._weights
+        self.adapter, self.adapters = None, {}  # they refer to its modules
+
     def load_plain_model(self, dtype: torch.dtype = torch.float32, device: torch.device | None = None) -> Module:
         """transformers' own model. By default it is the reference: in float32, on the CPU."""
         model = self._weights.load_model(dtype, device or torch.device("cpu"))

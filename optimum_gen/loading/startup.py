@@ -157,6 +157,6 @@ def _read_source(options: Options, model: Any, tokenizer: Any, hub: dict[str, An
     if isinstance(model, str):
         return Source.from_pretrained(model, tokenizer=tokenizer, peft_model=options.peft_model, **hub)
     source = Source.from_model(model, tokenizer)
-    if options.peft_model is not None:
+    if options.peft_model:
         source.add_adapter(options.peft_model)
     return source

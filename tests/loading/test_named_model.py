@@ -1,11 +1,13 @@
 """The model that runs is the one that was named: no stored tensor or trusted code is passed over, and none drifts."""
 
+import gc
 import json
 from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_gen import Generator, InputError
@@ -149,3 +151,13 @@ def test_a_wrapped_models_hooks_are_kept_but_transformers_own_cost_no_family():
     assert Source.from_model(model, None).family is not None
     model.get_input_embeddings().register_forward_hook(lambda _module, _inputs, output: output * 12)
     torch.testing.assert_close(Generator(model, device="cpu").model(TOKENS).logits, model(TOKENS).logits)
+
+
+@WITH_AND_WITHOUT_FAMILY
+def test_deleting_a_wrapped_model_frees_its_weights(model_type):
+    model = build(model_type)
+    storage = StorageWeakRef(model.get_submodule(UP).weight.untyped_storage())
+    generator = Generator(model, device="cpu")
+    del model
+    gc.collect()
+    assert storage.expired() and generator.score(PAIRS)[0].logprob < 0
