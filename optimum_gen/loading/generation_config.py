@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from optimum_gen.errors import InputError
-from optimum_gen.model.config_fields import IS_TRANSFORMERS_4
 from optimum_gen.params import FALLBACKS
 
 # Each setting comes with the value that asks for nothing, which transformers 4 writes into every config.
@@ -34,6 +33,9 @@ FOR_BEAMS = ("length_penalty", "early_stopping", "num_beam_groups", "diversity_p
 
 def stated_settings(generation_config: Any) -> dict[str, Any]:
     """The settings that a generation config gives a value."""
+    # Not at the top: it imports torch, and this file is imported before Gaudi's mode is chosen.
+    from optimum_gen.model.config_fields import IS_TRANSFORMERS_4
+
     stated = {}
     for name in SETTINGS:
         value = getattr(generation_config, name, None)
