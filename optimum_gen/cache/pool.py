@@ -27,6 +27,10 @@ def attended(buffer: Tensor, step: Step, prefix: int) -> Tensor:
     if step.blocks is not None:  # the pages that the step reads, and not the pool, since FP8 widens the result
         pages = buffer.view(-1, step.grid.capacity * buffer.shape[1]).index_select(0, step.blocks)
         return pages.view(-1, step.grid.kv_heads, prefix, buffer.shape[1])
+    if step.first_keys is not None and step.slots is not None:
+        # What lies beyond a slot's end is masked, so its last position stands in.
+        keys = (step.first_keys[:, None] + torch.arange(prefix, device=buffer.device)).clamp(max=step.grid.capacity - 1)
+        return buffer.view(*step.grid, -1)[step.slots[:, None], :, keys].transpose(1, 2)
     texts = buffer.view(*step.grid, -1)[:, :, :prefix]
     return texts if step.slots is None else texts.index_select(0, step.slots)
 

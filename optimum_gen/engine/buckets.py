@@ -1,5 +1,6 @@
 """The few shapes that steps are padded to. Pure functions of lengths: no tensors, no state."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ SMALLEST_WIDTH, WIDTH_UNIT = 8, 32
 SHORTEST_OPEN_SLOT = 1024
 OPEN_SLOT_MARGIN = 128  # more than one step can add to a text, with the longest draft
 SCORE_TOKENS = 128  # the most positions whose full-vocabulary logits exist at once
+KEY_SPAN = 128  # positions that the CPU kernel sums at once. Skipping only whole spans leaves its sums as they are
 MOST_SNAPSHOTS = 16  # of recurrent states. Each is as large as thousands of tokens
 
 
@@ -96,6 +98,7 @@ class Buckets:
     beams: int = 1  # the most slots that one request takes
     page_size: int = WHOLE_TEXT
     window: int | None = None  # pages further back than this are given back
+    prompt_window: int | None = None  # a prompt's chunk leaves out keys further back than this, which no layer sees
     shares_prefixes: bool = False
     captures_page_work: bool = False  # clearing and copying a page are graphs too, where steps are
     is_recurrent: bool = False  # some layers keep a state for each text
@@ -147,6 +150,17 @@ class Buckets:
     def is_walked(self, width: int) -> bool:
         """Whether a kernel follows the page tables in a step of this width."""
         return False
+
+    def skips_keys(self, shape: Shape) -> bool:
+        """Whether each row of this step attends from its `first_key` on, and not from the start of its text."""
+        return self.prompt_window is not None and not (shape.decodes or shape.causal or self.is_walked(shape.width))
+
+    def first_key(self, start: int) -> int:
+        """The first position that a prompt's chunk attends to, if the chunk begins at `start`."""
+        if self.prompt_window is None:
+            return 0
+        unit = KEY_SPAN if self.in_place else math.lcm(KEY_SPAN, self.page_size)
+        return max(start + 1 - self.prompt_window, 0) // unit * unit
 
     @property
     def draft_widths(self) -> list[int]:
@@ -248,9 +262,10 @@ class Buckets:
 
     def _one_row(self, span: Span, capacity: int) -> Shape:
         width = min(self._width(span), capacity)
+        reach = span.stop - self.first_key(span.start)
         if span.scored:
-            return Shape("score", 1, width, min(max(power_of_two(span.stop), SCORE_TOKENS), capacity), capacity)
-        prefix = width if span.start == 0 else min(ladder(span.stop, self.prefill_chunk), capacity)
+            return Shape("score", 1, width, min(max(power_of_two(reach), SCORE_TOKENS), capacity), capacity)
+        prefix = width if span.start == 0 else min(ladder(reach, self.prefill_chunk), capacity)
         return Shape("prefill", 1, width, prefix, capacity, causal=span.start == 0)
 
     def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:

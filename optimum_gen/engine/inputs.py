@@ -3,6 +3,7 @@
 from optimum_gen.cache.pages import GONE, SCRATCH
 from optimum_gen.cache.states import idle_move
 from optimum_gen.decoding.picker import Picker
+from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.request import UNREAD, Batch, Work
 from optimum_gen.layers.step import CacheGrid
 
@@ -46,6 +47,13 @@ def state_columns(batch: Batch, count: int) -> Columns:
     return {"state_reads": [move.source for move in moves], "state_writes": [move.target for move in moves]}
 
 
+def window_columns(batch: Batch, buckets: Buckets) -> Columns:
+    """Where each row begins to attend, in a step that skips the keys behind every layer's window."""
+    if not buckets.skips_keys(batch.shape):
+        return {}
+    return {"first_keys": [buckets.first_key(work.start) if work else 0 for work in _works(batch)]}
+
+
 def slot_columns(batch: Batch) -> Columns:
     """With a page for each text. Padding is written to its last position, which no text needs."""
     shape, works = batch.shape, _works(batch)
@@ -55,7 +63,7 @@ def slot_columns(batch: Batch) -> Columns:
     return columns
 
 
-def page_columns(batch: Batch, grid: CacheGrid, is_listed: bool) -> Columns:
+def page_columns(batch: Batch, grid: CacheGrid, is_listed: bool, first_keys: list[int] | None = None) -> Columns:
     """The pages go in one list for all rows, or in a table of equal rows."""
     shape, works, size = batch.shape, _works(batch), grid.capacity
     tables = [work.request.table.pages[: -(-work.stop // size)] if work else [] for work in works]
@@ -65,6 +73,8 @@ def page_columns(batch: Batch, grid: CacheGrid, is_listed: bool) -> Columns:
     ]
     columns, count = {"writes": _joined(writes, shape.width, SCRATCH)}, shape.prefix // size
     if not is_listed:
+        if first_keys is not None:
+            tables = [table[first // size :] for table, first in zip(tables, first_keys, strict=True)]
         # A mask lets a NaN through, so what stands in for a missing page is the row's own last one.
         own = [[table[-1] if page == GONE else page for page in table] if GONE in table else table for table in tables]
         return columns | {"pages": _joined(own, count)}

@@ -45,17 +45,21 @@ def buckets_for(
     """`options.page_size` is settled. Without `cache_tokens`, the pool holds at most `most_tokens`."""
     refuse_rewinding(options, architecture)
     whole = Buckets.from_options(options, device.default_prefill_chunk, architecture.reread_length)
+    windows = [kind.window for kind in architecture.layers]
+    window = max(filter(None, windows)) if all(windows) else None
     whole = dataclasses.replace(
-        whole, trained_length=architecture.trained_length, is_recurrent=architecture.is_recurrent
+        whole,
+        trained_length=architecture.trained_length,
+        is_recurrent=architecture.is_recurrent,
+        prompt_window=window if device.walks_pages else None,  # the tuned CPU path
     )
     if options.page_size is None:
         return whole
-    windows = [kind.window for kind in architecture.layers]
     tokens, size = options.cache_tokens or most_tokens, options.page_size
     fields: dict[str, Any] = dataclasses.asdict(whole) | {
         "page_size": size,
         "grows": False,
-        "window": max(filter(None, windows)) if all(windows) else None,
+        "window": window,
         # A reused key must be the one that the text would have had, and a counted token must pass the experts.
         "shares_prefixes": not (options.prefix_caching is False or whole.trained_length or options.count_expert_load),
         # Each takes a few ops a layer, between steps. Graphs that are rationed go to the steps.
@@ -224,8 +228,9 @@ class FineBuckets(PagedBuckets):
 
     def _one_row(self, span: Span, capacity: int) -> Shape:
         width = self._width(span)
+        keys = span.stop if self.is_walked(width) else span.stop - self.first_key(span.start)
         # Rows share a step only if they attend equally far, so short ones are padded more.
-        reach = -(-span.stop // CAPACITY_UNIT) * CAPACITY_UNIT if width > WALKED_WIDTH else power_of_two(span.stop)
+        reach = -(-keys // CAPACITY_UNIT) * CAPACITY_UNIT if width > WALKED_WIDTH else power_of_two(keys)
         reach = max(reach, WALKED_PREFIX if self.is_walked(width) else CAPACITY_UNIT)
         return Shape(span.kind, 1, width, min(self.pages_for(reach) * self.page_size, capacity), capacity)
 

@@ -22,6 +22,7 @@ from optimum_gen.engine.inputs import (
     slot_columns,
     state_columns,
     token_columns,
+    window_columns,
 )
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.request import Batch, Results, Work
@@ -144,11 +145,12 @@ class Runner:
         columns |= self.rider.extra_columns(batch) if self.rider else {}
         if self.buckets.is_recurrent:
             columns |= state_columns(batch, self.buckets.states)
+        columns |= window_columns(batch, self.buckets)
         if self.buckets.in_place:
             return columns | slot_columns(batch)
         assert self.cache is not None
         is_listed = batch.shape.decodes and not self.buckets.is_walked(batch.shape.width)
-        return columns | page_columns(batch, self.cache.grid, is_listed)
+        return columns | page_columns(batch, self.cache.grid, is_listed, columns.get("first_keys"))
 
     def _launch(self, key: Hashable, method: Callable[..., Tensor], columns: Columns) -> Tensor:
         capture = None
@@ -186,6 +188,7 @@ class Runner:
         rows, writes = (tokens.view(size), inputs["positions"].view(size)), inputs["writes"].view(size)
         fields: dict[str, Any] = {"grid": self.cache.grid, "dtype": self.device.dtype, "lengths": inputs["lengths"]}
         fields["logit_index"] = inputs.get("last")
+        fields["first_keys"] = inputs.get("first_keys")
         if self.buckets.in_place:
             fields |= {"prefix": shape.prefix, "slots": inputs.get("slots"), "causal": shape.causal}
             step = build_step(*rows, write_positions=writes, **fields)

@@ -52,6 +52,7 @@ class Step(NamedTuple):
     listing: Listing | None = None  # if that is one list for all rows. The mask is then [N, 1 or H, T, page]
     states: StateRows | None = None  # in a model with recurrent layers
     layer_input: Tensor | None = None  # [R, T, features], in a model whose layers each have an embedding
+    first_keys: Tensor | None = None  # [R], where each row's S attended positions begin; None for 0
 
 
 def masked_value(dtype: torch.dtype) -> float:
@@ -71,15 +72,16 @@ def build_step(
     slots: Tensor | None = None,
     logit_index: Tensor | None = None,
     causal: bool = False,
+    first_keys: Tensor | None = None,
 ) -> Step:
     """Work out the mask and the cache rows on the device, so that one graph serves all positions."""
     device = tokens.device
     row_slots = torch.arange(grid.slots, device=device) if slots is None else slots
     heads = row_slots[:, None, None] * grid.kv_heads + torch.arange(grid.kv_heads, device=device)
     write_rows = (heads * grid.capacity + write_positions[:, :, None]).flatten()
-    future = torch.arange(prefix, device=device) > positions[:, None, :, None]
+    future = _key_positions(prefix, first_keys, device) > positions[:, None, :, None]
     mask = future.to(dtype) * masked_value(dtype)
-    return Step(tokens, positions, lengths, slots, write_rows, mask, logit_index, grid, causal)
+    return Step(tokens, positions, lengths, slots, write_rows, mask, logit_index, grid, causal, first_keys=first_keys)
 
 
 def build_paged_step(
@@ -95,11 +97,13 @@ def build_paged_step(
     owners: Tensor | None,
     starts: Tensor | None,
     walks: bool,
+    first_keys: Tensor | None = None,
 ) -> Step:
     """`writes` are the first KV head's rows. `pages` is a list if it has `owners`, and otherwise a table."""
     rows, heads = len(tokens), torch.arange(grid.kv_heads, device=tokens.device)
     table = pages.view(rows if owners is None else len(pages), -1)
-    queries, keys = positions[:, None, :, None], torch.arange(table.shape[1] * grid.capacity, device=tokens.device)
+    queries = positions[:, None, :, None]
+    keys = _key_positions(table.shape[1] * grid.capacity, first_keys, tokens.device)
     listing = None
     if owners is not None and starts is not None:
         readers = owners.clamp(max=rows - 1)
@@ -110,7 +114,13 @@ def build_paged_step(
     mask = (keys > queries).to(dtype) * masked_value(dtype)
     blocks = None if walks else (table[:, None] * grid.kv_heads + heads[:, None]).flatten()
     fields = (tokens, positions, lengths, None, write_rows, mask, logit_index, grid)
-    return Step(*fields, page_table=table if walks else None, blocks=blocks, listing=listing)
+    return Step(*fields, page_table=table if walks else None, blocks=blocks, listing=listing, first_keys=first_keys)
+
+
+def _key_positions(count: int, first_keys: Tensor | None, device: torch.device) -> Tensor:
+    """[S], or [R, 1, 1, S] where the rows begin at `first_keys`."""
+    keys = torch.arange(count, device=device)
+    return keys if first_keys is None else first_keys[:, None, None, None] + keys
 
 
 def addresses(step: Step, kv_heads: int) -> dict[str, Tensor]:
@@ -137,7 +147,7 @@ def mask_positions(step: Step) -> tuple[Tensor, Tensor]:
     """Of the queries and of the keys, in shapes that broadcast to the mask's."""
     if step.listing is not None:
         return step.listing.queries, step.listing.keys
-    return step.positions[:, None, :, None], torch.arange(step.mask.shape[-1], device=step.mask.device)
+    return step.positions[:, None, :, None], _key_positions(step.mask.shape[-1], step.first_keys, step.mask.device)
 
 
 def key_distances(step: Step) -> Tensor:
@@ -151,7 +161,8 @@ def with_window(step: Step, window: int | None, chunked: bool = False) -> Step:
 
     If `chunked`, the text is cut into runs of `window` positions, and a token sees only its own run.
     """
-    if window is None or (step.listing is None and window >= step.mask.shape[-1]):
+    starts_at_zero = step.listing is None and step.first_keys is None
+    if window is None or (starts_at_zero and window >= step.mask.shape[-1]):
         return step
     queries, keys = mask_positions(step)
     is_hidden = keys < queries - queries % window if chunked else queries - keys >= window
