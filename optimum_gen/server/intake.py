@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from optimum_gen.decoding.trials import run_abandonable
 from optimum_gen.engine.defaults import cure
 from optimum_gen.engine.reader import RequestReader
 from optimum_gen.errors import InputError
@@ -204,7 +205,7 @@ class TextThreads:
         thread, intake = self._small if len(body) <= SMALL_BODY else self._large
         run = asyncio.get_running_loop().run_in_executor
         exchange = await run(thread, reading, intake, body)
-        return exchange, await run(
+        return exchange, await run_abandonable(
             self._grammars if exchange.constrained_by else thread, intake.choices, exchange, arrived
         )
 
