@@ -71,7 +71,10 @@ class Intake:
     def choices(self, exchange: Exchange, arrived: float) -> list[Choice]:
         """Compiles the grammars. It tokenizes nothing, so any thread may call it."""
         with blaming(exchange.constrained_by):
-            return [Choice(self.reader, task, index, arrived) for index, task in enumerate(exchange.tasks)]
+            return [
+                Choice(self.reader, task, index, arrived, self.settings.report_cached_tokens)
+                for index, task in enumerate(exchange.tasks)
+            ]
 
     def adapter_for(self, model: str | None) -> str | None:
         require_model(model, self.models)

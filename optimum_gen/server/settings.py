@@ -35,6 +35,9 @@ class Settings:
     port: int = option(8000, "0 takes a free one", least=0, most=65535)
     api_key: str | None = option(None, f"for all but /health (default: {KEY_VARIABLE})", secret=True, alias="--api-key")
     allow_unauthenticated: bool = option(False, "with no key, serve beyond loopback and under any host name")
+    report_cached_tokens: bool = option(
+        False, "also count them without a cache_salt, which lets a client confirm what others have sent"
+    )
     log_prompts: bool = option(False, "write each prompt to the log")
     skip_warm_up: bool = option(False, "be ready sooner, and build each graph when a request first needs it")
 

@@ -59,7 +59,7 @@ def _job(model: str, replicas: int, scale: float) -> float:
 
 def _chat(model: str, replicas: int, scale: float) -> tuple[float, float]:
     command = our_command(model, batch_size=4, max_length=2048, replicas=replicas, cores_per_replica=1)
-    with running_server([*command, "--skip_warm_up"]) as (port, _):
+    with running_server([*command, "--skip_warm_up", "--report_cached_tokens"]) as (port, _):
         chat(Client(port, "chat", scale))
         with contextlib.closing(HTTPConnection(HOST, port, timeout=PATIENCE)) as connection:
             connection.request("GET", "/metrics", headers={"Authorization": f"Bearer {KEY}"})

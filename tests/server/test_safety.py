@@ -78,3 +78,5 @@ def test_a_shared_prefix_is_reused_but_counted_only_under_a_salt_or_the_flag(gen
             assert cached_tokens_by_route(server, secret, **keys) == [0, 0, 0]
         assert server.metrics()["cached_prompt_tokens_total"] == 0
         assert cached_tokens_by_route(server, secret, cache_salt="ours") == [0, len(secret) - 1, len(secret) - 1]
+    with serving(generator, report_cached_tokens=True) as server:
+        assert cached_tokens_by_route(server, secret)[1:] == [len(secret) - 1] * 2
