@@ -13,4 +13,5 @@ class Generator(optimum_gen.Generator):
 
     @classmethod
     def from_pretrained(cls, model_name_or_path, **options):
-        return super().from_pretrained(model_name_or_path, **PLAIN | options)
+        """In float32 whatever the checkpoint holds, as in optimum-habana's scripts, unless the test gives a dtype."""
+        return super().from_pretrained(model_name_or_path, **{"habana_defaults": True} | PLAIN | options)
