@@ -1,6 +1,6 @@
 """Speed on a 5-shot, four-choice task with answers of several tokens, beside lm-eval's own `hf` model.
 
-Both run in float32 on the CPU at the same batch size, and answer the same log-likelihood requests after a warm-up on
+Both run eagerly in float32 on the CPU at the same batch size, and answer the same log-likelihood requests after a warm-up on
 one other question. Each question has five examples of its own. The time includes tokenizing, and not loading.
 """
 
@@ -44,7 +44,7 @@ def timed(lm: Any) -> tuple[float, list[float]]:
 
 def measure(model: str) -> dict[str, float]:
     settings: dict[str, Any] = {"device": "cpu", "dtype": "float32", "batch_size": BATCH_SIZE}
-    ours, our_scores = timed(OptimumGenLM(model, **settings))
+    ours, our_scores = timed(OptimumGenLM(model, use_hpu_graphs=False, **settings))
     theirs, their_scores = timed(HFLM(model, **settings))
     return {
         "questions per second": QUESTIONS / ours,

@@ -53,9 +53,10 @@ def tasks(tmp_path_factory):
 
 
 def evaluate(name, model, tasks, model_args="", **keywords):
+    plain = "use_hpu_graphs=False," if name == "optimum-gen" and "use_hpu_graphs" not in model_args else ""
     return lm_eval.simple_evaluate(
         model=name,
-        model_args=f"pretrained={model},dtype=float32,{model_args}",
+        model_args=f"pretrained={model},dtype=float32,{plain}{model_args}",
         device="cpu",
         tasks=NAMES,
         task_manager=TaskManager(include_path=tasks),
