@@ -1,7 +1,7 @@
 """Speed on a 5-shot, four-choice task with answers of several tokens, beside lm-eval's own `hf` model.
 
-Both run eagerly in float32 on the CPU at the same batch size, and answer the same log-likelihood requests after a warm-up on
-one other question. Each question has five examples of its own. The time includes tokenizing, and not loading.
+Both run eagerly in float32 on the CPU at the same batch size, and answer the same log-likelihood requests after a
+warm-up on one other question. Each question has five examples of its own. The time includes tokenizing, not loading.
 """
 
 import random
