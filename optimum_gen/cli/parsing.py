@@ -17,7 +17,7 @@ LATER_FLAGS = {
     *("--warm_up_scoring", "--replicas", "--ranks_per_replica", "--cores_per_replica", "--ray_address", "--cards"),
     "--ignore_generation_config",
     *("--dtype", "--no-use_hpu_graphs"),
-    *("--replica_timeout", "--allow_unauthenticated", "--report_cached_tokens"),
+    *("--hang_timeout", "--allow_unauthenticated", "--report_cached_tokens"),
 }
 
 

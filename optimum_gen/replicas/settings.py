@@ -17,7 +17,7 @@ class Spread:
     ranks_per_replica: int = option(1, "split each copy over N cards of one host (default: one)", least=1, most=MOST)
     cores_per_replica: int | None = option(None, "CPU cores for each (default: an equal share)", least=1, most=MOST)
     ray_address: str | None = option(None, "join the cluster at HOST:PORT, or auto (default: start a private one)")
-    replica_timeout: int = option(
+    hang_timeout: int = option(
         TIMEOUT_SECONDS, "restart a replica that gets no further and does no work for this many seconds", least=5
     )
 

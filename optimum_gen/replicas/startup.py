@@ -86,7 +86,7 @@ class Replicated(Startup):
         share = cluster.find_share(spread, options.device)
         seat = host.Seat(share, spread.ranks_per_replica, spread.ray_address is None, os.getcwd(), variables)
         make_copy = functools.partial(open_copy, start, dataclasses.replace(options, device=share.device), seat)
-        self.fleet = links.start_fleet(make_copy, spread.replicas, share.resources, is_live, spread.replica_timeout)
+        self.fleet = links.start_fleet(make_copy, spread.replicas, share.resources, is_live, spread.hang_timeout)
         self.fleet.wait_for_places()  # they then open their devices while this process imports transformers
 
     def _agree(self, each: list[Opened], is_live: bool) -> None:

@@ -102,9 +102,9 @@ class Judge:
 
         may_sleep = self._is_in_stage and self._silent < self._timeout and not now.is_stopped
         if self._idle >= self._timeout * (STAGE_TIMEOUTS if may_sleep else 1):
-            return f"It hung: it got no further and did no work for {self._idle:.0f} s (see --replica_timeout)."
+            return f"It hung: it got no further and did no work for {self._idle:.0f} s (see --hang_timeout)."
         if not self._is_in_stage and self._stuck >= self._timeout * BUSY_TIMEOUTS:
-            return f"It hung: one step has taken {self._stuck:.0f} s (see --replica_timeout)."
+            return f"It hung: one step has taken {self._stuck:.0f} s (see --hang_timeout)."
         return None
 
     def _has_worked(self, before: Usage, now: Usage) -> bool:
