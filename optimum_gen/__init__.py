@@ -10,7 +10,6 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.aliases import Aliases
 from optimum_gen.errors import GenerationError, InputError
 
 if TYPE_CHECKING:
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
 _CLONE = os.path.dirname(__path__[0])
 if not os.path.isdir(os.path.join(__path__[0], "models")):
     __path__.append(_CLONE)
-
-sys.meta_path.append(Aliases())
 
 __all__ = [
     "Completion",

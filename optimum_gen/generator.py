@@ -9,11 +9,11 @@ import os
 from collections import abc
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from optimum_gen.engine.asynchronous import Asynchronous
+from optimum_gen.aio import Asynchronous
 from optimum_gen.engine.calls import Params, chat_sequence, completions, raise_failure, single
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Session
+from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.loading.startup import Startup
@@ -27,7 +27,7 @@ from optimum_gen.text.prompts import Prompt
 if TYPE_CHECKING:
     from torch import Tensor
 
-R = TypeVar("R", bound=Request)
+R = TypeVar("R", bound=RequestState)
 T = TypeVar("T")
 
 BATCHES_HELD = 4
@@ -86,11 +86,11 @@ class Generator:
         from optimum_gen.planning.fit import warn_if_too_large
 
         self.options, self.device, self.group = startup.options, startup.device, startup.group
-        self.tokenizer, self.reader = startup.source.tokenizer, startup.reader
+        self.tokenizer, self.processor = startup.source.tokenizer, startup.processor
         warn_if_too_large(startup, longest)
         self.engine = startup.load_engine()
         self.model = self.engine.model
-        self.session = Session(self.engine, self.group, self.reader.vocabulary, startup.save_measurements)
+        self.session = Session(self.engine, self.group, self.processor.vocabulary, startup.save_measurements)
 
     @property
     def graphs_built(self) -> int:
@@ -110,22 +110,22 @@ class Generator:
 
     def generate(self, prompts: abc.Iterable[Prompt], params: Params = None) -> list[Completion]:
         """Continue any number of prompts, with one `SamplingParams` for all or one each. Results come in order."""
-        return self._finish(self.reader.sequences(prompts, params))
+        return self._finish(self.processor.sequences(prompts, params))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.Generator[str, None, None]:
         """Pieces of text that join to what `generate` gives. No piece holds part of an end string that is cut."""
-        return self.pieces(single(self.reader, prompt, params, streams=True))
+        return self.pieces(single(self.processor, prompt, params, streams=True))
 
     def chat(self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any) -> Reply:
         """The assistant's next turn. The keywords are OpenAI's and vLLM's: `tools`, `response_format` and so on."""
-        chat, sequence = chat_sequence(self.reader, messages, params, False, keywords)
+        chat, sequence = chat_sequence(self.processor, messages, params, False, keywords)
         return chat.reply(*self._finish([sequence]))
 
     def stream_chat(
         self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any
     ) -> abc.Generator[Delta, None, None]:
         """Parts that join to what `chat` gives. The last one has the `finish_reason`."""
-        chat, sequence = chat_sequence(self.reader, messages, params, True, keywords)
+        chat, sequence = chat_sequence(self.processor, messages, params, True, keywords)
 
         def deltas(parser: Parser) -> abc.Generator[Delta, None, None]:
             with contextlib.closing(self.pieces(sequence)) as pieces:
@@ -137,14 +137,14 @@ class Generator:
     @functools.cached_property
     def aio(self) -> Asynchronous:
         """`generate`, `stream`, `chat` and `stream_chat` for asyncio. Concurrent callers share the batch."""
-        return Asynchronous(self.reader, self.session)
+        return Asynchronous(self.processor, self.session)
 
     def score(
         self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0, adapter: str | None = None
     ) -> list[Score]:
         """How likely each continuation is after its context. A context that pairs share is computed once."""
         require_integer("top_logprobs", top_logprobs, 0, MAX_TOP_LOGPROBS)
-        groups = self.reader.scorings(pairs, top_logprobs, adapter)
+        groups = self.processor.scorings(pairs, top_logprobs, adapter)
         for _ in self.run([scoring for scoring, _ in groups]):
             pass
         scores = {
@@ -162,9 +162,9 @@ class Generator:
     ) -> None:
         """Build the graphs that this job can reach or, without one, that any prompt within `max_length` can."""
         if prompts is not None:
-            self.warm_up_for(self.reader.sequences(prompts, params), scoring=scoring, progress=progress)
+            self.warm_up_for(self.processor.sequences(prompts, params), scoring=scoring, progress=progress)
         elif (length := self.options.max_length) is not None:
-            workload = Workload.anything(length, self.options.batch_size, self.reader.vocab_size, scoring)
+            workload = Workload.anything(length, self.options.batch_size, self.processor.vocab_size, scoring)
             self.session.warm_up(workload, progress)
         else:
             raise InputError("warm_up needs prompts, or a Generator with max_length.")
@@ -173,13 +173,13 @@ class Generator:
         self, sequences: abc.Collection[Sequence], *, scoring: bool = False, progress: bool = False
     ) -> None:
         if sequences:
-            self.session.warm_up(Workload.of(sequences, self.reader.vocab_size, scoring), progress)
+            self.session.warm_up(Workload.of(sequences, self.processor.vocab_size, scoring), progress)
 
     def save_measurements(self) -> None:
         """Write what an FP8 measuring run has seen so far. Every rank calls it. In other runs it does nothing."""
         self.session.save_measurements()
 
-    def run(self, requests: abc.Sequence[Request]) -> abc.Generator[list[Request], None, None]:
+    def run(self, requests: abc.Sequence[RequestState]) -> abc.Generator[list[RequestState], None, None]:
         """Step the engine until `requests` are done, yielding each step's news. Leaving early cancels the rest."""
         yield from self.session.run(requests)
         raise_failure(requests)

@@ -15,7 +15,7 @@ MAX_TOP_LOGPROBS, MAX_SALT = 20, 1024
 DEFAULT_NEW_TOKENS = 100  # for a text that is no chat, if the checkpoint sets no budget either
 SAMPLING, BEAMS, END_STRINGS = "--do_sample", "--num_beams", "--end_strings"
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
-STEERING = ("presence_penalty", "frequency_penalty", "logit_bias")
+PENALTIES = ("presence_penalty", "frequency_penalty", "logit_bias")
 ONE_VALUE = {"nargs": None, "action": "store", "metavar": "JSON"}
 FILE_OR_TEXT = ONE_VALUE | {"type": values.file_or_text, "metavar": "FILE_OR_TEXT"}
 
@@ -161,7 +161,7 @@ class SamplingParams:
             raise InputError(f"A text takes one constraint; got {' and '.join(constraints)}.")
         if constraints and self.ignore_eos:
             raise InputError(f"{constraints[0]} ends its text with EOS, so it cannot go with ignore_eos.")
-        if self.beams > 1 and (unfit := constraints + [name for name in STEERING if getattr(self, name)]):
+        if self.beams > 1 and (unfit := constraints + [name for name in PENALTIES if getattr(self, name)]):
             raise InputError(f"Beam search does not take {unfit[0]}. Drop that, or set num_beams to 1.")
 
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from optimum_gen import GenerationError, InputError, SamplingParams
+from optimum_gen.aio import Asynchronous
 from optimum_gen.diagnostics.tiny import tiny_model
-from optimum_gen.engine.asynchronous import Asynchronous
 from support.chats import ASK, MARKERS, ODD_NAME, TEMPLATES, WEATHER, chat_tokenizer, tools
 from support.plain import Generator
 from support.scripted import scripted_model
@@ -95,9 +95,9 @@ def test_constrained_calls_parse_on_a_random_model(template, markers, special):
 @pytest.mark.parametrize(("template", "markers"), [("plain", []), ("hermes", MARKERS), ("llama3", []), ("mistral", [])])
 def test_with_strict_tools_text_is_free_and_calls_are_not(template, markers):
     tokenizer = chat_tokenizer(template, markers)
-    reader = random_generator(tokenizer).reader
-    chat = reader.chat(ASK, tools=tools(strict=True))
-    start, lead = reader.sequence("a", chat.params()).grammar, "" if template == "llama3" else "So <to "
+    processor = random_generator(tokenizer).processor
+    chat = processor.chat(ASK, tools=tools(strict=True))
+    start, lead = processor.sequence("a", chat.params()).grammar, "" if template == "llama3" else "So <to "
 
     def allowed(text, **splitting):
         matcher = start.deep_copy()
@@ -192,4 +192,4 @@ def test_a_failure_reaches_its_caller_and_the_next_call_works(generator, monkeyp
     assert isinstance(failure, GenerationError)
     assert fine == generator.generate("a", short)
     with pytest.raises(InputError, match="several ranks"):
-        Asynchronous(generator.reader, SimpleNamespace(group=SimpleNamespace(size=2)))
+        Asynchronous(generator.processor, SimpleNamespace(group=SimpleNamespace(size=2)))

@@ -21,13 +21,13 @@ BREAKS = {
         ("optimum_gen.replicas.routing", "optimum_gen.jobs.spool"),
     ],
     "Only the engine and Startup import the loop, the runner and the scheduler": [
-        ("optimum_gen.generator", "optimum_gen.engine.loop"),
+        ("optimum_gen.generator", "optimum_gen.engine.core"),
         ("optimum_gen.jobs.output", "optimum_gen.engine.runner"),
         ("optimum_gen.planning.cards", "optimum_gen.engine.scheduler"),
     ],
     "The scheduler and the pages need no torch": [
         ("optimum_gen.cache.pages", "torch"),
-        ("optimum_gen.engine.scheduler", "optimum_gen.decoding.noise"),
+        ("optimum_gen.engine.scheduler", "optimum_gen.sampling.noise"),
     ],
     "Families use only the shared layers": [("models.llama", "optimum_gen.model.decoder")],
     "Only devices.hpu imports habana_frameworks": [("optimum_gen.layers.norm", "habana_frameworks")],

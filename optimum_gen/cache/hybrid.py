@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from optimum_gen.cache.pages import GONE, Copy, Pages, Table
+from optimum_gen.cache.pages import GONE, Copy, PageAllocator, PageTable
 from optimum_gen.cache.prefixes import Node, closest
 from optimum_gen.cache.states import Move, States
 
 
-class HybridPages(Pages):
+class HybridPageAllocator(PageAllocator):
     """A prefix is reused only up to a page whose end has a snapshot of the state.
 
     A prompt leaves one at its last whole page, for itself and the next turn of its chat, and one where it parts from
@@ -18,27 +18,27 @@ class HybridPages(Pages):
         super().__init__(size)
         self.states, self.reuse_unit = States(texts, snapshots), size
 
-    def reserve(self, table: Table, stop: int) -> bool:
+    def reserve(self, table: PageTable, stop: int) -> bool:
         self.states.admit(table)
         return super().reserve(table, stop)
 
-    def move(self, table: Table, start: int, stop: int, keeps: bool) -> Move:
+    def move(self, table: PageTable, start: int, stop: int, keeps: bool) -> Move:
         move = self.states.move(table, start, stop, keeps)
         if stop in table.cuts:
             self.states.snapshot(table)
         return move
 
-    def fork(self, table: Table) -> Table:
+    def fork(self, table: PageTable) -> PageTable:
         child = super().fork(table)
         self.states.fork(table, child)
         return child
 
-    def release(self, table: Table) -> None:
+    def release(self, table: PageTable) -> None:
         super().release(table)
         self.states.release(table)
         table.cuts = ()
 
-    def match(self, table: Table, tokens: list[int], salt: str) -> Copy:
+    def match(self, table: PageTable, tokens: list[int], salt: str) -> Copy:
         ends = dict(self._ends(self._below(table), table.length, tokens, salt))
         table.cuts = (max(ends, default=0), len(tokens) - len(tokens) % self.size)
         if length := max((length for length, node in ends.items() if node in self.states), default=0):
@@ -46,7 +46,7 @@ class HybridPages(Pages):
             self.states.resume(table, ends[length])
         return Copy(GONE, GONE, 0)
 
-    def publish(self, table: Table, tokens: list[int], salt: str) -> None:
+    def publish(self, table: PageTable, tokens: list[int], salt: str) -> None:
         tokens = tokens[: max(table.snapshots, default=0)]
         super().publish(table, tokens, salt)
         self.states.publish(table, dict(self._ends(self._roots, 0, tokens, salt)))

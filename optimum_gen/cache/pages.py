@@ -13,7 +13,7 @@ GONE = -1  # in a table, a page that was given back
 
 
 @dataclass(eq=False)
-class Table:
+class PageTable:
     """One text's address in the cache."""
 
     pages: list[int] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Copy(NamedTuple):
     length: int
 
 
-class Pages:
+class PageAllocator:
     """A page that several texts hold is copied before one of them writes to it.
 
     A published page that nobody holds keeps its contents, until it is the oldest such and no page is free.
@@ -62,10 +62,10 @@ class Pages:
             self._holders.append(0)
             self.count += 1
 
-    def lacking(self, table: Table, length: int) -> int:
+    def lacking(self, table: PageTable, length: int) -> int:
         return max(-(-length // self.size) - len(table.pages), 0)
 
-    def reserve(self, table: Table, stop: int) -> bool:
+    def reserve(self, table: PageTable, stop: int) -> bool:
         """Give a text pages of its own for its positions up to `stop`. False if they ran out."""
         for index in range(table.length // self.size, (stop - 1) // self.size + 1):
             old = table.pages[index] if index < len(table.pages) else GONE
@@ -79,24 +79,24 @@ class Pages:
                 self._copies.append(Copy(old, table.pages[index], self.size))
         return True
 
-    def fork(self, table: Table) -> Table:
+    def fork(self, table: PageTable) -> PageTable:
         for page in table.pages:
             self._hold(page)
-        return Table(list(table.pages), table.length)
+        return PageTable(list(table.pages), table.length)
 
-    def release(self, table: Table) -> None:
+    def release(self, table: PageTable) -> None:
         for page in reversed(table.pages):  # so that a text's end is evicted before its beginning
             self._drop(page)
         table.pages, table.length, table.depth, table.tip = [], 0, 0, None
 
-    def release_before(self, table: Table, position: int) -> None:
+    def release_before(self, table: PageTable, position: int) -> None:
         """Give back the pages that lie wholly before `position`."""
         index = max(position, 0) // self.size
         while index and table.pages[index := index - 1] != GONE:
             self._drop(table.pages[index])
             table.pages[index] = GONE
 
-    def match(self, table: Table, tokens: list[int], salt: str) -> Copy:
+    def match(self, table: PageTable, tokens: list[int], salt: str) -> Copy:
         """Add the whole pages that `tokens` go on with to a table. Returns what else could be copied, to no target."""
         while True:
             node, count = closest(self._below(table), (salt, tuple(tokens[table.length : table.length + self.size])))
@@ -106,14 +106,14 @@ class Pages:
             table.pages.append(node.page)
             table.length, table.depth, table.tip = table.length + count, table.depth + 1, node
 
-    def copy_in(self, table: Table, rest: Copy) -> None:
+    def copy_in(self, table: PageTable, rest: Copy) -> None:
         """Take what `match` has just found of one more page."""
         if rest.length and self.available:
             table.pages.append(self._take())
             table.length += rest.length
             self._copies.append(rest._replace(target=table.pages[-1]))
 
-    def publish(self, table: Table, tokens: list[int], salt: str) -> None:
+    def publish(self, table: PageTable, tokens: list[int], salt: str) -> None:
         """Let later texts reuse the pages that hold `tokens`. Its holder may go on filling the last one."""
         tokens = tokens[: table.length]
         while own := tuple(tokens[table.depth * self.size : (table.depth + 1) * self.size]):
@@ -132,7 +132,7 @@ class Pages:
         copies, self._copies = self._copies, []
         return copies
 
-    def _below(self, table: Table) -> list[Node]:
+    def _below(self, table: PageTable) -> list[Node]:
         return self._roots if table.tip is None else table.tip.children
 
     def _take(self) -> int:

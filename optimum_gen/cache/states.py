@@ -7,7 +7,7 @@ import heapq
 from collections import OrderedDict
 from typing import NamedTuple
 
-from optimum_gen.cache.pages import Table
+from optimum_gen.cache.pages import PageTable
 from optimum_gen.cache.prefixes import Node
 
 SPARE_STATES = 2  # rows behind those that are handed out: one that stays zero, then one that is never read
@@ -42,11 +42,11 @@ class States:
         """By texts."""
         return sum(self._holders) - len(self._published)
 
-    def admit(self, table: Table) -> None:
+    def admit(self, table: PageTable) -> None:
         if table.state is None:
             table.state = self._take()
 
-    def move(self, table: Table, start: int, stop: int, keeps: bool = True) -> Move:
+    def move(self, table: PageTable, start: int, stop: int, keeps: bool = True) -> Move:
         """For a step that surely runs, since it may give a row away that the step has yet to read."""
         assert table.state is not None and start in (0, table.state_length)
         zero, nowhere = idle_move(self.count)
@@ -59,23 +59,23 @@ class States:
         table.state_length = stop
         return Move(source, table.state)
 
-    def fork(self, parent: Table, child: Table) -> None:
+    def fork(self, parent: PageTable, child: PageTable) -> None:
         self._share(parent.state, child, parent.state_length)
 
-    def release(self, table: Table) -> None:
+    def release(self, table: PageTable) -> None:
         self._spare += len(table.snapshots)
         for row in (table.state, *table.snapshots.values()):
             self._drop(row)
         table.state, table.state_length, table.snapshots = None, 0, {}
 
-    def snapshot(self, table: Table) -> None:
+    def snapshot(self, table: PageTable) -> None:
         """Keep a text's state as it is now, to be published later, if there is a row to spare."""
         if self._spare and table.state is not None and table.state_length not in table.snapshots:
             self._spare -= 1
             self._holders[table.state] += 1
             table.snapshots[table.state_length] = table.state
 
-    def publish(self, table: Table, ends: dict[int, Node]) -> None:
+    def publish(self, table: PageTable, ends: dict[int, Node]) -> None:
         """`ends` has the page that ends at each length of the text."""
         for length, row in table.snapshots.items():
             if length in ends and ends[length] not in self._published:
@@ -87,12 +87,12 @@ class States:
     def __contains__(self, node: Node) -> bool:
         return node in self._published
 
-    def resume(self, table: Table, node: Node) -> None:
+    def resume(self, table: PageTable, node: Node) -> None:
         """Let a text that ends with this page go on from its snapshot."""
         self._published.move_to_end(node)
         self._share(self._published[node], table, table.length)
 
-    def _share(self, row: int | None, table: Table, length: int) -> None:
+    def _share(self, row: int | None, table: PageTable, length: int) -> None:
         if row is not None:
             self._holders[row] += 1
         self._drop(table.state)

@@ -84,7 +84,7 @@ def main(argv: list[str] | None = None) -> int:
             models.load(config.origin)
             advice = _worst_modules(probe.errors(models.decoder, models.paths), config)
         else:  # the choice must not see the text on which it is judged
-            sample = sample_of(measured, models.generator.reader.max_length)
+            sample = sample_of(measured, models.generator.processor.max_length)
             probe = Probe(models.decoder, paths, sample, CHOOSING_TOKENS)
             models.load(config.origin)
             config, advice = _choose(models, probe, config, (args.max_divergence or MAX_DIVERGENCE) / 100, folder)
@@ -120,7 +120,7 @@ def _measure(
     Run(config, startup.device, startup.group)  # refuses now what the last step would refuse
     if options.save_quantized_model_with_inc:
         check_savable(config, startup.source, startup.group.size, options.saved_model_path)
-    windows = comparing.windows(records, startup.reader, args)
+    windows = comparing.windows(records, startup.processor, args)
     measured, held_out = on_first_rank(startup.group, lambda: _split(list(windows), args.prompt_file))
     generator = Generator.from_startup(startup)
     comparing.score(generator, measured, "Measuring")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from optimum_gen.cli.console import shows_progress
 from optimum_gen.cli.parsing import SWITCH
-from optimum_gen.engine.reader import RequestReader
 from optimum_gen.errors import InputError
 from optimum_gen.generator import Generator
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.records import Record
 from optimum_gen.results import Score
 
@@ -41,18 +41,18 @@ def free_last_model() -> None:
     gc.collect()  # the first pass only ran the finalizers that held it
 
 
-def windows(records: list[Record], reader: RequestReader, args: argparse.Namespace) -> Iterator[Text]:
+def windows(records: list[Record], processor: InputProcessor, args: argparse.Namespace) -> Iterator[Text]:
     """Each begins with BOS if its text does."""
-    size = min(WINDOW, reader.max_length)
+    size = min(WINDOW, processor.max_length)
     for record in records:
         label = f"Line {record.line} of {args.prompt_file}"
         if record.call is not None:
             raise InputError(f"{args.prompt_file} is in OpenAI's batch format. Give records with a prompt or messages.")
         if record.prompt is not None and not args.use_chat_template:
-            tokens = reader.encode(record.prompt, label)
+            tokens = processor.encode(record.prompt, label)
         else:
-            tokens = reader.encode_chat(record.messages or [{"role": "user", "content": record.prompt}], label)
-        start = tokens[:1] if tokens[0] == reader.tokenizer.bos_token_id else []
+            tokens = processor.encode_chat(record.messages or [{"role": "user", "content": record.prompt}], label)
+        start = tokens[:1] if tokens[0] == processor.tokenizer.bos_token_id else []
         for first in range(len(start), len(tokens), size - len(start)):
             yield start + tokens[first : first + size - len(start)]
 

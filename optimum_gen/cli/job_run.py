@@ -25,10 +25,10 @@ from optimum_gen.cli import (
     serve,
     timed_run,
 )
-from optimum_gen.engine.reader import RequestReader
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import InputError
 from optimum_gen.generator import BATCHES_HELD, Generator
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.dataset import read_dataset
 from optimum_gen.jobs.fields import Columns, listing, normal_name
 from optimum_gen.jobs.fingerprint import fingerprint, sampled_fingerprint
@@ -128,11 +128,11 @@ class _BatchRun:
             logger.info("Resuming: %d of %d prompts are done.", len(self.output), len(self.records))
 
     def plan(self, startup: Startup) -> Outline:
-        args, reader = self.args, startup.reader
+        args, processor = self.args, startup.processor
         if args.dataset_name is not None:
             self.open()
         started, self.ahead = time.perf_counter(), BATCHES_HELD * rows_of(startup)
-        self.planner = planner = self._planner(reader, Outline(startup.options.batch_size))
+        self.planner = planner = self._planner(processor, Outline(startup.options.batch_size))
         self.planned = self.stack.enter_context(contextlib.closing(Spool(planner.plan(self.records, self.output))))
         self.totals.seconds += time.perf_counter() - started
         if len(self.output) and planner.outline.needs_model and startup.fp8 is not None and startup.fp8.measures:
@@ -187,17 +187,17 @@ class _BatchRun:
         if absent := [name for name in self.args.keep_columns or () if normal_name(name) not in {*columns, "id"}]:
             logger.warning("--keep_columns names what no record has beside its prompt: %s", listing(absent))
 
-    def _planner(self, reader: RequestReader, outline: Outline) -> "Planner | CallPlanner":
+    def _planner(self, processor: InputProcessor, outline: Outline) -> "Planner | CallPlanner":
         args = self.args
         if self.has_calls:
             from optimum_gen.server.batch import CallPlanner
 
-            return CallPlanner(reader, Settings(served_model_name=self.model_name), args.seed, outline)
+            return CallPlanner(processor, Settings(served_model_name=self.model_name), args.seed, outline)
         source = "standard input" if args.prompt_file == "-" else args.prompt_file
         return Planner(
-            reader,
+            processor,
             self.params,
-            lambda text, label: prompt_flags.encode_and_cut(text, label, args, reader),
+            lambda text, label: prompt_flags.encode_and_cut(text, label, args, processor),
             args.max_input_tokens,
             outline,
             where=f"{source}, line" if source else f"{args.dataset_name}, row",

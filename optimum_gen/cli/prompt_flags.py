@@ -30,28 +30,28 @@ def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     add("--truncation_side", choices=("left", "right"), default="right", help="the end to cut (default: right)")
 
 
-def encode_prompt(text: str, label: str, args: argparse.Namespace, reader: PromptReader) -> list[int]:
+def encode_prompt(text: str, label: str, args: argparse.Namespace, processor: PromptReader) -> list[int]:
     """The tokens of one prompt, as a chat and truncated if the flags say so."""
-    return encode_and_cut(text, label, args, reader)[0]
+    return encode_and_cut(text, label, args, processor)[0]
 
 
-def encode_and_cut(text: str, label: str, args: argparse.Namespace, reader: PromptReader) -> tuple[list[int], bool]:
+def encode_and_cut(text: str, label: str, args: argparse.Namespace, processor: PromptReader) -> tuple[list[int], bool]:
     """The tokens, and whether they were truncated."""
-    whole = reader.encode(text, label)
+    whole = processor.encode(text, label)
     if args.use_chat_template:
-        whole = _chat(text, label, reader)
+        whole = _chat(text, label, processor)
     limit = args.max_input_tokens
     if limit <= 0 or len(whole) <= limit:
         return whole, False
 
     # Only the user's own tokens are cut, so that BOS and the chat's framing survive.
-    own = reader.encode(text, label, add_special_tokens=False)
-    if own[0] == reader.tokenizer.bos_token_id and not args.use_chat_template:
+    own = processor.encode(text, label, add_special_tokens=False)
+    if own[0] == processor.tokenizer.bos_token_id and not args.use_chat_template:
         own = own[1:]
     for keep in range(limit - (len(whole) - len(own)), 0, -1):
         kept = own[:keep] if args.truncation_side == "right" else own[-keep:]
         if args.use_chat_template:
-            tokens = _chat(decode(reader.tokenizer, kept).strip(UNFINISHED), label, reader)
+            tokens = _chat(decode(processor.tokenizer, kept).strip(UNFINISHED), label, processor)
         else:
             start = next(at for at in range(len(whole)) if whole[at : at + len(own)] == own)
             tokens = whole[:start] + kept + whole[start + len(own) :]
@@ -63,5 +63,5 @@ def encode_and_cut(text: str, label: str, args: argparse.Namespace, reader: Prom
     raise InputError(f"--max_input_tokens {limit} leaves no room beside the {len(whole) - len(own)} template tokens.")
 
 
-def _chat(text: str, label: str, reader: PromptReader) -> list[int]:
-    return reader.encode_chat([{"role": "user", "content": text}], label)
+def _chat(text: str, label: str, processor: PromptReader) -> list[int]:
+    return processor.encode_chat([{"role": "user", "content": text}], label)

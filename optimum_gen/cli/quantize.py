@@ -9,10 +9,10 @@ from optimum_gen.cli.comparing import Text
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import SWITCH, Parser
 from optimum_gen.diagnostics.prose import reference_prose
-from optimum_gen.engine.reader import RequestReader
 from optimum_gen.errors import InputError
 from optimum_gen.files.folders import require_new_folder
 from optimum_gen.generator import Generator
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.records import read_records
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
@@ -45,7 +45,7 @@ def main(argv: list[str] | None = None) -> int:
         _refuse_misuse(args, options)
         plain = dataclasses.replace(options, quantize=None, quant_config="")
         startup = model_flags.start(args, plain)
-        texts = [] if args.no_perplexity else _texts(args, startup.reader)
+        texts = [] if args.no_perplexity else _texts(args, startup.processor)
 
         from optimum_gen.loading.saving import save_quantized
 
@@ -72,15 +72,15 @@ def _refuse_misuse(args: argparse.Namespace, options: Options) -> None:
     require_new_folder(args.output_dir)
 
 
-def _texts(args: argparse.Namespace, reader: RequestReader) -> list[Text]:
+def _texts(args: argparse.Namespace, processor: InputProcessor) -> list[Text]:
     if args.prompt_file:
         records = list(read_records(args.prompt_file, args.encoding, args.column_name))
-        if texts := [text for text in comparing.windows(records, reader, args) if len(text) > 1]:
+        if texts := [text for text in comparing.windows(records, processor, args) if len(text) > 1]:
             return texts
         raise InputError(f"{args.prompt_file} needs a text of two or more tokens.")
-    prose, size = reference_prose(), min(PROSE_WINDOW, reader.max_length)
+    prose, size = reference_prose(), min(PROSE_WINDOW, processor.max_length)
     starts = range(0, len(prose), len(prose) // PROSE_WINDOWS)[:PROSE_WINDOWS]
-    return [reader.encode(prose[start : start + 8 * size])[:size] for start in starts]
+    return [processor.encode(prose[start : start + 8 * size])[:size] for start in starts]
 
 
 def _compare(original: Startup, saved: Startup, kind: str, size: int, texts: list[Text]) -> list[str]:

@@ -94,7 +94,7 @@ class Results:
         return [(prompt, completions[row * each : (row + 1) * each]) for row, prompt in enumerate(self.prompts)]
 
     def _whole_text(self, completion: Completion) -> str:
-        vocabulary = self.generator.reader.vocabulary
+        vocabulary = self.generator.processor.vocabulary
         prompt, whole = (
             decode(vocabulary.tokenizer, list(filter(vocabulary.has_text, tokens)), skip_special_tokens=True)
             for tokens in (completion.prompt_token_ids, completion.prompt_token_ids + completion.token_ids)

@@ -14,11 +14,11 @@ from optimum_gen.cli.parsing import SWITCH, SWITCH_OR_VALUE, at_least
 from optimum_gen.cli.profiling import TRACE_FOLDER, profiler
 from optimum_gen.cli.prompt_flags import DEFAULT_PROMPTS, encode_prompt
 from optimum_gen.cli.timing import Timing, timed_call
-from optimum_gen.engine.reader import RequestReader
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import InputError
 from optimum_gen.files.folders import require_writable
 from optimum_gen.generator import Generator
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.options import Options
 from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion
@@ -55,7 +55,7 @@ class TimedRows:
     """The rows of one call. Each timed call tokenizes afresh, since throughput includes that."""
 
     args: argparse.Namespace
-    reader: RequestReader
+    processor: InputProcessor
     params: SamplingParams
     is_timed: bool
 
@@ -72,13 +72,13 @@ class TimedRows:
         length, sequences = self.lengths[call % len(self.lengths)], []
         for row, text in enumerate(self.prompts):
             label = f"Prompt {row + 1}"
-            tokens = encode_prompt(text, label, self.args, self.reader)
+            tokens = encode_prompt(text, label, self.args, self.processor)
             if length is not None:
                 tokens = (tokens + tokens[-1:] * length)[:length]
             params = dataclasses.replace(self.params, seed=self.args.seed + row)
             if params.is_chat and params.constraint:  # the template says whether reasoning comes first
-                params = self.reader.chat([{"role": "user", "content": text}]).params(params)
-            sequences += self.reader.copies(self.reader.sequence(tokens, params, label, streams=self.streams))
+                params = self.processor.chat([{"role": "user", "content": text}]).params(params)
+            sequences += self.processor.copies(self.processor.sequence(tokens, params, label, streams=self.streams))
         return sequences
 
 
@@ -97,7 +97,7 @@ def run(args: argparse.Namespace, options: Options) -> int:
     startup = model_flags.start(args, options)
     if args.clear_hpu_graphs_cache and not startup.device.captures:
         logger.warning("No effect here, for lack of graphs: --clear_hpu_graphs_cache")
-    rows = TimedRows(args, startup.reader, params, is_timed)
+    rows = TimedRows(args, startup.processor, params, is_timed)
     calls = [rows.sequences(call) for call in range(len(rows.lengths))]
     generator = Generator.from_startup(startup, max(sequence.max_length for call in calls for sequence in call))
     logger.info("Model initialization took %.3fs", time.perf_counter() - started)
@@ -150,7 +150,7 @@ def _is_timed(args: argparse.Namespace, options: Options) -> bool:
 def _ending_at_eos(generator: Generator, rows: TimedRows, call: int, timed: list[Completion]) -> list[Completion]:
     """The answers to a timed call's prompts. The call itself went on past EOS, so that its work is always the same."""
     params = dataclasses.replace(rows.params, ignore_eos=False)
-    eos_ids, _ = generator.reader.vocabulary.ends(params)
+    eos_ids, _ = generator.processor.vocabulary.ends(params)
     # A beam that met EOS could have won, even if none of those that were kept holds one.
     if not rows.has_beams and all(eos_ids.isdisjoint(completion.token_ids) for completion in timed):
         return timed

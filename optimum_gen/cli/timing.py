@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.state import RequestState
 from optimum_gen.generator import Generator
 from optimum_gen.results import Completion
 
@@ -33,8 +33,8 @@ def timed_call(
 ) -> Timing:
     started = clock()
     sequences = tokenize()
-    first: dict[Request, float] = {}
-    last: dict[Request, float] = {}
+    first: dict[RequestState, float] = {}
+    last: dict[RequestState, float] = {}
     for news in generator.run(sequences):
         now = clock()
         for sequence in news:

@@ -111,7 +111,7 @@ def shared_pages(bench: Bench) -> Tensor:
     branches = [first[: size + size // 2] + tail for tail in bench.prompts((2, 3))]
     runs = []
     for prompts, new_tokens in (([first], 2), (branches, size + size // 2 + 1)):
-        sequences = generator.reader.sequences(prompts, _params(new_tokens))
+        sequences = generator.processor.sequences(prompts, _params(new_tokens))
         recorded = record_logits(generator, sequences)
         runs += [(each.prompt, each.token_ids, rows) for each, rows in zip(sequences, recorded, strict=True)]
     return _compare(bench, runs)
@@ -182,7 +182,7 @@ def nan_in_one_row(model_type: str, bench: Bench) -> Tensor:
     bench.model.get_output_embeddings().weight[-1] = 0  # so that no row picks that token
     generator, prompts = bench.generator(), bench.prompts((14, 12, 5))
     prompts[0][1] = bench.model.config.vocab_size - 1
-    spoilt, *healthy = sequences = generator.reader.sequences(prompts, [_params(2), _params(12), _params(4)])
+    spoilt, *healthy = sequences = generator.processor.sequences(prompts, [_params(2), _params(12), _params(4)])
     with contextlib.suppress(GenerationError):
         list(generator.run(sequences))
     if spoilt.failure is None:
@@ -222,7 +222,7 @@ def _params(new_tokens: int, seed: int = 0, **settings: Any) -> SamplingParams:
 
 
 def _record(bench: Bench, generator: Generator, lengths: Iterable[int], new_tokens: int, **settings: Any) -> list[Run]:
-    sequences = generator.reader.sequences(bench.prompts(lengths), _params(new_tokens, **settings))
+    sequences = generator.processor.sequences(bench.prompts(lengths), _params(new_tokens, **settings))
     recorded = record_logits(generator, sequences)
     return [(each.prompt, each.token_ids, rows) for each, rows in zip(sequences, recorded, strict=True)]
 

@@ -18,7 +18,7 @@ def record_logits(generator: Generator, sequences: list[Sequence]) -> list[Tenso
     rows: dict[Sequence, dict[int, Tensor]] = {sequence: {} for sequence in sequences}
     for _ in generator.run(sequences):
         for sequence, logits in generator.session.last_logits().items():
-            rows[sequence][sequence.picked] = logits.clone()  # a text that was set aside may pick a token again
+            rows[sequence][sequence.num_sampled] = logits.clone()  # a text that was set aside may pick a token again
     return [torch.stack([*rows[sequence].values()][: len(sequence.token_ids)]) for sequence in sequences]
 
 

@@ -3,10 +3,10 @@
 from collections import abc
 from typing import Any
 
-from optimum_gen.engine.reader import RequestReader
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.state import RequestState
 from optimum_gen.errors import GenerationError, InputError
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion
 from optimum_gen.text.chat import Message
@@ -17,10 +17,10 @@ Params = SamplingParams | abc.Iterable[SamplingParams] | None
 
 
 def single(
-    reader: RequestReader, prompt: Prompt, params: SamplingParams | None, streams: bool, label: str = "The prompt"
+    processor: InputProcessor, prompt: Prompt, params: SamplingParams | None, streams: bool, label: str = "The prompt"
 ) -> Sequence:
-    sequence = reader.sequence(prompt, params, label, streams)
-    reader.warn_if_greedy([params])
+    sequence = processor.sequence(prompt, params, label, streams)
+    processor.warn_if_greedy([params])
     if sequence.params.num_return_sequences > 1:
         raise InputError(
             f"A {'stream' if streams else 'reply'} is one sequence. Drop num_return_sequences, or use generate."
@@ -29,18 +29,18 @@ def single(
 
 
 def chat_sequence(
-    reader: RequestReader,
+    processor: InputProcessor,
     messages: abc.Sequence[Message],
     params: SamplingParams | None,
     streams: bool,
     keywords: dict[str, Any],
 ) -> tuple[Chat, Sequence]:
-    chat = reader.chat(messages, is_constrained=bool(getattr(params, "constraint", None)), **keywords)
-    tokens = reader.encode(chat.text, "The chat", add_special_tokens=False)
-    return chat, single(reader, tokens, chat.params(params), streams, "The chat")
+    chat = processor.chat(messages, is_constrained=bool(getattr(params, "constraint", None)), **keywords)
+    tokens = processor.encode(chat.text, "The chat", add_special_tokens=False)
+    return chat, single(processor, tokens, chat.params(params), streams, "The chat")
 
 
-def raise_failure(requests: abc.Iterable[Request]) -> None:
+def raise_failure(requests: abc.Iterable[RequestState]) -> None:
     if failure := next((request.failure for request in requests if request.failure), None):
         if isinstance(failure, GenerationError):
             raise failure

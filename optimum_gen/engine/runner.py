@@ -11,10 +11,8 @@ from torch import Tensor
 
 from optimum_gen.cache.pages import SCRATCH
 from optimum_gen.cache.pool import Cache
-from optimum_gen.decoding.picker import Picker, token_result
 from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.checks import Checks
-from optimum_gen.engine.inputs import (
+from optimum_gen.engine.columns import (
     Columns,
     adapter_columns,
     last_column,
@@ -25,17 +23,19 @@ from optimum_gen.engine.inputs import (
     window_columns,
 )
 from optimum_gen.engine.programs import Programs, weakly
-from optimum_gen.engine.request import Batch, Results, Work
+from optimum_gen.engine.sampler import Sampler, token_result
+from optimum_gen.engine.speculative.verifier import Verifier
+from optimum_gen.engine.state import Batch, Results, Work
 from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET
 from optimum_gen.layers.step import StateRows, Step, build_paged_step, build_step
 from optimum_gen.model.decoder import Decoder
 
 
-class Rider(Protocol):
+class HiddenStateHook(Protocol):
     """Runs within each of the model's steps, on its last states."""
 
     def extra_columns(self, batch: Batch) -> Columns: ...
-    def ride(self, step: Step, inputs: dict[str, Tensor], states: Tensor) -> None: ...
+    def on_hidden_states(self, step: Step, inputs: dict[str, Tensor], states: Tensor) -> None: ...
 
 
 class Runner:
@@ -47,11 +47,11 @@ class Runner:
         """A proposer's runner is given its `programs`. It checks no drafts: it picks after a row's last token only."""
         self.decoder, self.device, self.buckets = decoder, decoder.device, buckets
         self.programs = programs or Programs(self.device)
-        self.picker = Picker(self.programs, decoder.group, buckets.row_rungs, decoder.vocab_size, eos_ids)
-        self.rider: Rider | None = None
+        self.sampler = Sampler(self.programs, decoder.group, buckets.row_rungs, decoder.vocab_size, eos_ids)
+        self.hook: HiddenStateHook | None = None
         self.cache: Cache | None = None
         self.capacity = 0  # the longest text that it holds
-        self.checks = None if programs else Checks(self.picker, buckets)
+        self.verifier = None if programs else Verifier(self.sampler, buckets)
         self.device.flush()
 
     def adopt(self) -> None:
@@ -100,26 +100,26 @@ class Runner:
                 for row, work in batch.rows.items()
             }
         rows = self.buckets.row_rung(shape.rows)
-        if shape.kind == "draft" and self.checks:
+        if shape.kind == "draft" and self.verifier:
             if not batch.column:
                 self._launch(shape, self._check_drafts, self._columns(batch))
-            return self.checks.pick(batch)
+            return self.verifier.pick(batch)
         columns = self._columns(batch) | (last_column(batch) if shape.kind == "draft" else {})
-        self._launch(shape, self._step, columns | {"cells": self.picker.cells(batch.picks, rows)})
-        return self.picker.pick(batch.picks, rows) | (self.picker.read(batch.reads) if batch.reads else {})
+        self._launch(shape, self._step, columns | {"cells": self.sampler.cells(batch.picks, rows)})
+        return self.sampler.pick(batch.picks, rows) | (self.sampler.read(batch.reads) if batch.reads else {})
 
     def read_again(self, work: Work) -> None:
         """One token whose keys are in shared pages, for the rider's sake. It writes nothing there."""
         shape = self.buckets.decode_shape(work.stop, self.capacity, listed=self.buckets.pages_for(work.stop))
-        unused = {"writes": [SCRATCH] * shape.rows, "cells": self.picker.cells({}, shape.rows)}
+        unused = {"writes": [SCRATCH] * shape.rows, "cells": self.sampler.cells({}, shape.rows)}
         self._launch(shape, self._step, self._columns(Batch(shape, {0: work}, {}, {}, [])) | unused)
 
     def last_logits(self, batch: Batch) -> Tensor:
         """On the host, by row, for the batch that ran last."""
         rows = self.buckets.row_rung(batch.shape.rows)
-        if batch.shape.kind == "draft" and self.checks:
-            return self.checks.logits[rows].cpu()[:, batch.column].clone()
-        return self.picker.logits[rows].to("cpu", copy=True)
+        if batch.shape.kind == "draft" and self.verifier:
+            return self.verifier.logits[rows].cpu()[:, batch.column].clone()
+        return self.sampler.logits[rows].to("cpu", copy=True)
 
     def clear_page(self, page: int, start: int = 0) -> None:
         self._launch(PAGE_RESET, self._clear_page, {"page": [page], "start": [start]})
@@ -140,9 +140,9 @@ class Runner:
                 self.clear_page(work.request.table.pages[last])
 
     def _columns(self, batch: Batch) -> Columns:
-        columns = token_columns(batch, self.picker, self.buckets.row_rung(batch.shape.rows))
+        columns = token_columns(batch, self.sampler, self.buckets.row_rung(batch.shape.rows))
         columns |= adapter_columns(batch, self.decoder.adapter_choice.numbers)
-        columns |= self.rider.extra_columns(batch) if self.rider else {}
+        columns |= self.hook.extra_columns(batch) if self.hook else {}
         if self.buckets.is_recurrent:
             columns |= state_columns(batch, self.buckets.states)
         columns |= window_columns(batch, self.buckets)
@@ -184,7 +184,7 @@ class Runner:
         assert self.cache is not None
         tokens, size = inputs["tokens"], (shape.rows, shape.width)
         if "sources" in inputs:  # one of the two is zero. A fault's code becomes zero too, until the host reads it
-            tokens = torch.maximum(tokens, self.picker.history.index_select(0, inputs["sources"]))
+            tokens = torch.maximum(tokens, self.sampler.history.index_select(0, inputs["sources"]))
         rows, writes = (tokens.view(size), inputs["positions"].view(size)), inputs["writes"].view(size)
         fields: dict[str, Any] = {"grid": self.cache.grid, "dtype": self.device.dtype, "lengths": inputs["lengths"]}
         fields["logit_index"] = inputs.get("last")
@@ -201,7 +201,7 @@ class Runner:
 
     def _decode(self, step: Step, inputs: dict[str, Tensor]) -> Tensor:
         assert self.cache is not None
-        tap = functools.partial(self.rider.ride, step, inputs) if self.rider else None
+        tap = functools.partial(self.hook.on_hidden_states, step, inputs) if self.hook else None
         with self.decoder.adapter_choice.of(inputs.get("adapters")):
             return self.decoder(step, self.cache.buffers, tap=tap)
 
@@ -209,11 +209,11 @@ class Runner:
         logits = self._forward(shape, inputs)
         if "spread" in inputs:  # to the sampler's own count of rows
             logits = logits.index_select(0, inputs["spread"])
-        return self.picker.take_likeliest(logits, inputs["cells"])
+        return self.sampler.take_likeliest(logits, inputs["cells"])
 
     def _score(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
-        return self.picker.describe(self._forward(shape, inputs), inputs["targets"])
+        return self.sampler.describe(self._forward(shape, inputs), inputs["targets"])
 
     def _check_drafts(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
-        assert self.checks is not None
-        return self.checks.keep(self._forward(shape, inputs).view(shape.rows, shape.width, -1))
+        assert self.verifier is not None
+        return self.verifier.keep(self._forward(shape, inputs).view(shape.rows, shape.width, -1))

@@ -2,14 +2,14 @@
 
 from collections import OrderedDict
 
-from optimum_gen.cache.hybrid import HybridPages
-from optimum_gen.cache.pages import GONE, Pages
-from optimum_gen.decoding.beam import BeamSearch
-from optimum_gen.decoding.drafter import Drafter
+from optimum_gen.cache.hybrid import HybridPageAllocator
+from optimum_gen.cache.pages import GONE, PageAllocator
+from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import Buckets, Shape, Span
-from optimum_gen.engine.request import Batch, Request, Results, Scoring, Work
-from optimum_gen.engine.reuse import Reuse
+from optimum_gen.engine.prefix_cache import PrefixCache
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.speculative.drafter import Drafter
+from optimum_gen.engine.state import Batch, RequestState, Results, Scoring, Work
 
 
 class Scheduler:
@@ -21,11 +21,11 @@ class Scheduler:
 
     def __init__(self, buckets: Buckets, drafter: Drafter, read_interval: int) -> None:
         self.drafter, self.read_interval = drafter, read_interval
-        self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that a cancelled request can leave
-        self.running: list[Request] = []  # oldest first
+        self.waiting: OrderedDict[RequestState, None] = OrderedDict()  # a queue that a cancelled request can leave
+        self.running: list[RequestState] = []  # oldest first
         self.capacity = 0  # the longest text that the cache holds
         self.longest = self.widest = 0  # of the requests submitted since it was last idle
-        self.set_aside = 0  # requests, ever
+        self.preempted = 0  # requests, ever
         self._last: Batch | None = None
         self._overtaken = 0  # prompt steps since the oldest prompt had one
         self.reset(buckets)
@@ -38,15 +38,17 @@ class Scheduler:
         """Start on an empty cache."""
         assert not self.running
         self.buckets, self._sampler_rows, size = buckets, list(range(buckets.slots)), buckets.page_size
-        self.pages = HybridPages(size, buckets.slots, buckets.snapshots) if buckets.is_recurrent else Pages(size)
-        self._reuse = Reuse(self.pages, buckets.shares_prefixes)
+        self.pages = (
+            HybridPageAllocator(size, buckets.slots, buckets.snapshots) if buckets.is_recurrent else PageAllocator(size)
+        )
+        self._prefix_cache = PrefixCache(self.pages, buckets.shares_prefixes)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RequestState) -> None:
         self.buckets.require_room(request.max_length, request.common_length, request.width)
         self.longest, self.widest = max(self.longest, self._length_to_hold(request)), max(self.widest, request.width)
         self.waiting[request] = None
 
-    def release(self, request: Request) -> None:
+    def release(self, request: RequestState) -> None:
         """Forget a request, whether it has finished, is running or still waits."""
         self.waiting.pop(request, None)
         if request.sampler_rows:
@@ -63,20 +65,22 @@ class Scheduler:
         while True:  # until a step's own rows were not all set aside to make room for it
             self._admit()
             self.capacity = max(self.capacity, self._capacity_needed())
-            readers = [request for request in self.running if request.unread() and self._reuse.may_start(request)]
-            decoders = [each for each in self.running if isinstance(each, Sequence) and not each.unread()]
+            readers = [
+                request for request in self.running if request.prefill_span() and self._prefix_cache.may_start(request)
+            ]
+            decoders = [each for each in self.running if isinstance(each, Sequence) and not each.prefill_span()]
             has_turn = self.buckets.in_place or not decoders or last is None or last.shape.decodes
             if batch := self._plan_prompts(readers, decoders) if readers and has_turn else self._plan_decode(decoders):
                 return batch
 
-    def commit(self, batch: Batch, results: Results) -> list[Request]:
+    def commit(self, batch: Batch, results: Results) -> list[RequestState]:
         """Returns the requests that have news: tokens on the host, or their end."""
         self._last = batch
         for work in batch.rows.values():
             work.request.table.length = work.start + batch.column + 1 if batch.shape.decodes else work.stop
-        self._reuse.note(results)
+        self._prefix_cache.note(results)
         for sequence in batch.picks.values():
-            sequence.picked += not sequence.is_beam
+            sequence.num_sampled += not sequence.is_beam
             if window := self.buckets.window:
                 self.pages.release_before(sequence.table, sequence.table.length + 1 - window)
         news = [request for request in self.running if self._accept(request, results)]
@@ -85,33 +89,33 @@ class Scheduler:
                 self.release(request)
         for request in reversed(self.running[:]):
             if 0 < request.table.length < request.table.state_length:  # a long continuation has overrun its context
-                self._requeue(request)
+                self._preempt(request)
         return news
 
-    def _length_to_hold(self, request: Request) -> int:
+    def _length_to_hold(self, request: RequestState) -> int:
         """Pages are taken as a text grows, but a slot costs memory and attention for all of its length."""
         return request.slot_length if self.buckets.in_place else request.max_length
 
     def _admit(self) -> None:
         while self.waiting and self._has_rows(request := next(iter(self.waiting))):
-            self._reuse.admit(request)
+            self._prefix_cache.admit(request)
             if self.buckets.in_place:
                 self.pages.reserve(request.table, 1)
             elif self.running and not self._has_room(request):
-                self._reuse.release(request)
+                self._prefix_cache.release(request)
                 self.pages.release(request.table)
                 return
             del self.waiting[request]
             request.sampler_rows = [self._sampler_rows.pop() for _ in range(request.width)]
             self.running.append(request)
 
-    def _has_rows(self, request: Request) -> bool:
+    def _has_rows(self, request: RequestState) -> bool:
         """Beams that no step of this batch could list wait for its end, when the engine makes room for them."""
         most = self.buckets.most_listed(max(self.capacity, self.buckets.capacity(self.longest)))
         listed = request.width * self.buckets.pages_for(request.max_length - 1)
         return request.width <= len(self._sampler_rows) and listed <= most
 
-    def _has_room(self, newcomer: Request) -> bool:
+    def _has_room(self, newcomer: RequestState) -> bool:
         """For every prompt that is still to be read, and for one more page for each row that can grow."""
         needed = 0
         for request in (*self.running, newcomer):
@@ -119,8 +123,8 @@ class Scheduler:
             needed += sum(self.pages.lacking(table, reach) for table in request.tables()) + request.width - 1
         return needed <= self.pages.available
 
-    def _vacate(self, request: Request) -> None:
-        self._reuse.release(request)
+    def _vacate(self, request: RequestState) -> None:
+        self._prefix_cache.release(request)
         self.drafter.forget(request)
         for table in request.tables():
             self.pages.release(table)
@@ -128,7 +132,7 @@ class Scheduler:
         self._sampler_rows += request.sampler_rows
         request.leave(self.buckets.trained_length)
 
-    def _requeue(self, request: Request) -> None:
+    def _preempt(self, request: RequestState) -> None:
         self._vacate(request)
         self.waiting[request] = None
         self.waiting.move_to_end(request, last=False)
@@ -137,18 +141,18 @@ class Scheduler:
         """Those rows whose requests still run, once all of them have their pages."""
         for work in works:
             while work.request.sampler_rows and not self.pages.reserve(work.request.table, work.stop):
-                self._requeue(self.running[-1])
-                self.set_aside += 1
+                self._preempt(self.running[-1])
+                self.preempted += 1
         return [work for work in works if work.request.sampler_rows]
 
     def _capacity_needed(self) -> int:
         if not self.buckets.grows:
             return self.buckets.capacity(self.longest)
-        decodes = not any(request.unread() for request in self.running)
-        return self.buckets.capacity(max(each.length + (decodes or bool(each.unread())) for each in self.running))
+        decodes = not any(request.prefill_span() for request in self.running)
+        return self.buckets.capacity(max(each.length + (decodes or bool(each.prefill_span())) for each in self.running))
 
-    def _plan_prompts(self, readers: list[Request], decoders: list[Sequence]) -> Batch | None:
-        spans = {request: span for request in readers if (span := request.unread())}
+    def _plan_prompts(self, readers: list[RequestState], decoders: list[Sequence]) -> Batch | None:
+        spans = {request: span for request in readers if (span := request.prefill_span())}
         order, is_brief = list(spans), any(sequence.streams for sequence in decoders)
         if self.buckets.in_place:
             order.sort(key=lambda request: spans[request].scored)  # contexts first, so that continuations share steps
@@ -166,9 +170,9 @@ class Scheduler:
         texts, room = list[Sequence](), self.buckets.most_listed(self.capacity)
         for sequence in decoders:
             reach = min(sequence.length + self.buckets.draft_tokens, self.capacity)
-            room -= len(sequence.texts()) * self.buckets.pages_for(reach)
+            room -= len(sequence.sequences()) * self.buckets.pages_for(reach)
             if room >= 0 or not texts:
-                texts += sequence.texts()
+                texts += sequence.sequences()
         width, works = self.drafter.propose(texts, self.buckets, self.capacity)
         if not (works := self._with_pages(works)):
             return None
@@ -179,7 +183,7 @@ class Scheduler:
         return self._batch(shape, dict(zip(rows, works, strict=True)))
 
     def _batch(self, shape: Shape, rows: dict[int, Work], column: int = 0) -> Batch:
-        if isinstance(self.pages, HybridPages):
+        if isinstance(self.pages, HybridPageAllocator):
             for row, work in rows.items():
                 move = self.pages.move(work.request.table, work.start, work.stop, work.request.goes_on_from(work))
                 rows[row] = work._replace(move=move)
@@ -192,7 +196,7 @@ class Scheduler:
         reads = {}
         if any(self._cannot_wait(sequence, shape) for sequence in picking):
             sequences = (each for each in self.running if isinstance(each, Sequence) and not each.is_beam)
-            reads = {each: due for each in sequences if (due := each.unseen + (each in picking))}
+            reads = {each: due for each in sequences if (due := each.num_pending + (each in picking))}
         return Batch(shape, rows, picks, reads, self.pages.take_copies(), column)
 
     def _cannot_wait(self, sequence: Sequence, shape: Shape) -> bool:
@@ -202,15 +206,15 @@ class Scheduler:
             or (self.buckets.draft_tokens > 0 and self.drafter.proposer.needs_tokens)
             or bool(self.waiting)  # a finished row should give up its place at once
             or sequence.needs_host
-            or sequence.unseen + 1 >= self.read_interval
-            or sequence.picked + 1 == sequence.max_new_tokens
+            or sequence.num_pending + 1 >= self.read_interval
+            or sequence.num_sampled + 1 == sequence.max_new_tokens
             or sequence.length == self.buckets.reread_length
         )
 
-    def _accept(self, request: Request, results: Results) -> bool:
+    def _accept(self, request: RequestState, results: Results) -> bool:
         """Whether the step brought this request news."""
         if isinstance(request, BeamSearch):
-            if request.texts()[0] not in results:
+            if request.sequences()[0] not in results:
                 return False
             request.advance(results, self.pages)
         elif request not in results:
@@ -227,5 +231,5 @@ class Scheduler:
         return True
 
 
-def _to_next_cut(request: Request, span: Span) -> Span:
+def _to_next_cut(request: RequestState, span: Span) -> Span:
     return span._replace(stop=min([span.stop, *(cut for cut in request.table.cuts if cut > span.start)]))

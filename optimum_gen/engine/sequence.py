@@ -8,13 +8,13 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from optimum_gen.decoding import faults
-from optimum_gen.decoding.bans import BadRuns, Bans
-from optimum_gen.decoding.constraint import Constraint
 from optimum_gen.engine.buckets import Span, open_ended_length
-from optimum_gen.engine.request import UNREAD, Request, TokenResult, Work
-from optimum_gen.params import STEERING, SamplingParams
+from optimum_gen.engine.state import ON_DEVICE, RequestState, TokenResult, Work
+from optimum_gen.params import PENALTIES, SamplingParams
 from optimum_gen.results import Completion, FinishReason
+from optimum_gen.sampling import faults
+from optimum_gen.sampling.bans import BadRuns, Bans
+from optimum_gen.sampling.constraint import Constraint
 from optimum_gen.text.detokenizer import Detokenizer, text_before
 from optimum_gen.text.stopping import EOS_ALIAS, EndStrings
 
@@ -56,7 +56,7 @@ class Vocabulary:
         return tokens | own, [end for end in params.end_strings if end != EOS_ALIAS or not is_only_eos]
 
 
-class Sequence(Request):
+class Sequence(RequestState):
     """A prompt that is being continued. Every field of `params` that has a default is filled in."""
 
     def __init__(self, prompt: list[int], params: SamplingParams, vocabulary: Vocabulary, streams: bool = False):
@@ -64,14 +64,17 @@ class Sequence(Request):
         super().__init__(len(prompt) + params.max_new_tokens, len(prompt), params.cache_salt)
         self.prompt, self.params, self.streams = prompt, params, streams
         self.max_new_tokens, self.adapter = params.max_new_tokens, params.adapter
-        self.is_constrained, self.is_steered = bool(params.constraint), any(getattr(params, name) for name in STEERING)
+        self.is_constrained, self.has_penalties = (
+            bool(params.constraint),
+            any(getattr(params, name) for name in PENALTIES),
+        )
         # From the reader. Followers have none: they get rank 0's tokens, and so never hold it up by compiling.
         self.grammar: LLMatcher | None = None
         self._constraint: Constraint | None = None
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
-        self.picked = 0  # tokens chosen on the device, including those that the host has yet to read
+        self.num_sampled = 0  # tokens chosen on the device, including those that the host has yet to read
         self.finish_reason: FinishReason | None = None
         self.is_beam, self.wants_details = params.beams > 1, bool(params.logprobs or params.top_logprobs)
         self._known = len(prompt)  # how much of the text is read as a prompt
@@ -100,7 +103,7 @@ class Sequence(Request):
 
     @property
     def length(self) -> int:
-        return len(self.prompt) + self.picked
+        return len(self.prompt) + self.num_sampled
 
     @property
     def slot_length(self) -> int:
@@ -109,20 +112,20 @@ class Sequence(Request):
         return self.max_length
 
     @property
-    def unseen(self) -> int:
+    def num_pending(self) -> int:
         """How many picked tokens the host has yet to read."""
-        return self.picked - len(self.token_ids)
+        return self.num_sampled - len(self.token_ids)
 
     @property
     def is_fresh(self) -> bool:
         """Whether its next token comes from reading the text as a prompt."""
         return self.length == self._known
 
-    def texts(self) -> list["Sequence"]:
+    def sequences(self) -> list["Sequence"]:
         """Its rows in a decode step."""
         return [self]
 
-    def unread(self) -> Span | None:
+    def prefill_span(self) -> Span | None:
         start = self.table.length
         return Span(start, min(self._known, max(self._together, start + 1))) if start < self._known else None
 
@@ -135,7 +138,7 @@ class Sequence(Request):
         return Work(self, span.start, tokens, max(self._read_in, span.stop))
 
     def next_work(self, draft: list[int]) -> Work:
-        tokens = [UNREAD if self.unseen else self.token_ids[-1], *draft]
+        tokens = [ON_DEVICE if self.num_pending else self.token_ids[-1], *draft]
         return Work(self, self.length - 1, tokens, self.length + len(draft))
 
     def read_again(self) -> None:
@@ -147,12 +150,12 @@ class Sequence(Request):
         if self.finished:
             self._constraint = None  # it may be large
             return
-        self.picked = len(self.token_ids)  # those still on the device are picked again, with the same noise
+        self.num_sampled = len(self.token_ids)  # those still on the device are picked again, with the same noise
         self._known = self.length
         if trained_length is not None:
             self._together = max(trained_length, self._read_in)
 
-    def recipe(self) -> Callable[[Vocabulary], Request]:
+    def recipe(self) -> Callable[[Vocabulary], RequestState]:
         return functools.partial(type(self), self.prompt, self.params, streams=self.streams)
 
     def accept(self, result: TokenResult) -> None:
@@ -179,7 +182,7 @@ class Sequence(Request):
     def banned_tokens(self) -> set[int]:
         """The tokens that would complete a bad word, repeat an n-gram or end the text too soon."""
         banned = self._bans.after(self.token_ids)
-        return banned | self._held_back if self.picked < (self.params.min_new_tokens or 0) else banned
+        return banned | self._held_back if self.num_sampled < (self.params.min_new_tokens or 0) else banned
 
     def fill_mask(self, mask: memoryview) -> None:
         """Leave set only the bits of the tokens that its constraint allows next."""

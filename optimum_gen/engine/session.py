@@ -12,8 +12,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.state import RequestState
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.parallel.group import Group
 
@@ -34,14 +34,14 @@ class Stats(NamedTuple):
     accepted: int = 0
     pages: int = 0  # in the pool
     pages_held: int = 0  # the others are free, or hold a prefix that may be evicted
-    set_aside: int = 0  # requests that had to give up their pages, ever
+    preempted: int = 0  # requests that had to give up their pages, ever
 
     @property
     def acceptance_rate(self) -> float:
         return self.accepted / max(self.drafted, 1)
 
 
-class AnyEngine(Protocol):
+class Engine(Protocol):
     """A family's engine, or the plain one of a model without a family."""
 
     model: Any
@@ -50,9 +50,9 @@ class AnyEngine(Protocol):
     def decoder(self) -> Decoder | None: ...
     @property
     def past_key_values(self) -> list[list[Tensor]] | None: ...
-    def submit(self, request: Request) -> None: ...
-    def cancel(self, request: Request) -> None: ...
-    def step(self) -> list[Request]: ...
+    def submit(self, request: RequestState) -> None: ...
+    def cancel(self, request: RequestState) -> None: ...
+    def step(self) -> list[RequestState]: ...
     def warm_up(self, workload: Workload, progress: bool = False) -> None: ...
     def drop_graphs(self, cause: str) -> None: ...
     def last_logits(self) -> dict[Sequence, Tensor]: ...
@@ -62,12 +62,12 @@ class AnyEngine(Protocol):
 class Session:
     """On several ranks, either all make the same calls, or rank 0 makes them while `leading` and the rest `follow`."""
 
-    def __init__(self, engine: AnyEngine, group: Group, vocabulary: Vocabulary, save: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine, group: Group, vocabulary: Vocabulary, save: Callable[[], None]) -> None:
         self.engine, self.group, self._vocabulary, self._save = engine, group, vocabulary, save
         self.lock = threading.RLock()
         self._seeds = random.Random(group.share(secrets.randbits(128)))
         self._is_busy = False
-        self._to_cancel: list[Request] = []
+        self._to_cancel: list[RequestState] = []
         self._orders: list[tuple[Any, ...]] | None = None  # while leading: those that the other ranks have yet to get
         if engine.decoder is not None:
             engine.model.forward = _locked(self.lock, engine.model.forward)
@@ -76,29 +76,31 @@ class Session:
         """Plain counts, which any thread may read at any time."""
         return self.engine.stats()
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RequestState) -> None:
         with self._using_engine():
             self.engine.submit(request)  # first, so that the other ranks never hear of one that it refuses
             self._order("submit", id(request), request.recipe())
             if isinstance(request, Sequence) and request.params.do_sample and request.params.seed is None:
                 request.params = request.params.updated(seed=self._seeds.getrandbits(63))
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: RequestState) -> None:
         """Stop work on a request, and free what it holds. Nothing happens if it has finished."""
         with self._using_engine():
             self._to_cancel.append(request)
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[RequestState]:
         """Run the model at most once. Returns the requests that have news: tokens on the host, or their end."""
         with self._together("step"):
             return self.engine.step()
 
-    def run(self, requests: Iterable[Request], ahead: int | None = None) -> Generator[list[Request], None, None]:
+    def run(
+        self, requests: Iterable[RequestState], ahead: int | None = None
+    ) -> Generator[list[RequestState], None, None]:
         """Step until `requests` are done, yielding each step's news. Leaving early cancels the rest.
 
         With `ahead`, only so many are taken from `requests` at a time.
         """
-        source, unfinished = iter(requests), OrderedDict[Request, None]()
+        source, unfinished = iter(requests), OrderedDict[RequestState, None]()
         try:
             while True:
                 with self.lock:
@@ -161,7 +163,7 @@ class Session:
 
     def follow(self) -> None:
         """For the other ranks: do what rank 0 does, until it stops `leading`."""
-        requests = weakref.WeakValueDictionary[int, Request]()  # the engine keeps those that are unfinished
+        requests = weakref.WeakValueDictionary[int, RequestState]()  # the engine keeps those that are unfinished
         while True:
             for name, *arguments in self.group.share(list[tuple[Any, ...]]()):
                 if name == "leave":

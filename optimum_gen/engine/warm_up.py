@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from optimum_gen.decoding.beam import BeamSearch
+from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import Buckets, Shape, in_warm_up_order
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.params import SamplingParams
@@ -34,7 +34,7 @@ def ranker_name(rows: int, count: int) -> str:
     return f"best {count} for beams, for {rows}"
 
 
-def picker_rungs(shapes: Iterable[Shape], buckets: Buckets) -> list[int]:
+def sampler_rungs(shapes: Iterable[Shape], buckets: Buckets) -> list[int]:
     """The counts of rows at which these steps pick tokens."""
     return sorted({buckets.row_rung(shape.rows) for shape in shapes if shape.kind != "score"})
 

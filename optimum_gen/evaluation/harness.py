@@ -52,12 +52,12 @@ class HarnessWorker:
     def score(self, own: Sequence[Pair]) -> Iterator[tuple[int, Score]]:
         """Each pair's index and score."""
         with self._answering("score", own) as pairs:
-            for scoring, indices in self._run(self.startup.reader.scorings(pairs)):
+            for scoring, indices in self._run(self.startup.processor.scorings(pairs)):
                 yield from zip(indices, scoring.scores(), strict=True)
 
     def generate(self, own: Sequence[Generation]) -> Iterator[tuple[int, Completion]]:
         with self._answering("generate", own) as prompts:
-            sequences = (self.startup.reader.sequence(*prompt) for prompt in prompts)
+            sequences = (self.startup.processor.sequence(*prompt) for prompt in prompts)
             for sequence, index in self._run(zip(sequences, itertools.count())):
                 yield index, sequence.completion()
 

@@ -65,13 +65,13 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         startup = pretrained if isinstance(pretrained, Startup) else arguments.start(pretrained, **keywords)
         if startup.options.adapters:
             raise InputError("An evaluation scores one model, and takes no --lora_modules. Use --peft_model.")
-        self.worker, self.tokenizer = HarnessWorker(startup), startup.reader.tokenizer
+        self.worker, self.tokenizer = HarnessWorker(startup), startup.processor.tokenizer
         if self.tokenizer is None:
             raise InputError("Evaluation needs a tokenizer, and this model came without one.")
-        if startup.reader.chat_template:  # the harness reads the tokenizer's, and records it with the results
-            self.tokenizer.chat_template = startup.reader.chat_template
+        if startup.processor.chat_template:  # the harness reads the tokenizer's, and records it with the results
+            self.tokenizer.chat_template = startup.processor.chat_template
         if max_length is not None:
-            require_integer("max_length", max_length, 2, startup.reader.max_length)
+            require_integer("max_length", max_length, 2, startup.processor.max_length)
         if not isinstance(think_end_token, str | int | None):
             raise InputError(f"think_end_token must be text, such as </think>, or a token id; got {think_end_token!r}.")
         if not isinstance(cut_contexts, bool | None):
@@ -79,13 +79,13 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         if enable_thinking and think_end_token is None:
             raise InputError("enable_thinking=True needs think_end_token, such as </think>.")
         # The harness's own limit takes no account of RoPE scaling.
-        usual = min(resolve_max_length(startup.source.config, self.tokenizer), startup.reader.max_length)
+        usual = min(resolve_max_length(startup.source.config, self.tokenizer), startup.processor.max_length)
         asked_length = max_length or startup.options.max_length
         self.max_length, self.max_gen_toks = asked_length or usual, max_gen_toks or USUAL_BUDGET
         self._cuts_contexts = bool(asked_length or truncation) if cut_contexts is None else cut_contexts
         # A context that may not be cut gets all the room that there is.
-        self._context_limit = self.max_length if self._cuts_contexts else asked_length or startup.reader.max_length
-        self._stored_budget = None if max_gen_toks else startup.reader.defaults.get("max_new_tokens")
+        self._context_limit = self.max_length if self._cuts_contexts else asked_length or startup.processor.max_length
+        self._stored_budget = None if max_gen_toks else startup.processor.defaults.get("max_new_tokens")
         self._add_bos_token, self._prefix_token_id, self._truncation = add_bos_token, prefix_token_id, bool(truncation)
         thinking = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._chat_template_args, self._thinks = (chat_template_args or {}) | thinking, bool(enable_thinking)
@@ -147,7 +147,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
             add_special_tokens = not has_prefix and self._add_bos_token is not False
         if QUOTE in string and self.tokenizer.chat_template:  # a chat in which a task's text spells a marker
             chat = chat_markers(self.tokenizer, self._template()).read(string)
-            tokens = self.worker.startup.reader.tokenize(chat, add_special_tokens)
+            tokens = self.worker.startup.processor.tokenize(chat, add_special_tokens)
             if truncation:
                 limit = self.tokenizer.model_max_length
                 tokens = tokens[-limit:] if self.tokenizer.truncation_side == "left" else tokens[:limit]
@@ -168,7 +168,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         chat = prepare(
             self.tokenizer,
             self._template(),
-            self.worker.startup.reader.tool_format,
+            self.worker.startup.processor.tool_format,
             chat_history,
             tools=variables.pop("tools", None),
             chat_template_kwargs=variables,
@@ -192,7 +192,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         before, after = super()._encode_pair(context, continuation)
         if continuation and not after:
             text = context[len(context.rstrip()) :] + continuation
-            after = self.worker.startup.reader.encode_inside(text, "A continuation")
+            after = self.worker.startup.processor.encode_inside(text, "A continuation")
         return before, after
 
     def _loglikelihood_tokens(
@@ -261,7 +261,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         total = keywords.pop("max_length", None)
         tokens, budget = self._share_context(whole, keywords.pop("max_gen_toks"), total)
         if self._stored_budget and total is None and all(settings.get(key) is None for key in BUDGET_KEYS):
-            budget = min(self._stored_budget, self.worker.startup.reader.max_length - len(tokens))
+            budget = min(self._stored_budget, self.worker.startup.processor.max_length - len(tokens))
         if (least := keywords.pop("min_length", None)) is not None:
             require_integer("min_length", least, 0)
             keywords.setdefault("min_new_tokens", max(least - len(tokens), 0))
@@ -272,7 +272,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         if any(stop.startswith(" ") for stop in until):
             # An answer is decoded alone, like a chat's, so a stop must not match a first space that it will lack.
             params = params.updated(is_chat=True)
-        self.worker.startup.reader.sequence(tokens, params)  # refuses what it must before the weights load
+        self.worker.startup.processor.sequence(tokens, params)  # refuses what it must before the weights load
         return (tokens, params), len(tokens) < len(whole)
 
     def _share_context(self, whole: list[int], budget: int, total: int | None) -> tuple[list[int], int]:
@@ -286,7 +286,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         tokens = self._cut(whole, limit - (budget if budget < limit else 1))
         if total is not None:
             budget = max(total - len(tokens), 1)
-        return tokens, min(budget, self.worker.startup.reader.max_length - len(tokens))
+        return tokens, min(budget, self.worker.startup.processor.max_length - len(tokens))
 
     def _fit(self, context: list[int], continuation: list[int]) -> Pair:
         """The last token is scored but never read, so one more than the limit fits."""

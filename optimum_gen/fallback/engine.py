@@ -6,22 +6,22 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from optimum_gen.cache.pages import Pages
-from optimum_gen.decoding import sampling
-from optimum_gen.decoding.beam import BeamSearch
-from optimum_gen.decoding.picker import Picker, token_result
+from optimum_gen.cache.pages import PageAllocator
 from optimum_gen.devices.base import Device
 from optimum_gen.devices.cpu.device import CpuDevice
+from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import SCORE_TOKENS
 from optimum_gen.engine.programs import Programs
-from optimum_gen.engine.request import Request, Results, Scoring
+from optimum_gen.engine.sampler import Sampler, token_result
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
+from optimum_gen.engine.state import RequestState, Results, Scoring
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.fallback.drivers import Driver, Steps, forward
 from optimum_gen.model.family import Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.sampling import functions
 
 MEMORY_REMEDY = "Lower --max_new_tokens or --max_input_tokens, or add --bf16."
 
@@ -37,15 +37,15 @@ class PlainEngine:
         self.model, self.device = model, device
         self.decode_steps = 0
         self._driver, self._vocab_size, self._eos_ids = driver, vocab_size, eos_ids
-        self._queue: OrderedDict[Request, None] = OrderedDict()  # the first is running
-        self._picker: Picker | None = None
+        self._queue: OrderedDict[RequestState, None] = OrderedDict()  # the first is running
+        self._sampler: Sampler | None = None
         self._logits: dict[Sequence, Tensor] = {}
         self._steps: Steps | None = None  # of the running sequence
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RequestState) -> None:
         self._queue[request] = None
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: RequestState) -> None:
         request.finished = True
         self._queue.pop(request, None)
         if request.sampler_rows and self._steps is not None:
@@ -53,7 +53,7 @@ class PlainEngine:
             steps.close()
         request.sampler_rows = []
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[RequestState]:
         if not self._queue:
             return []
         request, self._logits = next(iter(self._queue)), {}
@@ -86,35 +86,35 @@ class PlainEngine:
         """It holds none of its own."""
 
     def _extend(self, sequence: Sequence) -> None:
-        self.decode_steps += bool(sequence.picked)
+        self.decode_steps += bool(sequence.num_sampled)
         if isinstance(sequence, BeamSearch):
             # Each beam is read whole, since a cache of unknown form cannot be copied from one beam to another.
-            logits = {beam: forward(self.model, beam.prompt + beam.token_ids)[-1] for beam in sequence.texts()}
-            sequence.advance(self._pick(logits, sequence.width), Pages())
+            logits = {beam: forward(self.model, beam.prompt + beam.token_ids)[-1] for beam in sequence.sequences()}
+            sequence.advance(self._pick(logits, sequence.width), PageAllocator())
             return
         if self._steps is None:
             self._steps = self._driver(sequence.prompt, sequence.max_new_tokens)
-        row = self._steps.send(sequence.token_ids[-1]) if sequence.picked else next(self._steps)
+        row = self._steps.send(sequence.token_ids[-1]) if sequence.num_sampled else next(self._steps)
         [result] = self._pick({sequence: row}, 1)[sequence]
-        sequence.picked += 1
+        sequence.num_sampled += 1
         sequence.accept(result)
 
     def _pick(self, logits: dict[Sequence, Tensor], rows: int) -> Results:
-        if self._picker is None or self._picker.slots != rows:
+        if self._sampler is None or self._sampler.slots != rows:
             programs = Programs(CpuDevice(Options(device="cpu", use_hpu_graphs=False)))
-            self._picker = Picker(programs, Group(), [rows], self._vocab_size, self._eos_ids)
-        picker, picks = self._picker, dict(enumerate(logits))
+            self._sampler = Sampler(programs, Group(), [rows], self._vocab_size, self._eos_ids)
+        sampler, picks = self._sampler, dict(enumerate(logits))
         self._logits = {sequence: self._in_vocabulary(row) for sequence, row in logits.items()}
-        picker.take_likeliest(
-            torch.stack(([*self._logits.values()] * rows)[:rows]), torch.tensor(picker.cells(picks, rows))
+        sampler.take_likeliest(
+            torch.stack(([*self._logits.values()] * rows)[:rows]), torch.tensor(sampler.cells(picks, rows))
         )
-        return picker.pick(picks, rows) or picker.read(dict.fromkeys(logits, 1))
+        return sampler.pick(picks, rows) or sampler.read(dict.fromkeys(logits, 1))
 
     def _score_next_continuation(self, scoring: Scoring) -> None:
         targets = scoring.continuation
         logits = forward(self.model, (scoring.context + targets)[:-1])[-len(targets) :]
         parts = zip(logits.split(SCORE_TOKENS), torch.tensor(targets).split(SCORE_TOKENS), strict=True)
-        details = [row for part, own in parts for row in sampling.describe(self._in_vocabulary(part), own).tolist()]
+        details = [row for part, own in parts for row in functions.describe(self._in_vocabulary(part), own).tolist()]
         scoring.accept(list(map(token_result, targets, details)))
 
     def _in_vocabulary(self, logits: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def fingerprint(startup: Startup) -> dict[str, Any]:
         f"--{name}" for name in APPROXIMATIONS if getattr(options, name) and options.precision != "float32"
     ]
     return _weight_parts(source, digest_weights) | {
-        "chat template or tool format": digest_values(startup.reader.chat_template, startup.reader.tool_format),
+        "chat template or tool format": digest_values(startup.processor.chat_template, startup.processor.tool_format),
         "config": digest_values(_fields(source.config), source.has_remote_code),
         "the repository's code": digest_values({file.name: file.read_bytes() for file in source.code_files()}),
         "generation config": digest_values(_fields(source.generation_config)),

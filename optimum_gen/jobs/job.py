@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from optimum_gen.engine.reader import RequestReader
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Session
+from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.fields import Record
 from optimum_gen.jobs.openai_lines import ApiCall
 from optimum_gen.jobs.output import Output, Result, heading
@@ -40,13 +40,13 @@ class Planned(NamedTuple):
 
 class Started(NamedTuple):
     position: int
-    requests: list[Request]
+    requests: list[RequestState]
     finish: Callable[[BaseException | None], Result]  # once all have finished, or with the cause of one's failure
 
 
 def run_all(session: Session, work: Iterator[Started], ahead: int) -> Iterator[tuple[Started, BaseException | None]]:
     """Each as it ends, with its failure. One that the engine refuses fails alone."""
-    owners: dict[Request, Started] = {}
+    owners: dict[RequestState, Started] = {}
     held: set[int] = set()  # positions
     while True:
         due: list[Started] = []  # those that may have ended
@@ -105,7 +105,7 @@ class Outline:
 class Planner:
     """Tokenizes and checks records. It needs no weights."""
 
-    reader: RequestReader
+    processor: InputProcessor
     defaults: SamplingParams
     encode_text: Callable[[str, str], tuple[list[int], bool]]  # (text, label) to tokens, and whether they were cut
     max_input_tokens: int
@@ -122,7 +122,7 @@ class Planner:
                     raise InputError(f"{self.where} {record.line}: {error}") from error
 
     def start(self, planned: Planned, session: Session) -> Started:
-        sequence = self.reader.sequence(planned.tokens or [], planned.params)
+        sequence = self.processor.sequence(planned.tokens or [], planned.params)
         return Started(planned.position, [sequence], lambda failure: self._result(planned, sequence, failure))
 
     def _plan(self, index: int, record: Record) -> Planned:
@@ -138,25 +138,25 @@ class Planner:
                 raise InputError(f"it has both response_format and {params.constraint}. Give one of them")
             params = replace(params, json_schema=schema)
         if chat:
-            prepared = self.reader.chat(**chat)
+            prepared = self.processor.chat(**chat)
             params = prepared.params(params)
         if record.messages is not None or (chat and record.chat_options):
-            text = prepared.text if chat else self.reader.render_chat(record.messages or [])
-            tokens = self.reader.encode(text, "The chat", add_special_tokens=False)
+            text = prepared.text if chat else self.processor.render_chat(record.messages or [])
+            tokens = self.processor.encode(text, "The chat", add_special_tokens=False)
             if 0 < self.max_input_tokens < len(tokens):
                 cause = f"The chat has {len(tokens)} tokens, more than --max_input_tokens, and chats are not truncated."
                 return Planned(index, result | {"error": cause} | _carried(record.columns))
         else:
             tokens, is_cut = self.encode_text(record.prompt or "", f"Prompt {index + 1}")
             if is_cut:
-                result["truncated_prompt"] = decode(self.reader.tokenizer, tokens, skip_special_tokens=True)
+                result["truncated_prompt"] = decode(self.processor.tokenizer, tokens, skip_special_tokens=True)
         try:
-            sequence = self.reader.sequence(tokens, params)
+            sequence = self.processor.sequence(tokens, params)
         except InputError as error:
-            if len(tokens) + (params.max_new_tokens or 1) <= self.reader.max_length:
+            if len(tokens) + (params.max_new_tokens or 1) <= self.processor.max_length:
                 raise
             return Planned(index, result | {"error": str(error)} | _carried(record.columns))
-        self.outline.add(sequence, self.reader.vocab_size)
+        self.outline.add(sequence, self.processor.vocab_size)
         return Planned(index, result, tokens, params, chat, record.columns)
 
     def _params(self, index: int, record: Record) -> SamplingParams:
@@ -183,7 +183,7 @@ class Planner:
             "completion_tokens": len(completion.token_ids),
         }
         if planned.chat:
-            made["message"] = message = self.reader.chat(**planned.chat).reply(completion).message
+            made["message"] = message = self.processor.chat(**planned.chat).reply(completion).message
             for number, call in enumerate(message.get("tool_calls", ())):  # a random id would differ after resuming
                 call["id"] = hashlib.sha256(f"{planned.position} {number}".encode()).hexdigest()[:CALL_ID_LENGTH]
         made = {name: value for name, value in made.items() if value is not None}

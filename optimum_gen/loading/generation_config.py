@@ -1,6 +1,6 @@
 """The settings of a checkpoint's generation config, and their forms. A test fails if transformers adds one.
 
-engine/defaults.py applies them to a request, or refuses it.
+inputs/defaults.py applies them to a request, or refuses it.
 """
 
 from collections.abc import Callable, Mapping

@@ -10,17 +10,17 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from optimum_gen.devices import find_device, open_device
-from optimum_gen.engine.reader import RequestReader
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import named_config, read_config, saved_config
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.planning.defaults import with_checkpoint_dtype, without_unusable_fast_path
 
 if TYPE_CHECKING:
-    from optimum_gen.decoding.proposer import Proposer
-    from optimum_gen.engine.session import AnyEngine
+    from optimum_gen.engine.session import Engine
+    from optimum_gen.engine.speculative.proposer import Proposer
     from optimum_gen.fp8.runs import Run
     from optimum_gen.loading.assistant import Assistant
     from optimum_gen.loading.source import Source
@@ -71,8 +71,8 @@ class Startup:
             self.source.architecture.shard(self.group.rank, self.group.size)  # refuses more ranks than heads
         weight_format(self.source.config, options.quantize)  # refuses what cannot be read or rounded
         self.source.add_unmerged(self.device.options)
-        self.reader = RequestReader(self.source, options.max_length, options.ignore_generation_config)
-        self.reader.use_template(options.chat_template, options.tool_format)
+        self.processor = InputProcessor(self.source, options.max_length, options.ignore_generation_config)
+        self.processor.use_template(options.chat_template, options.tool_format)
         self.options = self.device.options
         self.assistant = None
         if quant_config is None or not quant_config.measures:  # measuring runs nothing but real text
@@ -89,14 +89,14 @@ class Startup:
             self.options = self.device.options = dataclasses.replace(self.options, pages_by_default=False)
         self.most_tokens = settle_pool(self)
         if options.max_length is None and options.max_length_cap:  # last, since it gives way to a smaller pool too
-            self.reader.limit_length(min(options.max_length_cap, self.reader.max_length))
-            self.device.options = dataclasses.replace(self.device.options, max_length=self.reader.max_length)
-            self.options = dataclasses.replace(self.options, max_length=self.reader.max_length)
+            self.processor.limit_length(min(options.max_length_cap, self.processor.max_length))
+            self.device.options = dataclasses.replace(self.device.options, max_length=self.processor.max_length)
+            self.options = dataclasses.replace(self.options, max_length=self.processor.max_length)
 
-    def load_engine(self) -> AnyEngine:
+    def load_engine(self) -> Engine:
         import torch
 
-        from optimum_gen.engine.loop import Engine
+        from optimum_gen.engine.core import EngineCore
         from optimum_gen.engine.paged_buckets import buckets_for
         from optimum_gen.loading.build import load_decoder
         from optimum_gen.loading.unmerged import attach
@@ -106,7 +106,7 @@ class Startup:
         if source.family is None:
             from optimum_gen.fallback.loading import load_plain_engine
 
-            return load_plain_engine(source, self.device, self.group, self.reader.vocabulary.eos_ids)
+            return load_plain_engine(source, self.device, self.group, self.processor.vocabulary.eos_ids)
         with torch.inference_mode(False):
             checkpoint = source.open_checkpoint()
             if self.fp8 is not None:
@@ -126,21 +126,21 @@ class Startup:
                 attach(source.adapters, decoder)
             proposer = self._load_proposer(self.assistant, decoder) if self.assistant else None
         buckets = buckets_for(self.options, source.architecture, self.device, self.most_tokens)
-        return Engine(
+        return EngineCore(
             decoder,
             buckets,
-            self.reader.vocabulary.eos_ids,
+            self.processor.vocabulary.eos_ids,
             measuring=self.fp8 is not None and self.fp8.measures,
             proposer=proposer,
         )
 
     def _load_proposer(self, assistant: Assistant, model: Decoder) -> Proposer:
-        from optimum_gen.engine.draft_head import DraftHead
-        from optimum_gen.engine.draft_model import DraftModel
-        from optimum_gen.engine.draft_shapes import AssistantShapes
+        from optimum_gen.engine.speculative.draft_head import DraftHead
+        from optimum_gen.engine.speculative.draft_model import DraftModel
+        from optimum_gen.engine.speculative.shapes import AssistantShapes
         from optimum_gen.planning.drafts import cost_of
 
-        cost, eos_ids = cost_of(assistant, self.source, self.device, self.group.size), self.reader.vocabulary.eos_ids
+        cost, eos_ids = cost_of(assistant, self.source, self.device, self.group.size), self.processor.vocabulary.eos_ids
         if assistant.is_head:
             return DraftHead(assistant.load(model), eos_ids, cost)
         shapes = AssistantShapes(self.options, assistant.architecture, self.device)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from optimum_gen.decoding.pacing import Cost
 from optimum_gen.devices.base import Device
 from optimum_gen.engine.buckets import Buckets
-from optimum_gen.engine.draft_shapes import AssistantShapes, HeadShapes
+from optimum_gen.engine.speculative.pacing import Cost
+from optimum_gen.engine.speculative.shapes import AssistantShapes, HeadShapes
 from optimum_gen.loading.assistant import Assistant
 from optimum_gen.loading.source import Source
 from optimum_gen.options import Options

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from optimum_gen.devices.hpu.capture_rule import is_worth_a_graph
 from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.draft_shapes import AssistantShapes, HeadShapes
-from optimum_gen.engine.warm_up import DRAFT, PAGE_COPY, PAGE_RESET, Workload, picker_rungs, ranker_name, sampler_name
+from optimum_gen.engine.speculative.shapes import AssistantShapes, HeadShapes
+from optimum_gen.engine.warm_up import DRAFT, PAGE_COPY, PAGE_RESET, Workload, ranker_name, sampler_name, sampler_rungs
 from optimum_gen.options import Options
 
 
@@ -34,12 +34,12 @@ def list_programs(
     shapes = workload.shapes(buckets, options.batch_size)
     captures, graphs = options.wants_graphs and not options.torch_compile, 0
     programs = _steps(workload, buckets, shapes, captures)
-    for rows in picker_rungs(shapes, buckets):
+    for rows in sampler_rungs(shapes, buckets):
         programs += [Program(sampler_name(rows, count)) for count in sorted(workload.samplers)]
         programs += [Program(ranker_name(rows, count)) for count in sorted(workload.beam_candidates)]
     if drafts is not None and (shapes := drafts.shapes(buckets := drafts.buckets(buckets), workload, shapes)):
         own = _steps(workload, buckets, shapes, captures)
-        for rows in picker_rungs((shape for shape in shapes if shape.decodes), buckets):
+        for rows in sampler_rungs((shape for shape in shapes if shape.decodes), buckets):
             own += [Program(sampler_name(rows, count)) for count in sorted(workload.samplers)]
         programs += [each._replace(name=f"{DRAFT} {each.name}", is_for_drafts=True) for each in own]
     for index, each in enumerate(programs):

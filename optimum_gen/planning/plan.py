@@ -4,8 +4,8 @@ import bisect
 import dataclasses
 from collections.abc import Collection
 
-from optimum_gen.decoding.beam import BeamSearch
 from optimum_gen.devices.base import Device
+from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.paged_buckets import buckets_for
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.warm_up import Workload

@@ -65,9 +65,9 @@ def settle_pool(startup: Startup) -> int | None:
             "A pool of %d tokens leaves little of the %s's %s for activations. Without cache_tokens it would hold %d.",
             *(pool.tokens, device.name, in_units(memory), pool.most_tokens),
         )
-    if pool.tokens < startup.reader.max_length:
+    if pool.tokens < startup.processor.max_length:
         cause = "cache_tokens" if options.cache_tokens else "what memory leaves"
-        startup.reader.limit_length(pool.tokens, f"the cache's pool holds {pool.tokens} tokens ({cause})")
+        startup.processor.limit_length(pool.tokens, f"the cache's pool holds {pool.tokens} tokens ({cause})")
     return pool.tokens
 
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
+from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
 from optimum_gen.replicas.lives import Event, Life, Link, watch
@@ -43,10 +43,10 @@ class Fleet:
         self._is_open = False  # for requests
         self._page_size: int | None = None
         self._keys = itertools.count()
-        self._requests: dict[int, Request] = {}
-        self._items: dict[Request, Item] = {}
+        self._requests: dict[int, RequestState] = {}
+        self._items: dict[RequestState, Item] = {}
         self._answers: dict[int, Any] = {}
-        self._news: dict[Request, None] = {}
+        self._news: dict[RequestState, None] = {}
         self._deaths = 0
         for link in links:
             link.begin(0)
@@ -88,7 +88,7 @@ class Fleet:
         """Ends a step's wait. Any thread may call it."""
         self._events.put(None)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RequestState) -> None:
         self._is_open, blocks = True, []
         if self._page_size:
             blocks = blocks_of(request.prefix(), (request.adapter, request.salt), max(self._page_size, SMALLEST_BLOCK))
@@ -96,13 +96,13 @@ class Fleet:
         self._requests[item.key] = request
         self._router.add(item)
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: RequestState) -> None:
         request.finished = True
         self._news.pop(request, None)
         if request in self._items:
             self._forget(request, tell=True)
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[RequestState]:
         self._pump(wait=bool(self._items) and not self._news)
         news, self._news = list(self._news), {}
         return news
@@ -216,7 +216,7 @@ class Fleet:
         for lane in self._router.lanes:
             lane.is_paused = bool(lane.rows)
 
-    def _forget(self, request: Request, tell: bool) -> None:
+    def _forget(self, request: RequestState, tell: bool) -> None:
         item = self._items.pop(request)
         del self._requests[item.key]
         if (index := self._router.remove(item)) is not None and tell:

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from typing import Any, NamedTuple
 
-from optimum_gen.decoding.beam import BeamSearch
-from optimum_gen.engine.request import Request, Scoring, TokenResult
+from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
+from optimum_gen.engine.state import RequestState, Scoring, TokenResult
 from optimum_gen.errors import GenerationError
 from optimum_gen.results import Completion, Score
 
 
 class Submit(NamedTuple):
     key: int
-    recipe: Callable[[Any], Request]
+    recipe: Callable[[Any], RequestState]
     known: list[int]  # the tokens that a replica made before it died
 
 
@@ -75,7 +75,7 @@ class Awaited(Sequence):
         vars(twin).update(vars(sequence))
         return twin
 
-    def recipe(self) -> Callable[[Any], Request]:
+    def recipe(self) -> Callable[[Any], RequestState]:
         return functools.partial(BeamSearch if self.is_beam else Sequence, self.prompt, self.params)
 
     def receive(self, completions: Listed[Completion]) -> None:
@@ -97,7 +97,7 @@ class _AwaitedSearch(Awaited, BeamSearch):
     """Warm-up tells a search by its class."""
 
 
-def progress_of(key: int, request: Request, reported: int, is_live: bool) -> Progress:
+def progress_of(key: int, request: RequestState, reported: int, is_live: bool) -> Progress:
     """On the replica. The driver has the first `reported` tokens."""
     common = key, request.finished, request.failure, request.cached_tokens
     is_answered = request.finished and not request.failure
@@ -110,7 +110,7 @@ def progress_of(key: int, request: Request, reported: int, is_live: bool) -> Pro
     return Progress(*common, scores=request.scores() if is_answered else [])
 
 
-def catch_up(request: Request, progress: Progress) -> None:
+def catch_up(request: RequestState, progress: Progress) -> None:
     """On the driver. It makes a live text and finds its end itself, so none of that is lost with a replica."""
     request.note_cached(progress.cached_tokens)
     if isinstance(request, Awaited) and progress.completions:
@@ -118,7 +118,7 @@ def catch_up(request: Request, progress: Progress) -> None:
     elif isinstance(request, Sequence):
         for result in _results(progress.tokens, progress.logprobs, progress.top_logprobs):
             if not request.finished:
-                request.picked += 1
+                request.num_sampled += 1
                 request.accept(result)
     elif isinstance(request, Scoring):
         for score in progress.scores:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from optimum_gen.engine.collector import spare_what_is_loaded
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Session, Stats
+from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.generator import Generator
 from optimum_gen.loading.startup import Startup
@@ -57,13 +57,15 @@ class ModelCopy:
 
     def open(self) -> Opened:
         startup = self._startup
-        return Opened(startup.options, str(startup.device.dtype), startup.reader.max_length, startup.reader._limit)
+        return Opened(
+            startup.options, str(startup.device.dtype), startup.processor.max_length, startup.processor._limit
+        )
 
     def load(self) -> None:
         self._startup.group.share(None)
         self._session = Generator.from_startup(self._startup).session
         self._leading.enter_context(self._session.leading())
-        self._startup.reader.grammars.prepare()
+        self._startup.processor.grammars.prepare()
         spare_what_is_loaded()
 
     def warm_up(self, workload: Workload) -> None:
@@ -76,26 +78,26 @@ class ModelCopy:
     def logits(self, tokens: list[int]) -> Tensor:
         return self.session.logits(tokens)
 
-    def start(self, order: Submit) -> Request:
-        reader = self._startup.reader
-        request = order.recipe(reader.vocabulary)
+    def start(self, order: Submit) -> RequestState:
+        processor = self._startup.processor
+        request = order.recipe(processor.vocabulary)
         if isinstance(request, Sequence):
             request = sequence = self._continuing(request, order.known) if order.known else request
-            sequence.grammar = reader.grammars.compile(sequence.params)
+            sequence.grammar = processor.grammars.compile(sequence.params)
         self.session.submit(request)
         return request
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: RequestState) -> None:
         self.session.cancel(request)
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[RequestState]:
         return self.session.step()
 
     def stats(self) -> Stats:
         return self._session.stats() if self._session else Stats(0, 0, 0)
 
     def _continuing(self, fresh: Sequence, known: list[int]) -> Sequence:
-        source, vocabulary = self._startup.source, self._startup.reader.vocabulary
+        source, vocabulary = self._startup.source, self._startup.processor.vocabulary
         if source.family is None:
             repeated = Repeated(fresh.prompt, fresh.params, vocabulary, fresh.streams)
             repeated.known = known

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn, Protocol
 
 from optimum_gen.engine.collector import collecting_seldom
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
+from optimum_gen.engine.state import RequestState
 from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
 from optimum_gen.replicas.messages import (
     Answer,
@@ -39,9 +39,9 @@ REPLY_SECONDS = 0.2  # for Ray to send what a call has returned
 class Copy(Protocol):
     """One copy of the model."""
 
-    def start(self, order: Submit) -> Request: ...
-    def cancel(self, request: Request) -> None: ...
-    def step(self) -> list[Request]: ...
+    def start(self, order: Submit) -> RequestState: ...
+    def cancel(self, request: RequestState) -> None: ...
+    def step(self) -> list[RequestState]: ...
     def stats(self) -> Stats: ...
 
 
@@ -60,8 +60,8 @@ class Replica:
         self._orders = queue.SimpleQueue[bytes]()
         self._news: list[News] = []
         self._changed = threading.Condition()
-        self._requests: dict[int, Request] = {}
-        self._reported: dict[Request, tuple[int, int]] = {}  # its key, and how many of its tokens the driver has
+        self._requests: dict[int, RequestState] = {}
+        self._reported: dict[RequestState, tuple[int, int]] = {}  # its key, and how many of its tokens the driver has
 
     def begin(self, epoch: int) -> int:
         """Returns the process id."""
@@ -144,7 +144,7 @@ class Replica:
         else:
             self._tell([Answer(order.key, order.function(copy)), copy.stats()])
 
-    def _progress(self, request: Request) -> Progress:
+    def _progress(self, request: RequestState) -> Progress:
         key, reported = self._reported[request]
         if request.finished:
             del self._requests[key], self._reported[request]

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from optimum_gen.engine.request import Request, TokenResult
 from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.state import RequestState, TokenResult
 from optimum_gen.errors import GenerationError
 from optimum_gen.params import SamplingParams
 
@@ -26,13 +26,13 @@ class Resumed(Sequence):
         self._recipe = functools.partial(Resumed, prompt, params, streams, known, lengths)
         trained_length, reread_length = lengths
         for token in known:
-            self.picked += 1
+            self.num_sampled += 1
             self.accept(TokenResult(token))
             if self.length - 1 == reread_length:
                 self.read_again()
         self.leave(trained_length)
 
-    def recipe(self) -> Callable[[Vocabulary], Request]:
+    def recipe(self) -> Callable[[Vocabulary], RequestState]:
         return self._recipe
 
 

@@ -13,12 +13,12 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from optimum_gen.engine.reader import RequestReader
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.generator import BATCHES_HELD, Generator, R
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
@@ -95,9 +95,9 @@ class Replicated(Startup):
         self.options = options = opened.options
         self.device = cast("Device", _RemoteDevice(options.device or "", opened.dtype, self.fleet))
         self.source.add_unmerged(options)
-        self.reader = RemoteReader(self.source, is_live)
-        self.reader.limit_length(opened.max_length, opened.limit)
-        self.reader.use_template(options.chat_template, options.tool_format)
+        self.processor = RemoteReader(self.source, is_live)
+        self.processor.limit_length(opened.max_length, opened.limit)
+        self.processor.use_template(options.chat_template, options.tool_format)
         if options.page_size and options.prefix_caching is not False:
             self.fleet.share_prefixes(options.page_size)
 
@@ -116,9 +116,9 @@ class FleetGenerator(Generator):
     def _start(self, startup: Startup, longest: int | None = None) -> None:
         assert isinstance(startup, Replicated)
         self.options, self.device, self.group = startup.options, startup.device, startup.group
-        self.tokenizer, self.reader = startup.source.tokenizer, startup.reader
+        self.tokenizer, self.processor = startup.source.tokenizer, startup.processor
         self.engine, self.model, self._startup = startup.load_engine(), None, startup
-        self.session = FleetSession(startup.fleet, self.reader.vocabulary)
+        self.session = FleetSession(startup.fleet, self.processor.vocabulary)
 
     def as_finished(self, keyed: Iterable[tuple[R, T]]) -> Iterator[tuple[R, T]]:
         held: dict[Any, T] = {}
@@ -174,7 +174,7 @@ def _refuse_unfit(options: Options) -> None:
         raise InputError("--show_expert_load counts in one copy of the model. Drop it, or --replicas.")
 
 
-class RemoteReader(RequestReader):
+class RemoteReader(InputProcessor):
     def __init__(self, source: Source, is_live: bool) -> None:
         super().__init__(source, None)
         self._is_live = is_live

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from optimum_gen.engine.reader import RequestReader
 from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.fields import Record
 from optimum_gen.jobs.job import Outline, Planned, Started
 from optimum_gen.jobs.openai_lines import ApiCall
@@ -24,10 +24,10 @@ URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 class CallPlanner:
     """Each request is read twice: to check it before the weights load, and when its turn comes."""
 
-    def __init__(self, reader: RequestReader, settings: Settings, seed: int, outline: Outline) -> None:
-        if reader.tokenizer is None:
+    def __init__(self, processor: InputProcessor, settings: Settings, seed: int, outline: Outline) -> None:
+        if processor.tokenizer is None:
             raise InputError("OpenAI's batch format needs a tokenizer, and this model came without one.")
-        self._intake = Intake(reader, Spelling(reader.tokenizer, reader.vocabulary.special_tokens), settings)
+        self._intake = Intake(processor, Spelling(processor.tokenizer, processor.vocabulary.special_tokens), settings)
         self._seed, self.outline = seed, outline
 
     def plan(self, records: Iterable[Record], output: Output) -> Iterator[Planned]:
@@ -40,7 +40,7 @@ class CallPlanner:
                 yield Planned(index, _refusal(heading(record), error))
                 continue
             for choice in choices:
-                self.outline.add(choice.sequence, self._intake.reader.vocab_size)
+                self.outline.add(choice.sequence, self._intake.processor.vocab_size)
             yield Planned(index, heading(record), call=record.call)
 
     def start(self, planned: Planned, session: Session) -> Started:

@@ -76,7 +76,7 @@ class Conversation(Body):
             raise ApiError(f"The calls in messages have more than {MAX_JSON_ITEMS} JSON keys and values.", "messages")
         keywords = {key: getattr(self, key) for key in Conversation.model_fields if key != "messages"}
         with blaming("messages"):
-            return intake.reader.chat(messages, label="messages", **keywords, **more)
+            return intake.processor.chat(messages, label="messages", **keywords, **more)
 
 
 class ChatBody(SharedBody, Conversation):

@@ -12,11 +12,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from optimum_gen.decoding.trials import run_abandonable
-from optimum_gen.engine.defaults import cure
-from optimum_gen.engine.reader import RequestReader
 from optimum_gen.errors import InputError
+from optimum_gen.inputs.defaults import cure
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.params import SamplingParams
+from optimum_gen.sampling.trials import run_abandonable
 from optimum_gen.server.errors import ApiError, blaming
 from optimum_gen.server.settings import GRAMMAR_THREADS, MAX_LOGPROBS, SMALL_BODY, Settings
 from optimum_gen.server.tasks import Choice, Task, Update
@@ -53,16 +53,16 @@ Reading = Callable[["Intake", bytes], Exchange]
 class Intake:
     """It has a tokenizer of its own, because tokenizers may not be shared between threads."""
 
-    def __init__(self, reader: RequestReader, spelling: Spelling, settings: Settings) -> None:
-        if reader.defaults.get("num_beams", 1) != 1:
+    def __init__(self, processor: InputProcessor, spelling: Spelling, settings: Settings) -> None:
+        if processor.defaults.get("num_beams", 1) != 1:
             raise InputError(
                 "The checkpoint's generation config sets num_beams, and these routes have no beam search. "
                 f"{cure('num_beams')}"
             )
-        self.reader, self.spelling, self.settings = copy.copy(reader), spelling, settings
-        self.tokenizer = self.reader.tokenizer = copy.deepcopy(reader.tokenizer)
-        self.max_length = reader.max_length
-        self.models = [settings.served_model_name, *reader.adapters]
+        self.processor, self.spelling, self.settings = copy.copy(processor), spelling, settings
+        self.tokenizer = self.processor.tokenizer = copy.deepcopy(processor.tokenizer)
+        self.max_length = processor.max_length
+        self.models = [settings.served_model_name, *processor.adapters]
 
     def read(self, reading: Reading, body: bytes, arrived: float) -> tuple[Exchange, list[Choice]]:
         exchange = reading(self, body)
@@ -72,7 +72,7 @@ class Intake:
         """Compiles the grammars. It tokenizes nothing, so any thread may call it."""
         with blaming(exchange.constrained_by):
             return [
-                Choice(self.reader, task, index, arrived, self.settings.report_cached_tokens)
+                Choice(self.processor, task, index, arrived, self.settings.report_cached_tokens)
                 for index, task in enumerate(exchange.tasks)
             ]
 
@@ -95,12 +95,17 @@ class Intake:
         elif not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
             raise ApiError(f"{label} must be a string or a list of token ids.", key)
         with blaming(key):
-            return self._admit(self.reader.encode(prompt, label, add_special_tokens), key, label)
+            return self._admit(self.processor.encode(prompt, label, add_special_tokens), key, label)
 
     @property
     def document_start(self) -> int:
         """The token that stands before a text."""
-        known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, *sorted(self.reader.vocabulary.eos_ids), 0)
+        known = (
+            self.tokenizer.bos_token_id,
+            self.tokenizer.eos_token_id,
+            *sorted(self.processor.vocabulary.eos_ids),
+            0,
+        )
         return next(token for token in known if token is not None)
 
     def require_few(self, choices: int, key: str) -> None:
@@ -114,7 +119,7 @@ class Intake:
         """How many tokens may follow `prompt`. A default shrinks to fit, but a number that was asked for must fit."""
         length, most = self.max_length, self.settings.max_new_tokens or self.max_length
         if asked is None:
-            default = self.reader.defaults.budget(len(prompt)) or default
+            default = self.processor.defaults.budget(len(prompt)) or default
             asked = min(default or most, most, length - len(prompt))
             if not asked:
                 message = f"{prompt_key} has {length} tokens, which is the limit, and leaves no room for an answer."
@@ -143,7 +148,7 @@ class Intake:
         size = max(4 * self.max_length, 4096)
         while size < len(prompt) and not self.far_exceeds(prompt[-size:], self.max_length):
             size *= 2
-        tokens = self.reader.encode(prompt[-size:], label, add_special_tokens)
+        tokens = self.processor.encode(prompt[-size:], label, add_special_tokens)
         if len(tokens) > keep and add_special_tokens and tokens[0] == self.tokenizer.bos_token_id:
             return tokens[:1] + tokens[len(tokens) - keep + 1 :]
         return tokens[-keep:]
@@ -196,13 +201,13 @@ def require_few_logprobs(tasks: list[Task], key: str) -> int:
 class TextThreads:
     """Keeps slow text work off the event loop. Large jobs and grammars have their own threads, so none waits."""
 
-    def __init__(self, reader: RequestReader, settings: Settings) -> None:
-        spelling = Spelling(reader.tokenizer, reader.vocabulary.special_tokens)
-        self._small = ThreadPoolExecutor(1, "small-texts"), Intake(reader, spelling, settings)
-        self._large = ThreadPoolExecutor(1, "large-texts"), Intake(reader, spelling, settings)
-        reader.grammars.prepare()  # it holds the interpreter for a while, which would pause every stream
+    def __init__(self, processor: InputProcessor, settings: Settings) -> None:
+        spelling = Spelling(processor.tokenizer, processor.vocabulary.special_tokens)
+        self._small = ThreadPoolExecutor(1, "small-texts"), Intake(processor, spelling, settings)
+        self._large = ThreadPoolExecutor(1, "large-texts"), Intake(processor, spelling, settings)
+        processor.grammars.prepare()  # it holds the interpreter for a while, which would pause every stream
         self._grammars = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
-        self.models, self.max_length = self._small[1].models, reader.max_length
+        self.models, self.max_length = self._small[1].models, processor.max_length
 
     async def read(self, reading: Reading, body: bytes, arrived: float) -> tuple[Exchange, list[Choice]]:
         thread, intake = self._small if len(body) <= SMALL_BODY else self._large

@@ -40,10 +40,10 @@ SWITCH_SECONDS = 0.0005
 
 def serve(startup: Startup, settings: Settings, listener: socket.socket | None) -> None:
     """Returns after SIGTERM or Ctrl-C, once the accepted requests are answered. Only rank 0 has a `listener`."""
-    if startup.reader.tokenizer is None:
+    if startup.processor.tokenizer is None:
         raise InputError("The server needs a tokenizer, and this model came without one.")
     # A generation config that the engine refuses must stop the start, and not the first request.
-    startup.reader.resolve(SamplingParams(), room=1)
+    startup.processor.resolve(SamplingParams(), room=1)
     if listener is None:
         session = _prepare(startup, settings)
         # A launcher signals every rank, but rank 0 needs the others until it has finished its requests.
@@ -55,7 +55,7 @@ def serve(startup: Startup, settings: Settings, listener: socket.socket | None) 
 
 def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None:
     _allow_many_connections()
-    metrics, threads, fleet = Metrics(), TextThreads(startup.reader, settings), fleet_of(startup)
+    metrics, threads, fleet = Metrics(), TextThreads(startup.processor, settings), fleet_of(startup)
     dispatcher = Dispatcher(rows_of(startup) + settings.max_queue, LARGEST_BODIES * settings.max_body_size, metrics)
     app = build_app(settings, dispatcher, threads, metrics, fleet.lives if fleet else [])
     with contextlib.closing(threads), _http_thread(app, listener, dispatcher) as on_loop:
@@ -77,7 +77,7 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
         with _handling_signals(drain), session.leading():
             sys.setswitchinterval(SWITCH_SECONDS)
             on_loop(dispatcher.open)
-            slots, length = session.stats().rows, startup.reader.max_length
+            slots, length = session.stats().rows, startup.processor.max_length
             logger.info("Ready: %s, with %d slots of %d tokens.", settings.served_model_name, slots, length)
             worker.run()
             session.save_measurements()

@@ -37,7 +37,7 @@ class Metrics:
         self._gauge("batch_occupancy", "Share of the slots in use.").set_function(lambda: stats().running / rows)
         self._gauge("cache_pages", "Pages in the cache's pool.").set_function(lambda: stats().pages)
         self._gauge("cache_pages_held", "Pages neither free nor evictable.").set_function(lambda: stats().pages_held)
-        self._gauge("set_aside", "Sequences that gave up their pages, ever.").set_function(lambda: stats().set_aside)
+        self._gauge("set_aside", "Sequences that gave up their pages, ever.").set_function(lambda: stats().preempted)
         self._gauge("drafted_tokens", "Tokens that were drafted, ever.").set_function(lambda: stats().drafted)
         self._gauge("accepted_tokens", "Drafted tokens that were kept, ever.").set_function(lambda: stats().accepted)
         self._gauge("draft_acceptance", "The share of them that was kept.").set_function(

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import Field
 from pydantic_core import to_json
 
-from optimum_gen.decoding import faults
 from optimum_gen.params import SamplingParams
+from optimum_gen.sampling import faults
 from optimum_gen.server.bodies import Body, EndStrings, parse
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Exchange, Intake, require_few_logprobs, seeded
@@ -49,9 +49,9 @@ class NemoGeneration(Exchange):
         if body.other_keys:
             logger.warning("Ignoring unknown keys of /generate, as NeMo does: %.200r", list(body.other_keys)[:20])
         intake.require_few(len(body.sentences), "sentences")
-        self._spelling, self._vocab_size = intake.spelling, intake.reader.vocab_size
+        self._spelling, self._vocab_size = intake.spelling, intake.processor.vocab_size
         eos = intake.tokenizer.eos_token_id
-        self._filler: int = min(intake.reader.vocabulary.eos_ids, default=0) if eos is None else eos
+        self._filler: int = min(intake.processor.vocabulary.eos_ids, default=0) if eos is None else eos
         tasks = [self._task(intake, self._prompt(intake, index)) for index in range(len(body.sentences))]
         self.tasks = seeded(tasks, body.random_seed)
         self.numbers = require_few_logprobs(self.tasks, "compute_logprob")
@@ -97,7 +97,7 @@ class NemoGeneration(Exchange):
         budget = intake.budget(prompt, "sentences", body.tokens_to_generate, "tokens_to_generate", DEFAULT_NEW_TOKENS)
         if "" in body.end_strings:
             budget = 1  # every text ends with the empty string
-        defaults, least = intake.reader.defaults, body.min_tokens_to_generate
+        defaults, least = intake.processor.defaults, body.min_tokens_to_generate
         samples = not body.greedy and defaults.choose("temperature", body.temperature, 1.0) != 0
         params = SamplingParams(
             max_new_tokens=budget,

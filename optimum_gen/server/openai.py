@@ -74,7 +74,7 @@ class OpenAiExchange(Exchange):
         for key in ("logit_bias", "stop_token_ids", "bad_words"):
             if value := getattr(self._shared, key):
                 with blaming(key):  # bad words become tokens here, on a thread that owns a tokenizer
-                    settings[key] = getattr(intake.reader.resolve(SamplingParams(**{key: value}), room=1), key)
+                    settings[key] = getattr(intake.processor.resolve(SamplingParams(**{key: value}), room=1), key)
         with blaming(self.constrained_by):
             return SamplingParams(**settings, **constraint)
 
@@ -181,7 +181,7 @@ class TextCompletion(OpenAiExchange):
         key = "max_new_tokens" if body.max_new_tokens else "max_tokens"
         budget = intake.budget(prompt, "prompt", body.max_new_tokens or body.max_tokens, key, DEFAULT_COMPLETION_TOKENS)
         with blaming(self.constrained_by):
-            params = body.params(intake.reader.defaults, budget, body.logprobs, settings) if budget else None
+            params = body.params(intake.processor.defaults, budget, body.logprobs, settings) if budget else None
         asked = (body.logprobs if body.echo else None, body.prompt_logprobs if self._scores_prompt else None)
         alternatives = max((each for each in asked if each is not None), default=None)
         return Task(prompt, params, body.stream, alternatives, adapter=self._adapter)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model, model_validator
 
-from optimum_gen.engine.defaults import CheckpointDefaults
+from optimum_gen.inputs.defaults import CheckpointDefaults
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.keywords.values import MAX_ENTRIES
 from optimum_gen.params import MAX_SALT, MAX_TOP_LOGPROBS, SamplingParams

@@ -30,7 +30,7 @@ class ChatCompletion(OpenAiExchange):
         settings = self._settings(intake, {} if asked_by == "response_format" else constraint)
         with blaming(self.constrained_by):
             top_logprobs = body.top_logprobs if body.logprobs else None
-            params = chat.params(body.params(intake.reader.defaults, budget, top_logprobs, settings))
+            params = chat.params(body.params(intake.processor.defaults, budget, top_logprobs, settings))
         alternatives = body.prompt_logprobs if self._scores_prompt else None
         self._plan([Task(prompt, params, body.stream, alternatives, adapter=self._adapter)])
         self.tasks[1:] = [dataclasses.replace(task, prompt_alternatives=None) for task in self.tasks[1:]]

@@ -35,7 +35,7 @@ class ModelResponse(Exchange):
         self.constrained_by = asked_by and OWN_NAMES.get(asked_by, asked_by)
         model = chat.get("model", intake.settings.served_model_name)
         head = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": int(time.time()), "model": model}
-        self._head, self._is_cut = head | body.echoed(intake.reader.defaults), False
+        self._head, self._is_cut = head | body.echoed(intake.processor.defaults), False
         self._items: list[Json] = []  # those that are done
         self._open: Json | None = None
         self._pieces: list[str] = []  # of the open item

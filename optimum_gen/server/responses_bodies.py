@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from optimum_gen.engine.defaults import CheckpointDefaults
+from optimum_gen.inputs.defaults import CheckpointDefaults
 from optimum_gen.server.bodies import Body
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.settings import MAX_MESSAGES

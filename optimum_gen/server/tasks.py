@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from optimum_gen.engine.reader import RequestReader
-from optimum_gen.engine.request import Request, Scoring
 from optimum_gen.engine.session import Session
+from optimum_gen.engine.state import RequestState, Scoring
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.params import SamplingParams
 from optimum_gen.results import FinishReason, Score
 from optimum_gen.server.metrics import Metrics
@@ -60,17 +60,17 @@ class Choice:
     """A task in the engine: a sequence, a scoring of its prompt, or both side by side. Making one checks it."""
 
     def __init__(
-        self, reader: RequestReader, task: Task, index: int, arrived: float, report_cached_tokens: bool = False
+        self, processor: InputProcessor, task: Task, index: int, arrived: float, report_cached_tokens: bool = False
     ) -> None:
         self._report_cached_tokens = report_cached_tokens
         self.task, self._index, self._timed_at = task, index, arrived  # by time.monotonic
         self._reported = self._timed = 0
-        self.sequence = reader.sequence(task.prompt, task.params, streams=task.streams) if task.params else None
+        self.sequence = processor.sequence(task.prompt, task.params, streams=task.streams) if task.params else None
         self._scoring: Scoring | None = None
         if task.prompt_alternatives is not None and len(task.prompt) > 1:
             pair = task.prompt[:1], task.prompt[1:]
-            [(self._scoring, _)] = reader.scorings([pair], task.prompt_alternatives, task.adapter)
-        self.requests: list[Request] = [each for each in (self._scoring, self.sequence) if each is not None]
+            [(self._scoring, _)] = processor.scorings([pair], task.prompt_alternatives, task.adapter)
+        self.requests: list[RequestState] = [each for each in (self._scoring, self.sequence) if each is not None]
 
     @property
     def cached_tokens(self) -> int:

@@ -49,7 +49,7 @@ def tokenize(intake: Intake, data: bytes) -> Exchange:
         raise _too_many(key, most)
     with blaming(key):
         tokens = (
-            intake.reader.encode(text, key, special)
+            intake.processor.encode(text, key, special)
             if text
             else intake.tokenizer.encode("", add_special_tokens=special)
         )
@@ -69,7 +69,7 @@ def detokenize(intake: Intake, data: bytes) -> Exchange:
     if not set(map(type, body.tokens)) <= {int}:
         raise ApiError("tokens must be a list of token ids.", "tokens")
     with blaming("tokens"):
-        text = decode(intake.tokenizer, intake.reader.encode(body.tokens, "tokens")) if body.tokens else ""
+        text = decode(intake.tokenizer, intake.processor.encode(body.tokens, "tokens")) if body.tokens else ""
     return _Answered({"prompt": text}, len(body.tokens))
 
 

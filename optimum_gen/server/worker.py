@@ -5,8 +5,8 @@ import queue
 import time
 from collections.abc import Callable, Iterable
 
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.session import Session
+from optimum_gen.engine.state import RequestState
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.server.dispatcher import Dispatcher, Ticket
 from optimum_gen.server.metrics import Metrics
@@ -21,7 +21,7 @@ class EngineWorker:
     def __init__(self, session: Session, dispatcher: Dispatcher, on_loop: Callable[..., object], metrics: Metrics):
         self._session, self._dispatcher, self._on_loop, self._metrics = session, dispatcher, on_loop, metrics
         self._open: dict[Choice, Ticket] = {}
-        self._owners: dict[Request, Choice] = {}  # of the open choices' requests
+        self._owners: dict[RequestState, Choice] = {}  # of the open choices' requests
         metrics.watch(session)
         metrics.open_choices.set_function(lambda: len(self._open))
 

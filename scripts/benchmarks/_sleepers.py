@@ -6,9 +6,9 @@ import sys
 import time
 from typing import Any
 
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.session import Stats
+from optimum_gen.engine.state import RequestState
 from optimum_gen.options import Options
 from optimum_gen.replicas import private, startup
 from optimum_gen.replicas.messages import Submit
@@ -36,7 +36,7 @@ class Sleeper:
     def load(self) -> None:
         """There are no weights."""
 
-    def start(self, order: Submit) -> Request:
+    def start(self, order: Submit) -> RequestState:
         sequence = order.recipe(self._vocabulary)
         assert isinstance(sequence, Sequence)
         self._due = self._due if self._held else time.monotonic()
@@ -46,7 +46,7 @@ class Sleeper:
     def cancel(self, request: Any) -> None:
         del self._held[request]
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[RequestState]:
         self._due += self._seconds  # so that its own work does not slow it
         time.sleep(max(self._due - time.monotonic(), 0))
         running = list(itertools.islice(self._held, self._options.batch_size))

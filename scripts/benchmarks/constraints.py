@@ -22,7 +22,7 @@ WAYS: dict[str, dict[str, Any]] = {"greedy": {}, "sampled": {"do_sample": True, 
 def measure(model: str) -> dict[str, float]:
     generator = Generator.from_pretrained(model, batch_size=len(TOPICS), **TUNED)
     chats = [[{"role": "user", "content": f"List {topic} in JSON, with name, year and fame."}] for topic in TOPICS]
-    prompts, tokens = [generator.reader.encode_chat(chat) for chat in chats], len(TOPICS) * NEW_TOKENS
+    prompts, tokens = [generator.processor.encode_chat(chat) for chat in chats], len(TOPICS) * NEW_TOKENS
     figures: dict[str, float] = {}
     for way, settings in WAYS.items():
         params = partial(SamplingParams, max_new_tokens=NEW_TOKENS, **settings)

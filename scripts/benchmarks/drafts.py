@@ -25,7 +25,7 @@ def measure(model: str) -> dict[str, float]:
     """`model` is the draft model."""
     plain, drafting = _warmed(), _warmed(assistant_model=model, assistant_quantize="int4")
     rewriting, writing = (
-        [plain.reader.encode_chat([{"role": "user", "content": text}]) for text in texts] for texts in TASKS.values()
+        [plain.processor.encode_chat([{"role": "user", "content": text}]) for text in texts] for texts in TASKS.values()
     )
     drafting.generate(writing[:1], GREEDY.updated(max_new_tokens=16))  # a CPU records the draft's steps at first use
     tasks = {

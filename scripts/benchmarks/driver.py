@@ -65,7 +65,7 @@ def measure(model: str, replicas: int = REPLICAS, prompts: int = PROMPTS) -> dic
 
 def _job(startup: Replicated, session: Session, step_seconds: float, count: int) -> tuple[float, float, float]:
     """Tokens and requests a second, and the driver's CPU seconds for a request."""
-    rng, reader = random.Random(step_seconds), startup.reader
+    rng, processor = random.Random(step_seconds), startup.processor
     startup.fleet.stage(operator.methodcaller("pace", step_seconds, STEP_TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder) / "prompts.jsonl").open("w") as file:
@@ -74,7 +74,12 @@ def _job(startup: Replicated, session: Session, step_seconds: float, count: int)
                 print(json.dumps({"prompt": prompt, "max_new_tokens": budget}), file=file)
         records = list(read_records(str(path)))
         planner = Planner(
-            reader, SamplingParams(), lambda text, label: (reader.encode(text, label), False), 0, Outline(ROWS), ""
+            processor,
+            SamplingParams(),
+            lambda text, label: (processor.encode(text, label), False),
+            0,
+            Outline(ROWS),
+            "",
         )
         with contextlib.closing(OutputFile(path.with_name("results.jsonl"), records, {}, resume=False)) as output:
             planned, marks, tokens = list(planner.plan(records, output)), [], 0

@@ -54,7 +54,7 @@ def peak_over_packed(folder: Path, is_tuned: bool) -> float:
 
 def measure(model: str) -> dict[str, float]:
     context, results = multiprocessing.get_context("forkserver"), {}
-    context.set_forkserver_preload([__name__, "optimum_gen.engine.loop"])
+    context.set_forkserver_preload([__name__, "optimum_gen.engine.core"])
     for layout, paths in CASES.items():
         model_type, sizes = ("mixtral", SIZES | EXPERTS) if layout == "MXFP4" else ("llama", SIZES)
         with tempfile.TemporaryDirectory() as name:

@@ -49,7 +49,7 @@ def measure(model: str) -> dict[str, float]:
     drafting = Generator.from_pretrained(model, prompt_lookup_num_tokens=DRAFT_TOKENS, **TUNED)
     figures = {}
     for task, texts in TASKS.items():
-        prompts = [plain.reader.encode_chat([{"role": "user", "content": text}]) for text in texts]
+        prompts = [plain.processor.encode_chat([{"role": "user", "content": text}]) for text in texts]
         before = drafting.session.stats()
         completions = plain.generate(prompts, PARAMS)
         if drafting.generate(prompts, PARAMS) != completions:

@@ -57,7 +57,7 @@ def test_both_perplexities_are_those_of_the_given_text(llama, tmp_path, capsys):
         (llama, tmp_path / "saved"), re.search(r"Perplexity +(\S+) +(\S+)", report).groups(), strict=True
     ):
         generator = Generator.from_pretrained(str(folder), device="cpu")
-        tokens = generator.reader.encode(text)
+        tokens = generator.processor.encode(text)
         [score] = generator.score([(tokens[:1], tokens[1:])])
         assert float(shown) == pytest.approx(math.exp(-score.logprob / (len(tokens) - 1)), rel=1e-4)
     before, after = map(float, re.search(r"Weights \(MiB\) +(\S+) +(\S+)", report).groups())

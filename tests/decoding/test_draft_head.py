@@ -59,7 +59,7 @@ def test_drafts_are_those_of_transformers(tmp_path, model_type, options):
         torch.testing.assert_close(logits, expected_logits(model, head, text, depth), atol=TOLERANCE, rtol=0)
     stats, is_paged = generator.session.stats(), "page_size" in options
     assert 0 < stats.accepted < stats.drafted
-    assert (cached, bool(stats.set_aside)) == ([5, 8, 9] if is_paged else [0, 0, 0], is_paged)
+    assert (cached, bool(stats.preempted)) == ([5, 8, 9] if is_paged else [0, 0, 0], is_paged)
 
 
 def test_mixed_traffic_gets_the_same_answers(tmp_path):

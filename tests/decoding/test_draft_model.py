@@ -43,7 +43,7 @@ def test_mixed_traffic_gets_the_same_answers_and_leaks_no_page(options):
     generator = Generator(model, assistant_model=draft, **CONSTANT, **options)
     assert mixed_traffic(generator) == (expected_tokens, pytest.approx(expected_numbers, abs=TOLERANCE))
     stats, pages = generator.session.stats(), generator.engine.proposer._pages
-    assert stats.accepted and bool(stats.set_aside) == ("page_size" in options) and pages.available == pages.count
+    assert stats.accepted and bool(stats.preempted) == ("page_size" in options) and pages.available == pages.count
 
 
 def test_a_twin_is_always_right_whatever_the_settings(caplog):
@@ -66,7 +66,7 @@ def test_a_stream_goes_on_while_the_draft_model_reads_and_metrics_count_the_draf
     generator = Generator(model, ascii_tokenizer(), assistant_model=draft, page_size=4, prefill_chunk=8, **CONSTANT)
     metrics, [prompt], steps = Metrics(), random_prompts([30]), []
     metrics.watch(generator.session)
-    sequence = generator.reader.sequence(prompt, GREEDY, streams=True)
+    sequence = generator.processor.sequence(prompt, GREEDY, streams=True)
     for _ in generator.run([sequence]):
         steps += [generator.session.stats().drafted] * bool(sequence.token_ids)
     assert sequence.token_ids == Generator(model).generate([prompt], GREEDY)[0].token_ids

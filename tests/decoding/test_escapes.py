@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from optimum_gen import InputError, SamplingParams
-from optimum_gen.decoding.constraint import Constraint
-from optimum_gen.decoding.grammars import Grammars
-from optimum_gen.decoding.masks import has_bit, mask_bytes
+from optimum_gen.sampling.constraint import Constraint
+from optimum_gen.sampling.grammars import Grammars
+from optimum_gen.sampling.masks import has_bit, mask_bytes
 from optimum_gen.text.formats import FORMATS
 from optimum_gen.text.tools import read_tools
 from support.constrained import closed

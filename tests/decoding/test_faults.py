@@ -33,7 +33,7 @@ def test_nan_fails_its_own_request_alone(kind, options, read_interval, monkeypat
     monkeypatch.setattr(CpuDevice, "read_interval", read_interval)
     generator = Generator(poisoned(), batch_size=2, **options)
     params = SamplingParams(max_new_tokens=6, ignore_eos=True, **kind)
-    first, spoiled, last = sequences = generator.reader.sequences([SOUND, [*SOUND, POISON], SOUND], params)
+    first, spoiled, last = sequences = generator.processor.sequences([SOUND, [*SOUND, POISON], SOUND], params)
     with pytest.raises(GenerationError, match="NaN"):
         list(generator.run(sequences))
     assert spoiled.token_ids == []

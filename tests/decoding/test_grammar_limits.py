@@ -8,8 +8,8 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 import pytest
 
 from optimum_gen import GenerationError, Generator, InputError, SamplingParams
-from optimum_gen.decoding import constraint, trials
-from optimum_gen.decoding.grammars import Grammars
+from optimum_gen.sampling import constraint, trials
+from optimum_gen.sampling.grammars import Grammars
 from optimum_gen.text.formats import FORMATS
 from optimum_gen.text.tools import read_tools
 from support.constrained import PROMPT, closed, model_and_tokenizer, slow_schema

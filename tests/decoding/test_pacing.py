@@ -5,8 +5,8 @@ import random
 import pytest
 
 from optimum_gen import SamplingParams
-from optimum_gen.decoding.pacing import Cost, Offer, Pacer, width_for
 from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.speculative.pacing import Cost, Offer, Pacer, width_for
 
 WIDTHS = [2, 4, 6]
 SMALL_PAIR, LARGE_PAIR = Cost(0.1, 0.37, 0.94), Cost(0.02, 0.02, 0.2)
@@ -20,7 +20,7 @@ def speed_up(pacer, chance, rng, rows=1, prompt=128, new=128):
     time = pacer._step(rows * prompt)
     plain = time + new * pacer._step(rows)
     while unread:
-        offers = [Offer(text, min(5, new - text.picked - 1), lag) for text, lag in unread.items()]
+        offers = [Offer(text, min(5, new - text.num_sampled - 1), lag) for text, lag in unread.items()]
         planned = pacer.plan([offer for offer in offers if offer.room], WIDTHS, len(unread), rows)
         counts = {offer.sequence: min(offer.room, planned.tokens) for offer in planned.offers}
         before = pacer._balance
@@ -29,13 +29,13 @@ def speed_up(pacer, chance, rng, rows=1, prompt=128, new=128):
         time += pacer._step(rows) + before - pacer._balance
         pacer.earn(rows)
         for text in list(unread):
-            text.picked, unread[text] = text.picked + 1, 0 if text in counts else unread[text] + 1
+            text.num_sampled, unread[text] = text.num_sampled + 1, 0 if text in counts else unread[text] + 1
             for _ in range(counts.get(text, 0)):
                 pacer.judge(text, is_kept := rng.random() < chance)
                 if not is_kept:
                     break
-                text.picked += 1
-            if text.picked == new:
+                text.num_sampled += 1
+            if text.num_sampled == new:
                 del unread[text]
                 pacer.forget(text)
     return plain / time

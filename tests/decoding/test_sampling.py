@@ -8,9 +8,9 @@ import torch
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from optimum_gen import InputError, SamplingParams
-from optimum_gen.decoding import noise, sampling
 from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.warm_up import candidates_needed
+from optimum_gen.sampling import functions, noise
 from support.checker import plain_logits, random_prompts, tiny_model
 from support.plain import Generator
 
@@ -21,10 +21,10 @@ def draw(logits, count, candidates=None, same_seed=False, **settings):
     for row in range(count):
         params = SamplingParams(max_new_tokens=1, do_sample=True, seed=0 if same_seed else row, **settings)
         sequences[row] = Sequence([0], params, Vocabulary(None, frozenset()))
-        sequences[row].picked = row if same_seed else 0
-    packed = sampling.Settings.unpack(*sampling.pack_settings(sequences, count, size))
+        sequences[row].num_sampled = row if same_seed else 0
+    packed = functions.Settings.unpack(*functions.pack_settings(sequences, count, size))
     nothing, candidates = torch.zeros(size, dtype=torch.bool), candidates or candidates_needed([params], size)
-    return sampling.pick(logits.expand(count, size), packed, nothing, nothing, noise.token_halves(size), candidates)
+    return functions.pick(logits.expand(count, size), packed, nothing, nothing, noise.token_halves(size), candidates)
 
 
 @pytest.mark.parametrize("same_seed", [False, True])
@@ -84,11 +84,11 @@ def test_the_search_for_a_cutoff_keeps_what_a_sort_keeps(seed):
     params = SamplingParams(max_new_tokens=1, do_sample=True, top_k=top_k, top_p=top_p, temperature=temperature)
     sequences = {0: Sequence([0], params, Vocabulary(None, frozenset()))}
     scaled = (logits - logits.max())[None] / temperature
-    kept = scaled >= sampling._cutoff(
-        scaled, sampling.Settings.unpack(*sampling.pack_settings(sequences, 1, size)), size
+    kept = scaled >= functions._cutoff(
+        scaled, functions.Settings.unpack(*functions.pack_settings(sequences, 1, size)), size
     )
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or size)(None, scaled.double()))
-    can_win = scaled > sampling.HOPELESS
+    can_win = scaled > functions.HOPELESS
     # Where the mass meets top_p to the last digit, as among equal tokens, rounding decides one token.
     assert ((kept != expected.isfinite()) & can_win).sum() <= (temperature == 1e6 and top_p < 1)
 
@@ -100,7 +100,7 @@ def test_a_tiny_temperature_gives_the_likeliest_token(temperature):
 
 def test_the_penalty_lowers_seen_tokens_of_either_sign():
     logits, seen = torch.tensor([[2.0, -2.0, 2.0]]), torch.tensor([[True, True, False]])
-    assert sampling.penalize(logits, seen, torch.tensor([[2.0]])).tolist() == [[1.0, -4.0, 2.0]]
+    assert functions.penalize(logits, seen, torch.tensor([[2.0]])).tolist() == [[1.0, -4.0, 2.0]]
 
 
 @pytest.mark.parametrize("extra", [{}, {"logprobs": True}, {"do_sample": True, "top_k": 1}], ids=str)
@@ -127,10 +127,10 @@ def test_unset_fields_take_the_checkpoints_generation_config():
     model = copy.deepcopy(tiny_model("llama"))
     stored = {"temperature": 0.3, "top_p": 0.8, "repetition_penalty": 1.2, "max_new_tokens": 7}
     model.generation_config = GenerationConfig(do_sample=True, **stored)
-    reader = Generator(model).reader
-    params = reader.sequence([1], SamplingParams(do_sample=True, top_p=0.5)).params
+    processor = Generator(model).processor
+    params = processor.sequence([1], SamplingParams(do_sample=True, top_p=0.5)).params
     assert (params.temperature, params.top_p, params.repetition_penalty, params.top_k) == (0.3, 0.5, 1.2, 50)
-    params = reader.sequence([1], SamplingParams()).params
+    params = processor.sequence([1], SamplingParams()).params
     assert (params.max_new_tokens, params.repetition_penalty, params.do_sample) == (7, 1.2, False)
 
 

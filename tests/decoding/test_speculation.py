@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from optimum_gen import SamplingParams
-from optimum_gen.decoding.speculation import Draft, PromptLookup, best_width
 from optimum_gen.diagnostics.tiny import tiny_model as new_tiny_model
+from optimum_gen.engine.speculative.prompt_lookup import Draft, PromptLookup, best_width
 from support.checker import check_generator, plain_logits, random_prompts
 from support.plain import Generator
 

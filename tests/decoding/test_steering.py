@@ -48,7 +48,7 @@ def test_penalties_follow_the_formula_in_any_batch():
     for options in ({}, tight, tight | {"prompt_lookup_num_tokens": 3}):
         generator = Generator(model, **options)
         assert [done.token_ids for done in generator.generate(prompts, each)] == expected
-        assert bool(generator.session.stats().set_aside) == bool(options)
+        assert bool(generator.session.stats().preempted) == bool(options)
 
 
 def test_log_probabilities_stay_the_models_own():

@@ -95,7 +95,7 @@ def case_the_counted_job_waits_for_the_card_at_most_24_times():
 def case_noise_is_the_cpus_at_a_real_vocabularys_size():
     import torch
 
-    from optimum_gen.decoding import noise
+    from optimum_gen.sampling import noise
 
     # Each of these seeds has a token whose uniform number is so small that one plus it rounds to one.
     keys = torch.tensor([noise.round_keys(seed, 0) for seed in (308, 616)], dtype=torch.int32)
@@ -112,7 +112,7 @@ def case_nan_stays_in_its_row():
     model, params = tiny.tiny_model("llama"), SamplingParams(max_new_tokens=12, ignore_eos=True)
     model.model.embed_tokens.weight[77] = float("nan")
     generator = Generator(model, batch_size=2, use_hpu_graphs=DEVICE.is_lazy)
-    sequences = generator.reader.sequences([[5, 77], [5, 6]], params)
+    sequences = generator.processor.sequences([[5, 77], [5, 6]], params)
     with stats.counting() as added, pytest.raises(GenerationError, match="NaN"):
         list(generator.run(sequences))
     assert added["syncs"] == 3  # the prompt's token, then every eighth and the last

@@ -28,7 +28,7 @@ def case_a_mixed_load_on_a_small_pool_builds_nothing_and_changes_no_answer():
         assert [added[name] for name in ("graphs", "compilations", "cpu_fallbacks", "view_writes")] == [0] * 4, added
         assert (tokens, numbers) == (expected_tokens, pytest.approx(expected_numbers, abs=1e-4))
         after = generator.session.stats()
-        assert (after.set_aside > 0, after.accepted > 0, after.pages_held) == (True, drafts > 0, 0)
+        assert (after.preempted > 0, after.accepted > 0, after.pages_held) == (True, drafts > 0, 0)
 
 
 def case_hybrids_build_nothing_after_warm_up_with_slots_or_pages():

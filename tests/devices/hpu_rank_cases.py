@@ -67,7 +67,7 @@ def case_a_follower_needs_no_grammar_and_agrees_on_a_failure():
     session, sequences = generator.session, []
     if generator.group.rank == 0:
         with session.leading():
-            list(session.run(sequences := generator.reader.sequences([PROMPT] * 3, each)))
+            list(session.run(sequences := generator.processor.sequences([PROMPT] * 3, each)))
     else:
         submit = session.submit
         session.submit = lambda request: (sequences.append(request), submit(request))

@@ -7,8 +7,8 @@ from transformers.activations import ACT2FN
 
 from optimum_gen import InputError, SamplingParams
 from optimum_gen.devices.cpu import build, cpuinfo, instruction_sets
+from optimum_gen.devices.cpu.graph import CpuGraph
 from optimum_gen.devices.cpu.operations import Operation
-from optimum_gen.devices.cpu.tape import Tape
 from optimum_gen.devices.cpu.tuning import pack_weights
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.options import Options
@@ -54,7 +54,7 @@ def test_a_tape_gives_the_bits_of_a_plain_run_in_one_call_of_the_library(kernels
             hidden = hidden + linears[2](gate * linears[1](normed))
         return state.index_copy_(0, places, hidden.bfloat16()).index_select(0, places), hidden.amax(-1)
 
-    tokens, places, tape = torch.tensor([0, 1, 2]), torch.tensor([4, 0, 2]), Tape(step, kernels.launcher)
+    tokens, places, tape = torch.tensor([0, 1, 2]), torch.tensor([4, 0, 2]), CpuGraph(step, kernels.launcher)
     tape(tokens, places)
     assert len(tape._recording.calls) == 1
     assert len(tape._recording._buffers._all) < 15  # of 180 intermediates
@@ -71,7 +71,7 @@ def test_a_tape_replays_on_new_values_without_python(kernels):
         state.index_copy_(0, index, (F.silu(values * 30) + values)[None])
         return state.sum(1).topk(2).values * values[:2]
 
-    values, index, tape = torch.randn(6), torch.tensor([0]), Tape(step, kernels.launcher)
+    values, index, tape = torch.randn(6), torch.tensor([0]), CpuGraph(step, kernels.launcher)
     tape(values, index)
     values.copy_(torch.tensor([-9.0, -1, 0, 0.01, 1, 9]))
     index.fill_(2)
@@ -99,7 +99,7 @@ def test_a_tapes_small_operations_give_what_torch_gives(kernels):
         floats = torch.randn(2, 3, 150).index_fill(2, torch.randint(150, (3,)), torch.nan)
         return floats, torch.randint(-9, 9, (3, 150)) * 10 ** torch.randint(12, (150,)), torch.randn(5).bfloat16()
 
-    tape, kept = Tape(step, kernels.launcher), inputs()
+    tape, kept = CpuGraph(step, kernels.launcher), inputs()
     tape(*kept)
     assert len(tape._recording.calls) <= 3  # torch is left with the negation
     for old, new in zip(kept, inputs(), strict=True):
@@ -108,13 +108,13 @@ def test_a_tapes_small_operations_give_what_torch_gives(kernels):
 
 
 def test_a_tapes_constant_is_fresh_in_each_replay(kernels):
-    tape, values = Tape(lambda values: torch.zeros(3).add_(values), kernels.launcher), torch.ones(3)
+    tape, values = CpuGraph(lambda values: torch.zeros(3).add_(values), kernels.launcher), torch.ones(3)
     assert [tape(values).tolist() for _ in range(3)] == [[1, 1, 1]] * 3
 
 
 def test_a_tape_refuses_to_freeze_a_value(kernels):
     with pytest.raises(RuntimeError, match="depends on tensor values"):
-        Tape(lambda values: values * values.sum().item(), kernels.launcher)(torch.ones(2))
+        CpuGraph(lambda values: values * values.sum().item(), kernels.launcher)(torch.ones(2))
 
 
 def test_kernels_are_built_once_for_a_processor_and_again_if_damaged(tmp_path, monkeypatch):
@@ -166,14 +166,14 @@ def test_the_tuned_path_keeps_bfloat16_weights_in_bfloat16():
 
 def test_a_tape_refuses_a_row_outside_its_tensor(kernels):
     state, index = torch.zeros(4, 6), torch.tensor([3])
-    tape = Tape(lambda index: state.index_copy_(0, index, torch.ones(1, 6)), kernels.launcher)
+    tape = CpuGraph(lambda index: state.index_copy_(0, index, torch.ones(1, 6)), kernels.launcher)
     tape(index)
     with pytest.raises(IndexError, match="copy_rows"):
         tape(index.fill_(4))
 
 
 def test_a_tapes_argmax_takes_the_first_of_equals_as_torch_does(kernels):
-    values, tape = torch.zeros(5, 1003), Tape(lambda values: values.argmax(-1), kernels.launcher)
+    values, tape = torch.zeros(5, 1003), CpuGraph(lambda values: values.argmax(-1), kernels.launcher)
     tape(values)
     values.copy_(torch.randint(-300, 0, values.shape))
     values[1], values[2, -1] = -torch.inf, 1

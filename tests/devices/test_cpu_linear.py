@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional as F
 
 from optimum_gen.devices.cpu import packing
+from optimum_gen.devices.cpu.graph import CpuGraph
 from optimum_gen.devices.cpu.linear import Matrices
 from optimum_gen.devices.cpu.packing import Form
-from optimum_gen.devices.cpu.tape import Tape
 from optimum_gen.devices.quantized import QuantizedWeight
 from support.native import native_kernels, rounding_kernels  # noqa: F401
 
@@ -181,7 +181,7 @@ def test_reordered_matrices_can_be_grouped_while_a_tape_records(kernels):
         kept.append(Matrices([linear.matrix], kernels.launcher))
         return kept[0].multiply(hidden, choices)
 
-    tape = Tape(step, kernels.launcher)
+    tape = CpuGraph(step, kernels.launcher)
     tape(hidden)
     assert torch.equal(tape(hidden.normal_())[:, 0], linear(hidden))
 

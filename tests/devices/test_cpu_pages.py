@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import Tensor
 
-from optimum_gen.devices.cpu.tape import Tape
+from optimum_gen.devices.cpu.graph import CpuGraph
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.layers.step import CacheGrid
 from optimum_gen.options import Options
@@ -186,7 +186,7 @@ def test_any_memory_layout_is_read_rightly(kernels):
 def test_an_index_out_of_bounds_is_refused_in_a_replay_too(kernels, name):
     query, keys, values, step, _ = arguments = in_pages(random_texts(), 16)
     limit = step.grid.slots if name == "page_table" else step.mask.shape[-1]
-    tape = Tape(lambda: kernels.walk_pages(query, keys, values, step, SCALE), kernels.launcher)
+    tape = CpuGraph(lambda: kernels.walk_pages(query, keys, values, step, SCALE), kernels.launcher)
     getattr(step, name)[-1, -1] = limit - 1
     tape()
     for index in (-1, limit):

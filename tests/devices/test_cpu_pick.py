@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from optimum_gen import SamplingParams
-from optimum_gen.decoding import faults, noise, sampling
 from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.sampling import faults, functions, noise
 from support.native import native_kernels  # noqa: F401
 
 ROWS = 200
@@ -26,14 +26,14 @@ def random_settings(size):
         shared = {"repetition_penalty": rng.choice([1.0, 1.7, 0.6]), "min_new_tokens": rng.choice([0, 1])}
         params = SamplingParams(max_new_tokens=1, do_sample=bool(drawn), seed=row, **shared, **drawn)
         sequences[row] = Sequence([0], params, Vocabulary(None, frozenset()))
-    return sampling.pack_settings(sequences, ROWS, size)
+    return functions.pack_settings(sequences, ROWS, size)
 
 
 def both(kernels, logits, banned):
     size = logits.shape[1]
     (numbers, integers), halves = random_settings(size), noise.token_halves(size)
     seen, is_eos = torch.rand(ROWS, size) < 0.3, torch.arange(size) % 3 == 2
-    expected = sampling.pick(logits, sampling.Settings.unpack(numbers, integers), seen, is_eos, halves, size, banned)
+    expected = functions.pick(logits, functions.Settings.unpack(numbers, integers), seen, is_eos, halves, size, banned)
     codes = faults.NOT_FINITE, faults.ALL_BANNED
     return kernels.pick(logits, numbers, integers, seen, banned, is_eos, halves, *codes).tolist(), expected.tolist()
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from optimum_gen.decoding.picker import Picker
 from optimum_gen.devices import open_device
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import self_check, trials
+from optimum_gen.engine.sampler import Sampler
 from optimum_gen.options import Options
 
 aten = torch.ops.aten
@@ -153,9 +153,9 @@ def test_a_collective_that_does_nothing(lost):
 
 
 def test_a_mask_that_loses_its_sign_bits(fails, monkeypatch):
-    def unpack(picker, words, rightly=Picker._unpack):
-        return rightly(picker, words & 0x7FFFFFFF if picker.device.captures else words)
+    def unpack(sampler, words, rightly=Sampler._unpack):
+        return rightly(sampler, words & 0x7FFFFFFF if sampler.device.captures else words)
 
     assert not fails("graphs, masks and penalties", {})
-    monkeypatch.setattr(Picker, "_unpack", unpack)
+    monkeypatch.setattr(Sampler, "_unpack", unpack)
     assert fails("graphs, masks and penalties", {})

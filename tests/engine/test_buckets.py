@@ -80,7 +80,7 @@ def test_a_general_warm_up_covers_any_generation_and_scoring(options, lengths):
 def test_slots_are_never_shared_and_never_idle_while_prompts_wait(options, lengths):
     generator = Generator(STOPPING_MODEL, **options)
     prompts = random_prompts([length for length, _ in lengths], vocab_size=10)
-    sequences = generator.reader.sequences(prompts, [SamplingParams(max_new_tokens=new) for _, new in lengths])
+    sequences = generator.processor.sequences(prompts, [SamplingParams(max_new_tokens=new) for _, new in lengths])
     scheduler, started = generator.engine.scheduler, {}
     for news in generator.run(sequences):
         slots = [slot for request in scheduler.running for slot in request.table.pages]

@@ -9,7 +9,7 @@ import pytest
 from optimum_gen import SamplingParams
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics.tiny import tiny_model
-from optimum_gen.engine import loop
+from optimum_gen.engine import core
 from support.checkpoints import byte_tokenizer
 from support.plain import Generator
 
@@ -34,8 +34,8 @@ def request_for(generator, number):
     chance = random.Random(number)
     prompt = [chance.randrange(40, 44) for _ in range(chance.randint(1, 25))]  # few tokens, so that drafts are found
     if (kind := KINDS[number % len(KINDS)]) is None:
-        return generator.reader.scorings([(prompt, [7, 8, 9]), (prompt, [5])])[0][0]
-    return generator.reader.sequence(prompt, SamplingParams(max_new_tokens=chance.randint(1, 20), **kind))
+        return generator.processor.scorings([(prompt, [7, 8, 9]), (prompt, [5])])[0][0]
+    return generator.processor.sequence(prompt, SamplingParams(max_new_tokens=chance.randint(1, 20), **kind))
 
 
 def answer(request):
@@ -77,7 +77,7 @@ def test_requests_that_come_and_go_get_what_they_would_get_alone(cache, drafts, 
 def test_a_stream_that_is_collected_during_a_step_does_not_harm_the_batch(monkeypatch):
     generator, params = Generator(*text_model(), batch_size=2), SamplingParams(max_new_tokens=30, ignore_eos=True)
     expected = generator.generate(["other"], params)
-    streams, decode = [generator.stream("left behind", params)], loop.Runner.run
+    streams, decode = [generator.stream("left behind", params)], core.Runner.run
     next(streams[0])
 
     def decode_and_collect(*arguments):
@@ -87,7 +87,7 @@ def test_a_stream_that_is_collected_during_a_step_does_not_harm_the_batch(monkey
             gc.collect()
         return results
 
-    monkeypatch.setattr(loop.Runner, "run", decode_and_collect)
+    monkeypatch.setattr(core.Runner, "run", decode_and_collect)
     assert generator.generate(["other"], params) == expected
     assert generator.engine.scheduler.idle
 
@@ -106,7 +106,7 @@ def test_beams_can_be_tried_again_after_their_slots_did_not_fit(monkeypatch):
 
     generator, params = Generator(*text_model()), SamplingParams(max_new_tokens=3, num_beams=2)
     with monkeypatch.context() as patch, pytest.raises(MemoryError, match="--batch_size"):
-        patch.setattr(loop, "Runner", no_room)
+        patch.setattr(core, "Runner", no_room)
         generator.generate(["a"], params)
     assert generator.generate(["a"], params) == Generator(*text_model()).generate(["a"], params)
 

@@ -34,7 +34,7 @@ def test_texts_that_are_set_aside_come_out_the_same(mode, drafts):
     assert tokens == expected[0]
     assert numbers == pytest.approx(expected[1], abs=1e-4)
     stats = generator.session.stats()
-    assert (stats.set_aside > 0, stats.accepted > 0, stats.pages_held) == (True, drafts > 0, 0)
+    assert (stats.preempted > 0, stats.accepted > 0, stats.pages_held) == (True, drafts > 0, 0)
 
 
 def test_keys_that_depend_on_the_length_are_read_again_as_they_were(mode):
@@ -44,7 +44,7 @@ def test_keys_that_depend_on_the_length_are_read_again_as_they_were(mode):
         job = random_prompts([5, 18, 3]), SamplingParams(max_new_tokens=36, ignore_eos=True, logprobs=True)
         for ours, expected in zip(generator.generate(*job), Generator(model).generate(*job), strict=True):
             assert ours.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
-        assert generator.session.stats().set_aside > 0
+        assert generator.session.stats().preempted > 0
         assert generator.generate(*job)[1].cached_tokens == 0
 
 
@@ -83,7 +83,7 @@ def test_the_pool_grows_without_losing_a_prefix_and_beams_rebuild_it_once():
 def test_beams_that_join_a_running_batch_may_list_more_pages_than_it_can(mode):
     model, [prompt] = tiny_model("llama"), random_prompts([50])
     generator, params = Generator(model, batch_size=5, page_size=4, cache_tokens=72, **mode), {"ignore_eos": True}
-    generator.session.submit(generator.reader.sequence([5], SamplingParams(max_new_tokens=4, **params)))
+    generator.session.submit(generator.processor.sequence([5], SamplingParams(max_new_tokens=4, **params)))
     generator.session.step()
     job = [prompt], SamplingParams(max_new_tokens=3, num_beams=4, **params)
     assert generator.generate(*job) == Generator(model).generate(*job)
@@ -91,7 +91,7 @@ def test_beams_that_join_a_running_batch_may_list_more_pages_than_it_can(mode):
 
 def test_an_abandoned_run_and_a_failed_step_give_back_every_page():
     generator, job = Generator(tiny_model("llama"), batch_size=2, page_size=4), (random_prompts([9, 14, 5]), None)
-    expected, steps = generator.generate(*job), generator.run(generator.reader.sequences(*job))
+    expected, steps = generator.generate(*job), generator.run(generator.processor.sequences(*job))
     next(steps)
     assert generator.session.stats().pages_held > 0
     steps.close()

@@ -40,7 +40,7 @@ def test_every_kind_of_request_in_slots_and_in_a_pool_that_is_too_small(model_ty
         generator = Generator(model, batch_size=4, use_hpu_graphs=not is_card, **PAGES)
         tokens, numbers = mixed_traffic(generator)
         assert (tokens, numbers) == (expected[0], pytest.approx(expected[1], abs=TOLERANCE))
-        assert generator.session.stats().set_aside > 0 == generator.engine.scheduler.pages.states.held
+        assert generator.session.stats().preempted > 0 == generator.engine.scheduler.pages.states.held
 
 
 @each_hybrid

@@ -10,12 +10,12 @@ import pytest
 
 from optimum_gen.cache.pages import GONE, SCRATCH
 from optimum_gen.cache.states import idle_move
-from optimum_gen.decoding.beam import BeamSearch
-from optimum_gen.decoding.drafter import Drafter
+from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.paged_buckets import FineBuckets, PagedBuckets
-from optimum_gen.engine.request import UNREAD, Scoring, TokenResult
 from optimum_gen.engine.scheduler import Scheduler
 from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.speculative.drafter import Drafter
+from optimum_gen.engine.state import ON_DEVICE, Scoring, TokenResult
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.params import SamplingParams
@@ -57,7 +57,7 @@ class Device:
         }
         for row, sequence in batch.picks.items():
             options = ranked(texts[row][batch.column if batch.shape.decodes else -1])
-            self.history[sequence.sampler_rows[0], sequence.picked % 8] = options[0]
+            self.history[sequence.sampler_rows[0], sequence.num_sampled % 8] = options[0]
             results |= {sequence: options} if sequence.is_beam else {}
         for sequence, count in batch.reads.items():
             first = len(sequence.token_ids)
@@ -67,8 +67,8 @@ class Device:
     def write(self, work, holders):
         request, window, texts = work.request, self.scheduler.buckets.window or MAX_LENGTH, []
         for position, token in enumerate(work.tokens, work.start):
-            if token == UNREAD:
-                token = max(self.history[request.sampler_rows[0], (request.picked - 1) % 8].token, 0)
+            if token == ON_DEVICE:
+                token = max(self.history[request.sampler_rows[0], (request.num_sampled - 1) % 8].token, 0)
             seen = [self.cells[self.place(request, at)] for at in range(max(position - window + 1, 0), position)]
             text = (*(seen[-1] if seen else [request.salt]), token)
             assert all(cell == text[: len(cell)] for cell in seen) and len(text) == position + 2
@@ -172,7 +172,7 @@ def test_a_full_pool_sets_the_newest_aside():
     scheduler, device = new_scheduler(most_pages=14, read_interval=8)
     requests = [sequence([token] * 3, 40, ignore_eos=True) for token in (1, 2, 3)]
     finish(scheduler, device, *requests)
-    assert scheduler.set_aside >= 2
+    assert scheduler.preempted >= 2
     assert [answer(request) for request in requests] == [alone(request) for request in requests]
 
 

@@ -292,11 +292,11 @@ def test_run_lm_eval_passes_samples_and_the_context_limit(model, tasks, tmp_path
 
 def test_run_lm_eval_writes_into_a_pipe_and_does_not_replace_it(model, tasks, tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
-    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as processor:
         flags = [*script_flags(model, tasks, pipe), "--tasks", "local_choice", "--limit", "1"]
         assert cli.run("run_lm_eval", flags) == 0
         assert pipe.is_fifo()
-        assert "local_choice" in json.load(reader)["results"]
+        assert "local_choice" in json.load(processor)["results"]
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def pair(monkeypatch):
 def test_logits_equal_transformers(model_type, tmp_path, caplog):
     generator = Generator.from_pretrained(save(model_type, tmp_path), device="cpu")
     assert "through plain transformers" in caplog.text and "without a cache" not in caplog.text
-    sequences = generator.reader.sequences(PROMPTS, SIX)
+    sequences = generator.processor.sequences(PROMPTS, SIX)
     for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
         assert sequence.token_ids == logits.argmax(-1).tolist() and len(logits) == 6
         expected = reference_logits(other_model(model_type), sequence.prompt, sequence.token_ids)

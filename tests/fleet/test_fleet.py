@@ -79,8 +79,8 @@ class Driver:
         fleet._pump = lambda wait: ([link.turn() for link in self.links], pump(wait))
         fleet.share_prefixes(OPTIONS.page_size)
         fleet.stage(operator.methodcaller("load"))
-        self.reader = RemoteReader(self.start().source, is_live)
-        self.session = FleetSession(fleet, self.reader.vocabulary)
+        self.processor = RemoteReader(self.start().source, is_live)
+        self.session = FleetSession(fleet, self.processor.vocabulary)
 
     def start(self):
         return Startup(self.options, self.model, TOKENIZER)
@@ -108,7 +108,7 @@ def test_streams_go_on_exactly_after_a_death(kind, monkeypatch):
     wanted = Generator(model, TOKENIZER, device="cpu").generate(prompts, each)
     driver, rng = Driver(model, options=options), random.Random(kind)
     for prompt, params, whole in zip(prompts, each, wanted, strict=True):
-        sequence, pieces = driver.reader.sequence(prompt, params, streams=True), []
+        sequence, pieces = driver.processor.sequence(prompt, params, streams=True), []
         dies_at = rng.randrange(len(whole.token_ids) // 2, len(whole.token_ids) - 2)
         for _ in driver.session.run([sequence]):
             pieces.append(sequence.take_text())
@@ -128,7 +128,7 @@ def test_beams_and_scores_come_back_whole(is_live):
     model, beams = small(), SamplingParams(max_new_tokens=5, num_beams=2, num_return_sequences=2)
     alone, driver = Generator(model, TOKENIZER, device="cpu"), Driver(model, is_live=is_live)
     pairs = [("Sky", " blue"), ("Sky", " is red")]
-    search, [(scoring, _)] = driver.reader.sequence("Hi", beams), driver.reader.scorings(pairs, 2)
+    search, [(scoring, _)] = driver.processor.sequence("Hi", beams), driver.processor.scorings(pairs, 2)
     for step, _ in enumerate(driver.session.run([search, scoring])):
         if step == 2:
             driver.links[0].die()
@@ -142,8 +142,8 @@ def test_beams_and_scores_come_back_whole(is_live):
 def test_a_jobs_texts_come_whole_and_answer_a_route():
     model, params = small(), SAMPLED.updated(**SETTINGS[0], num_return_sequences=2)
     wanted, driver = Generator(model, TOKENIZER, device="cpu").generate(["Hi"], params), Driver(model, is_live=False)
-    choice = Choice(driver.reader, Task(wanted[0].prompt_token_ids, params, prompt_alternatives=1), 0, 0.0)
-    sequences = driver.reader.sequences(["Hi"], params)
+    choice = Choice(driver.processor, Task(wanted[0].prompt_token_ids, params, prompt_alternatives=1), 0, 0.0)
+    sequences = driver.processor.sequences(["Hi"], params)
     assert sum(map(len, driver.session.run([*sequences, *choice.requests]))) == 4
     assert [each.completion().text for each in sequences] == [each.text for each in wanted]
     update = choice.take_update(driver.session)
@@ -156,7 +156,7 @@ def test_requests_find_their_prefixes_from_the_first_on():
     driver = Driver(small())
 
     def cached(*letters):
-        sequences = [driver.reader.sequence(letter * 40, SamplingParams(max_new_tokens=1)) for letter in letters]
+        sequences = [driver.processor.sequence(letter * 40, SamplingParams(max_new_tokens=1)) for letter in letters]
         list(driver.session.run(sequences))
         return [sequence.cached_tokens for sequence in sequences]
 
@@ -166,8 +166,8 @@ def test_requests_find_their_prefixes_from_the_first_on():
 
 def test_a_cancellation_frees_the_replica_and_a_refusal_fails_alone():
     driver = Driver(small())
-    long, fine = (driver.reader.sequence("Hi", SAMPLED.updated(ignore_eos=True)) for _ in range(2))
-    huge = driver.reader.sequence("Hi", SamplingParams(max_new_tokens=100, num_beams=50))
+    long, fine = (driver.processor.sequence("Hi", SAMPLED.updated(ignore_eos=True)) for _ in range(2))
+    huge = driver.processor.sequence("Hi", SamplingParams(max_new_tokens=100, num_beams=50))
     driver.session.submit(long)
     while not long.token_ids:
         driver.session.step()
@@ -180,7 +180,7 @@ def test_a_cancellation_frees_the_replica_and_a_refusal_fails_alone():
 
 def test_replicas_that_die_together_count_once_against_a_request():
     driver = Driver(small())
-    driver.session.submit(sequence := driver.reader.sequence("Hi", SAMPLED, streams=True))
+    driver.session.submit(sequence := driver.processor.sequence("Hi", SAMPLED, streams=True))
     while not sequence.token_ids:
         driver.session.step()
     driver.links[1].replica = None  # dead, but Ray has yet to say so
@@ -201,11 +201,11 @@ def test_a_replica_that_cannot_start_again_is_given_up_and_the_last_ends_the_run
 
     driver.start = refuse
     driver.links[0].die()
-    list(driver.session.run([sequence := driver.reader.sequence("Hi", SAMPLED.updated(ignore_eos=True))]))
+    list(driver.session.run([sequence := driver.processor.sequence("Hi", SAMPLED.updated(ignore_eos=True))]))
     assert len(sequence.token_ids) == 14 and [life.state for life in driver.fleet.lives] == ["gone", "ready"]
     driver.links[1].die()
     with pytest.raises(GenerationError, match=r"2 of 2 replicas cannot run.*The card is gone"):
-        list(driver.session.run([driver.reader.sequence("Hi", SAMPLED)]))
+        list(driver.session.run([driver.processor.sequence("Hi", SAMPLED)]))
 
 
 def test_waiting_for_a_place_is_said_and_has_an_end(monkeypatch, caplog):

@@ -293,7 +293,7 @@ def test_calibrate_compares_on_text_that_it_did_not_measure(capsys):
     calibrated = workflow.inputs()
 
     generator = Generator.from_pretrained("model", quant_config="maxabs_measure")
-    ids = [generator.reader.encode(text) for text in texts]
+    ids = [generator.processor.encode(text) for text in texts]
     generator.score([(text[:1], text[1:]) for text in ids[:4]])
     generator.save_measurements()
     assert calibrated == workflow.inputs()

@@ -15,7 +15,7 @@ from standin.child import stand_in_environment
 
 from optimum_gen import Generator, SamplingParams
 from optimum_gen.cli.main import main
-from optimum_gen.engine.loop import Engine
+from optimum_gen.engine.core import EngineCore
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.generator import BATCHES_HELD
 from support.checker import plain_greedy, tiny_model
@@ -29,7 +29,7 @@ SAMPLED = [{"prompt": "same", "max_new_tokens": count} for count in (40, 3, 9, 4
 KILLED = """
 import os, signal, sys
 from optimum_gen.cli.main import main
-from optimum_gen.engine.loop import Engine
+from optimum_gen.engine.core import Engine
 
 def step(engine, real=Engine.step, finished=[]):
     news = real(engine)
@@ -127,8 +127,10 @@ def test_a_prompt_without_a_right_answer_fails_alone(job, tmp_path, capsys):
 
 
 def test_a_chat_may_have_typed_parts_and_ends_at_the_tokenizers_eos(job, monkeypatch):
-    submit, submitted = Engine.submit, []
-    monkeypatch.setattr(Engine, "submit", lambda engine, request: submitted.append(request) or submit(engine, request))
+    submit, submitted = EngineCore.submit, []
+    monkeypatch.setattr(
+        EngineCore, "submit", lambda engine, request: submitted.append(request) or submit(engine, request)
+    )
     rows = [{"messages": CHAT}, {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}, "plain"]
     assert job("--prompt_file in.jsonl --output_file out.jsonl --max_new_tokens 3", rows) == 0
     assert results()[0]["token_ids"] == results()[1]["token_ids"]
@@ -146,7 +148,7 @@ def test_samples_depend_on_neither_batching_nor_resuming(job, monkeypatch):
     assert job(f"{flags} whole.jsonl", SAMPLED) == 0
     assert len({tuple(each["token_ids"][:3]) for each in results("whole.jsonl")}) == len(SAMPLED)
 
-    step, finished = Engine.step, []
+    step, finished = EngineCore.step, []
 
     def interrupted_step(engine):
         if len(finished) == 4:
@@ -158,10 +160,10 @@ def test_samples_depend_on_neither_batching_nor_resuming(job, monkeypatch):
         finished.extend(request for request in news if request.finished)
         return news
 
-    monkeypatch.setattr(Engine, "step", interrupted_step)
+    monkeypatch.setattr(EngineCore, "step", interrupted_step)
     assert job(f"{flags} out.jsonl --batch_size 2") == 130
     assert results() == []
-    monkeypatch.setattr(Engine, "step", counted_step)
+    monkeypatch.setattr(EngineCore, "step", counted_step)
     assert job(f"{flags} out.jsonl --batch_size 2") == 2
     assert job(f"{flags} out.jsonl --resume --temperature 0.5") == 2
     assert job(f"{flags} out.jsonl --resume --batch_size 3") == 0
@@ -178,8 +180,10 @@ def test_after_sigkill_resuming_redoes_nothing_and_loses_nothing(job, checkpoint
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert results() == results("whole.jsonl")[:2]  # the other four wait in the journal, behind the slow one
 
-    submit, submitted = Engine.submit, []
-    monkeypatch.setattr(Engine, "submit", lambda engine, request: submitted.append(request) or submit(engine, request))
+    submit, submitted = EngineCore.submit, []
+    monkeypatch.setattr(
+        EngineCore, "submit", lambda engine, request: submitted.append(request) or submit(engine, request)
+    )
     assert job(f"{flags} out.jsonl --resume") == 0
     assert len(submitted) == len(rows) - 6
     assert results() == results("whole.jsonl")
@@ -290,7 +294,7 @@ def test_refilling_takes_nearly_the_least_possible_steps():
         else ([first], SamplingParams(max_new_tokens=300, end_strings=[words[length]]))
         for index, length in enumerate(lengths)
     ]
-    keyed = ((generator.reader.sequence(*task), index) for index, task in enumerate(tasks))
+    keyed = ((generator.processor.sequence(*task), index) for index, task in enumerate(tasks))
     completions = {index: sequence.completion() for sequence, index in generator.as_finished(keyed)}
     assert [len(completions[index].token_ids) for index in range(200)] == lengths
     assert {each.finish_reason for each in completions.values()} == {"eos", "end_string"}
@@ -303,7 +307,7 @@ def test_only_a_few_batches_are_held():
     gc.collect()
     before, taken = sum(type(each) is Sequence for each in gc.get_objects()), []
     params = SamplingParams(max_new_tokens=2)
-    keyed = (taken.append(key) or (generator.reader.sequence([5], params), key) for key in range(100))
+    keyed = (taken.append(key) or (generator.processor.sequence([5], params), key) for key in range(100))
     for done, _ in enumerate(generator.as_finished(keyed)):
         assert len(taken) - done <= BATCHES_HELD * 2
         if done == 90:

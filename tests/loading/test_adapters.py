@@ -331,7 +331,7 @@ def test_an_adapters_chat_template_is_used_or_refused(how, tmp_path):
     save_template(tmp_path, how)
 
     def rendered(generator):
-        return generator.tokenizer.decode(generator.reader.encode_chat([{"role": "user", "content": "Hi"}]))
+        return generator.tokenizer.decode(generator.processor.encode_chat([{"role": "user", "content": "Hi"}]))
 
     assert rendered(Generator.from_pretrained(base, peft_model=folder)) == "Hi?"
     assert rendered(Generator(model, given, peft_model=folder)) == "Hi?" and given.chat_template != OWN_TEMPLATE

@@ -226,7 +226,7 @@ def test_a_changed_config_gets_its_own_meta_model(folder):
 def test_the_length_cap_is_settled_before_the_weights(folder, cap, given, length):
     startup = Startup(Options(device="cpu", max_length_cap=cap, max_length=given), str(folder))
     length = length or startup.source.architecture.context_length
-    assert startup.options.max_length == startup.device.options.max_length == startup.reader.max_length == length
+    assert startup.options.max_length == startup.device.options.max_length == startup.processor.max_length == length
 
 
 def test_a_token_that_cannot_be_sent_is_not_quoted(folder):

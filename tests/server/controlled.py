@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 from optimum_gen.cli.main import main
-from optimum_gen.engine.loop import Engine
+from optimum_gen.engine.core import EngineCore
 from optimum_gen.errors import InputError
 
 FOLDER = Path(os.environ["CONTROL_FOLDER"])
-real_submit, real_step, real_warm_up = Engine.submit, Engine.step, Engine.warm_up
+real_submit, real_step, real_warm_up = EngineCore.submit, EngineCore.step, EngineCore.warm_up
 
 
 def submit(engine, request):
@@ -34,11 +34,11 @@ def step(engine):
     running = engine.scheduler.running
     admits = engine.scheduler.waiting and len(running) < engine.scheduler.buckets.slots
     is_held = engine.decoder.group.share((FOLDER / "hold").exists())
-    if is_held and not admits and not any(request.unread() for request in running):
+    if is_held and not admits and not any(request.prefill_span() for request in running):
         time.sleep(0.02)
         return []
     return real_step(engine)
 
 
-Engine.submit, Engine.step, Engine.warm_up = submit, step, warm_up
+EngineCore.submit, EngineCore.step, EngineCore.warm_up = submit, step, warm_up
 sys.exit(main(["serve", *sys.argv[1:]]))

@@ -19,7 +19,7 @@ from optimum_gen.server.worker import EngineWorker
 def serving(generator, room=64, body_room=1 << 26, **settings):
     """Yields a client. Until the block ends, nothing else may use the generator's engine or tokenizer."""
     settings, metrics = Settings(served_model_name=MODEL, **settings), Metrics()
-    threads, dispatcher = TextThreads(generator.reader, settings), Dispatcher(room, body_room, metrics)
+    threads, dispatcher = TextThreads(generator.processor, settings), Dispatcher(room, body_room, metrics)
     app, listener = build_app(settings, dispatcher, threads, metrics), socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a short answer waits for its reader

@@ -15,7 +15,7 @@ from server.running import CHAT, COMPLETIONS, MODEL, read_events, read_json
 from server.traffic import params
 from tokenizers import processors
 
-from optimum_gen.engine.reader import RequestReader
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.server import tokenizing
 from support.adapters import write_adapter
 from support.checker import plain_greedy
@@ -147,7 +147,7 @@ def test_pydantic_ai_finishes_a_tool_loop(caller):
 
 
 def test_tokenize_and_detokenize(server, generator, monkeypatch):
-    text, length = "né " * 400, generator.reader.max_length
+    text, length = "né " * 400, generator.processor.max_length
     tokens = byte_tokenizer().encode(text)
     expected = {"count": 1601, "max_model_len": length, "tokens": [BOS, *tokens], "token_strs": None}
     assert server.answer("/tokenize", {"model": MODEL, "prompt": text}) == expected and length < 1601
@@ -169,7 +169,7 @@ def test_tokenize_and_detokenize(server, generator, monkeypatch):
 
 def test_version_and_model_length(server, generator):
     assert re.fullmatch(r"\d+\.\d+.*", server.ask("/version")[1]["version"])
-    assert [each["max_model_len"] for each in server.ask("/v1/models")[1]["data"]] == [generator.reader.max_length]
+    assert [each["max_model_len"] for each in server.ask("/v1/models")[1]["data"]] == [generator.processor.max_length]
 
 
 def test_keys_that_shape_the_prompt(server):
@@ -241,9 +241,9 @@ def test_only_named_origins_get_cors(server, caller):
 
 def test_penalties_biases_and_stop_tokens_act(server, alone):
     settings = {"presence_penalty": -1.5, "frequency_penalty": -0.5, "logit_bias": {"70": 0.5}}
-    plain, steered = choice(server, PROMPT), choice(server, PROMPT, **settings)
+    plain, penalized = choice(server, PROMPT), choice(server, PROMPT, **settings)
     [expected] = alone.generate([plain["prompt_token_ids"]], params(12, **settings))
-    assert plain["token_ids"] != steered["token_ids"] == expected.token_ids
+    assert plain["token_ids"] != penalized["token_ids"] == expected.token_ids
     stopped = choice(server, PROMPT, stop_token_ids=plain["token_ids"][:1])
     assert (stopped["finish_reason"], stopped["token_ids"]) == ("stop", plain["token_ids"][:1])
     forced = {"logit_bias": {str(USER): 100}, "max_tokens": 2}
@@ -320,15 +320,15 @@ def test_what_cannot_be_compiled_is_refused_by_its_key(server):
 
 
 def test_a_slow_grammar_holds_up_no_other_request(server, monkeypatch):
-    started, released, real = threading.Event(), threading.Event(), RequestReader.sequence
+    started, released, real = threading.Event(), threading.Event(), InputProcessor.sequence
 
-    def sequence(reader, prompt, settings, **keywords):
+    def sequence(processor, prompt, settings, **keywords):
         if settings.regex == "slow":
             started.set()
             released.wait()
-        return real(reader, prompt, settings, **keywords)
+        return real(processor, prompt, settings, **keywords)
 
-    monkeypatch.setattr(RequestReader, "sequence", sequence)
+    monkeypatch.setattr(InputProcessor, "sequence", sequence)
     slow = server.send(COMPLETIONS, PROMPT | {"guided_regex": "slow"})
     try:
         assert started.wait(60)

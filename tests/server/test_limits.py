@@ -155,7 +155,9 @@ def test_after_ctrl_c_no_stalled_client_is_waited_for(alone, connect, monkeypatc
 
 
 def intake_of(generator, **settings):
-    return Intake(generator.reader, Spelling(generator.tokenizer, []), Settings(served_model_name="tiny", **settings))
+    return Intake(
+        generator.processor, Spelling(generator.tokenizer, []), Settings(served_model_name="tiny", **settings)
+    )
 
 
 def chat(**turn):

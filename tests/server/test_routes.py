@@ -64,7 +64,7 @@ def inner_string(text):
 
 
 def test_greedy_completion_equals_transformers(client, alone, plain_model):
-    prompt = alone.reader.encode(PROMPT)
+    prompt = alone.processor.encode(PROMPT)
     expected = alone.tokenizer.decode(plain_greedy(plain_model, prompt, 16), skip_special_tokens=True)
     for given in (PROMPT, [PROMPT], prompt, [prompt]):
         answer = client.completions.create(model=MODEL, prompt=given, temperature=0)
@@ -118,7 +118,7 @@ def test_stop_is_cut_and_never_streamed(client, alone):
 
 
 def test_echo_scores_prompt_and_continuation_as_transformers_does(client, alone, plain_model):
-    prompt = alone.reader.encode("né <user>x")
+    prompt = alone.processor.encode("né <user>x")
     tokens = prompt + plain_greedy(plain_model, prompt, 3)
     table, expected = plain_logprobs(plain_model, tokens)
     request = {"model": MODEL, "temperature": 0, "echo": True, "logprobs": 2}

@@ -7,7 +7,7 @@ from server.in_process import serving
 from server.running import COMPLETIONS, read_json, wait_until
 
 from optimum_gen import Generator
-from optimum_gen.decoding import trials
+from optimum_gen.sampling import trials
 from support.constrained import model_and_tokenizer, slow_schema
 
 SLOW = {"prompt": "a", "guided_json": slow_schema(0)}

@@ -54,7 +54,7 @@ def _case(generator, rng, index, length, new):
         path, body = GENERATE, {"sentences": [text], "tokens_to_generate": new, "compute_logprob": scores, **keys}
     elif index % 4 == 1:
         path, body = CHAT, {"messages": [{"role": "user", "content": text}], "logprobs": scores, **shared}
-        prompt = generator.reader.encode_chat(body["messages"])
+        prompt = generator.processor.encode_chat(body["messages"])
     else:
         path, body = COMPLETIONS, {"prompt": text, "stream": index % 4 == 2, **shared}
     alone = params(

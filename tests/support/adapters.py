@@ -60,7 +60,7 @@ def mixed_job(references, lengths=(5, 9, 3, 7), new_tokens=3):
 
 
 def check_mixed(generator, references, job=None):
-    sequences = generator.reader.sequences(*job or mixed_job(references))
+    sequences = generator.processor.sequences(*job or mixed_job(references))
     for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
         expected = plain_logits(references[sequence.adapter], sequence.prompt, sequence.token_ids)
         torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)

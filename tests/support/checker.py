@@ -45,7 +45,7 @@ def cached_logits(model, prompt, tokens):
 def check_prompts(generator, model, prompts, new_tokens):
     # Keys may depend on the length at which they were read, and then a cache changes the answer.
     reference = cached_logits if generator.engine.decoder.architecture.depends_on_length else plain_logits
-    sequences = generator.reader.sequences(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
+    sequences = generator.processor.sequences(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
     for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
         assert len(sequence.token_ids) == new_tokens
         assert sequence.token_ids == logits.argmax(-1).tolist()
@@ -85,6 +85,6 @@ def check_pages(model_type, variant=None, **options):
     else:
         assert cached == [[0], [6, 8, 9], [0], [0, 7]]
     stats = generator.session.stats()
-    assert stats.set_aside or generator.engine.scheduler.buckets.window
+    assert stats.preempted or generator.engine.scheduler.buckets.window
     assert stats.pages_held == 0
     return generator

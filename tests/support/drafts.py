@@ -56,7 +56,7 @@ def record_drafts(generator):
         results = run(batch)
         logits = proposer.runner.last_logits(batch) if batch.picks else None
         for row, guess in batch.picks.items():
-            records.append((guess, guess.picked, guess.picked - guess._start, logits[row]))
+            records.append((guess, guess.num_sampled, guess.num_sampled - guess._start, logits[row]))
         return results
 
     proposer.runner.run = run_and_record

@@ -14,7 +14,7 @@ CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
 LLAMA = CALL.replace("arguments", "parameters")
 HERMES = f"<tool_call>\n{CALL}\n</tool_call>"
 UNKNOWN = HERMES.replace("weather", "other")
-reader = functools.cache(chat_reader)
+processor = functools.cache(chat_reader)
 
 
 def parsed(chat, *pieces):
@@ -49,7 +49,7 @@ def parsed(chat, *pieces):
     ],
 )
 def test_each_format_is_read(template, text, reasoning, content, count):
-    chat = reader(template).chat(ASK, tools=tools())
+    chat = processor(template).chat(ASK, tools=tools())
     assert parsed(chat, text) == parsed(chat, *text) == (reasoning, content, [("weather", ARGUMENTS)] * count)
 
 
@@ -70,18 +70,18 @@ def test_each_format_is_read(template, text, reasoning, content, count):
     ids=lambda value: value[:20],
 )
 def test_what_only_looks_like_a_call_stays_text(template, text):
-    assert parsed(reader(template).chat(ASK, tools=tools()), text) == ("", text, [])
+    assert parsed(processor(template).chat(ASK, tools=tools()), text) == ("", text, [])
 
 
 def test_calls_are_read_only_as_far_as_they_were_asked_for():
-    chat = functools.partial(reader("hermes").chat, ASK)
+    chat = functools.partial(processor("hermes").chat, ASK)
     assert parsed(chat(), HERMES) == parsed(chat(tools=tools(), tool_choice="none"), HERMES) == ("", HERMES, [])
     assert parsed(chat(tools=tools(), parallel_tool_calls=False), HERMES * 2) == ("", "", [("weather", ARGUMENTS)])
 
 
 @pytest.mark.parametrize("template", ["hermes", "llama3", "mistral", "granite", "may think", "thinks"])
 def test_no_cut_changes_the_result_and_no_text_is_lost(template):
-    rng, chat, with_calls = random.Random(1), reader(template).chat(ASK, tools=tools()), 0
+    rng, chat, with_calls = random.Random(1), processor(template).chat(ASK, tools=tools()), 0
     parts = [
         *MARKERS,
         *' \n"\\;{}[]<é',
@@ -107,7 +107,7 @@ def test_no_cut_changes_the_result_and_no_text_is_lost(template):
 
 @pytest.mark.parametrize("unit", ["<tool_call>", '<tool_call>{"a', " ", "[", "a ", HERMES])
 def test_the_work_grows_with_the_text(unit):
-    chat = reader("hermes").chat(ASK, tools=tools())
+    chat = processor("hermes").chat(ASK, tools=tools())
 
     def work(count):
         events = []

@@ -24,13 +24,13 @@ TEMPLATES = {
 @pytest.fixture(scope="module")
 def render():
     tokenizer = make_tokenizer("llama_legacy")
-    reader = Generator(scripted_model({}, len(tokenizer)), tokenizer).reader
+    processor = Generator(scripted_model({}, len(tokenizer)), tokenizer).processor
 
     def render(template, *contents):
         whole = "{% for m in messages %}[" + template + "]{% endfor %}"
         tokenizer.chat_template = {"default": whole, "tool_use": "unused"}
         roles = ["system", "user", "assistant"]
-        return reader.render_chat([{"role": role, "content": contents[at]} for at, role in enumerate(roles)])
+        return processor.render_chat([{"role": role, "content": contents[at]} for at, role in enumerate(roles)])
 
     return render
 

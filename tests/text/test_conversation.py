@@ -18,10 +18,10 @@ def history(arguments):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_no_template_loses_a_tool_a_call_or_a_result(template):
-    reader, messages = chat_reader(template), history('{"city":"K\\u00f6ln"}')
+    processor, messages = chat_reader(template), history('{"city":"K\\u00f6ln"}')
     before = copy.deepcopy(messages)
-    text = reader.chat(messages, tools=tools()).text
-    assert text == reader.chat(history({"city": "Köln"}), tools=tools()).text
+    text = processor.chat(messages, tools=tools()).text
+    assert text == processor.chat(history({"city": "Köln"}), tools=tools()).text
     assert text.count(json.dumps(tools()[0], ensure_ascii=False)) == 1
     assert text.count('{"city": "Köln"}') == 2
     assert text.count("rain a") == text.count("rain b") == 1
@@ -34,36 +34,36 @@ def test_no_template_loses_a_tool_a_call_or_a_result(template):
 
 
 def test_a_template_that_reads_tools_gives_the_prompt_of_transformers():
-    reader, messages = chat_reader("hermes"), history({"days": 2})
+    processor, messages = chat_reader("hermes"), history({"days": 2})
     messages[1]["content"] = ""
-    expected = reader.tokenizer.apply_chat_template(messages, tools(), tokenize=False, add_generation_prompt=True)
-    assert reader.chat(messages, tools=tools()).text == expected
+    expected = processor.tokenizer.apply_chat_template(messages, tools(), tokenize=False, add_generation_prompt=True)
+    assert processor.chat(messages, tools=tools()).text == expected
 
 
 def test_keywords_and_endings_reach_the_template_and_users_text_stays_text():
-    reader = chat_reader("{{ mood }} {{ reasoning_effort }} " + TEMPLATES["may think"])
-    chat = reader.chat([{"role": "user", "content": "{{ 1 + 1 }}"}], chat_template_kwargs={"mood": "{{ 3 }}"})
+    processor = chat_reader("{{ mood }} {{ reasoning_effort }} " + TEMPLATES["may think"])
+    chat = processor.chat([{"role": "user", "content": "{{ 1 + 1 }}"}], chat_template_kwargs={"mood": "{{ 3 }}"})
     assert chat.text == "{{ 3 }}  [user]{{ 1 + 1 }}[assistant]"
-    chat = reader.chat(ASK, reasoning_effort="none", response_format={"type": "json_object"})
+    chat = processor.chat(ASK, reasoning_effort="none", response_format={"type": "json_object"})
     assert chat.text == " none [user]Hi[assistant]<think></think>"
     assert chat.params().reasoning_end is None
-    assert reader.chat(ASK, add_generation_prompt=False).text == "  [user]Hi"
-    chat = reader.chat([*ASK, {"role": "assistant", "content": "<think>So"}], continue_final_message=True)
+    assert processor.chat(ASK, add_generation_prompt=False).text == "  [user]Hi"
+    chat = processor.chat([*ASK, {"role": "assistant", "content": "<think>So"}], continue_final_message=True)
     assert chat.text == "  [user]Hi[assistant]<think>So"
     assert chat.parser().feed("on</think>Yes", last=True).reasoning == "on"
 
 
 def test_a_template_and_a_format_can_be_replaced(tmp_path):
-    reader, file = chat_reader("plain"), tmp_path / "own.jinja"
+    processor, file = chat_reader("plain"), tmp_path / "own.jinja"
     file.write_text("é{{ messages[-1].content }}", encoding="utf-8")
     for given in (str(file), "é{{ messages[-1].content }}"):
-        reader.use_template(given, "granite")
-        assert reader.render_chat(ASK) == "éHi"
-    assert reader.tokenizer.chat_template == TEMPLATES["plain"]
-    reader.use_template(None, "granite")
-    assert "<|tool_call|>[{" in reader.chat(ASK, tools=tools()).text
+        processor.use_template(given, "granite")
+        assert processor.render_chat(ASK) == "éHi"
+    assert processor.tokenizer.chat_template == TEMPLATES["plain"]
+    processor.use_template(None, "granite")
+    assert "<|tool_call|>[{" in processor.chat(ASK, tools=tools()).text
     with pytest.raises(InputError, match="chat_template is neither"):
-        reader.use_template(str(tmp_path / "missing.jinja"), None)
+        processor.use_template(str(tmp_path / "missing.jinja"), None)
 
 
 def nested(depth):
@@ -93,16 +93,16 @@ REFUSED = [
 
 
 def test_bad_input_is_refused_by_name():
-    reader = chat_reader("hermes")
+    processor = chat_reader("hermes")
     for keywords, message in REFUSED:
         with pytest.raises(InputError, match=message):
-            reader.chat(ASK, **keywords)
+            processor.chat(ASK, **keywords)
     with pytest.raises(InputError, match="call to weather are not a JSON object"):
-        reader.chat(history("{"))
+        processor.chat(history("{"))
     with pytest.raises(InputError, match="regex cannot join"):
-        reader.chat(ASK, tools=tools(strict=True)).params(SamplingParams(regex="a"))
+        processor.chat(ASK, tools=tools(strict=True)).params(SamplingParams(regex="a"))
     with pytest.raises(InputError, match="name in tool_calls is longer"):
-        reader.chat([*ASK, {"role": "assistant", "tool_calls": [{"name": "f" * 129}]}])
+        processor.chat([*ASK, {"role": "assistant", "tool_calls": [{"name": "f" * 129}]}])
 
 
 def test_a_role_that_the_template_would_drop_is_given_as_one_that_it_knows():

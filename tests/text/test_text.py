@@ -42,7 +42,7 @@ def fed(sequence, tokens):
 
 
 def test_any_tokens_give_their_own_text_whole_or_streamed(generator):
-    tokenizer, reader, rng = generator.tokenizer, generator.reader, random.Random(0)
+    tokenizer, processor, rng = generator.tokenizer, generator.processor, random.Random(0)
     for _ in range(300):
         tokens, cut = random_tokens(rng, tokenizer, rng.randint(2, 60)), rng.random()
         at = rng.randrange(len(tokens))
@@ -52,13 +52,13 @@ def test_any_tokens_give_their_own_text_whole_or_streamed(generator):
         prompt, new = tokens[:cut], tokens[cut:]
         params, expected = SamplingParams(max_new_tokens=len(new)), added_text(tokenizer, prompt, new)
         for streams in (False, True):
-            assert fed(reader.sequence(prompt, params, streams=streams), new) == expected, (prompt, new)
-        visible = list(filter(reader.vocabulary.has_text, tokens))
+            assert fed(processor.sequence(prompt, params, streams=streams), new) == expected, (prompt, new)
+        visible = list(filter(processor.vocabulary.has_text, tokens))
         assert decode(tokenizer, visible) == true_text(tokenizer, tokens)
 
         end = rng.choice(SAMPLES)
         params = SamplingParams(max_new_tokens=len(new), end_strings=[end])
-        assert fed(reader.sequence(prompt, params), new) == expected.partition(end)[0], (prompt, new, end)
+        assert fed(processor.sequence(prompt, params), new) == expected.partition(end)[0], (prompt, new, end)
 
 
 def test_generate_and_stream_agree_at_every_cut(generator):
@@ -75,7 +75,7 @@ def test_generate_and_stream_agree_at_every_cut(generator):
 
 def test_offsets_point_at_each_whole_tokens_text(generator):
     tokenizer, rng = generator.tokenizer, random.Random(3)
-    spelling = Spelling(tokenizer, generator.reader.vocabulary.special_tokens)
+    spelling = Spelling(tokenizer, generator.processor.vocabulary.special_tokens)
     for _ in range(200):
         prompt, tokens = [1, *random_tokens(rng, tokenizer, rng.randint(0, 3))], random_tokens(rng, tokenizer, 12)
         text = added_text(tokenizer, prompt, tokens)
@@ -95,20 +95,20 @@ def test_added_tokens_are_spelled_as_they_are_decoded(kind):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_truncation_keeps_bos_and_a_chats_whole_characters(generator, side, monkeypatch):
-    reader, text = generator.reader, "日本語" * 4
-    monkeypatch.setattr(reader.tokenizer, "chat_template", "<s>[{{ messages[0].content }}]")
+    processor, text = generator.processor, "日本語" * 4
+    monkeypatch.setattr(processor.tokenizer, "chat_template", "<s>[{{ messages[0].content }}]")
     for limit in range(12, 16):
         flags = {"max_input_tokens": limit, "truncation_side": side}
-        tokens = encode_prompt("<s>" + text, "It", Namespace(use_chat_template=False, **flags), reader)
+        tokens = encode_prompt("<s>" + text, "It", Namespace(use_chat_template=False, **flags), processor)
         assert (len(tokens), tokens[0], tokens.count(1)) == (limit, 1, 1)
-        tokens = encode_prompt(text, "It", Namespace(use_chat_template=True, **flags), reader)
-        kept = true_text(reader.tokenizer, tokens).strip("[]")
+        tokens = encode_prompt(text, "It", Namespace(use_chat_template=True, **flags), processor)
+        kept = true_text(processor.tokenizer, tokens).strip("[]")
         assert len(tokens) <= limit and len(kept) >= 2
         assert kept == (text[: len(kept)] if side == "right" else text[-len(kept) :])
 
 
 def test_a_run_of_bad_bytes_streams_as_it_comes(generator):
-    sequence = generator.reader.sequence("a", SamplingParams(max_new_tokens=50), streams=True)
+    sequence = generator.processor.sequence("a", SamplingParams(max_new_tokens=50), streams=True)
     for _ in range(40):
         sequence.accept(TokenResult(byte_token(0xFF)))
     assert sequence.take_text() == "\ufffd" * 39
@@ -119,9 +119,9 @@ def test_scored_tokens_spell_the_context_and_the_continuation(generator):
     for _ in range(100):
         text = "the" + "".join(rng.choices(SAMPLES, k=5))
         cut = rng.randrange(1, len(text))
-        [(scoring, _)] = generator.reader.scorings([(text[:cut], text[cut:])])
+        [(scoring, _)] = generator.processor.scorings([(text[:cut], text[cut:])])
         assert true_text(generator.tokenizer, scoring.context + scoring.continuations[0]) == text
-        [(scoring, _)] = generator.reader.scorings([(scoring.context, text[cut:])])
+        [(scoring, _)] = generator.processor.scorings([(scoring.context, text[cut:])])
         assert true_text(generator.tokenizer, scoring.context + scoring.continuations[0]) == text
 
 
@@ -130,22 +130,22 @@ def test_scored_tokens_spell_the_context_and_the_continuation(generator):
 )
 def test_a_bad_word_is_banned_as_it_is_spelled_inside_a_text(generator, word, text):
     *start, last = generator.tokenizer.encode("the sky" + text)
-    assert last in generator.reader.sequence(start, SamplingParams(bad_words=[word])).banned_tokens()
+    assert last in generator.processor.sequence(start, SamplingParams(bad_words=[word])).banned_tokens()
 
 
 def test_shared_bad_words_are_tokenized_once_and_a_changed_list_again(generator):
     words = ["sky"]
-    first, second = generator.reader.sequences(["a", "b"], SamplingParams(bad_words=words))
+    first, second = generator.processor.sequences(["a", "b"], SamplingParams(bad_words=words))
     assert first.params.bad_words is second.params.bad_words
     words.append([9])
-    assert 9 in generator.reader.sequence("a", SamplingParams(bad_words=words)).banned_tokens()
+    assert 9 in generator.processor.sequence("a", SamplingParams(bad_words=words)).banned_tokens()
 
 
 def test_a_prompt_with_its_own_bos_has_one(generator):
     tokenizer = generator.tokenizer
     for text in ["<s>the sky", "<s><s>the sky"]:
-        assert generator.reader.encode(text) == tokenizer.encode(text, add_special_tokens=False)
-    assert generator.reader.encode([1, 1, 9]) == [1, 1, 9]
+        assert generator.processor.encode(text) == tokenizer.encode(text, add_special_tokens=False)
+    assert generator.processor.encode([1, 1, 9]) == [1, 1, 9]
 
 
 def test_ids_beyond_the_tokenizer_can_be_banned(generator):
@@ -154,16 +154,16 @@ def test_ids_beyond_the_tokenizer_can_be_banned(generator):
     each = [SamplingParams(max_new_tokens=3, known_tokens_only=only) for only in (False, True)]
     free, limited = generator.generate([[9], [9]], each)
     assert (max(free.token_ids), max(limited.token_ids)) == (size + SPARE_IDS - 1, size - 1)
-    assert not generator.reader.sequence([9], each[1]).needs_host
+    assert not generator.processor.sequence([9], each[1]).needs_host
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 3, 7])
 def test_bans_equal_a_search_of_each_beams_whole_text(size):
-    rng, reader = random.Random(size), Generator(scripted_model({}, 8)).reader
+    rng, processor = random.Random(size), Generator(scripted_model({}, 8)).processor
     for _ in range(20):
         words = [rng.choices(range(4), k=rng.randint(1, 5)) for _ in range(3)]
         params = SamplingParams(max_new_tokens=40, ignore_eos=True, no_repeat_ngram_size=size, bad_words=words)
-        beams = [reader.sequence(rng.choices(range(4), k=rng.randint(1, 20)), params)]
+        beams = [processor.sequence(rng.choices(range(4), k=rng.randint(1, 20)), params)]
         for _ in range(39):
             beams.append(rng.choice(beams[-3:]).fork())
             beams[-1].accept(TokenResult(rng.randrange(4)))

@@ -28,12 +28,12 @@ def chat(*turns):
 
 @pytest.mark.parametrize("habit", HABITS)
 def test_every_message_is_shown_once(habit):
-    reader, rng = chat_reader(HABITS[habit]), random.Random(habit)
+    processor, rng = chat_reader(HABITS[habit]), random.Random(habit)
     for _ in range(30):
         roles = ["user", "assistant"] * rng.randint(0, 3) + ["user"]
         for _ in range(rng.randint(0, 3)):
             roles.insert(rng.randint(0, len(roles)), rng.choice(["system", "developer"]))
-        text = reader.render_chat([{"role": role, "content": f"({number})"} for number, role in enumerate(roles)])
+        text = processor.render_chat([{"role": role, "content": f"({number})"} for number, role in enumerate(roles)])
         assert [text.count(f"({number})") for number in range(len(roles))] == [1] * len(roles)
 
 
@@ -86,16 +86,16 @@ def test_a_call_beside_words_is_kept():
 
 
 def test_the_number_of_renders_does_not_grow_with_the_chat(monkeypatch):
-    reader, renders = chat_reader(HABITS["no system"]), []
-    apply = reader.tokenizer.apply_chat_template
+    processor, renders = chat_reader(HABITS["no system"]), []
+    apply = processor.tokenizer.apply_chat_template
 
     def counted(*arguments, **keywords):
         renders[-1] += 1
         return apply(*arguments, **keywords)
 
-    monkeypatch.setattr(reader.tokenizer, "apply_chat_template", counted)
+    monkeypatch.setattr(processor.tokenizer, "apply_chat_template", counted)
     for messages in (chat("user A"), *(chat("system A", "user B", "assistant C") * count for count in (2, 100))):
         renders.append(0)
-        reader.render_chat(messages)
+        processor.render_chat(messages)
     assert renders[0] == 2
     assert renders[1] == renders[2]

@@ -1,4 +1,4 @@
-"""Memory for a tape's intermediates. What a step no longer needs is given out again, so it stays in the cache."""
+"""Memory for a graph's intermediates. What a step no longer needs is given out again, so it stays in the cache."""
 
 import math
 import weakref

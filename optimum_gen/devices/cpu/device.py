@@ -1,4 +1,4 @@
-"""The CPU. Its fast path is the tuned path: compiled kernels, and thin steps replayed from a tape."""
+"""The CPU. Its fast path is the tuned path: compiled kernels, and thin steps replayed from a graph."""
 
 import logging
 import platform
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from optimum_gen.devices.base import Device, Function, Memory
 from optimum_gen.devices.cpu import build, cpuinfo
+from optimum_gen.devices.cpu.graph import CpuGraph
 from optimum_gen.devices.cpu.native import NativeKernels
-from optimum_gen.devices.cpu.tape import Tape
 from optimum_gen.devices.cpu.tuning import pack_weights
 from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.options import Options
@@ -41,7 +41,7 @@ class CpuDevice(Device):
                 logger.log(level, "%s Running eagerly, without the tuned CPU path.", error)
             else:
                 self.dtype, self.walks_pages = torch.float32, True
-                # A tape cannot replay collectives, and waiting for them outweighs what it saves.
+                # A graph cannot replay collectives, and waiting for them outweighs what it saves.
                 self.captures = read_placement().size == 1 and not torch.distributed.is_initialized()
         self.kernels.keeps_shapes_static = False
 
@@ -63,12 +63,12 @@ class CpuDevice(Device):
             pack_weights(model, self.kernels)
 
     def should_capture(self, is_decode: bool, tokens: int = 0) -> bool:
-        # A tape keeps every intermediate, and a prompt's time goes to arithmetic rather than to Python.
+        # A graph keeps every intermediate, and a prompt's time goes to arithmetic rather than to Python.
         return self.captures and is_decode
 
     def capture(self, function: Function) -> Function:
         assert isinstance(self.kernels, NativeKernels)
-        return cast(Function, Tape(function, self.kernels.launcher))
+        return cast(Function, CpuGraph(function, self.kernels.launcher))
 
     def memory(self) -> Memory:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

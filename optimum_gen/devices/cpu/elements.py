@@ -1,4 +1,4 @@
-"""The Python side of kernels/elements.h, which keeps a step's masks, indices and small copies inside a tape's lists."""
+"""The Python side of kernels/elements.h, which keeps a step's masks, indices and small copies inside a graph's lists."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Runs operations at once and, while a tape records, hands them to it."""
+"""Runs operations at once and, while a graph records, hands them to it."""
 
 import ctypes
 from collections.abc import Callable, Hashable, Sequence
@@ -37,7 +37,7 @@ class Launcher:
                 self.recorder.add(operation)
 
     def run_whole(self, call: Callable[[], object]) -> None:
-        """Run Python whose work depends on tensor values. A tape replays `call` itself, not what it did."""
+        """Run Python whose work depends on tensor values. A graph replays `call` itself, not what it did."""
         recorder, self.recorder = self.recorder, None
         if recorder is None:
             call()

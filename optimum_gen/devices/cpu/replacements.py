@@ -1,4 +1,4 @@
-"""What a tape runs in place of torch's small operations, whose dispatch costs more than their arithmetic.
+"""What a graph runs in place of torch's small operations, whose dispatch costs more than their arithmetic.
 
 Each gives the very bits that torch gives, or None for arguments that it does not serve.
 """

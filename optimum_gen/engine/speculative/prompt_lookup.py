@@ -10,10 +10,10 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
-from optimum_gen.decoding.proposer import Drafts, Proposer
 from optimum_gen.engine.buckets import Buckets
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.speculative.proposer import Drafts, Proposer
+from optimum_gen.engine.state import RequestState
 
 RECENT_OCCURRENCES = 16
 LONGEST_MATCH = 32
@@ -57,7 +57,7 @@ class PromptLookup:
 class LookupProposer(Proposer):
     def __init__(self, step_overhead: int) -> None:
         self._step_overhead = step_overhead
-        self._lookups: dict[Request, PromptLookup] = {}
+        self._lookups: dict[RequestState, PromptLookup] = {}
 
     def propose(self, rooms: Mapping[Sequence, int], buckets: Buckets, capacity: int) -> tuple[int, Drafts]:
         drafts = {}
@@ -69,7 +69,7 @@ class LookupProposer(Proposer):
         width = best_width(list(drafts.values()), buckets.draft_widths, rows, self._step_overhead)
         return width, {sequence: draft.tokens[: width - 1] for sequence, draft in drafts.items()}
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: RequestState) -> None:
         self._lookups.pop(request, None)
 
 

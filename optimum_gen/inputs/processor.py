@@ -7,15 +7,15 @@ import random
 from collections import abc
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.decoding.bans import BadRuns
-from optimum_gen.decoding.beam import BeamSearch
-from optimum_gen.decoding.grammars import Grammars
+from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import outgrows
-from optimum_gen.engine.defaults import CheckpointDefaults
-from optimum_gen.engine.request import Scoring
 from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.state import Scoring
 from optimum_gen.errors import InputError
+from optimum_gen.inputs.defaults import CheckpointDefaults
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
+from optimum_gen.sampling.bans import BadRuns
+from optimum_gen.sampling.grammars import Grammars
 from optimum_gen.text.prompts import Prompt, PromptReader, as_ids
 from optimum_gen.text.stopping import EOS_ALIAS
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-class RequestReader(PromptReader):
+class InputProcessor(PromptReader):
     """Needs no weights, so a command can refuse bad prompts before it loads any."""
 
     def __init__(self, source: Source, max_length: int | None, ignored_settings: str | None = None) -> None:

@@ -5,25 +5,25 @@ from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
-from optimum_gen.cache.pages import Table
-from optimum_gen.decoding.guess import Guess, is_restricted
-from optimum_gen.decoding.pacing import Cost, Offer, Pacer, Round, width_for
-from optimum_gen.decoding.picker import Picker
-from optimum_gen.decoding.proposer import Drafts, Proposer
+from optimum_gen.cache.pages import PageTable
 from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.programs import weakly
-from optimum_gen.engine.request import Batch, Request, Work
 from optimum_gen.engine.runner import Runner
+from optimum_gen.engine.sampler import Sampler
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.warm_up import Workload, picker_rungs
+from optimum_gen.engine.speculative.draft_sequence import DraftSequence, is_restricted
+from optimum_gen.engine.speculative.pacing import Cost, Offer, Pacer, Round, width_for
+from optimum_gen.engine.speculative.proposer import Drafts, Proposer
+from optimum_gen.engine.state import Batch, RequestState, Work
+from optimum_gen.engine.warm_up import Workload, sampler_rungs
 from optimum_gen.model.decoder import Decoder
 
 
-class Guesser(Proposer):
+class ModelProposer(Proposer):
     """It has a runner of its own, whose picker gets the model's settings and noise, so sampled drafts are kept too."""
 
     runner: Runner
-    _model_picker: Picker
+    _model_sampler: Sampler
 
     def __init__(self, decoder: Decoder, eos_ids: Collection[int], cost: Cost) -> None:
         self.decoder, self._eos_ids, device = decoder, eos_ids, decoder.device
@@ -36,7 +36,7 @@ class Guesser(Proposer):
         if not self._is_constant:
             planned = self._pacer.plan(offers, buckets.draft_widths, len(rooms), buckets.row_rung(len(rooms)))
         self.needs_tokens = self._is_constant or bool(planned.offers)
-        if not planned.offers or any(sequence.unseen for sequence in rooms):  # then this step's end reads them
+        if not planned.offers or any(sequence.num_pending for sequence in rooms):  # then this step's end reads them
             return 1, {}
         ready = self._plan_reading(planned.offers, is_brief=any(sequence.streams for sequence in rooms))
         counts = {offer.sequence: min(offer.room, planned.tokens) for offer in ready}
@@ -47,7 +47,7 @@ class Guesser(Proposer):
     def judge(self, sequence: Sequence, is_kept: bool) -> None:
         self._pacer.judge(sequence, is_kept)
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: RequestState) -> None:
         self._pacer.forget(request)
 
     def after(self, batch: Batch) -> None:
@@ -65,7 +65,7 @@ class Guesser(Proposer):
         return offers
 
     @abstractmethod
-    def _step(self, guesses: list[Guess], depth: int, batch: Batch) -> Batch:
+    def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
         """The step that gives each guess its token number `depth`, for the model's `batch`."""
 
     def _warm_up(self, own: list[Shape], workload: Workload) -> None:
@@ -77,46 +77,46 @@ class Guesser(Proposer):
             runner.copy_page(0, 0)
         for shape in own:
             runner.run(Batch(shape, {}, {}, {}, []))
-        rungs = picker_rungs((shape for shape in own if shape.decodes), runner.buckets)
-        runner.picker.warm_up(rungs, workload.samplers, ())
+        rungs = sampler_rungs((shape for shape in own if shape.decodes), runner.buckets)
+        runner.sampler.warm_up(rungs, workload.samplers, ())
         self._copy_penalties(seen=True, steering=True)
 
-    def _fill(self, batch: Batch, tables: Mapping[Request, Table]) -> dict[Sequence, Guess]:
+    def _fill(self, batch: Batch, tables: Mapping[RequestState, PageTable]) -> dict[Sequence, DraftSequence]:
         """Draft the tokens that `batch` has left room for. Each feeds the next step on the device."""
         works = {batch.picks[row]: work for row, work in batch.rows.items() if len(work.tokens) > 1}
-        guesses = {sequence: Guess(sequence, tables[sequence]) for sequence in works}
-        for guess in guesses.values():
-            guess.wants_details = False
+        drafts = {sequence: DraftSequence(sequence, tables[sequence]) for sequence in works}
+        for draft in drafts.values():
+            draft.wants_details = False
         self._copy_penalties(
             seen=any(each.params.repetition_penalty != 1.0 for each in works),
-            steering=any(each.is_steered for each in works),
+            steering=any(each.has_penalties for each in works),
         )
         interval = 1 if any(map(is_restricted, works)) else self.runner.device.read_interval
         depths = max((len(work.tokens) - 1 for work in works.values()), default=0)
         for depth in range(depths):
-            live = [each for text, each in guesses.items() if depth + 1 < len(works[text].tokens) and not each.finished]
+            live = [each for text, each in drafts.items() if depth + 1 < len(works[text].tokens) and not each.finished]
             if live:
                 self.runner.run(self._step(live, depth, batch))
-            for guess in live:
-                guess.picked += 1
+            for draft in live:
+                draft.num_sampled += 1
             if depth + 1 == depths or (depth + 1) % interval == 0:
-                self._read([guess for guess in guesses.values() if guess.unseen and not guess.finished])
-        for sequence, guess in guesses.items():
-            works[sequence].tokens[1 : 1 + len(guess.new_tokens)] = guess.new_tokens
-        return guesses
+                self._read([draft for draft in drafts.values() if draft.num_pending and not draft.finished])
+        for sequence, draft in drafts.items():
+            works[sequence].tokens[1 : 1 + len(draft.new_tokens)] = draft.new_tokens
+        return drafts
 
-    def _read(self, guesses: list[Guess]) -> None:
-        results = self.runner.picker.read({guess: guess.unseen for guess in guesses}) if guesses else {}
-        for guess in guesses:
-            for result in results[guess]:
-                guess.accept(result)
+    def _read(self, drafts: list[DraftSequence]) -> None:
+        results = self.runner.sampler.read({draft: draft.num_pending for draft in drafts}) if drafts else {}
+        for draft in drafts:
+            for result in results[draft]:
+                draft.accept(result)
 
     def _copy_penalties(self, seen: bool, steering: bool) -> None:
         for name in ["seen"] * seen + ["counts", "biases"] * steering:
             self.runner.programs.run(f"copy of {name}", weakly(self._copy_table, name))
 
     def _copy_table(self, name: str) -> Tensor:
-        return getattr(self.runner.picker, name).copy_(getattr(self._model_picker, name))
+        return getattr(self.runner.sampler, name).copy_(getattr(self._model_sampler, name))
 
 
 def picking(rows: Mapping[int, Work]) -> dict[int, Sequence]:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optimum_gen.decoding import faults, noise
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.warm_up import SHORTLIST
 from optimum_gen.params import MAX_TOP_LOGPROBS
+from optimum_gen.sampling import faults, noise
 
 BISECTIONS = 26  # they place a cutoff more finely than float32 rounds a logit
 HOPELESS = -32.0  # no noise lifts a token from this far below the best
@@ -41,11 +41,13 @@ def pack_settings(sequences: Mapping[int, Sequence], slots: int, vocab_size: int
     for slot, sequence in sequences.items():
         params = sequence.params
         temperature = safe(params.temperature or 1.0)
-        penalty = 1.0 if sequence.is_steered else safe(params.repetition_penalty or 1.0)  # `Steering` has applied it
+        penalty = (
+            1.0 if sequence.has_penalties else safe(params.repetition_penalty or 1.0)
+        )  # `Penalties` has applied it
         numbers[slot] = [temperature, params.top_p or 1.0, params.min_p or 0.0, penalty]
-        bans_eos = sequence.picked < (params.min_new_tokens or 0)
+        bans_eos = sequence.num_sampled < (params.min_new_tokens or 0)
         top_k = min(params.top_k or 0, vocab_size) if params.do_sample else 0
-        integers[slot] = [params.do_sample, bans_eos, top_k, *noise.round_keys(params.seed or 0, sequence.picked)]
+        integers[slot] = [params.do_sample, bans_eos, top_k, *noise.round_keys(params.seed or 0, sequence.num_sampled)]
     return torch.tensor(numbers, dtype=torch.float32), torch.tensor(integers, dtype=torch.int32)
 
 

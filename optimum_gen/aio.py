@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from optimum_gen.engine.calls import Params, chat_sequence, completions, raise_failure, single
-from optimum_gen.engine.reader import RequestReader
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion, Delta, Reply
 from optimum_gen.text.chat import Message
@@ -33,19 +33,19 @@ class _Caller:
 class Asynchronous:
     """`Generator`'s calls of the same names. Cancelling a task, or closing a stream, frees what it held."""
 
-    def __init__(self, reader: RequestReader, session: Session) -> None:
+    def __init__(self, processor: InputProcessor, session: Session) -> None:
         if session.group.size > 1:  # the order in which tasks arrive would differ between ranks
             raise InputError("generator.aio does not run on several ranks. Use generate, stream and chat, or serve.")
-        self._reader, self._session = reader, session
+        self._processor, self._session = processor, session
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="optimum_gen")
         self._callers: dict[_Caller, None] = {}  # this and the next belong to that thread
         self._is_stepping = False
 
     async def generate(self, prompts: abc.Iterable[Prompt], params: Params = None) -> list[Completion]:
-        return await self._finish(await asyncio.to_thread(self._reader.sequences, prompts, params))
+        return await self._finish(await asyncio.to_thread(self._processor.sequences, prompts, params))
 
     async def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.AsyncGenerator[str, None]:
-        sequence = await asyncio.to_thread(single, self._reader, prompt, params, True)
+        sequence = await asyncio.to_thread(single, self._processor, prompt, params, True)
         async with contextlib.aclosing(self._run([sequence])) as pieces:
             async for piece in pieces:
                 yield piece
@@ -54,13 +54,13 @@ class Asynchronous:
     async def chat(
         self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any
     ) -> Reply:
-        chat, sequence = await asyncio.to_thread(chat_sequence, self._reader, messages, params, False, keywords)
+        chat, sequence = await asyncio.to_thread(chat_sequence, self._processor, messages, params, False, keywords)
         return chat.reply(*await self._finish([sequence]))
 
     async def stream_chat(
         self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any
     ) -> abc.AsyncGenerator[Delta, None]:
-        chat, sequence = await asyncio.to_thread(chat_sequence, self._reader, messages, params, True, keywords)
+        chat, sequence = await asyncio.to_thread(chat_sequence, self._processor, messages, params, True, keywords)
         parser = chat.parser()
         async with contextlib.aclosing(self._run([sequence])) as pieces:
             async for piece in pieces:

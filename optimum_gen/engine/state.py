@@ -7,22 +7,22 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from optimum_gen.cache.pages import Copy, Table
+from optimum_gen.cache.pages import Copy, PageTable
 from optimum_gen.cache.states import Move
-from optimum_gen.decoding import faults
 from optimum_gen.engine.buckets import Shape, Span
 from optimum_gen.results import Score
+from optimum_gen.sampling import faults
 
 if TYPE_CHECKING:
     from optimum_gen.engine.sequence import Sequence
 
-UNREAD = -1  # stands for a token that was picked, and is still on the device alone
+ON_DEVICE = -1  # stands for a token that was picked, and is still on the device alone
 
 
 class Work(NamedTuple):
     """One row of a step: `tokens` go into the request's cache, from position `start` on."""
 
-    request: Request
+    request: RequestState
     start: int
     tokens: list[int]
     length: int  # of the text that they are read in, which some RoPE variants depend on
@@ -55,7 +55,7 @@ class TokenResult(NamedTuple):
     score: float = 0.0  # for a beam, the log-probability after penalties
 
 
-class Request:
+class RequestState:
     def __init__(self, max_length: int, common_length: int, salt: str | None = None) -> None:
         self.max_length, self.common_length = max_length, common_length  # of a text; of what all its texts share
         self.salt = salt or ""  # it shares pages only with requests of the same
@@ -63,7 +63,7 @@ class Request:
         self.cached_tokens = 0  # of its prompt, which it did not have to read
         self._has_started = False
         self.width = 1  # how many rows it needs
-        self.table = Table()
+        self.table = PageTable()
         self.sampler_rows: list[int] = []
         self.finished = False
         self.failure: BaseException | None = None
@@ -82,7 +82,7 @@ class Request:
         """The known tokens whose logits it does not need, and so may find in the cache."""
         raise NotImplementedError
 
-    def unread(self) -> Span | None:
+    def prefill_span(self) -> Span | None:
         """The known tokens that the model must read next, if there are any."""
         raise NotImplementedError
 
@@ -90,7 +90,7 @@ class Request:
         """The row that reads this much of them."""
         raise NotImplementedError
 
-    def recipe(self) -> Callable[[Any], Request]:
+    def recipe(self) -> Callable[[Any], RequestState]:
         """Makes the same request from another rank's vocabulary. It can be pickled."""
         raise NotImplementedError
 
@@ -98,7 +98,7 @@ class Request:
         """False if what it reads next will follow an earlier position, and so a recurrent state should stay there."""
         return True
 
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[PageTable]:
         return [self.table]
 
     def note_cached(self, count: int) -> None:
@@ -113,10 +113,10 @@ class Request:
         self.failure, self.finished = error, True
 
 
-Results = dict[Request, list[TokenResult]]  # new tokens, scored targets or a beam's options
+Results = dict[RequestState, list[TokenResult]]  # new tokens, scored targets or a beam's options
 
 
-class Scoring(Request):
+class Scoring(RequestState):
     """Continuations of one context. The context is read once, and each continuation overwrites the last."""
 
     def __init__(
@@ -141,7 +141,7 @@ class Scoring(Request):
         if not self.finished:
             self._results[-1] = []
 
-    def unread(self) -> Span:
+    def prefill_span(self) -> Span:
         if self.table.length < self._shared:
             return Span(self.table.length, self._shared)
         return Span(self.table.length, self._shared + len(self.continuation), scored=True)
@@ -155,7 +155,7 @@ class Scoring(Request):
     def goes_on_from(self, work: Work) -> bool:
         return work.stop < self._shared + len(self.continuation)
 
-    def recipe(self) -> Callable[[Any], Request]:
+    def recipe(self) -> Callable[[Any], RequestState]:
         return partial(_scoring, (self.context, self.continuations, self.top_logprobs, self.adapter))
 
     def accept(self, results: list[TokenResult]) -> None:

@@ -2,31 +2,31 @@
 
 from optimum_gen.cache.pages import GONE, SCRATCH
 from optimum_gen.cache.states import idle_move
-from optimum_gen.decoding.picker import Picker
 from optimum_gen.engine.buckets import Buckets
-from optimum_gen.engine.request import UNREAD, Batch, Work
+from optimum_gen.engine.sampler import Sampler
+from optimum_gen.engine.state import ON_DEVICE, Batch, Work
 from optimum_gen.layers.step import CacheGrid
 
 Columns = dict[str, list[int]]  # a program's inputs by name. They travel as one tensor
 
 
-def token_columns(batch: Batch, picker: Picker, picker_rows: int) -> Columns:
+def token_columns(batch: Batch, sampler: Sampler, sampler_size: int) -> Columns:
     """Padding repeats a row's last token at its own position, so FP8 measurement sees only real values."""
     width, kind, works = batch.shape.width, batch.shape.kind, _works(batch)
-    unread = {row for row, work in batch.rows.items() if work.tokens == [UNREAD]}
+    unread = {row for row, work in batch.rows.items() if work.tokens == [ON_DEVICE]}
     columns = {
         "tokens": _joined([work.tokens if work and row not in unread else [] for row, work in enumerate(works)], width),
         "positions": _joined([_positions(work) for work in works], width),
         "lengths": [work.length if work else 1 for work in works],
     }
     if kind == "decode":
-        cells = {row: picker.cell(batch.picks[row], -1) for row in unread}
-        columns["sources"] = [cells.get(row, picker.zero_cell) for row in range(len(works))]
+        cells = {row: sampler.cell(batch.picks[row], -1) for row in unread}
+        columns["sources"] = [cells.get(row, sampler.zero_cell) for row in range(len(works))]
     elif kind == "score":
         columns["targets"] = _joined([(work and work.targets) or [] for work in works], width)
     elif kind == "prefill":
         columns |= last_column(batch)
-        columns["spread"] = _joined([list(range(len(works)))], picker_rows)
+        columns["spread"] = _joined([list(range(len(works)))], sampler_size)
     return columns
 
 

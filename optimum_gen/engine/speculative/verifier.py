@@ -3,20 +3,20 @@
 import torch
 from torch import Tensor
 
-from optimum_gen.decoding.guess import Guess, is_restricted
-from optimum_gen.decoding.picker import Picker
 from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.programs import weakly
-from optimum_gen.engine.request import Batch, Results
+from optimum_gen.engine.sampler import Sampler
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.speculative.draft_sequence import DraftSequence, is_restricted
+from optimum_gen.engine.state import Batch, Results
 
 
-class Checks:
+class Verifier:
     """Where no pick depends on those before it, all columns are picked at once, and the host waits only once."""
 
-    def __init__(self, picker: Picker, buckets: Buckets) -> None:
-        self._picker, where = picker, picker.device.torch_device
-        size = max(buckets.draft_widths, default=0), picker.vocab_size
+    def __init__(self, sampler: Sampler, buckets: Buckets) -> None:
+        self._sampler, where = sampler, sampler.device.torch_device
+        size = max(buckets.draft_widths, default=0), sampler.vocab_size
         self.logits = {rows: torch.zeros(rows, *size, device=where) for rows in buckets.row_rungs}
         self._ahead: Results = {}  # every column of the last step
 
@@ -26,33 +26,33 @@ class Checks:
         if self._ahead:
             return {sequence: [self._ahead[sequence][batch.column]] for sequence in batch.picks.values()}
         self._pick_column(batch.picks, batch.shape.rows, batch.column)
-        return self._picker.read(batch.reads) if batch.reads else {}
+        return self._sampler.read(batch.reads) if batch.reads else {}
 
     def _can_pick_ahead(self, batch: Batch) -> bool:
         return (
             0 < len(batch.picks) == sum(batch.reads.values())
-            and max(len(work.tokens) for work in batch.rows.values()) <= self._picker.device.read_interval
+            and max(len(work.tokens) for work in batch.rows.values()) <= self._sampler.device.read_interval
             and not any(
-                is_restricted(each) or each.is_steered or each.params.repetition_penalty != 1.0
+                is_restricted(each) or each.has_penalties or each.params.repetition_penalty != 1.0
                 for each in batch.picks.values()
             )
         )
 
     def _pick_ahead(self, batch: Batch) -> Results:
-        guesses: dict[int, Sequence] = {row: Guess(sequence) for row, sequence in batch.picks.items()}
+        drafts: dict[int, Sequence] = {row: DraftSequence(sequence) for row, sequence in batch.picks.items()}
         for column in range(max(len(work.tokens) for work in batch.rows.values())):
-            self._pick_column(guesses, batch.shape.rows, column)
-            for guess in guesses.values():
-                guess.picked += 1
-        results = self._picker.read({guess: guess.unseen for guess in guesses.values()})
-        return {batch.picks[row]: results[guess] for row, guess in guesses.items()}
+            self._pick_column(drafts, batch.shape.rows, column)
+            for draft in drafts.values():
+                draft.num_sampled += 1
+        results = self._sampler.read({draft: draft.num_pending for draft in drafts.values()})
+        return {batch.picks[row]: results[draft] for row, draft in drafts.items()}
 
     def _pick_column(self, picks: dict[int, Sequence], rows: int, column: int) -> None:
-        inputs = torch.tensor([column, *self._picker.cells(picks, rows)])
-        device = self._picker.device
-        capture = None if device.builds_per_shape else device.captures  # a CPU's tape has a faster argmax than torch
-        self._picker.programs.run(f"draft column for {rows}", weakly(self._take_column), inputs, capture=capture)
-        self._picker.pick(picks, rows)
+        inputs = torch.tensor([column, *self._sampler.cells(picks, rows)])
+        device = self._sampler.device
+        capture = None if device.builds_per_shape else device.captures  # a CPU's graph has a faster argmax than torch
+        self._sampler.programs.run(f"draft column for {rows}", weakly(self._take_column), inputs, capture=capture)
+        self._sampler.pick(picks, rows)
 
     # What follows runs on the device.
 
@@ -64,4 +64,4 @@ class Checks:
 
     def _take_column(self, inputs: Tensor) -> Tensor:
         column, cells = inputs.split([1, len(inputs) - 1])
-        return self._picker.take_likeliest(self.logits[len(cells)].index_select(1, column)[:, 0], cells)
+        return self._sampler.take_likeliest(self.logits[len(cells)].index_select(1, column)[:, 0], cells)

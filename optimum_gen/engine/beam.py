@@ -4,14 +4,14 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from optimum_gen.cache.pages import Pages, Table
-from optimum_gen.decoding import faults
+from optimum_gen.cache.pages import PageAllocator, PageTable
 from optimum_gen.engine.buckets import Span
-from optimum_gen.engine.request import Results
 from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.state import Results
 from optimum_gen.errors import BannedError
 from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion
+from optimum_gen.sampling import faults
 
 
 def candidate_count(beams: int, eos_ids: Collection[int]) -> int:
@@ -32,43 +32,43 @@ class BeamSearch(Sequence):
         self._open: list[Hypothesis] = []
         self._closed: list[Hypothesis] = []  # best first, scored with the length penalty
 
-    def texts(self) -> list[Sequence]:
+    def sequences(self) -> list[Sequence]:
         """The open hypotheses. At first there is one: the prompt."""
         return [hypothesis.sequence for hypothesis in self._open] or [self]
 
-    def tables(self) -> list[Table]:
-        return [beam.table for beam in self.texts()]
+    def tables(self) -> list[PageTable]:
+        return [beam.table for beam in self.sequences()]
 
-    def unread(self) -> Span | None:
-        return None if self._open else super().unread()
+    def prefill_span(self) -> Span | None:
+        return None if self._open else super().prefill_span()
 
     def leave(self, trained_length: int | None) -> None:
         """The search has shown nothing yet, so it simply starts again."""
-        for beam in (self, *self.texts()):
+        for beam in (self, *self.sequences()):
             beam.sampler_rows = []
         if not self.finished:
-            self._open, self._closed, self.picked = [], [], 0
+            self._open, self._closed, self.num_sampled = [], [], 0
 
-    def advance(self, options: Results, pages: Pages) -> None:
+    def advance(self, options: Results, pages: PageAllocator) -> None:
         """Extend the beams by their best `options`. A child shares its parent's pages."""
         parents, tables = self._open or [Hypothesis(0.0, self)], self.tables()
         ranked = [(score + option.score, beam, option) for score, beam in parents for option in options[beam]]
         if any(math.isnan(option.logprob) for _, _, option in ranked):
             self.fail(faults.explain(faults.NOT_FINITE))
             return
-        self.picked, self._root.cached_tokens = self.picked + 1, self.cached_tokens
+        self.num_sampled, self._root.cached_tokens = self.num_sampled + 1, self.cached_tokens
         survivors: list[Hypothesis] = []
         for rank, (score, beam, option) in enumerate(sorted(ranked, key=lambda entry: -entry[0])[: self.candidates]):
             if len(survivors) == self.width or score == -math.inf:
                 break
             child = (self._root if beam is self else beam).fork()
-            child.picked += 1
+            child.num_sampled += 1
             child.accept(option)
             if not child.finished:
                 child.table, child.sampler_rows = pages.fork(beam.table), [self.sampler_rows[len(survivors)]]
                 survivors.append(Hypothesis(score, child))
             elif rank < self.width:
-                self._closed.append(Hypothesis(self._normalized(score, self.picked), child))
+                self._closed.append(Hypothesis(self._normalized(score, self.num_sampled), child))
         for table in tables:
             pages.release(table)
         self._open, self._closed = survivors, sorted(self._closed, key=lambda each: -each.score)[: self.width]
@@ -97,7 +97,7 @@ class BeamSearch(Sequence):
         if self.params.early_stopping is True:
             return True
         favours_length = self.params.early_stopping == "never" and (self.params.length_penalty or 0) > 0
-        best_possible = self._normalized(best_open_score, self.max_new_tokens if favours_length else self.picked)
+        best_possible = self._normalized(best_open_score, self.max_new_tokens if favours_length else self.num_sampled)
         return best_possible <= self._closed[-1].score
 
     def _normalized(self, score: float, length: int) -> float:

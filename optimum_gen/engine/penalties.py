@@ -8,12 +8,12 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from optimum_gen.decoding import sampling
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.sampling import functions
 
 
-class Steering:
+class Penalties:
     """`counts` and `biases` have a row for each of the sampler's, and a last one for the rows that want neither."""
 
     def __init__(self, programs: Programs, logits: Mapping[int, Tensor], seen: Tensor, history: Tensor) -> None:
@@ -29,13 +29,13 @@ class Steering:
         self._programs.run("count reset", weakly(self._reset), torch.tensor([sampler_row]), counts[None], biases[None])
 
     @contextmanager
-    def applied(self, steered: Mapping[int, Sequence], cells: list[int]) -> Iterator[None]:
+    def applied(self, penalized: Mapping[int, Sequence], cells: list[int]) -> Iterator[None]:
         """Tokens are picked inside this block. Then they are counted, and the logits are the model's own again."""
         rows = len(cells)
         sampler_rows, numbers = [self.idle_row] * rows, [[1.0, 0.0, 0.0]] * rows
-        for row, sequence in steered.items():
+        for row, sequence in penalized.items():
             params, sampler_rows[row] = sequence.params, sequence.sampler_rows[0]
-            repetition = sampling.safe(params.repetition_penalty or 1.0)
+            repetition = functions.safe(params.repetition_penalty or 1.0)
             numbers[row] = [repetition, params.frequency_penalty, params.presence_penalty]
             if sequence.is_fresh:
                 self.reset(sampler_rows[row], sequence.token_ids, params.logit_bias or {})
@@ -56,7 +56,7 @@ class Steering:
         logits, (repetition, frequency, presence) = self._logits[len(numbers)], numbers.split(1, dim=1)
         seen, counts, biases = (each.index_select(0, sampler_rows) for each in (self._seen, self.counts, self.biases))
         own, counts = logits.clone(), counts.float()
-        biased = sampling.penalize(own + biases, seen, repetition)
+        biased = functions.penalize(own + biases, seen, repetition)
         logits.copy_(biased - counts * frequency - counts.clamp(max=1) * presence)
         return own
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.decoding.bans import StepRules
 from optimum_gen.errors import InputError
 from optimum_gen.keywords.values import MAX_BIAS
 from optimum_gen.loading import generation_config as known
 from optimum_gen.params import DEFAULT_NEW_TOKENS, FALLBACKS, SAMPLING_ONLY, SamplingParams
+from optimum_gen.sampling.bans import StepRules
 
 if TYPE_CHECKING:
     from optimum_gen.loading.source import Source

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from optimum_gen.engine.request import Request
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.state import RequestState
 
 ALLOWANCE = 0.09  # the share of the model's own work that drafting may lose
 TRIAL_ALLOWANCE = 0.04  # of that, what goes to trying again while it promises nothing
@@ -69,7 +69,7 @@ class Pacer:
     def __init__(self, cost: Cost, step_overhead: int, chunk_size: int) -> None:
         self._cost, self._overhead, self._chunk_size = cost, step_overhead * cost.bits / 16, chunk_size
         self._balance = self._since_miss = 0.0
-        self._all, self._texts = _Record(HOPE * PRIOR, PRIOR), dict[Request, _Record]()
+        self._all, self._texts = _Record(HOPE * PRIOR, PRIOR), dict[RequestState, _Record]()
         self._usual_answer = float(USUAL_ANSWER)
         self._rows, self._token_worth = 1, 0.0  # of the step that was planned last, padded; of one of its tokens
 
@@ -88,10 +88,10 @@ class Pacer:
         self._balance += is_kept * self._token_worth
         self._since_miss *= is_kept
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: RequestState) -> None:
         self._texts.pop(request, None)
         if isinstance(request, Sequence) and request.finish_reason and request.may_stop_early:
-            self._usual_answer += (request.picked - self._usual_answer) / 8
+            self._usual_answer += (request.num_sampled - self._usual_answer) / 8
 
     def plan(self, offers: list[Offer], widths: list[int], live: int, rows: int) -> Round:
         """For a step of `live` texts, padded to `rows`."""
@@ -138,8 +138,8 @@ class Pacer:
         return (own.kept + PRIOR * self._all.kept / self._all.judged) / (own.judged + PRIOR)
 
     def _remaining(self, sequence: Sequence) -> float:
-        most = sequence.max_new_tokens - sequence.picked
-        return min(most, max(self._usual_answer, sequence.picked)) if sequence.may_stop_early else most
+        most = sequence.max_new_tokens - sequence.num_sampled
+        return min(most, max(self._usual_answer, sequence.num_sampled)) if sequence.may_stop_early else most
 
     def _reading(self, tokens: int) -> float:
         """A chunk may have no graph, and then its layers take as long as the model's."""

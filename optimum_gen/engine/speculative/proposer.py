@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.request import Batch, Request
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.state import Batch, RequestState
 
 if TYPE_CHECKING:
     from optimum_gen.engine.runner import Runner
@@ -32,7 +32,7 @@ class Proposer(ABC):
         """The next decode step's width, and for some of its texts at most so many tokens. Host work only."""
 
     @abstractmethod
-    def forget(self, request: Request) -> None:
+    def forget(self, request: RequestState) -> None:
         """It has ended, or has been set aside."""
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:

@@ -25,7 +25,7 @@ CONSTANTS = (aten.arange, aten.scalar_tensor, aten.full, aten.zeros, aten.ones)
 HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Tape:
+class CpuGraph:
     def __init__(self, function: Callable[..., Any], launcher: Launcher) -> None:
         self._function, self._launcher = function, launcher
         self._recording: _Recording | None = None

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from optimum_gen.decoding.drafter import Drafter
-from optimum_gen.decoding.proposer import Proposer
 from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.request import Batch, Request
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.scheduler import Scheduler
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Stats
-from optimum_gen.engine.warm_up import Workload, picker_rungs
+from optimum_gen.engine.speculative.drafter import Drafter
+from optimum_gen.engine.speculative.proposer import Proposer
+from optimum_gen.engine.state import Batch, RequestState
+from optimum_gen.engine.warm_up import Workload, sampler_rungs
 from optimum_gen.model.decoder import Decoder
 
 MEMORY_REMEDY = (
@@ -25,7 +25,7 @@ MEMORY_REMEDY = (
 )
 
 
-class Engine:
+class EngineCore:
     """Requests join and leave the running batch between steps. On several ranks, each makes the same calls."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Engine:
         counts = len(scheduler.waiting), len(scheduler.running), scheduler.buckets.slots
         work = self.runner.programs.graphs_built, self.decode_steps, drafter.drafted, drafter.accepted
         pages = scheduler.pages
-        return Stats(*counts, *work, pages.count, pages.count - pages.available, scheduler.set_aside)
+        return Stats(*counts, *work, pages.count, pages.count - pages.available, scheduler.preempted)
 
     def last_logits(self) -> dict[Sequence, Tensor]:
         if not (batch := self._batch) or not batch.picks:
@@ -70,15 +70,15 @@ class Engine:
     def drop_graphs(self, cause: str) -> None:
         self.runner.programs.drop(cause)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: RequestState) -> None:
         self.scheduler.submit(request)
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: RequestState) -> None:
         request.finished = True
         self.scheduler.release(request)
         self._rest_if_idle()
 
-    def step(self) -> list[Request]:
+    def step(self) -> list[RequestState]:
         if self.scheduler.idle:
             return []
         with self._starting_over_on_failure(), self._running():
@@ -108,7 +108,7 @@ class Engine:
                 if workload.copies_pages(runner.buckets):
                     runner.copy_page(0, 0)
                 runner.run(Batch(shape, {}, {}, {}, []))
-            runner.picker.warm_up(picker_rungs(shapes, runner.buckets), workload.samplers, workload.beam_candidates)
+            runner.sampler.warm_up(sampler_rungs(shapes, runner.buckets), workload.samplers, workload.beam_candidates)
             self.proposer.warm_up(workload, done)
             self.device.synchronize()
             runner.programs.cause = "not covered by warm-up"
@@ -133,7 +133,7 @@ class Engine:
             self.scheduler.reset(self.scheduler.buckets)
             raise
 
-    def _step(self) -> list[Request]:
+    def _step(self) -> list[RequestState]:
         scheduler = self.scheduler
         if not scheduler.running:
             self._fit_slots(scheduler.widest)

@@ -2,28 +2,28 @@
 
 import math
 
-from optimum_gen.cache.pages import Pages
-from optimum_gen.engine.request import Request, Results
+from optimum_gen.cache.pages import PageAllocator
+from optimum_gen.engine.state import RequestState, Results
 
 WORTH_A_WAIT = 16  # tokens
 LONGEST_WAIT = 8  # times its own reading, so that a common header does not hold a short chat behind a long one
 
 
-class Reuse:
+class PrefixCache:
     """A prompt is published once a step has come out sound behind it: a NaN would have reached that step."""
 
-    def __init__(self, pages: Pages, is_on: bool) -> None:
+    def __init__(self, pages: PageAllocator, is_on: bool) -> None:
         self._pages, self._is_on = pages, is_on
-        self._unpublished: dict[Request, list[int]] = {}  # their prefixes, oldest first
-        self._unstarted: set[Request] = set()
+        self._unpublished: dict[RequestState, list[int]] = {}  # their prefixes, oldest first
+        self._unstarted: set[RequestState] = set()
 
-    def admit(self, request: Request) -> None:
+    def admit(self, request: RequestState) -> None:
         if self._is_on:
             self._unpublished[request] = request.prefix()
             self._unstarted.add(request)
             self._pages.match(request.table, self._unpublished[request], _scope(request))
 
-    def may_start(self, request: Request) -> bool:
+    def may_start(self, request: RequestState) -> bool:
         """False while an older request reads a prefix that this one would read again. Else it takes its own."""
         if request not in self._unstarted:
             return True
@@ -53,13 +53,13 @@ class Reuse:
             ):
                 self._pages.publish(request.table, self._unpublished.pop(request), _scope(request))
 
-    def release(self, request: Request) -> None:
+    def release(self, request: RequestState) -> None:
         """Call it while the request still holds its pages."""
         self._unstarted.discard(request)
         if self._unpublished.pop(request, None) is None and self._is_on and request.failure is None:
             self._pages.publish(request.table, request.prefix(), _scope(request))
 
 
-def _scope(request: Request) -> str:
+def _scope(request: RequestState) -> str:
     """Pages are shared only within one of these, since an adapter changes the keys and values."""
     return repr((request.adapter, request.salt))

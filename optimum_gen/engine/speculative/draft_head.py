@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from optimum_gen.cache.pages import GONE
-from optimum_gen.decoding.guess import Guess
-from optimum_gen.decoding.pacing import Cost
 from optimum_gen.engine.buckets import Shape, Span
-from optimum_gen.engine.draft_shapes import HeadShapes
-from optimum_gen.engine.guesser import Guesser, picking
-from optimum_gen.engine.inputs import Columns
+from optimum_gen.engine.columns import Columns
 from optimum_gen.engine.programs import Named
-from optimum_gen.engine.request import Batch, Request
 from optimum_gen.engine.runner import Runner
+from optimum_gen.engine.speculative.draft_sequence import DraftSequence
+from optimum_gen.engine.speculative.model_proposer import ModelProposer, picking
+from optimum_gen.engine.speculative.pacing import Cost
+from optimum_gen.engine.speculative.shapes import HeadShapes
+from optimum_gen.engine.state import Batch, RequestState
 from optimum_gen.engine.warm_up import DRAFT, Workload
 from optimum_gen.layers.step import Step, mask_positions, masked_value, with_mask
 from optimum_gen.model.decoder import Decoder
@@ -55,7 +55,7 @@ class _HeadRunner(Runner):
 
     # What follows runs on the device.
 
-    def ride(self, step: Step, inputs: dict[str, Tensor], states: Tensor) -> None:
+    def on_hidden_states(self, step: Step, inputs: dict[str, Tensor], states: Tensor) -> None:
         """Within the model's step, which gave `states`: fill the head's cache at the same positions."""
         assert self.cache is not None
         before = self._before(inputs)
@@ -78,24 +78,24 @@ class _HeadRunner(Runner):
         self._states.index_copy_(0, inputs["states"], own)
 
 
-class DraftHead(Guesser):
+class DraftHead(ModelProposer):
     """Its first token is the one it was trained for. For each further one, it reads its own state as the model's."""
 
     runner: _HeadRunner
 
     def __init__(self, decoder: Decoder, eos_ids: Collection[int], cost: Cost) -> None:
         super().__init__(decoder, eos_ids, cost)
-        self._started: set[Request] = set()
+        self._started: set[RequestState] = set()
 
     def start(self, runner: Runner) -> None:
-        self._model, self._model_picker = runner, runner.picker
+        self._model, self._model_sampler = runner, runner.sampler
         self.runner = _HeadRunner(self.decoder, runner, self._eos_ids)
-        runner.rider = weakref.proxy(self.runner)
+        runner.hook = weakref.proxy(self.runner)
 
     def reserve(self, capacity: int) -> None:
         self.runner.reserve(capacity)
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: RequestState) -> None:
         super().forget(request)
         self._started.discard(request)
 
@@ -112,8 +112,8 @@ class DraftHead(Guesser):
     def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
         self._warm_up(HeadShapes().shapes(self.runner.buckets, workload, shapes), workload)
 
-    def _step(self, guesses: list[Guess], depth: int, batch: Batch) -> Batch:
-        buckets, works = self.runner.buckets, [guess.next_work([]) for guess in guesses]
+    def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
+        buckets, works = self.runner.buckets, [draft.next_work([]) for draft in drafts]
         tables = [work.request.table.pages[: buckets.pages_for(work.stop)] for work in works]
         listed = sum(len(pages) - pages.count(GONE) for pages in tables)
         shape = buckets.decode_shape(max(work.stop for work in works), batch.shape.capacity, 1, len(works), listed)

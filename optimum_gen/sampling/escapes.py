@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from llguidance import LLMatcher, LLTokenizer
 
-from optimum_gen.decoding.masks import has_bit, mask_bytes, set_bits
+from optimum_gen.sampling.masks import has_bit, mask_bytes, set_bits
 
 BACKSLASH = b"\\"
 LEAD_BYTES = range(0xC2, 0xF5)  # each starts a character beyond ASCII in UTF-8

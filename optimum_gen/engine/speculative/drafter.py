@@ -1,10 +1,10 @@
 """Puts a proposer's drafts into a step, and follows each row until it leaves its draft."""
 
-from optimum_gen.decoding.proposer import Drafts, Proposer
-from optimum_gen.decoding.speculation import LookupProposer
 from optimum_gen.engine.buckets import Buckets
-from optimum_gen.engine.request import Batch, Request, Work
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.speculative.prompt_lookup import LookupProposer
+from optimum_gen.engine.speculative.proposer import Drafts, Proposer
+from optimum_gen.engine.state import Batch, RequestState, Work
 
 
 class Drafter:
@@ -39,5 +39,5 @@ class Drafter:
         self.accepted += len(agreeing)
         return agreeing
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: RequestState) -> None:
         self.proposer.forget(request)

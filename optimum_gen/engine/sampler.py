@@ -5,18 +5,18 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from optimum_gen.decoding import faults, noise, sampling
-from optimum_gen.decoding.beam import candidate_count
-from optimum_gen.decoding.constraint import WORD_BITS, mask_bytes, set_bits
-from optimum_gen.decoding.steering import Steering
+from optimum_gen.engine.beam import candidate_count
+from optimum_gen.engine.penalties import Penalties
 from optimum_gen.engine.programs import Programs, weakly
-from optimum_gen.engine.request import Results, TokenResult
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.state import Results, TokenResult
 from optimum_gen.engine.warm_up import candidates_needed, ranker_name, sampler_name
 from optimum_gen.parallel.group import Group
+from optimum_gen.sampling import faults, functions, noise
+from optimum_gen.sampling.constraint import WORD_BITS, mask_bytes, set_bits
 
 
-class Picker:
+class Sampler:
     """Each model step ends in `take_likeliest`. `pick` chooses again, for batches that want more than that.
 
     Tokens feed the next step on the device. Each sampler row has a ring of cells in `history`, where they wait to be
@@ -35,21 +35,21 @@ class Picker:
         self.banned = {rows: torch.zeros(rows, vocab_size, dtype=torch.bool, device=where) for rows in rungs}
         self.seen = torch.zeros(slots + 1, vocab_size, dtype=torch.bool, device=where)  # the last is for idle rows
         self.history = torch.zeros(self.zero_cell + 1, dtype=torch.long, device=where)
-        self.details = torch.zeros(self.zero_cell, sampling.description_width(vocab_size), device=where)
-        self._steering = Steering(programs, self.logits, self.seen, self.history)
-        self.counts, self.biases = self._steering.counts, self._steering.biases
+        self.details = torch.zeros(self.zero_cell, functions.description_width(vocab_size), device=where)
+        self._penalties = Penalties(programs, self.logits, self.seen, self.history)
+        self.counts, self.biases = self._penalties.counts, self._penalties.biases
         # What `banned` holds, or None for a mask.
         self._bans: dict[int, Mapping[int, Collection[int]] | None] = {rows: {} for rows in rungs}
         self._bit_values = (1 << torch.arange(WORD_BITS)).int().to(where)
         self._token_ids = torch.arange(vocab_size, device=where)
         self._is_eos = self._flags({0: eos_ids}, rows=1)[0].to(where)
         self._halves = noise.token_halves(vocab_size).to(where)
-        self._pick, self._rank = device.compile(sampling.pick), device.compile(sampling.rank)
-        self.describe = device.compile(sampling.describe)
+        self._pick, self._rank = device.compile(functions.pick), device.compile(functions.rank)
+        self.describe = device.compile(functions.describe)
 
     def cell(self, sequence: Sequence, offset: int = 0) -> int:
         """Where in `history` its next token goes or, with an offset of -1, its last one is."""
-        return sequence.sampler_rows[0] * self._turns + (sequence.picked + offset) % self._turns
+        return sequence.sampler_rows[0] * self._turns + (sequence.num_sampled + offset) % self._turns
 
     def cells(self, picks: Mapping[int, Sequence], rows: int) -> list[int]:
         """Where each row's next token goes."""
@@ -62,8 +62,8 @@ class Picker:
         for sequence in picks.values():
             if sequence.params.repetition_penalty != 1.0 and (sequence.is_beam or sequence.is_fresh):
                 self._set_seen(sequence.sampler_rows[0], sequence.prompt + sequence.token_ids)
-        if steered := {row: sequence for row, sequence in plain.items() if sequence.is_steered}:
-            with self._steering.applied(steered, self.cells(plain, rows)):
+        if penalized := {row: sequence for row, sequence in plain.items() if sequence.has_penalties}:
+            with self._penalties.applied(penalized, self.cells(plain, rows)):
                 self._pick_again(plain, rows)
         else:
             self._pick_again(plain, rows)
@@ -78,7 +78,7 @@ class Picker:
         details = self.details.cpu().tolist() if any(sequence.wants_details for sequence in counts) else []
         results: Results = {}
         for sequence, count in counts.items():
-            cells = [self.cell(sequence, index - sequence.unseen) for index in range(count)]
+            cells = [self.cell(sequence, index - sequence.num_pending) for index in range(count)]
             results[sequence] = [
                 token_result(tokens[cell], details[cell]) if sequence.wants_details else TokenResult(tokens[cell])
                 for cell in cells
@@ -87,9 +87,9 @@ class Picker:
 
     def warm_up(self, rungs: Collection[int], samplers: Collection[int], beam_candidates: Collection[int]) -> None:
         self._set_seen(self.slots, [])
-        self._steering.reset(self.slots, [], {})
+        self._penalties.reset(self.slots, [], {})
         for rows in sorted(rungs):
-            with self._steering.applied({}, self.cells({}, rows)):
+            with self._penalties.applied({}, self.cells({}, rows)):
                 self._take_allowed({}, rows)
             self._set_banned({}, rows)
             self._note_details({}, rows)
@@ -101,7 +101,7 @@ class Picker:
     def _pick_again(self, picks: Mapping[int, Sequence], rows: int) -> None:
         if candidates := candidates_needed((each.params for each in picks.values()), self.vocab_size):
             self._sample(picks, rows, candidates)
-        elif any(each.is_constrained or each.is_steered for each in picks.values()):
+        elif any(each.is_constrained or each.has_penalties for each in picks.values()):
             self._take_allowed(picks, rows)
 
     def _take_allowed(self, picks: Mapping[int, Sequence], rows: int) -> None:
@@ -151,7 +151,7 @@ class Picker:
         self._ban(picks, rows)
         cells = self.cells(picks, rows)
         places = torch.tensor([cells, [cell // self._turns for cell in cells]])
-        return (*sampling.pack_settings(picks, rows, self.vocab_size), places)
+        return (*functions.pack_settings(picks, rows, self.vocab_size), places)
 
     def _flags(self, tokens: Mapping[int, Collection[int]], rows: int) -> Tensor:
         flags = torch.zeros(rows, self.vocab_size, dtype=torch.bool)
@@ -163,7 +163,7 @@ class Picker:
 
     def take_likeliest(self, logits: Tensor, cells: Tensor) -> Tensor:
         self.logits[len(cells)].copy_(logits)
-        return self._keep(sampling.unless_faulty(logits.argmax(-1), logits), cells)
+        return self._keep(functions.unless_faulty(logits.argmax(-1), logits), cells)
 
     def _choose(self, candidates: int, numbers: Tensor, integers: Tensor, places: Tensor) -> Tensor:
         cells, sampler_rows = places
@@ -173,7 +173,7 @@ class Picker:
             codes = faults.NOT_FINITE, faults.ALL_BANNED
             tokens = own(logits, numbers, integers, seen, banned, self._is_eos, self._halves, *codes)
         else:
-            settings = sampling.Settings.unpack(numbers, integers)
+            settings = functions.Settings.unpack(numbers, integers)
             tokens = self._pick(logits, settings, seen, self._is_eos, self._halves, candidates, banned)
         self.group.broadcast(tokens)  # every rank has the same logits, but their sums may round differently
         self.seen.index_copy_(0, sampler_rows, seen | (self._token_ids == tokens[:, None]))
@@ -184,12 +184,12 @@ class Picker:
         return self.banned[len(words)].copy_(bits == 0)
 
     def _choose_allowed(self, cells: Tensor) -> Tensor:
-        tokens = sampling.likeliest_allowed(self.logits[len(cells)], self.banned[len(cells)])
+        tokens = functions.likeliest_allowed(self.logits[len(cells)], self.banned[len(cells)])
         self.group.broadcast(tokens)  # only rank 0 need have the masks
         return self._keep(tokens, cells)
 
     def _best(self, count: int, numbers: Tensor, integers: Tensor, places: Tensor) -> Tensor:
-        settings, seen = sampling.Settings.unpack(numbers, integers), self.seen.index_select(0, places[1])
+        settings, seen = functions.Settings.unpack(numbers, integers), self.seen.index_select(0, places[1])
         ranked = self._rank(self.logits[len(seen)], settings, seen, self._is_eos, count, self.banned[len(seen)])
         self.group.broadcast(ranked)
         return ranked

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from optimum_gen.cache.pages import Pages, Table
-from optimum_gen.decoding.guess import Guess
-from optimum_gen.decoding.pacing import Cost, Offer
+from optimum_gen.cache.pages import PageAllocator, PageTable
 from optimum_gen.engine.buckets import Shape, Span
-from optimum_gen.engine.draft_shapes import AssistantShapes
-from optimum_gen.engine.guesser import Guesser, picking
 from optimum_gen.engine.programs import Named
-from optimum_gen.engine.request import Batch, Request, Work
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.speculative.draft_sequence import DraftSequence
+from optimum_gen.engine.speculative.model_proposer import ModelProposer, picking
+from optimum_gen.engine.speculative.pacing import Cost, Offer
+from optimum_gen.engine.speculative.shapes import AssistantShapes
+from optimum_gen.engine.state import Batch, RequestState, Work
 from optimum_gen.engine.warm_up import DRAFT, Workload
 from optimum_gen.layers.step import Step
 from optimum_gen.model.decoder import Decoder
@@ -30,30 +30,30 @@ STEP_WIDTH = 2  # after a draft that was kept whole, it has read neither that on
 class _Text:
     """The draft model's place in one of the model's texts."""
 
-    table: Table = dataclasses.field(default_factory=Table)
+    table: PageTable = dataclasses.field(default_factory=PageTable)
     guessed: int = 0  # positions behind `table.length` that hold drafts, and count once those are kept
 
 
-class DraftModel(Guesser):
+class DraftModel(ModelProposer):
     """It has a pool and prefixes of its own, and reads a text only once drafting for it promises to pay."""
 
     def __init__(self, decoder: Decoder, eos_ids: Collection[int], cost: Cost, shapes: AssistantShapes) -> None:
         super().__init__(decoder, eos_ids, cost)
         self._shapes = shapes
-        self._texts: dict[Request, _Text] = {}
+        self._texts: dict[RequestState, _Text] = {}
         self._to_read: dict[Sequence, int] = {}  # how far, before the model's next step
 
     def start(self, runner: Runner) -> None:
         decoder = self.decoder
         if decoder.vocab_size != runner.decoder.vocab_size:
             decoder = cast(Decoder, _Repadded(decoder, runner.decoder.vocab_size))
-        buckets, self._model_picker = self._shapes.buckets(runner.buckets), runner.picker
+        buckets, self._model_sampler = self._shapes.buckets(runner.buckets), runner.sampler
         self.runner = Runner(decoder, buckets, self._eos_ids, Named(runner.programs, DRAFT))
-        self._pages = Pages(buckets.page_size)
+        self._pages = PageAllocator(buckets.page_size)
 
     def release(self) -> None:
         super().release()
-        self._pages, self._texts, self._to_read = Pages(self._pages.size), {}, {}
+        self._pages, self._texts, self._to_read = PageAllocator(self._pages.size), {}, {}
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:
         super().judge(sequence, is_kept)
@@ -61,7 +61,7 @@ class DraftModel(Guesser):
         if is_kept and text.guessed:
             text.table.length, text.guessed = text.table.length + 1, text.guessed - 1
 
-    def forget(self, request: Request) -> None:
+    def forget(self, request: RequestState) -> None:
         super().forget(request)
         if isinstance(request, Sequence) and (text := self._texts.pop(request, None)):
             self._publish(request, text.table)
@@ -73,9 +73,9 @@ class DraftModel(Guesser):
         self._read_prompts()
         if batch.shape.kind == "draft":
             tables = {request: text.table for request, text in self._texts.items()}
-            for sequence, guess in self._fill(batch, tables).items():
+            for sequence, draft in self._fill(batch, tables).items():
                 text = self._texts[sequence]
-                text.table.length, text.guessed = sequence.length, max(len(guess.new_tokens) - 1, 0)
+                text.table.length, text.guessed = sequence.length, max(len(draft.new_tokens) - 1, 0)
 
     def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
         self._warm_up(self._shapes.shapes(self.runner.buckets, workload, shapes), workload)
@@ -117,29 +117,31 @@ class DraftModel(Guesser):
         while texts := [each for each, stop in to_read.items() if self._table(each).length < stop]:
             spans = [runner.buckets.first_chunk(Span(self._texts[each].table.length, to_read[each])) for each in texts]
             shape, taken = runner.buckets.prefill_batch(spans, runner.capacity)
-            works = [self._with_pages(Guess(texts[at], self._texts[texts[at]].table), spans[at]) for at in taken]
+            works = [
+                self._with_pages(DraftSequence(texts[at], self._texts[texts[at]].table), spans[at]) for at in taken
+            ]
             runner.run(Batch(shape, dict(enumerate(works)), {}, {}, []))
             for at, work in zip(taken, works, strict=True):
                 work.request.table.length = work.stop
                 self._publish(texts[at], work.request.table)
         to_read.clear()
 
-    def _step(self, guesses: list[Guess], depth: int, batch: Batch) -> Batch:
-        works = [self._with_pages(each, None if depth else Span(each.table.length, each.length)) for each in guesses]
+    def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
+        works = [self._with_pages(each, None if depth else Span(each.table.length, each.length)) for each in drafts]
         buckets, width = self.runner.buckets, max(len(work.tokens) for work in works)
         longest, listed = max(work.stop for work in works), sum(buckets.pages_for(work.stop) for work in works)
         rows = dict(enumerate(works))
         shape = buckets.decode_shape(longest, self.runner.capacity, width, len(works), listed)
         return Batch(shape, rows, picking(rows), {}, [])
 
-    def _with_pages(self, guess: Guess, span: Span | None) -> Work:
+    def _with_pages(self, draft: DraftSequence, span: Span | None) -> Work:
         """The row that reads this span, or else the last token."""
-        work = guess.work(span) if span else guess.next_work([])
-        has_pages = self._pages.reserve(guess.table, work.stop)
+        work = draft.work(span) if span else draft.next_work([])
+        has_pages = self._pages.reserve(draft.table, work.stop)
         assert has_pages, "`_offers` has counted them"
         return work
 
-    def _table(self, sequence: Sequence) -> Table:
+    def _table(self, sequence: Sequence) -> PageTable:
         """With all the whole pages of its prompt that are in the pool by now."""
         if sequence not in self._texts:
             self._texts[sequence] = _Text()
@@ -148,7 +150,7 @@ class DraftModel(Guesser):
             self._pages.match(table, sequence.prompt, sequence.salt)
         return table
 
-    def _publish(self, sequence: Sequence, table: Table) -> None:
+    def _publish(self, sequence: Sequence, table: PageTable) -> None:
         """Whole pages only, so that none is ever copied."""
         if self.runner.buckets.shares_prefixes:
             tokens = (sequence.prompt + sequence.token_ids)[: table.length - table.length % self._pages.size]

@@ -1,16 +1,16 @@
 """A text that runs ahead of itself, on tokens that may not be kept."""
 
-from optimum_gen.cache.pages import Table
-from optimum_gen.engine.request import TokenResult
+from optimum_gen.cache.pages import PageTable
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.state import TokenResult
 
 
-class Guess(Sequence):
+class DraftSequence(Sequence):
     """A picker treats it as the text itself, so each of its tokens gets the settings and the noise of the real one."""
 
-    def __init__(self, text: Sequence, table: Table | None = None) -> None:
+    def __init__(self, text: Sequence, table: PageTable | None = None) -> None:
         vars(self).update(vars(text))
-        self.table, self.token_ids, self._start = table or text.table, list(text.token_ids), text.picked
+        self.table, self.token_ids, self._start = table or text.table, list(text.token_ids), text.num_sampled
         self._constraint = text._constraint and text._constraint.fork()
 
     @property

@@ -4,9 +4,9 @@ import copy
 import time
 from collections.abc import Collection
 
-from optimum_gen.decoding.escapes import EscapeDecoder
-from optimum_gen.decoding.grammars import Grammar, gist
-from optimum_gen.decoding.masks import WORD_BITS, mask_bytes, set_bits
+from optimum_gen.sampling.escapes import EscapeDecoder
+from optimum_gen.sampling.grammars import Grammar, gist
+from optimum_gen.sampling.masks import WORD_BITS, mask_bytes, set_bits
 
 __all__ = ["WORD_BITS", "Constraint", "mask_bytes", "set_bits"]
 

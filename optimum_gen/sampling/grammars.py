@@ -14,10 +14,10 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from optimum_gen.decoding.escapes import TokenBytes
-from optimum_gen.decoding.trials import POLL_SECONDS, TRIALS, require_caller
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.params import SamplingParams
+from optimum_gen.sampling.escapes import TokenBytes
+from optimum_gen.sampling.trials import POLL_SECONDS, TRIALS, require_caller
 from optimum_gen.text.formats import TOOL_GRAMMAR
 from optimum_gen.text.schemas import enforceable
 

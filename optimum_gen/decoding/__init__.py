@@ -1,1 +1,0 @@
-"""Which token comes next."""
