@@ -24,6 +24,14 @@ class DeviceMemoryError(MemoryError):
     """The device ran out of memory. The message names the settings to lower."""
 
 
+class DroppedError(RuntimeError):
+    """A request was lost with a step that failed. The caller that ran the step gets the cause itself."""
+
+    def __init__(self, cause: BaseException) -> None:
+        super().__init__("The request was dropped, because a step that it shared failed.")
+        self.__cause__ = cause
+
+
 def require_integer(name: str, value: object, least: int, most: int | None = None) -> None:
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not whole or value < least or (most is not None and value > most):  # type: ignore[operator]

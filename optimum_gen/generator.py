@@ -7,18 +7,18 @@ import functools
 import itertools
 import os
 from collections import abc
-from typing import TYPE_CHECKING, Any, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from optimum_gen.aio import Asynchronous
-from optimum_gen.engine.calls import Params, chat_sequence, completions, raise_failure, single
-from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.session import Session
-from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError, require_integer
+from optimum_gen.inputs.processor import Params
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
+from optimum_gen.request import Output, Request, completions_of
 from optimum_gen.results import Completion, Delta, Reply, Score
 from optimum_gen.text.answers import Parser
 from optimum_gen.text.chat import Message
@@ -27,7 +27,6 @@ from optimum_gen.text.prompts import Prompt
 if TYPE_CHECKING:
     from torch import Tensor
 
-R = TypeVar("R", bound=RequestState)
 T = TypeVar("T")
 
 BATCHES_HELD = 4
@@ -90,7 +89,8 @@ class Generator:
         warn_if_too_large(startup, longest)
         self.engine = startup.load_engine()
         self.model = self.engine.model
-        self.session = Session(self.engine, self.group, self.processor.vocabulary, startup.save_measurements)
+        self.session = Session(self.engine, self.group, startup.save_measurements)
+        self.max_rows = self.options.batch_size
 
     @property
     def graphs_built(self) -> int:
@@ -110,27 +110,38 @@ class Generator:
 
     def generate(self, prompts: abc.Iterable[Prompt], params: Params = None) -> list[Completion]:
         """Continue any number of prompts, with one `SamplingParams` for all or one each. Results come in order."""
-        return self._finish(self.processor.sequences(prompts, params))
+        return self.complete(self.processor.requests(prompts, params))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.Generator[str, None, None]:
         """Pieces of text that join to what `generate` gives. No piece holds part of an end string that is cut."""
-        return self.pieces(single(self.processor, prompt, params, streams=True))
+        request = self.processor.single(prompt, params, streams=True)
+
+        def pieces() -> abc.Generator[str, None, None]:
+            with contextlib.closing(self._outputs(request)) as outputs:
+                for output in outputs:
+                    if output.text:
+                        yield output.text
+            output.unwrap()
+
+        return pieces()
 
     def chat(self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any) -> Reply:
         """The assistant's next turn. The keywords are OpenAI's and vLLM's: `tools`, `response_format` and so on."""
-        chat, sequence = chat_sequence(self.processor, messages, params, False, keywords)
-        return chat.reply(*self._finish([sequence]))
+        chat, request = self.processor.single_chat(messages, params, False, keywords)
+        return chat.reply(*self.complete([request]))
 
     def stream_chat(
         self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any
     ) -> abc.Generator[Delta, None, None]:
         """Parts that join to what `chat` gives. The last one has the `finish_reason`."""
-        chat, sequence = chat_sequence(self.processor, messages, params, True, keywords)
+        chat, request = self.processor.single_chat(messages, params, True, keywords)
 
         def deltas(parser: Parser) -> abc.Generator[Delta, None, None]:
-            with contextlib.closing(self.pieces(sequence)) as pieces:
-                yield from filter(None, map(parser.feed, pieces))
-            yield chat.last_delta(parser, sequence.completion())
+            with contextlib.closing(self._outputs(request)) as outputs:
+                for output in outputs:
+                    if output.text and (delta := parser.feed(output.text)):
+                        yield delta
+            yield chat.last_delta(parser, *output.unwrap())
 
         return deltas(chat.parser())
 
@@ -144,12 +155,10 @@ class Generator:
     ) -> list[Score]:
         """How likely each continuation is after its context. A context that pairs share is computed once."""
         require_integer("top_logprobs", top_logprobs, 0, MAX_TOP_LOGPROBS)
-        groups = self.processor.scorings(pairs, top_logprobs, adapter)
-        for _ in self.run([scoring for scoring, _ in groups]):
-            pass
-        scores = {
-            index: score for scoring, indices in groups for index, score in zip(indices, scoring.scores(), strict=True)
-        }
+        groups = self.processor.score_requests(pairs, top_logprobs, adapter)
+        scores: dict[int, Score] = {}
+        for (_, indices), output in zip(groups, self._last_outputs([request for request, _ in groups]), strict=True):
+            scores.update(zip(indices, output.unwrap(), strict=True))
         return [scores[index] for index in range(len(scores))]
 
     def warm_up(
@@ -162,51 +171,72 @@ class Generator:
     ) -> None:
         """Build the graphs that this job can reach or, without one, that any prompt within `max_length` can."""
         if prompts is not None:
-            self.warm_up_for(self.processor.sequences(prompts, params), scoring=scoring, progress=progress)
+            self.warm_up_for(self.processor.requests(prompts, params), scoring=scoring, progress=progress)
         elif (length := self.options.max_length) is not None:
             workload = Workload.anything(length, self.options.batch_size, self.processor.vocab_size, scoring)
             self.session.warm_up(workload, progress)
         else:
             raise InputError("warm_up needs prompts, or a Generator with max_length.")
 
-    def warm_up_for(
-        self, sequences: abc.Collection[Sequence], *, scoring: bool = False, progress: bool = False
-    ) -> None:
-        if sequences:
-            self.session.warm_up(Workload.of(sequences, self.processor.vocab_size, scoring), progress)
+    def warm_up_for(self, requests: abc.Collection[Request], *, scoring: bool = False, progress: bool = False) -> None:
+        if requests:
+            workload = Workload.of(requests, self.processor.vocabulary, self.processor.vocab_size, scoring)
+            self.session.warm_up(workload, progress)
 
     def save_measurements(self) -> None:
         """Write what an FP8 measuring run has seen so far. Every rank calls it. In other runs it does nothing."""
         self.session.save_measurements()
 
-    def run(self, requests: abc.Sequence[RequestState]) -> abc.Generator[list[RequestState], None, None]:
-        """Step the engine until `requests` are done, yielding each step's news. Leaving early cancels the rest."""
-        yield from self.session.run(requests)
-        raise_failure(requests)
+    def as_finished(self, work: abc.Iterable[tuple[T, list[Request]]]) -> abc.Iterator[tuple[T, list[Output]]]:
+        """Run any amount of work, holding a few batches at a time. Each item is a key and one or more requests.
 
-    def _finish(self, sequences: list[Sequence]) -> list[Completion]:
-        for _ in self.session.run(sequences):
-            pass
-        return completions(sequences)
+        A key comes back with the last output of each of its requests, even if they failed.
+        """
+        places: dict[int, tuple[_Item[T], int]] = {}  # by an unfinished request's index: its item, and where in that
+        indices = itertools.count()
 
-    def as_finished(self, keyed: abc.Iterable[tuple[R, T]]) -> abc.Iterator[tuple[R, T]]:
-        """Run any number of requests, holding a few batches at a time. Each comes back with its key, even if failed."""
-        held: dict[R, T] = {}
+        def requests() -> abc.Iterator[Request]:
+            for key, own in work:
+                item = _Item(key, len(own), {})
+                for position, request in enumerate(own):
+                    places[next(indices)] = item, position
+                    yield request
 
-        def take() -> abc.Iterator[R]:
-            for request, key in keyed:
-                held[request] = key
-                yield request
+        with contextlib.closing(self.session.run(requests(), BATCHES_HELD * self.max_rows)) as steps:
+            for index, output in itertools.chain.from_iterable(steps):
+                if output.is_last:
+                    item, position = places.pop(index)
+                    item.outputs[position] = output
+                    if len(item.outputs) == item.size:
+                        yield item.key, [item.outputs[position] for position in range(item.size)]
 
-        with contextlib.closing(self.session.run(take(), BATCHES_HELD * self.options.batch_size)) as steps:
-            for _ in steps:
-                yield from [(request, held.pop(request)) for request in list(held) if request.finished]
+    def complete(self, requests: list[Request]) -> list[Completion]:
+        """The completions of requests that generate, in order."""
+        return completions_of(requests, self._last_outputs(requests))
 
-    def pieces(self, sequence: Sequence) -> abc.Generator[str, None, None]:
-        """Run a streaming sequence, and yield its text."""
-        with contextlib.closing(self.run([sequence])) as steps:
-            for _ in itertools.chain(steps, [None]):  # once more, since another caller's steps may have finished it
-                with self.session.lock:
-                    piece = sequence.take_text()
-                if piece:
-                    yield piece
+    def steps(self, requests: list[Request]) -> abc.Generator[list[tuple[int, Output]], None, None]:
+        """Each step's outputs, as `Session.run` gives them. A refusal is raised, before any work is done."""
+        with contextlib.closing(self.session.run(requests)) as steps:
+            for outputs in steps:
+                for _, output in outputs:
+                    if output.is_refusal:
+                        output.unwrap()
+                yield outputs
+
+    def _outputs(self, request: Request) -> abc.Generator[Output, None, None]:
+        with contextlib.closing(self.steps([request])) as steps:
+            for _, output in itertools.chain.from_iterable(steps):
+                yield output
+
+    def _last_outputs(self, requests: list[Request]) -> list[Output]:
+        last = dict(itertools.chain.from_iterable(self.steps(requests)))
+        return [last[index] for index in range(len(requests))]
+
+
+@dataclass
+class _Item(Generic[T]):
+    """One key of `as_finished`, and the last outputs that have come for it."""
+
+    key: T
+    size: int
+    outputs: dict[int, Output]

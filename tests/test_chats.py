@@ -97,7 +97,7 @@ def test_with_strict_tools_text_is_free_and_calls_are_not(template, markers):
     tokenizer = chat_tokenizer(template, markers)
     processor = random_generator(tokenizer).processor
     chat = processor.chat(ASK, tools=tools(strict=True))
-    start, lead = processor.sequence("a", chat.params()).grammar, "" if template == "llama3" else "So <to "
+    start, lead = processor.request("a", chat.params()).task.grammar, "" if template == "llama3" else "So <to "
 
     def allowed(text, **splitting):
         matcher = start.deep_copy()

@@ -110,7 +110,7 @@ def test_stale_nans_in_a_reused_cache_do_no_harm(options):
 def test_the_cache_modes_allocate_as_documented():
     def capacities(**options):
         generator = Generator(tiny_model("llama"), bucket_size=8, **options)
-        steps = generator.run(generator.processor.sequences(random_prompts([5]), greedy(20)))
+        steps = generator.steps(generator.processor.requests(random_prompts([5]), greedy(20)))
         seen = {generator.past_key_values[0][0].shape[2] for _ in steps if generator.past_key_values}
         return sorted(seen), generator.past_key_values is not None
 

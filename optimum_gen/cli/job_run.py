@@ -25,23 +25,23 @@ from optimum_gen.cli import (
     serve,
     timed_run,
 )
-from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import InputError
-from optimum_gen.generator import BATCHES_HELD, Generator
+from optimum_gen.generator import Generator
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.dataset import read_dataset
 from optimum_gen.jobs.fields import Columns, listing, normal_name
 from optimum_gen.jobs.fingerprint import fingerprint, sampled_fingerprint
-from optimum_gen.jobs.job import Outline, Planned, Planner, Started, run_all
+from optimum_gen.jobs.job import Outline, Planner, Started
 from optimum_gen.jobs.origin import Origin
-from optimum_gen.jobs.output import Output, OutputFile, read_origin
+from optimum_gen.jobs.output import OutputFile, ResultWriter, read_origin
 from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.jobs.spool import Spool
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
-from optimum_gen.replicas.startup import beside_model, closing, load_generator, rows_of
+from optimum_gen.replicas.startup import beside_model, closing, load_generator
+from optimum_gen.request import Output, Request
 from optimum_gen.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -131,7 +131,7 @@ class _BatchRun:
         args, processor = self.args, startup.processor
         if args.dataset_name is not None:
             self.open()
-        started, self.ahead = time.perf_counter(), BATCHES_HELD * rows_of(startup)
+        started = time.perf_counter()
         self.planner = planner = self._planner(processor, Outline(startup.options.batch_size))
         self.planned = self.stack.enter_context(contextlib.closing(Spool(planner.plan(self.records, self.output))))
         self.totals.seconds += time.perf_counter() - started
@@ -152,13 +152,13 @@ class _BatchRun:
         started = time.perf_counter()
         self.output.release()
         with tqdm(total=len(self.records), initial=len(self.output), desc="Generating", unit="prompt") as bar:
-            for each, failure in self._run(generator):
-                self.output.add(each.position, each.finish(failure))
-                if failure:
-                    logger.warning("Prompt %d failed. %s", each.position + 1, failure)
+            for each, outputs in self._run(generator):
+                self.output.add(each.position, each.finish(outputs))
+                if error := next((output.error for output in outputs if output.error), None):
+                    logger.warning("Prompt %d failed. %s", each.position + 1, error)
                 else:
-                    sequences = (request for request in each.requests if isinstance(request, Sequence))
-                    self.totals.tokens += sum(len(sequence.completion().token_ids) for sequence in sequences)
+                    generated = (output.unwrap()[0] for output in outputs if output.finish_reason)
+                    self.totals.tokens += sum(len(completion.token_ids) for completion in generated)
                 bar.update(len(self.output) - bar.n)
             bar.update(len(self.output) - bar.n)
         self.batches.flush()
@@ -203,22 +203,23 @@ class _BatchRun:
             where=f"{source}, line" if source else f"{args.dataset_name}, row",
         )
 
-    def _run(self, generator: Generator | None) -> Iterator[tuple[Started, BaseException | None]]:
+    def _run(self, generator: Generator | None) -> Iterator[tuple[Started, list[Output]]]:
         if generator is None:
-            list(self._runnable())  # there are none, but the others get their lines
-            return
-        work = (self.planner.start(item, generator.session) for item in self._runnable())
-        yield from run_all(generator.session, work, self.ahead)
+            list(self._work())  # there is none, but the records that need no model get their lines
+        else:
+            yield from generator.as_finished(self._work())
 
-    def _runnable(self) -> Iterator[Planned]:
+    def _work(self) -> Iterator[tuple[Started, list[Request]]]:
         for item in self.planned:
             if error := item.result.get("error"):
                 logger.warning(
                     "Prompt %d did not run. %s", item.position + 1, error["message"] if self.has_calls else error
                 )
                 self.output.add(item.position, item.result)
-            else:
-                yield item
+            elif (started := self.planner.start(item)).requests:
+                yield started, started.requests
+            else:  # a bare echo
+                self.output.add(item.position, started.finish([]))
 
     def _read(self) -> Iterator[Record]:
         args = self.args
@@ -232,10 +233,10 @@ class _BatchRun:
         count = min(batches * args.batch_size, sys.maxsize)
         return itertools.islice(records, count if args.run_partial_dataset else None)
 
-    def _open_output(self) -> Output:
+    def _open_output(self) -> ResultWriter:
         args = self.args
         if args.output_file in (None, "-"):
-            return Output()
+            return ResultWriter()
         path = Path(args.output_file)
         if path.exists() and not path.is_file() and not path.is_dir():
             raise InputError(f"{path} is not a plain file. For a pipe, use --output_file - and standard output.")

@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from optimum_gen.cli.timing import Timing
-from optimum_gen.engine.sequence import Sequence
 from optimum_gen.files.folders import write_atomically
 from optimum_gen.generator import Generator
+from optimum_gen.request import Output
 from optimum_gen.results import Completion
 from optimum_gen.text.detokenizer import decode
 
@@ -107,16 +107,24 @@ class StreamPrinter:
     """Prints the rows one after another, each as far as it has got."""
 
     def __init__(self, prompts: list[str], copies: int) -> None:
-        self._prompts, self._copies, self._row, self._has_heading = prompts, copies, 0, False
+        self._prompts = prompts
+        self._copies = copies
+        self._unprinted = [list[Output]() for _ in range(len(prompts) * copies)]
+        self._row = 0
+        self._has_heading = False
 
-    def show(self, sequences: list[Sequence]) -> None:
-        while self._row < len(sequences):
+    def show(self, outputs: list[tuple[int, Output]]) -> None:
+        for row, output in outputs:
+            self._unprinted[row].append(output)
+        while self._row < len(self._unprinted):
             if not self._has_heading:
                 prompt = self._row // self._copies
                 print(f"\ninput {prompt + 1}: {(self._prompts[prompt],)}")
                 self._has_heading = True
-            print(sequences[self._row].take_text(), end="", flush=True)
-            if not sequences[self._row].finished:
+            own, self._unprinted[self._row] = self._unprinted[self._row], []
+            print("".join(output.text for output in own), end="", flush=True)
+            if not own or not own[-1].is_last:
                 return
             print()
-            self._row, self._has_heading = self._row + 1, False
+            self._row += 1
+            self._has_heading = False

@@ -14,13 +14,13 @@ from optimum_gen.cli.parsing import SWITCH, SWITCH_OR_VALUE, at_least
 from optimum_gen.cli.profiling import TRACE_FOLDER, profiler
 from optimum_gen.cli.prompt_flags import DEFAULT_PROMPTS, encode_prompt
 from optimum_gen.cli.timing import Timing, timed_call
-from optimum_gen.engine.sequence import Sequence
 from optimum_gen.errors import InputError
 from optimum_gen.files.folders import require_writable
 from optimum_gen.generator import Generator
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.options import Options
 from optimum_gen.params import SamplingParams
+from optimum_gen.request import Output, Request
 from optimum_gen.results import Completion
 
 logger = logging.getLogger(__name__)
@@ -65,11 +65,11 @@ class TimedRows:
         self.prompts: list[str] = list(itertools.islice(itertools.cycle(given), count))
         self.lengths: list[int | None] = self.args.simulate_dyn_prompt or [None]
         self.streams = self.args.stream
-        self.has_beams = any(sequence.is_beam for sequence in self.sequences())  # the checkpoint may ask for them
+        self.has_beams = any(request.params.beams > 1 for request in self.requests())  # the checkpoint may ask for them
         self.streams = not (self.is_timed or self.has_beams)  # the best beam is known only at the end
 
-    def sequences(self, call: int = 0) -> list[Sequence]:
-        length, sequences = self.lengths[call % len(self.lengths)], []
+    def requests(self, call: int = 0) -> list[Request]:
+        length, requests = self.lengths[call % len(self.lengths)], []
         for row, text in enumerate(self.prompts):
             label = f"Prompt {row + 1}"
             tokens = encode_prompt(text, label, self.args, self.processor)
@@ -78,8 +78,8 @@ class TimedRows:
             params = dataclasses.replace(self.params, seed=self.args.seed + row)
             if params.is_chat and params.constraint:  # the template says whether reasoning comes first
                 params = self.processor.chat([{"role": "user", "content": text}]).params(params)
-            sequences += self.processor.copies(self.processor.sequence(tokens, params, label, streams=self.streams))
-        return sequences
+            requests += self.processor.copies(self.processor.request(tokens, params, label, streams=self.streams))
+        return requests
 
 
 def run(args: argparse.Namespace, options: Options) -> int:
@@ -98,8 +98,8 @@ def run(args: argparse.Namespace, options: Options) -> int:
     if args.clear_hpu_graphs_cache and not startup.device.captures:
         logger.warning("No effect here, for lack of graphs: --clear_hpu_graphs_cache")
     rows = TimedRows(args, startup.processor, params, is_timed)
-    calls = [rows.sequences(call) for call in range(len(rows.lengths))]
-    generator = Generator.from_startup(startup, max(sequence.max_length for call in calls for sequence in call))
+    calls = [rows.requests(call) for call in range(len(rows.lengths))]
+    generator = Generator.from_startup(startup, max(request.max_length for call in calls for request in call))
     logger.info("Model initialization took %.3fs", time.perf_counter() - started)
 
     warmup_seconds = _warm_up(generator, rows, calls) if is_timed else 0.0
@@ -136,7 +136,7 @@ def run(args: argparse.Namespace, options: Options) -> int:
     if args.verify:
         from optimum_gen.diagnostics.verify import verify
 
-        print(*verify(generator, startup.source, rows.sequences(len(timings) - 1)), sep="\n")
+        print(*verify(generator, startup.source, rows.requests(len(timings) - 1)), sep="\n")
     return 0
 
 
@@ -154,10 +154,7 @@ def _ending_at_eos(generator: Generator, rows: TimedRows, call: int, timed: list
     # A beam that met EOS could have won, even if none of those that were kept holds one.
     if not rows.has_beams and all(eos_ids.isdisjoint(completion.token_ids) for completion in timed):
         return timed
-    sequences = dataclasses.replace(rows, params=params).sequences(call)
-    for _ in generator.run(sequences):
-        pass
-    return [completion for sequence in sequences for completion in sequence.completions()]
+    return generator.complete(dataclasses.replace(rows, params=params).requests(call))
 
 
 def _explain_empty_answers(args: argparse.Namespace, generator: Generator, completions: list[Completion]) -> None:
@@ -182,14 +179,14 @@ def _check_flags(args: argparse.Namespace) -> None:
                 logger.warning("No effect here, for lack of --profiling_steps: --%s", name)
 
 
-def _warm_up(generator: Generator, rows: TimedRows, calls: list[list[Sequence]]) -> float:
+def _warm_up(generator: Generator, rows: TimedRows, calls: list[list[Request]]) -> float:
     rounds = DEFAULT_WARMUP if rows.args.warmup is None else rows.args.warmup
     started = time.perf_counter()
     if rounds:
         logger.info("Graph compilation...")
         # Longest first: a cache that grew later would drop the graphs built so far.
-        for sequences in sorted(calls, key=lambda sequences: -sequences[0].max_length):
-            generator.warm_up_for(sequences, progress=shows_progress())
+        for requests in sorted(calls, key=lambda requests: -requests[0].max_length):
+            generator.warm_up_for(requests, progress=shows_progress())
     for number in range(rounds):
         print(f"Warming up iteration {number + 1}/{rounds}", flush=True)
         _call(generator, rows, number, lambda: None)
@@ -199,12 +196,12 @@ def _warm_up(generator: Generator, rows: TimedRows, calls: list[list[Sequence]])
 def _call(generator: Generator, rows: TimedRows, call: int, after_step: Callable[[], None]) -> Timing:
     printer = report.StreamPrinter(rows.prompts, rows.params.num_return_sequences) if rows.streams else None
 
-    def on_step(sequences: list[Sequence]) -> None:
+    def on_step(outputs: list[tuple[int, Output]]) -> None:
         after_step()
         if printer is not None:
-            printer.show(sequences)
+            printer.show(outputs)
 
-    timing = timed_call(generator, lambda: rows.sequences(call), on_step)
+    timing = timed_call(generator, lambda: rows.requests(call), on_step)
     logger.info("Time to first token = %sms", timing.first_token * 1000)
     logger.info("Time to rest of tokens = %sms", timing.rest_token * 1000)
     logger.info("End to end latency = %sms", timing.total * 1000)

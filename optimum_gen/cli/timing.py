@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.state import RequestState
 from optimum_gen.generator import Generator
+from optimum_gen.request import Output, Request, completions_of
 from optimum_gen.results import Completion
 
 
@@ -27,22 +26,24 @@ class Timing:
 
 def timed_call(
     generator: Generator,
-    tokenize: Callable[[], list[Sequence]],
-    on_step: Callable[[list[Sequence]], None],
+    tokenize: Callable[[], list[Request]],
+    on_step: Callable[[list[tuple[int, Output]]], None],
     clock: Callable[[], float] = time.perf_counter,
 ) -> Timing:
     started = clock()
-    sequences = tokenize()
-    first: dict[RequestState, float] = {}
-    last: dict[RequestState, float] = {}
-    for news in generator.run(sequences):
+    requests = tokenize()
+    first_at: dict[int, float] = {}
+    last_at: dict[int, float] = {}
+    last: dict[int, Output] = {}
+    for outputs in generator.steps(requests):
         now = clock()
-        for sequence in news:
-            first.setdefault(sequence, now)
-            last[sequence] = now
-        on_step(sequences)
-    completions = [completion for sequence in sequences for completion in sequence.completions()]
-    later_tokens = sum(len(sequence.token_ids) - 1 for sequence in sequences)
-    later_seconds = sum(last[sequence] - first[sequence] for sequence in sequences)
+        for index, output in outputs:
+            first_at.setdefault(index, now)
+            last_at[index] = now
+            last[index] = output
+        on_step(outputs)
+    completions = completions_of(requests, [last[index] for index in range(len(requests))])
+    later_tokens = sum(len(output.unwrap()[0].token_ids) - 1 for output in last.values())
+    later_seconds = sum(last_at[index] - first_at[index] for index in last)
     rest_token = later_seconds / later_tokens if later_tokens else 0.0
-    return Timing(completions, fmean(first.values()) - started, rest_token, clock() - started)
+    return Timing(completions, fmean(first_at.values()) - started, rest_token, clock() - started)

@@ -3,7 +3,6 @@
 On several ranks a trial must finish its device work before it judges, or one rank would leave the others waiting.
 """
 
-import contextlib
 import gc
 import importlib.util
 import tempfile
@@ -111,9 +110,7 @@ def shared_pages(bench: Bench) -> Tensor:
     branches = [first[: size + size // 2] + tail for tail in bench.prompts((2, 3))]
     runs = []
     for prompts, new_tokens in (([first], 2), (branches, size + size // 2 + 1)):
-        sequences = generator.processor.sequences(prompts, _params(new_tokens))
-        recorded = record_logits(generator, sequences)
-        runs += [(each.prompt, each.token_ids, rows) for each, rows in zip(sequences, recorded, strict=True)]
+        runs += _runs(generator, prompts, _params(new_tokens))
     return _compare(bench, runs)
 
 
@@ -182,14 +179,15 @@ def nan_in_one_row(model_type: str, bench: Bench) -> Tensor:
     bench.model.get_output_embeddings().weight[-1] = 0  # so that no row picks that token
     generator, prompts = bench.generator(), bench.prompts((14, 12, 5))
     prompts[0][1] = bench.model.config.vocab_size - 1
-    spoilt, *healthy = sequences = generator.processor.sequences(prompts, [_params(2), _params(12), _params(4)])
-    with contextlib.suppress(GenerationError):
-        list(generator.run(sequences))
-    if spoilt.failure is None:
+    try:
+        spoilt, *healthy = generator.generate(prompts, [_params(2), _params(12), _params(4)])
+    except GenerationError as error:
+        spoilt, *healthy = error.completions
+    if spoilt is not None:
         raise Mismatch("NaN logits went unnoticed, and gave tokens")
-    if [len(each.token_ids) for each in healthy] != [12, 4]:
+    if [each and len(each.token_ids) for each in healthy] != [12, 4]:
         raise Mismatch("one row's NaN ended another row")
-    return _shortfalls(bench, [(each.prompt, each.token_ids) for each in healthy])
+    return _shortfalls(bench, [(each.prompt_token_ids, each.token_ids) for each in healthy])
 
 
 def collectives(bench: Bench) -> Tensor:
@@ -222,9 +220,12 @@ def _params(new_tokens: int, seed: int = 0, **settings: Any) -> SamplingParams:
 
 
 def _record(bench: Bench, generator: Generator, lengths: Iterable[int], new_tokens: int, **settings: Any) -> list[Run]:
-    sequences = generator.processor.sequences(bench.prompts(lengths), _params(new_tokens, **settings))
-    recorded = record_logits(generator, sequences)
-    return [(each.prompt, each.token_ids, rows) for each, rows in zip(sequences, recorded, strict=True)]
+    return _runs(generator, bench.prompts(lengths), _params(new_tokens, **settings))
+
+
+def _runs(generator: Generator, prompts: list[list[int]], params: SamplingParams) -> list[Run]:
+    recordings = record_logits(generator, generator.processor.requests(prompts, params))
+    return [(completion.prompt_token_ids, completion.token_ids, logits) for completion, logits in recordings]
 
 
 def _compare(bench: Bench, runs: list[Run], is_greedy: bool = True) -> Tensor:

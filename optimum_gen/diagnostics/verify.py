@@ -1,25 +1,41 @@
 """The logits behind each generated token, from this engine and from plain transformers."""
 
 import inspect
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from optimum_gen.engine.sequence import Sequence
 from optimum_gen.generator import Generator
 from optimum_gen.loading.source import Source
 from optimum_gen.model import registry
+from optimum_gen.request import Output, Request
+from optimum_gen.results import Completion
 
 
-def record_logits(generator: Generator, sequences: list[Sequence]) -> list[Tensor]:
-    """Run `sequences` through the engine's usual steps and graphs. Returns logits [new tokens, vocabulary] each."""
-    rows: dict[Sequence, dict[int, Tensor]] = {sequence: {} for sequence in sequences}
-    for _ in generator.run(sequences):
-        for sequence, logits in generator.session.last_logits().items():
-            rows[sequence][sequence.num_sampled] = logits.clone()  # a text that was set aside may pick a token again
-    return [torch.stack([*rows[sequence].values()][: len(sequence.token_ids)]) for sequence in sequences]
+class Recording(NamedTuple):
+    """One request's completion, and the logits [new tokens, vocabulary] that its tokens were sampled from."""
+
+    completion: Completion
+    logits: Tensor
+
+
+def record_logits(generator: Generator, requests: list[Request]) -> list[Recording]:
+    """Run `requests` through the engine's usual steps and graphs."""
+    rows: dict[int, dict[int, Tensor]] = defaultdict(dict)  # by request id, then position
+    last: dict[int, Output] = {}
+    for outputs in generator.steps(requests):
+        last.update(outputs)
+        for request_id, (position, logits) in generator.session.last_logits().items():
+            rows[request_id][position] = logits.clone()
+    recordings = []
+    for _, output in sorted(last.items()):
+        [completion] = output.unwrap()
+        own = [rows[output.id][position] for position in range(len(completion.token_ids))]
+        recordings.append(Recording(completion, torch.stack(own)))
+    return recordings
 
 
 @torch.no_grad()
@@ -57,17 +73,17 @@ def _generated_logits(model: Any, prompt: list[int], tokens: list[int]) -> Tenso
     return torch.cat(output.logits).float()
 
 
-def verify(generator: Generator, source: Source, sequences: list[Sequence]) -> list[str]:
+def verify(generator: Generator, source: Source, requests: list[Request]) -> list[str]:
     """A report line per prompt. Every rank generates; rank 0 compares."""
-    recorded = record_logits(generator, sequences)
+    recorded = record_logits(generator, requests)
     if generator.group.rank != 0:
         return []
     model = registry.mend_reference(source.load_plain_model())
     lines = ["", "Against plain transformers on the CPU, in float32:"]
-    for number, (sequence, ours) in enumerate(zip(sequences, recorded, strict=True), start=1):
+    for number, (completion, ours) in enumerate(recorded, start=1):
         # transformers' dynamic RoPE remembers the longest text that it has seen.
         fresh = source.load_plain_model() if number > 1 and source.architecture.depends_on_length else model
-        theirs = reference_logits(fresh, sequence.prompt, sequence.token_ids)
+        theirs = reference_logits(fresh, completion.prompt_token_ids, completion.token_ids)
         gap = (ours - theirs).abs().max().item()
         lines.append(f"prompt {number}: largest logit difference {gap:.3g}; {_first_difference(ours, theirs, source)}")
     return lines

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from optimum_gen.cache.pages import WHOLE_TEXT
 from optimum_gen.options import Options
+from optimum_gen.request import outgrows
 
 LINEAR_BUCKETS = 8  # beyond this many, bucket lengths grow geometrically
 CAPACITY_UNIT = 64  # without buckets, so that similar jobs share a cache and its graphs
@@ -62,11 +63,6 @@ def ladder(length: int, unit: int) -> int:
 def open_ended_length(length: int) -> int:
     """The slot for a text that may go on to the end of the context. It doubles, so graphs are rarely rebuilt."""
     return max(SHORTEST_OPEN_SLOT, power_of_two(length + OPEN_SLOT_MARGIN))
-
-
-def outgrows(limit: int, prompt: int, new_tokens: int) -> bool:
-    """Whether the model reads this text both within `limit` and beyond it. It never reads the last token."""
-    return prompt <= limit < prompt + new_tokens - 1
 
 
 def in_warm_up_order(shapes: Iterable[Shape]) -> list[Shape]:

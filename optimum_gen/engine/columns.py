@@ -2,9 +2,9 @@
 
 from optimum_gen.cache.pages import GONE, SCRATCH
 from optimum_gen.cache.states import idle_move
+from optimum_gen.engine.batch import ON_DEVICE, Batch, Work
 from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.sampler import Sampler
-from optimum_gen.engine.state import ON_DEVICE, Batch, Work
 from optimum_gen.layers.step import CacheGrid
 
 Columns = dict[str, list[int]]  # a program's inputs by name. They travel as one tensor

@@ -1,23 +1,27 @@
-"""The engine: the scheduler plans a step, the runner carries it out, and the scheduler books the result."""
+"""The engine of a built-in family. In each step the scheduler plans, the runner executes, and the scheduler commits."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from optimum_gen.engine.batch import Batch
 from optimum_gen.engine.buckets import Buckets, Shape
+from optimum_gen.engine.interface import Stats, TokenLogits
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.scheduler import Scheduler
-from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.session import Stats
 from optimum_gen.engine.speculative.drafter import Drafter
 from optimum_gen.engine.speculative.proposer import Proposer
-from optimum_gen.engine.state import Batch, RequestState
+from optimum_gen.engine.state import RequestState, RopeLimits
+from optimum_gen.engine.tasks import new_state
 from optimum_gen.engine.warm_up import Workload, sampler_rungs
+from optimum_gen.errors import DroppedError
 from optimum_gen.model.decoder import Decoder
+from optimum_gen.request import Output, Request
+from optimum_gen.text.vocabulary import Vocabulary
 
 MEMORY_REMEDY = (
     "Lower --batch_size, --max_new_tokens, --max_input_tokens or --prefill_chunk; "
@@ -26,27 +30,34 @@ MEMORY_REMEDY = (
 
 
 class EngineCore:
-    """Requests join and leave the running batch between steps. On several ranks, each makes the same calls."""
+    """Continuous batching: requests join and leave the running batch between steps. Each rank has one."""
 
     def __init__(
         self,
         decoder: Decoder,
         buckets: Buckets,
-        eos_ids: Collection[int],
+        vocabulary: Vocabulary,
         measuring: bool = False,
         proposer: Proposer | None = None,
     ) -> None:
         """While `measuring` for FP8, nothing but real text may run: no filler, no draft, no step past a stop."""
-        self.decoder, self.model, self.device, self.measuring = decoder, decoder.model, decoder.device, measuring
-        device, buckets = self.device, dataclasses.replace(buckets, draft_tokens=0) if measuring else buckets
-        self.drafter = Drafter(device.step_overhead, proposer)
+        self.decoder = decoder
+        self.model = decoder.model
+        self.device = decoder.device
+        self.measuring = measuring
+        if measuring:
+            buckets = dataclasses.replace(buckets, draft_tokens=0)
+        self.drafter = Drafter(self.device.step_overhead, proposer)
         self.proposer = self.drafter.proposer
-        self.scheduler = Scheduler(buckets, self.drafter, 1 if measuring else device.read_interval)
+        self.scheduler = Scheduler(buckets, self.drafter, 1 if measuring else self.device.read_interval)
         self.decode_steps = 0
-        self._batch: Batch | None = None  # the last
-        self._eos_ids = eos_ids
+        self._vocabulary = vocabulary
+        self._rope_limits = RopeLimits(decoder.architecture.trained_length, decoder.architecture.reread_length)
+        self._states: dict[int, RequestState] = {}  # by id, until their last output
+        self._lost: dict[int, RequestState] = {}  # those of them that a failed step took with it
+        self._last_batch: Batch | None = None
         with self._running():
-            self.runner = Runner(decoder, buckets, eos_ids)
+            self.runner = Runner(decoder, buckets, vocabulary.eos_ids)
             self.proposer.start(self.runner)
 
     @property
@@ -55,34 +66,62 @@ class EngineCore:
         return cache.pairs if cache is not None and self.scheduler.buckets.in_place else None
 
     def stats(self) -> Stats:
-        scheduler, drafter = self.scheduler, self.drafter
-        counts = len(scheduler.waiting), len(scheduler.running), scheduler.buckets.slots
-        work = self.runner.programs.graphs_built, self.decode_steps, drafter.drafted, drafter.accepted
-        pages = scheduler.pages
-        return Stats(*counts, *work, pages.count, pages.count - pages.available, scheduler.preempted)
+        scheduler = self.scheduler
+        return Stats(
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            rows=scheduler.buckets.slots,
+            graphs_built=self.runner.programs.graphs_built,
+            decode_steps=self.decode_steps,
+            drafted=self.drafter.drafted,
+            accepted=self.drafter.accepted,
+            pages=scheduler.pages.count,
+            pages_held=scheduler.pages.count - scheduler.pages.available,
+            preempted=scheduler.preempted,
+        )
 
-    def last_logits(self) -> dict[Sequence, Tensor]:
-        if not (batch := self._batch) or not batch.picks:
+    def prompt_logits(self, token_ids: list[int]) -> Tensor:
+        with torch.no_grad():
+            return self.model(torch.tensor([token_ids]).to(self.model.device)).logits.cpu()[0].float()
+
+    def last_logits(self) -> dict[int, TokenLogits]:
+        batch = self._last_batch
+        if not batch or not batch.picks:
             return {}
         logits = self.runner.last_logits(batch)
-        return {sequence: logits[row] for row, sequence in batch.picks.items()}
+        return {each.id: TokenLogits(each.num_sampled - 1, logits[row]) for row, each in batch.picks.items()}
 
     def drop_graphs(self, cause: str) -> None:
         self.runner.programs.drop(cause)
 
-    def submit(self, request: RequestState) -> None:
-        self.scheduler.submit(request)
+    def submit(self, request_id: int, request: Request) -> None:
+        state = new_state(request_id, request, self._vocabulary, self._rope_limits)
+        self.scheduler.submit(state)
+        self._states[request_id] = state
 
-    def cancel(self, request: RequestState) -> None:
-        request.finished = True
-        self.scheduler.release(request)
+    def cancel(self, request_id: int) -> None:
+        state = self._states.pop(request_id)
+        self._lost.pop(request_id, None)
+        state.finished = True
+        self.scheduler.release(state)
         self._rest_if_idle()
 
-    def step(self) -> list[RequestState]:
-        if self.scheduler.idle:
+    def step(self) -> list[Output]:
+        if self._lost:
+            updated = list(self._lost.values())
+            self._lost.clear()
+        elif self.scheduler.idle:
             return []
-        with self._starting_over_on_failure(), self._running():
-            return self._step()
+        else:
+            with self._starting_over_on_failure(), self._running():
+                updated = self._step()
+        for state in updated:
+            if state.finished:
+                del self._states[state.id]
+        return [state.output() for state in updated]
+
+    def wake(self) -> None:
+        """A step here never waits for anything but the device."""
 
     def job_shapes(self, workload: Workload) -> list[Shape]:
         return workload.shapes(self.scheduler.buckets, self.device.options.batch_size, self.runner.capacity)
@@ -126,9 +165,12 @@ class EngineCore:
         try:
             yield
         except BaseException as error:
-            for request in list(self.scheduler.running):
-                request.fail(error)
-                self.scheduler.release(request)
+            # A request that finished within the step is no longer running, and its output was lost too.
+            for state in self._states.values():
+                if state not in self.scheduler.waiting:
+                    state.fail(DroppedError(error))
+                    self.scheduler.release(state)
+                    self._lost[state.id] = state
             self._release()
             self.scheduler.reset(self.scheduler.buckets)
             raise
@@ -139,14 +181,15 @@ class EngineCore:
             self._fit_slots(scheduler.widest)
         self.runner.adopt()
         scheduler.capacity = self.runner.capacity
-        batch = self._batch = scheduler.plan()
-        self.decode_steps += batch.shape.decodes and not batch.column
+        batch = self._last_batch = scheduler.plan()
+        if batch.shape.decodes and not batch.column:
+            self.decode_steps += 1
         results = self.runner.run(batch, self.proposer.before)
         if not batch.column:
             self.proposer.after(batch)
-        news = scheduler.commit(batch, results)
+        updated = scheduler.commit(batch, results)
         self._rest_if_idle()
-        return news
+        return updated
 
     def _fit_slots(self, beams: int) -> None:
         """`batch_size` counts prompts, and each has a slot per beam. With pages, spare slots are kept."""
@@ -156,7 +199,7 @@ class EngineCore:
             self.scheduler.reset(buckets)
             slots = self.device.options.batch_size * beams
             buckets = dataclasses.replace(buckets, slots=slots, beams=beams)
-            runner = Runner(self.decoder, buckets, self._eos_ids)  # first, since it may not fit
+            runner = Runner(self.decoder, buckets, self._vocabulary.eos_ids)  # first, since it may not fit
             self.proposer.start(runner)
             runner.programs.graphs_built = self.runner.programs.graphs_built
             runner.programs.cause = f"the batch changed to {slots} slots"

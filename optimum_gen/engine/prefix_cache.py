@@ -1,16 +1,20 @@
-"""When a request takes its prefix from the cache, and when it offers its own."""
+"""Prefix caching: when a request takes its first pages from the pool, and when it publishes its own."""
 
 import math
 
 from optimum_gen.cache.pages import PageAllocator
-from optimum_gen.engine.state import RequestState, Results
+from optimum_gen.engine.batch import Results
+from optimum_gen.engine.state import RequestState
 
 WORTH_A_WAIT = 16  # tokens
-LONGEST_WAIT = 8  # times its own reading, so that a common header does not hold a short chat behind a long one
+LONGEST_WAIT = 8  # times its own prefill, so that a common header does not hold a short chat behind a long one
 
 
 class PrefixCache:
-    """A prompt is published once a step has come out sound behind it: a NaN would have reached that step."""
+    """The scheduler's policy on shared prefixes.
+
+    A prompt is published once a step has come out sound behind it, since a NaN would have reached that step.
+    """
 
     def __init__(self, pages: PageAllocator, is_on: bool) -> None:
         self._pages, self._is_on = pages, is_on
@@ -19,12 +23,12 @@ class PrefixCache:
 
     def admit(self, request: RequestState) -> None:
         if self._is_on:
-            self._unpublished[request] = request.prefix()
+            self._unpublished[request] = request.cacheable_tokens()
             self._unstarted.add(request)
             self._pages.match(request.table, self._unpublished[request], _scope(request))
 
     def may_start(self, request: RequestState) -> bool:
-        """False while an older request reads a prefix that this one would read again. Else it takes its own."""
+        """False while an older request prefills a prefix that this one would repeat. Else it takes its own."""
         if request not in self._unstarted:
             return True
         table, tokens = request.table, self._unpublished[request]
@@ -56,8 +60,8 @@ class PrefixCache:
     def release(self, request: RequestState) -> None:
         """Call it while the request still holds its pages."""
         self._unstarted.discard(request)
-        if self._unpublished.pop(request, None) is None and self._is_on and request.failure is None:
-            self._pages.publish(request.table, request.prefix(), _scope(request))
+        if self._unpublished.pop(request, None) is None and self._is_on and request.error is None:
+            self._pages.publish(request.table, request.cacheable_tokens(), _scope(request))
 
 
 def _scope(request: RequestState) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from optimum_gen.cache.pages import SCRATCH
 from optimum_gen.cache.pool import Cache
+from optimum_gen.engine.batch import Batch, Results, Work
 from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.columns import (
     Columns,
@@ -25,7 +26,6 @@ from optimum_gen.engine.columns import (
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sampler import Sampler, token_result
 from optimum_gen.engine.speculative.verifier import Verifier
-from optimum_gen.engine.state import Batch, Results, Work
 from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET
 from optimum_gen.layers.step import StateRows, Step, build_paged_step, build_step
 from optimum_gen.model.decoder import Decoder
@@ -108,8 +108,8 @@ class Runner:
         self._launch(shape, self._step, columns | {"cells": self.sampler.cells(batch.picks, rows)})
         return self.sampler.pick(batch.picks, rows) | (self.sampler.read(batch.reads) if batch.reads else {})
 
-    def read_again(self, work: Work) -> None:
-        """One token whose keys are in shared pages, for the rider's sake. It writes nothing there."""
+    def recompute_token(self, work: Work) -> None:
+        """One token whose keys are in shared pages, for the hook's sake. It writes nothing there."""
         shape = self.buckets.decode_shape(work.stop, self.capacity, listed=self.buckets.pages_for(work.stop))
         unused = {"writes": [SCRATCH] * shape.rows, "cells": self.sampler.cells({}, shape.rows)}
         self._launch(shape, self._step, self._columns(Batch(shape, {0: work}, {}, {}, [])) | unused)

@@ -1,23 +1,25 @@
-"""The device's side of choosing tokens: the last logits, what each text has seen, and the tokens not yet read."""
+"""The sampler's state on the device: the last logits, what each sequence has seen, and the tokens not yet read."""
 
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
-from optimum_gen.engine.beam import candidate_count
+from optimum_gen.engine.batch import Results, TokenResult
 from optimum_gen.engine.penalties import Penalties
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.state import Results, TokenResult
-from optimum_gen.engine.warm_up import candidates_needed, ranker_name, sampler_name
+from optimum_gen.engine.warm_up import ranker_name, sampler_name
 from optimum_gen.parallel.group import Group
 from optimum_gen.sampling import faults, functions, noise
+from optimum_gen.sampling.candidates import beam_candidates, candidates_needed
 from optimum_gen.sampling.constraint import WORD_BITS, mask_bytes, set_bits
 
 
 class Sampler:
-    """Each model step ends in `take_likeliest`. `pick` chooses again, for batches that want more than that.
+    """Chooses each row's next token.
+
+    Each model step ends in `take_likeliest`. `pick` chooses again, for batches that want more than an argmax.
 
     Tokens feed the next step on the device. Each sampler row has a ring of cells in `history`, where they wait to be
     read. `logits` and `banned` follow the rows of the step, and exist once for each count of rows in `rungs`.
@@ -70,7 +72,7 @@ class Sampler:
         if any(sequence.wants_details for sequence in plain.values()):
             self._note_details(plain, rows)
         widest = max((beam.params.beams for beam in beams.values()), default=0)
-        return self._options(beams, rows, candidate_count(widest, self._eos_ids)) if beams else {}
+        return self._options(beams, rows, beam_candidates(widest, self._eos_ids)) if beams else {}
 
     def read(self, counts: Mapping[Sequence, int]) -> Results:
         """So many more tokens of each sequence. The host waits for the device here."""
@@ -85,7 +87,7 @@ class Sampler:
             ]
         return results
 
-    def warm_up(self, rungs: Collection[int], samplers: Collection[int], beam_candidates: Collection[int]) -> None:
+    def warm_up(self, rungs: Collection[int], samplers: Collection[int], beam_counts: Collection[int]) -> None:
         self._set_seen(self.slots, [])
         self._penalties.reset(self.slots, [], {})
         for rows in sorted(rungs):
@@ -95,7 +97,7 @@ class Sampler:
             self._note_details({}, rows)
             for candidates in sorted(samplers):
                 self._sample({}, rows, candidates)
-            for count in sorted(beam_candidates):
+            for count in sorted(beam_counts):
                 self._options({}, rows, count)
 
     def _pick_again(self, picks: Mapping[int, Sequence], rows: int) -> None:
@@ -151,7 +153,10 @@ class Sampler:
         self._ban(picks, rows)
         cells = self.cells(picks, rows)
         places = torch.tensor([cells, [cell // self._turns for cell in cells]])
-        return (*functions.pack_settings(picks, rows, self.vocab_size), places)
+        settings = {
+            row: functions.RowSettings(each.params, each.num_sampled, each.has_penalties) for row, each in picks.items()
+        }
+        return (*functions.pack_settings(settings, rows, self.vocab_size), places)
 
     def _flags(self, tokens: Mapping[int, Collection[int]], rows: int) -> Tensor:
         flags = torch.zeros(rows, self.vocab_size, dtype=torch.bool)

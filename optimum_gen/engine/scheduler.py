@@ -1,33 +1,33 @@
-"""Plans each step, and books what came of it. Plain host code: it knows no tensor."""
+"""The scheduler: plans each step, and commits what came of it. Plain host code that knows no tensor."""
 
 from collections import OrderedDict
 
 from optimum_gen.cache.hybrid import HybridPageAllocator
 from optimum_gen.cache.pages import GONE, PageAllocator
-from optimum_gen.engine.beam import BeamSearch
+from optimum_gen.engine.batch import Batch, Results, Work
 from optimum_gen.engine.buckets import Buckets, Shape, Span
 from optimum_gen.engine.prefix_cache import PrefixCache
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.speculative.drafter import Drafter
-from optimum_gen.engine.state import Batch, RequestState, Results, Scoring, Work
+from optimum_gen.engine.state import RequestState
 
 
 class Scheduler:
-    """First come, first served. When pages run out the newest request gives up its own, so the oldest always ends.
+    """First come, first served. When pages run out the newest request is preempted, so the oldest always ends.
 
-    With a page for each text, every step costs the same however few rows decode, so prompts go first. With smaller
-    pages, a chunk of a prompt and a decode step alternate.
+    With a slot for each sequence, every step costs the same however few rows decode, so prefill goes first. With
+    pages, a prefill chunk and a decode step alternate.
     """
 
     def __init__(self, buckets: Buckets, drafter: Drafter, read_interval: int) -> None:
         self.drafter, self.read_interval = drafter, read_interval
         self.waiting: OrderedDict[RequestState, None] = OrderedDict()  # a queue that a cancelled request can leave
         self.running: list[RequestState] = []  # oldest first
-        self.capacity = 0  # the longest text that the cache holds
+        self.capacity = 0  # the longest sequence that the cache holds
         self.longest = self.widest = 0  # of the requests submitted since it was last idle
         self.preempted = 0  # requests, ever
         self._last: Batch | None = None
-        self._overtaken = 0  # prompt steps since the oldest prompt had one
+        self._overtaken = 0  # prefill steps since the oldest prompt had one
         self.reset(buckets)
 
     @property
@@ -44,8 +44,9 @@ class Scheduler:
         self._prefix_cache = PrefixCache(self.pages, buckets.shares_prefixes)
 
     def submit(self, request: RequestState) -> None:
-        self.buckets.require_room(request.max_length, request.common_length, request.width)
-        self.longest, self.widest = max(self.longest, self._length_to_hold(request)), max(self.widest, request.width)
+        self.buckets.require_room(request.max_length, len(request.prompt), request.num_beams)
+        self.longest = max(self.longest, self._length_to_hold(request))
+        self.widest = max(self.widest, request.num_beams)
         self.waiting[request] = None
 
     def release(self, request: RequestState) -> None:
@@ -62,38 +63,41 @@ class Scheduler:
             return self._batch(last.shape, rows, last.column + 1)
         self.longest = max([self.longest, *map(self._length_to_hold, self.running)])
         self.pages.grow(self.buckets.pool_pages(max(self.capacity, self.buckets.capacity(self.longest))))
-        while True:  # until a step's own rows were not all set aside to make room for it
+        while True:  # until a step's own rows were not preempted to make room for it
             self._admit()
             self.capacity = max(self.capacity, self._capacity_needed())
-            readers = [
-                request for request in self.running if request.prefill_span() and self._prefix_cache.may_start(request)
-            ]
-            decoders = [each for each in self.running if isinstance(each, Sequence) and not each.prefill_span()]
-            has_turn = self.buckets.in_place or not decoders or last is None or last.shape.decodes
-            if batch := self._plan_prompts(readers, decoders) if readers and has_turn else self._plan_decode(decoders):
+            prefilling = [each for each in self.running if each.prefill_span() and self._prefix_cache.may_start(each)]
+            decoding = [each for each in self.running if not each.prefill_span()]
+            prefill_has_turn = self.buckets.in_place or not decoding or last is None or last.shape.decodes
+            if prefilling and prefill_has_turn:
+                batch = self._plan_prefill(prefilling, decoding)
+            else:
+                batch = self._plan_decode(decoding)
+            if batch:
                 return batch
 
     def commit(self, batch: Batch, results: Results) -> list[RequestState]:
-        """Returns the requests that have news: tokens on the host, or their end."""
+        """Book a step's results. Returns the requests that have an output: tokens on the host, or their end."""
         self._last = batch
         for work in batch.rows.values():
             work.request.table.length = work.start + batch.column + 1 if batch.shape.decodes else work.stop
         self._prefix_cache.note(results)
         for sequence in batch.picks.values():
-            sequence.num_sampled += not sequence.is_beam
+            if not sequence.is_beam:  # a beam gets candidates, of which the search makes new beams
+                sequence.num_sampled += 1
             if window := self.buckets.window:
                 self.pages.release_before(sequence.table, sequence.table.length + 1 - window)
-        news = [request for request in self.running if self._accept(request, results)]
-        for request in news:
+        updated = [request for request in self.running if request.accept(results, self.pages)]
+        for request in updated:
             if request.finished:
                 self.release(request)
         for request in reversed(self.running[:]):
             if 0 < request.table.length < request.table.state_length:  # a long continuation has overrun its context
                 self._preempt(request)
-        return news
+        return updated
 
     def _length_to_hold(self, request: RequestState) -> int:
-        """Pages are taken as a text grows, but a slot costs memory and attention for all of its length."""
+        """Pages are taken as a sequence grows, but a slot costs memory and attention for all of its length."""
         return request.slot_length if self.buckets.in_place else request.max_length
 
     def _admit(self) -> None:
@@ -106,21 +110,21 @@ class Scheduler:
                 self.pages.release(request.table)
                 return
             del self.waiting[request]
-            request.sampler_rows = [self._sampler_rows.pop() for _ in range(request.width)]
+            request.sampler_rows = [self._sampler_rows.pop() for _ in range(request.num_beams)]
             self.running.append(request)
 
     def _has_rows(self, request: RequestState) -> bool:
         """Beams that no step of this batch could list wait for its end, when the engine makes room for them."""
         most = self.buckets.most_listed(max(self.capacity, self.buckets.capacity(self.longest)))
-        listed = request.width * self.buckets.pages_for(request.max_length - 1)
-        return request.width <= len(self._sampler_rows) and listed <= most
+        listed = request.num_beams * self.buckets.pages_for(request.max_length - 1)
+        return request.num_beams <= len(self._sampler_rows) and listed <= most
 
     def _has_room(self, newcomer: RequestState) -> bool:
-        """For every prompt that is still to be read, and for one more page for each row that can grow."""
+        """For every prompt that is still to be prefilled, and for one more page for each row that can grow."""
         needed = 0
         for request in (*self.running, newcomer):
             reach = min(request.length + self.pages.size, request.max_length - 1)
-            needed += sum(self.pages.lacking(table, reach) for table in request.tables()) + request.width - 1
+            needed += sum(self.pages.lacking(table, reach) for table in request.tables()) + request.num_beams - 1
         return needed <= self.pages.available
 
     def _vacate(self, request: RequestState) -> None:
@@ -130,7 +134,7 @@ class Scheduler:
             self.pages.release(table)
         self.running.remove(request)
         self._sampler_rows += request.sampler_rows
-        request.leave(self.buckets.trained_length)
+        request.leave()
 
     def _preempt(self, request: RequestState) -> None:
         self._vacate(request)
@@ -151,9 +155,10 @@ class Scheduler:
         decodes = not any(request.prefill_span() for request in self.running)
         return self.buckets.capacity(max(each.length + (decodes or bool(each.prefill_span())) for each in self.running))
 
-    def _plan_prompts(self, readers: list[RequestState], decoders: list[Sequence]) -> Batch | None:
-        spans = {request: span for request in readers if (span := request.prefill_span())}
-        order, is_brief = list(spans), any(sequence.streams for sequence in decoders)
+    def _plan_prefill(self, prefilling: list[RequestState], decoding: list[RequestState]) -> Batch | None:
+        spans = {request: span for request in prefilling if (span := request.prefill_span())}
+        order = list(spans)
+        is_brief = any(sequence.streams for request in decoding for sequence in request.sequences())
         if self.buckets.in_place:
             order.sort(key=lambda request: spans[request].scored)  # contexts first, so that continuations share steps
         elif self._overtaken < self.buckets.slots:
@@ -163,17 +168,19 @@ class Scheduler:
         works = [order[index].work(chunks[index]) for index in taken]
         if len(self._with_pages(works)) < len(works):
             return None
-        self._overtaken = 0 if any(work.request is readers[0] for work in works) else self._overtaken + 1
+        self._overtaken = 0 if any(work.request is prefilling[0] for work in works) else self._overtaken + 1
         return self._batch(shape, dict(enumerate(works)))
 
-    def _plan_decode(self, decoders: list[Sequence]) -> Batch | None:
-        texts, room = list[Sequence](), self.buckets.most_listed(self.capacity)
-        for sequence in decoders:
-            reach = min(sequence.length + self.buckets.draft_tokens, self.capacity)
-            room -= len(sequence.sequences()) * self.buckets.pages_for(reach)
-            if room >= 0 or not texts:
-                texts += sequence.sequences()
-        width, works = self.drafter.propose(texts, self.buckets, self.capacity)
+    def _plan_decode(self, decoding: list[RequestState]) -> Batch | None:
+        sequences: list[Sequence] = []
+        room = self.buckets.most_listed(self.capacity)
+        for request in decoding:
+            own = request.sequences()
+            reach = min(request.length + self.buckets.draft_tokens, self.capacity)
+            room -= len(own) * self.buckets.pages_for(reach)
+            if room >= 0 or not sequences:
+                sequences += own
+        width, works = self.drafter.propose(sequences, self.buckets, self.capacity)
         if not (works := self._with_pages(works)):
             return None
         tables = [work.request.table for work in works]
@@ -187,20 +194,24 @@ class Scheduler:
             for row, work in rows.items():
                 move = self.pages.move(work.request.table, work.start, work.stop, work.request.goes_on_from(work))
                 rows[row] = work._replace(move=move)
-        picks = {
-            row: work.request
-            for row, work in rows.items()
-            if isinstance(work.request, Sequence) and work.stop >= work.request.length
-        }
-        picking = dict.fromkeys(sequence for sequence in picks.values() if not sequence.is_beam)
+        picks = {row: sequence for row, work in rows.items() if (sequence := work.request.sampled_after(work))}
+        return Batch(shape, rows, picks, self._reads(shape, picks), self.pages.take_copies(), column)
+
+    def _reads(self, shape: Shape, picks: dict[int, Sequence]) -> dict[Sequence, int]:
+        """How many tokens the host reads of each sequence after this step. If it must wait at all, it reads all."""
+        sampled = {sequence for sequence in picks.values() if not sequence.is_beam}
+        if not any(self._cannot_wait(sequence, shape) for sequence in sampled):
+            return {}
         reads = {}
-        if any(self._cannot_wait(sequence, shape) for sequence in picking):
-            sequences = (each for each in self.running if isinstance(each, Sequence) and not each.is_beam)
-            reads = {each: due for each in sequences if (due := each.num_pending + (each in picking))}
-        return Batch(shape, rows, picks, reads, self.pages.take_copies(), column)
+        for request in self.running:
+            for sequence in request.sequences():
+                due = sequence.num_pending + 1 if sequence in sampled else sequence.num_pending
+                if due and not sequence.is_beam:
+                    reads[sequence] = due
+        return reads
 
     def _cannot_wait(self, sequence: Sequence, shape: Shape) -> bool:
-        """Whether the host must read the token that is about to be picked at once, and not some steps later."""
+        """Whether the host must read the token that is about to be sampled at once, and not some steps later."""
         return (
             shape.kind != "decode"
             or (self.buckets.draft_tokens > 0 and self.drafter.proposer.needs_tokens)
@@ -210,25 +221,6 @@ class Scheduler:
             or sequence.num_sampled + 1 == sequence.max_new_tokens
             or sequence.length == self.buckets.reread_length
         )
-
-    def _accept(self, request: RequestState, results: Results) -> bool:
-        """Whether the step brought this request news."""
-        if isinstance(request, BeamSearch):
-            if request.sequences()[0] not in results:
-                return False
-            request.advance(results, self.pages)
-        elif request not in results:
-            return False
-        elif isinstance(request, Scoring):
-            request.accept(results[request])
-            return request.finished
-        elif isinstance(request, Sequence):
-            for result in results[request]:
-                if not request.finished:  # tokens past a stop are discarded
-                    request.accept(result)
-            if request.length - 1 == self.buckets.reread_length:
-                request.read_again()
-        return True
 
 
 def _to_next_cut(request: RequestState, span: Span) -> Span:

@@ -1,142 +1,133 @@
-"""The one way to the engine. It owns the lock, and sees to it that all ranks make the same calls."""
+"""The one way to an engine. It serializes callers, routes outputs, and keeps all ranks in step."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import random
 import secrets
 import threading
-import weakref
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any
 
-from optimum_gen.engine.sequence import Sequence, Vocabulary
-from optimum_gen.engine.state import RequestState
+from optimum_gen.engine.interface import Engine, Stats, TokenLogits
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.parallel.group import Group
+from optimum_gen.request import Output, Request, Sink
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from optimum_gen.engine.warm_up import Workload
-    from optimum_gen.model.decoder import Decoder
 
-
-class Stats(NamedTuple):
-    waiting: int
-    running: int
-    rows: int  # how many texts can be decoded together
-    graphs_built: int = 0
-    decode_steps: int = 0
-    drafted: int = 0  # tokens
-    accepted: int = 0
-    pages: int = 0  # in the pool
-    pages_held: int = 0  # the others are free, or hold a prefix that may be evicted
-    preempted: int = 0  # requests that had to give up their pages, ever
-
-    @property
-    def acceptance_rate(self) -> float:
-        return self.accepted / max(self.drafted, 1)
-
-
-class Engine(Protocol):
-    """A family's engine, or the plain one of a model without a family."""
-
-    model: Any
-
-    @property
-    def decoder(self) -> Decoder | None: ...
-    @property
-    def past_key_values(self) -> list[list[Tensor]] | None: ...
-    def submit(self, request: RequestState) -> None: ...
-    def cancel(self, request: RequestState) -> None: ...
-    def step(self) -> list[RequestState]: ...
-    def warm_up(self, workload: Workload, progress: bool = False) -> None: ...
-    def drop_graphs(self, cause: str) -> None: ...
-    def last_logits(self) -> dict[Sequence, Tensor]: ...
-    def stats(self) -> Stats: ...
+Order = tuple[Any, ...]  # the name of a call that rank 0 has made, and its arguments
 
 
 class Session:
-    """On several ranks, either all make the same calls, or rank 0 makes them while `leading` and the rest `follow`."""
+    """An engine that threads may share. Whichever thread steps it, each output goes to its own request's sink.
 
-    def __init__(self, engine: Engine, group: Group, vocabulary: Vocabulary, save: Callable[[], None]) -> None:
-        self.engine, self.group, self._vocabulary, self._save = engine, group, vocabulary, save
-        self.lock = threading.RLock()
+    On several ranks, either all make the same calls, or rank 0 makes them while `leading` and the rest `follow`.
+    """
+
+    def __init__(self, engine: Engine, group: Group, save_measurements: Callable[[], None] = lambda: None) -> None:
+        self.engine = engine
+        self.group = group
+        self._save_measurements = save_measurements
+        self._lock = threading.RLock()
+        self._ids = itertools.count()
+        self._sinks: dict[int, Sink] = {}  # of the unfinished requests
         self._seeds = random.Random(group.share(secrets.randbits(128)))
+        self._next_seed = self._seeds.getrandbits(63)
         self._is_busy = False
-        self._to_cancel: list[RequestState] = []
-        self._orders: list[tuple[Any, ...]] | None = None  # while leading: those that the other ranks have yet to get
+        self._to_cancel: list[int] = []
+        self._orders: list[Order] | None = None  # while leading: those that the other ranks have yet to get
         if engine.decoder is not None:
-            engine.model.forward = _locked(self.lock, engine.model.forward)
+            engine.model.forward = _locked(self._lock, engine.model.forward)
 
     def stats(self) -> Stats:
         """Plain counts, which any thread may read at any time."""
         return self.engine.stats()
 
-    def submit(self, request: RequestState) -> None:
-        with self._using_engine():
-            self.engine.submit(request)  # first, so that the other ranks never hear of one that it refuses
-            self._order("submit", id(request), request.recipe())
-            if isinstance(request, Sequence) and request.params.do_sample and request.params.seed is None:
-                request.params = request.params.updated(seed=self._seeds.getrandbits(63))
+    def new_id(self) -> int:
+        """An id for a request that will be submitted later. It never waits for a step."""
+        return next(self._ids)
 
-    def cancel(self, request: RequestState) -> None:
-        """Stop work on a request, and free what it holds. Nothing happens if it has finished."""
+    def submit(self, request: Request, sink: Sink, request_id: int | None = None) -> int:
+        """Queue a request, and return its id. If the engine refuses it, `sink` gets that output at once."""
+        if request_id is None:
+            request_id = self.new_id()
         with self._using_engine():
-            self._to_cancel.append(request)
+            try:
+                self.engine.submit(request_id, request.with_seed(self._next_seed) if request.needs_seed else request)
+            except InputError as refusal:
+                sink(Output(request_id, error=refusal))
+                return request_id
+            # The other ranks never hear of a refusal, so only an accepted request may use up a seed.
+            if request.needs_seed:
+                self._next_seed = self._seeds.getrandbits(63)
+            self._sinks[request_id] = sink
+            self._order("submit", request_id, request)
+        return request_id
 
-    def step(self) -> list[RequestState]:
-        """Run the model at most once. Returns the requests that have news: tokens on the host, or their end."""
+    def cancel(self, *request_ids: int) -> None:
+        """Stop work on requests, and free what they hold. Nothing happens to one that has finished."""
+        with self._using_engine():
+            self._to_cancel += request_ids
+
+    def step(self) -> None:
+        """Run the model at most once, and hand each output to its sink."""
         with self._together("step"):
-            return self.engine.step()
+            for output in self.engine.step():
+                sink = self._sinks.pop(output.id) if output.is_last else self._sinks[output.id]
+                sink(output)
 
     def run(
-        self, requests: Iterable[RequestState], ahead: int | None = None
-    ) -> Generator[list[RequestState], None, None]:
-        """Step until `requests` are done, yielding each step's news. Leaving early cancels the rest.
+        self, requests: Iterable[Request], ahead: int | None = None
+    ) -> Generator[list[tuple[int, Output]], None, None]:
+        """Step until `requests` are done. Yields each step's outputs, each behind its request's index in `requests`.
 
-        With `ahead`, only so many are taken from `requests` at a time.
+        With `ahead`, only so many requests are unfinished at a time. Leaving early cancels the rest.
         """
-        source, unfinished = iter(requests), OrderedDict[RequestState, None]()
+        waiting = enumerate(requests)
+        unfinished: set[int] = set()  # ids
+        arrived: deque[tuple[int, Output]] = deque()
+
+        def receive(index: int, output: Output) -> None:
+            arrived.append((index, output))
+
         try:
             while True:
-                with self.lock:
-                    for request in itertools.islice(source, ahead and ahead - len(unfinished)):
-                        self.submit(request)
-                        unfinished[request] = None
-                if not unfinished:
-                    return
-                yield (news := self.step())
-                for request in news:
-                    if request.finished:
-                        unfinished.pop(request, None)
-                while unfinished and next(iter(unfinished)).finished:  # by another caller's steps
-                    unfinished.popitem(last=False)
+                with self._lock:
+                    for index, request in itertools.islice(waiting, ahead and ahead - len(unfinished)):
+                        unfinished.add(self.submit(request, functools.partial(receive, index)))
+                    if not unfinished:
+                        return
+                    if not arrived:  # else there is a refusal to report, or another caller's steps have served these
+                        self.step()
+                outputs = [arrived.popleft() for _ in range(len(arrived))]
+                unfinished.difference_update(output.id for _, output in outputs if output.is_last)
+                yield outputs
         finally:
-            with self._using_engine():
-                self._to_cancel += unfinished
+            self.cancel(*unfinished)
 
     def warm_up(self, workload: Workload, progress: bool = False) -> None:
-        with self.lock:
-            if any(self.stats()[:2]):
+        with self._lock:
+            stats = self.stats()
+            if stats.waiting or stats.running:
                 raise InputError("warm_up cannot run while a stream is open.")
             with self._together("warm_up", workload):
                 self.engine.warm_up(workload, progress)
 
-    def logits(self, tokens: list[int]) -> Tensor:
-        """At every position of one text, on the host. Steps keep only the likeliest tokens, so it takes a pass."""
-        import torch
+    def prompt_logits(self, token_ids: list[int]) -> Tensor:
+        """The logits at every position of one sequence, on the host."""
+        with self._together("prompt_logits", token_ids):
+            return self.engine.prompt_logits(token_ids)
 
-        with self._together("logits", tokens), torch.no_grad():
-            model = self.engine.model
-            return model(torch.tensor([tokens]).to(model.device)).logits.cpu()[0].float()
-
-    def last_logits(self) -> dict[Sequence, Tensor]:
-        """On the host, for each sequence that got a token in the last step."""
-        with self.lock:
+    def last_logits(self) -> dict[int, TokenLogits]:
+        """By id, for each request that got a token in the last step."""
+        with self._lock:
             return self.engine.last_logits()
 
     def drop_graphs(self, cause: str) -> None:
@@ -145,7 +136,7 @@ class Session:
 
     def save_measurements(self) -> None:
         with self._together("save_measurements"):
-            self._save()
+            self._save_measurements()
 
     @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
@@ -163,16 +154,21 @@ class Session:
 
     def follow(self) -> None:
         """For the other ranks: do what rank 0 does, until it stops `leading`."""
-        requests = weakref.WeakValueDictionary[int, RequestState]()  # the engine keeps those that are unfinished
+        own_ids: dict[int, int] = {}  # of the unfinished requests, by rank 0's ids
+
+        def forget_when_done(leader_id: int, output: Output) -> None:
+            if output.is_last:
+                own_ids.pop(leader_id, None)
+
         while True:
-            for name, *arguments in self.group.share(list[tuple[Any, ...]]()):
+            for name, *arguments in self.group.share(list[Order]()):
                 if name == "leave":
                     return
                 if name == "submit":
-                    self.submit(request := arguments[1](self._vocabulary))
-                    requests[arguments[0]] = request
+                    leader_id, request = arguments
+                    own_ids[leader_id] = self.submit(request, functools.partial(forget_when_done, leader_id))
                 elif name == "cancel":
-                    self.cancel(requests[arguments[0]])
+                    self.cancel(own_ids.pop(arguments[0]))
                 else:
                     getattr(self, name)(*arguments)
 
@@ -188,7 +184,7 @@ class Session:
 
     @contextlib.contextmanager
     def _together(self, *order: Any) -> Iterator[None]:
-        """For a call that may wait for the other ranks."""
+        """The block of a call that may wait for the other ranks."""
         with self._using_engine():
             self._send(*order)
             try:
@@ -199,19 +195,24 @@ class Session:
 
     @contextlib.contextmanager
     def _using_engine(self) -> Iterator[None]:
-        """The garbage collector may close a stream in the middle of a step, so cancelling waits for the step's end."""
-        with self.lock:
+        """Holds the lock. A sink or the garbage collector may cancel in mid-step, so that waits for the block's end."""
+        with self._lock:
             was_busy, self._is_busy = self._is_busy, True
             try:
                 yield
             finally:
                 try:
-                    while self._to_cancel and not was_busy:
-                        if not (request := self._to_cancel.pop()).finished:
-                            self._order("cancel", id(request))
-                            self.engine.cancel(request)
+                    if not was_busy:
+                        self._cancel_now()
                 finally:
                     self._is_busy = was_busy
+
+    def _cancel_now(self) -> None:
+        while self._to_cancel:
+            request_id = self._to_cancel.pop()
+            if self._sinks.pop(request_id, None) is not None:
+                self._order("cancel", request_id)
+                self.engine.cancel(request_id)
 
 
 def _locked(lock: threading.RLock, function: Callable[..., Any]) -> Callable[..., Any]:

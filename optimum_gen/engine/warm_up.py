@@ -4,26 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.buckets import Buckets, Shape, in_warm_up_order
-from optimum_gen.engine.sequence import Sequence
-from optimum_gen.params import SamplingParams
+from optimum_gen.request import Request
+from optimum_gen.sampling.candidates import SHORTLIST, beam_candidates, candidates_needed
+from optimum_gen.text.vocabulary import Vocabulary
 
-SHORTLIST = 64  # with top_k up to this, the sampler need not search the vocabulary
 PAGE_RESET, PAGE_COPY = "page reset", "page copy"
 DRAFT = "for drafting:"  # before the names of a proposer's programs
-
-
-def candidates_needed(all_params: Iterable[SamplingParams], vocab_size: int) -> int:
-    """How many of the best tokens the sampler must rank for these requests, or 0 if a plain argmax serves them all."""
-    needed = 0
-    for params in all_params:
-        if params.do_sample and (params.top_k > SHORTLIST if params.top_k else (params.top_p or 1.0) < 1.0):
-            return vocab_size
-        bans = params.min_new_tokens or params.bad_words or params.no_repeat_ngram_size
-        if params.do_sample or bans or (params.repetition_penalty or 1.0) != 1.0:
-            needed = min(SHORTLIST, vocab_size)
-    return needed
 
 
 def sampler_name(rows: int, candidates: int) -> str:
@@ -52,14 +39,18 @@ class Workload:
     copies: int = 1  # of each of `lengths`
 
     @classmethod
-    def of(cls, sequences: Collection[Sequence], vocab_size: int, scoring: bool = False) -> "Workload":
-        plain = [sequence for sequence in sequences if not isinstance(sequence, BeamSearch)]
+    def of(
+        cls, requests: Collection[Request], vocabulary: Vocabulary, vocab_size: int, scoring: bool = False
+    ) -> "Workload":
+        """That of these requests, which all generate."""
+        plain = [request.params for request in requests if request.params.beams == 1]
+        beams = {request.params.beams for request in requests}
         return cls(
-            lengths=[(len(sequence.prompt), sequence.max_new_tokens) for sequence in sequences],
-            samplers={candidates_needed([sequence.params], vocab_size) for sequence in plain} - {0},
-            beam_candidates={sequence.candidates for sequence in sequences if isinstance(sequence, BeamSearch)},
-            beams=max(sequence.width for sequence in sequences),
-            stops_early=any(sequence.may_stop_early for sequence in sequences),
+            lengths=[(len(request.prompt.token_ids), request.task.max_new_tokens) for request in requests],
+            samplers={candidates_needed([params], vocab_size) for params in plain} - {0},
+            beam_candidates={beam_candidates(count, vocabulary.eos_ids) for count in beams - {1}},
+            beams=max(beams),
+            stops_early=any(any(vocabulary.ends(request.params)) for request in requests),
             scoring=scoring,
         )
 

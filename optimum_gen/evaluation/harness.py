@@ -13,10 +13,11 @@ import jinja2
 import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.generator import Generator, R, T
+from optimum_gen.generator import Generator, T
 from optimum_gen.loading.startup import Startup
 from optimum_gen.params import SamplingParams
 from optimum_gen.replicas.startup import load_generator
+from optimum_gen.request import Request
 from optimum_gen.results import Completion, Score
 
 Pair = tuple[list[int], list[int]]
@@ -52,23 +53,21 @@ class HarnessWorker:
     def score(self, own: Sequence[Pair]) -> Iterator[tuple[int, Score]]:
         """Each pair's index and score."""
         with self._answering("score", own) as pairs:
-            for scoring, indices in self._run(self.startup.processor.scorings(pairs)):
-                yield from zip(indices, scoring.scores(), strict=True)
+            for indices, scores in self._run(self.startup.processor.score_requests(pairs)):
+                yield from zip(indices, scores, strict=True)
 
     def generate(self, own: Sequence[Generation]) -> Iterator[tuple[int, Completion]]:
         with self._answering("generate", own) as prompts:
-            sequences = (self.startup.processor.sequence(*prompt) for prompt in prompts)
-            for sequence, index in self._run(zip(sequences, itertools.count())):
-                yield index, sequence.completion()
+            requests = (self.startup.processor.request(*prompt) for prompt in prompts)
+            for index, completions in self._run(zip(requests, itertools.count())):
+                yield index, completions[0]
 
-    def _run(self, keyed: Iterable[tuple[R, T]]) -> Iterator[tuple[R, T]]:
-        """Longest first, so that rows are alike and the cache never grows, which would drop its graphs."""
-        waiting = deque(sorted(keyed, key=lambda each: -each[0].max_length))
-        del keyed  # results can be large, so none is kept once it is handed on
-        for request, key in self.generator.as_finished(waiting.popleft() for _ in range(len(waiting))):
-            if request.failure:
-                raise request.failure  # a score that left a request out would be wrong
-            yield request, key
+    def _run(self, keyed: Iterable[tuple[Request, T]]) -> Iterator[tuple[T, list[Any]]]:
+        """Each key with its request's result. Longest go first, so that the cache never grows and drops its graphs."""
+        waiting = deque((key, [request]) for request, key in sorted(keyed, key=lambda each: -each[0].max_length))
+        del keyed  # none is kept once it is handed on
+        for key, [output] in self.generator.as_finished(waiting.popleft() for _ in range(len(waiting))):
+            yield key, output.unwrap()  # a failure is raised, since a score that left a request out would be wrong
 
     @contextlib.contextmanager
     def _answering(self, kind: str, own: T) -> Iterator[T]:

@@ -272,7 +272,7 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         if any(stop.startswith(" ") for stop in until):
             # An answer is decoded alone, like a chat's, so a stop must not match a first space that it will lack.
             params = params.updated(is_chat=True)
-        self.worker.startup.processor.sequence(tokens, params)  # refuses what it must before the weights load
+        self.worker.startup.processor.request(tokens, params)  # refuses what it must before the weights load
         return (tokens, params), len(tokens) < len(whole)
 
     def _share_context(self, whole: list[int], budget: int, total: int | None) -> tuple[list[int], int]:

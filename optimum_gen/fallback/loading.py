@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,6 +16,7 @@ from optimum_gen.keywords.declaring import declared
 from optimum_gen.model.family import Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from optimum_gen.loading.source import Source
@@ -31,7 +31,7 @@ FLAG_NAMES = {"count_expert_load": "show_expert_load"}
 GRAPH_OPTIONS = {"use_hpu_graphs", "limit_hpu_graphs", "max_graphs"}
 
 
-def load_plain_engine(source: "Source", device: Device, group: Group, eos_ids: Collection[int]) -> PlainEngine:
+def load_plain_engine(source: "Source", device: Device, group: Group, vocabulary: Vocabulary) -> PlainEngine:
     options = device.options
     if group.size > 1:
         raise InputError(
@@ -59,7 +59,7 @@ def load_plain_engine(source: "Source", device: Device, group: Group, eos_ids: C
     with torch.inference_mode(False), device.explaining_memory("loading the weights", "Use --bf16."):
         model = source.load_plain_model(device.weight_dtype, device.torch_device)
         driver = habana.static_driver(model, device) if uses_habana else _working_driver(model, device)
-    return PlainEngine(model, driver, device, source.config.vocab_size, eos_ids)
+    return PlainEngine(model, driver, device, source.config.vocab_size, vocabulary)
 
 
 def _working_driver(model: Module, device: Device) -> Driver:

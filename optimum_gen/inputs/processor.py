@@ -7,26 +7,28 @@ import random
 from collections import abc
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.engine.beam import BeamSearch
-from optimum_gen.engine.buckets import outgrows
-from optimum_gen.engine.sequence import Sequence, Vocabulary
-from optimum_gen.engine.state import Scoring
 from optimum_gen.errors import InputError
 from optimum_gen.inputs.defaults import CheckpointDefaults
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
+from optimum_gen.request import Request, ScoreTask, TokenPrompt, outgrows
 from optimum_gen.sampling.bans import BadRuns
 from optimum_gen.sampling.grammars import Grammars
+from optimum_gen.text.chat import Message
+from optimum_gen.text.conversation import Chat
 from optimum_gen.text.prompts import Prompt, PromptReader, as_ids
 from optimum_gen.text.stopping import EOS_ALIAS
+from optimum_gen.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from optimum_gen.loading.source import Source
 
 logger = logging.getLogger(__name__)
 
+Params = SamplingParams | abc.Iterable[SamplingParams] | None  # one for all prompts, or one each
+
 
 class InputProcessor(PromptReader):
-    """Needs no weights, so a command can refuse bad prompts before it loads any."""
+    """Makes `Request`s of prompts and chats. It needs no weights, so bad input is refused before any are loaded."""
 
     def __init__(self, source: Source, max_length: int | None, ignored_settings: str | None = None) -> None:
         super().__init__(source.tokenizer, source.config.vocab_size)
@@ -54,19 +56,37 @@ class InputProcessor(PromptReader):
             loaded = ", ".join(self.adapters) or "none (give adapters=, or --lora_modules, at the start)"
             raise InputError(f"There is no adapter {name!r:.60}. Loaded: {loaded}.")
 
-    def sequences(
-        self, prompts: abc.Iterable[Prompt], params: SamplingParams | abc.Iterable[SamplingParams] | None
-    ) -> list[Sequence]:
-        """A sequence per prompt or, when sampling, per returned sequence. One string counts as one prompt."""
+    def requests(self, prompts: abc.Iterable[Prompt], params: Params) -> list[Request]:
+        """A request per prompt or, when sampling, per returned sequence. One string counts as one prompt."""
         prompts = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
         shared = params is None or isinstance(params, SamplingParams)
         each: list[Any] = [params] * len(prompts) if shared else _as_list(params, "params")
         if len(each) != len(prompts):
             raise InputError(f"There are {len(prompts)} prompts and {len(each)} SamplingParams. Give one, or one each.")
         labels = [f"Prompt {number + 1}" for number in range(len(prompts))]
-        sequences = list(map(self.sequence, prompts, each, labels))
+        requests = list(map(self.request, prompts, each, labels))
         self.warn_if_greedy(each)
-        return [copy for sequence in sequences for copy in self.copies(sequence)]
+        return [copy for request in requests for copy in self.copies(request)]
+
+    def single(
+        self, prompt: Prompt, params: SamplingParams | None, streams: bool, label: str = "The prompt"
+    ) -> Request:
+        """The request of a call that has one answer: a stream, or a chat's reply."""
+        request = self.request(prompt, params, label, streams)
+        self.warn_if_greedy([params])
+        if request.params.num_return_sequences > 1:
+            raise InputError(
+                f"A {'stream' if streams else 'reply'} is one sequence. Drop num_return_sequences, or use generate."
+            )
+        return request
+
+    def single_chat(
+        self, messages: abc.Sequence[Message], params: SamplingParams | None, streams: bool, keywords: dict[str, Any]
+    ) -> tuple[Chat, Request]:
+        """A chat, which can parse its answer, and the request for that answer."""
+        chat = self.chat(messages, is_constrained=bool(getattr(params, "constraint", None)), **keywords)
+        tokens = self.encode(chat.text, "The chat", add_special_tokens=False)
+        return chat, self.single(tokens, chat.params(params), streams, "The chat")
 
     def warn_if_greedy(self, each: abc.Iterable[SamplingParams | None]) -> None:
         """In vLLM a temperature is enough to sample. The warning is given once."""
@@ -76,20 +96,19 @@ class InputProcessor(PromptReader):
             logger.warning("Decoding is greedy without do_sample=True, so this has no effect: %s", ", ".join(idle))
             self._warned_of_greedy = True
 
-    def copies(self, sequence: Sequence) -> list[Sequence]:
-        """The sequence and, for each further sample that it asks for, a copy with a seed derived from its own."""
-        params = sequence.params
+    def copies(self, request: Request) -> list[Request]:
+        """The request and, for each further sample that it asks for, a copy with a seed derived from its own."""
+        params = request.params
         count = params.num_return_sequences if params.do_sample else 1
+        if params.seed is None:
+            return [request] * count
         seeds = [random.Random(f"{params.seed} {index}").getrandbits(63) for index in range(1, count)]
-        others = [params if params.seed is None else params.updated(seed=seed) for seed in seeds]
-        copies = [Sequence(sequence.prompt, other, self.vocabulary, sequence.streams) for other in others]
-        for copy in copies:
-            copy.grammar = sequence.grammar
-        return [sequence, *copies]
+        return [request, *map(request.with_seed, seeds)]
 
-    def sequence(
+    def request(
         self, prompt: Prompt, params: SamplingParams | None, label: str = "The prompt", streams: bool = False
-    ) -> Sequence:
+    ) -> Request:
+        """The request to continue one prompt, with its settings filled in and its grammar compiled."""
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"params must be SamplingParams; got {type(params).__name__}.")
         tokens = self.encode(prompt, label)
@@ -102,9 +121,7 @@ class InputProcessor(PromptReader):
         if self.tokenizer is None and (streams or set(params.end_strings) - {EOS_ALIAS}):
             raise InputError("End strings and streaming need a tokenizer, and this model came without one.")
         if params.beams == 1:
-            sequence = Sequence(tokens, params, self.vocabulary, streams)
-            sequence.grammar = self.grammars.compile(params)
-            return sequence
+            return Request.to_generate(tokens, params, streams, self.grammars.compile(params))
         if streams:
             raise InputError("Beam search cannot stream: its text is not known until it ends. Set num_beams to 1.")
         if params.beams > self.vocab_size // 2:
@@ -114,7 +131,7 @@ class InputProcessor(PromptReader):
                 f"This model changes its positions at {self._reread_length} tokens, which beam search cannot cross. "
                 "Lower max_new_tokens, or set num_beams to 1."
             )
-        return BeamSearch(tokens, params, self.vocabulary)
+        return Request.to_generate(tokens, params)
 
     def resolve(self, params: SamplingParams, room: int) -> SamplingParams:
         """Fill in what the user left unset. An unset token budget shrinks to the `room` that is left."""
@@ -157,9 +174,9 @@ class InputProcessor(PromptReader):
                 for form in [word, " " + word] if word[0].strip() else [word]:
                     yield tuple(self.encode_inside(form, "A bad word"))
 
-    def scorings(
+    def score_requests(
         self, pairs: abc.Iterable[tuple[Prompt, Prompt]], top_logprobs: int = 0, adapter: str | None = None
-    ) -> list[tuple[Scoring, list[int]]]:
+    ) -> list[tuple[Request, list[int]]]:
         """A request per distinct context, each with the indices of the pairs that it answers."""
         self.check_adapter(adapter)
         groups: dict[tuple[tuple[int, ...], int], list[tuple[int, list[int]]]] = {}
@@ -167,10 +184,11 @@ class InputProcessor(PromptReader):
             context, continuation = self._encode_pair(pair, f"pair {index + 1}")
             variant = 0 if self._shares_contexts else len(continuation)
             groups.setdefault((tuple(context), variant), []).append((index, continuation))
-        return [
-            (Scoring(list(context), [ids for _, ids in members], top_logprobs, adapter), [at for at, _ in members])
-            for (context, _), members in groups.items()
-        ]
+        requests = []
+        for (token_ids, _), members in groups.items():
+            task = ScoreTask([continuation for _, continuation in members], top_logprobs)
+            requests.append((Request(TokenPrompt(list(token_ids)), task, adapter), [index for index, _ in members]))
+        return requests
 
     def _encode_pair(self, pair: Any, label: str) -> tuple[list[int], list[int]]:
         if isinstance(pair, str) or not isinstance(pair, abc.Sequence) or len(pair) != 2:

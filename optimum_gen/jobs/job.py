@@ -1,23 +1,20 @@
 """A batch job on rank 0: from records to prompts, and from completions to results."""
 
 import hashlib
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.session import Session
-from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.fields import Record
 from optimum_gen.jobs.openai_lines import ApiCall
-from optimum_gen.jobs.output import Output, Result, heading
+from optimum_gen.jobs.output import Result, ResultWriter, heading
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
+from optimum_gen.request import Generate, Output, Request
 from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.tools import response_schema
 
@@ -39,38 +36,11 @@ class Planned(NamedTuple):
 
 
 class Started(NamedTuple):
+    """A record whose turn has come."""
+
     position: int
-    requests: list[RequestState]
-    finish: Callable[[BaseException | None], Result]  # once all have finished, or with the cause of one's failure
-
-
-def run_all(session: Session, work: Iterator[Started], ahead: int) -> Iterator[tuple[Started, BaseException | None]]:
-    """Each as it ends, with its failure. One that the engine refuses fails alone."""
-    owners: dict[RequestState, Started] = {}
-    held: set[int] = set()  # positions
-    while True:
-        due: list[Started] = []  # those that may have ended
-        for started in itertools.islice(work, ahead - len(held)):
-            held.add(started.position)
-            for request in started.requests:
-                owners[request] = started
-                try:
-                    session.submit(request)
-                except InputError as error:
-                    request.fail(error)
-            if not started.requests or any(request.finished for request in started.requests):
-                due.append(started)
-        if not held:
-            return
-        due += [owners[request] for request in session.step() if request.finished]
-        for started in sorted(due, key=lambda each: each.position):
-            failure = next((request.failure for request in started.requests if request.failure), None)
-            if started.position in held and (failure or all(request.finished for request in started.requests)):
-                held.remove(started.position)
-                for request in started.requests:
-                    del owners[request]
-                    session.cancel(request)
-                yield started, failure
+    requests: list[Request]
+    finish: Callable[[list[Output]], Result]  # from each request's last output
 
 
 @dataclass
@@ -84,12 +54,11 @@ class Outline:
     beams: int = 1
     needs_model: bool = False
 
-    def add(self, sequence: Sequence | None, vocab_size: int) -> None:
-        """A request that only scores its prompt has no sequence."""
+    def add(self, request: Request, processor: InputProcessor) -> None:
         self.needs_model = True
-        if sequence is None:
+        if not isinstance(request.task, Generate):
             return
-        own = Workload.of([sequence], vocab_size)
+        own = Workload.of([request], processor.vocabulary, processor.vocab_size)
         for length in own.lengths:  # beyond one batch, more of a length reach no new shape
             self.lengths[length] = min(self.lengths[length] + 1, self.batch_size + 1)
         self.samplers.update(own.samplers)
@@ -112,7 +81,7 @@ class Planner:
     outline: Outline
     where: str  # such as "prompts.csv, line"
 
-    def plan(self, records: Iterable[Record], output: Output) -> Iterator[Planned]:
+    def plan(self, records: Iterable[Record], output: ResultWriter) -> Iterator[Planned]:
         """Each record that has no result yet."""
         for index, record in enumerate(records):
             if index not in output:
@@ -121,9 +90,9 @@ class Planner:
                 except InputError as error:
                     raise InputError(f"{self.where} {record.line}: {error}") from error
 
-    def start(self, planned: Planned, session: Session) -> Started:
-        sequence = self.processor.sequence(planned.tokens or [], planned.params)
-        return Started(planned.position, [sequence], lambda failure: self._result(planned, sequence, failure))
+    def start(self, planned: Planned) -> Started:
+        request = self.processor.request(planned.tokens or [], planned.params)
+        return Started(planned.position, [request], lambda outputs: self._result(planned, *outputs))
 
     def _plan(self, index: int, record: Record) -> Planned:
         params, result = self._params(index, record), heading(record)
@@ -151,12 +120,12 @@ class Planner:
             if is_cut:
                 result["truncated_prompt"] = decode(self.processor.tokenizer, tokens, skip_special_tokens=True)
         try:
-            sequence = self.processor.sequence(tokens, params)
+            request = self.processor.request(tokens, params)
         except InputError as error:
             if len(tokens) + (params.max_new_tokens or 1) <= self.processor.max_length:
                 raise
             return Planned(index, result | {"error": str(error)} | _carried(record.columns))
-        self.outline.add(sequence, self.processor.vocab_size)
+        self.outline.add(request, self.processor)
         return Planned(index, result, tokens, params, chat, record.columns)
 
     def _params(self, index: int, record: Record) -> SamplingParams:
@@ -169,17 +138,17 @@ class Planner:
             logger.warning("No effect here, for lack of do_sample: the sampling settings of some records.")
         return params
 
-    def _result(self, planned: Planned, sequence: Sequence, failure: BaseException | None) -> Result:
-        if failure:
-            return planned.result | {"error": str(failure)} | _carried(planned.columns)
-        completion = sequence.completion()
+    def _result(self, planned: Planned, last: Output) -> Result:
+        if last.error:
+            return planned.result | {"error": str(last.error)} | _carried(planned.columns)
+        completion = last.unwrap()[0]
         made: Result = {
             "text": completion.text,
             "token_ids": completion.token_ids,
             "finish_reason": completion.finish_reason,
             "logprobs": completion.logprobs,
             "top_logprobs": completion.top_logprobs,
-            "prompt_tokens": len(sequence.prompt),
+            "prompt_tokens": len(completion.prompt_token_ids),
             "completion_tokens": len(completion.token_ids),
         }
         if planned.chat:

@@ -45,7 +45,7 @@ def encode(value: object) -> bytes:
     return (text.translate(LINE_BREAKS) + "\n").encode(errors="backslashreplace")
 
 
-class Output:
+class ResultWriter:
     """Takes results in any order, and hands them to its listeners in input order."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ def read_origin(path: Path) -> Origin:
     return (is_its_own and Origin.from_header(header, has_calls)) or Origin()
 
 
-class OutputFile(Output):
+class OutputFile(ResultWriter):
     """What an earlier run left stays as it is until this one has a result to write."""
 
     def __init__(self, path: Path, records: Iterable[Record], settings: Mapping[str, Any], resume: bool) -> None:

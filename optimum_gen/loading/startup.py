@@ -19,7 +19,7 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.planning.defaults import with_checkpoint_dtype, without_unusable_fast_path
 
 if TYPE_CHECKING:
-    from optimum_gen.engine.session import Engine
+    from optimum_gen.engine.interface import Engine
     from optimum_gen.engine.speculative.proposer import Proposer
     from optimum_gen.fp8.runs import Run
     from optimum_gen.loading.assistant import Assistant
@@ -106,7 +106,7 @@ class Startup:
         if source.family is None:
             from optimum_gen.fallback.loading import load_plain_engine
 
-            return load_plain_engine(source, self.device, self.group, self.processor.vocabulary.eos_ids)
+            return load_plain_engine(source, self.device, self.group, self.processor.vocabulary)
         with torch.inference_mode(False):
             checkpoint = source.open_checkpoint()
             if self.fp8 is not None:
@@ -129,7 +129,7 @@ class Startup:
         return EngineCore(
             decoder,
             buckets,
-            self.processor.vocabulary.eos_ids,
+            self.processor.vocabulary,
             measuring=self.fp8 is not None and self.fp8.measures,
             proposer=proposer,
         )

@@ -5,9 +5,7 @@ import dataclasses
 from collections.abc import Collection
 
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.beam import BeamSearch
 from optimum_gen.engine.paged_buckets import buckets_for
-from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.adapt import fit_options
@@ -25,6 +23,8 @@ from optimum_gen.planning.drafts import shapes_of, with_drafts
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import list_programs
 from optimum_gen.planning.pool import Pool, with_page_size
+from optimum_gen.request import Request
+from optimum_gen.text.vocabulary import Vocabulary
 
 
 class Plan:
@@ -143,7 +143,6 @@ def _check_length(length: int, max_length: int | None, context: int) -> None:
 
 
 def _workload(prompt_tokens: int, params: SamplingParams, batch_size: int, vocab_size: int) -> Workload:
-    searches = params.beams > 1
     vocabulary = Vocabulary(tokenizer=None, eos_ids=frozenset({0}))  # only that there is an EOS matters
-    request = (BeamSearch if searches else Sequence)([0] * prompt_tokens, params, vocabulary)
-    return Workload.of([request] * batch_size * (1 if searches else params.num_return_sequences), vocab_size)
+    copies = 1 if params.beams > 1 else params.num_return_sequences
+    return Workload.of([Request.to_generate([0] * prompt_tokens, params)] * batch_size * copies, vocabulary, vocab_size)

@@ -6,19 +6,20 @@ import itertools
 import logging
 import operator
 import queue
+from collections import defaultdict
 from collections.abc import Callable
 from collections.abc import Sequence as Listed
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.session import Stats
-from optimum_gen.engine.state import RequestState
+from optimum_gen.engine.interface import Stats, TokenLogits
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
+from optimum_gen.replicas.flight import Flight
 from optimum_gen.replicas.lives import Event, Life, Link, watch
-from optimum_gen.replicas.messages import Answer, Call, Cancel, Log, News, Progress, Submit, catch_up
+from optimum_gen.replicas.messages import Answer, Call, Cancel, Log, News, Submit
 from optimum_gen.replicas.prefixes import blocks_of
 from optimum_gen.replicas.routing import DEATHS_TO_ISOLATE, Item, Router
+from optimum_gen.request import Output, Request
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,10 +44,9 @@ class Fleet:
         self._is_open = False  # for requests
         self._page_size: int | None = None
         self._keys = itertools.count()
-        self._requests: dict[int, RequestState] = {}
-        self._items: dict[RequestState, Item] = {}
+        self._flights: dict[int, Flight] = {}  # of the unfinished requests, by id
         self._answers: dict[int, Any] = {}
-        self._news: dict[RequestState, None] = {}
+        self._outputs: dict[int, list[Output]] = defaultdict(list)  # since the last step, by id
         self._deaths = 0
         for link in links:
             link.begin(0)
@@ -88,24 +88,26 @@ class Fleet:
         """Ends a step's wait. Any thread may call it."""
         self._events.put(None)
 
-    def submit(self, request: RequestState) -> None:
-        self._is_open, blocks = True, []
+    def submit(self, request_id: int, request: Request) -> None:
+        self._is_open = True
+        blocks = []
         if self._page_size:
-            blocks = blocks_of(request.prefix(), (request.adapter, request.salt), max(self._page_size, SMALLEST_BLOCK))
-        item = self._items[request] = Item(next(self._keys), blocks)
-        self._requests[item.key] = request
-        self._router.add(item)
+            scope = request.adapter, request.cache_salt or ""
+            blocks = blocks_of(request.prompt.token_ids[:-1], scope, max(self._page_size, SMALLEST_BLOCK))
+        flight = self._flights[request_id] = Flight(request, Item(request_id, blocks))
+        self._router.add(flight.item)
 
-    def cancel(self, request: RequestState) -> None:
-        request.finished = True
-        self._news.pop(request, None)
-        if request in self._items:
-            self._forget(request, tell=True)
+    def cancel(self, request_id: int) -> None:
+        self._outputs.pop(request_id, None)
+        flight = self._flights.pop(request_id, None)  # it may have landed since the last step
+        if flight is not None and (index := self._router.remove(flight.item)) is not None:
+            self.lives[index].outbox.append(Cancel(request_id))
 
-    def step(self) -> list[RequestState]:
-        self._pump(wait=bool(self._items) and not self._news)
-        news, self._news = list(self._news), {}
-        return news
+    def step(self) -> list[Output]:
+        self._pump(wait=bool(self._flights) and not self._outputs)
+        outputs = [output for own in self._outputs.values() for output in own]
+        self._outputs.clear()
+        return outputs
 
     def warm_up(self, workload: Workload, progress: bool = False) -> None:
         self.stage(operator.methodcaller("warm_up", workload))
@@ -116,12 +118,15 @@ class Fleet:
 
     def stats(self) -> Stats:
         total = Stats(*map(sum, zip(*(life.stats for life in self.lives), strict=True)))
-        return total._replace(waiting=max(len(self._items) - total.running, 0))
+        return total._replace(waiting=max(len(self._flights) - total.running, 0))
 
     def drop_graphs(self, cause: str) -> None:
         raise InputError("The graphs are in the replicas, and cannot be dropped from here.")
 
-    def last_logits(self) -> dict[Sequence, Tensor]:
+    def prompt_logits(self, token_ids: list[int]) -> Tensor:
+        return self.ask(operator.methodcaller("prompt_logits", token_ids))
+
+    def last_logits(self) -> dict[int, TokenLogits]:
         raise InputError("A step's logits stay in the replicas.")
 
     def _pump(self, wait: bool) -> None:
@@ -144,9 +149,7 @@ class Fleet:
 
     def _send(self) -> None:
         for index, item in self._router.assign():
-            request = self._requests[item.key]
-            known = list(request.token_ids) if isinstance(request, Sequence) else []
-            self.lives[index].outbox.append(Submit(item.key, request.recipe(), known))
+            self.lives[index].outbox.append(Submit(item.key, self._flights[item.key].depart()))
             self.lives[index].requests += 1
         for life, lane in zip(self.lives, self._router.lanes, strict=True):
             if (life.outbox or lane.is_paused) and not life.is_posting:
@@ -167,12 +170,11 @@ class Fleet:
             self._bury(life, life.last_words or GenerationError(event.value))
 
     def _read(self, life: Life, news: News) -> None:
-        if isinstance(news, Progress):
-            if (request := self._requests.get(news.key)) is not None:  # else it was cancelled
-                catch_up(request, news)
-                self._news[request] = None
-                if request.finished:
-                    self._forget(request, tell=not news.finished)
+        if isinstance(news, Output):
+            if (flight := self._flights.get(news.id)) is not None:  # else it was cancelled
+                self._outputs[news.id].append(flight.receive(news))
+                if news.is_last:
+                    self._router.remove(self._flights.pop(news.id).item)
         elif isinstance(news, Stats):
             life.stats = news if news.rows else life.stats
             if life.state == "starting" and len(life.answers) == len(self._stages):
@@ -207,17 +209,11 @@ class Fleet:
     def _bury(self, life: Life, cause: BaseException) -> None:
         life.restart(cause)
         if (item := self._router.close(life.index)) is not None:
-            del self._items[request := self._requests.pop(item.key)]
+            del self._flights[item.key]
             message = f"{item.deaths} replicas died while they ran this request, the last with no other."
-            request.fail(GenerationError(" ".join([message, *str(cause).splitlines()[-1:]])))
-            self._news[request] = None
+            error = GenerationError(" ".join([message, *str(cause).splitlines()[-1:]]))
+            self._outputs[item.key].append(Output(item.key, error=error))
         # Replicas die together when their host does. Each must answer first, or its death would count against more.
         self._deaths += 1
         for lane in self._router.lanes:
             lane.is_paused = bool(lane.rows)
-
-    def _forget(self, request: RequestState, tell: bool) -> None:
-        item = self._items.pop(request)
-        del self._requests[item.key]
-        if (index := self._router.remove(item)) is not None and tell:
-            self.lives[index].outbox.append(Cancel(item.key))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
-from optimum_gen.engine.session import Stats
+from optimum_gen.engine.interface import Stats
 from optimum_gen.errors import GenerationError
 from optimum_gen.replicas.messages import Call, Order
 

@@ -9,16 +9,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from optimum_gen.engine.collector import spare_what_is_loaded
-from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.session import Session, Stats
-from optimum_gen.engine.state import RequestState
+from optimum_gen.engine.session import Session
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.generator import Generator
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.replicas import host, ranks
-from optimum_gen.replicas.messages import Submit
-from optimum_gen.replicas.resuming import Repeated, Resumed
+from optimum_gen.request import Generate, Request
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -47,13 +44,8 @@ def open_copy(start: ranks.Start, options: Options, seat: host.Seat, index: int,
 class ModelCopy:
     def __init__(self, startup: Startup) -> None:
         self._startup = startup
-        self._session: Session | None = None
+        self.session: Session | None = None
         self._leading = contextlib.ExitStack()
-
-    @property
-    def session(self) -> Session:
-        assert self._session is not None
-        return self._session
 
     def open(self) -> Opened:
         startup = self._startup
@@ -63,44 +55,25 @@ class ModelCopy:
 
     def load(self) -> None:
         self._startup.group.share(None)
-        self._session = Generator.from_startup(self._startup).session
-        self._leading.enter_context(self._session.leading())
+        self.session = Generator.from_startup(self._startup).session
+        self._leading.enter_context(self.session.leading())
         self._startup.processor.grammars.prepare()
         spare_what_is_loaded()
 
     def warm_up(self, workload: Workload) -> None:
+        assert self.session is not None
         self.session.warm_up(workload)
         spare_what_is_loaded()
 
     def inspect(self, function: Callable[[Startup], T]) -> T:
         return function(self._startup)
 
-    def logits(self, tokens: list[int]) -> Tensor:
-        return self.session.logits(tokens)
+    def prompt_logits(self, token_ids: list[int]) -> Tensor:
+        assert self.session is not None
+        return self.session.prompt_logits(token_ids)
 
-    def start(self, order: Submit) -> RequestState:
-        processor = self._startup.processor
-        request = order.recipe(processor.vocabulary)
-        if isinstance(request, Sequence):
-            request = sequence = self._continuing(request, order.known) if order.known else request
-            sequence.grammar = processor.grammars.compile(sequence.params)
-        self.session.submit(request)
-        return request
-
-    def cancel(self, request: RequestState) -> None:
-        self.session.cancel(request)
-
-    def step(self) -> list[RequestState]:
-        return self.session.step()
-
-    def stats(self) -> Stats:
-        return self._session.stats() if self._session else Stats(0, 0, 0)
-
-    def _continuing(self, fresh: Sequence, known: list[int]) -> Sequence:
-        source, vocabulary = self._startup.source, self._startup.processor.vocabulary
-        if source.family is None:
-            repeated = Repeated(fresh.prompt, fresh.params, vocabulary, fresh.streams)
-            repeated.known = known
-            return repeated
-        lengths = source.architecture.trained_length, source.architecture.reread_length
-        return Resumed(fresh.prompt, fresh.params, fresh.streams, known, lengths, vocabulary)
+    def with_grammar(self, request: Request) -> Request:
+        if not isinstance(request.task, Generate) or not request.params.constraint:
+            return request
+        grammar = self._startup.processor.grammars.compile(request.params)
+        return dataclasses.replace(request, task=dataclasses.replace(request.task, grammar=grammar))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import os
 import pickle
@@ -9,28 +11,18 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn, Protocol
 
 from optimum_gen.engine.collector import collecting_seldom
-from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.session import Stats
-from optimum_gen.engine.state import RequestState
+from optimum_gen.engine.engine_loop import EngineLoop
+from optimum_gen.engine.interface import Stats
+from optimum_gen.engine.session import Session
 from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
-from optimum_gen.replicas.messages import (
-    Answer,
-    Call,
-    Cancel,
-    LastWords,
-    Log,
-    News,
-    Order,
-    Progress,
-    Submit,
-    progress_of,
-)
+from optimum_gen.replicas.messages import Answer, Call, LastWords, Log, News, Order, Submit
 from optimum_gen.replicas.settings import TIMEOUT_SECONDS
 from optimum_gen.replicas.watchdog import Pulse
+from optimum_gen.request import Output, Request
 
 POLL_SECONDS = 5.0
 REPLY_SECONDS = 0.2  # for Ray to send what a call has returned
@@ -39,10 +31,10 @@ REPLY_SECONDS = 0.2  # for Ray to send what a call has returned
 class Copy(Protocol):
     """One copy of the model."""
 
-    def start(self, order: Submit) -> RequestState: ...
-    def cancel(self, request: RequestState) -> None: ...
-    def step(self) -> list[RequestState]: ...
-    def stats(self) -> Stats: ...
+    session: Session | None  # once it is loaded
+
+    def with_grammar(self, request: Request) -> Request:
+        """The request with its constraint compiled again, since that does not travel."""
 
 
 # From the replica's number, and the function that ends its process with an error.
@@ -52,6 +44,8 @@ MakeCopy = Callable[[int, Callable[[BaseException], NoReturn]], Copy]
 class Replica:
     """Each start has an epoch, so that mail for a process that died never reaches the one that took its place."""
 
+    _copy: Copy
+
     def __init__(self, make_copy: MakeCopy, index: int, is_live: bool, timeout: float = TIMEOUT_SECONDS) -> None:
         """Unless `is_live`, a request is reported only at its end. `timeout` is the watchdog's."""
         self._pulse, self._timeout = Pulse(), timeout
@@ -60,8 +54,9 @@ class Replica:
         self._orders = queue.SimpleQueue[bytes]()
         self._news: list[News] = []
         self._changed = threading.Condition()
-        self._requests: dict[int, RequestState] = {}
-        self._reported: dict[RequestState, tuple[int, int]] = {}  # its key, and how many of its tokens the driver has
+        self._loop: EngineLoop | None = None  # once the copy is loaded
+        self._ids: dict[int, int] = {}  # of the unfinished requests, by the driver's keys
+        self._outputs: list[Output] = []  # since the last report. They are not sent if the step then fails
 
     def begin(self, epoch: int) -> int:
         """Returns the process id."""
@@ -75,6 +70,8 @@ class Replica:
     def post(self, epoch: int, orders: bytes) -> None:
         self._require(epoch)
         self._orders.put(orders)
+        if self._loop is not None:
+            self._loop.post(self._obey_waiting)
 
     def collect(self, epoch: int) -> bytes:
         """Waits for news, and returns all that there is by then."""
@@ -112,45 +109,64 @@ class Replica:
         try:
             self._pulse.start_watchdog(self._timeout, lambda cause: self._die(GenerationError(cause)))
             with self._pulse.working(is_stage=True):
-                copy = self._make_copy(self._index, self._die)
-            while True:
-                self._take_turn(copy)
+                self._copy = self._make_copy(self._index, self._die)
+            while self._loop is None:
+                self._obey_all(self._orders.get())
+            self._loop.post(self._obey_waiting)  # those that came before `post` could see the loop
+            self._loop.run()
         except BaseException as error:
             self._die(error)
 
-    def _take_turn(self, copy: Copy) -> None:
-        for _ in range(self._orders.qsize() or not self._requests):  # with nothing to do, it waits for an order
-            for order in pickle.loads(self._orders.get()):
-                with self._pulse.working(is_stage=isinstance(order, Call) and order.key is None):
-                    self._obey(copy, order)
-        with self._pulse.working():
-            stepped = copy.step() if self._requests else []
-        news: list[News] = [self._progress(each) for each in stepped if self._is_live or each.finished]
-        if news or self._is_live or not self._requests:
-            self._tell([*news, copy.stats()])
+    def _obey_waiting(self) -> None:
+        while not self._orders.empty():
+            self._obey_all(self._orders.get())
 
-    def _obey(self, copy: Copy, order: Order) -> None:
+    def _obey_all(self, orders: bytes) -> None:
+        for order in pickle.loads(orders):
+            with self._pulse.working(is_stage=isinstance(order, Call) and order.key is None):
+                self._obey(order)
+        if self._loop is not None:
+            self._loop.post(self._report)  # once the loop has taken these in, since no step may follow
+
+    def _obey(self, order: Order) -> None:
+        if isinstance(order, Call):
+            self._tell([Answer(order.key, order.function(self._copy)), self._stats()])
+            if self._loop is None and self._copy.session is not None:
+                self._loop = EngineLoop(self._copy.session, self._stepping)
+            return
+        assert self._loop is not None
         if isinstance(order, Submit):
             try:
-                request = copy.start(order)
+                request = self._copy.with_grammar(order.request)
             except InputError as error:
-                self._tell([Progress(order.key, finished=True, failure=error)])
+                self._outputs.append(Output(order.key, error=error))
             else:
-                self._requests[order.key], self._reported[request] = request, (order.key, len(order.known))
-        elif isinstance(order, Cancel):
-            if order.key in self._requests:
-                del self._reported[request := self._requests.pop(order.key)]
-                copy.cancel(request)
-        else:
-            self._tell([Answer(order.key, order.function(copy)), copy.stats()])
+                [self._ids[order.key]] = self._loop.submit([request], functools.partial(self._receive, order.key))
+        elif order.key in self._ids:
+            self._loop.cancel(self._ids.pop(order.key))
 
-    def _progress(self, request: RequestState) -> Progress:
-        key, reported = self._reported[request]
-        if request.finished:
-            del self._requests[key], self._reported[request]
-        elif isinstance(request, Sequence) and not request.is_beam:
-            self._reported[request] = key, max(reported, len(request.token_ids))
-        return progress_of(key, request, reported, self._is_live)
+    def _receive(self, key: int, _index: int, output: Output) -> None:
+        if output.is_last:
+            self._ids.pop(key, None)
+        if self._is_live:
+            self._outputs.append(output._replace(id=key))
+        elif output.is_last:
+            self._outputs.append(output.whole()._replace(id=key))
+
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        with self._pulse.working():
+            yield
+        self._report()
+
+    def _report(self) -> None:
+        outputs, self._outputs = self._outputs, []
+        if outputs or self._is_live or not self._ids:
+            self._tell([*outputs, self._stats()])
+
+    def _stats(self) -> Stats:
+        session = self._copy.session
+        return session.stats() if session else Stats(0, 0, 0)
 
 
 def portable(error: BaseException) -> BaseException:

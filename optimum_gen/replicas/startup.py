@@ -10,14 +10,13 @@ import operator
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.config import named_config, read_config
-from optimum_gen.generator import BATCHES_HELD, Generator, R
+from optimum_gen.generator import Generator
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
@@ -25,17 +24,13 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.replicas import host, private
 from optimum_gen.replicas.fleet import Fleet
-from optimum_gen.replicas.messages import Awaited
 from optimum_gen.replicas.model_copy import Opened, open_copy
 from optimum_gen.replicas.ranks import Start
 from optimum_gen.replicas.room import CARDS
 from optimum_gen.replicas.settings import Spread
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from optimum_gen.devices.base import Device, Memory
-    from optimum_gen.loading.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +55,7 @@ class Replicated(Startup):
             from optimum_gen.loading.source import Source
 
             self.source = Source.from_pretrained(model, tokenizer=tokenizer, peft_model=options.peft_model, **hub)
-            self._agree(self.fleet.stage(operator.methodcaller("open")), is_live)
+            self._agree(self.fleet.stage(operator.methodcaller("open")))
         except BaseException:
             self.close()
             raise
@@ -89,27 +84,17 @@ class Replicated(Startup):
         self.fleet = links.start_fleet(make_copy, spread.replicas, share.resources, is_live, spread.hang_timeout)
         self.fleet.wait_for_places()  # they then open their devices while this process imports transformers
 
-    def _agree(self, each: list[Opened], is_live: bool) -> None:
+    def _agree(self, each: list[Opened]) -> None:
         """A request may go to any replica, so it must fit the one with the smallest pool."""
         opened = min(each, key=lambda each: each.max_length)
         self.options = options = opened.options
         self.device = cast("Device", _RemoteDevice(options.device or "", opened.dtype, self.fleet))
         self.source.add_unmerged(options)
-        self.processor = RemoteReader(self.source, is_live)
+        self.processor = InputProcessor(self.source, None)
         self.processor.limit_length(opened.max_length, opened.limit)
         self.processor.use_template(options.chat_template, options.tool_format)
         if options.page_size and options.prefix_caching is not False:
             self.fleet.share_prefixes(options.page_size)
-
-
-class FleetSession(Session):
-    def __init__(self, fleet: Fleet, vocabulary: Vocabulary) -> None:
-        super().__init__(fleet, Group(), vocabulary, save=lambda: None)
-        self.fleet = fleet
-
-    def logits(self, tokens: list[int]) -> Tensor:
-        with self.lock:
-            return self.fleet.ask(operator.methodcaller("logits", tokens))
 
 
 class FleetGenerator(Generator):
@@ -118,19 +103,8 @@ class FleetGenerator(Generator):
         self.options, self.device, self.group = startup.options, startup.device, startup.group
         self.tokenizer, self.processor = startup.source.tokenizer, startup.processor
         self.engine, self.model, self._startup = startup.load_engine(), None, startup
-        self.session = FleetSession(startup.fleet, self.processor.vocabulary)
-
-    def as_finished(self, keyed: Iterable[tuple[R, T]]) -> Iterator[tuple[R, T]]:
-        held: dict[Any, T] = {}
-
-        def take() -> Iterator[R]:
-            for request, key in keyed:
-                held[request] = key
-                yield request
-
-        with contextlib.closing(self.session.run(take(), BATCHES_HELD * rows_of(self._startup))) as steps:
-            for news in steps:
-                yield from [(cast(R, request), held.pop(request)) for request in news if request.finished]
+        self.session = Session(startup.fleet, self.group)
+        self.max_rows = rows_of(startup)
 
 
 def load_generator(startup: Startup) -> Generator:
@@ -172,20 +146,6 @@ def _refuse_unfit(options: Options) -> None:
         raise InputError("Every replica would save the model to the same folder. Save it in a run without --replicas.")
     if options.count_expert_load:
         raise InputError("--show_expert_load counts in one copy of the model. Drop it, or --replicas.")
-
-
-class RemoteReader(InputProcessor):
-    def __init__(self, source: Source, is_live: bool) -> None:
-        super().__init__(source, None)
-        self._is_live = is_live
-
-    def sequence(self, *arguments: Any, **keywords: Any) -> Sequence:
-        made = super().sequence(*arguments, **keywords)
-        return made if self._is_live and not made.is_beam else Awaited.in_place_of(made)
-
-    def copies(self, sequence: Sequence) -> list[Sequence]:
-        first, *others = super().copies(sequence)
-        return [first, *(others if self._is_live else map(Awaited.in_place_of, others))]
 
 
 class _RemoteDevice(NamedTuple):

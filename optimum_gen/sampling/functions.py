@@ -1,4 +1,4 @@
-"""Picks tokens from logits. Each row's settings are tensor values, so one graph serves every request."""
+"""The sampler's tensor functions. Each row's settings are tensor values, so one graph serves every request."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,14 +6,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.warm_up import SHORTLIST
-from optimum_gen.params import MAX_TOP_LOGPROBS
+from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.sampling import faults, noise
+from optimum_gen.sampling.candidates import SHORTLIST
 
 BISECTIONS = 26  # they place a cutoff more finely than float32 rounds a logit
 HOPELESS = -32.0  # no noise lifts a token from this far below the best
 FLOAT32_SAFE = (1e-20, 1e20)  # divisors and factors in this range leave logits finite
+
+
+class RowSettings(NamedTuple):
+    """What the host knows of one row of a step."""
+
+    params: SamplingParams
+    token_index: int  # of the token to sample, among the new ones. With the seed it decides the noise
+    is_penalized: bool = False  # the logits have had their repetition penalty already
 
 
 class Settings(NamedTuple):
@@ -35,19 +42,17 @@ class Settings(NamedTuple):
         return cls(temperature, top_p, min_p, penalty, samples, bans_eos, integers[:, 2:3].long(), integers[:, 3:])
 
 
-def pack_settings(sequences: Mapping[int, Sequence], slots: int, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """The host's side of `Settings.unpack` and of the CPU's pick.h, for sequences by row."""
-    numbers, integers = [[1.0, 1.0, 0.0, 1.0]] * slots, [[0] * (3 + noise.ROUNDS)] * slots
-    for slot, sequence in sequences.items():
-        params = sequence.params
+def pack_settings(rows: Mapping[int, RowSettings], num_rows: int, vocab_size: int) -> tuple[Tensor, Tensor]:
+    """The host's side of `Settings.unpack` and of the CPU's pick.h. Rows that are left out are greedy."""
+    numbers = [[1.0, 1.0, 0.0, 1.0]] * num_rows
+    integers = [[0] * (3 + noise.ROUNDS)] * num_rows
+    for row, (params, index, is_penalized) in rows.items():
         temperature = safe(params.temperature or 1.0)
-        penalty = (
-            1.0 if sequence.has_penalties else safe(params.repetition_penalty or 1.0)
-        )  # `Penalties` has applied it
-        numbers[slot] = [temperature, params.top_p or 1.0, params.min_p or 0.0, penalty]
-        bans_eos = sequence.num_sampled < (params.min_new_tokens or 0)
+        penalty = 1.0 if is_penalized else safe(params.repetition_penalty or 1.0)
+        numbers[row] = [temperature, params.top_p or 1.0, params.min_p or 0.0, penalty]
+        bans_eos = index < (params.min_new_tokens or 0)
         top_k = min(params.top_k or 0, vocab_size) if params.do_sample else 0
-        integers[slot] = [params.do_sample, bans_eos, top_k, *noise.round_keys(params.seed or 0, sequence.num_sampled)]
+        integers[row] = [params.do_sample, bans_eos, top_k, *noise.round_keys(params.seed or 0, index)]
     return torch.tensor(numbers, dtype=torch.float32), torch.tensor(integers, dtype=torch.int32)
 
 

@@ -14,8 +14,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from optimum_gen.replicas.lives import Life
-from optimum_gen.server.answering import Answering
-from optimum_gen.server.dispatcher import Dispatcher
+from optimum_gen.server.admission import Admission
+from optimum_gen.server.endpoint import Endpoint
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.gate import POLLED_PATHS, Gate
 from optimum_gen.server.intake import Reading, TextThreads, require_model
@@ -38,13 +38,13 @@ TEXT_ROUTES: dict[str, tuple[str, Reading]] = {"/tokenize": ("POST", tokenize), 
 
 
 def build_app(
-    settings: Settings, dispatcher: Dispatcher, threads: TextThreads, metrics: Metrics, replicas: Sequence[Life] = ()
+    settings: Settings, admission: Admission, threads: TextThreads, metrics: Metrics, replicas: Sequence[Life] = ()
 ) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
     for path, (method, reading) in (GENERATING_ROUTES | TEXT_ROUTES).items():
-        endpoint = Answering(reading, dispatcher, threads, metrics, settings.max_body_size)
+        endpoint = Endpoint(reading, admission, threads, metrics, settings.max_body_size)
         app.router.routes.append(Route(path, endpoint, methods=[method]))
     base, length = settings.served_model_name, threads.max_length
     card = {"object": "model", "created": int(time.time()), "owned_by": "local", "max_model_len": length}
@@ -65,7 +65,7 @@ def build_app(
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def report_health() -> Response:
-        report = health(dispatcher.state, replicas)
+        report = health(admission.state, replicas)
         return JSONResponse(report, 200 if report["status"] == "ready" else 503)
 
     @app.get("/metrics")

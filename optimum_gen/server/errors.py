@@ -9,6 +9,8 @@ from starlette.responses import JSONResponse
 from optimum_gen.errors import InputError
 from optimum_gen.text.tools import ChatError
 
+ENGINE_STOPPED = "The engine has stopped, and the server is shutting down. Its log has the cause."
+
 
 class ApiError(Exception):
     """`param` is the key of the request that is at fault."""
@@ -26,6 +28,15 @@ class ApiError(Exception):
     def response(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
         return JSONResponse(self.body, self.status, headers.get(self.status))
+
+
+def generation_failed(error: BaseException) -> ApiError:
+    """The engine refused one request, or found no right answer to it."""
+    return ApiError(str(error), status=400 if isinstance(error, InputError) else 500, code="generation_failed")
+
+
+def engine_failed() -> ApiError:
+    return ApiError(ENGINE_STOPPED, status=500, code="engine_failed")
 
 
 def unsupported(name: str, key: str) -> ApiError:

@@ -17,29 +17,29 @@ from optimum_gen.inputs.defaults import cure
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.params import SamplingParams
 from optimum_gen.sampling.trials import run_abandonable
+from optimum_gen.server.choices import Choice, ChoiceOutput, Collector
 from optimum_gen.server.errors import ApiError, blaming
 from optimum_gen.server.settings import GRAMMAR_THREADS, MAX_LOGPROBS, SMALL_BODY, Settings
-from optimum_gen.server.tasks import Choice, Task, Update
 from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.spelling import Spelling
 
 logger = logging.getLogger(__name__)
 
-SMALL_ANSWER = 2048  # by Update.size
+SMALL_ANSWER = 2048  # by ChoiceOutput.size
 
 
 class Exchange(ABC):
     """One request: its tasks, and how their updates are written back. The constructor checks the request."""
 
-    tasks: list[Task]
+    choices: list[Choice]
     numbers: int  # the most log-probabilities that the answer can hold
     constrained_by: str | None = None  # the key that asks for a grammar, which may be slow to compile
 
     @abstractmethod
-    def answer(self, results: list[Update]) -> bytes:
+    def answer(self, results: list[ChoiceOutput]) -> bytes:
         """The whole response, from one update per task."""
 
-    def events(self, updates: list[Update]) -> bytes:
+    def events(self, updates: list[ChoiceOutput]) -> bytes:
         """The next part of a stream."""
         raise NotImplementedError
 
@@ -51,7 +51,7 @@ Reading = Callable[["Intake", bytes], Exchange]
 
 
 class Intake:
-    """It has a tokenizer of its own, because tokenizers may not be shared between threads."""
+    """Tokenizes and checks what the protocols parse. Each has its own tokenizer, which threads may not share."""
 
     def __init__(self, processor: InputProcessor, spelling: Spelling, settings: Settings) -> None:
         if processor.defaults.get("num_beams", 1) != 1:
@@ -64,17 +64,10 @@ class Intake:
         self.max_length = processor.max_length
         self.models = [settings.served_model_name, *processor.adapters]
 
-    def read(self, reading: Reading, body: bytes, arrived: float) -> tuple[Exchange, list[Choice]]:
-        exchange = reading(self, body)
-        return exchange, self.choices(exchange, arrived)
-
-    def choices(self, exchange: Exchange, arrived: float) -> list[Choice]:
-        """Compiles the grammars. It tokenizes nothing, so any thread may call it."""
+    def collector(self, exchange: Exchange) -> Collector:
+        """Makes the engine's requests and compiles their grammars. It tokenizes nothing, so any thread may call it."""
         with blaming(exchange.constrained_by):
-            return [
-                Choice(self.processor, task, index, arrived, self.settings.report_cached_tokens)
-                for index, task in enumerate(exchange.tasks)
-            ]
+            return Collector(exchange.choices, self.processor, self.settings.report_cached_tokens)
 
     def adapter_for(self, model: str | None) -> str | None:
         require_model(model, self.models)
@@ -171,7 +164,7 @@ def require_model(asked: str | None, served: list[str]) -> None:
         raise ApiError(message, "model", status=404, code="model_not_found")
 
 
-def seeded(tasks: list[Task], seed: int | None) -> list[Task]:
+def seeded(tasks: list[Choice], seed: int | None) -> list[Choice]:
     """A prompt gets the seed that it would get alone. Its repeats get the following ones, so that they differ."""
     repeats, result = Counter[tuple[int, ...]](), []
     for task in tasks:
@@ -183,7 +176,7 @@ def seeded(tasks: list[Task], seed: int | None) -> list[Task]:
     return result
 
 
-def require_few_logprobs(tasks: list[Task], key: str) -> int:
+def require_few_logprobs(tasks: list[Choice], key: str) -> int:
     """Returns how many there can be."""
     count = 0
     for task in tasks:
@@ -209,15 +202,15 @@ class TextThreads:
         self._grammars = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
         self.models, self.max_length = self._small[1].models, processor.max_length
 
-    async def read(self, reading: Reading, body: bytes, arrived: float) -> tuple[Exchange, list[Choice]]:
+    async def read(self, reading: Reading, body: bytes) -> tuple[Exchange, Collector]:
         thread, intake = self._small if len(body) <= SMALL_BODY else self._large
         run = asyncio.get_running_loop().run_in_executor
         exchange = await run(thread, reading, intake, body)
         return exchange, await run_abandonable(
-            self._grammars if exchange.constrained_by else thread, intake.choices, exchange, arrived
+            self._grammars if exchange.constrained_by else thread, intake.collector, exchange
         )
 
-    async def write(self, writing: Callable[[list[Update]], bytes], updates: list[Update]) -> bytes:
+    async def write(self, writing: Callable[[list[ChoiceOutput]], bytes], updates: list[ChoiceOutput]) -> bytes:
         if sum(update.size for update in updates) <= SMALL_ANSWER:
             return writing(updates)
         return await asyncio.get_running_loop().run_in_executor(self._large[0], writing, updates)

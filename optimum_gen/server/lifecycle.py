@@ -17,22 +17,23 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from optimum_gen.engine.collector import spare_what_is_loaded
+from optimum_gen.engine.engine_loop import EngineLoop
 from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
 from optimum_gen.loading.startup import Startup
 from optimum_gen.params import SamplingParams
 from optimum_gen.replicas.startup import fleet_of, load_generator, rows_of
 from optimum_gen.server.address import BACKLOG, url_of
+from optimum_gen.server.admission import Admission
 from optimum_gen.server.app import build_app
 from optimum_gen.server.connection import Connection
-from optimum_gen.server.dispatcher import Dispatcher
 from optimum_gen.server.intake import TextThreads
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.settings import KEEP_ALIVE_SECONDS, LARGEST_BODIES, LINGER_SECONDS, SPARE_CONNECTIONS, Settings
-from optimum_gen.server.worker import EngineWorker
 
 logger = logging.getLogger(__name__)
 
+HEARTBEAT_SECONDS = 2.0  # an idle server takes an empty step this often, which fails if a rank has died
 LAST_WORDS_SECONDS = 0.5  # after a second Ctrl-C, for the errors to be sent
 # The engine gives up the interpreter at every kernel, and by default waits 5 ms to get it back from a busy thread.
 SWITCH_SECONDS = 0.0005
@@ -56,30 +57,31 @@ def serve(startup: Startup, settings: Settings, listener: socket.socket | None) 
 def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None:
     _allow_many_connections()
     metrics, threads, fleet = Metrics(), TextThreads(startup.processor, settings), fleet_of(startup)
-    dispatcher = Dispatcher(rows_of(startup) + settings.max_queue, LARGEST_BODIES * settings.max_body_size, metrics)
-    app = build_app(settings, dispatcher, threads, metrics, fleet.lives if fleet else [])
-    with contextlib.closing(threads), _http_thread(app, listener, dispatcher) as on_loop:
+    admission = Admission(rows_of(startup) + settings.max_queue, LARGEST_BODIES * settings.max_body_size)
+    app = build_app(settings, admission, threads, metrics, fleet.lives if fleet else [])
+    with contextlib.closing(threads), _http_thread(app, listener, admission) as on_loop:
         logger.info("Listening on %s. /health turns ready after loading and warm-up.", url_of(listener))
         session = _prepare(startup, settings)
-        worker = EngineWorker(session, dispatcher, on_loop, metrics)
+        engine_loop = EngineLoop(session)
+        admission.engine_loop.set_result(engine_loop)
+        metrics.watch(engine_loop)
         metrics.speak_vllm(session, settings.served_model_name, startup.options.page_size)
         if fleet:
             metrics.watch_replicas(fleet.lives)
-            dispatcher.wake = fleet.wake
             fleet.open()
 
         def drain(number: int, _: object) -> None:
             if number == signal.SIGINT:
                 signal.signal(number, signal.default_int_handler)  # a second Ctrl-C does not wait
             on_loop(logger.info, "Received %s. Finishing the accepted requests.", signal.Signals(number).name)
-            on_loop(dispatcher.drain)
+            on_loop(admission.drain)
 
         with _handling_signals(drain), session.leading():
             sys.setswitchinterval(SWITCH_SECONDS)
-            on_loop(dispatcher.open)
+            on_loop(admission.open)
             slots, length = session.stats().rows, startup.processor.max_length
             logger.info("Ready: %s, with %d slots of %d tokens.", settings.served_model_name, slots, length)
-            worker.run()
+            engine_loop.run(HEARTBEAT_SECONDS)
             session.save_measurements()
 
 
@@ -112,11 +114,11 @@ def _handling_signals(handler: Callable[..., None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _http_thread(app: ASGIApp, listener: socket.socket, dispatcher: Dispatcher) -> Iterator[Callable[..., Any]]:
+def _http_thread(app: ASGIApp, listener: socket.socket, admission: Admission) -> Iterator[Callable[..., Any]]:
     """Yields the function that runs a call on the event loop. If the block fails, waiting clients are told."""
 
     class Limited(Connection):
-        most = dispatcher.room + SPARE_CONNECTIONS
+        most = admission.room + SPARE_CONNECTIONS
 
     config = uvicorn.Config(
         app,
@@ -138,7 +140,7 @@ def _http_thread(app: ASGIApp, listener: socket.socket, dispatcher: Dispatcher) 
         try:
             loop.run_until_complete(server.serve([listener]))
         finally:
-            dispatcher.orders.put(None)  # if this thread dies, the engine must not wait for ever
+            admission.stop_engine()  # if this thread dies, the engine must not wait for ever
 
     def hang_up() -> None:
         for connection in list(server.server_state.connections):
@@ -151,7 +153,7 @@ def _http_thread(app: ASGIApp, listener: socket.socket, dispatcher: Dispatcher) 
         if not thread.is_alive():
             raise RuntimeError("The HTTP thread has ended. Its error is above.")
     except BaseException as error:
-        loop.call_soon_threadsafe(dispatcher.fail)
+        loop.call_soon_threadsafe(admission.fail)
         if isinstance(error, KeyboardInterrupt):
             loop.call_soon_threadsafe(loop.call_later, LAST_WORDS_SECONDS, hang_up)
         raise

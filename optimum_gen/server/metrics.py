@@ -4,6 +4,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from optimum_gen.engine.engine_loop import EngineLoop
 from optimum_gen.engine.session import Session
 from optimum_gen.replicas.lives import Life
 from optimum_gen.server.replica_reports import GAUGES
@@ -27,11 +28,12 @@ class Metrics:
         self.first_token = histogram("first_token_seconds", "From a request's arrival to a choice's first token.")
         self.per_token = histogram("per_token_seconds", "From one token of a choice to the next.")
         self.open_requests = self._gauge("open_requests", "Requests that were admitted and are not yet answered.")
-        self.open_choices = self._gauge("open_choices", "Choices that the engine's thread holds.")
 
-    def watch(self, session: Session) -> None:
+    def watch(self, loop: EngineLoop) -> None:
         """These gauges read plain counts when they are scraped, so a step pays nothing for them."""
-        stats, rows = session.stats, session.stats().rows
+        stats = loop.session.stats
+        rows = stats().rows
+        self._gauge("open_choices", "Requests that the engine's thread holds.").set_function(lambda: loop.num_open)
         self._gauge("batch_size", "Slots of the batch.").set(rows)
         self._gauge("queue_length", "Sequences that wait for a slot.").set_function(lambda: stats().waiting)
         self._gauge("batch_occupancy", "Share of the slots in use.").set_function(lambda: stats().running / rows)

@@ -12,9 +12,9 @@ from pydantic_core import to_json
 from optimum_gen.params import SamplingParams
 from optimum_gen.sampling import faults
 from optimum_gen.server.bodies import Body, EndStrings, parse
+from optimum_gen.server.choices import Choice, ChoiceOutput, finite
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Exchange, Intake, require_few_logprobs, seeded
-from optimum_gen.server.tasks import Task, Update, finite
 from optimum_gen.text.stopping import EOS_ALIAS
 
 logger = logging.getLogger(__name__)
@@ -53,20 +53,22 @@ class NemoGeneration(Exchange):
         eos = intake.tokenizer.eos_token_id
         self._filler: int = min(intake.processor.vocabulary.eos_ids, default=0) if eos is None else eos
         tasks = [self._task(intake, self._prompt(intake, index)) for index in range(len(body.sentences))]
-        self.tasks = seeded(tasks, body.random_seed)
-        self.numbers = require_few_logprobs(self.tasks, "compute_logprob")
+        self.choices = seeded(tasks, body.random_seed)
+        self.numbers = require_few_logprobs(self.choices, "compute_logprob")
         if body.all_probs:
             self.numbers += self._require_small_distributions(intake.settings.max_all_probs)
 
-    def answer(self, results: list[Update]) -> bytes:
+    def answer(self, results: list[ChoiceOutput]) -> bytes:
         """Rows are filled to one length with EOS, as in NeMo. The filler's log-probabilities are 0."""
-        rows = [task.prompt + result.token_ids for task, result in zip(self.tasks, results, strict=True)]
+        rows = [[*task.prompt, *result.output.token_ids] for task, result in zip(self.choices, results, strict=True)]
         length = max(map(len, rows))
         rows = [_filled(row, length, self._filler) for row in rows]
         words = {token: self._spelling.bytes_of(token).decode(errors="replace") for token in set().union(*rows)}
         widths = {token: 0 if token in self._spelling.special_ids else len(word) for token, word in words.items()}
         answer: dict[str, Any] = {
-            "sentences": [prompt + result.text for prompt, result in zip(self._body.sentences, results, strict=True)],
+            "sentences": [
+                prompt + result.output.text for prompt, result in zip(self._body.sentences, results, strict=True)
+            ],
             "tokens": [[words[token] for token in row] for row in rows],
             "token_ids": rows,
             "offsets": [[0, *itertools.accumulate(widths[token] for token in row[:-1])] for row in rows],
@@ -92,7 +94,7 @@ class NemoGeneration(Exchange):
         tokens = intake.encode(sentence, "sentences", label, add_special_tokens=False)
         return [intake.document_start, *tokens] if self._body.add_BOS and tokens[0] != intake.document_start else tokens
 
-    def _task(self, intake: Intake, prompt: list[int]) -> Task:
+    def _task(self, intake: Intake, prompt: list[int]) -> Choice:
         body = self._body
         budget = intake.budget(prompt, "sentences", body.tokens_to_generate, "tokens_to_generate", DEFAULT_NEW_TOKENS)
         if "" in body.end_strings:
@@ -112,20 +114,20 @@ class NemoGeneration(Exchange):
             logprobs=body.compute_logprob,
             known_tokens_only=True,
         )
-        return Task(prompt, params, prompt_alternatives=0 if body.compute_logprob else None, all_probs=body.all_probs)
+        return Choice(prompt, params, prompt_alternatives=0 if body.compute_logprob else None, all_probs=body.all_probs)
 
     def _require_small_distributions(self, limit: int) -> int:
-        longest = max(len(task.prompt) + (task.params.max_new_tokens or 0) for task in self.tasks if task.params)
-        count = len(self.tasks) * (longest - 1) * self._vocab_size
+        longest = max(len(task.prompt) + (task.params.max_new_tokens or 0) for task in self.choices if task.params)
+        count = len(self.choices) * (longest - 1) * self._vocab_size
         if count > limit:
-            shape = f"{len(self.tasks)} x {longest - 1} x {self._vocab_size}"
+            shape = f"{len(self.choices)} x {longest - 1} x {self._vocab_size}"
             raise ApiError(f"all_probs could take {shape} = {count} numbers, but the limit is {limit}.", "all_probs")
         return count
 
 
-def _logprobs(result: Update) -> list[float]:
+def _logprobs(result: ChoiceOutput) -> list[float]:
     of_prompt = result.prompt_score.token_logprobs if result.prompt_score else []
-    return [finite(logprob) for logprob in of_prompt + result.logprobs]
+    return [finite(logprob) for logprob in (*of_prompt, *result.output.logprobs)]
 
 
 def _filled(values: list[Any], length: int, filler: Any) -> list[Any]:

@@ -11,11 +11,11 @@ from typing import Any
 from pydantic_core import to_json
 
 from optimum_gen.server.bodies import parse
+from optimum_gen.server.choices import ChoiceOutput
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Exchange, Intake
 from optimum_gen.server.openai_chat import ChatCompletion
 from optimum_gen.server.responses_bodies import OWN_NAMES, Json, ResponsesBody
-from optimum_gen.server.tasks import Update
 
 # By an item's type: how its id starts, and the name of the events that carry its text.
 PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
@@ -30,7 +30,7 @@ class ModelResponse(Exchange):
             self._chat = ChatCompletion(intake, to_json(chat))
         except ApiError as error:
             raise _in_own_names(error) from error
-        self.tasks, self.numbers = self._chat.tasks, self._chat.numbers
+        self.choices, self.numbers = self._chat.choices, self._chat.numbers
         asked_by = self._chat.constrained_by
         self.constrained_by = asked_by and OWN_NAMES.get(asked_by, asked_by)
         model = chat.get("model", intake.settings.served_model_name)
@@ -45,14 +45,14 @@ class ModelResponse(Exchange):
         for kind in ("created", "in_progress"):
             self._tell(kind, response=self._response("in_progress"))
 
-    def answer(self, results: list[Update]) -> bytes:
-        self._tokens += results[0].token_ids
+    def answer(self, results: list[ChoiceOutput]) -> bytes:
+        self._tokens += results[0].output.token_ids
         [choice] = self._chat.whole(results)["choices"]
         self._add(choice["message"], choice)
         return to_json(self._finish(), inf_nan_mode="null")  # it repeats `metadata`, which may hold anything
 
-    def events(self, updates: list[Update]) -> bytes:
-        self._tokens += [token for update in updates for token in update.token_ids]
+    def events(self, updates: list[ChoiceOutput]) -> bytes:
+        self._tokens += [token for update in updates for token in update.output.token_ids]
         for chunk in self._chat.chunks(updates):
             for choice in chunk["choices"]:
                 self._add(choice["delta"], choice)
@@ -149,7 +149,7 @@ class ModelResponse(Exchange):
         self._tell(kind, item_id=self._open["id"], output_index=len(self._items), **place, **fields)
 
     def _tell(self, kind: str, **fields: Any) -> None:
-        if self.tasks[0].streams:
+        if self.choices[0].streams:
             data = to_json({"type": f"response.{kind}", "sequence_number": self._count} | fields, inf_nan_mode="null")
             self._events.append(b"event: response.%s\ndata: %s\n\n" % (kind.encode(), data))
             self._count += 1

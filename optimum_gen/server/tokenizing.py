@@ -7,10 +7,10 @@ from pydantic_core import to_json
 
 from optimum_gen.server.bodies import Body, parse
 from optimum_gen.server.chat_bodies import Conversation, Message
+from optimum_gen.server.choices import ChoiceOutput
 from optimum_gen.server.errors import ApiError, blaming, unsupported
 from optimum_gen.server.intake import Exchange, Intake
 from optimum_gen.server.settings import MAX_MESSAGES, MAX_TOKENIZED
-from optimum_gen.server.tasks import Update
 from optimum_gen.text.detokenizer import decode
 
 
@@ -29,9 +29,9 @@ class DetokenizeBody(Body):
 
 class _Answered(Exchange):
     def __init__(self, answer: dict[str, Any], tokens: int) -> None:
-        self.tasks, self.numbers, self._answer = [], tokens, to_json(answer)
+        self.choices, self.numbers, self._answer = [], tokens, to_json(answer)
 
-    def answer(self, results: list[Update]) -> bytes:
+    def answer(self, results: list[ChoiceOutput]) -> bytes:
         return self._answer
 
 

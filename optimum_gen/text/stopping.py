@@ -22,7 +22,7 @@ class EndStrings:
         self._settled: list[str] = []
         self._open = ""  # the end of the text, which may turn out to be part of an end string
         self._taken = 0
-        self.found = False
+        self.found: str | None = None  # the end string, once there is one
 
     @property
     def text(self) -> str:
@@ -38,7 +38,7 @@ class EndStrings:
                 length, end = max(matches)
                 text = self._open + visible[: at + 1]
                 self._settled.append(text[: len(text) - length] + (end if self._include else ""))
-                self._open, self.found = "", True
+                self._open, self.found = "", end
                 return
         text = self._open + visible
         settled = len(text) - max((matcher.open_length for matcher in self._plain + self._spelled), default=0)

@@ -4,26 +4,30 @@ import dataclasses
 import itertools
 import sys
 import time
-from typing import Any
+from typing import Any, cast
 
-from optimum_gen.engine.sequence import Sequence, Vocabulary
-from optimum_gen.engine.session import Stats
-from optimum_gen.engine.state import RequestState
+from optimum_gen.engine.interface import Engine, Stats
+from optimum_gen.engine.session import Session
 from optimum_gen.options import Options
+from optimum_gen.parallel.group import Group
 from optimum_gen.replicas import private, startup
-from optimum_gen.replicas.messages import Submit
 from optimum_gen.replicas.model_copy import Opened
+from optimum_gen.request import Output, Request
+from optimum_gen.results import Completion
 
 LENGTH, PAGE_SIZE, PAGES = 1024, 128, 1024
 STREAM_STEP_SECONDS = 0.02
 
 
 class Sleeper:
-    """Each step takes `seconds`, and adds `tokens` to each row."""
+    """A copy of the model that is its own engine. Each step takes `seconds`, and adds `tokens` to each row."""
+
+    model = decoder = past_key_values = None
 
     def __init__(self, _start: Any, options: Options, *_: Any) -> None:
-        self._options, self._vocabulary = options, Vocabulary(None, frozenset())
-        self._held: dict[Sequence, None] = {}
+        self.session: Session | None = None
+        self._options = options
+        self._held: dict[int, tuple[Request, list[int]]] = {}  # by id, each with its tokens
         self._due = 0.0
         self.pace(STREAM_STEP_SECONDS, 1)
 
@@ -34,33 +38,40 @@ class Sleeper:
         return Opened(dataclasses.replace(self._options, page_size=PAGE_SIZE, max_length=LENGTH), "none", LENGTH, "")
 
     def load(self) -> None:
-        """There are no weights."""
+        self.session = Session(cast(Engine, self), Group())
 
-    def start(self, order: Submit) -> RequestState:
-        sequence = order.recipe(self._vocabulary)
-        assert isinstance(sequence, Sequence)
+    def with_grammar(self, request: Request) -> Request:
+        return request
+
+    def submit(self, request_id: int, request: Request) -> None:
         self._due = self._due if self._held else time.monotonic()
-        self._held[sequence] = None
-        return sequence
+        self._held[request_id] = request, []
 
-    def cancel(self, request: Any) -> None:
-        del self._held[request]
+    def cancel(self, request_id: int) -> None:
+        del self._held[request_id]
 
-    def step(self) -> list[RequestState]:
+    def wake(self) -> None:
+        """Its sleep stands for a device's work, which nothing cuts short."""
+
+    def step(self) -> list[Output]:
         self._due += self._seconds  # so that its own work does not slow it
         time.sleep(max(self._due - time.monotonic(), 0))
-        running = list(itertools.islice(self._held, self._options.batch_size))
-        for sequence in running:
-            sequence.token_ids += sequence.prompt[-1:] * self._tokens
-            if len(sequence.token_ids) >= sequence.max_new_tokens:
-                sequence._ends.add(" word" * len(sequence.token_ids))
-                sequence.finish_reason, sequence.finished = "length", True
-                del self._held[sequence]
-        return list(running)
+        return [self._extend(request_id) for request_id in list(itertools.islice(self._held, self._options.batch_size))]
 
     def stats(self) -> Stats:
         rows = self._options.batch_size
         return Stats(max(len(self._held) - rows, 0), min(len(self._held), rows), rows, pages=PAGES)
+
+    def _extend(self, request_id: int) -> Output:
+        request, tokens = self._held[request_id]
+        new = request.prompt.token_ids[-1:] * self._tokens
+        tokens += new
+        output = Output(request_id, " word" * len(new), new)
+        if len(tokens) < request.task.max_new_tokens:
+            return output
+        del self._held[request_id]
+        completion = Completion(" word" * len(tokens), tokens, request.prompt.token_ids, "length")
+        return output._replace(finish_reason="length", result=[completion])
 
 
 def take_the_models_place() -> None:

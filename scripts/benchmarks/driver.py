@@ -22,16 +22,15 @@ from pathlib import Path
 
 import psutil
 
-from optimum_gen.engine.session import Session
-from optimum_gen.generator import BATCHES_HELD
-from optimum_gen.jobs.job import Outline, Planner, run_all
+from optimum_gen.generator import Generator
+from optimum_gen.jobs.job import Outline, Planner
 from optimum_gen.jobs.output import OutputFile
 from optimum_gen.jobs.records import read_records
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.params import SamplingParams
 from optimum_gen.replicas.settings import Spread
-from optimum_gen.replicas.startup import Replicated, closing, load_generator, rows_of
+from optimum_gen.replicas.startup import Replicated, closing, load_generator
 
 from . import _sleepers
 from ._process import running_server
@@ -51,9 +50,9 @@ def measure(model: str, replicas: int = REPLICAS, prompts: int = PROMPTS) -> dic
     start = functools.partial(Startup, model=model)
     startup = Replicated(Spread(replicas=replicas), start, options, model, None, is_live=False)
     with closing(startup):
-        session = load_generator(startup).session
-        paced, _, _ = _job(startup, session, STEP_SECONDS, prompts)
-        _, flat_out, cpu_seconds = _job(startup, session, 0, prompts)
+        generator = load_generator(startup)
+        paced, _, _ = _job(startup, generator, STEP_SECONDS, prompts)
+        _, flat_out, cpu_seconds = _job(startup, generator, 0, prompts)
     return {
         f"share of the rate of {replicas} sleeping replicas": paced / (replicas * ROWS * STEP_TOKENS / STEP_SECONDS),
         "job, replicas that do not sleep, requests/s": flat_out,
@@ -63,7 +62,7 @@ def measure(model: str, replicas: int = REPLICAS, prompts: int = PROMPTS) -> dic
     }
 
 
-def _job(startup: Replicated, session: Session, step_seconds: float, count: int) -> tuple[float, float, float]:
+def _job(startup: Replicated, generator: Generator, step_seconds: float, count: int) -> tuple[float, float, float]:
     """Tokens and requests a second, and the driver's CPU seconds for a request."""
     rng, processor = random.Random(step_seconds), startup.processor
     startup.fleet.stage(operator.methodcaller("pace", step_seconds, STEP_TOKENS))
@@ -84,9 +83,10 @@ def _job(startup: Replicated, session: Session, step_seconds: float, count: int)
         with contextlib.closing(OutputFile(path.with_name("results.jsonl"), records, {}, resume=False)) as output:
             planned, marks, tokens = list(planner.plan(records, output)), [], 0
             started_at = time.process_time()
-            work = (planner.start(each, session) for each in planned)
-            for started, failure in run_all(session, work, BATCHES_HELD * rows_of(startup)):
-                output.add(started.position, result := started.finish(failure))
+            for started, outputs in generator.as_finished(
+                (each, each.requests) for each in map(planner.start, planned)
+            ):
+                output.add(started.position, result := started.finish(outputs))
                 tokens += result["completion_tokens"]
                 marks.append((time.perf_counter(), tokens))
             cpu_seconds = time.process_time() - started_at

@@ -45,9 +45,7 @@ def run_ours(model: str, cases: list[Case]) -> tuple[float, list[int], int]:
     params = [SamplingParams(max_new_tokens=LONGEST, end_strings=[end]) for _, end in cases]
     generator.warm_up([prompt for prompt, _ in cases], params)
     started = time.perf_counter()
-    sequences = generator.processor.sequences([prompt for prompt, _ in cases], params)
-    list(generator.as_finished((sequence, None) for sequence in sequences))
-    lengths = [len(sequence.token_ids) for sequence in sequences]
+    lengths = [len(each.token_ids) for each in generator.generate([prompt for prompt, _ in cases], params)]
     return time.perf_counter() - started, lengths, generator.session.stats().decode_steps
 
 

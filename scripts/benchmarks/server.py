@@ -34,7 +34,7 @@ Work = list[tuple[list[int], int]]  # prompts and their budgets
 def measure(model: str) -> dict[str, float]:
     generator = Generator.from_pretrained(model, device="cpu", dtype="bfloat16", use_hpu_graphs=True, **SHAPES)
     generator.warm_up()
-    work = _work(generator.reader.vocab_size)
+    work = _work(generator.processor.vocab_size)
     seconds: dict[str, list[float]] = {"offline": [], "served": [], "streamed": []}
     latencies: list[float] = []
     with running_server(our_command(model, **SHAPES)) as (port, _):

@@ -189,7 +189,7 @@ def test_figures_count_real_tokens_and_the_whole_time():
     generator = Generator(scripted_model({3: [9, 2], 13: [9, 9, 9, 9, 2]}, 20), batch_size=2, prefill_chunk=8)
     params, ticks = SamplingParams(max_new_tokens=8), itertools.count()
     timing = timed_call(
-        generator, lambda: generator.processor.sequences([[5] * 3, [5] * 13], params), print, lambda: next(ticks)
+        generator, lambda: generator.processor.requests([[5] * 3, [5] * 13], params), print, lambda: next(ticks)
     )
     # One tick a step: three read the prompts, four decode, and the last tick follows the decoding of text.
     assert (timing.tokens, timing.total) == (7, 8)

@@ -78,7 +78,7 @@ def test_a_greedy_row_is_the_same_beside_a_sampled_one_and_leaves_no_mask_behind
 @pytest.mark.parametrize(("low", "high"), [(0, 0.5), (-0.25, 0), (-1.5, -1), (10, 10.25), (0, 1)])
 def test_an_excluded_bound_stays_out(generator, low, high):
     schema = closed(const={"type": "number", "exclusiveMinimum": low, "exclusiveMaximum": high})
-    start = generator.processor.sequence(PROMPT, SamplingParams(json_schema=schema)).grammar.matcher
+    start = generator.processor.request(PROMPT, SamplingParams(json_schema=schema)).task.grammar.matcher
     for number in (low, high, "-0", (low + high) / 2):
         tokens = spell(f'{{"const":{number}}}')
         assert (start.validate_tokens(tokens) == len(tokens)) == (low < float(number) < high)
@@ -169,7 +169,7 @@ def nested(depth):
 )
 def test_what_cannot_be_enforced_is_refused_by_name(generator, settings, message):
     with pytest.raises(InputError, match=message):
-        generator.processor.sequence(PROMPT, SamplingParams(**settings))
+        generator.processor.request(PROMPT, SamplingParams(**settings))
 
 
 def test_a_constraint_needs_a_tokenizer():
@@ -184,7 +184,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(generator):
 
 
 def test_prompts_share_a_compiled_schema(generator):
-    first, second = generator.processor.sequences([PROMPT] * 2, [hot(seed, json_schema=nested(64)) for seed in (0, 1)])
+    first, second = generator.processor.requests([PROMPT] * 2, [hot(seed, json_schema=nested(64)) for seed in (0, 1)])
     assert first.grammar is second.grammar is not None
 
 

@@ -9,6 +9,7 @@ import torch
 from optimum_gen import InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import ascii_tokenizer, tiny_model
+from optimum_gen.engine.engine_loop import EngineLoop
 from optimum_gen.server.metrics import Metrics
 from support.adapters import check_mixed, mixed_job, with_adapters
 from support.checker import TOLERANCE, check_generator, plain_logits, random_prompts
@@ -65,11 +66,13 @@ def test_a_stream_goes_on_while_the_draft_model_reads_and_metrics_count_the_draf
     model, draft = pair(vocab_size=131)
     generator = Generator(model, ascii_tokenizer(), assistant_model=draft, page_size=4, prefill_chunk=8, **CONSTANT)
     metrics, [prompt], steps = Metrics(), random_prompts([30]), []
-    metrics.watch(generator.session)
-    sequence = generator.processor.sequence(prompt, GREEDY, streams=True)
-    for _ in generator.run([sequence]):
-        steps += [generator.session.stats().drafted] * bool(sequence.token_ids)
-    assert sequence.token_ids == Generator(model).generate([prompt], GREEDY)[0].token_ids
+    metrics.watch(EngineLoop(generator.session))
+    tokens = []
+    for outputs in generator.steps([generator.processor.request(prompt, GREEDY, streams=True)]):
+        tokens += [token for _, output in outputs for token in output.token_ids]
+        if tokens:
+            steps.append(generator.session.stats().drafted)
+    assert tokens == Generator(model).generate([prompt], GREEDY)[0].token_ids
     assert steps.count(0) == 30 // 3, "it reads 4 tokens a step, while the text grows by one"
     rate = metrics.registry.get_sample_value("optimum_gen_draft_acceptance")
     assert 0 < rate == metrics.registry.get_sample_value("optimum_gen_accepted_tokens") / steps[-1]

@@ -33,13 +33,13 @@ def test_nan_fails_its_own_request_alone(kind, options, read_interval, monkeypat
     monkeypatch.setattr(CpuDevice, "read_interval", read_interval)
     generator = Generator(poisoned(), batch_size=2, **options)
     params = SamplingParams(max_new_tokens=6, ignore_eos=True, **kind)
-    first, spoiled, last = sequences = generator.processor.sequences([SOUND, [*SOUND, POISON], SOUND], params)
-    with pytest.raises(GenerationError, match="NaN"):
-        list(generator.run(sequences))
-    assert spoiled.token_ids == []
+    with pytest.raises(GenerationError, match="NaN") as raised:
+        generator.generate([SOUND, [*SOUND, POISON], SOUND], params)
+    first, spoiled, last = raised.value.completions
+    assert spoiled is None
     with pytest.raises(GenerationError) as raised:
         generator.generate([[POISON], SOUND], params)
-    assert raised.value.completions == [None, first.completion()]
+    assert raised.value.completions == [None, first]
     assert first.token_ids == last.token_ids == Generator(poisoned()).generate([SOUND], params)[0].token_ids
 
 

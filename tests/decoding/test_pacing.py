@@ -5,8 +5,8 @@ import random
 import pytest
 
 from optimum_gen import SamplingParams
-from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.engine.speculative.pacing import Cost, Offer, Pacer, width_for
+from support.states import bare_sequence
 
 WIDTHS = [2, 4, 6]
 SMALL_PAIR, LARGE_PAIR = Cost(0.1, 0.37, 0.94), Cost(0.02, 0.02, 0.2)
@@ -15,7 +15,7 @@ SMALL_PAIR, LARGE_PAIR = Cost(0.1, 0.37, 0.94), Cost(0.02, 0.02, 0.2)
 def speed_up(pacer, chance, rng, rows=1, prompt=128, new=128):
     """Of one batch, each of whose drafted tokens is kept with this chance."""
     params = SamplingParams(max_new_tokens=new, ignore_eos=True)
-    unread = {Sequence([0] * prompt, params, Vocabulary(None, frozenset())): prompt for _ in range(rows)}
+    unread = {bare_sequence([0] * prompt, params): prompt for _ in range(rows)}
     pacer.earn(rows * prompt)
     time = pacer._step(rows * prompt)
     plain = time + new * pacer._step(rows)
@@ -58,7 +58,7 @@ def test_drafting_pays_and_comes_back(cost, overhead, rows):
 
 
 def test_a_mixture_needs_better_drafts_since_a_wider_step_reads_more_experts():
-    offers = [Offer(Sequence([0], SamplingParams(max_new_tokens=99), Vocabulary(None, frozenset())), room=5)]
+    offers = [Offer(bare_sequence([0], SamplingParams(max_new_tokens=99)), room=5)]
     costs = LARGE_PAIR, LARGE_PAIR._replace(routed=0.6, chosen=1 / 32)
     dense, mixture = (Pacer(cost, 150, 256).plan(offers, WIDTHS, 1, 1).tokens for cost in costs)
     assert mixture < dense == 5

@@ -8,9 +8,8 @@ import torch
 from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from optimum_gen import InputError, SamplingParams
-from optimum_gen.engine.sequence import Sequence, Vocabulary
-from optimum_gen.engine.warm_up import candidates_needed
 from optimum_gen.sampling import functions, noise
+from optimum_gen.sampling.candidates import candidates_needed
 from support.checker import plain_logits, random_prompts, tiny_model
 from support.plain import Generator
 
@@ -20,8 +19,7 @@ def draw(logits, count, candidates=None, same_seed=False, **settings):
     size, sequences = len(logits), {}
     for row in range(count):
         params = SamplingParams(max_new_tokens=1, do_sample=True, seed=0 if same_seed else row, **settings)
-        sequences[row] = Sequence([0], params, Vocabulary(None, frozenset()))
-        sequences[row].num_sampled = row if same_seed else 0
+        sequences[row] = functions.RowSettings(params, row if same_seed else 0)
     packed = functions.Settings.unpack(*functions.pack_settings(sequences, count, size))
     nothing, candidates = torch.zeros(size, dtype=torch.bool), candidates or candidates_needed([params], size)
     return functions.pick(logits.expand(count, size), packed, nothing, nothing, noise.token_halves(size), candidates)
@@ -82,7 +80,7 @@ def test_the_search_for_a_cutoff_keeps_what_a_sort_keeps(seed):
     top_k, top_p = chance.choice([(0, 0.3), (0, 0.95), (65, 1.0), (700, 0.8)])
     temperature = chance.choice([0.5, 1.0, 1e6])
     params = SamplingParams(max_new_tokens=1, do_sample=True, top_k=top_k, top_p=top_p, temperature=temperature)
-    sequences = {0: Sequence([0], params, Vocabulary(None, frozenset()))}
+    sequences = {0: functions.RowSettings(params, 0)}
     scaled = (logits - logits.max())[None] / temperature
     kept = scaled >= functions._cutoff(
         scaled, functions.Settings.unpack(*functions.pack_settings(sequences, 1, size)), size
@@ -128,9 +126,9 @@ def test_unset_fields_take_the_checkpoints_generation_config():
     stored = {"temperature": 0.3, "top_p": 0.8, "repetition_penalty": 1.2, "max_new_tokens": 7}
     model.generation_config = GenerationConfig(do_sample=True, **stored)
     processor = Generator(model).processor
-    params = processor.sequence([1], SamplingParams(do_sample=True, top_p=0.5)).params
+    params = processor.request([1], SamplingParams(do_sample=True, top_p=0.5)).params
     assert (params.temperature, params.top_p, params.repetition_penalty, params.top_k) == (0.3, 0.5, 1.2, 50)
-    params = processor.sequence([1], SamplingParams()).params
+    params = processor.request([1], SamplingParams()).params
     assert (params.max_new_tokens, params.repetition_penalty, params.do_sample) == (7, 1.2, False)
 
 

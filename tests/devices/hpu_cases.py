@@ -112,11 +112,10 @@ def case_nan_stays_in_its_row():
     model, params = tiny.tiny_model("llama"), SamplingParams(max_new_tokens=12, ignore_eos=True)
     model.model.embed_tokens.weight[77] = float("nan")
     generator = Generator(model, batch_size=2, use_hpu_graphs=DEVICE.is_lazy)
-    sequences = generator.processor.sequences([[5, 77], [5, 6]], params)
-    with stats.counting() as added, pytest.raises(GenerationError, match="NaN"):
-        list(generator.run(sequences))
+    with stats.counting() as added, pytest.raises(GenerationError, match="NaN") as raised:
+        generator.generate([[5, 77], [5, 6]], params)
     assert added["syncs"] == 3  # the prompt's token, then every eighth and the last
-    assert sequences[1].token_ids == Generator(model, device="cpu").generate([[5, 6]], params)[0].token_ids
+    assert raised.value.completions == [None, *Generator(model, device="cpu").generate([[5, 6]], params)]
 
 
 def case_the_causal_kernel_sees_no_padding():

@@ -37,7 +37,9 @@ def case_hybrids_build_nothing_after_warm_up_with_slots_or_pages():
         generator = Generator(model, use_hpu_graphs=True, batch_size=3, max_length=48, prefill_chunk=16, **pool)
         generator.warm_up(scoring=True)
         with stats.counting() as added:
-            prompts = [each.prompt for each in check_prompts(generator, model, random_prompts([21, 3, 9, 21], 6), 9)]
+            prompts = [
+                each.prompt_token_ids for each in check_prompts(generator, model, random_prompts([21, 3, 9, 21], 6), 9)
+            ]
             pairs = [(prompts[0], prompt) for prompt in prompts]
             scores = [each.logprob for each in generator.score(pairs)]
         assert [added[name] for name in ("graphs", "compilations", "cpu_fallbacks", "view_writes")] == [0] * 4, added

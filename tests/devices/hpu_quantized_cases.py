@@ -111,10 +111,8 @@ def case_quantized_experts_use_the_fused_op_unless_their_inputs_are_reordered():
         counters.clear()
         generator.warm_up(prompts, params)
         with stats.counting() as added:
-            [ours], [theirs] = (
-                record_logits(g, g.processor.sequences(prompts, params)) for g in (generator, reference)
-            )
-        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+            [ours], [theirs] = (record_logits(g, g.processor.requests(prompts, params)) for g in (generator, reference))
+        torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
         assert added["graphs"] == added["cpu_fallbacks"] == 0, added
         assert not counters["graph_break"], counters["graph_break"]
         assert bool(calls) == reorders

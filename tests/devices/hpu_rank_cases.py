@@ -64,17 +64,22 @@ def case_sampling_and_beams_broadcast_after_a_cut():
 def case_a_follower_needs_no_grammar_and_agrees_on_a_failure():
     each = [SamplingParams(regex="[ab]{4}"), hot(0, regex="a", min_new_tokens=2), hot(1, regex="x+", logit_bias={2: 9})]
     generator = Generator(*model_and_tokenizer(), batch_size=2, **FAST)
-    session, sequences = generator.session, []
+    session, outputs, step = generator.session, [], generator.engine.step
+
+    def recorded_step():
+        outputs.extend(own := step())
+        return own
+
+    generator.engine.step = recorded_step
     if generator.group.rank == 0:
         with session.leading():
-            list(session.run(sequences := generator.processor.sequences([PROMPT] * 3, each)))
+            list(session.run(generator.processor.requests([PROMPT] * 3, each)))
     else:
-        submit = session.submit
-        session.submit = lambda request: (sequences.append(request), submit(request))
         session.follow()
-    first, second = generator.group.gather([(one.token_ids, bool(one.failure)) for one in sequences])
-    assert first == second and [failed for _, failed in first] == [False, True, False]
-    assert set(sequences[0].completion().text) <= set("ab")
+    first, second = generator.group.gather([(one.id, one.token_ids, bool(one.error)) for one in outputs])
+    last = sorted((one for one in outputs if one.is_last), key=lambda one: one.id)
+    assert first == second and [bool(one.error) for one in last] == [False, True, False]
+    assert set(last[0].result[0].text) <= set("ab")
 
 
 def case_pages_match_transformers():

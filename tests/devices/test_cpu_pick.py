@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from optimum_gen import SamplingParams
-from optimum_gen.engine.sequence import Sequence, Vocabulary
 from optimum_gen.sampling import faults, functions, noise
 from support.native import native_kernels  # noqa: F401
 
@@ -14,7 +13,7 @@ ROWS = 200
 
 
 def random_settings(size):
-    rng, sequences = random.Random(size), {}
+    rng, rows = random.Random(size), {}
     for row in range(ROWS):
         choices = {
             "temperature": [1e-30, 0.3, 1.0, 40.0],
@@ -25,8 +24,8 @@ def random_settings(size):
         drawn = {name: rng.choice(values) for name, values in choices.items()} if row % 8 else {}
         shared = {"repetition_penalty": rng.choice([1.0, 1.7, 0.6]), "min_new_tokens": rng.choice([0, 1])}
         params = SamplingParams(max_new_tokens=1, do_sample=bool(drawn), seed=row, **shared, **drawn)
-        sequences[row] = Sequence([0], params, Vocabulary(None, frozenset()))
-    return functions.pack_settings(sequences, ROWS, size)
+        rows[row] = functions.RowSettings(params, 0)
+    return functions.pack_settings(rows, ROWS, size)
 
 
 def both(kernels, logits, banned):

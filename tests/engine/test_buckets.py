@@ -80,16 +80,17 @@ def test_a_general_warm_up_covers_any_generation_and_scoring(options, lengths):
 def test_slots_are_never_shared_and_never_idle_while_prompts_wait(options, lengths):
     generator = Generator(STOPPING_MODEL, **options)
     prompts = random_prompts([length for length, _ in lengths], vocab_size=10)
-    sequences = generator.processor.sequences(prompts, [SamplingParams(max_new_tokens=new) for _, new in lengths])
-    scheduler, started = generator.engine.scheduler, {}
-    for news in generator.run(sequences):
+    requests = generator.processor.requests(prompts, [SamplingParams(max_new_tokens=new) for _, new in lengths])
+    scheduler, started, last = generator.engine.scheduler, set(), {}
+    for outputs in generator.steps(requests):
         slots = [slot for request in scheduler.running for slot in request.table.pages]
         assert len(set(slots)) == len(slots)
         if scheduler.waiting:
-            assert len(slots) + sum(request.finished for request in news) == options["batch_size"]
-        started |= dict.fromkeys([*scheduler.running, *news])
-        assert set(started) == set(sequences[: len(started)]), "first come, first served"
+            assert len(slots) + sum(output.is_last for _, output in outputs) == options["batch_size"]
+        last.update(outputs)
+        started |= {each.id for each in (*scheduler.running, *last.values())}
+        assert started == set(range(len(started))), "first come, first served"
     assert scheduler.idle
-    for sequence, (length, new) in zip(sequences, lengths, strict=True):
+    for index, (length, new) in enumerate(lengths):
         to_eos = min((stop - length + 1 for stop in (6, 19, 33) if stop >= length), default=new)
-        assert len(sequence.token_ids) == min(new, to_eos)
+        assert len(last[index].result[0].token_ids) == min(new, to_eos)

@@ -111,7 +111,7 @@ def test_a_request_wins_over_the_checkpoint():
 
 def test_a_max_length_that_the_prompt_fills_does_not_count():
     processor = generator_of(with_settings(max_length=3)).processor
-    assert processor.sequence(PROMPT, None).max_new_tokens == 100
+    assert processor.request(PROMPT, None).params.max_new_tokens == 100
 
 
 @pytest.mark.parametrize("name", UNSUPPORTED)
@@ -122,10 +122,12 @@ def test_an_unsupported_setting_refuses_only_the_requests_that_it_would_change(n
     is_idle_when_greedy = name in (*FOR_SAMPLING, *FOR_BEAMS, "num_return_sequences")
     changed = beams if name in FOR_BEAMS else sampled if is_idle_when_greedy else greedy
     with pytest.raises(InputError, match=f"sets {name}, .* --ignore_generation_config {name} "):
-        processor.sequence(PROMPT, changed)
+        processor.request(PROMPT, changed)
     if is_idle_when_greedy:
-        assert processor.sequence(PROMPT, greedy).prompt == PROMPT
-    assert generator_of(model, ignore_generation_config=name).processor.sequence(PROMPT, changed).prompt == PROMPT
+        assert processor.request(PROMPT, greedy).prompt.token_ids == PROMPT
+    assert (
+        generator_of(model, ignore_generation_config=name).processor.request(PROMPT, changed).prompt.token_ids == PROMPT
+    )
 
 
 @pytest.mark.parametrize(
@@ -168,7 +170,7 @@ def test_ordinary_checkpoints_run_without_a_warning(settings, caplog):
 
 def test_a_chat_has_the_room_that_is_left_unless_something_says_otherwise():
     def budget(model, **params):
-        return generator_of(model).processor.sequence(PROMPT, SamplingParams(**params)).max_new_tokens
+        return generator_of(model).processor.request(PROMPT, SamplingParams(**params)).params.max_new_tokens
 
     model = with_settings(context=500)
     assert budget(model, is_chat=True) == 500 - len(PROMPT)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from optimum_gen import SamplingParams
+from optimum_gen import SamplingParams, Score
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics.tiny import tiny_model
 from optimum_gen.engine import core
@@ -34,22 +34,27 @@ def request_for(generator, number):
     chance = random.Random(number)
     prompt = [chance.randrange(40, 44) for _ in range(chance.randint(1, 25))]  # few tokens, so that drafts are found
     if (kind := KINDS[number % len(KINDS)]) is None:
-        return generator.processor.scorings([(prompt, [7, 8, 9]), (prompt, [5])])[0][0]
-    return generator.processor.sequence(prompt, SamplingParams(max_new_tokens=chance.randint(1, 20), **kind))
+        return generator.processor.score_requests([(prompt, [7, 8, 9]), (prompt, [5])])[0][0]
+    return generator.processor.request(prompt, SamplingParams(max_new_tokens=chance.randint(1, 20), **kind))
 
 
-def answer(request):
-    if hasattr(request, "scores"):
-        return [score.logprob for score in request.scores()]
-    return request.token_ids + request.logprobs
+def answer(outputs):
+    """It also checks that only the last output is marked so, and that the outputs join to the result."""
+    assert [output.is_last for output in outputs] == [False] * (len(outputs) - 1) + [True]
+    result = outputs[-1].unwrap()
+    if isinstance(result[0], Score):
+        return [score.logprob for score in result]
+    [completion] = result
+    assert "".join(output.text for output in outputs) == completion.text
+    assert [token for output in outputs for token in output.token_ids] == completion.token_ids
+    assert [value for output in outputs for value in output.logprobs] == (completion.logprobs or [])
+    return completion.token_ids + (completion.logprobs or [])
 
 
 @functools.cache
 def alone(number):
     generator = Generator(*text_model())
-    request = request_for(generator, number)
-    list(generator.run([request]))
-    return answer(request)
+    return answer([output for outputs in generator.steps([request_for(generator, number)]) for _, output in outputs])
 
 
 @pytest.mark.parametrize("read_interval", [1, 8])
@@ -63,15 +68,15 @@ def test_requests_that_come_and_go_get_what_they_would_get_alone(cache, drafts, 
     while numbers or not engine.scheduler.idle:
         if numbers and chance.random() < 0.2:
             number = numbers.pop()
-            kept[request := request_for(generator, number)] = number
-            generator.session.submit(request)
+            outputs = []
+            kept[generator.session.submit(request_for(generator, number), outputs.append)] = number, outputs
         if engine.scheduler.running and chance.random() < 0.03:
-            generator.session.cancel(request := chance.choice(engine.scheduler.running))
-            del kept[request]
+            generator.session.cancel(request_id := chance.choice(engine.scheduler.running).id)
+            del kept[request_id]
         generator.session.step()
     assert len(kept) > 10
-    for request, number in kept.items():
-        assert answer(request) == pytest.approx(alone(number), abs=1e-4), number
+    for number, outputs in kept.values():
+        assert answer(outputs) == pytest.approx(alone(number), abs=1e-4), number
 
 
 def test_a_stream_that_is_collected_during_a_step_does_not_harm_the_batch(monkeypatch):

@@ -83,7 +83,9 @@ def test_the_pool_grows_without_losing_a_prefix_and_beams_rebuild_it_once():
 def test_beams_that_join_a_running_batch_may_list_more_pages_than_it_can(mode):
     model, [prompt] = tiny_model("llama"), random_prompts([50])
     generator, params = Generator(model, batch_size=5, page_size=4, cache_tokens=72, **mode), {"ignore_eos": True}
-    generator.session.submit(generator.processor.sequence([5], SamplingParams(max_new_tokens=4, **params)))
+    generator.session.submit(
+        generator.processor.request([5], SamplingParams(max_new_tokens=4, **params)), lambda _: None
+    )
     generator.session.step()
     job = [prompt], SamplingParams(max_new_tokens=3, num_beams=4, **params)
     assert generator.generate(*job) == Generator(model).generate(*job)
@@ -91,7 +93,7 @@ def test_beams_that_join_a_running_batch_may_list_more_pages_than_it_can(mode):
 
 def test_an_abandoned_run_and_a_failed_step_give_back_every_page():
     generator, job = Generator(tiny_model("llama"), batch_size=2, page_size=4), (random_prompts([9, 14, 5]), None)
-    expected, steps = generator.generate(*job), generator.run(generator.processor.sequences(*job))
+    expected, steps = generator.generate(*job), generator.steps(generator.processor.requests(*job))
     next(steps)
     assert generator.session.stats().pages_held > 0
     steps.close()

@@ -27,12 +27,12 @@ def test_logits_equal_transformers_and_warm_up_covers_the_second_reading(options
     generator = Generator(model, device="cpu", **options)
     generator.warm_up(random_prompts(LENGTHS), SamplingParams(max_new_tokens=7, ignore_eos=True))
     warmed = set(generator.engine.runner.programs.built)
-    sequences = generator.processor.sequences(
-        random_prompts(LENGTHS), SamplingParams(max_new_tokens=7, ignore_eos=True)
-    )
-    for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
+    requests = generator.processor.requests(random_prompts(LENGTHS), SamplingParams(max_new_tokens=7, ignore_eos=True))
+    for completion, logits in record_logits(generator, requests):
         # A fresh pass per token, which 5.x's generate equals. 4.55's drops its cache at the switch and reads one token.
-        expected = [plain_logits(model, sequence.prompt, sequence.token_ids[:count])[-1] for count in range(1, 8)]
+        expected = [
+            plain_logits(model, completion.prompt_token_ids, completion.token_ids[:count])[-1] for count in range(1, 8)
+        ]
         torch.testing.assert_close(logits, torch.stack(expected), atol=TOLERANCE, rtol=0)
     assert set(generator.engine.runner.programs.built) == warmed
 

@@ -10,15 +10,17 @@ import pytest
 
 from optimum_gen.cache.pages import GONE, SCRATCH
 from optimum_gen.cache.states import idle_move
-from optimum_gen.engine.beam import BeamSearch
+from optimum_gen.engine.batch import ON_DEVICE, TokenResult
 from optimum_gen.engine.paged_buckets import FineBuckets, PagedBuckets
 from optimum_gen.engine.scheduler import Scheduler
-from optimum_gen.engine.sequence import Sequence, Vocabulary
+from optimum_gen.engine.scoring import Scoring
 from optimum_gen.engine.speculative.drafter import Drafter
-from optimum_gen.engine.state import ON_DEVICE, Scoring, TokenResult
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.params import SamplingParams
+from optimum_gen.request import Request, ScoreTask, TokenPrompt
+from optimum_gen.text.vocabulary import Vocabulary
+from support.states import state_of
 
 EOS, POISON, MAX_LENGTH = 0, 9, 48
 VOCABULARY = Vocabulary(None, frozenset({EOS}))
@@ -93,9 +95,15 @@ class Device:
         return page, position % self.size
 
 
+def state(request):
+    made = state_of(request, VOCABULARY)
+    made.request = request  # so that it can be run again, alone
+    return made
+
+
 def sequence(prompt, new=4, streams=False, **settings):
     params = SamplingParams(max_new_tokens=new, length_penalty=1.0, **settings)
-    return (BeamSearch if params.num_beams > 1 else Sequence)(prompt, params, VOCABULARY, streams)
+    return state(Request.to_generate(prompt, params, streams))
 
 
 def random_request(chance):
@@ -103,14 +111,20 @@ def random_request(chance):
     prompt += chance.choices([1, 2, 3, POISON], [30, 30, 30, 1], k=chance.randint(1, 12))
     salt, kind = chance.choice([None, None, "other"]), chance.random()
     if kind < 0.15:
-        return Scoring(prompt, [[4] * chance.randint(1, 12) for _ in range(chance.randint(1, 3))])
+        return state(
+            Request(TokenPrompt(prompt), ScoreTask([[4] * chance.randint(1, 12) for _ in range(chance.randint(1, 3))]))
+        )
     return sequence(prompt, chance.randint(1, 18), kind > 0.9, cache_salt=salt, num_beams=1 + (kind < 0.3))
 
 
 def answer(request):
-    if request.failure:
+    if request.error:
         return "failed"
-    return [score.token_logprobs for score in request.scores()] if isinstance(request, Scoring) else request.token_ids
+    return (
+        [score.token_logprobs for score in request.output().result]
+        if isinstance(request, Scoring)
+        else request.token_ids
+    )
 
 
 def new_scheduler(kind=PagedBuckets, slots=4, read_interval=1, **fields):
@@ -130,7 +144,7 @@ def finish(scheduler, device, *requests):
 
 
 def alone(request):
-    twin = request.recipe()(VOCABULARY)
+    twin = state(request.request)
     finish(*new_scheduler(shares_prefixes=False), twin)
     return answer(twin)
 
@@ -168,7 +182,7 @@ def test_random_traffic_leaks_no_page_writes_none_that_is_shared_and_starves_nob
     assert any(request.cached_tokens for request in kept)
 
 
-def test_a_full_pool_sets_the_newest_aside():
+def test_a_full_pool_preempts_the_newest():
     scheduler, device = new_scheduler(most_pages=14, read_interval=8)
     requests = [sequence([token] * 3, 40, ignore_eos=True) for token in (1, 2, 3)]
     finish(scheduler, device, *requests)

@@ -41,8 +41,8 @@ def test_leaving_keys_out_changes_no_bit_in_bfloat16(cache, monkeypatch):
     def logits():
         model = tiny_model.__wrapped__("mistral", sliding_window=40, max_position_embeddings=2048)
         generator = tuned(model, dtype="bfloat16", **cache)
-        sequences = generator.processor.sequences(random_prompts([700]), SamplingParams(max_new_tokens=2))
-        return record_logits(generator, sequences)[0]
+        requests = generator.processor.requests(random_prompts([700]), SamplingParams(max_new_tokens=2))
+        return record_logits(generator, requests)[0].logits
 
     skipping = logits()
     monkeypatch.setattr(Buckets, "first_key", lambda *_: 0)

@@ -70,10 +70,10 @@ def pair(monkeypatch):
 def test_logits_equal_transformers(model_type, tmp_path, caplog):
     generator = Generator.from_pretrained(save(model_type, tmp_path), device="cpu")
     assert "through plain transformers" in caplog.text and "without a cache" not in caplog.text
-    sequences = generator.processor.sequences(PROMPTS, SIX)
-    for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
-        assert sequence.token_ids == logits.argmax(-1).tolist() and len(logits) == 6
-        expected = reference_logits(other_model(model_type), sequence.prompt, sequence.token_ids)
+    requests = generator.processor.requests(PROMPTS, SIX)
+    for completion, logits in record_logits(generator, requests):
+        assert completion.token_ids == logits.argmax(-1).tolist() and len(logits) == 6
+        expected = reference_logits(other_model(model_type), completion.prompt_token_ids, completion.token_ids)
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
     assert "optimum.habana" not in sys.modules
 

@@ -8,17 +8,18 @@ import random
 import pytest
 
 from optimum_gen import GenerationError, InputError, SamplingParams
+from optimum_gen.engine.session import Session
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.loading.startup import Startup
 from optimum_gen.model import registry
 from optimum_gen.options import Options
+from optimum_gen.parallel.group import Group
 from optimum_gen.replicas import fleet as fleet_module
 from optimum_gen.replicas import lives, model_copy
 from optimum_gen.replicas.fleet import Events, Fleet
 from optimum_gen.replicas.lives import Event
 from optimum_gen.replicas.messages import LastWords
 from optimum_gen.replicas.replica import Replica
-from optimum_gen.replicas.startup import FleetSession, RemoteReader
-from optimum_gen.server.tasks import Choice, Task
 from support.checker import tiny_model
 from support.checkpoints import byte_tokenizer
 from support.plain import Generator
@@ -59,10 +60,13 @@ class Link:
         self.replica = None
 
     def turn(self):
-        if (replica := self.replica) and (replica._requests or replica._orders.qsize()):
+        if (replica := self.replica) and (replica._ids or replica._orders.qsize()):
             try:
-                self.copy = self.copy or model_copy.ModelCopy(self.start())
-                replica._take_turn(self.copy)
+                replica._copy = self.copy = self.copy or model_copy.ModelCopy(self.start())
+                replica._obey_waiting()
+                if replica._loop is not None:
+                    replica._loop._obey_orders()
+                    replica._loop._step()
             except (InputError, GenerationError) as error:
                 self.events.put(Event(self.index, self.epoch, "news", [LastWords(error)]))
                 return self.die()
@@ -79,11 +83,16 @@ class Driver:
         fleet._pump = lambda wait: ([link.turn() for link in self.links], pump(wait))
         fleet.share_prefixes(OPTIONS.page_size)
         fleet.stage(operator.methodcaller("load"))
-        self.processor = RemoteReader(self.start().source, is_live)
-        self.session = FleetSession(fleet, self.processor.vocabulary)
+        self.processor = InputProcessor(self.start().source, None)
+        self.session = Session(fleet, Group())
 
     def start(self):
         return Startup(self.options, self.model, TOKENIZER)
+
+    def finish(self, *requests):
+        """Each request's last output."""
+        last = {index: output for outputs in self.session.run(requests) for index, output in outputs}
+        return [last[index] for index in range(len(requests))]
 
 
 @pytest.fixture(autouse=True)
@@ -108,14 +117,15 @@ def test_streams_go_on_exactly_after_a_death(kind, monkeypatch):
     wanted = Generator(model, TOKENIZER, device="cpu").generate(prompts, each)
     driver, rng = Driver(model, options=options), random.Random(kind)
     for prompt, params, whole in zip(prompts, each, wanted, strict=True):
-        sequence, pieces = driver.processor.sequence(prompt, params, streams=True), []
+        request, outputs = driver.processor.request(prompt, params, streams=True), []
         dies_at = rng.randrange(len(whole.token_ids) // 2, len(whole.token_ids) - 2)
-        for _ in driver.session.run([sequence]):
-            pieces.append(sequence.take_text())
-            if dies_at and len(sequence.token_ids) >= dies_at:
-                next(link for link in driver.links if link.replica._requests).die()
+        for news in driver.session.run([request]):
+            outputs += [output for _, output in news]
+            if dies_at and sum(len(output.token_ids) for output in outputs) >= dies_at:
+                next(link for link in driver.links if link.replica._ids).die()
                 dies_at = None
-        made = sequence.completion()
+        [made], pieces = outputs[-1].result, [output.text for output in outputs]
+        assert [token for output in outputs for token in output.token_ids] == made.token_ids
         assert dies_at is None and (made.token_ids, made.finish_reason) == (whole.token_ids, whole.finish_reason)
         assert "".join(pieces) == made.text == whole.text
         assert made.logprobs == (whole.logprobs and pytest.approx(whole.logprobs, abs=1e-4))
@@ -128,37 +138,36 @@ def test_beams_and_scores_come_back_whole(is_live):
     model, beams = small(), SamplingParams(max_new_tokens=5, num_beams=2, num_return_sequences=2)
     alone, driver = Generator(model, TOKENIZER, device="cpu"), Driver(model, is_live=is_live)
     pairs = [("Sky", " blue"), ("Sky", " is red")]
-    search, [(scoring, _)] = driver.processor.sequence("Hi", beams), driver.processor.scorings(pairs, 2)
-    for step, _ in enumerate(driver.session.run([search, scoring])):
+    search, [(scoring, _)] = driver.processor.request("Hi", beams), driver.processor.score_requests(pairs, 2)
+    last = {}
+    for step, outputs in enumerate(driver.session.run([search, scoring])):
+        last.update(outputs)
         if step == 2:
             driver.links[0].die()
-    assert driver.fleet.lives[0].epoch == 1 and search.completions() == alone.generate(["Hi"], beams)
-    for made, wanted in zip(scoring.scores(), alone.score(pairs, 2), strict=True):
+    assert driver.fleet.lives[0].epoch == 1 and last[0].result == alone.generate(["Hi"], beams)
+    for made, wanted in zip(last[1].result, alone.score(pairs, 2), strict=True):
         assert made.token_logprobs == pytest.approx(wanted.token_logprobs, abs=1e-4)
         assert (made.is_greedy, *map(list, made.top_logprobs)) == (wanted.is_greedy, *map(list, wanted.top_logprobs))
-    assert driver.session.logits([5, 6]).allclose(alone.session.logits([5, 6]), atol=1e-4)
+    assert driver.session.prompt_logits([5, 6]).allclose(alone.session.prompt_logits([5, 6]), atol=1e-4)
 
 
-def test_a_jobs_texts_come_whole_and_answer_a_route():
+def test_a_jobs_texts_come_whole():
     model, params = small(), SAMPLED.updated(**SETTINGS[0], num_return_sequences=2)
     wanted, driver = Generator(model, TOKENIZER, device="cpu").generate(["Hi"], params), Driver(model, is_live=False)
-    choice = Choice(driver.processor, Task(wanted[0].prompt_token_ids, params, prompt_alternatives=1), 0, 0.0)
-    sequences = driver.processor.sequences(["Hi"], params)
-    assert sum(map(len, driver.session.run([*sequences, *choice.requests]))) == 4
-    assert [each.completion().text for each in sequences] == [each.text for each in wanted]
-    update = choice.take_update(driver.session)
-    assert (update.text, update.token_ids, update.finish_reason) == (wanted[0].text, wanted[0].token_ids, "length")
-    assert update.logprobs == pytest.approx(wanted[0].logprobs, abs=1e-4) and len(update.top_logprobs) == 14
-    assert len(update.prompt_score.token_logprobs) == 1
+    outputs = dict(pair for news in driver.session.run(driver.processor.requests(["Hi"], params)) for pair in news)
+    for index, whole in enumerate(wanted):
+        output = outputs[index]
+        assert (output.text, output.token_ids, output.finish_reason) == (whole.text, whole.token_ids, "length")
+        assert output.logprobs == pytest.approx(whole.logprobs, abs=1e-4) and len(output.top_logprobs) == 14
+        assert output.result[0].text == whole.text
 
 
 def test_requests_find_their_prefixes_from_the_first_on():
     driver = Driver(small())
 
     def cached(*letters):
-        sequences = [driver.processor.sequence(letter * 40, SamplingParams(max_new_tokens=1)) for letter in letters]
-        list(driver.session.run(sequences))
-        return [sequence.cached_tokens for sequence in sequences]
+        requests = [driver.processor.request(letter * 40, SamplingParams(max_new_tokens=1)) for letter in letters]
+        return [output.cached_tokens for output in driver.finish(*requests)]
 
     assert [cached("a", "b"), cached("b"), cached("a"), cached("b", "a")] == [[0, 0], [39], [39], [39, 39]]
     assert [life.requests for life in driver.fleet.lives] == [3, 3]
@@ -166,30 +175,32 @@ def test_requests_find_their_prefixes_from_the_first_on():
 
 def test_a_cancellation_frees_the_replica_and_a_refusal_fails_alone():
     driver = Driver(small())
-    long, fine = (driver.processor.sequence("Hi", SAMPLED.updated(ignore_eos=True)) for _ in range(2))
-    huge = driver.processor.sequence("Hi", SamplingParams(max_new_tokens=100, num_beams=50))
-    driver.session.submit(long)
-    while not long.token_ids:
+    long, fine = (driver.processor.request("Hi", SAMPLED.updated(ignore_eos=True)) for _ in range(2))
+    huge = driver.processor.request("Hi", SamplingParams(max_new_tokens=100, num_beams=50))
+    outputs = []
+    long_id = driver.session.submit(long, outputs.append)
+    while not outputs:
         driver.session.step()
     assert driver.session.stats()[:3] == (0, 1, 6)
-    driver.session.cancel(long)
-    list(driver.session.run([huge, fine]))
-    assert isinstance(huge.failure, InputError) and len(fine.token_ids) == 14 > len(long.token_ids)
-    assert driver.session.stats()[:2] == (0, 0) and not any(link.replica._requests for link in driver.links)
+    driver.session.cancel(long_id)
+    refused, answered = driver.finish(huge, fine)
+    assert refused.is_refusal and len(answered.result[0].token_ids) == 14 > len(outputs)
+    assert driver.session.stats()[:2] == (0, 0) and not any(link.replica._ids for link in driver.links)
 
 
 def test_replicas_that_die_together_count_once_against_a_request():
     driver = Driver(small())
-    driver.session.submit(sequence := driver.processor.sequence("Hi", SAMPLED, streams=True))
-    while not sequence.token_ids:
+    outputs = []
+    driver.session.submit(driver.processor.request("Hi", SAMPLED, streams=True), outputs.append)
+    while not outputs:
         driver.session.step()
     driver.links[1].replica = None  # dead, but Ray has yet to say so
     driver.links[0].die()
     driver.session.step()
     driver.links[1].die()
-    while not sequence.finished:
+    while not outputs[-1].is_last:
         driver.session.step()
-    assert sequence.failure is None
+    assert outputs[-1].error is None
 
 
 def test_a_replica_that_cannot_start_again_is_given_up_and_the_last_ends_the_run():
@@ -201,11 +212,11 @@ def test_a_replica_that_cannot_start_again_is_given_up_and_the_last_ends_the_run
 
     driver.start = refuse
     driver.links[0].die()
-    list(driver.session.run([sequence := driver.processor.sequence("Hi", SAMPLED.updated(ignore_eos=True))]))
-    assert len(sequence.token_ids) == 14 and [life.state for life in driver.fleet.lives] == ["gone", "ready"]
+    [output] = driver.finish(driver.processor.request("Hi", SAMPLED.updated(ignore_eos=True)))
+    assert len(output.result[0].token_ids) == 14 and [life.state for life in driver.fleet.lives] == ["gone", "ready"]
     driver.links[1].die()
     with pytest.raises(GenerationError, match=r"2 of 2 replicas cannot run.*The card is gone"):
-        list(driver.session.run([driver.processor.sequence("Hi", SAMPLED)]))
+        list(driver.session.run([driver.processor.request("Hi", SAMPLED)]))
 
 
 def test_waiting_for_a_place_is_said_and_has_an_end(monkeypatch, caplog):

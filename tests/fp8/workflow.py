@@ -179,13 +179,13 @@ def check_adapters(**options):
     model, params = tiny_model("llama"), SamplingParams(max_new_tokens=1)
     generator, references = with_adapters(model, quant_config="unit_scale_quant", **options)
     assert "model.layers.1.mlp.up_proj.base" in quantized_linears(generator)
-    sequences = generator.processor.sequences(PROMPTS[1:2] * 3, [replace(params, adapter=name) for name in references])
-    logits = torch.cat(record_logits(generator, sequences))
+    requests = generator.processor.requests(PROMPTS[1:2] * 3, [replace(params, adapter=name) for name in references])
+    logits = torch.cat([each.logits for each in record_logits(generator, requests)])
     expected = torch.cat([plain_logits(each, PROMPTS[1], [0]) for each in references.values()])
     assert torch.cdist(logits, expected).argmin(1).tolist() == [0, 1, 2]
     assert torch.cosine_similarity(logits, expected).min() > 1 - MODULE_ERROR
     plain = Generator(model, quant_config="unit_scale_quant", batch_size=3, **options)
-    alone = record_logits(plain, plain.processor.sequences(PROMPTS[1:2] * 3, params))[0]
+    alone = record_logits(plain, plain.processor.requests(PROMPTS[1:2] * 3, params))[0].logits
     torch.testing.assert_close(logits[:1], alone)
 
 

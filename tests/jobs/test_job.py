@@ -29,16 +29,16 @@ SAMPLED = [{"prompt": "same", "max_new_tokens": count} for count in (40, 3, 9, 4
 KILLED = """
 import os, signal, sys
 from optimum_gen.cli.main import main
-from optimum_gen.engine.core import Engine
+from optimum_gen.engine.core import EngineCore
 
-def step(engine, real=Engine.step, finished=[]):
+def step(engine, real=EngineCore.step, finished=[]):
     news = real(engine)
     if len(finished) >= 6:
         os.kill(os.getpid(), signal.SIGKILL)
-    finished.extend(request for request in news if request.finished)
+    finished.extend(output for output in news if output.is_last)
     return news
 
-Engine.step = step
+EngineCore.step = step
 main(sys.argv[1:])
 """
 
@@ -129,7 +129,7 @@ def test_a_prompt_without_a_right_answer_fails_alone(job, tmp_path, capsys):
 def test_a_chat_may_have_typed_parts_and_ends_at_the_tokenizers_eos(job, monkeypatch):
     submit, submitted = EngineCore.submit, []
     monkeypatch.setattr(
-        EngineCore, "submit", lambda engine, request: submitted.append(request) or submit(engine, request)
+        EngineCore, "submit", lambda engine, key, request: submitted.append(request) or submit(engine, key, request)
     )
     rows = [{"messages": CHAT}, {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}, "plain"]
     assert job("--prompt_file in.jsonl --output_file out.jsonl --max_new_tokens 3", rows) == 0
@@ -157,7 +157,7 @@ def test_samples_depend_on_neither_batching_nor_resuming(job, monkeypatch):
 
     def counted_step(engine):
         news = step(engine)
-        finished.extend(request for request in news if request.finished)
+        finished.extend(output for output in news if output.is_last)
         return news
 
     monkeypatch.setattr(EngineCore, "step", interrupted_step)
@@ -182,7 +182,7 @@ def test_after_sigkill_resuming_redoes_nothing_and_loses_nothing(job, checkpoint
 
     submit, submitted = EngineCore.submit, []
     monkeypatch.setattr(
-        EngineCore, "submit", lambda engine, request: submitted.append(request) or submit(engine, request)
+        EngineCore, "submit", lambda engine, key, request: submitted.append(request) or submit(engine, key, request)
     )
     assert job(f"{flags} out.jsonl --resume") == 0
     assert len(submitted) == len(rows) - 6
@@ -294,8 +294,8 @@ def test_refilling_takes_nearly_the_least_possible_steps():
         else ([first], SamplingParams(max_new_tokens=300, end_strings=[words[length]]))
         for index, length in enumerate(lengths)
     ]
-    keyed = ((generator.processor.sequence(*task), index) for index, task in enumerate(tasks))
-    completions = {index: sequence.completion() for sequence, index in generator.as_finished(keyed)}
+    keyed = ((index, [generator.processor.request(*task)]) for index, task in enumerate(tasks))
+    completions = {index: output.result[0] for index, [output] in generator.as_finished(keyed)}
     assert [len(completions[index].token_ids) for index in range(200)] == lengths
     assert {each.finish_reason for each in completions.values()} == {"eos", "end_string"}
     least = math.ceil(sum(length - 1 for length in lengths) / 8)  # a first token comes from its prompt's step
@@ -307,7 +307,7 @@ def test_only_a_few_batches_are_held():
     gc.collect()
     before, taken = sum(type(each) is Sequence for each in gc.get_objects()), []
     params = SamplingParams(max_new_tokens=2)
-    keyed = (taken.append(key) or (generator.processor.sequence([5], params), key) for key in range(100))
+    keyed = (taken.append(key) or (key, [generator.processor.request([5], params)]) for key in range(100))
     for done, _ in enumerate(generator.as_finished(keyed)):
         assert len(taken) - done <= BATCHES_HELD * 2
         if done == 90:

@@ -56,9 +56,9 @@ def test_only_the_latent_is_cached():
 def test_both_forms_read_the_bfloat16_cache_of_the_tuned_path(pages):
     model, [prompt] = tiny_model("deepseek_v3"), random_prompts([70])
     generator = Generator(model, device="cpu", dtype="bfloat16", use_hpu_graphs=True, **pages)
-    [sequence] = generator.processor.sequences([prompt], SamplingParams(max_new_tokens=6, ignore_eos=True))
-    [logits] = record_logits(generator, [sequence])
+    requests = generator.processor.requests([prompt], SamplingParams(max_new_tokens=6, ignore_eos=True))
+    [(completion, logits)] = record_logits(generator, requests)
     exact, rounded = (
-        plain_logits(each, prompt, sequence.token_ids) for each in (model, copy.deepcopy(model).bfloat16())
+        plain_logits(each, prompt, completion.token_ids) for each in (model, copy.deepcopy(model).bfloat16())
     )
     assert (logits - exact).abs().median() < 2 * (rounded - exact).abs().median()

@@ -17,8 +17,8 @@ def test_pages_behind_a_chunk_are_given_back(is_tuned):
     model = tiny_model("llama4_text", no_rope_layer_interval=3)  # so both layers have chunks, of 6 tokens
     generator = Generator(model, device="cpu", use_hpu_graphs=is_tuned, page_size=4, prefill_chunk=5)
     check_prompts(generator, model, random_prompts([19]), 14)
-    sequences = generator.processor.sequences([[5]], SamplingParams(max_new_tokens=32, ignore_eos=True))
-    assert 0 < max(generator.session.stats().pages_held for _ in generator.run(sequences)) <= 3
+    sequences = generator.processor.requests([[5]], SamplingParams(max_new_tokens=32, ignore_eos=True))
+    assert 0 < max(generator.session.stats().pages_held for _ in generator.steps(sequences)) <= 3
 
 
 def test_a_norm_for_each_head_loads_under_either_transformers(tmp_path, monkeypatch):

@@ -16,31 +16,32 @@ import time
 from pathlib import Path
 
 from optimum_gen.cli import model_flags
-from optimum_gen.engine.session import Session
-from optimum_gen.replicas.resuming import Resumed
 
 POISON = [9, 9, 9]  # a prompt that kills whoever reads it
-real_start, real_step = model_flags.start, Session.step
+real_start = model_flags.start
 
 
 def start(args, options):
     startup = real_start(args, dataclasses.replace(options, dtype="float32"))
+
+    from optimum_gen.engine.core import EngineCore  # it imports torch, which must wait for the device
+
+    real_step, real_submit = EngineCore.step, EngineCore.submit
     folder, rank, finished = Path(args.model), startup.group.rank, []
     seen = {"rank": rank, "ranks": startup.group.size, "cores": sorted(os.sched_getaffinity(0))}
     seen |= {"cards": os.environ.get("HABANA_VISIBLE_MODULES"), "device": startup.device.name}
     seen |= {"node": os.environ.get("NODE_NAME"), "has_assistant": startup.assistant is not None}
 
-    def step(session):
-        seen.setdefault("warm", session.stats().graphs_built)
-        news = real_step(session)
-        seen.update(graphs=session.stats().graphs_built)
+    def step(engine):
+        seen.setdefault("warm", engine.stats().graphs_built)
+        states = dict(engine._states)
+        outputs = real_step(engine)
+        seen.update(graphs=engine.stats().graphs_built)
         (folder / f"seen-{os.getpid()}").write_text(json.dumps(seen))
-        for request in news:
-            if isinstance(request, Resumed):
-                (folder / f"resumed-{rank}").touch()
-            if request.prompt == POISON:
+        for state in (states[output.id] for output in outputs):
+            if state.prompt == POISON:
                 os.kill(os.getpid(), signal.SIGKILL)
-            if len(request.token_ids) >= 6 and not request.finished:
+            if len(state.token_ids) >= 6 and not state.finished:
                 with contextlib.suppress(FileNotFoundError):
                     (folder / f"kill-{rank}").unlink()
                     time.sleep(1)  # for the earlier tokens to reach the driver
@@ -48,10 +49,15 @@ def start(args, options):
         while len(finished) >= 3 and (folder / "hold").exists():
             (folder / "held").touch()
             time.sleep(0.05)
-        finished.extend(request for request in news if request.finished)
-        return news
+        finished.extend(output for output in outputs if output.is_last)
+        return outputs
 
-    Session.step = step
+    def submit(engine, request_id, request):
+        if getattr(request.task, "resume_tokens", ()):
+            (folder / f"resumed-{rank}").touch()
+        real_submit(engine, request_id, request)
+
+    EngineCore.step, EngineCore.submit = step, submit
     return startup
 
 

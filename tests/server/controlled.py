@@ -13,10 +13,10 @@ FOLDER = Path(os.environ["CONTROL_FOLDER"])
 real_submit, real_step, real_warm_up = EngineCore.submit, EngineCore.step, EngineCore.warm_up
 
 
-def submit(engine, request):
-    if (FOLDER / "refuse").exists() and len(request.prompt) == 3:
+def submit(engine, request_id, request):
+    if (FOLDER / "refuse").exists() and len(request.prompt.token_ids) == 3:
         raise InputError("It could never fit.")
-    real_submit(engine, request)
+    real_submit(engine, request_id, request)
 
 
 def warm_up(engine, *arguments, **keywords):

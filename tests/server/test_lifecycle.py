@@ -23,7 +23,7 @@ from standin.child import stand_in_environment
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from optimum_gen.diagnostics.tiny import DIMENSIONS
-from optimum_gen.server.worker import HEARTBEAT_SECONDS
+from optimum_gen.server.lifecycle import HEARTBEAT_SECONDS
 from support.checkpoints import ROOT, byte_tokenizer, save_tiny
 from support.plain import Generator
 
@@ -128,8 +128,9 @@ def test_a_model_without_a_family_is_served_and_a_second_ctrl_c_does_not_wait(tm
 def rank_processes(server):
     """By rank. The launcher's processes for a rank are a keeper and, as its child, the server."""
     family = psutil.Process(server.process.pid).children(recursive=True)
-    leaves = [each for each in family if "optimum_gen.parallel.launch.rank" in each.cmdline() and not each.children()]
-    return {int(each.environ()["RANK"]): each for each in leaves}
+    own = [each for each in family if "optimum_gen.parallel.launch.rank" in each.cmdline()]
+    keepers = [each for each in own if each.parent() not in own]
+    return {int(each.environ()["RANK"]): each for each in own if each.parent() in keepers}
 
 
 def check_forced_calls(server, alone):

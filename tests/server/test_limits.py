@@ -232,7 +232,7 @@ def test_a_waiting_request_keeps_nothing_that_it_does_not_need(alone):
         exchange = reading(intake, data)
         kept, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert len(exchange.tasks) == 1 and kept < len(data)
+        assert len(exchange.choices) == 1 and kept < len(data)
 
 
 def test_only_items_count_and_not_what_strings_hold(monkeypatch):
@@ -247,7 +247,7 @@ def test_only_items_count_and_not_what_strings_hold(monkeypatch):
 def test_the_largest_batch_of_ids_is_read(alone):
     intake = intake_of(alone, max_prompts=1024)
     body = {"prompt": [[5] * intake.max_length] * 1024, "echo": True, "max_tokens": 0}
-    assert len(GENERATING_ROUTES[COMPLETIONS][1](intake, json.dumps(body).encode()).tasks) == 1024
+    assert len(GENERATING_ROUTES[COMPLETIONS][1](intake, json.dumps(body).encode()).choices) == 1024
 
 
 def test_echo_cannot_blow_up_long_tokens():
@@ -255,6 +255,6 @@ def test_echo_cannot_blow_up_long_tokens():
     generator = Generator(scripted_model({}, len(tokenizer)), tokenizer, device="cpu")
     reading, intake = GENERATING_ROUTES[COMPLETIONS][1], intake_of(generator, max_body_size=1000)
     body = {"prompt": [len(tokenizer) - 1] * 60, "echo": True, "max_tokens": 1}
-    assert len(reading(intake, json.dumps(body | {"n": 2}).encode()).tasks) == 2
+    assert len(reading(intake, json.dumps(body | {"n": 2}).encode()).choices) == 2
     with pytest.raises(ApiError, match="echo would repeat"):
         reading(intake, json.dumps(body | {"n": 3}).encode())

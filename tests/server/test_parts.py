@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerFast
 from optimum_gen import SamplingParams
 from optimum_gen.cli import serve
 from optimum_gen.cli.main import main
+from optimum_gen.server.choices import Choice, finite
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import require_few_logprobs
-from optimum_gen.server.tasks import Task, finite
 from optimum_gen.text.spelling import Offsets, Spelling
 from support.checkpoints import byte_tokenizer
 
@@ -85,7 +85,7 @@ def test_log_probabilities_fit_json():
 
 
 def test_the_log_probabilities_of_one_answer_are_limited():
-    scored = Task([5] * 4095, SamplingParams(max_new_tokens=1, logprobs=True, top_logprobs=1), prompt_alternatives=1)
+    scored = Choice([5] * 4095, SamplingParams(max_new_tokens=1, logprobs=True, top_logprobs=1), prompt_alternatives=1)
     require_few_logprobs([scored] * 128, "logprobs")  # the largest batch that lm-eval can send
     with pytest.raises(ApiError, match="logprobs could take 1056768"):
         require_few_logprobs([scored] * 129, "logprobs")

@@ -60,12 +60,13 @@ def mixed_job(references, lengths=(5, 9, 3, 7), new_tokens=3):
 
 
 def check_mixed(generator, references, job=None):
-    sequences = generator.processor.sequences(*job or mixed_job(references))
-    for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
-        expected = plain_logits(references[sequence.adapter], sequence.prompt, sequence.token_ids)
+    requests = generator.processor.requests(*job or mixed_job(references))
+    recordings = record_logits(generator, requests)
+    for request, (completion, logits) in zip(requests, recordings, strict=True):
+        expected = plain_logits(references[request.adapter], completion.prompt_token_ids, completion.token_ids)
         torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
-        assert sequence.token_ids == expected.argmax(-1).tolist()
-        if sequence.adapter is not None:
-            base = plain_logits(references[None], sequence.prompt, sequence.token_ids)
+        assert completion.token_ids == expected.argmax(-1).tolist()
+        if request.adapter is not None:
+            base = plain_logits(references[None], completion.prompt_token_ids, completion.token_ids)
             assert (base - expected).abs().max() > 0.01, "the adapter must matter"
-    return sequences
+    return [completion for completion, _ in recordings]

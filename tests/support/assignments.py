@@ -56,8 +56,8 @@ def engine_logits(generator, prompt, edits):
     """The same through the engine. Each edit comes after two plain steps, so that a graph is there to go stale."""
     params = SamplingParams(max_new_tokens=2 * len(edits) + 3, ignore_eos=True)
     pending, rows = list(edits), []
-    for _ in generator.run(generator.processor.sequences([prompt], params)):
-        rows += generator.session.last_logits().values()
+    for _ in generator.steps(generator.processor.requests([prompt], params)):
+        rows += [each.logits for each in generator.session.last_logits().values()]
         if pending and len(rows) % 2 and len(rows) > 1:
             _assert_lists(generator.past_key_values)
             edited = pending.pop(0)(generator.past_key_values)

@@ -45,13 +45,14 @@ def cached_logits(model, prompt, tokens):
 def check_prompts(generator, model, prompts, new_tokens):
     # Keys may depend on the length at which they were read, and then a cache changes the answer.
     reference = cached_logits if generator.engine.decoder.architecture.depends_on_length else plain_logits
-    sequences = generator.processor.sequences(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
-    for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
-        assert len(sequence.token_ids) == new_tokens
-        assert sequence.token_ids == logits.argmax(-1).tolist()
-        expected = reference(model, sequence.prompt, sequence.token_ids)
+    requests = generator.processor.requests(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
+    recordings = record_logits(generator, requests)
+    for completion, logits in recordings:
+        assert len(completion.token_ids) == new_tokens
+        assert completion.token_ids == logits.argmax(-1).tolist()
+        expected = reference(model, completion.prompt_token_ids, completion.token_ids)
         torch.testing.assert_close(logits, expected, atol=TOLERANCE, rtol=0)
-    return sequences
+    return [completion for completion, _ in recordings]
 
 
 def check_generator(generator, model, calls=CALLS):

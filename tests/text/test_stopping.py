@@ -7,10 +7,12 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from optimum_gen import SamplingParams
-from optimum_gen.engine.sequence import Sequence, TokenResult, Vocabulary
+from optimum_gen.engine.batch import TokenResult
+from optimum_gen.text.vocabulary import Vocabulary
 from support.checkpoints import byte_tokenizer
 from support.plain import Generator
 from support.scripted import scripted_model
+from support.states import bare_sequence
 from support.tokenizers import make_tokenizer
 
 WORDS = ["Do", "ne!", "ab", "ba", "abc", "cé"]
@@ -172,10 +174,10 @@ def test_end_strings_act_as_a_search_of_the_whole_text(pieces, ends, include):
     tokens = ids(*pieces)
     params = SamplingParams(max_new_tokens=len(tokens), end_strings=ends, include_end_string=include)
     vocabulary = Vocabulary(TOKENIZER, frozenset([EOS]), {ID_OF["<user>"]: "<user>"})
-    sequence, streamed = Sequence(ids("abc"), params, vocabulary, streams=True), ""
+    sequence, streamed = bare_sequence(ids("abc"), params, vocabulary, streams=True), ""
     while not sequence.finished:
-        sequence.accept(TokenResult(tokens[len(sequence.token_ids)]))
-        streamed += sequence.take_text()
+        sequence.append(TokenResult(tokens[len(sequence.token_ids)]))
+        streamed += sequence.output().text
 
     texts = [TOKENIZER.decode(tokens[:count], skip_special_tokens=True) for count in range(1, len(tokens) + 1)]
     matches = [(texts[-1].find(end) + len(end), texts[-1].find(end)) for end in ends if end in texts[-1]]

@@ -7,11 +7,12 @@ import pytest
 
 from optimum_gen import SamplingParams
 from optimum_gen.cli.prompt_flags import encode_prompt
-from optimum_gen.engine.sequence import TokenResult
+from optimum_gen.engine.batch import TokenResult
 from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.spelling import Offsets, Spelling
 from support.plain import Generator
 from support.scripted import scripted_model
+from support.states import checked_sequence
 from support.tokenizers import KINDS, SAMPLES, byte_token, make_tokenizer, random_tokens, true_text
 
 SPARE_IDS = 5  # that the model has beyond the tokenizer's
@@ -35,8 +36,8 @@ def added_text(tokenizer, prompt, tokens):
 def fed(sequence, tokens):
     streamed = ""
     while not sequence.finished:
-        sequence.accept(TokenResult(tokens[len(sequence.token_ids)]))
-        streamed += sequence.take_text()
+        sequence.append(TokenResult(tokens[len(sequence.token_ids)]))
+        streamed += sequence.output().text
     assert streamed == sequence.completion().text
     return streamed
 
@@ -52,13 +53,13 @@ def test_any_tokens_give_their_own_text_whole_or_streamed(generator):
         prompt, new = tokens[:cut], tokens[cut:]
         params, expected = SamplingParams(max_new_tokens=len(new)), added_text(tokenizer, prompt, new)
         for streams in (False, True):
-            assert fed(processor.sequence(prompt, params, streams=streams), new) == expected, (prompt, new)
+            assert fed(checked_sequence(processor, prompt, params, streams=streams), new) == expected, (prompt, new)
         visible = list(filter(processor.vocabulary.has_text, tokens))
         assert decode(tokenizer, visible) == true_text(tokenizer, tokens)
 
         end = rng.choice(SAMPLES)
         params = SamplingParams(max_new_tokens=len(new), end_strings=[end])
-        assert fed(processor.sequence(prompt, params), new) == expected.partition(end)[0], (prompt, new, end)
+        assert fed(checked_sequence(processor, prompt, params), new) == expected.partition(end)[0], (prompt, new, end)
 
 
 def test_generate_and_stream_agree_at_every_cut(generator):
@@ -108,10 +109,10 @@ def test_truncation_keeps_bos_and_a_chats_whole_characters(generator, side, monk
 
 
 def test_a_run_of_bad_bytes_streams_as_it_comes(generator):
-    sequence = generator.processor.sequence("a", SamplingParams(max_new_tokens=50), streams=True)
+    sequence = checked_sequence(generator.processor, "a", SamplingParams(max_new_tokens=50), streams=True)
     for _ in range(40):
-        sequence.accept(TokenResult(byte_token(0xFF)))
-    assert sequence.take_text() == "\ufffd" * 39
+        sequence.append(TokenResult(byte_token(0xFF)))
+    assert sequence.output().text == "\ufffd" * 39
 
 
 def test_scored_tokens_spell_the_context_and_the_continuation(generator):
@@ -119,10 +120,10 @@ def test_scored_tokens_spell_the_context_and_the_continuation(generator):
     for _ in range(100):
         text = "the" + "".join(rng.choices(SAMPLES, k=5))
         cut = rng.randrange(1, len(text))
-        [(scoring, _)] = generator.processor.scorings([(text[:cut], text[cut:])])
-        assert true_text(generator.tokenizer, scoring.context + scoring.continuations[0]) == text
-        [(scoring, _)] = generator.processor.scorings([(scoring.context, text[cut:])])
-        assert true_text(generator.tokenizer, scoring.context + scoring.continuations[0]) == text
+        [(request, _)] = generator.processor.score_requests([(text[:cut], text[cut:])])
+        assert true_text(generator.tokenizer, request.prompt.token_ids + request.task.continuations[0]) == text
+        [(request, _)] = generator.processor.score_requests([(request.prompt.token_ids, text[cut:])])
+        assert true_text(generator.tokenizer, request.prompt.token_ids + request.task.continuations[0]) == text
 
 
 @pytest.mark.parametrize(
@@ -130,15 +131,15 @@ def test_scored_tokens_spell_the_context_and_the_continuation(generator):
 )
 def test_a_bad_word_is_banned_as_it_is_spelled_inside_a_text(generator, word, text):
     *start, last = generator.tokenizer.encode("the sky" + text)
-    assert last in generator.processor.sequence(start, SamplingParams(bad_words=[word])).banned_tokens()
+    assert last in checked_sequence(generator.processor, start, SamplingParams(bad_words=[word])).banned_tokens()
 
 
 def test_shared_bad_words_are_tokenized_once_and_a_changed_list_again(generator):
     words = ["sky"]
-    first, second = generator.processor.sequences(["a", "b"], SamplingParams(bad_words=words))
+    first, second = generator.processor.requests(["a", "b"], SamplingParams(bad_words=words))
     assert first.params.bad_words is second.params.bad_words
     words.append([9])
-    assert 9 in generator.processor.sequence("a", SamplingParams(bad_words=words)).banned_tokens()
+    assert 9 in checked_sequence(generator.processor, "a", SamplingParams(bad_words=words)).banned_tokens()
 
 
 def test_a_prompt_with_its_own_bos_has_one(generator):
@@ -154,7 +155,7 @@ def test_ids_beyond_the_tokenizer_can_be_banned(generator):
     each = [SamplingParams(max_new_tokens=3, known_tokens_only=only) for only in (False, True)]
     free, limited = generator.generate([[9], [9]], each)
     assert (max(free.token_ids), max(limited.token_ids)) == (size + SPARE_IDS - 1, size - 1)
-    assert not generator.processor.sequence([9], each[1]).needs_host
+    assert not checked_sequence(generator.processor, [9], each[1]).needs_host
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 3, 7])
@@ -163,10 +164,10 @@ def test_bans_equal_a_search_of_each_beams_whole_text(size):
     for _ in range(20):
         words = [rng.choices(range(4), k=rng.randint(1, 5)) for _ in range(3)]
         params = SamplingParams(max_new_tokens=40, ignore_eos=True, no_repeat_ngram_size=size, bad_words=words)
-        beams = [processor.sequence(rng.choices(range(4), k=rng.randint(1, 20)), params)]
+        beams = [checked_sequence(processor, rng.choices(range(4), k=rng.randint(1, 20)), params)]
         for _ in range(39):
             beams.append(rng.choice(beams[-3:]).fork())
-            beams[-1].accept(TokenResult(rng.randrange(4)))
+            beams[-1].append(TokenResult(rng.randrange(4)))
         for beam in beams:
             text = beam.prompt + beam.token_ids
             runs = words + [text[at : at + size] for at in range(len(text) - size + 1) if size]

@@ -1,4 +1,4 @@
-"""The Python side of kernels/elements.h, which keeps a step's masks, indices and small copies inside a graph's lists."""
+"""The Python side of kernels/elements.h, which keeps a step's masks, indices and small copies inside a graph."""
 
 from typing import Any
 

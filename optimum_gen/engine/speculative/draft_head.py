@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from optimum_gen.cache.pages import GONE
+from optimum_gen.engine.batch import Batch
 from optimum_gen.engine.buckets import Shape, Span
 from optimum_gen.engine.columns import Columns
 from optimum_gen.engine.programs import Named
@@ -20,7 +21,7 @@ from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 from optimum_gen.engine.speculative.model_proposer import ModelProposer, picking
 from optimum_gen.engine.speculative.pacing import Cost
 from optimum_gen.engine.speculative.shapes import HeadShapes
-from optimum_gen.engine.state import Batch, RequestState
+from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import DRAFT, Workload
 from optimum_gen.layers.step import Step, mask_positions, masked_value, with_mask
 from optimum_gen.model.decoder import Decoder
@@ -106,7 +107,7 @@ class DraftHead(ModelProposer):
             self._fill(batch, {sequence: sequence.table for sequence in batch.picks.values()})
         for work in batch.rows.values() if batch.shape.kind == "prefill" else ():
             if work.start and work.request not in self._started:  # a reused prefix brings no state with it
-                self._model.read_again(work.request.work(Span(work.start - 1, work.start)))
+                self._model.recompute_token(work.request.work(Span(work.start - 1, work.start)))
             self._started.add(work.request)
 
     def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:

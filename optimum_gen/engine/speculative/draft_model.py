@@ -1,4 +1,4 @@
-"""Drafts with a second, smaller model."""
+"""Speculative decoding with a second, smaller model."""
 
 import dataclasses
 from collections.abc import Collection
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from optimum_gen.cache.pages import PageAllocator, PageTable
+from optimum_gen.engine.batch import Batch, Work
 from optimum_gen.engine.buckets import Shape, Span
 from optimum_gen.engine.programs import Named
 from optimum_gen.engine.runner import Runner
@@ -18,7 +19,7 @@ from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 from optimum_gen.engine.speculative.model_proposer import ModelProposer, picking
 from optimum_gen.engine.speculative.pacing import Cost, Offer
 from optimum_gen.engine.speculative.shapes import AssistantShapes
-from optimum_gen.engine.state import Batch, RequestState, Work
+from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import DRAFT, Workload
 from optimum_gen.layers.step import Step
 from optimum_gen.model.decoder import Decoder
@@ -27,21 +28,21 @@ STEP_WIDTH = 2  # after a draft that was kept whole, it has read neither that on
 
 
 @dataclasses.dataclass
-class _Text:
-    """The draft model's place in one of the model's texts."""
+class _DraftState:
+    """The draft model's place in one of the model's sequences."""
 
     table: PageTable = dataclasses.field(default_factory=PageTable)
-    guessed: int = 0  # positions behind `table.length` that hold drafts, and count once those are kept
+    num_drafted: int = 0  # positions behind `table.length` that hold drafts, and count once those are kept
 
 
 class DraftModel(ModelProposer):
-    """It has a pool and prefixes of its own, and reads a text only once drafting for it promises to pay."""
+    """Drafts with a second model, which has its own pool. It prefills a sequence once drafting promises to pay."""
 
     def __init__(self, decoder: Decoder, eos_ids: Collection[int], cost: Cost, shapes: AssistantShapes) -> None:
         super().__init__(decoder, eos_ids, cost)
         self._shapes = shapes
-        self._texts: dict[RequestState, _Text] = {}
-        self._to_read: dict[Sequence, int] = {}  # how far, before the model's next step
+        self._states: dict[RequestState, _DraftState] = {}
+        self._to_prefill: dict[Sequence, int] = {}  # how far, before the model's next step
 
     def start(self, runner: Runner) -> None:
         decoder = self.decoder
@@ -53,29 +54,29 @@ class DraftModel(ModelProposer):
 
     def release(self) -> None:
         super().release()
-        self._pages, self._texts, self._to_read = PageAllocator(self._pages.size), {}, {}
+        self._pages, self._states, self._to_prefill = PageAllocator(self._pages.size), {}, {}
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:
         super().judge(sequence, is_kept)
-        text = self._texts[sequence]
-        if is_kept and text.guessed:
-            text.table.length, text.guessed = text.table.length + 1, text.guessed - 1
+        state = self._states[sequence]
+        if is_kept and state.num_drafted:
+            state.table.length, state.num_drafted = state.table.length + 1, state.num_drafted - 1
 
     def forget(self, request: RequestState) -> None:
         super().forget(request)
-        if isinstance(request, Sequence) and (text := self._texts.pop(request, None)):
-            self._publish(request, text.table)
-            self._pages.release(text.table)
-            self._to_read.pop(request, None)
+        if isinstance(request, Sequence) and (state := self._states.pop(request, None)):
+            self._publish(request, state.table)
+            self._pages.release(state.table)
+            self._to_prefill.pop(request, None)
 
     def before(self, batch: Batch) -> None:
         self.reserve(batch.shape.capacity)  # now, so that both caches grow at once and the graphs go only once
-        self._read_prompts()
+        self._prefill()
         if batch.shape.kind == "draft":
-            tables = {request: text.table for request, text in self._texts.items()}
+            tables = {request: state.table for request, state in self._states.items()}
             for sequence, draft in self._fill(batch, tables).items():
-                text = self._texts[sequence]
-                text.table.length, text.guessed = sequence.length, max(len(draft.new_tokens) - 1, 0)
+                state = self._states[sequence]
+                state.table.length, state.num_drafted = sequence.length, max(len(draft.new_tokens) - 1, 0)
 
     def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
         self._warm_up(self._shapes.shapes(self.runner.buckets, workload, shapes), workload)
@@ -98,33 +99,37 @@ class DraftModel(ModelProposer):
                 fitting.append(Offer(sequence, room, unread - 1 if unread > STEP_WIDTH else 0))
         return fitting
 
-    def _plan_reading(self, offers: list[Offer], is_brief: bool) -> list[Offer]:
-        """Beside a stream it reads one short chunk a step, as the model does."""
+    def _plan_prefill(self, offers: list[Offer], is_brief: bool) -> list[Offer]:
+        """Beside a stream it prefills one short chunk a step, as the model does."""
         ready, read = [], []
         budget = self.runner.buckets.first_chunk(Span(0, 1 << 40), is_brief=True).stop if is_brief else 1 << 40
         for offer in offers:
             read.append(count := min(offer.unread, budget))
             budget -= count
             if count:
-                self._to_read[offer.sequence] = self._texts[offer.sequence].table.length + count
+                self._to_prefill[offer.sequence] = self._states[offer.sequence].table.length + count
             if count == offer.unread:
                 ready.append(offer)
         self._pacer.pay(sum(read), [], 1)
         return ready
 
-    def _read_prompts(self) -> None:
-        runner, to_read = self.runner, self._to_read
-        while texts := [each for each, stop in to_read.items() if self._table(each).length < stop]:
-            spans = [runner.buckets.first_chunk(Span(self._texts[each].table.length, to_read[each])) for each in texts]
+    def _prefill(self) -> None:
+        runner, to_prefill = self.runner, self._to_prefill
+        while sequences := [each for each, stop in to_prefill.items() if self._table(each).length < stop]:
+            spans = [
+                runner.buckets.first_chunk(Span(self._states[each].table.length, to_prefill[each]))
+                for each in sequences
+            ]
             shape, taken = runner.buckets.prefill_batch(spans, runner.capacity)
             works = [
-                self._with_pages(DraftSequence(texts[at], self._texts[texts[at]].table), spans[at]) for at in taken
+                self._with_pages(DraftSequence(sequences[at], self._states[sequences[at]].table), spans[at])
+                for at in taken
             ]
             runner.run(Batch(shape, dict(enumerate(works)), {}, {}, []))
             for at, work in zip(taken, works, strict=True):
                 work.request.table.length = work.stop
-                self._publish(texts[at], work.request.table)
-        to_read.clear()
+                self._publish(sequences[at], work.request.table)
+        to_prefill.clear()
 
     def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
         works = [self._with_pages(each, None if depth else Span(each.table.length, each.length)) for each in drafts]
@@ -135,7 +140,7 @@ class DraftModel(ModelProposer):
         return Batch(shape, rows, picking(rows), {}, [])
 
     def _with_pages(self, draft: DraftSequence, span: Span | None) -> Work:
-        """The row that reads this span, or else the last token."""
+        """The row that computes this span, or else the last token."""
         work = draft.work(span) if span else draft.next_work([])
         has_pages = self._pages.reserve(draft.table, work.stop)
         assert has_pages, "`_offers` has counted them"
@@ -143,9 +148,9 @@ class DraftModel(ModelProposer):
 
     def _table(self, sequence: Sequence) -> PageTable:
         """With all the whole pages of its prompt that are in the pool by now."""
-        if sequence not in self._texts:
-            self._texts[sequence] = _Text()
-        table = self._texts[sequence].table
+        if sequence not in self._states:
+            self._states[sequence] = _DraftState()
+        table = self._states[sequence].table
         if self.runner.buckets.shares_prefixes and table.depth == len(table.pages):
             self._pages.match(table, sequence.prompt, sequence.salt)
         return table

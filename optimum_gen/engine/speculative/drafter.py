@@ -1,10 +1,11 @@
 """Puts a proposer's drafts into a step, and follows each row until it leaves its draft."""
 
+from optimum_gen.engine.batch import Batch, Work
 from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.speculative.prompt_lookup import LookupProposer
 from optimum_gen.engine.speculative.proposer import Drafts, Proposer
-from optimum_gen.engine.state import Batch, RequestState, Work
+from optimum_gen.engine.state import RequestState
 
 
 class Drafter:
@@ -35,7 +36,8 @@ class Drafter:
             if batch.column + 1 < len(work.tokens) and not sequence.finished:
                 is_kept = work.tokens[batch.column + 1] == sequence.token_ids[-1]
                 self.proposer.judge(sequence, is_kept)
-                agreeing |= {row: work} if is_kept else {}
+                if is_kept:
+                    agreeing[row] = work
         self.accepted += len(agreeing)
         return agreeing
 

@@ -6,21 +6,25 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 
 from optimum_gen.cache.pages import PageTable
+from optimum_gen.engine.batch import Batch, Work
 from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.programs import weakly
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sampler import Sampler
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.speculative.draft_sequence import DraftSequence, is_restricted
+from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 from optimum_gen.engine.speculative.pacing import Cost, Offer, Pacer, Round, width_for
 from optimum_gen.engine.speculative.proposer import Drafts, Proposer
-from optimum_gen.engine.state import Batch, RequestState, Work
+from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import Workload, sampler_rungs
 from optimum_gen.model.decoder import Decoder
 
 
 class ModelProposer(Proposer):
-    """It has a runner of its own, whose picker gets the model's settings and noise, so sampled drafts are kept too."""
+    """A proposer that runs a network.
+
+    It has a runner of its own, whose sampler gets the model's settings and noise, so sampled drafts are kept too.
+    """
 
     runner: Runner
     _model_sampler: Sampler
@@ -38,7 +42,7 @@ class ModelProposer(Proposer):
         self.needs_tokens = self._is_constant or bool(planned.offers)
         if not planned.offers or any(sequence.num_pending for sequence in rooms):  # then this step's end reads them
             return 1, {}
-        ready = self._plan_reading(planned.offers, is_brief=any(sequence.streams for sequence in rooms))
+        ready = self._plan_prefill(planned.offers, is_brief=any(sequence.streams for sequence in rooms))
         counts = {offer.sequence: min(offer.room, planned.tokens) for offer in ready}
         width = width_for(max(counts.values(), default=0), buckets.draft_widths)
         self._pacer.pay(0, list(counts.values()), width)
@@ -57,16 +61,16 @@ class ModelProposer(Proposer):
         self.runner.release()
 
     def _offers(self, offers: list[Offer], capacity: int) -> list[Offer]:
-        """Those that it can take up, each with what it would have to read first."""
+        """Those that it can take up, each with what it would have to prefill first."""
         return offers
 
-    def _plan_reading(self, offers: list[Offer], is_brief: bool) -> list[Offer]:
-        """Those that it will have read by the next step."""
+    def _plan_prefill(self, offers: list[Offer], is_brief: bool) -> list[Offer]:
+        """Those that it will have prefilled by the next step."""
         return offers
 
     @abstractmethod
     def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
-        """The step that gives each guess its token number `depth`, for the model's `batch`."""
+        """The step that gives each draft its token number `depth`, for the model's `batch`."""
 
     def _warm_up(self, own: list[Shape], workload: Workload) -> None:
         if not own:
@@ -79,7 +83,7 @@ class ModelProposer(Proposer):
             runner.run(Batch(shape, {}, {}, {}, []))
         rungs = sampler_rungs((shape for shape in own if shape.decodes), runner.buckets)
         runner.sampler.warm_up(rungs, workload.samplers, ())
-        self._copy_penalties(seen=True, steering=True)
+        self._copy_penalties(seen=True, penalties=True)
 
     def _fill(self, batch: Batch, tables: Mapping[RequestState, PageTable]) -> dict[Sequence, DraftSequence]:
         """Draft the tokens that `batch` has left room for. Each feeds the next step on the device."""
@@ -89,12 +93,12 @@ class ModelProposer(Proposer):
             draft.wants_details = False
         self._copy_penalties(
             seen=any(each.params.repetition_penalty != 1.0 for each in works),
-            steering=any(each.has_penalties for each in works),
+            penalties=any(each.has_penalties for each in works),
         )
-        interval = 1 if any(map(is_restricted, works)) else self.runner.device.read_interval
+        interval = 1 if any(each.is_restricted for each in works) else self.runner.device.read_interval
         depths = max((len(work.tokens) - 1 for work in works.values()), default=0)
         for depth in range(depths):
-            live = [each for text, each in drafts.items() if depth + 1 < len(works[text].tokens) and not each.finished]
+            live = [each for real, each in drafts.items() if depth + 1 < len(works[real].tokens) and not each.finished]
             if live:
                 self.runner.run(self._step(live, depth, batch))
             for draft in live:
@@ -109,11 +113,12 @@ class ModelProposer(Proposer):
         results = self.runner.sampler.read({draft: draft.num_pending for draft in drafts}) if drafts else {}
         for draft in drafts:
             for result in results[draft]:
-                draft.accept(result)
+                draft.append(result)
 
-    def _copy_penalties(self, seen: bool, steering: bool) -> None:
-        for name in ["seen"] * seen + ["counts", "biases"] * steering:
-            self.runner.programs.run(f"copy of {name}", weakly(self._copy_table, name))
+    def _copy_penalties(self, seen: bool, penalties: bool) -> None:
+        for name, is_needed in {"seen": seen, "counts": penalties, "biases": penalties}.items():
+            if is_needed:
+                self.runner.programs.run(f"copy of {name}", weakly(self._copy_table, name))
 
     def _copy_table(self, name: str) -> Tensor:
         return getattr(self.runner.sampler, name).copy_(getattr(self._model_sampler, name))

@@ -1,4 +1,4 @@
-"""What the engine asks of whatever drafts tokens. The check is shared, and is in drafter.py."""
+"""What the engine asks of whatever drafts tokens. drafter.py and verifier.py check the drafts of all."""
 
 # ruff: noqa: B027
 
@@ -8,9 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from optimum_gen.engine.batch import Batch
 from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.state import Batch, RequestState
+from optimum_gen.engine.state import RequestState
 
 if TYPE_CHECKING:
     from optimum_gen.engine.runner import Runner
@@ -20,7 +21,7 @@ Drafts = dict[Sequence, list[int]]
 
 
 class Proposer(ABC):
-    """Any token is a sound draft, so a proposer can cost time but never change a text.
+    """A source of drafts. Any token is a sound draft, so a proposer can cost time but never change a text.
 
     On several ranks each has its own, and all must decide alike: none may look at a clock.
     """
@@ -29,11 +30,11 @@ class Proposer(ABC):
 
     @abstractmethod
     def propose(self, rooms: Mapping[Sequence, int], buckets: Buckets, capacity: int) -> tuple[int, Drafts]:
-        """The next decode step's width, and for some of its texts at most so many tokens. Host work only."""
+        """The next decode step's width, and for some of its sequences at most so many tokens. Host work only."""
 
     @abstractmethod
     def forget(self, request: RequestState) -> None:
-        """It has ended, or has been set aside."""
+        """It has ended, or has been preempted."""
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:
         """The verdict on each drafted token in turn, up to the first that is not kept."""
@@ -44,7 +45,7 @@ class Proposer(ABC):
         """From now on, this runs the model."""
 
     def reserve(self, capacity: int) -> None:
-        """The model's cache is to hold texts this long."""
+        """The model's cache is to hold sequences this long."""
 
     def before(self, batch: Batch) -> None:
         """The model is about to run. Tokens that `propose` only left room for are filled in now."""

@@ -1,18 +1,21 @@
-"""Picks tokens from the logits of a step that checks drafts, a column at a time."""
+"""The verifier of drafts: it samples from the logits of a draft step, a column at a time."""
 
 import torch
 from torch import Tensor
 
+from optimum_gen.engine.batch import Batch, Results
 from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.programs import weakly
 from optimum_gen.engine.sampler import Sampler
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.speculative.draft_sequence import DraftSequence, is_restricted
-from optimum_gen.engine.state import Batch, Results
+from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 
 
 class Verifier:
-    """Where no pick depends on those before it, all columns are picked at once, and the host waits only once."""
+    """Samples the model's own token behind each draft token.
+
+    Where no token depends on those before it, all columns are sampled at once, and the host waits only once.
+    """
 
     def __init__(self, sampler: Sampler, buckets: Buckets) -> None:
         self._sampler, where = sampler, sampler.device.torch_device
@@ -33,7 +36,7 @@ class Verifier:
             0 < len(batch.picks) == sum(batch.reads.values())
             and max(len(work.tokens) for work in batch.rows.values()) <= self._sampler.device.read_interval
             and not any(
-                is_restricted(each) or each.has_penalties or each.params.repetition_penalty != 1.0
+                each.is_restricted or each.has_penalties or each.params.repetition_penalty != 1.0
                 for each in batch.picks.values()
             )
         )

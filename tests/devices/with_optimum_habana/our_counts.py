@@ -22,9 +22,9 @@ def main():
     generator = Generator.from_pretrained(arguments.checkpoint, device="hpu", use_hpu_graphs=True, **options)
     from gaudi_standin import stats
 
-    [sequence] = generator.processor.sequences([arguments.prompt_ids], SamplingParams(max_new_tokens=128))
+    [sequence] = generator.processor.requests([arguments.prompt_ids], SamplingParams(max_new_tokens=128))
     with stats.counting() as counts:
-        ops_after_each_step = [stats.snapshot()["ops"] for _ in generator.run([sequence])]
+        ops_after_each_step = [stats.snapshot()["ops"] for _ in generator.steps([sequence])]
     ops_per_step = statistics.median_low(after - before for before, after in itertools.pairwise(ops_after_each_step))
     print(json.dumps({"tokens": sequence.token_ids, **counts, "ops_per_decode_step": ops_per_step}))
 

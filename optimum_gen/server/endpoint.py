@@ -1,4 +1,4 @@
-"""The course of one generating request: read it, queue it, send what comes, and free its slots if the client leaves."""
+"""The course of one HTTP request: parse it, submit it, send what comes, and cancel it if the client leaves."""
 
 import asyncio
 import time
@@ -6,13 +6,14 @@ import time
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from optimum_gen.server.dispatcher import Claim, Dispatcher, Ticket
+from optimum_gen.server.admission import Admission, Claim
+from optimum_gen.server.choices import ChoiceOutput, Collector
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.intake import Exchange, Reading, TextThreads
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.openai import event
 from optimum_gen.server.settings import NUMBERS_A_PLACE, UPLOAD_SECONDS
-from optimum_gen.server.tasks import Choice, Update
+from optimum_gen.server.submission import Submission
 
 PIECE = 1 << 20  # bytes that a client must read before the next are written
 STREAM_HEADERS = [
@@ -22,36 +23,38 @@ STREAM_HEADERS = [
 ]
 
 
-class Answering:
-    """A plain ASGI endpoint, since it must listen for the client's leaving whether or not it streams."""
+class Endpoint:
+    """One route that takes a body. It is plain ASGI, since it must notice a client that leaves, streaming or not."""
 
     def __init__(
-        self, reading: Reading, dispatcher: Dispatcher, threads: TextThreads, metrics: Metrics, max_body_size: int
+        self, reading: Reading, admission: Admission, threads: TextThreads, metrics: Metrics, max_body_size: int
     ) -> None:
-        self._reading, self._dispatcher, self._threads = reading, dispatcher, threads
+        self._reading, self._admission, self._threads = reading, admission, threads
         self._metrics, self._max_body_size = metrics, max_body_size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._metrics.open_requests.track_inprogress(), self._dispatcher.admit() as claim:
-            exchange, choices = await self._read(Request(scope, receive), claim)
-            places = max(len(exchange.tasks), exchange.numbers // NUMBERS_A_PLACE)
-            self._dispatcher.resize(claim, places, claim.body_size)
-            if not choices:
+        with self._metrics.open_requests.track_inprogress(), self._admission.admit() as claim:
+            arrived = time.monotonic()
+            exchange, collector = await self._read(Request(scope, receive), claim)
+            places = max(len(exchange.choices), exchange.numbers // NUMBERS_A_PLACE)
+            self._admission.resize(claim, places, claim.body_size)
+            if not exchange.choices:
                 return await self._answer_whole(exchange, [], send)
-            ticket = self._dispatcher.submit(choices)
-            watcher = asyncio.create_task(self._cancel_when_left(ticket, receive))
+            self._admission.require_ready()
+            submission = Submission(self._admission.engine_loop.result(), collector, self._metrics, arrived)
+            watcher = asyncio.create_task(_abandon_when_left(submission, receive))
             try:
-                if exchange.tasks[0].streams:
-                    await self._stream(exchange, ticket, send)
-                else:
-                    results = [update async for updates in ticket.updates() for update in updates]
-                    await self._answer_whole(exchange, results, send)
+                with self._admission.watching(submission):
+                    if exchange.choices[0].streams:
+                        await self._stream(exchange, submission, send)
+                    else:
+                        results = [each async for outputs in submission.outputs() for each in outputs]
+                        await self._answer_whole(exchange, results, send)
             finally:
                 watcher.cancel()
-                self._dispatcher.cancel(ticket)
+                submission.abandon()
 
-    async def _read(self, request: Request, claim: Claim) -> tuple[Exchange, list[Choice]]:
-        arrived = time.monotonic()
+    async def _read(self, request: Request, claim: Claim) -> tuple[Exchange, Collector]:
         try:
             body = await asyncio.wait_for(self._upload(request, claim), UPLOAD_SECONDS)
         except asyncio.TimeoutError as error:
@@ -59,9 +62,9 @@ class Answering:
         except ClientDisconnect as error:
             raise ApiError("The client has left.", status=499) from error
         # Compiling a grammar can take seconds. It stops when nobody could get the answer any more.
-        reading = asyncio.create_task(self._threads.read(self._reading, body, arrived))
+        reading = asyncio.create_task(self._threads.read(self._reading, body))
         leaving = asyncio.create_task(_until_left(request.receive))
-        closing = asyncio.create_task(self._dispatcher.closed.wait())
+        closing = asyncio.create_task(self._admission.closed.wait())
         try:
             done, _ = await asyncio.wait([reading, leaving, closing], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -69,7 +72,7 @@ class Answering:
                 task.cancel()
         if reading in done:
             return reading.result()
-        self._dispatcher.require_ready()
+        self._admission.require_ready()
         self._metrics.abandoned.inc()
         raise ApiError("The client has left.", status=499)
 
@@ -79,7 +82,7 @@ class Answering:
         async for piece in request.stream():  # a chunked body states no length
             body += piece
             self._require_small(len(body))
-            self._dispatcher.resize(claim, places=1, body_size=len(body))
+            self._admission.resize(claim, places=1, body_size=len(body))
         return bytes(body)
 
     def _require_small(self, size: int) -> None:
@@ -87,11 +90,7 @@ class Answering:
             message = f"The body is larger than the limit of {self._max_body_size} bytes."
             raise ApiError(message, status=413, code="body_too_large")
 
-    async def _cancel_when_left(self, ticket: Ticket, receive: Receive) -> None:
-        await _until_left(receive)
-        self._dispatcher.cancel(ticket)
-
-    async def _answer_whole(self, exchange: Exchange, results: list[Update], send: Send) -> None:
+    async def _answer_whole(self, exchange: Exchange, results: list[ChoiceOutput], send: Send) -> None:
         results.sort(key=lambda update: update.choice)
         answer = await self._threads.write(exchange.answer, results)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
@@ -99,16 +98,23 @@ class Answering:
         await _write(answer, send)
         await send({"type": "http.response.body"})
 
-    async def _stream(self, exchange: Exchange, ticket: Ticket, send: Send) -> None:
-        await ticket.require_accepted()
+    async def _stream(self, exchange: Exchange, submission: Submission, send: Send) -> None:
+        batches = submission.outputs()
+        first = await anext(batches)  # a refusal needs a status of its own, so nothing may be sent before this
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
-            async for updates in ticket.updates():
-                await _write(await self._threads.write(exchange.events, updates), send)
+            await _write(await self._threads.write(exchange.events, first), send)
+            async for outputs in batches:
+                await _write(await self._threads.write(exchange.events, outputs), send)
             last = exchange.last_events()
         except ApiError as error:
             last = event(error.body)
         await send({"type": "http.response.body", "body": last})
+
+
+async def _abandon_when_left(submission: Submission, receive: Receive) -> None:
+    await _until_left(receive)
+    submission.abandon()
 
 
 async def _until_left(receive: Receive) -> None:
