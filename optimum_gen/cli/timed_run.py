@@ -98,8 +98,12 @@ def run(args: argparse.Namespace, options: Options) -> int:
     if args.clear_hpu_graphs_cache and not startup.device.captures:
         logger.warning("No effect here, for lack of graphs: --clear_hpu_graphs_cache")
     rows = TimedRows(args, startup.processor, params, is_timed)
+    if rows.has_beams and args.verify:
+        raise InputError("--verify follows one sequence, and the checkpoint asks for beams. Add --num_beams 1.")
     calls = [rows.requests(call) for call in range(len(rows.lengths))]
-    generator = Generator.from_startup(startup, max(request.max_length for call in calls for request in call))
+    # The memory check leaves out a budget that nobody chose, since its cache grows only as far as the text does.
+    sized = [request.max_length for call in calls for request in call if not request.params.is_open_ended]
+    generator = Generator.from_startup(startup, max(sized, default=None))
     logger.info("Model initialization took %.3fs", time.perf_counter() - started)
 
     warmup_seconds = _warm_up(generator, rows, calls) if is_timed else 0.0

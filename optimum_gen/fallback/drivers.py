@@ -1,5 +1,6 @@
 """Two ways to get a transformers model's logits a token at a time, while someone else picks the tokens."""
 
+import contextlib
 import copy
 import queue
 import threading
@@ -16,6 +17,8 @@ from optimum_gen.model.family import Module
 Steps = Generator[Tensor, int, None]
 Driver = Callable[[list[int], int], Steps]  # from a prompt and the most new tokens
 
+SHORTEST_STRETCH = 1024  # new tokens
+
 
 @torch.no_grad()
 def forward(model: Module, tokens: list[int]) -> Tensor:
@@ -29,6 +32,24 @@ def without_cache(model: Module, prompt: list[int], _new_tokens: int) -> Steps:
     tokens = list(prompt)
     while True:
         tokens.append((yield forward(model, tokens)[-1].float().cpu()))
+
+
+def in_stretches(driver: Driver) -> Driver:
+    """For a driver that pads its cache to the whole budget, which for a chat is the rest of the context.
+
+    It gets a part of a long budget at a time, and reads the text so far as the prompt of the next part.
+    """
+
+    def steps(prompt: list[int], new_tokens: int) -> Steps:
+        tokens, end = list(prompt), len(prompt) + new_tokens
+        while len(tokens) < end:
+            count = min(max(SHORTEST_STRETCH, len(tokens)), end - len(tokens))
+            with contextlib.closing(driver(list(tokens), count)) as stretch:
+                tokens.append((yield next(stretch)))
+                for _ in range(count - 1):
+                    tokens.append((yield stretch.send(tokens[-1])))
+
+    return steps
 
 
 class _Stop(BaseException):

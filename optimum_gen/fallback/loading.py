@@ -10,7 +10,7 @@ import torch
 from optimum_gen.devices.base import Device
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.fallback import habana
-from optimum_gen.fallback.drivers import Driver, ThroughGenerate, without_cache
+from optimum_gen.fallback.drivers import Driver, ThroughGenerate, in_stretches, without_cache
 from optimum_gen.fallback.engine import PlainEngine
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.model.family import Module
@@ -58,7 +58,7 @@ def load_plain_engine(source: "Source", device: Device, group: Group, vocabulary
 
     with torch.inference_mode(False), device.explaining_memory("loading the weights", "Use --bf16."):
         model = source.load_plain_model(device.weight_dtype, device.torch_device)
-        driver = habana.static_driver(model, device) if uses_habana else _working_driver(model, device)
+        driver = in_stretches(habana.static_driver(model, device)) if uses_habana else _working_driver(model, device)
     return PlainEngine(model, driver, device, source.config.vocab_size, vocabulary)
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from optimum_gen import Generator, SamplingParams
+from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.cli import generate
 from support.checkpoints import save_tiny
 
@@ -40,6 +40,11 @@ def test_one_pass_prints_what_python_gives(beams, tmp_path):
     [expected] = Generator.from_pretrained(model, device="cpu").generate("hi")
     assert generate.main([model, "--device", "cpu", "--prompt", "hi", "--output_dir", str(tmp_path)]) == 0
     assert json.dumps(expected.text)[1:-1] in json.dumps(json.loads((tmp_path / "results.json").read_text()))
+
+
+def test_verify_refuses_a_checkpoints_beams(tmp_path):
+    with pytest.raises(InputError, match="Add --num_beams 1"):
+        generate.main([save(tmp_path, num_beams=2), "--device", "cpu", "--prompt", "hi", "--verify"])
 
 
 def test_a_jobs_chat_runs_to_its_end(tmp_path):
