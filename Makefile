@@ -39,7 +39,7 @@ test-formats: .venv/formats/ready
 
 # Every family on the CPU. Devices and ranks do not depend on transformers' version, so some stand for all there.
 test-4.55: .venv-4.55/ready
-	$(OLD)/python $(PYTEST) tests/models tests/layers tests/decoding/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA) \
+	$(OLD)/python $(PYTEST) tests/models tests/layers tests/engine/test_beam.py tests/engine/test_reread.py $(WITH_OPTIMUM_HABANA) \
 		-k 'not (test_eager_mode or test_lazy_mode or test_ranks) or test_case or (($(SOME_FAMILIES)) and not [3-)'
 
 # The stand-in with the oldest torch and Neural Compressor that are promised: those of Gaudi 1.22.
