@@ -1,6 +1,5 @@
 """`Generator.aio`, the interface for asyncio. One thread steps the engine for all callers, so they share the batch."""
 
-import asyncio
 import contextlib
 from collections import abc
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from optimum_gen.inputs.processor import InputProcessor, Params
 from optimum_gen.params import SamplingParams
 from optimum_gen.request import Output, Request, completions_of
 from optimum_gen.results import Completion, Delta, Reply
+from optimum_gen.sampling.trials import run_abandonable
 from optimum_gen.text.chat import Message
 from optimum_gen.text.prompts import Prompt
 
@@ -29,10 +29,10 @@ class Asynchronous:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="optimum_gen")
 
     async def generate(self, prompts: abc.Iterable[Prompt], params: Params = None) -> list[Completion]:
-        return await self._complete(await asyncio.to_thread(self._processor.requests, prompts, params))
+        return await self._complete(await run_abandonable(None, self._processor.requests, prompts, params))
 
     async def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.AsyncGenerator[str, None]:
-        request = await asyncio.to_thread(self._processor.single, prompt, params, streams=True)
+        request = await run_abandonable(None, self._processor.single, prompt, params, True)
         async with contextlib.aclosing(self._outputs([request])) as outputs:
             async for _, output in outputs:
                 if output.text:
@@ -42,13 +42,13 @@ class Asynchronous:
     async def chat(
         self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any
     ) -> Reply:
-        chat, request = await asyncio.to_thread(self._processor.single_chat, messages, params, False, keywords)
+        chat, request = await run_abandonable(None, self._processor.single_chat, messages, params, False, keywords)
         return chat.reply(*await self._complete([request]))
 
     async def stream_chat(
         self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any
     ) -> abc.AsyncGenerator[Delta, None]:
-        chat, request = await asyncio.to_thread(self._processor.single_chat, messages, params, True, keywords)
+        chat, request = await run_abandonable(None, self._processor.single_chat, messages, params, True, keywords)
         parser = chat.parser()
         async with contextlib.aclosing(self._outputs([request])) as outputs:
             async for _, output in outputs:

@@ -13,7 +13,7 @@ from optimum_gen.engine.warm_up import ranker_name, sampler_name
 from optimum_gen.parallel.group import Group
 from optimum_gen.sampling import faults, functions, noise
 from optimum_gen.sampling.candidates import beam_candidates, candidates_needed
-from optimum_gen.sampling.constraint import WORD_BITS, mask_bytes, set_bits
+from optimum_gen.sampling.masks import WORD_BITS, mask_bytes, set_bits
 
 
 class Sampler:

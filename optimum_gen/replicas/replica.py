@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NoReturn, Protocol
 
 from optimum_gen.engine.collector import collecting_seldom
@@ -22,9 +23,10 @@ from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
 from optimum_gen.replicas.messages import Answer, Call, LastWords, Log, News, Order, Submit
 from optimum_gen.replicas.settings import TIMEOUT_SECONDS
 from optimum_gen.replicas.watchdog import Pulse
-from optimum_gen.request import Output, Request
+from optimum_gen.request import Generate, Output, Request
 
 POLL_SECONDS = 5.0
+GRAMMAR_THREADS = 64  # most only wait for their turn
 REPLY_SECONDS = 0.2  # for Ray to send what a call has returned
 
 
@@ -56,6 +58,8 @@ class Replica:
         self._changed = threading.Condition()
         self._loop: EngineLoop | None = None  # once the copy is loaded
         self._ids: dict[int, int] = {}  # of the unfinished requests, by the driver's keys
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
+        self._compiling: dict[int, Future[Request]] = {}  # by the driver's keys
         self._outputs: list[Output] = []  # since the last report. They are not sent if the step then fails
 
     def begin(self, epoch: int) -> int:
@@ -135,15 +139,34 @@ class Replica:
                 self._loop = EngineLoop(self._copy.session, self._stepping)
             return
         assert self._loop is not None
-        if isinstance(order, Submit):
-            try:
-                request = self._copy.with_grammar(order.request)
-            except InputError as error:
-                self._outputs.append(Output(order.key, error=error))
-            else:
-                [self._ids[order.key]] = self._loop.submit([request], functools.partial(self._receive, order.key))
-        elif order.key in self._ids:
-            self._loop.cancel(self._ids.pop(order.key))
+        if not isinstance(order, Submit):
+            if order.key in self._compiling:
+                self._compiling.pop(order.key).cancel()
+            elif order.key in self._ids:
+                self._loop.cancel(self._ids.pop(order.key))
+        elif isinstance(order.request.task, Generate) and order.request.params.constraint:
+            # On another thread, so that a slow grammar does not pause the batch.
+            compiled = self._grammar_threads.submit(self._copy.with_grammar, order.request)
+            self._compiling[order.key] = compiled
+            post, admit = self._loop.post, functools.partial(self._admit_compiled, order.key, compiled)
+            compiled.add_done_callback(lambda _: post(admit))
+        else:
+            self._admit(order.key, order.request)
+
+    def _admit_compiled(self, key: int, compiled: Future[Request]) -> None:
+        if self._compiling.get(key) is not compiled:  # it was cancelled meanwhile
+            return
+        del self._compiling[key]
+        try:
+            self._admit(key, compiled.result())
+        except InputError as error:
+            self._outputs.append(Output(key, error=error))
+        assert self._loop is not None
+        self._loop.post(self._report)
+
+    def _admit(self, key: int, request: Request) -> None:
+        assert self._loop is not None
+        [self._ids[key]] = self._loop.submit([request], functools.partial(self._receive, key))
 
     def _receive(self, key: int, _index: int, output: Output) -> None:
         if output.is_last:

@@ -6,9 +6,7 @@ from collections.abc import Collection
 
 from optimum_gen.sampling.escapes import EscapeDecoder
 from optimum_gen.sampling.grammars import Grammar, gist
-from optimum_gen.sampling.masks import WORD_BITS, mask_bytes, set_bits
-
-__all__ = ["WORD_BITS", "Constraint", "mask_bytes", "set_bits"]
+from optimum_gen.sampling.masks import set_bits
 
 # llguidance's own limits count items, and miss the work of an ambiguous grammar, which grows with the text. So a text
 # also has an allowance of CPU time. Each token adds to it, up to the reserve. Waiting for a busy machine costs nothing.

@@ -4,6 +4,7 @@ import dataclasses
 import operator
 import pickle
 import random
+import threading
 
 import pytest
 
@@ -60,7 +61,7 @@ class Link:
         self.replica = None
 
     def turn(self):
-        if (replica := self.replica) and (replica._ids or replica._orders.qsize()):
+        if (replica := self.replica) and (replica._ids or replica._compiling or replica._orders.qsize()):
             try:
                 replica._copy = self.copy = self.copy or model_copy.ModelCopy(self.start())
                 replica._obey_waiting()
@@ -186,6 +187,18 @@ def test_a_cancellation_frees_the_replica_and_a_refusal_fails_alone():
     refused, answered = driver.finish(huge, fine)
     assert refused.is_refusal and len(answered.result[0].token_ids) == 14 > len(outputs)
     assert driver.session.stats()[:2] == (0, 0) and not any(link.replica._ids for link in driver.links)
+
+
+def test_a_replica_goes_on_while_it_compiles_a_grammar(monkeypatch):
+    driver, released, real = Driver(small(), count=1), threading.Event(), model_copy.ModelCopy.with_grammar
+    monkeypatch.setattr(model_copy.ModelCopy, "with_grammar", lambda *given: released.wait(60) and real(*given))
+    each = [SAMPLED.updated(regex="ab"), SAMPLED]
+    ended = []
+    for outputs in driver.session.run([driver.processor.request("A text.", params) for params in each]):
+        ended += [index for index, output in outputs if output.is_last and output.unwrap()]
+        if ended:
+            released.set()
+    assert ended == [1, 0]
 
 
 def test_replicas_that_die_together_count_once_against_a_request():
