@@ -60,7 +60,7 @@ class Source:
         disputed = disputed_settings(model.config.to_dict(), generation_config)
         if _has_own_code(model):
             logger.warning(
-                "This model has forward hooks or its repository's code, so it runs as a model without a family. "
+                "This model has forward hooks or code of its own, so it runs as a model without a family. "
                 "A family takes only transformers' own class, without hooks."
             )
         elif wrappers.is_wrapper(model.config):
@@ -235,7 +235,19 @@ def _has_own_code(model: Module) -> bool:
     """Whether a loaded model may compute more than its config and weights say. transformers' hooks only observe."""
     hooks = (hook for each in model.modules() for hook in (each._forward_pre_hooks | each._forward_hooks).values())
     origins = (getattr(hook, "__module__", None) or "" for hook in hooks)
-    return _is_remote_code(model) or any(not origin.startswith("transformers.") for origin in origins)
+    has_hooks = any(not origin.startswith("transformers.") for origin in origins)
+    return _is_remote_code(model) or has_hooks or _has_own_forward(model)
+
+
+def _has_own_forward(model: Module) -> bool:
+    """Whether the caller has overridden or patched the `forward` of any module. Quantizers bring their own layers."""
+    is_quantized = getattr(model.config, "quantization_config", None) is not None
+    for module in model.modules():
+        is_leaf = next(module.children(), None) is None
+        package = (getattr(module.forward, "__module__", None) or "").partition(".")[0]
+        if package not in ("torch", "transformers", "optimum", "optimum_gen") and not (is_quantized and is_leaf):
+            return True
+    return False
 
 
 class _Loaded:

@@ -153,6 +153,16 @@ def test_a_wrapped_models_hooks_are_kept_but_transformers_own_cost_no_family():
     torch.testing.assert_close(Generator(model, device="cpu").model(TOKENS).logits, model(TOKENS).logits)
 
 
+def test_a_wrapped_models_own_forward_is_kept():
+    class Doubled(torch.nn.Linear):
+        def forward(self, hidden):
+            return 2 * super().forward(hidden)
+
+    model = tiny_model("llama")
+    model.get_submodule(UP).__class__ = Doubled
+    torch.testing.assert_close(Generator(model, device="cpu").model(TOKENS).logits, model(TOKENS).logits)
+
+
 @WITH_AND_WITHOUT_FAMILY
 def test_deleting_a_wrapped_model_frees_its_weights(model_type):
     model = build(model_type)
