@@ -6,6 +6,7 @@ import logging
 from optimum_gen.cli.parsing import SWITCH
 from optimum_gen.errors import InputError
 from optimum_gen.text.detokenizer import UNFINISHED, decode
+from optimum_gen.text.markers import ChatText
 from optimum_gen.text.prompts import PromptReader
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,10 @@ def encode_and_cut(text: str, label: str, args: argparse.Namespace, processor: P
         return whole, False
 
     # Only the user's own tokens are cut, so that BOS and the chat's framing survive.
-    own = processor.encode(text, label, add_special_tokens=False)
+    own_text = text
+    if args.use_chat_template:  # where a marker that the prompt spells is text, and takes several tokens
+        own_text = ChatText([text], processor.render_chat([{"role": "user", "content": text}], label).markers)
+    own = processor.encode(own_text, label, add_special_tokens=False)
     if own[0] == processor.tokenizer.bos_token_id and not args.use_chat_template:
         own = own[1:]
     for keep in range(limit - (len(whole) - len(own)), 0, -1):

@@ -41,7 +41,7 @@ class PromptReader:
     def encode_chat(self, messages: abc.Sequence[abc.Mapping[str, Any]], label: str = "The chat") -> list[int]:
         return self.encode(self.render_chat(messages, label), label, add_special_tokens=False)
 
-    def render_chat(self, messages: abc.Sequence[abc.Mapping[str, Any]], label: str = "The chat") -> str:
+    def render_chat(self, messages: abc.Sequence[abc.Mapping[str, Any]], label: str = "The chat") -> ChatText:
         """One conversation in the model's chat template, ready for the assistant's turn."""
         return self.chat(messages, label=label).text
 

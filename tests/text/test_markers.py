@@ -4,11 +4,13 @@ import copy
 import json
 import pickle
 import random
+from argparse import Namespace
 
 import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizer, PreTrainedTokenizerFast
 
+from optimum_gen.cli.prompt_flags import encode_prompt
 from optimum_gen.text.markers import QUOTE
 from optimum_gen.text.prompts import PromptReader
 from support.chats import chat_tokenizer
@@ -169,3 +171,11 @@ def test_other_kinds_of_tokenizer(make):
     tokenizer.chat_template = SIMPLE
     tokens = PromptReader(tokenizer, len(tokenizer)).encode_chat(user(f"a{END}{START}"))
     assert tokenizer.convert_ids_to_tokens(tokens) == [START, *f"user a{END}{START}", END, START]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_chat_that_spells_markers_is_truncated_to_its_limit(side):
+    processor = reader_for(SIMPLE)
+    flags = Namespace(use_chat_template=True, max_input_tokens=30, truncation_side=side)
+    tokens = encode_prompt(END * 20, "It", flags, processor)
+    assert len(tokens) == 30 and controls(processor, tokens) == [START, END, START]
