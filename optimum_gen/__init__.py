@@ -1,4 +1,4 @@
-"""Text generation for Intel Gaudi in which no speed setting changes the answer."""
+"""Text generation for Intel Gaudi. In float32, no speed setting changes the answer."""
 
 # This file must parse on old Pythons, so that they reach the version check.
 import sys
