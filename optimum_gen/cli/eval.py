@@ -11,11 +11,11 @@ from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.files.folders import as_private_as, require_writable
 from optimum_gen.keywords.declaring import declared
-from optimum_gen.replicas.settings import Spread
+from optimum_gen.replicas.settings import ReplicaOptions
 
 MODEL = "optimum-gen"
 COMMANDS = ("run", "ls", "validate")
-MODEL_SETTINGS = ("batch_size", "max_batch_size", "device", "trust_remote_code", *declared(Spread))
+MODEL_SETTINGS = ("batch_size", "max_batch_size", "device", "trust_remote_code", *declared(ReplicaOptions))
 DESCRIPTION = "Score a model with lm-eval. These are the harness's own flags, and --model is always optimum-gen."
 
 
@@ -30,7 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
         command.create(commands)
     runner = commands.choices["run"]
     replica_flags.add_replica_flags(runner)
-    runner.set_defaults(**dict.fromkeys(declared(Spread)))  # so that one not given leaves --model_args alone
+    runner.set_defaults(**dict.fromkeys(declared(ReplicaOptions)))  # so that one not given leaves --model_args alone
     runner.usage = "optimum-gen eval --model_args pretrained=MODEL --tasks TASK [TASK ...] [flags]"
     runner.description, runner.epilog = DESCRIPTION, "`optimum-gen eval ls tasks` lists the tasks."
     return parser
@@ -62,7 +62,7 @@ def _run(args: argparse.Namespace) -> None:
     # The model is made here, since the harness would import torch before the device could set its environment.
     lm = OptimumGenLM(**{name: settings[name] for name in MODEL_SETTINGS if name in settings} | model_args)
     args.model_args = {name: value for name, value in model_args.items() if name not in SECRETS}  # it stores them
-    for name in declared(Spread):  # the harness takes every flag for a setting of its own
+    for name in declared(ReplicaOptions):  # the harness takes every flag for a setting of its own
         delattr(args, name)
     # It is passed by name all the same, since the harness records any model object as CUSTOM.
     args.model, args.device, OptimumGenLM.prepared = MODEL, lm.worker.startup.device.name, lm

@@ -58,6 +58,6 @@ def main(argv: list[str] | None = None, habana_defaults: bool = False) -> int:
             flag = "use_mtp" if args.use_mtp else "assistant_model" if args.assistant_model else None
             logger.warning("No effect here, for lack of a run without beams: --%s", flag or "prompt_lookup_num_tokens")
         is_job = batch_job.is_requested(args)
-        if replica_flags.read_spread(args).replicas and not is_job:
+        if replica_flags.read_replica_options(args).replicas and not is_job:
             raise InputError("--replicas needs --prompt_file or --dataset_name. A timed run measures one copy.")
         return (batch_job if is_job else timed_run).run(args, options)

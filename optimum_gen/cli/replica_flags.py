@@ -8,23 +8,23 @@ from optimum_gen.cli.parsing import add_declared
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import HUB_KEYWORDS, Options
-from optimum_gen.replicas.settings import Spread
+from optimum_gen.replicas.settings import ReplicaOptions
 
 
 def add_replica_flags(parser: argparse.ArgumentParser) -> None:
-    add_declared(parser, Spread, "replicas")
+    add_declared(parser, ReplicaOptions, "replicas")
 
 
-def read_spread(args: argparse.Namespace) -> Spread:
-    return Spread(**{name: getattr(args, name) for name in declared(Spread)})
+def read_replica_options(args: argparse.Namespace) -> ReplicaOptions:
+    return ReplicaOptions(**{name: getattr(args, name) for name in declared(ReplicaOptions)})
 
 
 def start(args: argparse.Namespace, options: Options, is_live: bool = False) -> Startup:
     """As `model_flags.start`, which each replica then calls for itself. `is_live` is for tokens as they are made."""
-    if (spread := read_spread(args)).replicas is None:
+    if (replica_options := read_replica_options(args)).replicas is None:
         return model_flags.start(args, options)
     from optimum_gen.replicas.startup import Replicated
 
     start_one = functools.partial(model_flags.start, argparse.Namespace(**vars(args) | {"api_key": None}))
     hub = {name: getattr(args, name) for name in HUB_KEYWORDS}
-    return Replicated(spread, start_one, options, model_flags.model_name(args), args.tokenizer, is_live, **hub)
+    return Replicated(replica_options, start_one, options, model_flags.model_name(args), args.tokenizer, is_live, **hub)

@@ -11,7 +11,7 @@ from optimum_gen.keywords.declaring import declared
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import HUB_KEYWORDS, Options
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
-from optimum_gen.replicas.settings import Spread
+from optimum_gen.replicas.settings import ReplicaOptions
 from optimum_gen.replicas.startup import Replicated
 
 logger = logging.getLogger(__name__)
@@ -51,17 +51,19 @@ def start(
     # The harness reads `revision=2024` as a number.
     hub |= {name: str(hub[name]) for name in ("model_revision", "subfolder") if hub.get(name) is not None}
     keywords["batch_size"] = _batch_size(batch_size, max_batch_size)
-    spread = Spread(**{name: keywords.pop(name) for name in declared(Spread) if name in keywords})
+    replica_options = ReplicaOptions(
+        **{name: keywords.pop(name) for name in declared(ReplicaOptions) if name in keywords}
+    )
     if hasattr(pretrained, "config"):
-        if spread.replicas:
+        if replica_options.replicas:
             raise InputError("Each replica loads the model itself, so pretrained must be a Hub id or a folder.")
         return Startup(Options.from_keywords(keywords).for_many_requests(), pretrained, tokenizer)
     options = Options.from_keywords(keywords).for_many_requests()
     start_one: Callable[[Options], Startup] = functools.partial(
         Startup, model=str(pretrained), tokenizer=tokenizer, **hub
     )
-    if spread.replicas:
-        return Replicated(spread, start_one, options, str(pretrained), tokenizer, is_live=False, **hub)
+    if replica_options.replicas:
+        return Replicated(replica_options, start_one, options, str(pretrained), tokenizer, is_live=False, **hub)
     return start_one(options)
 
 

@@ -14,8 +14,8 @@ from ray._private.state import available_resources_per_node
 
 from optimum_gen.devices import names_gaudi
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.replicas.room import CARDS, Share, share_of
-from optimum_gen.replicas.settings import Spread, host_and_port
+from optimum_gen.replicas.placement import CARDS, Share, share_of
+from optimum_gen.replicas.settings import ReplicaOptions, host_and_port
 
 logger = logging.getLogger(__name__)
 
@@ -47,15 +47,15 @@ def joined(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def find_share(spread: Spread, device: str | None) -> Share:
+def find_share(replica_options: ReplicaOptions, device: str | None) -> Share:
     totals = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     present = (name for name, card in CARDS.items() if any(node.get(card) for node in totals))
     device = device or next(present, "hpu" if names_gaudi(None) else "cpu")
-    share = share_of(spread, device, totals, totals)
+    share = share_of(replica_options, device, totals, totals)
     deadline = time.monotonic() + SETTLE_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(InputError):
-            if share_of(spread, device, totals, list(available_resources_per_node().values())) == share:
+            if share_of(replica_options, device, totals, list(available_resources_per_node().values())) == share:
                 return share
         time.sleep(0.1)
-    return share_of(spread, device, totals, list(available_resources_per_node().values()))
+    return share_of(replica_options, device, totals, list(available_resources_per_node().values()))

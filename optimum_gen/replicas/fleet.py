@@ -15,10 +15,10 @@ from optimum_gen.engine.interface import Stats, TokenLogits
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
 from optimum_gen.replicas.flight import Flight
-from optimum_gen.replicas.lives import Event, Life, Link, watch
 from optimum_gen.replicas.messages import Answer, Call, Cancel, Log, News, Submit
 from optimum_gen.replicas.prefixes import blocks_of
 from optimum_gen.replicas.routing import DEATHS_TO_ISOLATE, Item, Router
+from optimum_gen.replicas.state import Event, Link, ReplicaState, watch
 from optimum_gen.request import Output, Request
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Fleet:
     model = decoder = past_key_values = None  # those are in the replicas
 
     def __init__(self, links: Listed[Link], events: Events, is_live: bool) -> None:
-        self.lives = [Life(index, link) for index, link in enumerate(links)]
+        self.replicas = [ReplicaState(index, link) for index, link in enumerate(links)]
         self._events, self._is_live, self._router = events, is_live, Router(len(links), is_live)
         self._stages: list[Callable[[Any], Any]] = []
         self._is_open = False  # for requests
@@ -52,7 +52,7 @@ class Fleet:
             link.begin(0)
 
     def wait_for_places(self) -> None:
-        while any(life.state == "placing" for life in self.lives):
+        while any(replica.state == "placing" for replica in self.replicas):
             self._pump(wait=True)
 
     def share_prefixes(self, page_size: int) -> None:
@@ -62,23 +62,23 @@ class Fleet:
         """Every replica calls this on its copy, now and after each restart. The first error is raised."""
         self._stages.append(function)
         self._is_open = False
-        for life in self.lives:
-            if life.state in ("starting", "ready"):
-                life.state = "starting"
-                life.outbox.append(Call(None, function))
-        while any(life.state != "ready" for life in self.lives):
+        for replica in self.replicas:
+            if replica.state in ("starting", "ready"):
+                replica.state = "starting"
+                replica.outbox.append(Call(None, function))
+        while any(replica.state != "ready" for replica in self.replicas):
             self._pump(wait=True)
-        return [life.answers[-1] for life in self.lives]
+        return [replica.answers[-1] for replica in self.replicas]
 
     def ask(self, function: Callable[[Any], Any]) -> Any:
         """The least busy replica calls this on its copy."""
         for _ in range(DEATHS_TO_ISOLATE):
-            while not (started := [life for life in self.lives if life.state == "ready"]):
+            while not (started := [replica for replica in self.replicas if replica.state == "ready"]):
                 self._pump(wait=True)
-            life = min(started, key=lambda each: self._router.lanes[each.index].load)
-            key, epoch = next(self._keys), life.epoch
-            life.outbox.append(Call(key, function))
-            while life.epoch == epoch and key not in self._answers:
+            replica = min(started, key=lambda each: self._router.lanes[each.index].load)
+            key, epoch = next(self._keys), replica.epoch
+            replica.outbox.append(Call(key, function))
+            while replica.epoch == epoch and key not in self._answers:
                 self._pump(wait=True)
             if key in self._answers:
                 return self._answers.pop(key)
@@ -101,7 +101,7 @@ class Fleet:
         self._outputs.pop(request_id, None)
         flight = self._flights.pop(request_id, None)  # it may have landed since the last step
         if flight is not None and (index := self._router.remove(flight.item)) is not None:
-            self.lives[index].outbox.append(Cancel(request_id))
+            self.replicas[index].outbox.append(Cancel(request_id))
 
     def step(self) -> list[Output]:
         self._pump(wait=bool(self._flights) and not self._outputs)
@@ -117,7 +117,7 @@ class Fleet:
         self._is_open = True
 
     def stats(self) -> Stats:
-        total = Stats(*map(sum, zip(*(life.stats for life in self.lives), strict=True)))
+        total = Stats(*map(sum, zip(*(replica.stats for replica in self.replicas), strict=True)))
         return total._replace(waiting=max(len(self._flights) - total.running, 0))
 
     def drop_graphs(self, cause: str) -> None:
@@ -135,7 +135,7 @@ class Fleet:
             self._send()
             self._take_events(WAIT_SECONDS)
         self._send()
-        watch(self.lives, needs_all=not self._is_open)
+        watch(self.replicas, needs_all=not self._is_open)
 
     def _take_events(self, timeout: float) -> bool:
         try:
@@ -143,56 +143,56 @@ class Fleet:
         except queue.Empty:
             return False
         for event in events + [self._events.get() for _ in range(self._events.qsize())]:
-            if event is not None and event.epoch == self.lives[event.replica].epoch:
-                self._handle(self.lives[event.replica], event)
+            if event is not None and event.epoch == self.replicas[event.replica].epoch:
+                self._handle(self.replicas[event.replica], event)
         return True
 
     def _send(self) -> None:
         for index, item in self._router.assign():
-            self.lives[index].outbox.append(Submit(item.key, self._flights[item.key].depart()))
-            self.lives[index].requests += 1
-        for life, lane in zip(self.lives, self._router.lanes, strict=True):
-            if (life.outbox or lane.is_paused) and not life.is_posting:
-                life.post(self._deaths)
+            self.replicas[index].outbox.append(Submit(item.key, self._flights[item.key].depart()))
+            self.replicas[index].requests += 1
+        for replica, lane in zip(self.replicas, self._router.lanes, strict=True):
+            if (replica.outbox or lane.is_paused) and not replica.is_posting:
+                replica.post(self._deaths)
 
-    def _handle(self, life: Life, event: Event) -> None:
+    def _handle(self, replica: ReplicaState, event: Event) -> None:
         if event.kind == "news":
-            life.link.collect(life.epoch)
+            replica.link.collect(replica.epoch)
             for news in event.value:
-                self._read(life, news)
+                self._read(replica, news)
         elif event.kind == "posted":
-            life.is_posting = False
+            replica.is_posting = False
             if event.value == self._deaths:
-                self._router.lanes[life.index].is_paused = False
+                self._router.lanes[replica.index].is_paused = False
         elif event.kind == "begun":
-            life.begin(event.value, self._stages)
+            replica.begin(event.value, self._stages)
         else:
-            self._bury(life, life.last_words or GenerationError(event.value))
+            self._bury(replica, replica.last_words or GenerationError(event.value))
 
-    def _read(self, life: Life, news: News) -> None:
+    def _read(self, replica: ReplicaState, news: News) -> None:
         if isinstance(news, Output):
             if (flight := self._flights.get(news.id)) is not None:  # else it was cancelled
                 self._outputs[news.id].append(flight.receive(news))
                 if news.is_last:
                     self._router.remove(self._flights.pop(news.id).item)
         elif isinstance(news, Stats):
-            life.stats = news if news.rows else life.stats
-            if life.state == "starting" and len(life.answers) == len(self._stages):
-                self._make_ready(life)
-            if life.state == "ready":
-                self._router.open(life.index, life.stats.rows, self._room(life.stats))
+            replica.stats = news if news.rows else replica.stats
+            if replica.state == "starting" and len(replica.answers) == len(self._stages):
+                self._make_ready(replica)
+            if replica.state == "ready":
+                self._router.open(replica.index, replica.stats.rows, self._room(replica.stats))
         elif isinstance(news, Answer):
             if news.key is None:
-                life.answers.append(news.value)
+                replica.answers.append(news.value)
             else:
                 self._answers[news.key] = news.value
         elif isinstance(news, Log):
-            if news.level >= logging.WARNING or life.index == 0:  # the others would say the same
+            if news.level >= logging.WARNING or replica.index == 0:  # the others would say the same
                 logging.getLogger(news.name).log(news.level, "%s", news.text)
         else:
-            life.last_words = news.error
+            replica.last_words = news.error
             # Another try would end the same way, as it does without replicas. A server goes on for its other users.
-            is_final = isinstance(news.error, InputError | DeviceMemoryError) and life.state == "ready"
+            is_final = isinstance(news.error, InputError | DeviceMemoryError) and replica.state == "ready"
             if not self._is_open or (is_final and not self._is_live):
                 raise news.error
 
@@ -201,14 +201,14 @@ class Fleet:
         size = self._page_size or 0
         return stats.pages * size // max(size, SMALLEST_BLOCK) or FIRST_ROOM
 
-    def _make_ready(self, life: Life) -> None:
-        life.state = "ready"
-        if life.epoch and self._is_open:
-            logger.info("Replica %d is ready again, as process %d.", life.index, life.pid)
+    def _make_ready(self, replica: ReplicaState) -> None:
+        replica.state = "ready"
+        if replica.epoch and self._is_open:
+            logger.info("Replica %d is ready again, as process %d.", replica.index, replica.pid)
 
-    def _bury(self, life: Life, cause: BaseException) -> None:
-        life.restart(cause)
-        if (item := self._router.close(life.index)) is not None:
+    def _bury(self, replica: ReplicaState, cause: BaseException) -> None:
+        replica.restart(cause)
+        if (item := self._router.close(replica.index)) is not None:
             del self._flights[item.key]
             message = f"{item.deaths} replicas died while they ran this request, the last with no other."
             error = GenerationError(" ".join([message, *str(cause).splitlines()[-1:]]))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from optimum_gen.replicas.room import Share
+from optimum_gen.replicas.placement import Share
 
 # What may differ between hosts, such as paths to libraries and the visible cards, is left to each node.
 CARRIED = ("QUANT_CONFIG", "PT_", "HCCL_", "HF_", "DATASETS_", "TRANSFORMERS_", "TOKENIZERS_", "OMP_", "LOGLEVEL")
@@ -16,7 +16,9 @@ AUTOLOAD = "PT_HPU_AUTOLOAD"  # of Gaudi's bridge, by `import torch`
 OF_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_", "OMPI_COMM_", "MV2_COMM_", "PMI_", "SLURM_")  # that started the node
 
 
-class Seat(NamedTuple):
+class WorkerEnv(NamedTuple):
+    """What the process of a replica is to take from its host and from the driver."""
+
     share: Share
     ranks: int
     pins: bool  # only where the driver knows that all replicas share one host, and that it is theirs
@@ -28,21 +30,21 @@ def carried_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith(CARRIED) and name != AUTOLOAD}
 
 
-def take_seat(seat: Seat, index: int) -> None:
-    share = seat.share
+def enter(worker_env: WorkerEnv, index: int) -> None:
+    share = worker_env.share
     for name in [name for name in os.environ if name.startswith(OF_LAUNCHERS)]:
         del os.environ[name]
-    os.environ["OMP_NUM_THREADS"] = str(max(1, share.cores // seat.ranks))
-    os.environ.update(seat.variables)
+    os.environ["OMP_NUM_THREADS"] = str(max(1, share.cores // worker_env.ranks))
+    os.environ.update(worker_env.variables)
     # On a CPU, the cache's pool divides the host's memory by this.
-    os.environ["LOCAL_WORLD_SIZE"] = str(seat.ranks * (share.neighbours if share.device == "cpu" else 1))
+    os.environ["LOCAL_WORLD_SIZE"] = str(worker_env.ranks * (share.neighbours if share.device == "cpu" else 1))
     if share.device != "hpu":
         os.environ[AUTOLOAD] = "0"
     elif modules := os.environ.get("HABANA_VISIBLE_MODULES"):  # Ray lists them in any order
         os.environ["HABANA_VISIBLE_MODULES"] = ",".join(sorted(modules.split(","), key=int))
     with contextlib.suppress(OSError):  # another host may lack it
-        os.chdir(seat.folder)
-    if seat.pins and share.device == "cpu" and sys.platform == "linux":
+        os.chdir(worker_env.folder)
+    if worker_env.pins and share.device == "cpu" and sys.platform == "linux":
         cores = sorted(os.sched_getaffinity(0), key=_physical_core)
         own = cores[index * len(cores) // share.neighbours : (index + 1) * len(cores) // share.neighbours]
         for thread in psutil.Process().threads():

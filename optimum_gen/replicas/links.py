@@ -11,10 +11,10 @@ import ray
 
 from optimum_gen.errors import first_line
 from optimum_gen.replicas.fleet import Events, Fleet
-from optimum_gen.replicas.lives import Event
 from optimum_gen.replicas.messages import Order
 from optimum_gen.replicas.replica import MakeCopy, Replica
 from optimum_gen.replicas.settings import TIMEOUT_SECONDS
+from optimum_gen.replicas.state import Event
 
 OPEN_CALLS = 3  # a collect, a post, and the begin that ends both
 

@@ -32,12 +32,14 @@ class Opened(NamedTuple):
     limit: str  # its cause, as a refusal gives it
 
 
-def open_copy(start: ranks.Start, options: Options, seat: host.Seat, index: int, die: ranks.Die) -> ModelCopy:
-    host.take_seat(seat, index)
+def open_copy(
+    start: ranks.Start, options: Options, worker_env: host.WorkerEnv, index: int, die: ranks.Die
+) -> ModelCopy:
+    host.enter(worker_env, index)
     if options.recipe_cache is not None:
         options = dataclasses.replace(options, recipe_cache=os.path.join(options.recipe_cache, f"replica-{index}"))
-    if seat.ranks > 1:
-        ranks.start_others(seat.ranks, start, options, die)
+    if worker_env.ranks > 1:
+        ranks.start_others(worker_env.ranks, start, options, die)
     return ModelCopy(start(options))
 
 

@@ -28,7 +28,7 @@ class PrefixIndex:
 
     def note(self, replica: int, blocks: list[int], room: int) -> None:
         held = self._held[replica]
-        for block in reversed(blocks):  # so that a text's end is dropped before its start
+        for block in reversed(blocks):  # so that a sequence's end is dropped before its start
             held[block] = None
             held.move_to_end(block)
             self._holders[block] = self._holders.get(block, 0) | 1 << replica

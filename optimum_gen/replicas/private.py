@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.parallel.launch.environment import inherited
 from optimum_gen.parallel.launch.hardware import usable_cores
-from optimum_gen.replicas.settings import Spread
+from optimum_gen.replicas.settings import ReplicaOptions
 
 FOR_DRIVERS = {
     # Ray then takes loopback for this host's address. Otherwise it looks up its route to a public DNS server.
@@ -47,10 +47,10 @@ def prepare(is_private: bool) -> None:
         os.environ["RAY_AUTH_TOKEN"] = _TOKEN
 
 
-def cores_for(spread: Spread) -> int:
+def cores_for(replica_options: ReplicaOptions) -> int:
     """The physical cores or, where those are too few, as many hardware threads as the replicas ask for."""
     threads = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(usable_cores(), min((spread.replicas or 1) * (spread.cores_per_replica or 1), threads))
+    return max(usable_cores(), min((replica_options.replicas or 1) * (replica_options.cores_per_replica or 1), threads))
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spread:
-    """Each field has the name of its command-line flag."""
+class ReplicaOptions:
+    """The options of a run with replicas. Each field has the name of its command-line flag."""
 
     replicas: int | None = option(None, "run N copies of the model, on Ray", least=1, most=MOST)
     ranks_per_replica: int = option(1, "split each copy over N cards of one host (default: one)", least=1, most=MOST)
@@ -23,7 +23,7 @@ class Spread:
 
     def __post_init__(self) -> None:
         check_values(self)
-        given = [name for name, each in declared(Spread).items() if getattr(self, name) != each.default]
+        given = [name for name, each in declared(ReplicaOptions).items() if getattr(self, name) != each.default]
         if given and self.replicas is None:
             raise InputError(f"--{given[0]} needs --replicas.")
         if self.ray_address not in (None, "auto"):

@@ -25,9 +25,9 @@ from optimum_gen.parallel.placement import read_placement
 from optimum_gen.replicas import host, private
 from optimum_gen.replicas.fleet import Fleet
 from optimum_gen.replicas.model_copy import Opened, open_copy
+from optimum_gen.replicas.placement import CARDS
 from optimum_gen.replicas.ranks import Start
-from optimum_gen.replicas.room import CARDS
-from optimum_gen.replicas.settings import Spread
+from optimum_gen.replicas.settings import ReplicaOptions
 
 if TYPE_CHECKING:
     from optimum_gen.devices.base import Device, Memory
@@ -41,10 +41,17 @@ class Replicated(Startup):
     """Each replica runs `start`, which must be fit to pickle. `model`, `tokenizer` and `hub` name the same model."""
 
     def __init__(
-        self, spread: Spread, start: Start, options: Options, model: str, tokenizer: Any, is_live: bool, **hub: Any
+        self,
+        replica_options: ReplicaOptions,
+        start: Start,
+        options: Options,
+        model: str,
+        tokenizer: Any,
+        is_live: bool,
+        **hub: Any,
     ) -> None:
         _refuse_unfit(options)
-        self.spread, self.group, self.fp8 = spread, Group(), None
+        self.replica_options, self.group, self.fp8 = replica_options, Group(), None
         self._held = contextlib.ExitStack()
         self.close = weakref.finalize(self, self._held.close)  # at exit, if not before
         try:
@@ -62,26 +69,30 @@ class Replicated(Startup):
 
     def load_engine(self) -> Fleet:
         self.fleet.stage(operator.methodcaller("load"))
-        processes = ", ".join(str(life.pid) for life in self.fleet.lives)
+        processes = ", ".join(str(replica.pid) for replica in self.fleet.replicas)
         logger.info("The replicas have loaded the model, as processes %s.", processes)
         return self.fleet
 
     def _start_replicas(self, start: Start, options: Options, is_live: bool) -> None:
-        spread, variables = self.spread, host.carried_variables()
-        assert spread.replicas is not None
-        private.prepare(is_private=spread.ray_address is None)
+        replica_options, variables = self.replica_options, host.carried_variables()
+        assert replica_options.replicas is not None
+        private.prepare(is_private=replica_options.ray_address is None)
         unwanted = {card: 0 for name, card in CARDS.items() if options.device not in (None, name)}
-        address = spread.ray_address or self._held.enter_context(
-            private.private_node({"CPU": private.cores_for(spread)} | unwanted)
+        address = replica_options.ray_address or self._held.enter_context(
+            private.private_node({"CPU": private.cores_for(replica_options)} | unwanted)
         )
 
         from optimum_gen.replicas import cluster, links
 
         self._held.enter_context(cluster.joined(address))
-        share = cluster.find_share(spread, options.device)
-        seat = host.Seat(share, spread.ranks_per_replica, spread.ray_address is None, os.getcwd(), variables)
-        make_copy = functools.partial(open_copy, start, dataclasses.replace(options, device=share.device), seat)
-        self.fleet = links.start_fleet(make_copy, spread.replicas, share.resources, is_live, spread.hang_timeout)
+        share = cluster.find_share(replica_options, options.device)
+        worker_env = host.WorkerEnv(
+            share, replica_options.ranks_per_replica, replica_options.ray_address is None, os.getcwd(), variables
+        )
+        make_copy = functools.partial(open_copy, start, dataclasses.replace(options, device=share.device), worker_env)
+        self.fleet = links.start_fleet(
+            make_copy, replica_options.replicas, share.resources, is_live, replica_options.hang_timeout
+        )
         self.fleet.wait_for_places()  # they then open their devices while this process imports transformers
 
     def _agree(self, each: list[Opened]) -> None:
@@ -128,7 +139,7 @@ def fleet_of(startup: Startup) -> Fleet | None:
 
 def rows_of(startup: Startup) -> int:
     """How many prompts run at once."""
-    return startup.options.batch_size * (len(fleet.lives) if (fleet := fleet_of(startup)) else 1)
+    return startup.options.batch_size * (len(fleet.replicas) if (fleet := fleet_of(startup)) else 1)
 
 
 def beside_model(startup: Startup, function: Callable[[Startup], T]) -> T:

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from optimum_gen.replicas.lives import Life
+from optimum_gen.replicas.state import ReplicaState
 from optimum_gen.server.admission import Admission
 from optimum_gen.server.endpoint import Endpoint
 from optimum_gen.server.errors import ApiError
@@ -38,7 +38,11 @@ TEXT_ROUTES: dict[str, tuple[str, Reading]] = {"/tokenize": ("POST", tokenize), 
 
 
 def build_app(
-    settings: Settings, admission: Admission, threads: TextThreads, metrics: Metrics, replicas: Sequence[Life] = ()
+    settings: Settings,
+    admission: Admission,
+    threads: TextThreads,
+    metrics: Metrics,
+    replicas: Sequence[ReplicaState] = (),
 ) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in (ApiError, HTTPException, Exception):

@@ -58,7 +58,7 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
     _allow_many_connections()
     metrics, threads, fleet = Metrics(), TextThreads(startup.processor, settings), fleet_of(startup)
     admission = Admission(rows_of(startup) + settings.max_queue, LARGEST_BODIES * settings.max_body_size)
-    app = build_app(settings, admission, threads, metrics, fleet.lives if fleet else [])
+    app = build_app(settings, admission, threads, metrics, fleet.replicas if fleet else [])
     with contextlib.closing(threads), _http_thread(app, listener, admission) as on_loop:
         logger.info("Listening on %s. /health turns ready after loading and warm-up.", url_of(listener))
         session = _prepare(startup, settings)
@@ -67,7 +67,7 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
         metrics.watch(engine_loop)
         metrics.speak_vllm(session, settings.served_model_name, startup.options.page_size)
         if fleet:
-            metrics.watch_replicas(fleet.lives)
+            metrics.watch_replicas(fleet.replicas)
             fleet.open()
 
         def drain(number: int, _: object) -> None:

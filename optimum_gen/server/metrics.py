@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 
 from optimum_gen.engine.engine_loop import EngineLoop
 from optimum_gen.engine.session import Session
-from optimum_gen.replicas.lives import Life
+from optimum_gen.replicas.state import ReplicaState
 from optimum_gen.server.replica_reports import GAUGES
 
 PREFIX = "optimum_gen"
@@ -47,11 +47,11 @@ class Metrics:
         )
         self._gauge("graphs_compiled", "Graphs built, warm-up included.").set_function(lambda: stats().graphs_built)
 
-    def watch_replicas(self, lives: list[Life]) -> None:
+    def watch_replicas(self, replicas: list[ReplicaState]) -> None:
         for name, (meaning, read) in GAUGES.items():
             gauge = self._gauge(f"replica_{name}", meaning, ["replica"])
-            for life in lives:
-                gauge.labels(life.index).set_function(partial(read, life))
+            for replica in replicas:
+                gauge.labels(replica.index).set_function(partial(read, replica))
 
     def speak_vllm(self, session: Session, model: str, page_size: int | None) -> None:
         """The gauges that vLLM's routers and autoscalers read. Those see one endpoint, so these cover all replicas."""

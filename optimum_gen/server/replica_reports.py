@@ -3,24 +3,24 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from optimum_gen.replicas.lives import Life
+from optimum_gen.replicas.state import ReplicaState
 
-GAUGES: dict[str, tuple[str, Callable[[Life], float]]] = {
-    "ready": ("1 while it takes requests.", lambda life: life.state == "ready"),
-    "deaths": ("Times that its process has ended.", lambda life: life.epoch),
-    "running": ("Sequences in its batch.", lambda life: life.stats.running),
-    "waiting": ("Sequences that it was sent and has yet to admit.", lambda life: life.stats.waiting),
-    "requests": ("Sequences that it was sent, ever.", lambda life: life.requests),
-    "cache_pages": ("Pages in its cache's pool.", lambda life: life.stats.pages),
-    "cache_pages_held": ("Its pages that are neither free nor evictable.", lambda life: life.stats.pages_held),
-    "graphs_compiled": ("Graphs that its process has built.", lambda life: life.stats.graphs_built),
+GAUGES: dict[str, tuple[str, Callable[[ReplicaState], float]]] = {
+    "ready": ("1 while it takes requests.", lambda replica: replica.state == "ready"),
+    "deaths": ("Times that its process has ended.", lambda replica: replica.epoch),
+    "running": ("Sequences in its batch.", lambda replica: replica.stats.running),
+    "waiting": ("Sequences that it was sent and has yet to admit.", lambda replica: replica.stats.waiting),
+    "requests": ("Sequences that it was sent, ever.", lambda replica: replica.requests),
+    "cache_pages": ("Pages in its cache's pool.", lambda replica: replica.stats.pages),
+    "cache_pages_held": ("Its pages that are neither free nor evictable.", lambda replica: replica.stats.pages_held),
+    "graphs_compiled": ("Graphs that its process has built.", lambda replica: replica.stats.graphs_built),
 }
 
 
-def health(state: str, lives: Sequence[Life]) -> dict[str, Any]:
+def health(state: str, replicas: Sequence[ReplicaState]) -> dict[str, Any]:
     """The server is ready while any replica is."""
-    if not lives:
+    if not replicas:
         return {"status": state}
-    each = [{"replica": life.index, "status": life.state, "deaths": life.epoch} for life in lives]
+    each = [{"replica": replica.index, "status": replica.state, "deaths": replica.epoch} for replica in replicas]
     is_down = state == "ready" and all(own["status"] != "ready" for own in each)
     return {"status": "restarting" if is_down else state, "replicas": each}

@@ -29,7 +29,7 @@ from optimum_gen.jobs.records import read_records
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.params import SamplingParams
-from optimum_gen.replicas.settings import Spread
+from optimum_gen.replicas.settings import ReplicaOptions
 from optimum_gen.replicas.startup import Replicated, closing, load_generator
 
 from . import _sleepers
@@ -48,7 +48,7 @@ def measure(model: str, replicas: int = REPLICAS, prompts: int = PROMPTS) -> dic
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # replicas import this folder too
     options = Options(device="cpu", use_hpu_graphs=False, batch_size=ROWS)
     start = functools.partial(Startup, model=model)
-    startup = Replicated(Spread(replicas=replicas), start, options, model, None, is_live=False)
+    startup = Replicated(ReplicaOptions(replicas=replicas), start, options, model, None, is_live=False)
     with closing(startup):
         generator = load_generator(startup)
         paced, _, _ = _job(startup, generator, STEP_SECONDS, prompts)

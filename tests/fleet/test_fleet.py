@@ -16,11 +16,11 @@ from optimum_gen.model import registry
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.replicas import fleet as fleet_module
-from optimum_gen.replicas import lives, model_copy
+from optimum_gen.replicas import model_copy, state
 from optimum_gen.replicas.fleet import Events, Fleet
-from optimum_gen.replicas.lives import Event
 from optimum_gen.replicas.messages import LastWords
 from optimum_gen.replicas.replica import Replica
+from optimum_gen.replicas.state import Event
 from support.checker import tiny_model
 from support.checkpoints import byte_tokenizer
 from support.plain import Generator
@@ -131,7 +131,7 @@ def test_streams_go_on_exactly_after_a_death(kind, monkeypatch):
         assert "".join(pieces) == made.text == whole.text
         assert made.logprobs == (whole.logprobs and pytest.approx(whole.logprobs, abs=1e-4))
         assert [*map(list, made.top_logprobs or ())] == [*map(list, whole.top_logprobs or ())]
-    assert sum(life.epoch for life in driver.fleet.lives) == len(each)
+    assert sum(replica.epoch for replica in driver.fleet.replicas) == len(each)
 
 
 @pytest.mark.parametrize("is_live", [False, True])
@@ -145,7 +145,7 @@ def test_beams_and_scores_come_back_whole(is_live):
         last.update(outputs)
         if step == 2:
             driver.links[0].die()
-    assert driver.fleet.lives[0].epoch == 1 and last[0].result == alone.generate(["Hi"], beams)
+    assert driver.fleet.replicas[0].epoch == 1 and last[0].result == alone.generate(["Hi"], beams)
     for made, wanted in zip(last[1].result, alone.score(pairs, 2), strict=True):
         assert made.token_logprobs == pytest.approx(wanted.token_logprobs, abs=1e-4)
         assert (made.is_greedy, *map(list, made.top_logprobs)) == (wanted.is_greedy, *map(list, wanted.top_logprobs))
@@ -171,7 +171,7 @@ def test_requests_find_their_prefixes_from_the_first_on():
         return [output.cached_tokens for output in driver.finish(*requests)]
 
     assert [cached("a", "b"), cached("b"), cached("a"), cached("b", "a")] == [[0, 0], [39], [39], [39, 39]]
-    assert [life.requests for life in driver.fleet.lives] == [3, 3]
+    assert [replica.requests for replica in driver.fleet.replicas] == [3, 3]
 
 
 def test_a_cancellation_frees_the_replica_and_a_refusal_fails_alone():
@@ -226,7 +226,10 @@ def test_a_replica_that_cannot_start_again_is_given_up_and_the_last_ends_the_run
     driver.start = refuse
     driver.links[0].die()
     [output] = driver.finish(driver.processor.request("Hi", SAMPLED.updated(ignore_eos=True)))
-    assert len(output.result[0].token_ids) == 14 and [life.state for life in driver.fleet.lives] == ["gone", "ready"]
+    assert len(output.result[0].token_ids) == 14 and [replica.state for replica in driver.fleet.replicas] == [
+        "gone",
+        "ready",
+    ]
     driver.links[1].die()
     with pytest.raises(GenerationError, match=r"2 of 2 replicas cannot run.*The card is gone"):
         list(driver.session.run([driver.processor.request("Hi", SAMPLED)]))
@@ -234,8 +237,8 @@ def test_a_replica_that_cannot_start_again_is_given_up_and_the_last_ends_the_run
 
 def test_waiting_for_a_place_is_said_and_has_an_end(monkeypatch, caplog):
     monkeypatch.setattr(Link, "begin", lambda *_: None)
-    monkeypatch.setattr(lives, "NOTICE_SECONDS", 0)
-    monkeypatch.setattr(lives, "PLACE_SECONDS", 0)
+    monkeypatch.setattr(state, "NOTICE_SECONDS", 0)
+    monkeypatch.setattr(state, "PLACE_SECONDS", 0)
     with pytest.raises(GenerationError, match="Ray found no place"):
         Fleet([Link(0, None, None, True)], Events(), True).wait_for_places()
     assert "for Ray to place it" in caplog.text

@@ -5,10 +5,10 @@ import random
 import pytest
 
 from optimum_gen.errors import InputError
+from optimum_gen.replicas.placement import Share, share_of
 from optimum_gen.replicas.prefixes import PrefixIndex, blocks_of
-from optimum_gen.replicas.room import Share, share_of
 from optimum_gen.replicas.routing import Item, Router
-from optimum_gen.replicas.settings import Spread
+from optimum_gen.replicas.settings import ReplicaOptions
 
 
 def router(replicas, rows, is_live):
@@ -146,7 +146,7 @@ HOST = {"CPU": 160.0, "HPU": 8.0}
     ],
 )
 def test_shares(flags, device, nodes, share):
-    assert share_of(Spread(**flags), device, nodes, nodes) == Share(device, *share)
+    assert share_of(ReplicaOptions(**flags), device, nodes, nodes) == Share(device, *share)
 
 
 @pytest.mark.parametrize(
@@ -162,4 +162,4 @@ def test_shares(flags, device, nodes, share):
 )
 def test_a_refusal_says_what_was_asked_and_what_exists(flags, device, free, words):
     with pytest.raises(InputError, match=words):
-        share_of(Spread(**flags), device, [HOST] * 2, free)
+        share_of(ReplicaOptions(**flags), device, [HOST] * 2, free)

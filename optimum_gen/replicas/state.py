@@ -1,4 +1,4 @@
-"""Each replica's life, as the driver sees it: placed, started in stages, ready, dead, and started again."""
+"""The state of each replica, as the driver sees it: placed, started in stages, ready, dead, and started again."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ FAILED_STARTS = 3  # in a row, after which a replica is given up
 NOTICE_SECONDS = 30.0
 PLACE_SECONDS = 300.0  # for Ray to find a place, while nothing else can go on
 
-State = Literal["placing", "starting", "ready", "gone"]
+Status = Literal["placing", "starting", "ready", "gone"]
 
 
 class Event(NamedTuple):
@@ -38,10 +38,12 @@ class Link(Protocol):
 
 
 @dataclass(eq=False)
-class Life:
+class ReplicaState:
+    """The driver's record of one replica, across all its restarts."""
+
     index: int
     link: Link
-    state: State = "placing"
+    state: Status = "placing"
     epoch: int = 0  # how often it has died
     pid: int = 0
     failed_starts: int = 0
@@ -77,16 +79,16 @@ class Life:
             self.link.begin(self.epoch)
 
 
-def watch(lives: list[Life], needs_all: bool) -> None:
+def watch(replicas: list[ReplicaState], needs_all: bool) -> None:
     """Says who waits for a place, and raises where waiting has no end in sight."""
     now = time.monotonic()
-    placing = [life for life in lives if life.state == "placing"]
-    for life in placing:
-        if now - life.noticed > NOTICE_SECONDS:
-            life.noticed = now
-            logger.warning("Replica %d has waited %d s for Ray to place it.", life.index, now - life.since)
-    lost = [life for life in lives if life.state == "gone"]
-    lost += [life for life in placing if now - life.since > PLACE_SECONDS]
-    if len(lost) == len(lives) or (lost and needs_all):
+    placing = [replica for replica in replicas if replica.state == "placing"]
+    for replica in placing:
+        if now - replica.noticed > NOTICE_SECONDS:
+            replica.noticed = now
+            logger.warning("Replica %d has waited %d s for Ray to place it.", replica.index, now - replica.since)
+    lost = [replica for replica in replicas if replica.state == "gone"]
+    lost += [replica for replica in placing if now - replica.since > PLACE_SECONDS]
+    if len(lost) == len(replicas) or (lost and needs_all):
         cause = lost[0].last_words or f"Ray found no place for it in {PLACE_SECONDS:.0f} s."
-        raise GenerationError(f"{len(lost)} of {len(lives)} replicas cannot run. Replica {lost[0].index}: {cause}")
+        raise GenerationError(f"{len(lost)} of {len(replicas)} replicas cannot run. Replica {lost[0].index}: {cause}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from optimum_gen.errors import InputError
-from optimum_gen.replicas.settings import Spread
+from optimum_gen.replicas.settings import ReplicaOptions
 
 CARDS = {"hpu": "HPU", "cuda": "GPU"}  # Ray's names
 Node = Mapping[str, float]
@@ -19,13 +19,13 @@ class Share(NamedTuple):
     neighbours: int  # the most replicas that one node may hold
 
 
-def share_of(spread: Spread, device: str, totals: Sequence[Node], free: Sequence[Node]) -> Share:
+def share_of(replica_options: ReplicaOptions, device: str, totals: Sequence[Node], free: Sequence[Node]) -> Share:
     """Refuses replicas that would have to wait for a place."""
-    assert spread.replicas is not None
-    count, card = spread.replicas, CARDS.get(device)
-    resources = {card: spread.ranks_per_replica} if card else {}
-    if spread.cores_per_replica or not card:
-        resources["CPU"] = spread.cores_per_replica or _equal_share(count, free)
+    assert replica_options.replicas is not None
+    count, card = replica_options.replicas, CARDS.get(device)
+    resources = {card: replica_options.ranks_per_replica} if card else {}
+    if replica_options.cores_per_replica or not card:
+        resources["CPU"] = replica_options.cores_per_replica or _equal_share(count, free)
     places = [min(int(node.get(name, 0) // need) for name, need in resources.items()) for node in free]
     if sum(places) < count:
         each = " and ".join(f"{need} {name}" for name, need in resources.items())
