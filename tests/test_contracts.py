@@ -13,7 +13,7 @@ UPWARD = "Nothing imports upward"
 # By contract: a module, and an import that it may not make.
 BREAKS = {
     UPWARD: [
-        ("optimum_gen.text.chat", "optimum_gen.engine.buckets"),
+        ("optimum_gen.text.chat", "optimum_gen.engine.shapes"),
         ("optimum_gen.loading.checkpoint", "optimum_gen.fp8.config"),
         ("optimum_gen.loading.files", "optimum_gen.planning.cards"),
         ("optimum_gen.fallback.drivers", "optimum_gen.fp8.config"),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from optimum_gen.cache.prefixes import Node, closest
 
-WHOLE_TEXT = 1 << 40  # as a page's size: one page for each text
+WHOLE_SEQUENCE = 1 << 40  # as a page's size: one page for each text
 SCRATCH = 0  # in a pool of smaller pages, where padding is written
 GONE = -1  # in a table, a page that was given back
 
@@ -43,9 +43,9 @@ class PageAllocator:
 
     reuse_unit = 1  # a reused prefix is a multiple of this many tokens
 
-    def __init__(self, size: int = WHOLE_TEXT) -> None:
+    def __init__(self, size: int = WHOLE_SEQUENCE) -> None:
         self.size, self.count = size, 0
-        self._holders = [] if size == WHOLE_TEXT else [1]  # SCRATCH is never handed out
+        self._holders = [] if size == WHOLE_SEQUENCE else [1]  # SCRATCH is never handed out
         self._free: list[int] = []  # a heap: low pages go first, so that a CPU never touches the others
         self._evictable: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._nodes: dict[int, Node] = {}

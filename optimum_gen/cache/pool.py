@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from optimum_gen.cache.specs import Buffer, PerText, PerToken
+from optimum_gen.cache.grid import CacheGrid
+from optimum_gen.cache.specs import Buffer, PerSequence, PerToken
 from optimum_gen.cache.states import SPARE_STATES
 from optimum_gen.errors import InputError
 
 if TYPE_CHECKING:
-    from optimum_gen.layers.step import CacheGrid, Step
+    from optimum_gen.layers.step import Step
 
 Pair = list[Tensor]  # one layer's buffers: [key, value], [latent], [convolution inputs, state], or none
 
@@ -25,11 +26,13 @@ def attended(buffer: Tensor, step: Step, prefix: int) -> Tensor:
     if step.page_table is not None:
         return buffer
     if step.blocks is not None:  # the pages that the step reads, and not the pool, since FP8 widens the result
-        pages = buffer.view(-1, step.grid.capacity * buffer.shape[1]).index_select(0, step.blocks)
+        pages = buffer.view(-1, step.grid.page_size * buffer.shape[1]).index_select(0, step.blocks)
         return pages.view(-1, step.grid.kv_heads, prefix, buffer.shape[1])
     if step.first_keys is not None and step.slots is not None:
         # What lies beyond a slot's end is masked, so its last position stands in.
-        keys = (step.first_keys[:, None] + torch.arange(prefix, device=buffer.device)).clamp(max=step.grid.capacity - 1)
+        keys = (step.first_keys[:, None] + torch.arange(prefix, device=buffer.device)).clamp(
+            max=step.grid.page_size - 1
+        )
         return buffer.view(*step.grid, -1)[step.slots[:, None], :, keys].transpose(1, 2)
     texts = buffer.view(*step.grid, -1)[:, :, :prefix]
     return texts if step.slots is None else texts.index_select(0, step.slots)
@@ -58,26 +61,24 @@ class KVCache(PlainCache):
 
 
 class Cache:
-    """Every layer's buffers: tokens in `grid.slots` pages, and recurrent states in `states` rows, by default as many.
+    """Every layer's buffers: tokens in `grid.pages` pages, and recurrent states in `states` rows, by default as many.
 
-    `layouts` lists each layer's, by default a key and a value. `pairs` holds views of `buffers`, of shape
-    [slots, heads, capacity, D] or [states, ...]. `adopt` honours what was assigned into it.
+    `layouts` lists each layer's. `pairs` holds views of `buffers`, of shape
+    [pages, heads, page_size, D] or [states, ...]. `adopt` honours what was assigned into it.
     """
 
     def __init__(
         self,
         attentions: Sequence[nn.Module | None],
         grid: CacheGrid,
-        head_dim: int,
         dtype: torch.dtype,
         device: torch.device,
-        layouts: Sequence[Sequence[Buffer]] | None = None,
+        layouts: Sequence[Sequence[Buffer]],
         states: int | None = None,
     ) -> None:
-        self.grid, self.head_dim, self.dtype, self.device = grid, head_dim, dtype, device
-        self.states = states or grid.slots
-        pair = [PerToken(module, grid.kv_heads, head_dim) for module in ("k_cache", "v_cache")]
-        self._attentions, self._layouts = attentions, layouts or [pair] * len(attentions)
+        self.grid, self.dtype, self.device = grid, dtype, device
+        self.states = states or grid.pages
+        self._attentions, self._layouts = attentions, layouts
         self.is_lazy = False  # new pages are left unwritten
         self.buffers: list[Pair] = [[] for _ in attentions]
         self.pairs: list[Pair] = [[] for _ in attentions]
@@ -94,7 +95,7 @@ class Cache:
         """Continue from `pairs`: in place if they are views that a cache gave out, otherwise on a copy."""
         self._check_shapes(pairs)
         lengths = [tensor.shape[2] for *_, tensor in self._per_token(pairs)]
-        self.grid = self.grid._replace(capacity=max([self.grid.capacity, *lengths]))
+        self.grid = self.grid._replace(page_size=max([self.grid.page_size, *lengths]))
         taken: set[int] = set()
         self.buffers = [[] for _ in pairs]
         for layer, side, tensor in _entries(pairs):
@@ -114,25 +115,25 @@ class Cache:
         self.take_over(self.pairs)
         return True
 
-    def grow(self, capacity: int, slots: int | None = None) -> None:
-        """Lengthen the slots or add some, keeping their contents. A layer at a time, so it is never held twice."""
-        old, self.grid = self.grid, self.grid._replace(capacity=capacity, slots=slots or self.grid.slots)
+    def grow(self, page_size: int, pages: int | None = None) -> None:
+        """Lengthen the pages or add some, keeping their contents. A layer at a time, so it is never held twice."""
+        old, self.grid = self.grid, self.grid._replace(page_size=page_size, pages=pages or self.grid.pages)
         if self.grid == old:
             return
         for layer, side, kind, tensor in self._per_token(self._views):
             buffer = self.buffers[layer][side] = self._buffer_from(tensor, layer, side)
             self._views[layer][side] = self.pairs[layer][side] = self._view(buffer, kind)
 
-    def clear_slot(self, slot: Tensor, start: Tensor | None = None) -> None:
-        """Zero a slot's tokens, from position `start` on."""
-        rows, zeros = self._rows_of(slot, start), dict[object, Tensor]()
+    def clear_page(self, page: Tensor, start: Tensor | None = None) -> None:
+        """Zero a page's tokens, from position `start` on."""
+        rows, zeros = self._rows_of(page, start), dict[object, Tensor]()
         for _, _, (_, heads, width), buffer in self._per_token(self.buffers):
             if (key := (heads, width, buffer.dtype)) not in zeros:
                 zeros[key] = torch.zeros(len(rows[heads]), width, dtype=buffer.dtype, device=self.device)
             buffer.index_copy_(0, rows[heads], zeros[key])
 
-    def copy_slot(self, source: Tensor, target: Tensor) -> None:
-        """Copy the tokens of slots `source` over slots `target`, all at once, so the two lists may overlap."""
+    def copy_page(self, source: Tensor, target: Tensor) -> None:
+        """Copy the tokens of pages `source` over pages `target`, all at once, so the two lists may overlap."""
         source_rows, target_rows = self._rows_of(source), self._rows_of(target)
         for _, _, kind, buffer in self._per_token(self.buffers):
             buffer.index_copy_(0, target_rows[kind.heads], buffer.index_select(0, source_rows[kind.heads]))
@@ -142,51 +143,51 @@ class Cache:
             if isinstance(kind := self._layouts[layer][side], PerToken):
                 yield layer, side, kind, tensor
 
-    def _rows_of(self, slots: Tensor, start: Tensor | None = None) -> dict[int, Tensor]:
+    def _rows_of(self, pages: Tensor, start: Tensor | None = None) -> dict[int, Tensor]:
         """By a buffer's count of heads. Those before `start` are replaced by repeats of it, so the count is fixed."""
-        capacity, rows = self.grid.capacity, {}
-        positions = torch.arange(capacity, device=self.device)
+        page_size, rows = self.grid.page_size, {}
+        positions = torch.arange(page_size, device=self.device)
         positions = positions if start is None else positions.maximum(start)
         for count in {kind.heads for _, _, kind, _ in self._per_token(self.buffers)}:
-            heads = slots[:, None] * count + torch.arange(count, device=self.device)
-            rows[count] = (heads[:, :, None] * capacity + positions).flatten()
+            heads = pages[:, None] * count + torch.arange(count, device=self.device)
+            rows[count] = (heads[:, :, None] * page_size + positions).flatten()
         return rows
 
     def _flat_shape(self, kind: Buffer) -> tuple[int, int]:
-        if isinstance(kind, PerText):
+        if isinstance(kind, PerSequence):
             return self.states + SPARE_STATES, math.prod(kind.shape)
-        return self.grid.slots * kind.heads * self.grid.capacity, kind.width
+        return self.grid.pages * kind.heads * self.grid.page_size, kind.width
 
     def _view_shape(self, kind: Buffer) -> tuple[int, ...]:
-        if isinstance(kind, PerText):
+        if isinstance(kind, PerSequence):
             return self.states, *kind.shape
-        return self.grid.slots, kind.heads, self.grid.capacity, kind.width
+        return self.grid.pages, kind.heads, self.grid.page_size, kind.width
 
     def _view(self, buffer: Tensor, kind: Buffer) -> Tensor:
-        return (buffer[: self.states] if isinstance(kind, PerText) else buffer).view(self._view_shape(kind))
+        return (buffer[: self.states] if isinstance(kind, PerSequence) else buffer).view(self._view_shape(kind))
 
     def _new_buffer(self, layer: int, side: int) -> Tensor:
         kind = self._layouts[layer][side]
         shape = self._flat_shape(kind)
-        if isinstance(kind, PerText):
+        if isinstance(kind, PerSequence):
             return torch.zeros(shape, dtype=torch.float32, device=self.device)
         if self.is_lazy:
             return torch.empty(shape, dtype=self.dtype)
         # Looked up on each use, since quantizing replaces the module.
         module = getattr(self._attentions[layer], kind.module)
-        return module.allocate(self.grid.capacity, self.dtype, self.device, shape)
+        return module.allocate(self.grid.page_size, self.dtype, self.device, shape)
 
     def _buffer_from(self, tensor: Tensor, layer: int, side: int) -> Tensor:
         buffer, kind = self._new_buffer(layer, side), self._layouts[layer][side]
-        if isinstance(kind, PerText):
+        if isinstance(kind, PerSequence):
             rows = torch.arange(len(tensor), device=self.device)
         else:
-            starts = torch.arange(len(tensor) * kind.heads, device=self.device) * self.grid.capacity
+            starts = torch.arange(len(tensor) * kind.heads, device=self.device) * self.grid.page_size
             rows = (starts[:, None] + torch.arange(tensor.shape[2], device=self.device)).flatten()
         return buffer.index_copy_(0, rows, tensor.to(self.device, buffer.dtype).reshape(-1, buffer.shape[1]))
 
     def _is_view(self, tensor: Tensor, buffer: Tensor, kind: Buffer) -> bool:
-        dtype = torch.float32 if isinstance(kind, PerText) else self.dtype
+        dtype = torch.float32 if isinstance(kind, PerSequence) else self.dtype
         return (
             tuple(tensor.shape) == self._view_shape(kind)
             and buffer.shape == self._flat_shape(kind)

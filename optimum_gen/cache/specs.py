@@ -14,13 +14,13 @@ class PerToken(NamedTuple):
     width: int
 
 
-class PerText(NamedTuple):
+class PerSequence(NamedTuple):
     """A float32 buffer with a row of this shape for each text, however long."""
 
     shape: tuple[int, ...]
 
 
-Buffer = PerToken | PerText
+Buffer = PerToken | PerSequence
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,9 @@ class Recurrent:
 
     def buffers(self, whole: Shard) -> tuple[Buffer, ...]:
         own = self.shard(whole)
-        return PerText((self.taps - 1, sum(own.channels))), PerText((len(own.own_heads), self.key_dim, self.value_dim))
+        return PerSequence((self.taps - 1, sum(own.channels))), PerSequence(
+            (len(own.own_heads), self.key_dim, self.value_dim)
+        )
 
 
 StateSpec = KeyValue | Latent | Recurrent

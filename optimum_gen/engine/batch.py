@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from optimum_gen.cache.pages import Copy
 from optimum_gen.cache.states import Move
-from optimum_gen.engine.buckets import Shape
+from optimum_gen.engine.shapes import Shape
 
 if TYPE_CHECKING:
     from optimum_gen.engine.sequence import Sequence

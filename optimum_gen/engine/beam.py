@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from optimum_gen.cache.pages import PageAllocator, PageTable
 from optimum_gen.engine.batch import Results
-from optimum_gen.engine.buckets import Span
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import Span
 from optimum_gen.engine.state import RopeLimits
 from optimum_gen.errors import BannedError
 from optimum_gen.request import Output, Request

@@ -9,10 +9,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 from optimum_gen.engine.batch import Batch
-from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.interface import Stats, TokenLogits
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.scheduler import Scheduler
+from optimum_gen.engine.shapes import Shape, Shapes
 from optimum_gen.engine.speculative.drafter import Drafter
 from optimum_gen.engine.speculative.proposer import Proposer
 from optimum_gen.engine.state import RequestState, RopeLimits
@@ -35,7 +35,7 @@ class EngineCore:
     def __init__(
         self,
         decoder: Decoder,
-        buckets: Buckets,
+        shapes: Shapes,
         vocabulary: Vocabulary,
         measuring: bool = False,
         proposer: Proposer | None = None,
@@ -46,10 +46,10 @@ class EngineCore:
         self.device = decoder.device
         self.measuring = measuring
         if measuring:
-            buckets = dataclasses.replace(buckets, draft_tokens=0)
+            shapes = dataclasses.replace(shapes, draft_tokens=0)
         self.drafter = Drafter(self.device.step_overhead, proposer)
         self.proposer = self.drafter.proposer
-        self.scheduler = Scheduler(buckets, self.drafter, 1 if measuring else self.device.read_interval)
+        self.scheduler = Scheduler(shapes, self.drafter, 1 if measuring else self.device.read_interval)
         self.decode_steps = 0
         self._vocabulary = vocabulary
         self._rope_limits = RopeLimits(decoder.architecture.trained_length, decoder.architecture.reread_length)
@@ -57,20 +57,20 @@ class EngineCore:
         self._lost: dict[int, RequestState] = {}  # those of them that a failed step took with it
         self._last_batch: Batch | None = None
         with self._running():
-            self.runner = Runner(decoder, buckets, vocabulary.eos_ids)
+            self.runner = Runner(decoder, shapes, vocabulary.eos_ids)
             self.proposer.start(self.runner)
 
     @property
     def past_key_values(self) -> list[list[Tensor]] | None:
         cache = self.runner.cache
-        return cache.pairs if cache is not None and self.scheduler.buckets.in_place else None
+        return cache.pairs if cache is not None and self.scheduler.shapes.in_place else None
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
         return Stats(
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
-            rows=scheduler.buckets.slots,
+            rows=scheduler.shapes.max_rows,
             graphs_built=self.runner.programs.graphs_built,
             decode_steps=self.decode_steps,
             drafted=self.drafter.drafted,
@@ -124,18 +124,18 @@ class EngineCore:
         """A step here never waits for anything but the device."""
 
     def job_shapes(self, workload: Workload) -> list[Shape]:
-        return workload.shapes(self.scheduler.buckets, self.device.options.batch_size, self.runner.capacity)
+        return workload.steps(self.scheduler.shapes, self.device.options.batch_size, self.runner.capacity)
 
     def warm_up(self, workload: Workload, progress: bool = False) -> None:
         """Runs everything that the job can reach once, on filler, so that no request waits for a graph to be built."""
         if self.measuring:
             return
         with self._starting_over_on_failure(), self._running(), self.decoder.uncounted():
-            self._fit_slots(workload.beams)
+            self._fit_rows(workload.beams)
             runner = self.runner
             runner.adopt()
-            shapes, done = self.job_shapes(workload), list[Shape]()
-            for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not (progress and shapes)):
+            steps, done = self.job_shapes(workload), list[Shape]()
+            for shape in tqdm(steps, desc="Warming up", unit="shape", disable=not (progress and steps)):
                 if done and shape.capacity > done[0].capacity:  # before the caches grow
                     self.proposer.warm_up(workload, done)
                     done = []
@@ -144,10 +144,10 @@ class EngineCore:
                 self.proposer.reserve(shape.capacity)
                 runner.programs.cause = "warm-up"
                 runner.clear_page(0)
-                if workload.copies_pages(runner.buckets):
+                if workload.copies_pages(runner.shapes):
                     runner.copy_page(0, 0)
                 runner.run(Batch(shape, {}, {}, {}, []))
-            runner.sampler.warm_up(sampler_rungs(shapes, runner.buckets), workload.samplers, workload.beam_candidates)
+            runner.sampler.warm_up(sampler_rungs(steps, runner.shapes), workload.samplers, workload.beam_candidates)
             self.proposer.warm_up(workload, done)
             self.device.synchronize()
             runner.programs.cause = "not covered by warm-up"
@@ -172,13 +172,13 @@ class EngineCore:
                     self.scheduler.release(state)
                     self._lost[state.id] = state
             self._release()
-            self.scheduler.reset(self.scheduler.buckets)
+            self.scheduler.reset(self.scheduler.shapes)
             raise
 
     def _step(self) -> list[RequestState]:
         scheduler = self.scheduler
         if not scheduler.running:
-            self._fit_slots(scheduler.widest)
+            self._fit_rows(scheduler.most_beams)
         self.runner.adopt()
         scheduler.capacity = self.runner.capacity
         batch = self._last_batch = scheduler.plan()
@@ -191,23 +191,23 @@ class EngineCore:
         self._rest_if_idle()
         return updated
 
-    def _fit_slots(self, beams: int) -> None:
+    def _fit_rows(self, beams: int) -> None:
         """`batch_size` counts prompts, and each has a slot per beam. With pages, spare slots are kept."""
-        buckets = self.scheduler.buckets
-        if beams > buckets.beams or (beams < buckets.beams and buckets.in_place):
+        shapes = self.scheduler.shapes
+        if beams > shapes.beams or (beams < shapes.beams and shapes.in_place):
             self._release()
-            self.scheduler.reset(buckets)
-            slots = self.device.options.batch_size * beams
-            buckets = dataclasses.replace(buckets, slots=slots, beams=beams)
-            runner = Runner(self.decoder, buckets, self._vocabulary.eos_ids)  # first, since it may not fit
+            self.scheduler.reset(shapes)
+            max_rows = self.device.options.batch_size * beams
+            shapes = dataclasses.replace(shapes, max_rows=max_rows, beams=beams)
+            runner = Runner(self.decoder, shapes, self._vocabulary.eos_ids)  # first, since it may not fit
             self.proposer.start(runner)
             runner.programs.graphs_built = self.runner.programs.graphs_built
-            runner.programs.cause = f"the batch changed to {slots} slots"
+            runner.programs.cause = f"the batch changed to {max_rows} rows"
             self.runner = runner
-            self.scheduler.reset(buckets)
+            self.scheduler.reset(shapes)
 
     def _rest_if_idle(self) -> None:
-        if self.scheduler.idle and self.scheduler.buckets.in_place and not self.device.options.keeps_cache:
+        if self.scheduler.idle and self.scheduler.shapes.in_place and not self.device.options.keeps_cache:
             self._release()
 
     def _release(self) -> None:

@@ -12,7 +12,6 @@ from torch import Tensor
 from optimum_gen.cache.pages import SCRATCH
 from optimum_gen.cache.pool import Cache
 from optimum_gen.engine.batch import Batch, Results, Work
-from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.columns import (
     Columns,
     adapter_columns,
@@ -25,6 +24,7 @@ from optimum_gen.engine.columns import (
 )
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sampler import Sampler, token_result
+from optimum_gen.engine.shapes import Shape, Shapes
 from optimum_gen.engine.speculative.verifier import Verifier
 from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET
 from optimum_gen.layers.step import StateRows, Step, build_paged_step, build_step
@@ -42,22 +42,22 @@ class Runner:
     """Owns the cache, and a program per shape."""
 
     def __init__(
-        self, decoder: Decoder, buckets: Buckets, eos_ids: Collection[int], programs: Programs | None = None
+        self, decoder: Decoder, shapes: Shapes, eos_ids: Collection[int], programs: Programs | None = None
     ) -> None:
         """A proposer's runner is given its `programs`. It checks no drafts: it picks after a row's last token only."""
-        self.decoder, self.device, self.buckets = decoder, decoder.device, buckets
+        self.decoder, self.device, self.shapes = decoder, decoder.device, shapes
         self.programs = programs or Programs(self.device)
-        self.sampler = Sampler(self.programs, decoder.group, buckets.row_rungs, decoder.vocab_size, eos_ids)
+        self.sampler = Sampler(self.programs, decoder.group, shapes.row_rungs, decoder.vocab_size, eos_ids)
         self.hook: HiddenStateHook | None = None
         self.cache: Cache | None = None
         self.capacity = 0  # the longest text that it holds
-        self.verifier = None if programs else Verifier(self.sampler, buckets)
+        self.verifier = None if programs else Verifier(self.sampler, shapes)
         self.device.flush()
 
     def adopt(self) -> None:
         """Honour tensors that were assigned into the cache."""
-        if self.cache is not None and self.buckets.in_place and self.cache.adopt():
-            self.capacity = self.cache.grid.capacity
+        if self.cache is not None and self.shapes.in_place and self.cache.adopt():
+            self.capacity = self.cache.grid.page_size
             self.programs.drop("a tensor was assigned into the cache")
             self.device.flush()
 
@@ -65,12 +65,12 @@ class Runner:
         """Make the cache hold texts of `capacity` positions."""
         if capacity <= self.capacity:
             return
-        buckets = self.buckets
-        pages, size = buckets.allocation(capacity)
+        shapes = self.shapes
+        pages, size = shapes.allocation(capacity)
         if self.cache is None:
-            self.cache = self.decoder.new_cache(pages, size, buckets.states)
+            self.cache = self.decoder.new_cache(pages, size, shapes.states)
             # Every page is cleared before its first use, so a CPU need not touch the memory of the others.
-            self.cache.is_lazy = self.device.name == "cpu" and not buckets.in_place
+            self.cache.is_lazy = self.device.name == "cpu" and not shapes.in_place
             self.cache.allocate()
         else:
             self.programs.drop(f"the cache grew to {capacity}")
@@ -94,12 +94,12 @@ class Runner:
             if before is not None:
                 before(batch)
         if shape.kind == "score":
-            details = self._launch(shape, self._score, self._columns(batch)).cpu().view(shape.rows, shape.width, -1)
+            details = self._launch(shape, self._score, self._columns(batch)).cpu().view(shape.rows, shape.query_len, -1)
             return {
                 work.request: list(map(token_result, work.targets or [], details[row].tolist()))
                 for row, work in batch.rows.items()
             }
-        rows = self.buckets.row_rung(shape.rows)
+        rows = self.shapes.row_rung(shape.rows)
         if shape.kind == "draft" and self.verifier:
             if not batch.column:
                 self._launch(shape, self._check_drafts, self._columns(batch))
@@ -110,13 +110,13 @@ class Runner:
 
     def recompute_token(self, work: Work) -> None:
         """One token whose keys are in shared pages, for the hook's sake. It writes nothing there."""
-        shape = self.buckets.decode_shape(work.stop, self.capacity, listed=self.buckets.pages_for(work.stop))
+        shape = self.shapes.decode_shape(work.stop, self.capacity, listed=self.shapes.pages_for(work.stop))
         unused = {"writes": [SCRATCH] * shape.rows, "cells": self.sampler.cells({}, shape.rows)}
         self._launch(shape, self._step, self._columns(Batch(shape, {0: work}, {}, {}, [])) | unused)
 
     def last_logits(self, batch: Batch) -> Tensor:
         """On the host, by row, for the batch that ran last."""
-        rows = self.buckets.row_rung(batch.shape.rows)
+        rows = self.shapes.row_rung(batch.shape.rows)
         if batch.shape.kind == "draft" and self.verifier:
             return self.verifier.logits[rows].cpu()[:, batch.column].clone()
         return self.sampler.logits[rows].to("cpu", copy=True)
@@ -129,7 +129,7 @@ class Runner:
 
     def prepare_pages(self, batch: Batch) -> None:
         """What a step reads and does not write must be zero, because a stale NaN survives a mask."""
-        size = self.buckets.page_size
+        size = self.shapes.page_size
         for source, target, count in batch.copies:
             self.copy_page(source, target)
             if count < size:
@@ -140,25 +140,25 @@ class Runner:
                 self.clear_page(work.request.table.pages[last])
 
     def _columns(self, batch: Batch) -> Columns:
-        columns = token_columns(batch, self.sampler, self.buckets.row_rung(batch.shape.rows))
+        columns = token_columns(batch, self.sampler, self.shapes.row_rung(batch.shape.rows))
         columns |= adapter_columns(batch, self.decoder.adapter_choice.numbers)
         columns |= self.hook.extra_columns(batch) if self.hook else {}
-        if self.buckets.is_recurrent:
-            columns |= state_columns(batch, self.buckets.states)
-        columns |= window_columns(batch, self.buckets)
-        if self.buckets.in_place:
+        if self.shapes.is_recurrent:
+            columns |= state_columns(batch, self.shapes.states)
+        columns |= window_columns(batch, self.shapes)
+        if self.shapes.in_place:
             return columns | slot_columns(batch)
         assert self.cache is not None
-        is_listed = batch.shape.decodes and not self.buckets.is_walked(batch.shape.width)
+        is_listed = batch.shape.decodes and not self.shapes.is_walked(batch.shape.query_len)
         return columns | page_columns(batch, self.cache.grid, is_listed, columns.get("first_keys"))
 
     def _launch(self, key: Hashable, method: Callable[..., Tensor], columns: Columns) -> Tensor:
         capture = None
         if isinstance(key, Shape):
-            capture = self.device.should_capture(key.decodes, key.rows * key.width)
+            capture = self.device.should_capture(key.decodes, key.rows * key.query_len)
             if key not in self.programs:
                 self.device.expect_compilations(len(self.decoder.layers))
-        elif key in (PAGE_RESET, PAGE_COPY) and self.buckets.captures_page_work and self.device.captures:
+        elif key in (PAGE_RESET, PAGE_COPY) and self.shapes.captures_page_work and self.device.captures:
             capture = True
         packed = torch.frombuffer(array.array("q", itertools.chain(*columns.values())), dtype=torch.long)
         function, sizes = weakly(method, key), {name: len(values) for name, values in columns.items()}
@@ -172,30 +172,30 @@ class Runner:
 
     def _clear_page(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
         assert self.cache is not None
-        self.cache.clear_slot(inputs["page"], inputs["start"])
+        self.cache.clear_page(inputs["page"], inputs["start"])
         return inputs["page"]
 
     def _copy_page(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
         assert self.cache is not None
-        self.cache.copy_slot(inputs["source"], inputs["target"])
+        self.cache.copy_page(inputs["source"], inputs["target"])
         return inputs["target"]
 
     def _forward(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
         assert self.cache is not None
-        tokens, size = inputs["tokens"], (shape.rows, shape.width)
+        tokens, size = inputs["tokens"], (shape.rows, shape.query_len)
         if "sources" in inputs:  # one of the two is zero. A fault's code becomes zero too, until the host reads it
             tokens = torch.maximum(tokens, self.sampler.history.index_select(0, inputs["sources"]))
         rows, writes = (tokens.view(size), inputs["positions"].view(size)), inputs["writes"].view(size)
         fields: dict[str, Any] = {"grid": self.cache.grid, "dtype": self.device.dtype, "lengths": inputs["lengths"]}
         fields["logit_index"] = inputs.get("last")
         fields["first_keys"] = inputs.get("first_keys")
-        if self.buckets.in_place:
-            fields |= {"prefix": shape.prefix, "slots": inputs.get("slots"), "causal": shape.causal}
+        if self.shapes.in_place:
+            fields |= {"prefix": shape.context_len, "slots": inputs.get("slots"), "causal": shape.causal}
             step = build_step(*rows, write_positions=writes, **fields)
         else:
             fields |= {name: inputs.get(name) for name in ("pages", "owners", "starts")}
-            step = build_paged_step(*rows, writes=writes, walks=self.buckets.is_walked(shape.width), **fields)
-        if self.buckets.is_recurrent:
+            step = build_paged_step(*rows, writes=writes, walks=self.shapes.is_walked(shape.query_len), **fields)
+        if self.shapes.is_recurrent:
             step = step._replace(states=StateRows(inputs["state_reads"], inputs["state_writes"]))
         return self._decode(step, inputs)
 
@@ -216,4 +216,4 @@ class Runner:
 
     def _check_drafts(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
         assert self.verifier is not None
-        return self.verifier.keep(self._forward(shape, inputs).view(shape.rows, shape.width, -1))
+        return self.verifier.keep(self._forward(shape, inputs).view(shape.rows, shape.query_len, -1))

@@ -29,13 +29,14 @@ class Sampler:
         self, programs: Programs, group: Group, rungs: list[int], vocab_size: int, eos_ids: Collection[int]
     ) -> None:
         self.programs, self.group, self.vocab_size = programs, group, vocab_size
-        slots = self.slots = rungs[-1]
+        max_rows = self.max_rows = rungs[-1]
         device = self.device = programs.device
         where, self._turns, self._eos_ids = device.torch_device, device.read_interval, eos_ids
-        self.spare_cell, self.zero_cell = slots * self._turns, slots * self._turns + 1  # idle rows write to the first
+        self.spare_cell = max_rows * self._turns  # idle rows write here
+        self.zero_cell = self.spare_cell + 1
         self.logits = {rows: torch.zeros(rows, vocab_size, device=where) for rows in rungs}
         self.banned = {rows: torch.zeros(rows, vocab_size, dtype=torch.bool, device=where) for rows in rungs}
-        self.seen = torch.zeros(slots + 1, vocab_size, dtype=torch.bool, device=where)  # the last is for idle rows
+        self.seen = torch.zeros(max_rows + 1, vocab_size, dtype=torch.bool, device=where)  # the last is for idle rows
         self.history = torch.zeros(self.zero_cell + 1, dtype=torch.long, device=where)
         self.details = torch.zeros(self.zero_cell, functions.description_width(vocab_size), device=where)
         self._penalties = Penalties(programs, self.logits, self.seen, self.history)
@@ -71,8 +72,8 @@ class Sampler:
             self._pick_again(plain, rows)
         if any(sequence.wants_details for sequence in plain.values()):
             self._note_details(plain, rows)
-        widest = max((beam.params.beams for beam in beams.values()), default=0)
-        return self._options(beams, rows, beam_candidates(widest, self._eos_ids)) if beams else {}
+        most_beams = max((beam.params.beams for beam in beams.values()), default=0)
+        return self._options(beams, rows, beam_candidates(most_beams, self._eos_ids)) if beams else {}
 
     def read(self, counts: Mapping[Sequence, int]) -> Results:
         """So many more tokens of each sequence. The host waits for the device here."""
@@ -88,8 +89,8 @@ class Sampler:
         return results
 
     def warm_up(self, rungs: Collection[int], samplers: Collection[int], beam_counts: Collection[int]) -> None:
-        self._set_seen(self.slots, [])
-        self._penalties.reset(self.slots, [], {})
+        self._set_seen(self.max_rows, [])
+        self._penalties.reset(self.max_rows, [], {})
         for rows in sorted(rungs):
             with self._penalties.applied({}, self.cells({}, rows)):
                 self._take_allowed({}, rows)

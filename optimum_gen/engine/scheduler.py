@@ -5,9 +5,9 @@ from collections import OrderedDict
 from optimum_gen.cache.hybrid import HybridPageAllocator
 from optimum_gen.cache.pages import GONE, PageAllocator
 from optimum_gen.engine.batch import Batch, Results, Work
-from optimum_gen.engine.buckets import Buckets, Shape, Span
 from optimum_gen.engine.prefix_cache import PrefixCache
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import Shape, Shapes, Span
 from optimum_gen.engine.speculative.drafter import Drafter
 from optimum_gen.engine.state import RequestState
 
@@ -19,34 +19,34 @@ class Scheduler:
     pages, a prefill chunk and a decode step alternate.
     """
 
-    def __init__(self, buckets: Buckets, drafter: Drafter, read_interval: int) -> None:
+    def __init__(self, shapes: Shapes, drafter: Drafter, read_interval: int) -> None:
         self.drafter, self.read_interval = drafter, read_interval
         self.waiting: OrderedDict[RequestState, None] = OrderedDict()  # a queue that a cancelled request can leave
         self.running: list[RequestState] = []  # oldest first
         self.capacity = 0  # the longest sequence that the cache holds
-        self.longest = self.widest = 0  # of the requests submitted since it was last idle
+        self.longest = self.most_beams = 0  # of the requests submitted since it was last idle
         self.preempted = 0  # requests, ever
         self._last: Batch | None = None
         self._overtaken = 0  # prefill steps since the oldest prompt had one
-        self.reset(buckets)
+        self.reset(shapes)
 
     @property
     def idle(self) -> bool:
         return not self.waiting and not self.running
 
-    def reset(self, buckets: Buckets) -> None:
+    def reset(self, shapes: Shapes) -> None:
         """Start on an empty cache."""
         assert not self.running
-        self.buckets, self._sampler_rows, size = buckets, list(range(buckets.slots)), buckets.page_size
+        self.shapes, self._sampler_rows, size = shapes, list(range(shapes.max_rows)), shapes.page_size
         self.pages = (
-            HybridPageAllocator(size, buckets.slots, buckets.snapshots) if buckets.is_recurrent else PageAllocator(size)
+            HybridPageAllocator(size, shapes.max_rows, shapes.snapshots) if shapes.is_recurrent else PageAllocator(size)
         )
-        self._prefix_cache = PrefixCache(self.pages, buckets.shares_prefixes)
+        self._prefix_cache = PrefixCache(self.pages, shapes.shares_prefixes)
 
     def submit(self, request: RequestState) -> None:
-        self.buckets.require_room(request.max_length, len(request.prompt), request.num_beams)
+        self.shapes.require_room(request.max_length, len(request.prompt), request.num_beams)
         self.longest = max(self.longest, self._length_to_hold(request))
-        self.widest = max(self.widest, request.num_beams)
+        self.most_beams = max(self.most_beams, request.num_beams)
         self.waiting[request] = None
 
     def release(self, request: RequestState) -> None:
@@ -55,20 +55,20 @@ class Scheduler:
         if request.sampler_rows:
             self._vacate(request)
         if self.idle:
-            self.longest, self.widest, self._last = 0, 0, None
+            self.longest, self.most_beams, self._last = 0, 0, None
 
     def plan(self) -> Batch:
         last = self._last
         if last and last.shape.kind == "draft" and (rows := self.drafter.still_agreeing(last)):
             return self._batch(last.shape, rows, last.column + 1)
         self.longest = max([self.longest, *map(self._length_to_hold, self.running)])
-        self.pages.grow(self.buckets.pool_pages(max(self.capacity, self.buckets.capacity(self.longest))))
+        self.pages.grow(self.shapes.pool_pages(max(self.capacity, self.shapes.capacity(self.longest))))
         while True:  # until a step's own rows were not preempted to make room for it
             self._admit()
             self.capacity = max(self.capacity, self._capacity_needed())
             prefilling = [each for each in self.running if each.prefill_span() and self._prefix_cache.may_start(each)]
             decoding = [each for each in self.running if not each.prefill_span()]
-            prefill_has_turn = self.buckets.in_place or not decoding or last is None or last.shape.decodes
+            prefill_has_turn = self.shapes.in_place or not decoding or last is None or last.shape.decodes
             if prefilling and prefill_has_turn:
                 batch = self._plan_prefill(prefilling, decoding)
             else:
@@ -85,7 +85,7 @@ class Scheduler:
         for sequence in batch.picks.values():
             if not sequence.is_beam:  # a beam gets candidates, of which the search makes new beams
                 sequence.num_sampled += 1
-            if window := self.buckets.window:
+            if window := self.shapes.window:
                 self.pages.release_before(sequence.table, sequence.table.length + 1 - window)
         updated = [request for request in self.running if request.accept(results, self.pages)]
         for request in updated:
@@ -98,12 +98,12 @@ class Scheduler:
 
     def _length_to_hold(self, request: RequestState) -> int:
         """Pages are taken as a sequence grows, but a slot costs memory and attention for all of its length."""
-        return request.slot_length if self.buckets.in_place else request.max_length
+        return request.slot_length if self.shapes.in_place else request.max_length
 
     def _admit(self) -> None:
         while self.waiting and self._has_rows(request := next(iter(self.waiting))):
             self._prefix_cache.admit(request)
-            if self.buckets.in_place:
+            if self.shapes.in_place:
                 self.pages.reserve(request.table, 1)
             elif self.running and not self._has_room(request):
                 self._prefix_cache.release(request)
@@ -115,8 +115,8 @@ class Scheduler:
 
     def _has_rows(self, request: RequestState) -> bool:
         """Beams that no step of this batch could list wait for its end, when the engine makes room for them."""
-        most = self.buckets.most_listed(max(self.capacity, self.buckets.capacity(self.longest)))
-        listed = request.num_beams * self.buckets.pages_for(request.max_length - 1)
+        most = self.shapes.most_listed(max(self.capacity, self.shapes.capacity(self.longest)))
+        listed = request.num_beams * self.shapes.pages_for(request.max_length - 1)
         return request.num_beams <= len(self._sampler_rows) and listed <= most
 
     def _has_room(self, newcomer: RequestState) -> bool:
@@ -150,21 +150,21 @@ class Scheduler:
         return [work for work in works if work.request.sampler_rows]
 
     def _capacity_needed(self) -> int:
-        if not self.buckets.grows:
-            return self.buckets.capacity(self.longest)
+        if not self.shapes.grows:
+            return self.shapes.capacity(self.longest)
         decodes = not any(request.prefill_span() for request in self.running)
-        return self.buckets.capacity(max(each.length + (decodes or bool(each.prefill_span())) for each in self.running))
+        return self.shapes.capacity(max(each.length + (decodes or bool(each.prefill_span())) for each in self.running))
 
     def _plan_prefill(self, prefilling: list[RequestState], decoding: list[RequestState]) -> Batch | None:
         spans = {request: span for request in prefilling if (span := request.prefill_span())}
         order = list(spans)
         is_brief = any(sequence.streams for request in decoding for sequence in request.sequences())
-        if self.buckets.in_place:
+        if self.shapes.in_place:
             order.sort(key=lambda request: spans[request].scored)  # contexts first, so that continuations share steps
-        elif self._overtaken < self.buckets.slots:
+        elif self._overtaken < self.shapes.max_rows:
             order.sort(key=lambda request: (spans[request].scored, spans[request].stop - spans[request].start))
-        chunks = [self.buckets.first_chunk(_to_next_cut(request, spans[request]), is_brief) for request in order]
-        shape, taken = self.buckets.prefill_batch(chunks, self.capacity, is_brief)
+        chunks = [self.shapes.first_chunk(_to_next_cut(request, spans[request]), is_brief) for request in order]
+        shape, taken = self.shapes.prefill_batch(chunks, self.capacity, is_brief)
         works = [order[index].work(chunks[index]) for index in taken]
         if len(self._with_pages(works)) < len(works):
             return None
@@ -173,20 +173,20 @@ class Scheduler:
 
     def _plan_decode(self, decoding: list[RequestState]) -> Batch | None:
         sequences: list[Sequence] = []
-        room = self.buckets.most_listed(self.capacity)
+        room = self.shapes.most_listed(self.capacity)
         for request in decoding:
             own = request.sequences()
-            reach = min(request.length + self.buckets.draft_tokens, self.capacity)
-            room -= len(own) * self.buckets.pages_for(reach)
+            reach = min(request.length + self.shapes.draft_tokens, self.capacity)
+            room -= len(own) * self.shapes.pages_for(reach)
             if room >= 0 or not sequences:
                 sequences += own
-        width, works = self.drafter.propose(sequences, self.buckets, self.capacity)
+        query_len, works = self.drafter.propose(sequences, self.shapes, self.capacity)
         if not (works := self._with_pages(works)):
             return None
         tables = [work.request.table for work in works]
         listed = sum(len(table.pages) - table.pages.count(GONE) for table in tables)
-        shape = self.buckets.decode_shape(max(work.stop for work in works), self.capacity, width, len(works), listed)
-        rows = [table.pages[0] for table in tables] if self.buckets.in_place else range(len(works))
+        shape = self.shapes.decode_shape(max(work.stop for work in works), self.capacity, query_len, len(works), listed)
+        rows = [table.pages[0] for table in tables] if self.shapes.in_place else range(len(works))
         return self._batch(shape, dict(zip(rows, works, strict=True)))
 
     def _batch(self, shape: Shape, rows: dict[int, Work], column: int = 0) -> Batch:
@@ -214,12 +214,12 @@ class Scheduler:
         """Whether the host must read the token that is about to be sampled at once, and not some steps later."""
         return (
             shape.kind != "decode"
-            or (self.buckets.draft_tokens > 0 and self.drafter.proposer.needs_tokens)
+            or (self.shapes.draft_tokens > 0 and self.drafter.proposer.needs_tokens)
             or bool(self.waiting)  # a finished row should give up its place at once
             or sequence.needs_host
             or sequence.num_pending + 1 >= self.read_interval
             or sequence.num_sampled + 1 == sequence.max_new_tokens
-            or sequence.length == self.buckets.reread_length
+            or sequence.length == self.shapes.reread_length
         )
 
 

@@ -4,7 +4,7 @@ import math
 
 from optimum_gen.cache.pages import PageAllocator
 from optimum_gen.engine.batch import Results, TokenResult, Work
-from optimum_gen.engine.buckets import Span
+from optimum_gen.engine.shapes import Span
 from optimum_gen.engine.state import RequestState
 from optimum_gen.request import Output, Request, ScoreTask
 from optimum_gen.results import Score

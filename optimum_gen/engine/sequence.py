@@ -4,7 +4,7 @@ import copy
 
 from optimum_gen.cache.pages import PageAllocator
 from optimum_gen.engine.batch import ON_DEVICE, Results, TokenResult, Work
-from optimum_gen.engine.buckets import Span, open_ended_length
+from optimum_gen.engine.shapes import Span, open_ended_length
 from optimum_gen.engine.state import RequestState, RopeLimits
 from optimum_gen.params import PENALTIES
 from optimum_gen.request import Generate, Output, Request

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from optimum_gen.cache.pages import PageAllocator, PageTable
 from optimum_gen.engine.batch import Results, Work
-from optimum_gen.engine.buckets import Span
+from optimum_gen.engine.shapes import Span
 from optimum_gen.request import Output, Request
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from optimum_gen.engine.buckets import Buckets, Shape, in_warm_up_order
+from optimum_gen.engine.shapes import Shape, Shapes, in_warm_up_order
 from optimum_gen.request import Request
 from optimum_gen.sampling.candidates import SHORTLIST, beam_candidates, candidates_needed
 from optimum_gen.text.vocabulary import Vocabulary
@@ -21,9 +21,9 @@ def ranker_name(rows: int, count: int) -> str:
     return f"best {count} for beams, for {rows}"
 
 
-def sampler_rungs(shapes: Iterable[Shape], buckets: Buckets) -> list[int]:
+def sampler_rungs(steps: Iterable[Shape], shapes: Shapes) -> list[int]:
     """The counts of rows at which these steps pick tokens."""
-    return sorted({buckets.row_rung(shape.rows) for shape in shapes if shape.kind != "score"})
+    return sorted({shapes.row_rung(shape.rows) for shape in steps if shape.kind != "score"})
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,16 @@ class Workload:
         lengths = [(prompt, max_length - prompt) for prompt in range(1, max_length)]
         return cls(lengths, {min(SHORTLIST, vocab_size), vocab_size}, scoring=scoring, copies=batch_size)
 
-    def copies_pages(self, buckets: Buckets) -> bool:
-        return bool(self.beam_candidates) or buckets.shares_prefixes
+    def copies_pages(self, shapes: Shapes) -> bool:
+        return bool(self.beam_candidates) or shapes.shares_prefixes
 
-    def shapes(self, buckets: Buckets, batch_size: int, capacity: int = 0) -> list[Shape]:
+    def steps(self, shapes: Shapes, batch_size: int, capacity: int = 0) -> list[Shape]:
         """Those that it can reach, in a cache that may hold `capacity` already."""
-        capacity = max(capacity, buckets.capacity(max(prompt + new for prompt, new in self.lengths)))
+        capacity = max(capacity, shapes.capacity(max(prompt + new for prompt, new in self.lengths)))
         # Beams fill several slots each, so even a short job may be admitted in several waves.
         repeats = self.copies * (self.beams if len(self.lengths) * self.copies > batch_size else 1)
         counts = Counter({length: count * repeats for length, count in Counter(self.lengths).items()})
-        shapes = set(buckets.job_shapes(counts, capacity, self.stops_early))
+        steps = set(shapes.job_shapes(counts, capacity, self.stops_early))
         if self.scoring:
-            shapes = shapes.union(*map(buckets.scoring_shapes, {shape.capacity for shape in shapes}))
-        return in_warm_up_order(shapes)
+            steps = steps.union(*map(shapes.scoring_shapes, {shape.capacity for shape in steps}))
+        return in_warm_up_order(steps)

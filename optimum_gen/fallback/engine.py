@@ -9,12 +9,12 @@ from optimum_gen.cache.pages import PageAllocator
 from optimum_gen.devices.base import Device
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.engine.batch import Results
-from optimum_gen.engine.buckets import SCORE_TOKENS
 from optimum_gen.engine.interface import Stats, TokenLogits
 from optimum_gen.engine.programs import Programs
 from optimum_gen.engine.sampler import Sampler, token_result
 from optimum_gen.engine.scoring import Scoring
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import SCORE_TOKENS
 from optimum_gen.engine.state import RequestState, RopeLimits
 from optimum_gen.engine.tasks import new_state
 from optimum_gen.engine.warm_up import Workload
@@ -122,7 +122,7 @@ class PlainEngine:
             steps.close()
 
     def _pick(self, logits: dict[Sequence, Tensor], rows: int) -> Results:
-        if self._sampler is None or self._sampler.slots != rows:
+        if self._sampler is None or self._sampler.max_rows != rows:
             programs = Programs(CpuDevice(Options(device="cpu", use_hpu_graphs=False)))
             self._sampler = Sampler(programs, Group(), [rows], self._vocab_size, self._vocabulary.eos_ids)
         sampler, picks = self._sampler, dict(enumerate(logits))

@@ -111,6 +111,6 @@ def _weight_bytes(model: Any) -> int:
 
 def _cache_bytes(decoder: Decoder) -> int:
     """Of one more token. Recurrent states do not grow."""
-    caches = (decoder.new_cache(slots=1, capacity=length).allocate() for length in (1, 2))
+    caches = (decoder.new_cache(pages=1, page_size=length).allocate() for length in (1, 2))
     shorter, longer = (sum(buffer.nbytes for pair in cache.buffers for buffer in pair) for cache in caches)
     return longer - shorter

@@ -5,13 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-
-class CacheGrid(NamedTuple):
-    """How the rows of a flat cache buffer are laid out."""
-
-    slots: int
-    kv_heads: int
-    capacity: int
+from optimum_gen.cache.grid import CacheGrid
 
 
 class Listing(NamedTuple):
@@ -46,7 +40,7 @@ class Step(NamedTuple):
     causal: bool = False  # the mask is a plain triangle, so a kernel may do without it
     rotation: tuple[Tensor, Tensor] | None = None  # cos and sin, [R, T, 1, rotary width]
     router_log: list[Tensor] | None = None  # if given, each MoE layer appends its balance loss
-    # With a pool of pages, `grid.slots` counts pages and `grid.capacity` is their size.
+    # With a pool of pages, `grid.pages` counts pages and `grid.page_size` is their size.
     page_table: Tensor | None = None  # [R, S / page], if a kernel reads the pages where they lie
     blocks: Tensor | None = None  # otherwise what to gather, as page * KV heads + head
     listing: Listing | None = None  # if that is one list for all rows. The mask is then [N, 1 or H, T, page]
@@ -76,9 +70,9 @@ def build_step(
 ) -> Step:
     """Work out the mask and the cache rows on the device, so that one graph serves all positions."""
     device = tokens.device
-    row_slots = torch.arange(grid.slots, device=device) if slots is None else slots
+    row_slots = torch.arange(grid.pages, device=device) if slots is None else slots
     heads = row_slots[:, None, None] * grid.kv_heads + torch.arange(grid.kv_heads, device=device)
-    write_rows = (heads * grid.capacity + write_positions[:, :, None]).flatten()
+    write_rows = (heads * grid.page_size + write_positions[:, :, None]).flatten()
     future = _key_positions(prefix, first_keys, device) > positions[:, None, :, None]
     mask = future.to(dtype) * masked_value(dtype)
     return Step(tokens, positions, lengths, slots, write_rows, mask, logit_index, grid, causal, first_keys=first_keys)
@@ -103,14 +97,14 @@ def build_paged_step(
     rows, heads = len(tokens), torch.arange(grid.kv_heads, device=tokens.device)
     table = pages.view(rows if owners is None else len(pages), -1)
     queries = positions[:, None, :, None]
-    keys = _key_positions(table.shape[1] * grid.capacity, first_keys, tokens.device)
+    keys = _key_positions(table.shape[1] * grid.page_size, first_keys, tokens.device)
     listing = None
     if owners is not None and starts is not None:
         readers = owners.clamp(max=rows - 1)
         queries, keys = queries.index_select(0, readers), starts[:, None, None, None] + keys
         ownership = (torch.arange(rows, device=tokens.device)[:, None] == owners).float()
         listing = Listing(owners, readers, ownership, queries, keys)
-    write_rows = (writes[:, :, None] + heads * grid.capacity).flatten()
+    write_rows = (writes[:, :, None] + heads * grid.page_size).flatten()
     mask = (keys > queries).to(dtype) * masked_value(dtype)
     blocks = None if walks else (table[:, None] * grid.kv_heads + heads[:, None]).flatten()
     fields = (tokens, positions, lengths, None, write_rows, mask, logit_index, grid)
@@ -139,8 +133,8 @@ def real_tokens(step: Step) -> Tensor:
     """[R, T], false for padding and idle rows: those write to a scratch position instead of their own."""
     written = step.write_rows.view(*step.positions.shape, -1)[:, :, 0]
     if step.page_table is None and step.blocks is None:
-        return written % step.grid.capacity == step.positions
-    return written >= step.grid.capacity  # the scratch page is the first
+        return written % step.grid.page_size == step.positions
+    return written >= step.grid.page_size  # the scratch page is the first
 
 
 def mask_positions(step: Step) -> tuple[Tensor, Tensor]:

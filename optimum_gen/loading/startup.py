@@ -97,7 +97,7 @@ class Startup:
         import torch
 
         from optimum_gen.engine.core import EngineCore
-        from optimum_gen.engine.paged_buckets import buckets_for
+        from optimum_gen.engine.shapes import shapes_for
         from optimum_gen.loading.build import load_decoder
         from optimum_gen.loading.unmerged import attach
         from optimum_gen.loading.waiting import Waiting, load_or_stream
@@ -125,7 +125,7 @@ class Startup:
             if source.adapters:
                 attach(source.adapters, decoder)
             proposer = self._load_proposer(self.assistant, decoder) if self.assistant else None
-        buckets = buckets_for(self.options, source.architecture, self.device, self.most_tokens)
+        buckets = shapes_for(self.options, source.architecture, self.device, self.most_tokens)
         return EngineCore(
             decoder,
             buckets,

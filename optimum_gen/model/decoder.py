@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optimum_gen.cache.grid import CacheGrid
 from optimum_gen.cache.pool import Cache, Pair
 from optimum_gen.cache.specs import Recurrent
 from optimum_gen.devices.base import Device
@@ -16,7 +17,7 @@ from optimum_gen.layers.lora import Choice
 from optimum_gen.layers.moe import describe_load
 from optimum_gen.layers.rotary import Rotary
 from optimum_gen.layers.row_parallel import SumRanks
-from optimum_gen.layers.step import CacheGrid, Step, addresses, with_window
+from optimum_gen.layers.step import Step, addresses, with_window
 from optimum_gen.model.family import Architecture, AttentionKind, Family, Module, find_module
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import Shard
@@ -76,13 +77,12 @@ class Decoder:
             hidden = run_layer(layer, hidden, self._with_states(own, kind, pair), pair)
         return hidden
 
-    def new_cache(self, slots: int, capacity: int, states: int | None = None) -> Cache:
+    def new_cache(self, pages: int, page_size: int, states: int | None = None) -> Cache:
         """A cache that is still to be allocated, or to take over existing pairs."""
         attentions = [find_module(layer, self.family.attention) for layer in self.layers]
         layouts = [kind.state.buffers(self.shard) for kind in self.architecture.layers]
-        grid, device = CacheGrid(slots, self._grid_heads, capacity), self.device
-        head_dim = self.architecture.head_dim
-        return Cache(attentions, grid, head_dim, device.cache_dtype, device.torch_device, layouts, states)
+        grid, device = CacheGrid(pages, self._grid_heads, page_size), self.device
+        return Cache(attentions, grid, device.cache_dtype, device.torch_device, layouts, states)
 
     def expert_load(self) -> dict[int, list[int]]:
         """By MoE layer, how many tokens have chosen each expert. Empty unless `count_expert_load` is set."""

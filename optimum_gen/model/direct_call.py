@@ -58,7 +58,7 @@ def direct_call(
         prefix=prefix,
         dtype=device.dtype,
         lengths=lengths.to(where),
-        write_positions=torch.where(is_real, positions, cache.grid.capacity - 1).to(where),
+        write_positions=torch.where(is_real, positions, cache.grid.page_size - 1).to(where),
     )._replace(router_log=[] if output_moe_losses else None)
     if decoder.architecture.is_recurrent:
         rows = torch.arange(len(tokens))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.shapes import Shapes
 from optimum_gen.engine.speculative.pacing import Cost
 from optimum_gen.engine.speculative.shapes import AssistantShapes, HeadShapes
 from optimum_gen.loading.assistant import Assistant
@@ -26,34 +26,36 @@ class Drafting(Footprint):
     """The model's footprint, whose sums include the proposer's."""
 
     draft: Footprint
-    shapes: AssistantShapes | HeadShapes
+    draft_shapes: AssistantShapes | HeadShapes
     per_kept_state: int  # a head keeps the model's state at each position that a step checks
 
-    def cache(self, buckets: Buckets, capacity: int) -> int:
-        return super().cache(buckets, capacity) + self.draft_cache(buckets, capacity)
+    def cache(self, shapes: Shapes, capacity: int) -> int:
+        return super().cache(shapes, capacity) + self.draft_cache(shapes, capacity)
 
-    def draft_cache(self, buckets: Buckets, capacity: int) -> int:
-        return self.draft.cache(*self._own(buckets, capacity))
+    def draft_cache(self, shapes: Shapes, capacity: int) -> int:
+        return self.draft.cache(*self._own(shapes, capacity))
 
-    def gathered(self, buckets: Buckets, capacity: int) -> int:
-        return max(super().gathered(buckets, capacity), self.draft.gathered(*self._own(buckets, capacity)))
+    def gathered(self, shapes: Shapes, capacity: int) -> int:
+        return max(super().gathered(shapes, capacity), self.draft.gathered(*self._own(shapes, capacity)))
 
-    def logits(self, buckets: Buckets) -> int:
-        own = dataclasses.replace(self.shapes.buckets(buckets), draft_tokens=0)
-        states = (buckets.slots * (buckets.draft_tokens + 1) + 2) * self.per_kept_state
-        return super().logits(buckets) + self.draft.logits(own) + states
+    def logits(self, shapes: Shapes) -> int:
+        own = dataclasses.replace(self.draft_shapes.own_shapes(shapes), draft_tokens=0)
+        states = (shapes.max_rows * (shapes.draft_tokens + 1) + 2) * self.per_kept_state
+        return super().logits(shapes) + self.draft.logits(own) + states
 
     def graphs(self, programs: Iterable[Program]) -> int:
-        rides = isinstance(self.shapes, HeadShapes)  # within each of the model's steps
+        rides = isinstance(self.draft_shapes, HeadShapes)  # within each of the model's steps
         own = [each for each in programs if not each.is_for_drafts]
         return super().graphs(own) + self.draft.graphs(each for each in programs if each.is_for_drafts or rides)
 
-    def small_tensors(self, buckets: Buckets, programs: Iterable[Program]) -> int:
-        return super().small_tensors(buckets, programs) + self.draft.small_tensors(self.shapes.buckets(buckets), ())
+    def small_tensors(self, shapes: Shapes, programs: Iterable[Program]) -> int:
+        return super().small_tensors(shapes, programs) + self.draft.small_tensors(
+            self.draft_shapes.own_shapes(shapes), ()
+        )
 
-    def _own(self, buckets: Buckets, capacity: int) -> tuple[Buckets, int]:
-        own = self.shapes.buckets(buckets)
-        return own, self.shapes.capacity(own, capacity)
+    def _own(self, shapes: Shapes, capacity: int) -> tuple[Shapes, int]:
+        own = self.draft_shapes.own_shapes(shapes)
+        return own, self.draft_shapes.capacity(own, capacity)
 
 
 def with_drafts(
@@ -68,12 +70,12 @@ def with_drafts(
         draft = dataclasses.replace(layout.footprint(own.shard.rank, own.shard.ranks), vocab_size=own.vocab_size)
         weights = {name: getattr(own, name) + draft.weights for name in ("weights", "weights_while_loading")}
         state = assistant.config.hidden_size * _dtype(options, device).itemsize * assistant.is_head
-        joined.append(Drafting(**vars(own) | weights, draft=draft, shapes=shapes, per_kept_state=state))
+        joined.append(Drafting(**vars(own) | weights, draft=draft, draft_shapes=shapes, per_kept_state=state))
     return joined
 
 
 def shapes_of(footprint: Footprint) -> AssistantShapes | HeadShapes | None:
-    return footprint.shapes if isinstance(footprint, Drafting) else None
+    return footprint.draft_shapes if isinstance(footprint, Drafting) else None
 
 
 def cost_of(assistant: Assistant, source: Source, device: Device, ranks: int) -> Cost:

@@ -4,7 +4,7 @@ import logging
 from typing import Any, Protocol
 
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.buckets import SMALLEST_WIDTH, Buckets
+from optimum_gen.engine.shapes import SMALLEST_WIDTH, Shapes, SlotShapes
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.loading.formats import weight_format
 from optimum_gen.options import Options
@@ -48,18 +48,18 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
         return
     if startup.streams:
         return
-    memory, buckets = device.memory().total, Buckets.from_options(options, device.default_prefill_chunk)
-    capacity = buckets.capacity(longest or options.max_length or 0)
+    memory, shapes = device.memory().total, SlotShapes.from_options(options, device.default_prefill_chunk)
+    capacity = shapes.capacity(longest or options.max_length or 0)
     footprint = _footprint(startup)
-    programs = _programs(startup, footprint, buckets, capacity, longest)
-    if footprint.total(buckets, capacity, programs) <= memory:
+    programs = _programs(startup, footprint, shapes, capacity, longest)
+    if footprint.total(shapes, capacity, programs) <= memory:
         return
     if footprint.weights > memory:
         needs, size = "The weights", footprint.weights
         remedy = "Use more cards" + (", or --bf16" if device.weight_dtype.itemsize > 2 else "")
     else:
-        needs = f"The weights and a cache of {buckets.slots} x {capacity}"
-        size, graphs = footprint.total(buckets, capacity, programs), footprint.graphs(programs)
+        needs = f"The weights and a cache of {shapes.max_rows} x {capacity}"
+        size, graphs = footprint.total(shapes, capacity, programs), footprint.graphs(programs)
         remedy = "Lower --batch_size or the lengths, or use more cards"
         if graphs:
             needs += f", with {in_units(graphs)} of graphs,"
@@ -73,17 +73,17 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
 
 
 def _programs(
-    startup: Started, footprint: Footprint, buckets: Buckets, capacity: int, longest: int | None
+    startup: Started, footprint: Footprint, shapes: Shapes, capacity: int, longest: int | None
 ) -> list[Program]:
     """Those of a server, which meets every length. A job whose prompts are not known here has at least two."""
     if not (startup.device.name == "hpu" and startup.device.captures and capacity):
         return []
     if longest is None and (length := startup.options.max_length):
         requests = [(prompt, length - prompt) for prompt in range(1, length, SMALLEST_WIDTH)]  # some on every rung
-        workload = Workload(requests, copies=buckets.slots)
+        workload = Workload(requests, copies=shapes.max_rows)
     else:
         workload = Workload([(1, 2)])
-    return list_programs(workload, buckets, startup.options, startup.group.size, shapes_of(footprint))
+    return list_programs(workload, shapes, startup.options, startup.group.size, shapes_of(footprint))
 
 
 def _footprint(startup: Started) -> Footprint:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
-from optimum_gen.cache.specs import PerText, PerToken, Recurrent
+from optimum_gen.cache.specs import PerSequence, PerToken, Recurrent
 from optimum_gen.cache.states import SPARE_STATES
 from optimum_gen.devices import names_gaudi
 from optimum_gen.devices.kernels import Kernels
-from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.shapes import Shapes
 from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.selection import Selection
@@ -54,43 +54,44 @@ class Footprint:
     state_per_text: int  # of all recurrent layers
     scored_heads: int  # how many hold a prompt chunk's scores at once. A fused kernel holds only their mask
 
-    def cache(self, buckets: Buckets, capacity: int) -> int:
-        return sum(self.cache_per_position) * math.prod(buckets.allocation(capacity)) + self.states(buckets)
+    def cache(self, shapes: Shapes, capacity: int) -> int:
+        return sum(self.cache_per_position) * math.prod(shapes.allocation(capacity)) + self.states(shapes)
 
-    def states(self, buckets: Buckets) -> int:
-        return self.state_per_text * (buckets.states + SPARE_STATES)
+    def states(self, shapes: Shapes) -> int:
+        return self.state_per_text * (shapes.states + SPARE_STATES)
 
-    def gathered(self, buckets: Buckets, capacity: int) -> int:
+    def gathered(self, shapes: Shapes, capacity: int) -> int:
         """While a layer attends to the longest list: its pages, a 16-bit copy of them, and three tensors of scores."""
-        if buckets.in_place or buckets.is_walked(1):
+        if shapes.in_place or shapes.is_walked(1):
             return 0
-        scores = 3 * 4 * len(self.shard.own_heads) * (buckets.draft_tokens + 1)
+        scores = 3 * 4 * len(self.shard.own_heads) * (shapes.draft_tokens + 1)
         pairs = max(self.cache_per_position) + 2 * max(self.values_per_position)
-        return buckets.most_listed(capacity) * buckets.page_size * (pairs + scores)
+        return shapes.most_listed(capacity) * shapes.page_size * (pairs + scores)
 
-    def logits(self, buckets: Buckets) -> int:
+    def logits(self, shapes: Shapes) -> int:
         """Per row of each rung: float32 logits, more for each column of a draft, and bans. Per slot: what it saw,
         how often it made each token, and its biases.
         """
-        per_row = 4 + 4 * max(buckets.draft_widths, default=0) + 1
-        return self.vocab_size * (sum(buckets.row_rungs) * per_row + (1 + 4 + 4) * (buckets.slots + 1))
+        per_row = 4 + 4 * max(shapes.draft_query_lens, default=0) + 1
+        return self.vocab_size * (sum(shapes.row_rungs) * per_row + (1 + 4 + 4) * (shapes.max_rows + 1))
 
     def graphs(self, programs: Iterable[Program]) -> int:
         per_page = (self.blocks_per_page + 1) * torch.long.itemsize  # where its heads lie, and who reads it
         return sum(each.tokens * self.graph_per_token + each.pages * per_page for each in programs if each.is_captured)
 
-    def small_tensors(self, buckets: Buckets, programs: Iterable[Program]) -> int:
+    def small_tensors(self, shapes: Shapes, programs: Iterable[Program]) -> int:
         """Each program's inputs, tables over the vocabulary, and the tokens that the host has yet to read."""
-        slots = buckets.slots
+        max_rows = shapes.max_rows
         inputs = sum(
-            each.tokens * INPUTS_PER_TOKEN + each.pages * INPUTS_PER_PAGE + slots * INPUTS_PER_SLOT for each in programs
+            each.tokens * INPUTS_PER_TOKEN + each.pages * INPUTS_PER_PAGE + max_rows * INPUTS_PER_SLOT
+            for each in programs
         )
-        tables = self.vocab_size * (TABLES_PER_TOKEN_ID + 4 + 4 + sum(buckets.row_rungs))  # with a row's counts, biases
-        tables += 4 * math.ceil(self.vocab_size / 32) * sum(buckets.row_rungs)  # packed masks
-        return inputs + tables + slots * HISTORY_PER_SLOT + ROTARY_TABLES
+        tables = self.vocab_size * (TABLES_PER_TOKEN_ID + 4 + 4 + sum(shapes.row_rungs))  # with a row's counts, biases
+        tables += 4 * math.ceil(self.vocab_size / 32) * sum(shapes.row_rungs)  # packed masks
+        return inputs + tables + max_rows * HISTORY_PER_SLOT + ROTARY_TABLES
 
-    def total(self, buckets: Buckets, capacity: int, programs: Collection[Program] = ()) -> int:
-        state = self.cache(buckets, capacity) + self.logits(buckets) + self.small_tensors(buckets, programs)
+    def total(self, shapes: Shapes, capacity: int, programs: Collection[Program] = ()) -> int:
+        state = self.cache(shapes, capacity) + self.logits(shapes) + self.small_tensors(shapes, programs)
         return self.weights + state + self.graphs(programs)
 
 
@@ -155,7 +156,7 @@ class Layout:
         values = tuple(sum(count for count, _ in buffers) for buffers in cached)
         blocks = sum({kind.state.cached_heads(shard) for kind in architecture.layers}) or 1
         buffers = [each for kind in architecture.layers for each in kind.state.buffers(shard)]
-        state = sum(math.prod(each.shape) for each in buffers if isinstance(each, PerText)) * torch.float32.itemsize
+        state = sum(math.prod(each.shape) for each in buffers if isinstance(each, PerSequence)) * torch.float32.itemsize
         work, per_token = (read, layer_products, head_products), self._graph_per_token(shard, blocks)
         peak = held + 2 * largest_in_fp8 * self._element_size  # one weight in high precision, and its magnitudes
         scored_heads = len(shard.own_heads) if self._scores_by_head else 1

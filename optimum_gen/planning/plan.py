@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Collection
 
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.paged_buckets import buckets_for
+from optimum_gen.engine.shapes import shapes_for
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.adapt import fit_options
@@ -70,18 +70,18 @@ class Plan:
             self.workload = _workload(prompt_tokens, params, options.batch_size, config.vocab_size)
         # A pool that cannot hold the text is shown at the size of one.
         text = options.max_length or prompt_tokens + self.new_tokens
-        buckets = buckets_for(options, architecture, Device, max(self.pool.tokens, text) if self.pool else None)
-        drafts, beams = 0 if self._measures else buckets.draft_tokens, self.workload.beams
-        self.buckets = dataclasses.replace(buckets, slots=options.batch_size * beams, beams=beams, draft_tokens=drafts)
-        self.capacity = self.buckets.capacity(prompt_tokens + self.new_tokens)
-        run = (self.workload, self.buckets, options, ranks, shapes_of(self.footprints[0]))
+        shapes = shapes_for(options, architecture, Device, max(self.pool.tokens, text) if self.pool else None)
+        drafts, beams = 0 if self._measures else shapes.draft_tokens, self.workload.beams
+        self.shapes = dataclasses.replace(shapes, max_rows=options.batch_size * beams, beams=beams, draft_tokens=drafts)
+        self.capacity = self.shapes.capacity(prompt_tokens + self.new_tokens)
+        run = (self.workload, self.shapes, options, ranks, shapes_of(self.footprints[0]))
         self.programs = [] if self._measures else list_programs(*run)
         flops = card.fp8_flops if self.layout.uses_fp8 else card.bf16_flops
         self._rooflines = [Roofline(architecture, each, card.bandwidth, flops) for each in self.footprints]
 
     def headroom(self, footprint: Footprint) -> int:
         """What is left for activations."""
-        return self.card.memory - footprint.total(self.buckets, self.capacity, self.programs)
+        return self.card.memory - footprint.total(self.shapes, self.capacity, self.programs)
 
     @property
     def weights_load(self) -> bool:
@@ -91,16 +91,16 @@ class Plan:
         """Without pages, and with this plan's graphs, of which the decode steps grow with the batch."""
 
         def is_too_large(batch: int) -> bool:
-            slots = batch * self.workload.beams
-            programs = [program.resized(self.buckets.slots, slots) for program in self.programs]
-            buckets = dataclasses.replace(self.buckets, slots=slots)
-            return any(each.total(buckets, self.capacity, programs) > self.card.memory for each in self.footprints)
+            max_rows = batch * self.workload.beams
+            programs = [program.resized(self.shapes.max_rows, max_rows) for program in self.programs]
+            shapes = dataclasses.replace(self.shapes, max_rows=max_rows)
+            return any(each.total(shapes, self.capacity, programs) > self.card.memory for each in self.footprints)
 
         return bisect.bisect_left(range(1, self.card.memory), True, key=is_too_large) if self.weights_load else 0
 
     def texts_within(self, tokens: int) -> int:
         """How many of this plan's texts a pool of this size holds, if they share nothing."""
-        return self.buckets.pages_for(tokens) // self.buckets.pages_for(self.prompt_tokens + self.new_tokens)
+        return self.shapes.pages_for(tokens) // self.shapes.pages_for(self.prompt_tokens + self.new_tokens)
 
     def graphs(self) -> list[str]:
         """What warm-up captures or compiles on each rank, in its order."""
@@ -113,7 +113,7 @@ class Plan:
     def decode(self) -> StepTime:
         """Of the mean step, on the slowest rank."""
         shortest, longest = self.prompt_tokens + 1, self.prompt_tokens + max(self.new_tokens - 1, 1)
-        return max((each.decode(self.buckets.slots, shortest, longest) for each in self._rooflines), key=max)
+        return max((each.decode(self.shapes.max_rows, shortest, longest) for each in self._rooflines), key=max)
 
     def tokens_per_second(self) -> float:
         """The ceiling on the throughput that run_generation.py reports: new tokens over the whole time."""

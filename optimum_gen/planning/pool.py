@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.paged_buckets import buckets_for, refuse_rewinding
+from optimum_gen.engine.shapes import refuse_rewinding, shapes_for
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.model.family import Architecture
@@ -116,11 +116,11 @@ class Pool:
         """With a pool of this size, and the longest list that a step gathers from it."""
         length = min(self._longest, tokens)
         options = dataclasses.replace(self._options, cache_tokens=tokens, max_length=max(length, 2))
-        buckets = buckets_for(options, self._architecture, self._device)
-        footprints, capacity = self._footprints, buckets.capacity(length)
-        workload = Workload([(length, 0)] * buckets.slots, samplers=(1, 2), scoring=True)
-        programs = list_programs(workload, buckets, options, len(footprints), shapes_of(footprints[0]))
-        return max(each.total(buckets, capacity, programs) + each.gathered(buckets, capacity) for each in footprints)
+        shapes = shapes_for(options, self._architecture, self._device)
+        footprints, capacity = self._footprints, shapes.capacity(length)
+        workload = Workload([(length, 0)] * shapes.max_rows, samplers=(1, 2), scoring=True)
+        programs = list_programs(workload, shapes, options, len(footprints), shapes_of(footprints[0]))
+        return max(each.total(shapes, capacity, programs) + each.gathered(shapes, capacity) for each in footprints)
 
     def _activations(self) -> int:
         """A tenth of a card, or up to a quarter where a chunk's scores need it. A host keeps half of what is left."""

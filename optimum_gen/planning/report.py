@@ -28,20 +28,20 @@ def _job(plan: Plan) -> list[str]:
 
 
 def _kept(plan: Plan) -> list[str]:
-    own = max(plan.footprints, key=lambda each: each.cache(plan.buckets, plan.capacity))
+    own = max(plan.footprints, key=lambda each: each.cache(plan.shapes, plan.capacity))
     counts = Counter(filter(None, own.values_per_position))
     layers = " and ".join(f"{values} values in {count} layer{'s' * (count > 1)}" for values, count in counts.items())
     lines = [f"On a card, a token keeps {layers}."] * bool(counts)
     if own.state_per_text:
-        each, count = in_units(own.state_per_text), own.states(plan.buckets) // own.state_per_text
+        each, count = in_units(own.state_per_text), own.states(plan.shapes) // own.state_per_text
         lines.append(f"Recurrent layers keep {each} for a text of any length, and the cache holds {count} such states.")
     return lines
 
 
 def _cache(plan: Plan) -> str:
     if plan.pool is None:
-        return f"The cache holds {plan.buckets.slots} x {plan.capacity} positions."
-    pages, size = plan.buckets.pool_pages(plan.capacity), plan.buckets.page_size
+        return f"The cache holds {plan.shapes.max_rows} x {plan.capacity} positions."
+    pages, size = plan.shapes.pool_pages(plan.capacity), plan.shapes.page_size
     return f"The cache is a pool of {pages} pages of {size} tokens: {_texts(plan, pages * size)}."
 
 
@@ -55,13 +55,13 @@ def _memory(plan: Plan) -> list[str]:
     lines = [f"Memory per card, of {in_units(plan.card.memory)}. Activations must fit in the headroom."]
     lines += ["  " + "  ".join(map(str.rjust, row, widths)) for row in rows]
     if isinstance(first := plan.footprints[0], Drafting):
-        weights, cache = in_units(first.draft.weights), in_units(first.draft_cache(plan.buckets, plan.capacity))
+        weights, cache = in_units(first.draft.weights), in_units(first.draft_cache(plan.shapes, plan.capacity))
         lines.append(f"On rank 0, drafting takes {weights} of the weights and {cache} of the cache.")
     if plan.layout.uses_fp8:
         loading = max(footprint.weights_while_loading for footprint in plan.footprints)
         lines.append(f"While they are quantized, one at a time, the weights take up to {in_units(loading)} a card.")
     if pool := plan.pool:
-        gathered = max(own.gathered(plan.buckets, plan.capacity) for own in plan.footprints)
+        gathered = max(own.gathered(plan.shapes, plan.capacity) for own in plan.footprints)
         lines.append(f"Of the headroom, the pages that a step gathers take up to {in_units(gathered)}.")
         if (refusal := pool.refusal()) or not (plan.weights_load and plan.texts_within(pool.tokens)):
             lines.append(f"This run does not fit. {refusal or ''}".rstrip())
@@ -73,9 +73,9 @@ def _memory(plan: Plan) -> list[str]:
 
 
 def _row(plan: Plan, own: Footprint) -> tuple[str, ...]:
-    buckets, programs = plan.buckets, plan.programs
-    state = (own.weights, own.cache(buckets, plan.capacity), own.logits(buckets))
-    sizes = (*state, own.graphs(programs), own.small_tensors(buckets, programs), plan.headroom(own))
+    shapes, programs = plan.shapes, plan.programs
+    state = (own.weights, own.cache(shapes, plan.capacity), own.logits(shapes))
+    sizes = (*state, own.graphs(programs), own.small_tensors(shapes, programs), plan.headroom(own))
     return (str(own.shard.rank), _span(own.shard.own_heads), _span(own.shard.own_kv_heads), *map(in_units, sizes))
 
 
@@ -100,6 +100,6 @@ def _ceiling(plan: Plan) -> list[str]:
         f"  decode step  at least {decode.seconds * 1000:.2f} ms, limited by {decode.limit}",
         f"  throughput   at most {plan.tokens_per_second():.0f} tokens/second",
     ]
-    if plan.buckets.draft_tokens:
+    if plan.shapes.draft_tokens:
         lines.append("  This counts one token a step. Accepted drafts can exceed it.")
     return lines

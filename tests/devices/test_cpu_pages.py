@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import Tensor
 
+from optimum_gen.cache.grid import CacheGrid
 from optimum_gen.devices.cpu.graph import CpuGraph
 from optimum_gen.devices.kernels import Kernels
-from optimum_gen.layers.step import CacheGrid
 from optimum_gen.options import Options
 from support.native import native_kernels, rounding_kernels  # noqa: F401
 
@@ -56,7 +56,7 @@ def in_pages(texts, page_size):
     rows, kv_heads, longest, size = texts.keys.shape
     per_row = -(-longest // page_size)
     grid, spare = CacheGrid(rows * per_row + 3, kv_heads, page_size), per_row * page_size - longest
-    table = torch.randperm(grid.slots)[: rows * per_row].view(rows, per_row)
+    table = torch.randperm(grid.pages)[: rows * per_row].view(rows, per_row)
     pools = torch.full((2, *grid, size), torch.nan, dtype=texts.keys.dtype)
     for pool, tensor in zip(pools, (texts.keys, texts.values), strict=True):
         for row in range(rows):
@@ -185,7 +185,7 @@ def test_any_memory_layout_is_read_rightly(kernels):
 @pytest.mark.parametrize("name", ["page_table", "positions"])
 def test_an_index_out_of_bounds_is_refused_in_a_replay_too(kernels, name):
     query, keys, values, step, _ = arguments = in_pages(random_texts(), 16)
-    limit = step.grid.slots if name == "page_table" else step.mask.shape[-1]
+    limit = step.grid.pages if name == "page_table" else step.mask.shape[-1]
     tape = CpuGraph(lambda: kernels.walk_pages(query, keys, values, step, SCALE), kernels.launcher)
     getattr(step, name)[-1, -1] = limit - 1
     tape()

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from optimum_gen import SamplingParams
-from optimum_gen.engine.speculative.pacing import Cost, Offer, Pacer, width_for
+from optimum_gen.engine.speculative.pacing import Cost, Offer, Pacer, query_len_for
 from support.states import bare_sequence
 
 WIDTHS = [2, 4, 6]
@@ -24,7 +24,7 @@ def speed_up(pacer, chance, rng, rows=1, prompt=128, new=128):
         planned = pacer.plan([offer for offer in offers if offer.room], WIDTHS, len(unread), rows)
         counts = {offer.sequence: min(offer.room, planned.tokens) for offer in planned.offers}
         before = pacer._balance
-        width = width_for(max(counts.values(), default=0), WIDTHS)
+        width = query_len_for(max(counts.values(), default=0), WIDTHS)
         pacer.pay(sum(offer.unread for offer in planned.offers), list(counts.values()), width)
         time += pacer._step(rows) + before - pacer._balance
         pacer.earn(rows)

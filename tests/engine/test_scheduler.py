@@ -11,9 +11,9 @@ import pytest
 from optimum_gen.cache.pages import GONE, SCRATCH
 from optimum_gen.cache.states import idle_move
 from optimum_gen.engine.batch import ON_DEVICE, TokenResult
-from optimum_gen.engine.paged_buckets import FineBuckets, PagedBuckets
 from optimum_gen.engine.scheduler import Scheduler
 from optimum_gen.engine.scoring import Scoring
+from optimum_gen.engine.shapes import CardPageShapes, CpuPageShapes
 from optimum_gen.engine.speculative.drafter import Drafter
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
@@ -67,7 +67,7 @@ class Device:
         return results
 
     def write(self, work, holders):
-        request, window, texts = work.request, self.scheduler.buckets.window or MAX_LENGTH, []
+        request, window, texts = work.request, self.scheduler.shapes.window or MAX_LENGTH, []
         for position, token in enumerate(work.tokens, work.start):
             if token == ON_DEVICE:
                 token = max(self.history[request.sampler_rows[0], (request.num_sampled - 1) % 8].token, 0)
@@ -82,7 +82,7 @@ class Device:
 
     def move_states(self, works):
         """All rows are read before any is written."""
-        zero, nowhere = idle_move(self.scheduler.buckets.states)
+        zero, nowhere = idle_move(self.scheduler.shapes.states)
         for row, work in works.items():
             assert self.states[work.move.source] == self.texts[row][0][:-1] if work.start else work.move.source == zero
         targets = [work.move.target for work in works.values() if work.move.target != nowhere]
@@ -127,9 +127,9 @@ def answer(request):
     )
 
 
-def new_scheduler(kind=PagedBuckets, slots=4, read_interval=1, **fields):
+def new_scheduler(kind=CardPageShapes, max_rows=4, read_interval=1, **fields):
     fields = {"page_size": 4, "shares_prefixes": True, "max_length": MAX_LENGTH, "prefill_chunk": 8} | fields
-    scheduler = Scheduler(kind(slots, bucket_size=0, **fields), Drafter(1000), read_interval)
+    scheduler = Scheduler(kind(max_rows, bucket_size=0, **fields), Drafter(1000), read_interval)
     return scheduler, Device(scheduler)
 
 
@@ -157,8 +157,8 @@ def test_random_traffic_leaks_no_page_writes_none_that_is_shared_and_starves_nob
     fields |= {"window": chance.choice([None, None, 5]), "draft_tokens": chance.choice([0, 0, 3])}
     if is_recurrent := seed >= 24:
         fields |= {"window": None, "draft_tokens": 0, "is_recurrent": True, "most_pages": 100 // size}
-    scheduler, device = new_scheduler([PagedBuckets, FineBuckets][seed % 2], 6, chance.choice([1, 8]), **fields)
-    warmed = set(Workload.anything(MAX_LENGTH, 3, 10, scoring=True).shapes(scheduler.buckets, 3))
+    scheduler, device = new_scheduler([CardPageShapes, CpuPageShapes][seed % 2], 6, chance.choice([1, 8]), **fields)
+    warmed = set(Workload.anything(MAX_LENGTH, 3, 10, scoring=True).steps(scheduler.shapes, 3))
     kept, oldest, waited = [], None, 0
     while len(kept) < 150 or not scheduler.idle:
         if len(kept) < 150 and len(scheduler.waiting) < 3 and chance.random() < 0.6:
@@ -215,7 +215,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one_with_the_same_header():
 def test_listing_a_servers_shapes_takes_no_memory_for_each_row():
     def peak(rows):
         tracemalloc.start()
-        Workload.anything(1000, rows, 10).shapes(PagedBuckets(rows, 0, 2048, max_length=1000, page_size=128), rows)
+        Workload.anything(1000, rows, 10).steps(CardPageShapes(rows, 0, 2048, max_length=1000, page_size=128), rows)
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -226,7 +226,7 @@ def test_listing_a_servers_shapes_takes_no_memory_for_each_row():
 def test_chunks_alternate_with_decode_steps_and_are_brief_beside_a_stream():
     scheduler, device = new_scheduler(max_length=400, prefill_chunk=128)
     batches = finish(scheduler, device, sequence([1], 20, True, ignore_eos=True), sequence([2] * 100, 1))
-    assert [(batch.shape.kind, batch.shape.width) for batch in batches[1:9]] == [("decode", 1), ("prefill", 32)] * 4
+    assert [(batch.shape.kind, batch.shape.query_len) for batch in batches[1:9]] == [("decode", 1), ("prefill", 32)] * 4
 
 
 def test_pages_behind_a_window_are_given_back():
@@ -251,19 +251,17 @@ def test_a_request_that_can_never_fit_is_refused_with_both_sizes():
 def test_decode_reads_little_beyond_the_live_tokens(rows, length, median, pool):
     chance, read, live = random.Random(0), 0, 0
     for _ in range(20):
-        buckets = PagedBuckets(rows, 0, 2048, max_length=length, page_size=128, most_pages=pool)
-        scheduler = Scheduler(buckets, Drafter(), 1)
+        shapes = CardPageShapes(rows, 0, 2048, max_length=length, page_size=128, most_pages=pool)
+        scheduler = Scheduler(shapes, Drafter(), 1)
         for _ in range(rows):
             count = min(int(chance.lognormvariate(0, 1) * median) + 1, length - 1000)
             scheduler.submit(sequence([1] * count, 1000, ignore_eos=True))
         while len((batch := scheduler.plan()).rows) < rows or not batch.shape.decodes:
             scheduler.commit(batch, {each: [TokenResult(1)] * count for each, count in batch.reads.items()})
-        read, live = read + batch.shape.prefix, live + sum(work.stop for work in batch.rows.values())
+        read, live = read + batch.shape.context_len, live + sum(work.stop for work in batch.rows.values())
     assert 1 <= read / live < 1.3
 
 
 def test_planning_needs_no_torch():
-    code = (
-        "import sys, optimum_gen.engine.scheduler, optimum_gen.engine.paged_buckets; sys.exit('torch' in sys.modules)"
-    )
+    code = "import sys, optimum_gen.engine.scheduler, optimum_gen.engine.shapes; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -5,7 +5,7 @@ import torch
 
 from optimum_gen import SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_model as new_tiny_model
-from optimum_gen.engine.speculative.prompt_lookup import Draft, PromptLookup, best_width
+from optimum_gen.engine.speculative.prompt_lookup import Draft, PromptLookup, best_query_len
 from support.checker import check_generator, plain_logits, random_prompts
 from support.plain import Generator
 
@@ -26,11 +26,11 @@ def test_a_draft_continues_the_longest_earlier_match():
 
 def test_wide_steps_are_for_long_matches_and_cheap_tokens():
     long, short, none = Draft([1] * 7, match=20), Draft([1] * 7, match=2), Draft([], 0)
-    assert best_width([long], [2, 4, 8], slots=1, step_overhead=6) == 8
-    assert best_width([short], [2, 4, 8], slots=1, step_overhead=6) < 8
-    assert best_width([none], [2, 4, 8], slots=1, step_overhead=6) == 1
-    assert best_width([long] + [none] * 7, [2, 4, 8], slots=8, step_overhead=6) == 1
-    assert best_width([long] + [none] * 7, [2, 4, 8], slots=8, step_overhead=1000) == 8
+    assert best_query_len([long], [2, 4, 8], max_rows=1, step_overhead=6) == 8
+    assert best_query_len([short], [2, 4, 8], max_rows=1, step_overhead=6) < 8
+    assert best_query_len([none], [2, 4, 8], max_rows=1, step_overhead=6) == 1
+    assert best_query_len([long] + [none] * 7, [2, 4, 8], max_rows=8, step_overhead=6) == 1
+    assert best_query_len([long] + [none] * 7, [2, 4, 8], max_rows=8, step_overhead=1000) == 8
 
 
 @pytest.mark.parametrize(

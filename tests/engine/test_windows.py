@@ -5,7 +5,7 @@ import torch
 
 from optimum_gen import Generator, SamplingParams
 from optimum_gen.diagnostics.verify import record_logits
-from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.shapes import Shapes
 from support.checker import TOLERANCE, check_prompts, plain_greedy, plain_logits, random_prompts, tiny_model
 
 CACHES = [{"reuse_cache": True}, {"page_size": 32}, {"page_size": 24}]
@@ -25,7 +25,7 @@ def test_long_prompts_get_transformers_logits_from_steps_of_bounded_reach(cache,
     generator = tuned(windowed(window), **cache)
     check_prompts(generator, windowed(window), random_prompts([1180, 500, 596]), 3)
     shapes = [key for key in generator.engine.runner.programs.built if getattr(key, "kind", "") == "prefill"]
-    assert max(shape.prefix for shape in shapes if shape.width > 16) <= 640
+    assert max(shape.context_len for shape in shapes if shape.query_len > 16) <= 640
 
 
 @pytest.mark.parametrize("cache", CACHES[:2])
@@ -45,8 +45,8 @@ def test_leaving_keys_out_changes_no_bit_in_bfloat16(cache, monkeypatch):
         return record_logits(generator, requests)[0].logits
 
     skipping = logits()
-    monkeypatch.setattr(Buckets, "first_key", lambda *_: 0)
-    monkeypatch.setattr(Buckets, "skips_keys", lambda *_: False)
+    monkeypatch.setattr(Shapes, "first_key", lambda *_: 0)
+    monkeypatch.setattr(Shapes, "skips_keys", lambda *_: False)
     assert torch.equal(skipping, logits())
 
 

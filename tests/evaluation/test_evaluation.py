@@ -19,8 +19,8 @@ from optimum_gen import Generator, InputError
 from optimum_gen.cli import main as cli
 from optimum_gen.cli.report import to_json
 from optimum_gen.diagnostics.tiny import tiny_model
-from optimum_gen.engine.buckets import SCORE_TOKENS
 from optimum_gen.engine.runner import Runner
+from optimum_gen.engine.shapes import SCORE_TOKENS
 from optimum_gen.errors import GenerationError
 from optimum_gen.evaluation import OptimumGenLM
 from support.adapters import write_adapter
@@ -131,7 +131,7 @@ def test_a_context_is_computed_once_and_logits_in_parts(model, monkeypatch):
     lm.loglikelihood(requests(*[(letter * 100, choice) for choice in ("ab", "cd", "ef") for letter in "xyz"]))
     assert sum(tokens for _, tokens in steps) <= 3 * (100 + 3 * 2)
     lm.loglikelihood_rolling(requests(("x" * 500,), ("y" * 500,)))
-    assert max(shape.rows * shape.width for shape, _ in steps if shape.kind == "score") <= SCORE_TOKENS
+    assert max(shape.rows * shape.query_len for shape, _ in steps if shape.kind == "score") <= SCORE_TOKENS
 
 
 def test_odd_requests(model):

@@ -66,11 +66,11 @@ def check_bytes(generator, plan, label):
     matrices = [each for name, each in parameters if "scale" not in name or name.endswith(ROUTER_SCALES)]
     assert device_bytes(matrices) == own.weights, label
     cache = device_bytes(itertools.chain(*runner.cache.buffers))
-    assert cache == own.cache(plan.buckets, plan.capacity), label
+    assert cache == own.cache(plan.shapes, plan.capacity), label
     by_rung = (runner.sampler.logits, runner.sampler.banned, runner.checks.logits)
     by_slot = (runner.sampler.seen, runner.sampler.counts, runner.sampler.biases)
     logits = device_bytes([*by_slot, *(tensor for each in by_rung for tensor in each.values())])
-    assert logits == own.logits(plan.buckets), label
+    assert logits == own.logits(plan.shapes), label
 
 
 def check_run(model, label, **settings):
@@ -120,7 +120,7 @@ def case_the_card_holds_little_else():
     generator.engine.runner.reserve(plan.capacity)
     gc.collect()
     own, held = plan.footprints[0], torch.hpu.memory_stats()["InUse"] - before
-    small = held - own.weights - own.cache(plan.buckets, plan.capacity) - own.logits(plan.buckets)
+    small = held - own.weights - own.cache(plan.shapes, plan.capacity) - own.logits(plan.shapes)
     assert 0 <= small < 8192, "rotary frequencies, token ids and the last tokens"
 
 

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from optimum_gen import SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.devices.base import Memory
-from optimum_gen.engine.buckets import Buckets
+from optimum_gen.engine.shapes import SlotShapes
 from optimum_gen.loading.files import find_architecture
 from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
@@ -134,7 +134,7 @@ def plan_small_tensors(startup):
     return (
         Layout(source.config, source.family, source.architecture, startup.options, None)
         .footprint(0, 1)
-        .small_tensors(Buckets(1, 0, 1), [])
+        .small_tensors(SlotShapes(1, 0, 1), [])
     )
 
 

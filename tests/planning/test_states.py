@@ -19,7 +19,7 @@ def plan_for(config, ranks=1, prompt=1000, **options):
 
 
 def cache_bytes(plan):
-    return [own.cache(plan.buckets, plan.capacity) for own in plan.footprints]
+    return [own.cache(plan.shapes, plan.capacity) for own in plan.footprints]
 
 
 @pytest.mark.parametrize("ranks", [1, 8])

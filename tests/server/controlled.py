@@ -32,7 +32,7 @@ def step(engine):
     if (FOLDER / "break").exists():
         raise RuntimeError("the device fell over")
     running = engine.scheduler.running
-    admits = engine.scheduler.waiting and len(running) < engine.scheduler.buckets.slots
+    admits = engine.scheduler.waiting and len(running) < engine.scheduler.shapes.max_rows
     is_held = engine.decoder.group.share((FOLDER / "hold").exists())
     if is_held and not admits and not any(request.prefill_span() for request in running):
         time.sleep(0.02)

@@ -86,6 +86,6 @@ def check_pages(model_type, variant=None, **options):
     else:
         assert cached == [[0], [6, 8, 9], [0], [0, 7]]
     stats = generator.session.stats()
-    assert stats.preempted or generator.engine.scheduler.buckets.window
+    assert stats.preempted or generator.engine.scheduler.shapes.window
     assert stats.pages_held == 0
     return generator

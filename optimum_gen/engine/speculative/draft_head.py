@@ -13,10 +13,10 @@ from torch import Tensor
 
 from optimum_gen.cache.pages import GONE
 from optimum_gen.engine.batch import Batch
-from optimum_gen.engine.buckets import Shape, Span
 from optimum_gen.engine.columns import Columns
 from optimum_gen.engine.programs import Named
 from optimum_gen.engine.runner import Runner
+from optimum_gen.engine.shapes import Shape, Span
 from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 from optimum_gen.engine.speculative.model_proposer import ModelProposer, picking
 from optimum_gen.engine.speculative.pacing import Cost
@@ -31,9 +31,9 @@ class _HeadRunner(Runner):
     """Each sampler row has a ring of the states at its last positions: the model's or, while drafting, the head's."""
 
     def __init__(self, head: Decoder, model: Runner, eos_ids: Collection[int]) -> None:
-        super().__init__(head, model.buckets, eos_ids, Named(model.programs, DRAFT))
-        self._turns = self.buckets.draft_tokens + 1
-        self._spare_cell = self.buckets.slots * self._turns  # padding is written here; the next stays zero
+        super().__init__(head, model.shapes, eos_ids, Named(model.programs, DRAFT))
+        self._turns = self.shapes.draft_tokens + 1
+        self._spare_cell = self.shapes.max_rows * self._turns  # padding is written here; the next stays zero
         size = self._spare_cell + 2, head.model.config.hidden_size
         self._states = torch.zeros(size, dtype=self.device.dtype, device=self.device.torch_device)
         self.device.flush()
@@ -41,14 +41,16 @@ class _HeadRunner(Runner):
     def extra_columns(self, batch: Batch) -> Columns:
         """Where the state before each row is, and where its own go. Of a prompt, only the last is needed."""
         shape = batch.shape
-        width = 1 if shape.kind == "prefill" else shape.width
-        before, kept = [self._spare_cell + 1] * shape.rows, [self._spare_cell] * (shape.rows * width)
+        query_len = 1 if shape.kind == "prefill" else shape.query_len
+        before, kept = [self._spare_cell + 1] * shape.rows, [self._spare_cell] * (shape.rows * query_len)
         for row, work in batch.rows.items():
             first = work.request.sampler_rows[0] * self._turns
             if work.start:
                 before[row] = first + (work.start - 1) % self._turns
-            for column, position in enumerate(range(work.start, work.stop)[-width:] if shape.kind != "score" else ()):
-                kept[row * width + column] = first + position % self._turns
+            for column, position in enumerate(
+                range(work.start, work.stop)[-query_len:] if shape.kind != "score" else ()
+            ):
+                kept[row * query_len + column] = first + position % self._turns
         return {"state before": before, "states": kept}
 
     def _columns(self, batch: Batch) -> Columns:
@@ -110,15 +112,15 @@ class DraftHead(ModelProposer):
                 self._model.recompute_token(work.request.work(Span(work.start - 1, work.start)))
             self._started.add(work.request)
 
-    def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
-        self._warm_up(HeadShapes().shapes(self.runner.buckets, workload, shapes), workload)
+    def warm_up(self, workload: Workload, steps: list[Shape]) -> None:
+        self._warm_up(HeadShapes().steps(self.runner.shapes, workload, steps), workload)
 
     def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
-        buckets, works = self.runner.buckets, [draft.next_work([]) for draft in drafts]
-        tables = [work.request.table.pages[: buckets.pages_for(work.stop)] for work in works]
+        shapes, works = self.runner.shapes, [draft.next_work([]) for draft in drafts]
+        tables = [work.request.table.pages[: shapes.pages_for(work.stop)] for work in works]
         listed = sum(len(pages) - pages.count(GONE) for pages in tables)
-        shape = buckets.decode_shape(max(work.stop for work in works), batch.shape.capacity, 1, len(works), listed)
-        rows = dict(zip([pages[0] for pages in tables] if buckets.in_place else range(len(works)), works, strict=True))
+        shape = shapes.decode_shape(max(work.stop for work in works), batch.shape.capacity, 1, len(works), listed)
+        rows = dict(zip([pages[0] for pages in tables] if shapes.in_place else range(len(works)), works, strict=True))
         return Batch(shape, rows, picking(rows), {}, [])
 
 

@@ -11,10 +11,10 @@ from torch.nn import functional as F
 
 from optimum_gen.cache.pages import PageAllocator, PageTable
 from optimum_gen.engine.batch import Batch, Work
-from optimum_gen.engine.buckets import Shape, Span
 from optimum_gen.engine.programs import Named
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import Shape, Span
 from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 from optimum_gen.engine.speculative.model_proposer import ModelProposer, picking
 from optimum_gen.engine.speculative.pacing import Cost, Offer
@@ -48,9 +48,9 @@ class DraftModel(ModelProposer):
         decoder = self.decoder
         if decoder.vocab_size != runner.decoder.vocab_size:
             decoder = cast(Decoder, _Repadded(decoder, runner.decoder.vocab_size))
-        buckets, self._model_sampler = self._shapes.buckets(runner.buckets), runner.sampler
-        self.runner = Runner(decoder, buckets, self._eos_ids, Named(runner.programs, DRAFT))
-        self._pages = PageAllocator(buckets.page_size)
+        shapes, self._model_sampler = self._shapes.own_shapes(runner.shapes), runner.sampler
+        self.runner = Runner(decoder, shapes, self._eos_ids, Named(runner.programs, DRAFT))
+        self._pages = PageAllocator(shapes.page_size)
 
     def release(self) -> None:
         super().release()
@@ -78,31 +78,31 @@ class DraftModel(ModelProposer):
                 state = self._states[sequence]
                 state.table.length, state.num_drafted = sequence.length, max(len(draft.new_tokens) - 1, 0)
 
-    def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
-        self._warm_up(self._shapes.shapes(self.runner.buckets, workload, shapes), workload)
+    def warm_up(self, workload: Workload, steps: list[Shape]) -> None:
+        self._warm_up(self._shapes.steps(self.runner.shapes, workload, steps), workload)
 
     def reserve(self, capacity: int) -> None:
-        self.runner.reserve(self._shapes.capacity(self.runner.buckets, capacity))
+        self.runner.reserve(self._shapes.capacity(self.runner.shapes, capacity))
 
     def _offers(self, offers: list[Offer], capacity: int) -> list[Offer]:
         """Oldest first, as far as its context and its pool go."""
-        buckets, pages, fitting = self.runner.buckets, self._pages, []
-        capacity = self._shapes.capacity(buckets, capacity)
-        pages.grow(buckets.pool_pages(capacity))
+        shapes, pages, fitting = self.runner.shapes, self._pages, []
+        capacity = self._shapes.capacity(shapes, capacity)
+        pages.grow(shapes.pool_pages(capacity))
         tables = [self._table(offer.sequence) for offer in offers]
-        free, listed = pages.available, buckets.most_listed(capacity)
+        free, listed = pages.available, shapes.most_listed(capacity)
         for (sequence, room, _), table in zip(offers, tables, strict=True):
             room = min(room, self.decoder.architecture.context_length + 1 - sequence.length)
             stop, unread = sequence.length + room - 1, sequence.length - table.length
-            if room > 0 and pages.lacking(table, stop) <= free and buckets.pages_for(stop) <= listed:
-                free, listed = free - pages.lacking(table, stop), listed - buckets.pages_for(stop)
+            if room > 0 and pages.lacking(table, stop) <= free and shapes.pages_for(stop) <= listed:
+                free, listed = free - pages.lacking(table, stop), listed - shapes.pages_for(stop)
                 fitting.append(Offer(sequence, room, unread - 1 if unread > STEP_WIDTH else 0))
         return fitting
 
     def _plan_prefill(self, offers: list[Offer], is_brief: bool) -> list[Offer]:
         """Beside a stream it prefills one short chunk a step, as the model does."""
         ready, read = [], []
-        budget = self.runner.buckets.first_chunk(Span(0, 1 << 40), is_brief=True).stop if is_brief else 1 << 40
+        budget = self.runner.shapes.first_chunk(Span(0, 1 << 40), is_brief=True).stop if is_brief else 1 << 40
         for offer in offers:
             read.append(count := min(offer.unread, budget))
             budget -= count
@@ -117,10 +117,9 @@ class DraftModel(ModelProposer):
         runner, to_prefill = self.runner, self._to_prefill
         while sequences := [each for each, stop in to_prefill.items() if self._table(each).length < stop]:
             spans = [
-                runner.buckets.first_chunk(Span(self._states[each].table.length, to_prefill[each]))
-                for each in sequences
+                runner.shapes.first_chunk(Span(self._states[each].table.length, to_prefill[each])) for each in sequences
             ]
-            shape, taken = runner.buckets.prefill_batch(spans, runner.capacity)
+            shape, taken = runner.shapes.prefill_batch(spans, runner.capacity)
             works = [
                 self._with_pages(DraftSequence(sequences[at], self._states[sequences[at]].table), spans[at])
                 for at in taken
@@ -133,10 +132,10 @@ class DraftModel(ModelProposer):
 
     def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
         works = [self._with_pages(each, None if depth else Span(each.table.length, each.length)) for each in drafts]
-        buckets, width = self.runner.buckets, max(len(work.tokens) for work in works)
-        longest, listed = max(work.stop for work in works), sum(buckets.pages_for(work.stop) for work in works)
+        shapes, query_len = self.runner.shapes, max(len(work.tokens) for work in works)
+        longest, listed = max(work.stop for work in works), sum(shapes.pages_for(work.stop) for work in works)
         rows = dict(enumerate(works))
-        shape = buckets.decode_shape(longest, self.runner.capacity, width, len(works), listed)
+        shape = shapes.decode_shape(longest, self.runner.capacity, query_len, len(works), listed)
         return Batch(shape, rows, picking(rows), {}, [])
 
     def _with_pages(self, draft: DraftSequence, span: Span | None) -> Work:
@@ -151,13 +150,13 @@ class DraftModel(ModelProposer):
         if sequence not in self._states:
             self._states[sequence] = _DraftState()
         table = self._states[sequence].table
-        if self.runner.buckets.shares_prefixes and table.depth == len(table.pages):
+        if self.runner.shapes.shares_prefixes and table.depth == len(table.pages):
             self._pages.match(table, sequence.prompt, sequence.salt)
         return table
 
     def _publish(self, sequence: Sequence, table: PageTable) -> None:
         """Whole pages only, so that none is ever copied."""
-        if self.runner.buckets.shares_prefixes:
+        if self.runner.shapes.shares_prefixes:
             tokens = (sequence.prompt + sequence.token_ids)[: table.length - table.length % self._pages.size]
             self._pages.publish(table, tokens, sequence.salt)
 

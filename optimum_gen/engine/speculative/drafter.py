@@ -1,8 +1,8 @@
 """Puts a proposer's drafts into a step, and follows each row until it leaves its draft."""
 
 from optimum_gen.engine.batch import Batch, Work
-from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import Shapes
 from optimum_gen.engine.speculative.prompt_lookup import LookupProposer
 from optimum_gen.engine.speculative.proposer import Drafts, Proposer
 from optimum_gen.engine.state import RequestState
@@ -15,18 +15,18 @@ class Drafter:
         self.drafted = self.accepted = 0  # tokens, ever
         self.proposer = proposer or LookupProposer(step_overhead)
 
-    def propose(self, sequences: list[Sequence], buckets: Buckets, capacity: int) -> tuple[int, list[Work]]:
+    def propose(self, sequences: list[Sequence], shapes: Shapes, capacity: int) -> tuple[int, list[Work]]:
         """The next decode step's width and rows: with drafts, unless a plain step promises more."""
-        width, drafts = 1, Drafts()
-        if buckets.draft_tokens and sequences and not any(sequence.is_beam for sequence in sequences):
-            limit = min(capacity - 1, buckets.trained_length or capacity)
+        query_len, drafts = 1, Drafts()
+        if shapes.draft_tokens and sequences and not any(sequence.is_beam for sequence in sequences):
+            limit = min(capacity - 1, shapes.trained_length or capacity)
             rooms = {
-                each: max(min(buckets.draft_tokens, min(each.max_length - 1, limit) - each.length), 0)
+                each: max(min(shapes.draft_tokens, min(each.max_length - 1, limit) - each.length), 0)
                 for each in sequences
             }
-            width, drafts = self.proposer.propose(rooms, buckets, capacity)
+            query_len, drafts = self.proposer.propose(rooms, shapes, capacity)
         self.drafted += sum(map(len, drafts.values()))
-        return width, [sequence.next_work(drafts.get(sequence, [])) for sequence in sequences]
+        return query_len, [sequence.next_work(drafts.get(sequence, [])) for sequence in sequences]
 
     def still_agreeing(self, batch: Batch) -> dict[int, Work]:
         """The rows whose newest token is the drafted one, so that the next column's logits are theirs already."""

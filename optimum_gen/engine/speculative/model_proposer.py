@@ -7,13 +7,13 @@ from torch import Tensor
 
 from optimum_gen.cache.pages import PageTable
 from optimum_gen.engine.batch import Batch, Work
-from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.programs import weakly
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sampler import Sampler
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import Shape, Shapes
 from optimum_gen.engine.speculative.draft_sequence import DraftSequence
-from optimum_gen.engine.speculative.pacing import Cost, Offer, Pacer, Round, width_for
+from optimum_gen.engine.speculative.pacing import Cost, Offer, Pacer, Round, query_len_for
 from optimum_gen.engine.speculative.proposer import Drafts, Proposer
 from optimum_gen.engine.state import RequestState
 from optimum_gen.engine.warm_up import Workload, sampler_rungs
@@ -34,19 +34,19 @@ class ModelProposer(Proposer):
         self._pacer = Pacer(cost, device.step_overhead, device.options.prefill_chunk or device.default_prefill_chunk)
         self.needs_tokens = self._is_constant = device.options.num_assistant_tokens_schedule == "constant"
 
-    def propose(self, rooms: Mapping[Sequence, int], buckets: Buckets, capacity: int) -> tuple[int, Drafts]:
+    def propose(self, rooms: Mapping[Sequence, int], shapes: Shapes, capacity: int) -> tuple[int, Drafts]:
         offers = self._offers([Offer(sequence, room) for sequence, room in rooms.items() if room], capacity)
-        planned = Round(offers, buckets.draft_tokens)
+        planned = Round(offers, shapes.draft_tokens)
         if not self._is_constant:
-            planned = self._pacer.plan(offers, buckets.draft_widths, len(rooms), buckets.row_rung(len(rooms)))
+            planned = self._pacer.plan(offers, shapes.draft_query_lens, len(rooms), shapes.row_rung(len(rooms)))
         self.needs_tokens = self._is_constant or bool(planned.offers)
         if not planned.offers or any(sequence.num_pending for sequence in rooms):  # then this step's end reads them
             return 1, {}
         ready = self._plan_prefill(planned.offers, is_brief=any(sequence.streams for sequence in rooms))
         counts = {offer.sequence: min(offer.room, planned.tokens) for offer in ready}
-        width = width_for(max(counts.values(), default=0), buckets.draft_widths)
-        self._pacer.pay(0, list(counts.values()), width)
-        return width, {sequence: [0] * count for sequence, count in counts.items()}
+        query_len = query_len_for(max(counts.values(), default=0), shapes.draft_query_lens)
+        self._pacer.pay(0, list(counts.values()), query_len)
+        return query_len, {sequence: [0] * count for sequence, count in counts.items()}
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:
         self._pacer.judge(sequence, is_kept)
@@ -55,7 +55,7 @@ class ModelProposer(Proposer):
         self._pacer.forget(request)
 
     def after(self, batch: Batch) -> None:
-        self._pacer.earn(batch.shape.rows * (1 if batch.shape.decodes else batch.shape.width))
+        self._pacer.earn(batch.shape.rows * (1 if batch.shape.decodes else batch.shape.query_len))
 
     def release(self) -> None:
         self.runner.release()
@@ -77,11 +77,11 @@ class ModelProposer(Proposer):
             return
         runner = self.runner
         runner.clear_page(0)
-        if workload.copies_pages(runner.buckets):
+        if workload.copies_pages(runner.shapes):
             runner.copy_page(0, 0)
         for shape in own:
             runner.run(Batch(shape, {}, {}, {}, []))
-        rungs = sampler_rungs((shape for shape in own if shape.decodes), runner.buckets)
+        rungs = sampler_rungs((shape for shape in own if shape.decodes), runner.shapes)
         runner.sampler.warm_up(rungs, workload.samplers, ())
         self._copy_penalties(seen=True, penalties=True)
 

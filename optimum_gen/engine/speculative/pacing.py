@@ -78,9 +78,9 @@ class Pacer:
         self._balance += ALLOWANCE * self._step(tokens)
         self._since_miss += TRIAL_ALLOWANCE * self._step(tokens)
 
-    def pay(self, read: int, counts: list[int], width: int) -> None:
+    def pay(self, read: int, counts: list[int], query_len: int) -> None:
         """For reading so many tokens of prompts, and for drafting and checking so many tokens of each."""
-        self._balance -= self._reading(read) + self._drafting(counts, width)
+        self._balance -= self._reading(read) + self._drafting(counts, query_len)
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:
         self._all.note(is_kept, LONG_MEMORY)
@@ -93,7 +93,7 @@ class Pacer:
         if isinstance(request, Sequence) and request.finish_reason and request.may_stop_early:
             self._usual_answer += (request.num_sampled - self._usual_answer) / 8
 
-    def plan(self, offers: list[Offer], widths: list[int], live: int, rows: int) -> Round:
+    def plan(self, offers: list[Offer], query_lens: list[int], live: int, rows: int) -> Round:
         """For a step of `live` texts, padded to `rows`."""
         self._rows, self._token_worth = rows, self._step(rows) / live
         offers = sorted(offers, key=lambda offer: offer.unread)
@@ -101,23 +101,23 @@ class Pacer:
         # However short the first answers are, the proposer gets its trial.
         loans = (ALLOWANCE * self._token_worth * tokens for tokens in (coming, max(coming, USUAL_ANSWER * live)))
         for_trial, for_gain = (self._balance + loan for loan in loans)
-        best = self._best(offers, widths, self._chance)
+        best = self._best(offers, query_lens, self._chance)
         chosen = self._worth_reading(best, for_gain)
         if len(chosen) < len(best.offers):
-            best = self._best(chosen, widths, self._chance)
+            best = self._best(chosen, query_lens, self._chance)
         if best.offers or not offers:
             return best
-        if self._reading(offers[0].unread) + self._drafting([1], widths[0]) > min(self._since_miss, for_trial):
+        if self._reading(offers[0].unread) + self._drafting([1], query_lens[0]) > min(self._since_miss, for_trial):
             return Round([])
-        return Round(self._worth_reading(self._best(offers, widths, lambda _: 1.0), for_trial)[:1], 1)
+        return Round(self._worth_reading(self._best(offers, query_lens, lambda _: 1.0), for_trial)[:1], 1)
 
-    def _best(self, offers: list[Offer], widths: list[int], chance: Callable[[Sequence], float]) -> Round:
+    def _best(self, offers: list[Offer], query_lens: list[int], chance: Callable[[Sequence], float]) -> Round:
         """The count that promises most tokens for their cost, if that beats plain steps."""
         best, chances = Round([]), [(chance(offer.sequence), offer.room) for offer in offers]
         plain, gained = self._step(self._rows), 0.0
         for count in range(1, max((offer.room for offer in offers), default=0) + 1):
             gained += sum(each**count for each, room in chances if room >= count)
-            cost = self._drafting([min(room, count) for _, room in chances], width_for(count, widths))
+            cost = self._drafting([min(room, count) for _, room in chances], query_len_for(count, query_lens))
             saving = self._token_worth - (plain + cost) / (plain / self._token_worth + gained)
             if saving > max(best.saving, LEAST_GAIN * self._token_worth):
                 best = Round(offers, count, saving)
@@ -146,12 +146,12 @@ class Pacer:
         per_chunk = self._overhead * max(self._cost.weights, self._cost.layers)
         return -(-tokens // self._chunk_size) * per_chunk + tokens * self._cost.arithmetic
 
-    def _drafting(self, counts: list[int], width: int) -> float:
+    def _drafting(self, counts: list[int], query_len: int) -> float:
         """The proposer's steps, and what the wider check adds."""
         cost = self._cost
         own = math.hypot(self._overhead * cost.weights, len(counts) * cost.arithmetic)
         steps = max(counts, default=0) * (own + self._overhead * LAYER_LATENCY * cost.layers)
-        return steps + self._step(self._rows * width) - self._step(self._rows)
+        return steps + self._step(self._rows * query_len) - self._step(self._rows)
 
     def _step(self, tokens: int) -> float:
         """In a mixture, further tokens choose further experts, whose weights must be read too."""
@@ -160,6 +160,6 @@ class Pacer:
         return math.hypot(self._overhead * read, tokens)
 
 
-def width_for(count: int, widths: list[int]) -> int:
+def query_len_for(count: int, query_lens: list[int]) -> int:
     """Of the narrowest step that checks so many tokens."""
-    return next(width for width in (1, *widths) if width > count)
+    return next(query_len for query_len in (1, *query_lens) if query_len > count)

@@ -10,8 +10,8 @@ from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
 
-from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import Shapes
 from optimum_gen.engine.speculative.proposer import Drafts, Proposer
 from optimum_gen.engine.state import RequestState
 
@@ -59,27 +59,27 @@ class LookupProposer(Proposer):
         self._step_overhead = step_overhead
         self._lookups: dict[RequestState, PromptLookup] = {}
 
-    def propose(self, rooms: Mapping[Sequence, int], buckets: Buckets, capacity: int) -> tuple[int, Drafts]:
+    def propose(self, rooms: Mapping[Sequence, int], shapes: Shapes, capacity: int) -> tuple[int, Drafts]:
         drafts = {}
         for sequence, room in rooms.items():
             if sequence not in self._lookups:
                 self._lookups[sequence] = PromptLookup(sequence.prompt)
             drafts[sequence] = self._lookups[sequence].draft(sequence.token_ids, room)
-        rows = buckets.row_rung(len(drafts))
-        width = best_width(list(drafts.values()), buckets.draft_widths, rows, self._step_overhead)
-        return width, {sequence: draft.tokens[: width - 1] for sequence, draft in drafts.items()}
+        rows = shapes.row_rung(len(drafts))
+        query_len = best_query_len(list(drafts.values()), shapes.draft_query_lens, rows, self._step_overhead)
+        return query_len, {sequence: draft.tokens[: query_len - 1] for sequence, draft in drafts.items()}
 
     def forget(self, request: RequestState) -> None:
         self._lookups.pop(request, None)
 
 
-def best_width(drafts: list[Draft], widths: Iterable[int], slots: int, step_overhead: int) -> int:
+def best_query_len(drafts: list[Draft], query_lens: Iterable[int], max_rows: int, step_overhead: int) -> int:
     """The step width that should give most tokens for its cost; 1 means not to speculate.
 
     A step costs its tokens, padding included, plus `step_overhead` tokens' worth for reading the weights.
     """
 
-    def tokens_per_cost(width: int) -> float:
-        return sum(1 + draft.expected_gain(width - 1) for draft in drafts) / (step_overhead + slots * width)
+    def tokens_per_cost(query_len: int) -> float:
+        return sum(1 + draft.expected_gain(query_len - 1) for draft in drafts) / (step_overhead + max_rows * query_len)
 
-    return max([1, *widths], key=tokens_per_cost)
+    return max([1, *query_lens], key=tokens_per_cost)

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from optimum_gen.engine.batch import Batch
-from optimum_gen.engine.buckets import Buckets, Shape
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import Shape, Shapes
 from optimum_gen.engine.state import RequestState
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Proposer(ABC):
     needs_tokens = True  # whether the host must read each token as soon as it is picked
 
     @abstractmethod
-    def propose(self, rooms: Mapping[Sequence, int], buckets: Buckets, capacity: int) -> tuple[int, Drafts]:
+    def propose(self, rooms: Mapping[Sequence, int], shapes: Shapes, capacity: int) -> tuple[int, Drafts]:
         """The next decode step's width, and for some of its sequences at most so many tokens. Host work only."""
 
     @abstractmethod
@@ -53,7 +53,7 @@ class Proposer(ABC):
     def after(self, batch: Batch) -> None:
         """The model has run."""
 
-    def warm_up(self, workload: Workload, shapes: list[Shape]) -> None:
+    def warm_up(self, workload: Workload, steps: list[Shape]) -> None:
         """The model has just run these, which all have one capacity."""
 
     def release(self) -> None:

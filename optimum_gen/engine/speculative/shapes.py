@@ -4,8 +4,7 @@ import dataclasses
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from optimum_gen.engine.buckets import Buckets, Shape
-from optimum_gen.engine.paged_buckets import PagedBuckets, buckets_for
+from optimum_gen.engine.shapes import CardPageShapes, Shape, Shapes, shapes_for
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.options import Options
 
@@ -22,39 +21,39 @@ class AssistantShapes:
     architecture: "Architecture"
     device: "Device | type[Device]"
 
-    def buckets(self, model: Buckets) -> Buckets:
+    def own_shapes(self, model: Shapes) -> Shapes:
         """Its pool holds as many tokens as the model's. Its widest decode step reads two: see `DraftModel`."""
         size = self.options.page_size or self.device.default_page_size
-        own = buckets_for(dataclasses.replace(self.options, page_size=size), self.architecture, self.device)
-        assert isinstance(own, PagedBuckets)
+        own = shapes_for(dataclasses.replace(self.options, page_size=size), self.architecture, self.device)
+        assert isinstance(own, CardPageShapes)
         return dataclasses.replace(
             own,
-            slots=model.slots,
+            max_rows=model.max_rows,
             draft_tokens=1,
             window=None,
             shares_prefixes=own.shares_prefixes and model.shares_prefixes,
-            most_pages=model.most_pages if isinstance(model, PagedBuckets) else None,
+            most_pages=model.most_pages if isinstance(model, CardPageShapes) else None,
         )
 
-    def capacity(self, own: Buckets, model_capacity: int) -> int:
+    def capacity(self, own: Shapes, model_capacity: int) -> int:
         return own.pages_for(min(model_capacity, self.architecture.context_length)) * own.page_size
 
-    def shapes(self, own: Buckets, workload: Workload, model_shapes: list[Shape]) -> list[Shape]:
+    def steps(self, own: Shapes, workload: Workload, model_shapes: list[Shape]) -> list[Shape]:
         """Those that go with the model's."""
-        longest, count, shapes = max(map(sum, workload.lengths)), len(workload.lengths) * workload.copies, []
+        longest, count, steps = max(map(sum, workload.lengths)), len(workload.lengths) * workload.copies, []
         for capacity in sorted({self.capacity(own, shape.capacity) for shape in model_shapes}):
-            shapes += own.job_shapes(Counter({(min(longest, capacity), 0): count}), capacity)
-        return shapes
+            steps += own.job_shapes(Counter({(min(longest, capacity), 0): count}), capacity)
+        return steps
 
 
 class HeadShapes:
     """A checkpoint's own head lives in the model's pages, and takes the model's plain decode steps."""
 
-    def buckets(self, model: Buckets) -> Buckets:
+    def own_shapes(self, model: Shapes) -> Shapes:
         return model
 
-    def capacity(self, own: Buckets, model_capacity: int) -> int:
+    def capacity(self, own: Shapes, model_capacity: int) -> int:
         return model_capacity
 
-    def shapes(self, own: Buckets, workload: Workload, model_shapes: list[Shape]) -> list[Shape]:
+    def steps(self, own: Shapes, workload: Workload, model_shapes: list[Shape]) -> list[Shape]:
         return [shape for shape in model_shapes if shape.kind == "decode"]

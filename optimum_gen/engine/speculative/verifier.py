@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from optimum_gen.engine.batch import Batch, Results
-from optimum_gen.engine.buckets import Buckets
 from optimum_gen.engine.programs import weakly
 from optimum_gen.engine.sampler import Sampler
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import Shapes
 from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 
 
@@ -17,10 +17,10 @@ class Verifier:
     Where no token depends on those before it, all columns are sampled at once, and the host waits only once.
     """
 
-    def __init__(self, sampler: Sampler, buckets: Buckets) -> None:
+    def __init__(self, sampler: Sampler, shapes: Shapes) -> None:
         self._sampler, where = sampler, sampler.device.torch_device
-        size = max(buckets.draft_widths, default=0), sampler.vocab_size
-        self.logits = {rows: torch.zeros(rows, *size, device=where) for rows in buckets.row_rungs}
+        size = max(shapes.draft_query_lens, default=0), sampler.vocab_size
+        self.logits = {rows: torch.zeros(rows, *size, device=where) for rows in shapes.row_rungs}
         self._ahead: Results = {}  # every column of the last step
 
     def pick(self, batch: Batch) -> Results:

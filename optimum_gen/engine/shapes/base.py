@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from optimum_gen.cache.pages import WHOLE_TEXT
+from optimum_gen.cache.pages import WHOLE_SEQUENCE
 from optimum_gen.options import Options
 from optimum_gen.request import outgrows
 
@@ -25,8 +25,8 @@ class Shape(NamedTuple):
 
     kind: Literal["prefill", "score", "decode", "draft"]
     rows: int
-    width: int
-    prefix: int
+    query_len: int
+    context_len: int
     capacity: int
     causal: bool = False  # the rows start at position 0 and attend to nothing else
 
@@ -35,7 +35,7 @@ class Shape(NamedTuple):
         return self.kind in ("decode", "draft")
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.rows} x {self.width}, attending {self.prefix} of {self.capacity}"
+        return f"{self.kind} {self.rows} x {self.query_len}, attending {self.context_len} of {self.capacity}"
 
 
 class Span(NamedTuple):
@@ -50,8 +50,8 @@ class Span(NamedTuple):
         return "score" if self.scored else "prefill"
 
 
-def decode_kind(width: int) -> Literal["decode", "draft"]:
-    return "decode" if width == 1 else "draft"
+def decode_kind(query_len: int) -> Literal["decode", "draft"]:
+    return "decode" if query_len == 1 else "draft"
 
 
 def ladder(length: int, unit: int) -> int:
@@ -67,7 +67,7 @@ def open_ended_length(length: int) -> int:
 
 def in_warm_up_order(shapes: Iterable[Shape]) -> list[Shape]:
     """A growing cache's sizes in turn; within each the largest step first, so that a lack of memory shows early."""
-    return sorted(shapes, key=lambda shape: (shape.capacity, -shape.rows * shape.width, -shape.prefix, shape))
+    return sorted(shapes, key=lambda shape: (shape.capacity, -shape.rows * shape.query_len, -shape.context_len, shape))
 
 
 def power_of_two(count: int) -> int:
@@ -80,10 +80,10 @@ def _geometric(count: int) -> int:
 
 
 @dataclass(frozen=True)
-class Buckets:
+class Shapes:
     """For a cache with one page for each text, which a step attends in place."""
 
-    slots: int
+    max_rows: int
     bucket_size: int  # 0 for none
     prefill_chunk: int  # the most tokens in one prefill step, over all its rows
     grows: bool = False
@@ -91,8 +91,8 @@ class Buckets:
     draft_tokens: int = 0
     reread_length: int | None = None  # a text that generation takes past this length is read again, as a prompt
     trained_length: int | None = None  # beyond this, keys depend on the length of the text that they are read in
-    beams: int = 1  # the most slots that one request takes
-    page_size: int = WHOLE_TEXT
+    beams: int = 1  # the most max_rows that one request takes
+    page_size: int = WHOLE_SEQUENCE
     window: int | None = None  # pages further back than this are given back
     prompt_window: int | None = None  # a prompt's chunk leaves out keys further back than this, which no layer sees
     shares_prefixes: bool = False
@@ -100,28 +100,28 @@ class Buckets:
     is_recurrent: bool = False  # some layers keep a state for each text
 
     @classmethod
-    def from_options(cls, options: Options, default_prefill_chunk: int, reread_length: int | None = None) -> "Buckets":
+    def from_options(cls, options: Options, default_prefill_chunk: int, reread_length: int | None = None) -> "Shapes":
         chunk = options.prefill_chunk or default_prefill_chunk
         size, drafts = max(options.bucket_size, 0), options.draft_tokens
         return cls(options.batch_size, size, chunk, options.grows_cache, options.max_length, drafts, reread_length)
 
     @property
     def in_place(self) -> bool:
-        return self.page_size == WHOLE_TEXT
+        return self.page_size == WHOLE_SEQUENCE
 
     @property
     def snapshots(self) -> int:
         """How many prefixes can keep their recurrent state."""
-        return min(2 * self.slots, MOST_SNAPSHOTS) if self.is_recurrent and self.shares_prefixes else 0
+        return min(2 * self.max_rows, MOST_SNAPSHOTS) if self.is_recurrent and self.shares_prefixes else 0
 
     @property
     def states(self) -> int:
-        return self.slots + self.snapshots
+        return self.max_rows + self.snapshots
 
     @property
     def row_rungs(self) -> list[int]:
         """The counts of rows at which tokens are decoded and picked."""
-        return [self.slots]
+        return [self.max_rows]
 
     def row_rung(self, rows: int) -> int:
         return next(rung for rung in self.row_rungs if rung >= rows)
@@ -130,26 +130,26 @@ class Buckets:
         return -(-length // self.page_size)
 
     def pool_pages(self, capacity: int) -> int:
-        return self.slots
+        return self.max_rows
 
     def allocation(self, capacity: int) -> tuple[int, int]:
         """How many pages the device holds, a pool's scratch page included, and their size."""
-        return (self.slots, capacity) if self.in_place else (self.pool_pages(capacity) + 1, self.page_size)
+        return (self.max_rows, capacity) if self.in_place else (self.pool_pages(capacity) + 1, self.page_size)
 
     def most_listed(self, capacity: int) -> int:
         """The most pages that one decode step reads."""
-        return self.slots
+        return self.max_rows
 
-    def require_room(self, length: int, common: int, width: int) -> None:
+    def require_room(self, length: int, common: int, query_len: int) -> None:
         """Refuse `width` texts of this length that could never fit, even with `common` tokens shared."""
 
-    def is_walked(self, width: int) -> bool:
+    def is_walked(self, query_len: int) -> bool:
         """Whether a kernel follows the page tables in a step of this width."""
         return False
 
     def skips_keys(self, shape: Shape) -> bool:
         """Whether each row of this step attends from its `first_key` on, and not from the start of its text."""
-        return self.prompt_window is not None and not (shape.decodes or shape.causal or self.is_walked(shape.width))
+        return self.prompt_window is not None and not (shape.decodes or shape.causal or self.is_walked(shape.query_len))
 
     def first_key(self, start: int) -> int:
         """The first position that a prompt's chunk attends to, if the chunk begins at `start`."""
@@ -159,11 +159,11 @@ class Buckets:
         return max(start + 1 - self.prompt_window, 0) // unit * unit
 
     @property
-    def draft_widths(self) -> list[int]:
+    def draft_query_lens(self) -> list[int]:
         """The widths of steps that check drafts: the last token, and up to `draft_tokens` more."""
-        return [width for width in (2, 4, 8) if width <= self.draft_tokens] + [self.draft_tokens + 1] * bool(
-            self.draft_tokens
-        )
+        return [query_len for query_len in (2, 4, 8) if query_len <= self.draft_tokens] + [
+            self.draft_tokens + 1
+        ] * bool(self.draft_tokens)
 
     def capacity(self, length: int) -> int:
         """The cache that holds a text of `length` tokens. Its last token is never written, so that place is scratch."""
@@ -179,11 +179,11 @@ class Buckets:
         """A brief one keeps the pause of running streams short."""
         return span._replace(stop=min(span.stop, span.start + self._budget(span.scored, is_brief)))
 
-    def decode_shape(self, length: int, capacity: int, width: int = 1, rows: int = 1, listed: int = 1) -> Shape:
+    def decode_shape(self, length: int, capacity: int, query_len: int = 1, rows: int = 1, listed: int = 1) -> Shape:
         """The step in which the longest row attends to `length` positions, and all `rows` to `listed` pages."""
         whole = self.grows or not self.bucket_size
-        prefix = capacity if whole else min(ladder(length, self.bucket_size), capacity)
-        return Shape(decode_kind(width), self.slots, width, prefix, capacity)
+        context_len = capacity if whole else min(ladder(length, self.bucket_size), capacity)
+        return Shape(decode_kind(query_len), self.max_rows, query_len, context_len, capacity)
 
     def prefill_batch(self, spans: Sequence[Span], capacity: int, is_brief: bool = False) -> tuple[Shape, list[int]]:
         """The next step's shape, and which of the waiting chunks it takes: the first, and others like it."""
@@ -200,7 +200,7 @@ class Buckets:
         """
         counts = Counter(requests)
         rereads = self._rereads(counts)
-        one_batch = counts.total() <= self.slots and not rereads
+        one_batch = counts.total() <= self.max_rows and not rereads
         counts += rereads
         if one_batch and not stops_early and not self.draft_tokens:
             lengths = {
@@ -226,7 +226,11 @@ class Buckets:
                 fitting = Counter({prompt: count for prompt, count in prompts.items() if prompt < size})
                 shapes |= self._any_prefills(fitting, size) | {self.decode_shape(size, size)}
         decodes = [shape for shape in shapes if shape.kind == "decode"]
-        shapes |= {shape._replace(kind="draft", width=width) for shape in decodes for width in self.draft_widths}
+        shapes |= {
+            shape._replace(kind="draft", query_len=query_len)
+            for shape in decodes
+            for query_len in self.draft_query_lens
+        }
         return in_warm_up_order(shapes)
 
     def scoring_shapes(self, capacity: int) -> set[Shape]:
@@ -238,7 +242,7 @@ class Buckets:
             for stop in {count, *stops}
             if count <= stop <= capacity
         }
-        return {shape._replace(rows=count) for shape in rows for count in self._row_counts(shape, self.slots)}
+        return {shape._replace(rows=count) for shape in rows for count in self._row_counts(shape, self.max_rows)}
 
     def _rereads(self, counts: Counter[tuple[int, int]]) -> Counter[tuple[int, int]]:
         rereads, limit = Counter[tuple[int, int]](), self.reread_length
@@ -253,20 +257,20 @@ class Buckets:
     def _width(self, span: Span) -> int:
         count = span.stop - span.start
         # Short chunks cost little whatever their padding, so they need few rungs.
-        width = ladder(count, WIDTH_UNIT) if count > 2 * WIDTH_UNIT else max(SMALLEST_WIDTH, power_of_two(count))
-        return min(width, self._budget(span.scored))
+        query_len = ladder(count, WIDTH_UNIT) if count > 2 * WIDTH_UNIT else max(SMALLEST_WIDTH, power_of_two(count))
+        return min(query_len, self._budget(span.scored))
 
     def _one_row(self, span: Span, capacity: int) -> Shape:
-        width = min(self._width(span), capacity)
+        query_len = min(self._width(span), capacity)
         reach = span.stop - self.first_key(span.start)
         if span.scored:
-            return Shape("score", 1, width, min(max(power_of_two(reach), SCORE_TOKENS), capacity), capacity)
-        prefix = width if span.start == 0 else min(ladder(reach, self.prefill_chunk), capacity)
-        return Shape("prefill", 1, width, prefix, capacity, causal=span.start == 0)
+            return Shape("score", 1, query_len, min(max(power_of_two(reach), SCORE_TOKENS), capacity), capacity)
+        context_len = query_len if span.start == 0 else min(ladder(reach, self.prefill_chunk), capacity)
+        return Shape("prefill", 1, query_len, context_len, capacity, causal=span.start == 0)
 
     def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:
         """Powers of two, so that no row is padding. Later chunks of long prompts go alone, which saves graphs."""
-        most = min(available, self.slots, self._budget(shape.kind == "score") // shape.width)
+        most = min(available, self.max_rows, self._budget(shape.kind == "score") // shape.query_len)
         if shape.kind == "prefill" and not shape.causal:
             most = 1
         return [1 << power for power in range(most.bit_length())]
@@ -297,3 +301,8 @@ def _union(ranges: Iterable[range]) -> set[int]:
         numbers.update(range(max(run.start, reached), run.stop))
         reached = max(reached, run.stop)
     return numbers
+
+
+@dataclass(frozen=True)
+class SlotShapes(Shapes):
+    """The shapes for a KV cache with a slot for each sequence."""

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optimum_gen import SamplingParams
-from optimum_gen.engine.buckets import Buckets, Shape, ladder
+from optimum_gen.engine.shapes import Shape, SlotShapes, ladder
 from optimum_gen.engine.warm_up import Workload
 from support.checker import random_prompts
 from support.plain import Generator
@@ -34,13 +34,13 @@ def test_a_rung_fits_and_wastes_at_most_a_bucket_or_a_third(length, unit):
 
 
 def test_a_long_generation_needs_few_graphs():
-    buckets = Buckets(slots=1, bucket_size=128, prefill_chunk=2048)
-    assert len(buckets.job_shapes([(100, 32_000)], buckets.capacity(32_100))) == 19
+    shapes = SlotShapes(max_rows=1, bucket_size=128, prefill_chunk=2048)
+    assert len(shapes.job_shapes([(100, 32_000)], shapes.capacity(32_100))) == 19
 
 
 def test_the_shapes_of_a_known_job():
-    buckets = Buckets(slots=1, bucket_size=32, prefill_chunk=2048)
-    assert [(shape.kind, shape.width, shape.prefix) for shape in buckets.job_shapes([(20, 128)], 160)] == [
+    shapes = SlotShapes(max_rows=1, bucket_size=32, prefill_chunk=2048)
+    assert [(shape.kind, shape.query_len, shape.context_len) for shape in shapes.job_shapes([(20, 128)], 160)] == [
         ("prefill", 32, 32),
         *[("decode", 1, prefix) for prefix in (160, 128, 96, 64, 32)],
     ]
@@ -60,7 +60,7 @@ def test_listed_shapes_cover_what_runs_and_are_exact_for_one_full_length_batch(o
     assert shapes_run(generator) <= listed
     if ignore_eos and len(lengths) <= options["batch_size"]:
         assert shapes_run(generator) == listed
-    assert all(shape.rows * shape.width <= options["prefill_chunk"] for shape in listed if shape.kind == "prefill")
+    assert all(shape.rows * shape.query_len <= options["prefill_chunk"] for shape in listed if shape.kind == "prefill")
 
 
 @settings(seeded, max_examples=15)

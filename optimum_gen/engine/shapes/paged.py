@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from optimum_gen.engine.buckets import (
+from optimum_gen.engine.shapes.base import (
     CAPACITY_UNIT,
-    Buckets,
     Shape,
+    Shapes,
+    SlotShapes,
     Span,
     decode_kind,
     in_warm_up_order,
@@ -39,12 +40,12 @@ def refuse_rewinding(options: Options, architecture: "Architecture") -> None:
         )
 
 
-def buckets_for(
+def shapes_for(
     options: Options, architecture: "Architecture", device: "Device | type[Device]", most_tokens: int | None = None
-) -> Buckets:
+) -> Shapes:
     """`options.page_size` is settled. Without `cache_tokens`, the pool holds at most `most_tokens`."""
     refuse_rewinding(options, architecture)
-    whole = Buckets.from_options(options, device.default_prefill_chunk, architecture.reread_length)
+    whole = SlotShapes.from_options(options, device.default_prefill_chunk, architecture.reread_length)
     windows = [kind.window for kind in architecture.layers]
     window = max(filter(None, windows)) if all(windows) else None
     whole = dataclasses.replace(
@@ -68,12 +69,12 @@ def buckets_for(
         "is_fixed": options.cache_tokens is not None,
     }
     if device.builds_per_shape:
-        return PagedBuckets(**fields)
-    return FineBuckets(**fields, walks=device.walks_pages)
+        return CardPageShapes(**fields)
+    return CpuPageShapes(**fields, walks=device.walks_pages)
 
 
 @dataclass(frozen=True)
-class PagedBuckets(Buckets):
+class CardPageShapes(Shapes):
     """Short ladders, for a device on which each shape costs a graph."""
 
     most_pages: int | None = None
@@ -81,24 +82,24 @@ class PagedBuckets(Buckets):
 
     @property
     def row_rungs(self) -> list[int]:
-        return [rows for rows in (4**power for power in range(self.slots.bit_length())) if rows < self.slots] + [
-            self.slots
+        return [rows for rows in (4**power for power in range(self.max_rows.bit_length())) if rows < self.max_rows] + [
+            self.max_rows
         ]
 
     @property
-    def draft_widths(self) -> list[int]:
-        return super().draft_widths[-1:]
+    def draft_query_lens(self) -> list[int]:
+        return super().draft_query_lens[-1:]
 
     def capacity(self, length: int) -> int:
         return self.pages_for(self.max_length or ladder(length, CAPACITY_UNIT)) * self.page_size
 
     def pool_pages(self, capacity: int) -> int:
-        wanted = self.slots * self.pages_for(capacity)
+        wanted = self.max_rows * self.pages_for(capacity)
         return wanted if self.most_pages is None else self.most_pages if self.is_fixed else min(wanted, self.most_pages)
 
-    def require_room(self, length: int, common: int, width: int) -> None:
+    def require_room(self, length: int, common: int, query_len: int) -> None:
         shared = common // self.page_size
-        needed = shared + width * (self.pages_for(length - 1) - shared)  # the last token is never read
+        needed = shared + query_len * (self.pages_for(length - 1) - shared)  # the last token is never read
         if self.most_pages is not None and needed > self.most_pages:
             raise InputError(
                 f"This request can take {needed * self.page_size} tokens of cache, and the pool holds "
@@ -108,111 +109,118 @@ class PagedBuckets(Buckets):
     def most_listed(self, capacity: int) -> int:
         # A shared page is gathered once for each row that reads it, so a list can be longer than the pool.
         text = self.pages_for(capacity)
-        return min(self.slots * text, max(2 * self.pool_pages(capacity), self.beams * text))
+        return min(self.max_rows * text, max(2 * self.pool_pages(capacity), self.beams * text))
 
     def first_chunk(self, span: Span, is_brief: bool = False) -> Span:
         count = span.stop - span.start
-        widths = self._widths(span.scored, is_brief)
+        query_lens = self._widths(span.scored, is_brief)
         # Padding costs as much as text, so take the widest that is at least half full.
-        width = widths[-1] if span.scored else max((each for each in widths if 2 * count >= each), default=widths[0])
-        return span._replace(stop=span.start + min(count, width))
+        query_len = (
+            query_lens[-1]
+            if span.scored
+            else max((each for each in query_lens if 2 * count >= each), default=query_lens[0])
+        )
+        return span._replace(stop=span.start + min(count, query_len))
 
-    def decode_shape(self, length: int, capacity: int, width: int = 1, rows: int = 1, listed: int = 1) -> Shape:
-        shapes = _decode_shapes(self, capacity, width)
-        return next(shape for shape in shapes if shape.rows >= rows and shape.prefix >= listed * self.page_size)
+    def decode_shape(self, length: int, capacity: int, query_len: int = 1, rows: int = 1, listed: int = 1) -> Shape:
+        shapes = _decode_shapes(self, capacity, query_len)
+        return next(shape for shape in shapes if shape.rows >= rows and shape.context_len >= listed * self.page_size)
 
     def job_shapes(self, requests: Iterable[tuple[int, int]], capacity: int, stops_early: bool = True) -> list[Shape]:
         """Sharing and setting aside can cut a text anywhere, so only their count and longest text matter."""
         counts = Counter(requests)
-        rows, longest = min(counts.total() * self.beams, self.slots), max(prompt + new for prompt, new in counts)
+        rows, longest = min(counts.total() * self.beams, self.max_rows), max(prompt + new for prompt, new in counts)
         shapes = self._chunk_shapes(False, rows, longest, capacity)
-        for width in (1, *self.draft_widths):
-            rungs = {shape.prefix // self.page_size for shape in _decode_shapes(self, capacity, width)}
+        for query_len in (1, *self.draft_query_lens):
+            rungs = {shape.context_len // self.page_size for shape in _decode_shapes(self, capacity, query_len)}
             for count in (min(rung, rows) for rung in self.row_rungs):
                 most = count * self.pages_for(longest)
-                shapes |= {self.decode_shape(0, capacity, width, count, min(listed, most)) for listed in rungs}
+                shapes |= {self.decode_shape(0, capacity, query_len, count, min(listed, most)) for listed in rungs}
         return in_warm_up_order(shapes)
 
     def scoring_shapes(self, capacity: int) -> set[Shape]:
-        return self._chunk_shapes(True, self.slots, capacity, capacity)
+        return self._chunk_shapes(True, self.max_rows, capacity, capacity)
 
     def _budget(self, scored: bool, is_brief: bool = False) -> int:
         budget = super()._budget(scored)
         return min(budget, max(self.prefill_chunk // 4, NARROWEST_CHUNK)) if is_brief else budget
 
     def _widths(self, scored: bool, is_brief: bool = False) -> list[int]:
-        widths = [self._budget(scored)]
-        while widths[0] // 4 >= (NARROWEST_SCORE if scored else NARROWEST_CHUNK):
-            widths.insert(0, widths[0] // 4)
-        return [width for width in widths if width <= self._budget(scored, is_brief)] or widths[:1]
+        query_lens = [self._budget(scored)]
+        while query_lens[0] // 4 >= (NARROWEST_SCORE if scored else NARROWEST_CHUNK):
+            query_lens.insert(0, query_lens[0] // 4)
+        return [query_len for query_len in query_lens if query_len <= self._budget(scored, is_brief)] or query_lens[:1]
 
     def _one_row(self, span: Span, capacity: int) -> Shape:
-        width = next(each for each in self._widths(span.scored) if each >= span.stop - span.start)
-        pages = max(power_of_two(self.pages_for(max(span.stop, width))), SHORTEST_CONTEXT)
+        query_len = next(each for each in self._widths(span.scored) if each >= span.stop - span.start)
+        pages = max(power_of_two(self.pages_for(max(span.stop, query_len))), SHORTEST_CONTEXT)
         if span.scored and pages > SHORTEST_CONTEXT:  # its few queries make a padded context cheap
             pages = max(pages, 4 * SHORTEST_CONTEXT)
-        return Shape(span.kind, 1, width, min(pages * self.page_size, capacity), capacity)
+        return Shape(span.kind, 1, query_len, min(pages * self.page_size, capacity), capacity)
 
     def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:
         """Only short prompts share a step, since a longer one fills it alone."""
         if shape.kind == "score":  # so few tokens cost no more than reading the weights, so the rows are padded
             listed = self.most_listed(shape.capacity) * self.page_size
-            return [max(min(self.slots, self._budget(scored=True) // shape.width, listed // shape.prefix), 1)]
-        shares = shape.prefix <= SHORTEST_CONTEXT * self.page_size
-        most = min(available, self._budget(False, is_brief) // shape.width) if shares else 1
+            return [
+                max(min(self.max_rows, self._budget(scored=True) // shape.query_len, listed // shape.context_len), 1)
+            ]
+        shares = shape.context_len <= SHORTEST_CONTEXT * self.page_size
+        most = min(available, self._budget(False, is_brief) // shape.query_len) if shares else 1
         return [rows for rows in self.row_rungs if rows <= max(most, 1)]
 
     def _chunk_shapes(self, scored: bool, rows: int, longest: int, capacity: int) -> set[Shape]:
         stops = {min(self.page_size << power, longest) for power in range(self.pages_for(longest).bit_length() + 1)}
-        spans = (Span(max(stop - width, 0), stop, scored) for stop in stops for width in self._widths(scored))
+        spans = (Span(max(stop - query_len, 0), stop, scored) for stop in stops for query_len in self._widths(scored))
         ones = {self._one_row(span, capacity) for span in spans}
         return {shape._replace(rows=count) for shape in ones for count in self._row_counts(shape, rows)}
 
 
 @functools.lru_cache(maxsize=64)
-def _decode_shapes(buckets: PagedBuckets, capacity: int, width: int) -> list[Shape]:
+def _decode_shapes(shapes: CardPageShapes, capacity: int, query_len: int) -> list[Shape]:
     """By rows, then pages. Only the most rows go on to long lists, where padded rows cost little beside the pages."""
-    longest, rungs = buckets.most_listed(capacity), [SHORTEST_LIST] if width == 1 else [SHORT_LIST // 4, SHORT_LIST]
+    longest, rungs = shapes.most_listed(capacity), [SHORTEST_LIST] if query_len == 1 else [SHORT_LIST // 4, SHORT_LIST]
     while (last := rungs[-1]) < longest:
-        rungs.append(2 * last if last < SHORT_LIST or width > 1 else last + power_of_two(last + 1) // 8)
-    shapes, fewer = [], 0
-    for rows in buckets.row_rungs:
-        most = longest if rows == buckets.slots else min(rows * buckets.pages_for(capacity), SHORT_LIST, longest)
+        rungs.append(2 * last if last < SHORT_LIST or query_len > 1 else last + power_of_two(last + 1) // 8)
+    steps, fewer = [], 0
+    for rows in shapes.row_rungs:
+        most = longest if rows == shapes.max_rows else min(rows * shapes.pages_for(capacity), SHORT_LIST, longest)
         own = rungs[bisect.bisect_right(rungs, fewer) : bisect.bisect_left(rungs, most) + 1]
-        own = own or rungs[-1:] * (rows == buckets.slots)
-        shapes += [
-            Shape(decode_kind(width), rows, width, min(pages, longest) * buckets.page_size, capacity) for pages in own
+        own = own or rungs[-1:] * (rows == shapes.max_rows)
+        steps += [
+            Shape(decode_kind(query_len), rows, query_len, min(pages, longest) * shapes.page_size, capacity)
+            for pages in own
         ]
         fewer = rows
-    return shapes
+    return steps
 
 
 @dataclass(frozen=True)
-class FineBuckets(PagedBuckets):
+class CpuPageShapes(CardPageShapes):
     """For a CPU, where a new shape costs next to nothing and padding costs its full share."""
 
     walks: bool = False  # a kernel reads the pages where they lie
 
     @property
     def row_rungs(self) -> list[int]:
-        rungs = {rows for power in range(self.slots.bit_length()) for rows in (1 << power, 3 << power)}
-        return [*sorted(rows for rows in rungs if rows < self.slots), self.slots]
+        rungs = {rows for power in range(self.max_rows.bit_length()) for rows in (1 << power, 3 << power)}
+        return [*sorted(rows for rows in rungs if rows < self.max_rows), self.max_rows]
 
     @property
-    def draft_widths(self) -> list[int]:
-        return super(PagedBuckets, self).draft_widths
+    def draft_query_lens(self) -> list[int]:
+        return super(CardPageShapes, self).draft_query_lens
 
     def first_chunk(self, span: Span, is_brief: bool = False) -> Span:
-        return Buckets.first_chunk(self, span, is_brief)
+        return Shapes.first_chunk(self, span, is_brief)
 
-    def decode_shape(self, length: int, capacity: int, width: int = 1, rows: int = 1, listed: int = 1) -> Shape:
-        prefix = ladder(listed, 1) * self.page_size
+    def decode_shape(self, length: int, capacity: int, query_len: int = 1, rows: int = 1, listed: int = 1) -> Shape:
+        context_len = ladder(listed, 1) * self.page_size
         if self.walks:
-            prefix = min(self.pages_for(max(power_of_two(length), WALKED_PREFIX)) * self.page_size, capacity)
-        return Shape(decode_kind(width), self.row_rung(rows), width, prefix, capacity)
+            context_len = min(self.pages_for(max(power_of_two(length), WALKED_PREFIX)) * self.page_size, capacity)
+        return Shape(decode_kind(query_len), self.row_rung(rows), query_len, context_len, capacity)
 
-    def is_walked(self, width: int) -> bool:
-        return self.walks and width <= max(WALKED_WIDTH, self.draft_tokens + 1)
+    def is_walked(self, query_len: int) -> bool:
+        return self.walks and query_len <= max(WALKED_WIDTH, self.draft_tokens + 1)
 
     def job_shapes(self, requests: Iterable[tuple[int, int]], capacity: int, stops_early: bool = True) -> list[Shape]:
         return []
@@ -221,18 +229,18 @@ class FineBuckets(PagedBuckets):
         return set()
 
     def most_listed(self, capacity: int) -> int:
-        return self.slots * capacity if self.walks else super().most_listed(capacity)
+        return self.max_rows * capacity if self.walks else super().most_listed(capacity)
 
     def _budget(self, scored: bool, is_brief: bool = False) -> int:
-        return min(Buckets._budget(self, scored), max(self.prefill_chunk // (1 + is_brief), 1))
+        return min(Shapes._budget(self, scored), max(self.prefill_chunk // (1 + is_brief), 1))
 
     def _one_row(self, span: Span, capacity: int) -> Shape:
-        width = self._width(span)
-        keys = span.stop if self.is_walked(width) else span.stop - self.first_key(span.start)
+        query_len = self._width(span)
+        keys = span.stop if self.is_walked(query_len) else span.stop - self.first_key(span.start)
         # Rows share a step only if they attend equally far, so short ones are padded more.
-        reach = -(-keys // CAPACITY_UNIT) * CAPACITY_UNIT if width > WALKED_WIDTH else power_of_two(keys)
-        reach = max(reach, WALKED_PREFIX if self.is_walked(width) else CAPACITY_UNIT)
-        return Shape(span.kind, 1, width, min(self.pages_for(reach) * self.page_size, capacity), capacity)
+        reach = -(-keys // CAPACITY_UNIT) * CAPACITY_UNIT if query_len > WALKED_WIDTH else power_of_two(keys)
+        reach = max(reach, WALKED_PREFIX if self.is_walked(query_len) else CAPACITY_UNIT)
+        return Shape(span.kind, 1, query_len, min(self.pages_for(reach) * self.page_size, capacity), capacity)
 
     def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:
-        return [max(min(available, self._budget(shape.kind == "score", is_brief) // shape.width), 1)]
+        return [max(min(available, self._budget(shape.kind == "score", is_brief) // shape.query_len), 1)]
