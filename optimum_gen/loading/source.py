@@ -232,10 +232,10 @@ def _is_remote_code(instance: object) -> bool:
 
 
 def _has_own_code(model: Module) -> bool:
-    """Whether a loaded model may compute more than its config and weights say. transformers' hooks only observe."""
+    """Whether a loaded model may compute more than its config and weights say. Known hooks do not."""
     hooks = (hook for each in model.modules() for hook in (each._forward_pre_hooks | each._forward_hooks).values())
     origins = (getattr(hook, "__module__", None) or "" for hook in hooks)
-    has_hooks = any(not origin.startswith("transformers.") for origin in origins)
+    has_hooks = any(not origin.startswith(("transformers.", "optimum_gen.")) for origin in origins)
     return _is_remote_code(model) or has_hooks or _has_own_forward(model)
 
 
