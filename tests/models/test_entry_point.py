@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from optimum_gen import registry
+from optimum_gen.model import registry
 from support.checker import check_family
 from support.checkpoints import ROOT
 
