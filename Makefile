@@ -5,29 +5,34 @@ OLD := .venv-4.55/bin
 OLD_TORCH := .venv-2.7/bin
 LLAMA := .venv/llama
 PIP := -m pip install --quiet --disable-pip-version-check
-PYTEST := -m pytest -q -n 2 --dist loadfile
+# Files start in the order that tests/conftest.py gives them, the longest first.
+PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 # torch comes first and alone, so that nothing else gets to choose its build.
 TORCH := torch==2.13.0
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_OPTIMUM_HABANA := $(wildcard tests/*/with_optimum_habana)
 WITH_PACKAGES := tests/formats/with_packages
-EVERY_FAMILY := tests/models/test_eager_mode.py tests/models/test_lazy_mode.py tests/models/test_ranks.py tests/fp8/test_gaudi.py
+IN_OTHER_LANES := $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) $(WITH_PACKAGES) tests/replicas)
 SOME_FAMILIES := llama or gpt2 or mixtral or deepseek_v3 or granitemoehybrid
 ON_STAND_IN := tests/devices/test_hpu.py tests/standin tests/fp8/test_gaudi.py tests/devices/test_compiled.py
 # Tests start Python hundreds of times, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-families test-replicas test-formats test-4.55 test-2.7 lint benchmark benchmark-avx2
+.PHONY: demo test test-slow test-full test-replicas test-formats test-4.55 test-2.7 lint benchmark benchmark-avx2
 
 demo: .venv/core
 	$(BIN)/optimum-gen generate $(MODEL) --use_chat_template --prompt "Why is the sky blue? Answer in two sentences."
 
+# The tests to run while working. tests/support/lanes.py says which are left out as slow.
 test: .venv/ready
-	$(BIN)/python $(PYTEST) $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) $(WITH_PACKAGES) $(EVERY_FAMILY) tests/replicas)
+	$(BIN)/python $(PYTEST) $(IN_OTHER_LANES) -m 'not slow'
 
-# Every family on the stand-in, in FP8 and on several ranks.
-test-families: .venv/ready
-	$(BIN)/python $(PYTEST) $(EVERY_FAMILY)
+# The tests that start processes, and the other families of each sweep.
+test-slow: .venv/ready
+	$(BIN)/python $(PYTEST) $(IN_OTHER_LANES) -m slow
+
+# Every test that runs in .venv, once.
+test-full: test test-slow test-replicas test-formats
 
 # The tests that start Ray.
 test-replicas: .venv/ready

@@ -23,7 +23,7 @@ from support.scripted import scripted_model
 TOKENIZER = byte_tokenizer()
 CASES = Path(__file__).parent / "devices" / "hpu_default_cases.py"
 LAUNCHES = [
-    Launch("lazy", CASES, EXPECTED_MODE="lazy, HPU graphs"),
+    Launch("lazy", CASES, quick="python_takes_the_fast_path", EXPECTED_MODE="lazy, HPU graphs"),
     Launch("eager", CASES, PT_HPU_LAZY_MODE=0, EXPECTED_MODE="eager, hpu_backend"),
 ]
 

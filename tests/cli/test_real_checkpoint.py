@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -13,6 +14,7 @@ FLAGS = """--attn_softmax_bf16 --use_hpu_graphs --trust_remote_code --trim_logit
     --warmup 0 --n_iterations 1"""
 
 
+@pytest.mark.slow
 def test_the_tokens_are_transformers_greedy_ones(tmp_path):
     def completion(*extra):
         flags = ["--model_name_or_path", SMOLLM, *FLAGS.split(), "--output_dir", str(tmp_path), *extra]

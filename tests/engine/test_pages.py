@@ -21,7 +21,7 @@ def mode(request, monkeypatch):
 
 
 @pytest.mark.parametrize(("model_type", "variant"), tiny.tiny_variants())
-@pytest.mark.parametrize("graphs", [False, True], ids=["listed", "walked"])
+@pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.quick)], ids=["listed", "walked"])
 def test_every_family_equals_transformers(model_type, variant, graphs):
     check_pages(model_type, variant, use_hpu_graphs=graphs)
 

@@ -114,6 +114,7 @@ def test_settings_match_hf(model, tasks, model_args, keywords):
     assert_same(ours, evaluate("hf", model, tasks, model_args, **keywords))
 
 
+@pytest.mark.slow
 def test_a_real_model_matches_hf(tmp_path):
     tasks = str(write_tasks(tmp_path, sentences=1, facts=FACTS[:2]))
     assert_same(evaluate("optimum-gen", SMOLLM, tasks, batch_size=8), evaluate("hf", SMOLLM, tasks))

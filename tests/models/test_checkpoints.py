@@ -38,6 +38,7 @@ def rewrite_weights(folder, change):
     save_file({name: tensor.clone() for name, tensor in change(load_file(path)).items()}, path)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("model_type", "variant"), tiny.tiny_variants())
 def test_a_saved_model_loads(model_type, variant, tmp_path, check_folder):
     model = tiny_model(model_type, variant)

@@ -1,7 +1,6 @@
 """Every registered family against plain transformers, on the CPU."""
 
 import copy
-import dataclasses
 import importlib
 import json
 import re
@@ -21,6 +20,7 @@ from support.checkpoints import ROOT
 from support.configs import default_config
 from support.plain import Generator
 
+LENGTH = 12  # longer than the window of any tiny variant
 FLASH = {"use_flash_attention": True}
 SETTINGS = {
     "plain": {},
@@ -46,7 +46,9 @@ def architecture_of(model_type, variant):
     return registry.find_family(model_type).architecture(tiny_model(model_type, variant).config)
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize(
+    "setting", [pytest.param(name, marks=pytest.mark.quick if name == "plain" else ()) for name in SETTINGS]
+)
 @pytest.mark.parametrize(("model_type", "variant"), tiny_variants())
 def test_logits_match_transformers(model_type, variant, setting):
     generator = check_family(model_type, variant, device="cpu", **SETTINGS[setting])
@@ -69,21 +71,30 @@ def test_bfloat16_is_as_near_float32_as_transformers_is(model_type, variant):
         )
 
 
-@pytest.mark.parametrize(("model_type", "variant"), tiny_variants())
-def test_a_window_hides_exactly_the_keys_beyond_it(model_type, variant, monkeypatch):
-    model, architecture = tiny_model(model_type, variant), architecture_of(model_type, variant)
-    tokens = random_prompts([12])
-    window = min(kind.window or 12 for kind in architecture.layers)
-    windowed = Generator(model, device="cpu").model(tokens).logits[0]
+def windows_of(model_type, variant):
+    """The fields with which a tiny variant sets a window."""
+    fields = registry.find_family(model_type).variants[variant]
+    return {name: fields[name] for name in WINDOW_FIELDS if name in fields}
 
-    layers = [dataclasses.replace(kind, window=None) for kind in architecture.layers]
-    family = dataclasses.replace(
-        registry.find_family(model_type), architecture=lambda _: dataclasses.replace(architecture, layers=layers)
-    )
-    monkeypatch.setattr(registry, "find_family", lambda _: family)
-    gaps = (windowed - Generator(model, device="cpu").model(tokens).logits[0]).abs().amax(-1)
-    assert (gaps > TOLERANCE).tolist() == [position >= window for position in range(12)]
-    assert (window < 12) == bool(family.variants[variant].keys() & WINDOW_FIELDS)
+
+def test_only_a_variant_that_sets_a_window_has_one():
+    for label in tiny_variants():
+        shortest = min(kind.window or LENGTH for kind in architecture_of(*label).layers)
+        assert (shortest < LENGTH) == bool(windows_of(*label)), label
+
+
+@pytest.mark.parametrize(("model_type", "variant"), [label for label in tiny_variants() if windows_of(*label)])
+def test_a_window_hides_exactly_the_keys_beyond_it(model_type, variant):
+    """Both references are transformers' own: with the window, and with one that holds the whole text."""
+    windows = windows_of(model_type, variant)
+    model = tiny_model(model_type, variant)
+    unlimited = tiny_model(model_type, variant, **dict.fromkeys(windows, 2 * LENGTH))
+    tokens = torch.tensor(random_prompts([LENGTH]))
+
+    logits = Generator(model, device="cpu").model(tokens).logits
+    torch.testing.assert_close(logits, model(tokens, use_cache=False).logits, atol=TOLERANCE, rtol=0)
+    gaps = (logits - unlimited(tokens, use_cache=False).logits)[0].abs().amax(-1)
+    assert (gaps > TOLERANCE).tolist() == [position >= min(windows.values()) for position in range(LENGTH)]
 
 
 @pytest.mark.parametrize(
@@ -145,14 +156,15 @@ def test_the_default_config_is_accepted(model_type):
 
 @pytest.mark.parametrize("model_type", registry.built_in_types())
 def test_a_family_that_transformers_lacks_names_the_version(model_type, tmp_path, monkeypatch):
-    needed = getattr(importlib.import_module(f"{registry.PACKAGE}.{model_type}"), "NEEDS_TRANSFORMERS", None)
-    assert (model_type in registry.model_types()) == (Version(transformers.__version__) >= Version(needed or "0"))
-    if needed:
-        monkeypatch.delitem(transformers.CONFIG_MAPPING._mapping, model_type, raising=False)
-        (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-        for refused in (lambda: registry.find_family(model_type), lambda: Generator.from_pretrained(tmp_path)):
-            with pytest.raises(InputError, match=f"'{model_type}' needs transformers {needed} or later"):
-                refused()
+    needed = getattr(importlib.import_module(f"{registry.PACKAGE}.{model_type}"), "NEEDS_TRANSFORMERS", "4.55")
+    if Version(transformers.__version__) >= Version(needed):
+        check_family(model_type, calls=[((5,), 2)], device="cpu")  # the release that it asks for is enough
+        monkeypatch.delitem(transformers.CONFIG_MAPPING._mapping, model_type)
+
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    for refused in (lambda: registry.find_family(model_type), lambda: Generator.from_pretrained(tmp_path)):
+        with pytest.raises(InputError, match=f"'{model_type}' needs transformers {needed} or later"):
+            refused()
 
 
 def test_common_code_names_no_family():

@@ -7,7 +7,9 @@ from optimum_gen.diagnostics.tiny import tiny_variants
 
 CASES = Path(__file__).parent / "cases"
 ON_CPU = {"timeout": 1200, **WITHOUT_STAND_IN}
-TWO = Launch("2", CASES / "ranks.py", CASES / "smollm_ranks.py", ranks=2, **ON_CPU)
+TWO = Launch(
+    "2", CASES / "ranks.py", CASES / "smollm_ranks.py", ranks=2, quick="four_kv_heads_need_not_divide", **ON_CPU
+)
 THREE = Launch("3", CASES / "ranks.py", ranks=3, **ON_CPU)
 
 

@@ -63,6 +63,7 @@ def inner_string(text):
     return next(pair for pair in pairs if pair.isascii() and text.index(pair) >= 3)
 
 
+@pytest.mark.quick
 def test_greedy_completion_equals_transformers(client, alone, plain_model):
     prompt = alone.processor.encode(PROMPT)
     expected = alone.tokenizer.decode(plain_greedy(plain_model, prompt, 16), skip_special_tokens=True)

@@ -43,16 +43,19 @@ class Launch:
     """The cases of `files`, run when the first result is asked for. Keywords go to `stand_in_environment`.
 
     With several ranks, each gets RANK, LOCAL_RANK, WORLD_SIZE and, in INIT_METHOD, a file to meet at.
+    `quick` names a case that stays in `make test`.
     """
 
-    def __init__(self, name, *files, ranks=1, timeout=240, **variables):
+    def __init__(self, name, *files, ranks=1, timeout=240, quick=None, **variables):
         self.name, self.files, self.ranks, self.timeout, self.variables = name, files, ranks, timeout, variables
+        self.quick = quick
         self._reports = None
-        self.selected = set()  # the only cases to run, if `pytest -k` has left some out
+        self.selected = set()  # the only cases to run, if `pytest -k` or `-m` has left some out
 
     def case(self, file_stem, name):
         """A parameter like those of `cases`, for a `case_{name}` that the file makes while it is imported."""
-        return pytest.param(self, f"{file_stem}.case_{name}", id=f"{self.name}-{name}")
+        marks = pytest.mark.quick if name == self.quick else ()
+        return pytest.param(self, f"{file_stem}.case_{name}", id=f"{self.name}-{name}", marks=marks)
 
     def cases(self):
         """Parameters `(launch, case)` for pytest.mark.parametrize."""
