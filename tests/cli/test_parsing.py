@@ -62,10 +62,16 @@ def test_other_runners_flags_get_our_spelling(arguments, remedy, capsys):
     assert remedy in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 def test_a_schema_file_is_read_as_it_was_saved(encoding, tmp_path):
     (path := tmp_path / "schema.json").write_text('{"const": "é"}', encoding)
     assert parse("--json_schema", str(path)).json_schema == '{"const": "é"}'
+
+
+def test_a_schema_files_encoding_is_not_guessed(tmp_path):
+    (path := tmp_path / "schema.json").write_text('{"const": "é"}', "utf-16-be")  # which writes no byte-order mark
+    with pytest.raises(InputError, match=r"schema\.json, line 1: .*Save it as UTF-8"):
+        parse("--json_schema", str(path))
 
 
 def test_advice_names_only_flags_that_exist():

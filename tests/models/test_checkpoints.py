@@ -221,6 +221,7 @@ def test_a_config_saved_by_transformers_5_reads_right(model_type, tmp_path, chec
     check_folder(model, calls=(((4, 22), 3),))
 
 
+@pytest.mark.slow
 def test_real_gpt2_gives_the_greedy_tokens_of_transformers():
     name = "openai-community/gpt2"
     generator = Generator.from_pretrained(name, device="cpu", batch_size=2)

@@ -185,7 +185,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(generator):
 
 def test_prompts_share_a_compiled_schema(generator):
     first, second = generator.processor.requests([PROMPT] * 2, [hot(seed, json_schema=nested(64)) for seed in (0, 1)])
-    assert first.grammar is second.grammar is not None
+    assert first.task.grammar is second.task.grammar is not None
 
 
 def test_a_text_that_cannot_go_on_fails_alone(generator, monkeypatch):
