@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from optimum_gen.aio import Asynchronous
-from optimum_gen.engine.session import Session
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.inputs.processor import Params
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.request import Output, Request, completions_of
 from optimum_gen.results import Completion, Delta, Reply, Score
+from optimum_gen.startup.build import build
+from optimum_gen.startup.local import open_run
+from optimum_gen.startup.state import Startup
 from optimum_gen.text.answers import Parser
 from optimum_gen.text.chat import Message
 from optimum_gen.text.prompts import Prompt
@@ -41,7 +42,7 @@ class Generator:
     def __init__(self, model: Any, tokenizer: Any = None, **options: Any) -> None:
         if isinstance(model, str | os.PathLike):
             raise InputError("Generator takes a loaded transformers model. For a name, use Generator.from_pretrained.")
-        startup = Startup(Options.from_keywords(options), model, tokenizer)
+        startup = open_run(Options.from_keywords(options), model, tokenizer)
         self._start(startup)
         startup.source.release_weights()
 
@@ -62,7 +63,7 @@ class Generator:
 
         `tokenizer` is a name, a folder or a loaded tokenizer, to use in place of the model's own.
         """
-        startup = Startup(
+        startup = open_run(
             Options.from_keywords(options),
             os.fspath(model_name_or_path),
             tokenizer,
@@ -76,21 +77,19 @@ class Generator:
 
     @classmethod
     def from_startup(cls, startup: Startup, longest: int | None = None) -> Generator:
-        """Load the weights, for a caller that checked its prompts first and may know its `longest` text."""
+        """Load the weights, for a caller that checked its prompts first and may know its `longest` sequence."""
         generator = cls.__new__(cls)
         generator._start(startup, longest)
         return generator
 
     def _start(self, startup: Startup, longest: int | None = None) -> None:
-        from optimum_gen.planning.fit import warn_if_too_large
-
         self.options, self.device, self.group = startup.options, startup.device, startup.group
         self.tokenizer, self.processor = startup.source.tokenizer, startup.processor
-        warn_if_too_large(startup, longest)
-        self.engine = startup.load_engine()
+        self.session = build(startup, longest)
+        self.engine = self.session.engine
         self.model = self.engine.model
-        self.session = Session(self.engine, self.group, startup.save_measurements)
-        self.max_rows = self.options.batch_size
+        self.max_rows = startup.max_rows
+        self._deployment = startup.deployment  # its replicas end when nothing holds it
 
     @property
     def graphs_built(self) -> int:

@@ -20,7 +20,7 @@ BREAKS = {
         ("optimum_gen.server.errors", "optimum_gen.diagnostics.tiny"),
         ("optimum_gen.replicas.routing", "optimum_gen.jobs.spool"),
     ],
-    "Only the engine and Startup import the loop, the runner and the scheduler": [
+    "Only the engine and startup.build import the core, the runner and the scheduler": [
         ("optimum_gen.generator", "optimum_gen.engine.core"),
         ("optimum_gen.jobs.output", "optimum_gen.engine.runner"),
         ("optimum_gen.planning.cards", "optimum_gen.engine.scheduler"),

@@ -13,9 +13,10 @@ from optimum_gen import Generator, SamplingParams
 from optimum_gen.cli import main, serve
 from optimum_gen.devices.cpu import build
 from optimum_gen.fp8.config import read_config
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
-from optimum_gen.planning.defaults import with_checkpoint_dtype
+from optimum_gen.startup.build import build as build_session
+from optimum_gen.startup.defaults import with_checkpoint_dtype
+from optimum_gen.startup.local import open_run
 from support.checker import plain_greedy
 from support.checkpoints import byte_tokenizer, save_tiny
 from support.scripted import scripted_model
@@ -64,8 +65,10 @@ def without_family(tmp_path_factory):
 def started(monkeypatch, tmp_path):
     """The `Startup` of each model that a command loads. Commands run in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    startups, load_engine = [], Startup.load_engine
-    monkeypatch.setattr(Startup, "load_engine", lambda self: startups.append(self) or load_engine(self))
+    startups = []
+    monkeypatch.setattr(
+        "optimum_gen.generator.build", lambda run, longest: startups.append(run) or build_session(run, longest)
+    )
     return startups
 
 
@@ -138,7 +141,7 @@ def test_a_missing_compiler_or_fp8_is_a_warning_only_if_the_tuned_path_was_asked
     monkeypatch.setattr(build, "load_library", fail)
     for quant_config in ("", "maxabs_measure"):
         caplog.clear()
-        startup = Startup(Options(device="cpu", use_hpu_graphs=asked, quant_config=quant_config), bfloat16)
+        startup = open_run(Options(device="cpu", use_hpu_graphs=asked, quant_config=quant_config), bfloat16)
         assert path_of(startup) == ("bfloat16", "eager")
         assert any("tuned" in warning for warning in warnings_in(caplog)) == bool(asked)
 
@@ -147,7 +150,7 @@ def test_a_model_without_a_family_is_not_blamed_for_our_defaults(without_family,
     served = serve.as_served(Options(device="cpu", **serve.DEFAULTS))
     for options in (Options(device="cpu"), served):
         caplog.clear()
-        assert path_of(Generator.from_startup(Startup(options, without_family))) == ("float32", "eager")
+        assert path_of(Generator.from_startup(open_run(options, without_family))) == ("float32", "eager")
         [warning] = warnings_in(caplog)
         assert "has no family" in warning
 

@@ -18,13 +18,13 @@ from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError
 from optimum_gen.files.folders import write_atomically
-from optimum_gen.fp8.adapt import fit_options
 from optimum_gen.fp8.config import CHOSEN_CONFIG, QuantConfig, named_config, read_config
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
+from optimum_gen.startup.defaults import fit_options
 
 if TYPE_CHECKING:
     from optimum_gen.fp8.comparison import Probe

@@ -36,13 +36,12 @@ from optimum_gen.jobs.origin import Origin
 from optimum_gen.jobs.output import OutputFile, ResultWriter, read_origin
 from optimum_gen.jobs.records import Record, read_records
 from optimum_gen.jobs.spool import Spool
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
-from optimum_gen.replicas.startup import beside_model, closing, load_generator
 from optimum_gen.request import Output, Request
 from optimum_gen.server.settings import Settings
+from optimum_gen.startup.state import Startup
 
 if TYPE_CHECKING:
     from optimum_gen.server.batch import CallPlanner
@@ -65,11 +64,11 @@ def run(args: argparse.Namespace, options: Options) -> int:
         # A file is checked before the seconds that torch takes to import. `datasets` must wait for the device.
         if args.prompt_file is not None and read_placement().rank == 0:
             job.open()
-        startup = stack.enter_context(closing(replica_flags.start(args, options.for_many_requests())))
+        startup = stack.enter_context(contextlib.closing(replica_flags.start(args, options.for_many_requests())))
         if startup.group.share(began.default_options) != began.default_options:
             raise InputError(f"An earlier version began {args.output_file}, so every host must see it to resume it.")
         outline = on_first_rank(startup.group, lambda: job.plan(startup))
-        generator = load_generator(startup) if outline.needs_model else None
+        generator = Generator.from_startup(startup) if outline.needs_model else None
         if generator is not None and outline.lengths and options.wants_graphs and args.warmup != 0:
             started = time.perf_counter()
             generator.session.warm_up(outline.workload(), progress=startup.group.rank == 0)
@@ -141,9 +140,9 @@ class _BatchRun:
                 "Choose another --output_file."
             )
         if isinstance(self.output, OutputFile):  # last, since it fetches the weights
-            model = beside_model(startup, fingerprint)
+            model = startup.beside_model(fingerprint)
             if self.began.has_sampled_weights:
-                model |= beside_model(startup, sampled_fingerprint)
+                model |= startup.beside_model(sampled_fingerprint)
             self.output.check_model(model, is_vouched=args.same_model)
         return planner.outline
 

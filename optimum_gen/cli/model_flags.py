@@ -7,8 +7,9 @@ from optimum_gen.cli import idle_flags, quantized_flags, refused_flags
 from optimum_gen.cli.parsing import SWITCH, add_declared, group
 from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import declared
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import BF16, COMPILER, FUSED, GAUDI, GRAPHS, HUB_KEYWORDS, RANKS, SLOTS, UNFUSED, Options
+from optimum_gen.startup.local import open_run
+from optimum_gen.startup.state import Startup
 
 FUSED_ATTENTION = ("sdpa", "flash_attention_2", "flash_attention_3")
 ALWAYS_IN_EFFECT = {
@@ -98,7 +99,9 @@ def model_name(args: argparse.Namespace) -> str:
 
 def start(args: argparse.Namespace, options: Options) -> Startup:
     """Open the device and read the model's config and tokenizer."""
-    startup = Startup(options, model_name(args), args.tokenizer, **{name: getattr(args, name) for name in HUB_KEYWORDS})
+    startup = open_run(
+        options, model_name(args), args.tokenizer, **{name: getattr(args, name) for name in HUB_KEYWORDS}
+    )
     quantized_flags.check_expected(args, startup.source)
     device, kernels = startup.device, startup.device.kernels
     is_met = {

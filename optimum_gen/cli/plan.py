@@ -62,6 +62,7 @@ def main(argv: list[str] | None = None) -> int:
         from optimum_gen.planning.plan import Plan
         from optimum_gen.planning.report import describe
         from optimum_gen.planning.split import recommend
+        from optimum_gen.startup.plan import plan_run
 
         files = ModelFiles(name, args.model_revision, args.token, args.trust_remote_code, args.subfolder)
         config = files.read_config()
@@ -80,7 +81,7 @@ def main(argv: list[str] | None = None) -> int:
             run["assistant"] = find_assistant(options, source, args.world_size, args.token)
 
         def plan_for(ranks: int) -> Plan:
-            return Plan(
+            return plan_run(
                 config, family, architecture, options, params, ranks=ranks, prompt_tokens=args.max_input_tokens, **run
             )
 

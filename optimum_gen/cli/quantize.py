@@ -14,9 +14,10 @@ from optimum_gen.files.folders import require_new_folder
 from optimum_gen.generator import Generator
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.records import read_records
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.placement import read_placement
+from optimum_gen.startup.local import open_run
+from optimum_gen.startup.state import Startup
 
 KINDS = ("int8", "int4")
 PROSE_WINDOWS, PROSE_WINDOW = 8, 256
@@ -53,7 +54,9 @@ def main(argv: list[str] | None = None) -> int:
         size = sum(file.stat().st_size for file in args.output_dir.glob("*.safetensors"))
         print(f"Saved {size / 2**20:,.1f} MiB of weights in {args.output_dir}", flush=True)
         if texts:
-            saved = Startup(dataclasses.replace(plain, peft_model=None), str(args.output_dir), startup.source.tokenizer)
+            saved = open_run(
+                dataclasses.replace(plain, peft_model=None), str(args.output_dir), startup.source.tokenizer
+            )
             print(*_compare(startup, saved, args.quantize, size, texts), sep="\n")
     return 0
 

@@ -6,9 +6,9 @@ import functools
 from optimum_gen.cli import model_flags
 from optimum_gen.cli.parsing import add_declared
 from optimum_gen.keywords.declaring import declared
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import HUB_KEYWORDS, Options
 from optimum_gen.replicas.settings import ReplicaOptions
+from optimum_gen.startup.state import Startup
 
 
 def add_replica_flags(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +23,10 @@ def start(args: argparse.Namespace, options: Options, is_live: bool = False) -> 
     """As `model_flags.start`, which each replica then calls for itself. `is_live` is for tokens as they are made."""
     if (replica_options := read_replica_options(args)).replicas is None:
         return model_flags.start(args, options)
-    from optimum_gen.replicas.startup import Replicated
+    from optimum_gen.startup.replicated import open_replicated
 
     start_one = functools.partial(model_flags.start, argparse.Namespace(**vars(args) | {"api_key": None}))
     hub = {name: getattr(args, name) for name in HUB_KEYWORDS}
-    return Replicated(replica_options, start_one, options, model_flags.model_name(args), args.tokenizer, is_live, **hub)
+    return open_replicated(
+        replica_options, start_one, options, model_flags.model_name(args), args.tokenizer, is_live, **hub
+    )

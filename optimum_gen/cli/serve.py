@@ -71,12 +71,11 @@ def main(argv: list[str] | None = None) -> int:
             )
         if missing := [name for name in EXTRA_MODULES if importlib.util.find_spec(name) is None]:
             raise InputError(f"The server needs {', '.join(missing)}. Run `pip install 'optimum-gen[serve]'`.")
-        from optimum_gen.replicas.startup import closing
         from optimum_gen.server.lifecycle import serve
 
         with (
             address.listen(settings) if read_placement().rank == 0 else contextlib.nullcontext() as listener,
-            closing(replica_flags.start(args, options, is_live=True)) as startup,
+            contextlib.closing(replica_flags.start(args, options, is_live=True)) as startup,
         ):
             serve(startup, settings, listener)
     return 0

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from optimum_gen.config import RunConfig
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.devices.quantized import DequantizingLinear, QuantizedWeight
 from optimum_gen.errors import DeviceMemoryError, first_line
@@ -44,6 +45,12 @@ class Device(ABC):
         self.dtype = self.weight_dtype  # of activations
         if options.sdp_on_bf16:
             torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # the switch of every device's math path
+
+    def configure(self, config: RunConfig) -> None:
+        """Take the settled options, before any weight is loaded. Settling them needed an open device."""
+        self.options = config.options
+        if config.streams_weights:  # a graph holds the addresses of its weights
+            self.captures = self.compiles = False
 
     @classmethod  # noqa: B027
     def require_hardware(cls) -> None:

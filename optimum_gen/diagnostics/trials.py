@@ -20,12 +20,12 @@ from optimum_gen.diagnostics.verify import record_logits, reference_logits
 from optimum_gen.errors import GenerationError
 from optimum_gen.generator import Generator
 from optimum_gen.loading.source import Source
-from optimum_gen.loading.startup import Startup
 from optimum_gen.model import registry
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion
+from optimum_gen.startup.local import open_run
 
 CALLS = (((13, 5, 14), 5), ((9, 12), 4))  # prompt lengths and new tokens: a refill, then a second call
 SAMPLING: dict[str, Any] = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.3}
@@ -63,7 +63,7 @@ class Bench:
     def on_cpu(self) -> Generator:
         """Plain settings, and the whole model in this process, whatever other ranks there are."""
         options = Options(device="cpu", quant_config="", use_hpu_graphs=False, dtype="float32")
-        return Generator.from_startup(Startup(options, self.model, self.tokenizer, group=Group()))
+        return Generator.from_startup(open_run(options, self.model, self.tokenizer, group=Group()))
 
     def prompts(self, lengths: Iterable[int]) -> list[list[int]]:
         """They never hold the last token id."""

@@ -8,11 +8,12 @@ from typing import Any
 
 from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import declared
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import HUB_KEYWORDS, Options
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
 from optimum_gen.replicas.settings import ReplicaOptions
-from optimum_gen.replicas.startup import Replicated
+from optimum_gen.startup.local import open_run
+from optimum_gen.startup.replicated import open_replicated
+from optimum_gen.startup.state import Startup
 
 logger = logging.getLogger(__name__)
 
@@ -57,13 +58,13 @@ def start(
     if hasattr(pretrained, "config"):
         if replica_options.replicas:
             raise InputError("Each replica loads the model itself, so pretrained must be a Hub id or a folder.")
-        return Startup(Options.from_keywords(keywords).for_many_requests(), pretrained, tokenizer)
+        return open_run(Options.from_keywords(keywords).for_many_requests(), pretrained, tokenizer)
     options = Options.from_keywords(keywords).for_many_requests()
     start_one: Callable[[Options], Startup] = functools.partial(
-        Startup, model=str(pretrained), tokenizer=tokenizer, **hub
+        open_run, model=str(pretrained), tokenizer=tokenizer, **hub
     )
     if replica_options.replicas:
-        return Replicated(replica_options, start_one, options, str(pretrained), tokenizer, is_live=False, **hub)
+        return open_replicated(replica_options, start_one, options, str(pretrained), tokenizer, is_live=False, **hub)
     return start_one(options)
 
 

@@ -7,7 +7,6 @@ from sqlitedict import SqliteDict  # type: ignore[import-untyped, unused-ignore]
 from optimum_gen.evaluation.harness import HarnessWorker
 from optimum_gen.jobs.fingerprint import digest_values, fingerprint
 from optimum_gen.parallel.group import Group, on_first_rank
-from optimum_gen.replicas.startup import beside_model
 
 
 def use_own_table(cache: SqliteDict, worker: HarnessWorker, settings: dict[str, Any]) -> None:
@@ -15,7 +14,7 @@ def use_own_table(cache: SqliteDict, worker: HarnessWorker, settings: dict[str, 
     startup = worker.startup
     group = Group() if worker.leads else worker.group  # the ranks that run the harness, each with a cache of its own
     if worker.fingerprint is None or not worker.has_loaded:  # loaded weights stay as they are when their source changes
-        worker.fingerprint = on_first_rank(group, lambda: beside_model(startup, fingerprint))
+        worker.fingerprint = on_first_rank(group, lambda: startup.beside_model(fingerprint))
     table = f"optimum_gen_{digest_values(worker.fingerprint, startup.options.ignore_generation_config, settings)}"
     SqliteDict(cache.filename, tablename=table).close()  # opening a table creates it
     cache.tablename = table

@@ -14,11 +14,10 @@ import yaml  # type: ignore[import-untyped, unused-ignore]
 
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.generator import Generator, T
-from optimum_gen.loading.startup import Startup
 from optimum_gen.params import SamplingParams
-from optimum_gen.replicas.startup import load_generator
 from optimum_gen.request import Request
 from optimum_gen.results import Completion, Score
+from optimum_gen.startup.state import Startup
 
 Pair = tuple[list[int], list[int]]
 Generation = tuple[list[int], SamplingParams]
@@ -43,10 +42,10 @@ class HarnessWorker:
     @functools.cached_property
     def generator(self) -> Generator:
         if self.leads is None:
-            return load_generator(self.startup)
+            return Generator.from_startup(self.startup)
         self.leads.pop_all()  # from here on, the session dismisses the other ranks
         self.group.share(True)
-        generator = load_generator(self.startup)
+        generator = Generator.from_startup(self.startup)
         self.leads.enter_context(generator.session.leading())
         return generator
 

@@ -23,8 +23,7 @@ from optimum_gen.evaluation import arguments
 from optimum_gen.evaluation.cache import use_own_table
 from optimum_gen.evaluation.harness import Generation, HarnessWorker, Pair
 from optimum_gen.jobs.fingerprint import digest_values
-from optimum_gen.loading.startup import Startup
-from optimum_gen.replicas.startup import Replicated
+from optimum_gen.startup.state import Startup
 from optimum_gen.text.conversation import prepare
 from optimum_gen.text.markers import QUOTE
 from optimum_gen.text.rendering import chat_markers
@@ -123,14 +122,14 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
             "model_device": startup.device.name,
             "model_ranks": startup.group.size,
         }
-        if isinstance(startup, Replicated):
-            info |= {"model_ranks": startup.spread.ranks_per_replica, "model_replicas": startup.spread.replicas}
+        if startup.deployment is not None:
+            replica_options = startup.deployment.replica_options
+            info |= {"model_ranks": replica_options.ranks_per_replica, "model_replicas": replica_options.replicas}
         return info
 
     def close(self) -> None:
         """Ends the replicas, if there are any. Otherwise they last until Python exits."""
-        if isinstance(self.worker.startup, Replicated):
-            self.worker.startup.close()
+        self.worker.startup.close()
 
     def set_cache_hook(self, cache_hook: Any) -> None:
         """The harness calls this with its cache, before it looks anything up."""

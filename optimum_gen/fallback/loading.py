@@ -3,23 +3,19 @@
 import contextlib
 import functools
 import logging
-from typing import TYPE_CHECKING
 
 import torch
 
+from optimum_gen.config import RunConfig
 from optimum_gen.devices.base import Device
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.fallback import habana
 from optimum_gen.fallback.drivers import Driver, ThroughGenerate, in_stretches, without_cache
 from optimum_gen.fallback.engine import PlainEngine
-from optimum_gen.keywords.declaring import declared
+from optimum_gen.loading.source import Source
 from optimum_gen.model.family import Module
-from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.text.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from optimum_gen.loading.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +27,11 @@ FLAG_NAMES = {"count_expert_load": "show_expert_load"}
 GRAPH_OPTIONS = {"use_hpu_graphs", "limit_hpu_graphs", "max_graphs"}
 
 
-def load_plain_engine(source: "Source", device: Device, group: Group, vocabulary: Vocabulary) -> PlainEngine:
-    options = device.options
+def load_plain_engine(
+    config: RunConfig, source: Source, device: Device, group: Group, vocabulary: Vocabulary
+) -> PlainEngine:
+    """The engine that runs a model through its own code, one request at a time."""
+    options = config.options
     if group.size > 1:
         raise InputError(
             f"Model type {source.model_type!r} has no family here, so it cannot be split across ranks. "
@@ -51,8 +50,7 @@ def load_plain_engine(source: "Source", device: Device, group: Group, vocabulary
             "Its %s weights are dequantized while loading, and take their full size.", source.stored_format.name
         )
     applied = APPLIED | GRAPH_OPTIONS if uses_habana and device.captures else APPLIED
-    given = [name for name, each in declared(Options).items() if getattr(options, name) != each.default]
-    if idle := [name for name in given if name not in applied and getattr(options, name) is not False]:
+    if idle := [name for name in config.unused_options if name not in applied]:
         flags = " ".join(f"--{FLAG_NAMES.get(name, name)}" for name in idle)
         logger.warning("No effect here, for lack of a family: %s", flags)
 

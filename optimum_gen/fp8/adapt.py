@@ -1,16 +1,10 @@
-"""Fits a run's options and its FP8 config to each other and to the device, and says what it changed.
+"""Fits an FP8 config to the device, as Neural Compressor needs it, and says what it changed."""
 
-It does not import torch, because the options must be settled before the device is opened.
-"""
-
-import dataclasses
 import logging
 from typing import Any
 
-from optimum_gen.devices import names_gaudi
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.config import QuantConfig
-from optimum_gen.options import Options
 
 logger = logging.getLogger(__name__)
 
@@ -30,36 +24,6 @@ CPU_SCALE_METHODS = {
     "hw_aligned_fixed": "scale_unit",
     "opt": "maxabs",
 }
-
-
-def dtype_beside(config: QuantConfig) -> str:
-    return "float32" if config.settings.get("hp_dtype") == "FP32" else "bfloat16"
-
-
-def fit_options(options: Options, config: QuantConfig) -> Options:
-    on_gaudi = names_gaudi(options.device)
-    changes: dict[str, Any] = {}
-    if on_gaudi:  # measurements cover one attention path, so prompts take the same one as the other steps
-        changes["use_flash_attention"] = bool(options.use_flash_attention)
-    if options.dtype == "float16":
-        raise InputError("FP8 works from bfloat16 or float32 weights, not float16.")
-    if options.dtype is None and on_gaudi:
-        changes["dtype"] = dtype_beside(config)
-        logger.warning("With FP8 on Gaudi, the rest of the model runs in %s.", changes["dtype"])
-    if options.wants_graphs and not on_gaudi:
-        if options.asks_for_graphs:
-            logger.warning("FP8 on a CPU needs plain linear layers, so the tuned path is off.")
-        changes |= {"use_hpu_graphs": False, "torch_compile": False}
-    # An observer takes the maximum of a whole tensor, so every row and position in it must be real text.
-    if config.measures and options.batch_size > 1:
-        is_default = options.pages_by_default and not options.habana_defaults  # jobs and servers batch unasked
-        level = logging.INFO if is_default else logging.WARNING
-        logger.log(level, "Measuring runs one prompt at a time, so that empty rows do not enter the measurements.")
-        changes["batch_size"] = 1
-    if config.measures and options.flash_attention_causal_mask:
-        logger.warning("Measuring uses explicit masks, so that padding does not enter the measurements.")
-        changes["flash_attention_causal_mask"] = False
-    return dataclasses.replace(options, **changes)
 
 
 def compressor_settings(config: QuantConfig, device: str, dtype: str) -> dict[str, Any]:

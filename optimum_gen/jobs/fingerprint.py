@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from optimum_gen.fp8 import store
 from optimum_gen.jobs.migration import SAMPLED, digest_samples
 from optimum_gen.jobs.weight_digests import digest_weights
-from optimum_gen.loading.startup import Startup
+from optimum_gen.startup.state import Startup
 
 if TYPE_CHECKING:
     from optimum_gen.loading.checkpoint import Checkpoint

@@ -1,12 +1,15 @@
 """Warns, before the weights load, of a run that cannot fit in the device's memory."""
 
 import logging
-from typing import Any, Protocol
+from typing import NamedTuple
 
 from optimum_gen.devices.base import Device
 from optimum_gen.engine.shapes import SMALLEST_WIDTH, Shapes, SlotShapes
 from optimum_gen.engine.warm_up import Workload
+from optimum_gen.fp8.runs import Run
+from optimum_gen.loading.assistant import Assistant
 from optimum_gen.loading.formats import weight_format
+from optimum_gen.loading.source import Source
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.planning.drafts import shapes_of, with_drafts
@@ -19,39 +22,36 @@ logger = logging.getLogger(__name__)
 MOST_FOR_WEIGHTS = 0.9  # of the memory
 
 
-class Started(Protocol):
-    """The parts of a `Startup` that decide its memory."""
+class RunParts(NamedTuple):
+    """The parts of a run that decide its memory."""
 
     options: Options
     device: Device
     group: Group
-    source: Any
-    fp8: Any
-    assistant: Any
-    streams: bool
+    source: Source
+    fp8: Run | None
+    assistant: Assistant | None
 
 
-def must_stream(startup: Started) -> bool:
+def must_stream(run: RunParts) -> bool:
     """Whether a run in high precision would have too little memory left beside its weights."""
-    source, device, fp8 = startup.source, startup.device, startup.fp8
+    source, device, fp8 = run.source, run.device, run.fp8
     if source.family is None or device.name == "cpu":  # which maps the files
         return False
-    if not (fp8.measures if fp8 else weight_format(source.config, startup.options.quantize) is None):
+    if not (fp8.measures if fp8 else weight_format(source.config, run.options.quantize) is None):
         return False
-    return any(startup.group.gather(_footprint(startup).weights > MOST_FOR_WEIGHTS * device.memory().total))
+    return any(run.group.gather(_footprint(run).weights > MOST_FOR_WEIGHTS * device.memory().total))
 
 
-def warn_if_too_large(startup: Started, longest: int | None) -> None:
+def warn_if_too_large(run: RunParts, longest: int | None) -> None:
     """`longest` is the job's longest prompt with its new tokens, if that is known. Activations are not counted."""
-    options, device = startup.options, startup.device
-    if startup.source.family is None or options.page_size is not None:  # a pool was fitted to the memory at the start
-        return
-    if startup.streams:
+    options, device = run.options, run.device
+    if run.source.family is None or options.page_size is not None:  # a pool was fitted to the memory at the start
         return
     memory, shapes = device.memory().total, SlotShapes.from_options(options, device.default_prefill_chunk)
     capacity = shapes.capacity(longest or options.max_length or 0)
-    footprint = _footprint(startup)
-    programs = _programs(startup, footprint, shapes, capacity, longest)
+    footprint = _footprint(run)
+    programs = _programs(run, footprint, shapes, capacity, longest)
     if footprint.total(shapes, capacity, programs) <= memory:
         return
     if footprint.weights > memory:
@@ -72,24 +72,23 @@ def warn_if_too_large(startup: Started, longest: int | None) -> None:
         )
 
 
-def _programs(
-    startup: Started, footprint: Footprint, shapes: Shapes, capacity: int, longest: int | None
-) -> list[Program]:
+def _programs(run: RunParts, footprint: Footprint, shapes: Shapes, capacity: int, longest: int | None) -> list[Program]:
     """Those of a server, which meets every length. A job whose prompts are not known here has at least two."""
-    if not (startup.device.name == "hpu" and startup.device.captures and capacity):
+    if not (run.device.name == "hpu" and run.device.captures and capacity):
         return []
-    if longest is None and (length := startup.options.max_length):
+    if longest is None and (length := run.options.max_length):
         requests = [(prompt, length - prompt) for prompt in range(1, length, SMALLEST_WIDTH)]  # some on every rung
         workload = Workload(requests, copies=shapes.max_rows)
     else:
         workload = Workload([(1, 2)])
-    return list_programs(workload, shapes, startup.options, startup.group.size, shapes_of(footprint))
+    return list_programs(workload, shapes, run.options, run.group.size, shapes_of(footprint))
 
 
-def _footprint(startup: Started) -> Footprint:
-    fp8 = startup.fp8.config if startup.fp8 is not None and startup.device.name == "hpu" else None
-    source, group = startup.source, startup.group
+def _footprint(run: RunParts) -> Footprint:
+    fp8 = run.fp8.config if run.fp8 is not None and run.device.name == "hpu" else None
+    source, group = run.source, run.group
+    assert source.family is not None
     model = (source.config, source.family, source.architecture)
-    layout = Layout(*model, startup.options, fp8, startup.device.cache_dtype, source.adapters.values())
+    layout = Layout(*model, run.options, fp8, run.device.cache_dtype, source.adapters.values())
     own = layout.footprint(group.rank, group.size)
-    return with_drafts([own], startup.assistant, startup.options, startup.device)[0]
+    return with_drafts([own], run.assistant, run.options, run.device)[0]

@@ -4,31 +4,28 @@ import bisect
 import dataclasses
 from collections.abc import Collection
 
+from optimum_gen.config import RunConfig
 from optimum_gen.devices.base import Device
 from optimum_gen.engine.shapes import shapes_for
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
-from optimum_gen.fp8.adapt import fit_options
-from optimum_gen.fp8.config import named_config, read_config
+from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.assistant import Assistant
-from optimum_gen.model.config_fields import Config, named_dtype
+from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family
-from optimum_gen.options import Options
 from optimum_gen.params import SamplingParams
 from optimum_gen.planning.cards import Card
 from optimum_gen.planning.ceilings import Roofline, StepTime
-from optimum_gen.planning.defaults import with_checkpoint_dtype
 from optimum_gen.planning.drafts import shapes_of, with_drafts
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import list_programs
-from optimum_gen.planning.pool import Pool, with_page_size
 from optimum_gen.request import Request
 from optimum_gen.text.vocabulary import Vocabulary
 
 
 class Plan:
-    """`options.batch_size` prompts of `prompt_tokens` each, continued as `params` says.
+    """The plan for `batch_size` prompts of `prompt_tokens` each, continued as `params` says.
 
     A `server` warms up for any prompts within its length, and with `scoring` for scoring them too.
     """
@@ -38,9 +35,10 @@ class Plan:
         config: Config,
         family: Family,
         architecture: Architecture,
-        options: Options,
+        run_config: RunConfig,
         params: SamplingParams,
         *,
+        fp8: QuantConfig | None,
         card: Card,
         ranks: int,
         prompt_tokens: int,
@@ -51,18 +49,14 @@ class Plan:
     ) -> None:
         assert params.max_new_tokens is not None
         self.is_server = server
-        if server and options.max_length is None:
-            context = architecture.context_length
-            options = dataclasses.replace(options, max_length=min(options.max_length_cap or context, context))
         self.card, self.prompt_tokens, self.new_tokens = card, prompt_tokens, params.max_new_tokens
-        _check_length(prompt_tokens + self.new_tokens, options.max_length, architecture.context_length)
-        self.fp8 = read_config(named) if (named := named_config(options)) else None
-        self.options = options = self._as_on_gaudi(options, config)
+        self.fp8, self.pool = fp8, run_config.pool
+        self.options = options = run_config.options
+        self._measures = run_config.fp8_mode == "measure"
 
         self.layout = Layout(config, family, architecture, options, self.fp8, adapters=adapters)
         footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
-        self.footprints = with_drafts(footprints, None if self._measures else assistant, options, Device)
-        self.pool = Pool(options, architecture, Device, self.footprints, card.memory) if options.page_size else None
+        self.footprints = with_drafts(footprints, assistant, options, Device)
 
         if server and options.max_length:
             self.workload = Workload.anything(options.max_length, options.batch_size, config.vocab_size, scoring)
@@ -120,21 +114,9 @@ class Plan:
         seconds = self.prefill().seconds + (self.new_tokens - 1) * self.decode().seconds
         return self.options.batch_size * self.new_tokens / seconds
 
-    @property
-    def _measures(self) -> bool:
-        return self.fp8 is not None and self.fp8.measures
 
-    def _as_on_gaudi(self, options: Options, config: Config) -> Options:
-        options = dataclasses.replace(options, device="hpu")
-        if options.follows_checkpoint_dtype:
-            # A run would look at the weights if the config is silent. A plan assumes the larger kind.
-            options = with_checkpoint_dtype(options, named_dtype(config) or "float32", self.fp8)
-        if self.fp8 is not None:
-            options = fit_options(options, self.fp8)
-        return with_page_size(options, Device.default_page_size, self._measures)
-
-
-def _check_length(length: int, max_length: int | None, context: int) -> None:
+def check_length(length: int, max_length: int | None, context: int) -> None:
+    """Refuse a sequence of `length` tokens that the run could not hold."""
     if max_length is not None and max_length > context:
         raise InputError(f"max_length is {max_length}, but the model's context holds {context} tokens.")
     if length > (max_length or context):

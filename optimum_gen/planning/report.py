@@ -63,7 +63,7 @@ def _memory(plan: Plan) -> list[str]:
     if pool := plan.pool:
         gathered = max(own.gathered(plan.shapes, plan.capacity) for own in plan.footprints)
         lines.append(f"Of the headroom, the pages that a step gathers take up to {in_units(gathered)}.")
-        if (refusal := pool.refusal()) or not (plan.weights_load and plan.texts_within(pool.tokens)):
+        if (refusal := pool.refusal) or not (plan.weights_load and plan.texts_within(pool.tokens)):
             lines.append(f"This run does not fit. {refusal or ''}".rstrip())
         return [*lines, f"Largest pool that leaves room for activations: {_texts(plan, pool.most_tokens)}"]
     largest = plan.largest_batch()

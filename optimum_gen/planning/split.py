@@ -41,5 +41,5 @@ def fits(plan: Plan) -> bool:
     if not plan.weights_load:
         return False
     if plan.pool is not None:
-        return not plan.pool.refusal() and plan.texts_within(plan.pool.tokens) >= plan.shapes.max_rows
+        return not plan.pool.refusal and plan.texts_within(plan.pool.tokens) >= plan.shapes.max_rows
     return all(plan.headroom(each) >= ACTIVATIONS * plan.card.memory for each in plan.footprints)

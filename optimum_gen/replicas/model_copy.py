@@ -6,15 +6,15 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from optimum_gen.config import RunConfig
 from optimum_gen.engine.collector import spare_what_is_loaded
 from optimum_gen.engine.session import Session
 from optimum_gen.engine.warm_up import Workload
-from optimum_gen.generator import Generator
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.replicas import host, ranks
+from optimum_gen.replicas.loader import Loader
 from optimum_gen.request import Generate, Request
 
 if TYPE_CHECKING:
@@ -26,40 +26,37 @@ T = TypeVar("T")
 class Opened(NamedTuple):
     """What only a process with the device can know."""
 
-    options: Options
-    dtype: str
-    max_length: int
-    limit: str  # its cause, as a refusal gives it
+    config: RunConfig
+    dtype: str  # of the activations
 
 
-def open_copy(
-    start: ranks.Start, options: Options, worker_env: host.WorkerEnv, index: int, die: ranks.Die
-) -> ModelCopy:
+def open_copy(loader: Loader, options: Options, worker_env: host.WorkerEnv, index: int, die: ranks.Die) -> ModelCopy:
+    """Make this process replica `index`, start its other ranks, and open its run."""
     host.enter(worker_env, index)
     if options.recipe_cache is not None:
         options = dataclasses.replace(options, recipe_cache=os.path.join(options.recipe_cache, f"replica-{index}"))
     if worker_env.ranks > 1:
-        ranks.start_others(worker_env.ranks, start, options, die)
-    return ModelCopy(start(options))
+        ranks.start_others(worker_env.ranks, loader, options, die)
+    return ModelCopy(loader.open(options), loader.build)
 
 
 class ModelCopy:
-    def __init__(self, startup: Startup) -> None:
-        self._startup = startup
+    """One copy of the model: a run that a `Loader` has opened, and the function that loads it."""
+
+    def __init__(self, run: Any, build: Callable[[Any], Session]) -> None:
+        self._run = run
+        self._build = build
         self.session: Session | None = None
         self._leading = contextlib.ExitStack()
 
     def open(self) -> Opened:
-        startup = self._startup
-        return Opened(
-            startup.options, str(startup.device.dtype), startup.processor.max_length, startup.processor._limit
-        )
+        return Opened(self._run.config, str(self._run.device.dtype))
 
     def load(self) -> None:
-        self._startup.group.share(None)
-        self.session = Generator.from_startup(self._startup).session
+        self._run.group.share(None)
+        self.session = self._build(self._run)
         self._leading.enter_context(self.session.leading())
-        self._startup.processor.grammars.prepare()
+        self._run.processor.grammars.prepare()
         spare_what_is_loaded()
 
     def warm_up(self, workload: Workload) -> None:
@@ -67,8 +64,8 @@ class ModelCopy:
         self.session.warm_up(workload)
         spare_what_is_loaded()
 
-    def inspect(self, function: Callable[[Startup], T]) -> T:
-        return function(self._startup)
+    def inspect(self, function: Callable[[Any], T]) -> T:
+        return function(self._run)
 
     def prompt_logits(self, token_ids: list[int]) -> Tensor:
         assert self.session is not None
@@ -77,5 +74,5 @@ class ModelCopy:
     def with_grammar(self, request: Request) -> Request:
         if not isinstance(request.task, Generate) or not request.params.constraint:
             return request
-        grammar = self._startup.processor.grammars.compile(request.params)
+        grammar = self._run.processor.grammars.compile(request.params)
         return dataclasses.replace(request, task=dataclasses.replace(request.task, grammar=grammar))

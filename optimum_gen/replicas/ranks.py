@@ -11,17 +11,15 @@ from typing import NoReturn
 
 from optimum_gen.engine.collector import collecting_seldom
 from optimum_gen.errors import GenerationError
-from optimum_gen.generator import Generator
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.meeting import JOB_VARIABLE
+from optimum_gen.replicas.loader import Loader
 from optimum_gen.replicas.replica import portable
 
-Start = Callable[[Options], Startup]
 Die = Callable[[BaseException], NoReturn]
 
 
-def start_others(ranks: int, start: Start, options: Options, die: Die) -> None:
+def start_others(ranks: int, loader: Loader, options: Options, die: Die) -> None:
     """Makes this process rank 0."""
     os.environ.update({"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks)})
     os.environ[JOB_VARIABLE] = uuid.uuid4().hex
@@ -31,7 +29,7 @@ def start_others(ranks: int, start: Start, options: Options, die: Die) -> None:
             [sys.executable, "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | variables
         )
         assert child.stdin is not None
-        pickle.dump((start, options), child.stdin)
+        pickle.dump((loader, options), child.stdin)
         child.stdin.flush()
         threading.Thread(target=_watch, args=(child, rank, die), daemon=True).start()
 
@@ -51,11 +49,11 @@ def _follow() -> None:
     with os.fdopen(os.dup(1), "wb") as last_words:
         os.dup2(2, 1)
         try:
-            start, options = pickle.load(sys.stdin.buffer)
+            loader, options = pickle.load(sys.stdin.buffer)
             threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-            startup = start(options)
-            startup.group.share(None)  # rank 0's word that the weights are needed
-            Generator.from_startup(startup).session.follow()
+            run = loader.open(options)
+            run.group.share(None)  # rank 0's word that the weights are needed
+            loader.build(run).follow()
         except BaseException as error:
             pickle.dump(portable(error), last_words)
             last_words.flush()

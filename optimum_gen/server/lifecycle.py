@@ -20,9 +20,8 @@ from optimum_gen.engine.collector import spare_what_is_loaded
 from optimum_gen.engine.engine_loop import EngineLoop
 from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
-from optimum_gen.loading.startup import Startup
+from optimum_gen.generator import Generator
 from optimum_gen.params import SamplingParams
-from optimum_gen.replicas.startup import fleet_of, load_generator, rows_of
 from optimum_gen.server.address import BACKLOG, url_of
 from optimum_gen.server.admission import Admission
 from optimum_gen.server.app import build_app
@@ -30,6 +29,7 @@ from optimum_gen.server.connection import Connection
 from optimum_gen.server.intake import TextThreads
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.settings import KEEP_ALIVE_SECONDS, LARGEST_BODIES, LINGER_SECONDS, SPARE_CONNECTIONS, Settings
+from optimum_gen.startup.state import Startup
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +56,9 @@ def serve(startup: Startup, settings: Settings, listener: socket.socket | None) 
 
 def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None:
     _allow_many_connections()
-    metrics, threads, fleet = Metrics(), TextThreads(startup.processor, settings), fleet_of(startup)
-    admission = Admission(rows_of(startup) + settings.max_queue, LARGEST_BODIES * settings.max_body_size)
+    metrics, threads = Metrics(), TextThreads(startup.processor, settings)
+    fleet = startup.deployment.fleet if startup.deployment else None
+    admission = Admission(startup.max_rows + settings.max_queue, LARGEST_BODIES * settings.max_body_size)
     app = build_app(settings, admission, threads, metrics, fleet.replicas if fleet else [])
     with contextlib.closing(threads), _http_thread(app, listener, admission) as on_loop:
         logger.info("Listening on %s. /health turns ready after loading and warm-up.", url_of(listener))
@@ -86,7 +87,7 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
 
 
 def _prepare(startup: Startup, settings: Settings) -> Session:
-    generator = load_generator(startup)
+    generator = Generator.from_startup(startup)
     if not settings.skip_warm_up:
         generator.warm_up(scoring=settings.warm_up_scoring, progress=startup.group.rank == 0)
     generator.group.barrier()

@@ -6,11 +6,12 @@ import sys
 import time
 from typing import Any, cast
 
+from optimum_gen.config import RunConfig
 from optimum_gen.engine.interface import Engine, Stats
 from optimum_gen.engine.session import Session
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
-from optimum_gen.replicas import private, startup
+from optimum_gen.replicas import deployment, private
 from optimum_gen.replicas.model_copy import Opened
 from optimum_gen.request import Output, Request
 from optimum_gen.results import Completion
@@ -24,7 +25,7 @@ class Sleeper:
 
     model = decoder = past_key_values = None
 
-    def __init__(self, _start: Any, options: Options, *_: Any) -> None:
+    def __init__(self, _loader: Any, options: Options, *_: Any) -> None:
         self.session: Session | None = None
         self._options = options
         self._held: dict[int, tuple[Request, list[int]]] = {}  # by id, each with its tokens
@@ -35,7 +36,8 @@ class Sleeper:
         self._seconds, self._tokens = seconds, tokens
 
     def open(self) -> Opened:
-        return Opened(dataclasses.replace(self._options, page_size=PAGE_SIZE, max_length=LENGTH), "none", LENGTH, "")
+        options = dataclasses.replace(self._options, page_size=PAGE_SIZE, max_length=LENGTH)
+        return Opened(RunConfig(options=options, max_length=LENGTH), "none")
 
     def load(self) -> None:
         self.session = Session(cast(Engine, self), Group())
@@ -76,8 +78,8 @@ class Sleeper:
 
 def take_the_models_place() -> None:
     """A sleeper needs no core of its own, so the private Ray is told of as many as there are replicas."""
-    vars(startup).update(open_copy=Sleeper)
-    vars(private).update(cores_for=lambda spread: spread.replicas)
+    vars(deployment).update(open_copy=Sleeper)
+    vars(private).update(cores_for=lambda asked: asked.replicas)
 
 
 if __name__ == "__main__":

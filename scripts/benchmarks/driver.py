@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -26,11 +27,12 @@ from optimum_gen.generator import Generator
 from optimum_gen.jobs.job import Outline, Planner
 from optimum_gen.jobs.output import OutputFile
 from optimum_gen.jobs.records import read_records
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.params import SamplingParams
 from optimum_gen.replicas.settings import ReplicaOptions
-from optimum_gen.replicas.startup import Replicated, closing, load_generator
+from optimum_gen.startup.local import open_run
+from optimum_gen.startup.replicated import open_replicated
+from optimum_gen.startup.state import Startup
 
 from . import _sleepers
 from ._process import running_server
@@ -47,10 +49,10 @@ def measure(model: str, replicas: int = REPLICAS, prompts: int = PROMPTS) -> dic
     _sleepers.take_the_models_place()
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # replicas import this folder too
     options = Options(device="cpu", use_hpu_graphs=False, batch_size=ROWS)
-    start = functools.partial(Startup, model=model)
-    startup = Replicated(ReplicaOptions(replicas=replicas), start, options, model, None, is_live=False)
+    start = functools.partial(open_run, model=model)
+    startup = open_replicated(ReplicaOptions(replicas=replicas), start, options, model, None, is_live=False)
     with closing(startup):
-        generator = load_generator(startup)
+        generator = Generator.from_startup(startup)
         paced, _, _ = _job(startup, generator, STEP_SECONDS, prompts)
         _, flat_out, cpu_seconds = _job(startup, generator, 0, prompts)
     return {
@@ -62,10 +64,11 @@ def measure(model: str, replicas: int = REPLICAS, prompts: int = PROMPTS) -> dic
     }
 
 
-def _job(startup: Replicated, generator: Generator, step_seconds: float, count: int) -> tuple[float, float, float]:
+def _job(startup: Startup, generator: Generator, step_seconds: float, count: int) -> tuple[float, float, float]:
     """Tokens and requests a second, and the driver's CPU seconds for a request."""
     rng, processor = random.Random(step_seconds), startup.processor
-    startup.fleet.stage(operator.methodcaller("pace", step_seconds, STEP_TOKENS))
+    assert startup.deployment is not None
+    startup.deployment.fleet.stage(operator.methodcaller("pace", step_seconds, STEP_TOKENS))
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder) / "prompts.jsonl").open("w") as file:
             for _ in range(count):

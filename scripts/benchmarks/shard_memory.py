@@ -17,9 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from optimum_gen.loading.build import load_decoder
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.startup.local import open_run
 
 SIZES = {
     "vocab_size": 10_000,
@@ -53,7 +53,7 @@ class PeakMemory(TorchDispatchMode):
 def peak_over_shard(folder: str, ranks: int, options: dict[str, Any]) -> float:
     group = Group()
     group.size = ranks
-    startup = Startup(Options(device="cpu", habana_defaults=True, **options), folder, group=group)
+    startup = open_run(Options(device="cpu", habana_defaults=True, **options), folder, group=group)
     source = startup.source
     assert source.family is not None
     with PeakMemory() as memory:

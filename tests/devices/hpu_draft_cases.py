@@ -8,9 +8,9 @@ from gaudi_standin import stats
 
 from optimum_gen import SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_model
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.startup.local import open_run
 from support.checker import random_prompts
 from support.drafts import CONSTANT, pair, save_with_head
 from support.plain import Generator
@@ -26,9 +26,9 @@ def check_drafting(model, **options):
     prompts = [shared + tail for tail in random_prompts([1, 2, 3], 6)]
     each = [SamplingParams(max_new_tokens=10, seed=0, ignore_eos=True, **kind) for kind in KINDS]
     expected = Generator.from_startup(
-        Startup(Options(device="cpu", use_hpu_graphs=False), model, group=Group())
+        open_run(Options(device="cpu", use_hpu_graphs=False), model, group=Group())
     ).generate(prompts, each)
-    generator = Generator.from_startup(Startup(Options(**FAST | options), model))
+    generator = Generator.from_startup(open_run(Options(**FAST | options), model))
     generator.warm_up(prompts, each)
     with stats.counting() as added:
         assert generator.generate(prompts, each) == expected

@@ -14,8 +14,8 @@ import habana_frameworks.torch.distributed.hccl  # noqa: E402, F401
 import torch.distributed as dist  # noqa: E402
 from gaudi_standin import stats  # noqa: E402
 
-from optimum_gen.loading.startup import Startup  # noqa: E402
 from optimum_gen.parallel.group import Group  # noqa: E402
+from optimum_gen.startup.local import open_run  # noqa: E402
 from support.adapters import check_mixed, with_adapters  # noqa: E402
 from support.checker import check_pages, plain_greedy, random_prompts, tiny_model  # noqa: E402
 from support.constrained import PROMPT, hot, model_and_tokenizer  # noqa: E402
@@ -54,7 +54,7 @@ def case_a_warm_servers_memory_is_within_the_plan():
 
 def case_sampling_and_beams_broadcast_after_a_cut():
     model, prompts = tiny_model("llama"), random_prompts([5])
-    alone = Generator.from_startup(Startup(Options(device="cpu", use_hpu_graphs=False), model, group=Group()))
+    alone = Generator.from_startup(open_run(Options(device="cpu", use_hpu_graphs=False), model, group=Group()))
     for settings in ({"do_sample": True, "seed": 1}, {"num_beams": 2}):
         params = SamplingParams(max_new_tokens=4, **settings)
         [completion] = Generator(model, **FAST).generate(prompts, params)

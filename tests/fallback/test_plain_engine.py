@@ -16,10 +16,11 @@ from optimum_gen import InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.diagnostics.tiny import DIMENSIONS
 from optimum_gen.diagnostics.verify import record_logits, reference_logits
-from optimum_gen.loading.startup import Startup
 from optimum_gen.model import registry
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.startup.build import build
+from optimum_gen.startup.local import open_run
 from support.checker import plain_greedy, random_prompts, tiny_model
 from support.checkpoints import byte_tokenizer
 from support.plain import Generator
@@ -145,7 +146,7 @@ def test_several_ranks_and_missing_weights_are_refused(tmp_path):
     group = Group()
     group.size = 2
     with pytest.raises(InputError, match="cannot be split across ranks"):
-        Startup(Options(device="cpu"), other_model("helium"), group=group).load_engine()
+        build(open_run(Options(device="cpu"), other_model("helium"), group=group))
     folder, tensors = save("helium", tmp_path), other_model("helium").state_dict()
     del tensors["model.norm.weight"]
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})

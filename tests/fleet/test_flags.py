@@ -77,8 +77,8 @@ def test_no_command_imports_ray_as_it_loads():
     program = """
 import importlib.util, sys
 from optimum_gen.cli import eval, generate, job_run, plan, run_lm_eval, serve
-import optimum_gen.server.lifecycle
-assert importlib.util.find_spec("ray") and "optimum_gen.replicas.startup" in sys.modules and "ray" not in sys.modules
+import optimum_gen.server.lifecycle, optimum_gen.startup.replicated
+assert importlib.util.find_spec("ray") and "ray" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr

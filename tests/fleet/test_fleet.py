@@ -11,7 +11,6 @@ import pytest
 from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.engine.session import Session
 from optimum_gen.inputs.processor import InputProcessor
-from optimum_gen.loading.startup import Startup
 from optimum_gen.model import registry
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
@@ -21,6 +20,8 @@ from optimum_gen.replicas.fleet import Events, Fleet
 from optimum_gen.replicas.messages import LastWords
 from optimum_gen.replicas.replica import Replica
 from optimum_gen.replicas.state import Event
+from optimum_gen.startup.build import build
+from optimum_gen.startup.local import open_run
 from support.checker import tiny_model
 from support.checkpoints import byte_tokenizer
 from support.plain import Generator
@@ -63,7 +64,7 @@ class Link:
     def turn(self):
         if (replica := self.replica) and (replica._ids or replica._compiling or replica._orders.qsize()):
             try:
-                replica._copy = self.copy = self.copy or model_copy.ModelCopy(self.start())
+                replica._copy = self.copy = self.copy or model_copy.ModelCopy(self.start(), build)
                 replica._obey_waiting()
                 if replica._loop is not None:
                     replica._loop._obey_orders()
@@ -88,7 +89,7 @@ class Driver:
         self.session = Session(fleet, Group())
 
     def start(self):
-        return Startup(self.options, self.model, TOKENIZER)
+        return open_run(self.options, self.model, TOKENIZER)
 
     def finish(self, *requests):
         """Each request's last output."""

@@ -12,9 +12,9 @@ from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.quantized import LAYOUTS
 from optimum_gen.diagnostics.tiny import DIMENSIONS, random_model
 from optimum_gen.loading.build import load_decoder
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.startup.local import open_run
 from support.adapters import check_mixed, write_adapter
 from support.checker import check_generator, tiny_model
 from support.plain import PLAIN, Generator
@@ -28,7 +28,7 @@ def check_plan(model, places, slack=0.0, **options):
     for rank, ranks in places:
         group = Group()
         group.rank, group.size = rank, ranks
-        startup = Startup(Options(device="cpu", dtype="bfloat16", **PLAIN | options), model, group=group)
+        startup = open_run(Options(device="cpu", dtype="bfloat16", **PLAIN | options), model, group=group)
         source, device = startup.source, startup.device
         parts = (source.config, source.family, source.architecture, source.open_checkpoint())
         held = held_bytes(load_decoder(*parts, device, group).model)

@@ -7,10 +7,11 @@ import pytest
 from fp8.workflow import config, notices
 
 from optimum_gen import InputError
-from optimum_gen.fp8.adapt import compressor_settings, fit_options
+from optimum_gen.fp8.adapt import compressor_settings
 from optimum_gen.fp8.compressor import Compressor
 from optimum_gen.fp8.config import named_config, read_config
 from optimum_gen.options import Options
+from optimum_gen.startup.defaults import fit_options
 from support.checkpoints import ROOT
 
 BUILT_IN = {

@@ -16,8 +16,8 @@ from pytest import approx, raises
 from optimum_gen import InputError, SamplingParams
 from optimum_gen.diagnostics.verify import record_logits
 from optimum_gen.fp8.comparison import Probe
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
+from optimum_gen.startup.local import open_run
 from support.adapters import with_adapters
 from support.checker import plain_greedy, plain_logits, random_prompts, tiny_model
 from support.plain import PLAIN, Generator
@@ -96,7 +96,7 @@ def quantized_parts(generator):
 
 def check_quantized(model, quant_config="maxabs_quant", most_error=MODULE_ERROR, **options):
     """Each module is near its high-precision self, and the engine's steps agree with one pass over the text."""
-    startup = Startup(
+    startup = open_run(
         Options.from_keywords({"dtype": model.dtype, "quant_config": quant_config, **PLAIN, **options}), model
     )
     generator = Generator.from_startup(startup)

@@ -26,8 +26,8 @@ from optimum_gen import InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.loading.files import ModelFiles
 from optimum_gen.loading.source import Source
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
+from optimum_gen.startup.local import open_run
 from support.checker import plain_greedy
 from support.checkpoints import save_tiny
 from support.plain import Generator
@@ -224,7 +224,7 @@ def test_a_changed_config_gets_its_own_meta_model(folder):
 
 @pytest.mark.parametrize(("cap", "given", "length"), [(24, None, 24), (24, 32, 32), (10**9, None, None)])
 def test_the_length_cap_is_settled_before_the_weights(folder, cap, given, length):
-    startup = Startup(Options(device="cpu", max_length_cap=cap, max_length=given), str(folder))
+    startup = open_run(Options(device="cpu", max_length_cap=cap, max_length=given), str(folder))
     length = length or startup.source.architecture.context_length
     assert startup.options.max_length == startup.device.options.max_length == startup.processor.max_length == length
 

@@ -15,10 +15,10 @@ from optimum_gen.cli.main import main
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_variants
 from optimum_gen.loading import build
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.planning.footprint import Layout
+from optimum_gen.startup.local import open_run
 from support.adapters import check_mixed, mixed_job, with_adapters, write_adapter
 from support.checker import check_generator, plain_logits, tiny_model
 from support.checkpoints import byte_tokenizer, save_tiny
@@ -197,11 +197,11 @@ def test_an_adapter_with_other_tokens_is_refused_unless_a_tokenizer_is_given(tmp
     base, options = str(tmp_path / "base"), Options(device="cpu", adapters={"a": tmp_path / "lora"})
     write_adapter(save_tiny(base), tmp_path / "lora", 2)
     byte_tokenizer().save_pretrained(tmp_path / "lora")
-    Startup(options, base)
+    open_run(options, base)
     byte_tokenizer(["ab"]).save_pretrained(tmp_path / "lora")
     with pytest.raises(InputError, match=r"other tokens than the model's.*--tokenizer"):
-        Startup(options, base)
-    Startup(options, base, byte_tokenizer())
+        open_run(options, base)
+    open_run(options, base, byte_tokenizer())
     assert "other tokens than the given one" in caplog.text
 
 
@@ -228,8 +228,8 @@ def test_the_plan_counts_every_byte_of_the_adapters(tmp_path, capsys):
         save_with_peft(model, folder, **LLAMA[name])
     options, group = Options(device="cpu", use_hpu_graphs=False, adapters=folders), Group()
     for group.rank, group.size in ((0, 1), (2, 3)):
-        startup = Startup(options, model, group=group)
-        source, held = startup.source, startup.load_engine().model.parameters()
+        startup = open_run(options, model, group=group)
+        source, held = startup.source, Generator.from_startup(startup).model.parameters()
         layout = Layout(
             source.config, source.family, source.architecture, options, None, None, source.adapters.values()
         )

@@ -39,19 +39,19 @@ def sum_alone(tensor):
 def start(model, rank=0, ranks=1, prompt=11, params=None, **options):
     """One rank of a real run, whose sums are over itself alone, and the plan for it."""
     from optimum_gen import Generator, SamplingParams
-    from optimum_gen.loading.startup import Startup
     from optimum_gen.options import Options
     from optimum_gen.parallel.group import Group
     from optimum_gen.planning.cards import CARDS
-    from optimum_gen.planning.plan import Plan
+    from optimum_gen.startup.local import open_run
+    from optimum_gen.startup.plan import plan_run
 
     options = Options(**{"device": "hpu", "dtype": "bfloat16", "use_hpu_graphs": True, "batch_size": 2} | options)
     params = SamplingParams(**{"max_new_tokens": 3, "ignore_eos": True, "top_k": 0} | (params or {}))
     group = Group()
     group.rank, group.size, group.all_reduce = rank, ranks, sum_alone
-    startup = Startup(options, model, group=group)
+    startup = open_run(options, model, group=group)
     parts = (startup.source.config, startup.source.family, startup.source.architecture)
-    plan = Plan(*parts, options, params, card=CARDS["gaudi2"], ranks=ranks, prompt_tokens=prompt)
+    plan = plan_run(*parts, options, params, card=CARDS["gaudi2"], ranks=ranks, prompt_tokens=prompt)
     return Generator.from_startup(startup), plan, ([[5] * prompt] * options.batch_size, params)
 
 

@@ -12,12 +12,12 @@ from optimum_gen.cli.main import main
 from optimum_gen.devices.base import Memory
 from optimum_gen.engine.shapes import SlotShapes
 from optimum_gen.loading.files import find_architecture
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.planning.cards import CARDS
 from optimum_gen.planning.fit import warn_if_too_large
 from optimum_gen.planning.footprint import Layout
-from optimum_gen.planning.plan import Plan
+from optimum_gen.startup.local import open_run
+from optimum_gen.startup.plan import plan_run
 from support.checker import tiny_model
 
 FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
@@ -61,7 +61,7 @@ def plan_for(model, card="gaudi2", ranks=1, batch=1, prompt=SHORT, new=100, fp8=
     config, params = config_of(model), SamplingParams(max_new_tokens=new, ignore_eos=True)
     quant_config = "maxabs_quant" if fp8 else ""
     options = Options(dtype="bfloat16", use_hpu_graphs=False, batch_size=batch, quant_config=quant_config)
-    return Plan(
+    return plan_run(
         config, *find_architecture(config), options, params, card=CARDS[card], ranks=ranks, prompt_tokens=prompt
     )
 
@@ -202,7 +202,6 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
             source=SimpleNamespace(config=config, family=family, architecture=architecture, adapters={}),
             fp8=None,
             assistant=None,
-            streams=False,
         )
         with caplog.at_level(logging.WARNING):
             warn_if_too_large(startup, None)
@@ -216,7 +215,7 @@ def test_a_run_that_cannot_fit_is_announced(caplog):
     model = tiny_model("llama")
     weights, startup = (
         sum(each.nbytes for each in model.parameters()),
-        Startup(Options(device="cpu", use_hpu_graphs=False), model),
+        open_run(Options(device="cpu", use_hpu_graphs=False), model),
     )
     cache, logits = 2 * 2 * 16 * 4 * 128, 131 * (5 + 2 * 9) + plan_small_tensors(startup)
 

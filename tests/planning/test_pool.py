@@ -7,10 +7,10 @@ from optimum_gen import InputError, SamplingParams
 from optimum_gen.devices.base import Memory
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics.tiny import DIMENSIONS, random_model
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
-from optimum_gen.planning.pool import with_page_size
+from optimum_gen.startup.local import open_run
+from optimum_gen.startup.resolve import with_page_size
 from support.checker import tiny_model
 from support.plain import PLAIN, Generator
 
@@ -20,7 +20,7 @@ SLOTS = {"bucket_size": 8, "bucket_internal": True}
 
 
 def start(group=None, **options):
-    return Startup(Options(device="cpu", **PLAIN | options), MODEL, group=group)
+    return open_run(Options(device="cpu", **PLAIN | options), MODEL, group=group)
 
 
 @pytest.fixture
@@ -78,7 +78,7 @@ def test_a_pool_that_crowds_out_activations_is_announced(small_host, caplog):
 
 def test_the_tuned_path_counts_its_cache_in_the_type_that_it_keeps():
     tuned = {"page_size": 4, "dtype": "bfloat16", "use_hpu_graphs": True}
-    narrow, wide = (start(**tuned, float32_activations=exact).most_tokens for exact in (False, True))
+    narrow, wide = (start(**tuned, float32_activations=exact).config.pool.tokens for exact in (False, True))
     assert narrow / wide == pytest.approx(2, rel=0.01)
 
 
@@ -86,7 +86,7 @@ def test_ranks_of_unequal_size_get_one_pool():
     groups = [Group() for _ in range(3)]
     for rank, group in enumerate(groups):
         group.rank, group.size = rank, 3
-    assert len({start(group, page_size=4).most_tokens for group in groups}) == 1
+    assert len({start(group, page_size=4).config.pool.tokens for group in groups}) == 1
 
 
 def test_a_model_without_a_family_has_no_pages():

@@ -7,15 +7,15 @@ from optimum_gen import SamplingParams
 from optimum_gen.loading.files import find_architecture
 from optimum_gen.options import Options
 from optimum_gen.planning.cards import CARDS
-from optimum_gen.planning.plan import Plan
 from optimum_gen.planning.report import describe
+from optimum_gen.startup.plan import plan_run
 from support.plain import PLAIN
 
 
 def plan_for(config, ranks=1, prompt=1000, **options):
     options, params = Options(dtype="bfloat16", batch_size=4, **PLAIN | options), SamplingParams(max_new_tokens=24)
     parts = (config, *find_architecture(config), options, params)
-    return Plan(*parts, card=CARDS["gaudi3"], ranks=ranks, prompt_tokens=prompt)
+    return plan_run(*parts, card=CARDS["gaudi3"], ranks=ranks, prompt_tokens=prompt)
 
 
 def cache_bytes(plan):
@@ -49,5 +49,5 @@ def test_under_fp8_a_pool_leaves_room_for_the_scores_of_sinks_and_latents(model_
     config = AutoConfig.for_model(model_type, num_hidden_layers=2, max_position_embeddings=131072, **fields)
     options = {"page_size": 128, "max_length": 65536, "use_flash_attention": True}
     plain, fp8 = plan_for(config, **options), plan_for(config, quant_config="unit_scale_quant", **options)
-    assert plain.pool._activations() == plain.card.memory // 10
-    assert fp8.pool._activations() == fp8.card.memory // (10 if is_fused else 4)
+    assert plain.pool.activations == plain.card.memory // 10
+    assert fp8.pool.activations == fp8.card.memory // (10 if is_fused else 4)

@@ -1,6 +1,5 @@
 """Gaudi, in lazy mode with HPU graphs or in eager mode with torch.compile."""
 
-import dataclasses
 import functools
 import importlib.metadata
 import logging
@@ -20,7 +19,6 @@ from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import QUEUE_CUTS
-from optimum_gen.parallel.placement import read_placement
 
 try:
     import habana_frameworks.torch.core as htcore
@@ -56,9 +54,6 @@ class HpuDevice(Device):
             )
 
     def __init__(self, options: Options) -> None:
-        if options.dtype is None and read_placement().size > 1:
-            logger.warning("Several Gaudi cards run in bfloat16, as they do under optimum-habana.")
-            options = dataclasses.replace(options, dtype="bfloat16")
         super().__init__(options)
         self.is_lazy: bool = is_lazy()
         if self.is_lazy and options.torch_compile:

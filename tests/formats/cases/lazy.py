@@ -12,8 +12,9 @@ from optimum_gen import SamplingParams
 from optimum_gen.devices.hpu.device import HpuDevice
 from optimum_gen.diagnostics import self_check
 from optimum_gen.diagnostics.quantized import LAYOUTS
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
+from optimum_gen.startup.build import build
+from optimum_gen.startup.local import open_run
 from support.adapters import check_mixed, write_adapter
 from support.plain import Generator
 from support.quantized import dequantized, held_bytes, planned_bytes, write
@@ -22,10 +23,10 @@ from support.quantized import dequantized, held_bytes, planned_bytes, write
 def case_the_card_holds_what_the_plan_says():
     for layout in LAYOUTS:
         with tempfile.TemporaryDirectory() as folder:
-            startup = Startup(
+            startup = open_run(
                 Options(device="hpu", dtype="bfloat16", use_hpu_graphs=False), write(Path(folder), layout)
             )
-            held = held_bytes(startup.load_engine().decoder.model)
+            held = held_bytes(build(startup).engine.decoder.model)
         assert held == pytest.approx(planned_bytes(startup.source, startup.device), rel=0.005), (layout, held)
 
 

@@ -11,10 +11,10 @@ from pytest import approx, raises
 
 from optimum_gen import InputError
 from optimum_gen.cli.main import main
-from optimum_gen.loading.startup import Startup
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.join import join
+from optimum_gen.startup.local import open_run
 from support.checker import tiny_model
 from support.checkpoints import save_tiny
 from support.plain import Generator
@@ -27,7 +27,7 @@ GRAPHS = {"device": "hpu", "use_hpu_graphs": True}
 
 def measure_on_one_card(model):
     options = Options(quant_config="maxabs_measure", dtype="float32", **GRAPHS)
-    generator = Generator.from_startup(Startup(options, model, group=Group()))
+    generator = Generator.from_startup(open_run(options, model, group=Group()))
     generator.generate(PROMPTS, workflow.PARAMS)
     generator.save_measurements()
     return inputs("hqt_output/measure_hooks_maxabs_0_1.json")
