@@ -25,10 +25,32 @@ SETTLE_SECONDS = 3.0  # for Ray to count as free what a command that just ended 
 
 @contextlib.contextmanager
 def joined(address: str) -> Iterator[None]:
+    """Connect this process to the cluster at `address`, for the length of the block."""
     if ray.is_initialized():
         raise InputError("This process is connected to Ray already. Close its other replicas first.")
-    # Ray has no setting for its notices, such as that of a worker's death. They would land among a job's results.
+    with _notices_logged():
+        _connect(address)
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _notices_logged() -> Iterator[None]:
+    """Send Ray's notices, such as that of a worker's death, to our log.
+
+    Ray has no setting for that, and they would land among a job's results.
+    """
+    original = ray._private.worker.print_to_stdstream
     ray._private.worker.print_to_stdstream = lambda notice, **_: logger.debug("Ray: %s", " ".join(notice["lines"]))
+    try:
+        yield
+    finally:
+        ray._private.worker.print_to_stdstream = original
+
+
+def _connect(address: str) -> None:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if address != "auto":  # Ray would keep trying for minutes
@@ -41,10 +63,6 @@ def joined(address: str) -> Iterator[None]:
         ) from error
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray has put its own there
-    try:
-        yield
-    finally:
-        ray.shutdown()
 
 
 def find_share(replica_options: ReplicaOptions, device: str | None) -> Share:

@@ -22,7 +22,12 @@ OBJECT_STORE_BYTES = 128 << 20  # only mail passes through it
 
 
 class _QuietNode(Node):  # type: ignore[misc]
+    """Ray's node, without the dashboard's server."""
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        for name in ("start_api_server", "start_raylet"):  # if Ray renamed one, its override below would do nothing
+            if not hasattr(Node, name):
+                raise SystemExit(f"This Ray has no Node.{name}. Run `pip install 'optimum-gen[ray]'` for one that has.")
         self._variables = dict(os.environ)
         super().__init__(*arguments, **keywords)
 
