@@ -19,13 +19,23 @@ BREAKS = {
         ("optimum_gen.fallback.drivers", "optimum_gen.fp8.config"),
         ("optimum_gen.server.errors", "optimum_gen.diagnostics.tiny"),
         ("optimum_gen.replicas.routing", "optimum_gen.jobs.spool"),
+        ("optimum_gen.replicas.ranks", "optimum_gen.startup.build"),
+        ("optimum_gen.planning.pool", "optimum_gen.startup.state"),
+        ("optimum_gen.startup.state", "optimum_gen.generator"),
     ],
     "Only the engine and startup.build import the core, the runner and the scheduler": [
         ("optimum_gen.generator", "optimum_gen.engine.core"),
         ("optimum_gen.jobs.output", "optimum_gen.engine.runner"),
         ("optimum_gen.planning.cards", "optimum_gen.engine.scheduler"),
     ],
-    "The scheduler and the pages need no torch": [
+    "Only the engines import Sequence and the scheduler's other states": [
+        ("optimum_gen.generator", "optimum_gen.engine.sequence"),
+        ("optimum_gen.replicas.flight", "optimum_gen.engine.state"),
+        ("optimum_gen.jobs.output", "optimum_gen.engine.beam"),
+        ("optimum_gen.startup.build", "optimum_gen.engine.scoring"),
+    ],
+    "The scheduler, the pages and the config need no torch": [
+        ("optimum_gen.config", "torch"),
         ("optimum_gen.cache.pages", "torch"),
         ("optimum_gen.engine.scheduler", "optimum_gen.sampling.noise"),
     ],
@@ -41,6 +51,12 @@ BREAKS = {
 def test_every_contract_has_a_break():
     names = re.findall(r'contracts]]\nname = "(.*)"', (ROOT / "pyproject.toml").read_text())
     assert sorted(names) == sorted(BREAKS)
+
+
+def test_no_contract_has_an_exception():
+    settings = (ROOT / "pyproject.toml").read_text().partition("[tool.importlinter]")[2]
+    assert not re.search(r"ignored?_imports", settings)
+    assert " : " not in settings  # between two layers, it would let each import the other
 
 
 @pytest.mark.parametrize("contract", BREAKS)
