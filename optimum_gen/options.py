@@ -43,41 +43,74 @@ def _check_drafting(options: "Options") -> None:
     assistant = options.assistant_model
     if not (assistant is None or (isinstance(assistant, str) and assistant) or hasattr(assistant, "state_dict")):
         raise InputError(f"assistant_model must be a name, a folder or a transformers model; got {assistant!r:.60}.")
-    ways = ["assistant_model"] * (assistant is not None) + ["use_mtp"] * options.use_mtp
-    if len(ways := ways + ["prompt_lookup_num_tokens"] * bool(options.prompt_lookup_num_tokens)) > 1:
+    is_given = {
+        "assistant_model": assistant is not None,
+        "use_mtp": options.use_mtp,
+        "prompt_lookup_num_tokens": options.prompt_lookup_num_tokens,
+    }
+    ways = [name for name, value in is_given.items() if value]
+    if len(ways) > 1:
         raise InputError(f"{' and '.join(ways)} are different ways to draft tokens. Give one.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keywords of `Generator`. New ones go last."""
+    """The keywords of `Generator`. `startup/` settles those that are left unset."""
 
+    # The device and the precision
     device: str | None = option(
         None, "default: hpu if it is installed, else cuda, else cpu", choices=DEVICES, alias="-d"
     )
     dtype: str | None = option(
         None, "the weights' precision (default: auto, the checkpoint's)", choices=(*DTYPES, "auto")
     )
+    float32_activations: bool = option(
+        False, "on the tuned CPU path, round neither activations nor the cache", needs=(BF16,)
+    )
     parallel_strategy: str = option(
         "none", "none: DeepSpeed; tp: torch alone; ep: whole experts", choices=PARALLEL_STRATEGIES, needs=(RANKS,)
     )
-    peft_model: str | None = option(None, "a LoRA adapter, merged as the weights are loaded (empty for none)")
-    quant_config: str | None = option(None, "FP8's config file or name (default: QUANT_CONFIG; empty for none)")
-    allow_optimum_habana: bool = option(False)  # it patches transformers globally, so only a command may allow it
-    count_expert_load: bool = option(False)
-    verbose: bool = option(False, "show the settings, libraries' notes, and each capture or compilation")
 
+    # The weights
+    peft_model: str | None = option(None, "a LoRA adapter, merged as the weights are loaded (empty for none)")
+    adapters: Mapping[str, str] | None = option(None)  # LoRA folders by name; the flag is --lora_modules
+    quantize: str | None = option(None, "shrink a plain checkpoint's weights while loading", choices=QUANTIZED_KINDS)
+    disk_offload: bool = option(False, "if the weights do not fit, as while measuring, send each layer as it runs")
+
+    # FP8
+    quant_config: str | None = option(None, "FP8's config file or name (default: QUANT_CONFIG; empty for none)")
+    save_quantized_model_with_inc: bool = option(False, "save the model once QUANT_CONFIG has put it in FP8")
+    saved_model_path: str = option("inc_quantized_model", "the new folder for that")
+
+    # Prompts and chats
+    chat_template: str | None = option(None, "a chat template, as a file or as text, in place of the model's own")
+    tool_format: str | None = option(
+        None, "how the model writes tool calls (default: by its template)", choices=TOOL_FORMATS
+    )
+    ignore_generation_config: str | None = option(
+        None, "run without these of the checkpoint's settings, as in top_k,num_beams; or all", flag={"metavar": "NAMES"}
+    )
+
+    # The batch and the lengths
     batch_size: int = _shape(1, "rows that are decoded together", least=1, most=2**16)
     max_length: int | None = _shape(None, "fix the cache at this many tokens a row", least=2)
     max_length_cap: int | None = _shape(None)  # stands in for max_length, but gives way to a shorter context
     prefill_chunk: int | None = _shape(None, "the most prompt tokens a step (default: 2048; 256 on a CPU)", least=1)
+    trim_logits: bool = _shape(True)  # always in effect
+
+    # The KV cache in slots
+    use_kv_cache: bool = _shape(True)  # always in effect
     bucket_size: int = _shape(-1, "grow the cache N positions at a time", least=-1, most=2**24, needs=(SLOTS,))
     bucket_internal: bool = _shape(False, "allocate the cache whole, and attend to a whole number of buckets")
     reuse_cache: bool = _shape(False, "keep the cache between calls")
-    prompt_lookup_num_tokens: int = _shape(0, "speculate: draft up to N tokens", least=0, most=64)
-    use_kv_cache: bool = _shape(True)  # always in effect
-    trim_logits: bool = _shape(True)  # always in effect
 
+    # The KV cache in pages
+    page_size: int | None = _shape(None, "keep the cache in pages of N tokens", least=1, most=2**16)
+    cache_tokens: int | None = _shape(None, "a pool of pages for N tokens (default: what fits)", least=1, most=2**40)
+    prefix_caching: bool | None = _shape(None, "reuse prefixes (default: with pages)", flag=ON_OR_OFF)
+    pages_by_default: bool = _shape(False)
+
+    # Graphs and compilation
     use_hpu_graphs: bool | None = _graph(
         None, "the fast path: graphs, or on a CPU the tuned kernels (default: on where it works)", flag=ON_OR_OFF
     )
@@ -89,6 +122,7 @@ class Options:
     dynamo_specialize_float: bool = _graph(False, "dynamo's specialize_float", needs=(COMPILER,))
     recipe_cache: str | None = _graph(None, "a folder that keeps Gaudi's compiled graphs between runs", needs=(GAUDI,))
 
+    # Attention
     use_flash_attention: bool | None = _fused_mode(None, "fuse attention in every step (default: prompts, on Gaudi)")
     flash_attention_recompute: bool = _fused_mode(False, "the low-memory mode, for prompts", needs=(FUSED, GAUDI))
     flash_attention_causal_mask: bool = _fused_mode(False, "the causal mode, for prompts", needs=(FUSED, SLOTS))
@@ -96,16 +130,8 @@ class Options:
     attn_softmax_bf16: bool = _attention(False, "keep unfused attention's softmax in bfloat16", needs=(BF16, UNFUSED))
     sdp_on_bf16: bool = _attention(False, "allow reduced precision in torch's plain attention")
 
-    page_size: int | None = _shape(None, "keep the cache in pages of N tokens", least=1, most=2**16)
-    cache_tokens: int | None = _shape(None, "a pool of pages for N tokens (default: what fits)", least=1, most=2**40)
-    prefix_caching: bool | None = _shape(None, "reuse prefixes (default: with pages)", flag=ON_OR_OFF)
-    pages_by_default: bool = _shape(False)
-    adapters: Mapping[str, str] | None = option(None)  # LoRA folders by name; the flag is --lora_modules
-    chat_template: str | None = option(None, "a chat template, as a file or as text, in place of the model's own")
-    tool_format: str | None = option(
-        None, "how the model writes tool calls (default: by its template)", choices=TOOL_FORMATS
-    )
-    quantize: str | None = option(None, "shrink a plain checkpoint's weights while loading", choices=QUANTIZED_KINDS)
+    # Speculative decoding
+    prompt_lookup_num_tokens: int = _draft(0, "speculate: draft up to N tokens", least=0, most=64)
     assistant_model: Any = _draft(  # noqa: RUF009  (in Python, also a loaded model)
         None, "a smaller model with the same tokenizer", flag={"nargs": None, "action": "store", "metavar": "MODEL"}
     )
@@ -115,15 +141,13 @@ class Options:
     num_assistant_tokens_schedule: str = _draft(
         "heuristic", "heuristic: as many as promise to pay; constant: always N", choices=("heuristic", "constant")
     )
-    float32_activations: bool = option(
-        False, "on the tuned CPU path, round neither activations nor the cache", needs=(BF16,)
-    )
-    disk_offload: bool = option(False, "if the weights do not fit, as while measuring, send each layer as it runs")
-    save_quantized_model_with_inc: bool = option(False, "save the model once QUANT_CONFIG has put it in FP8")
-    saved_model_path: str = option("inc_quantized_model", "the new folder for that")
-    ignore_generation_config: str | None = option(
-        None, "run without these of the checkpoint's settings, as in top_k,num_beams; or all", flag={"metavar": "NAMES"}
-    )
+
+    # Reports
+    verbose: bool = option(False, "show the settings, libraries' notes, and each capture or compilation")
+    count_expert_load: bool = option(False)
+
+    # For optimum-habana's scripts
+    allow_optimum_habana: bool = option(False)  # it patches transformers globally, so only a command may allow it
     # What an unset dtype and use_hpu_graphs mean in optimum-habana's scripts: eager, and float32 (but bfloat16 on Gaudi
     # with several cards or with FP8).
     habana_defaults: bool = option(False)
@@ -154,7 +178,7 @@ class Options:
         return cls(**keywords)
 
     def for_many_requests(self) -> "Options":
-        """A server, a job and an evaluation use pages, unless an option asks for a slot for each text."""
+        """A server, a job and an evaluation use pages, unless an option asks for a slot for each sequence."""
         return replace(self, pages_by_default=not (self.bucket_internal or self.reuse_cache))
 
     @property
@@ -167,7 +191,7 @@ class Options:
 
     @property
     def draft_tokens(self) -> int:
-        """The most that one step checks for a text, whatever drafts them."""
+        """The most that one step checks for a sequence, whatever drafts them."""
         usual = 2 if self.use_mtp else 5 if self.assistant_model is not None else self.prompt_lookup_num_tokens
         return self.num_assistant_tokens or usual
 

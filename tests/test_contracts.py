@@ -16,7 +16,7 @@ BREAKS = {
         ("optimum_gen.text.chat", "optimum_gen.engine.shapes"),
         ("optimum_gen.loading.checkpoint", "optimum_gen.fp8.config"),
         ("optimum_gen.loading.files", "optimum_gen.planning.cards"),
-        ("optimum_gen.fallback.drivers", "optimum_gen.fp8.config"),
+        ("optimum_gen.fallback.drivers", "optimum_gen.replicas.routing"),
         ("optimum_gen.server.errors", "optimum_gen.diagnostics.tiny"),
         ("optimum_gen.replicas.routing", "optimum_gen.jobs.spool"),
         ("optimum_gen.replicas.ranks", "optimum_gen.startup.build"),

@@ -10,16 +10,6 @@ from optimum_gen.errors import InputError
 from optimum_gen.keywords import foreign
 from optimum_gen.keywords.declaring import BOOLEANS, Option, declared
 
-# These came after the first release. A shortened flag that meant another one then still does.
-LATER_FLAGS = {
-    *("--cache_tokens", "--grammar", "--keep_columns", "--logit_bias", "--no-prefix_caching", "--page_size"),
-    *("--prefix_caching", "--presence_penalty", "--regex", "--served_model_name", "--server", "--tokenizer"),
-    *("--warm_up_scoring", "--replicas", "--ranks_per_replica", "--cores_per_replica", "--ray_address", "--cards"),
-    "--ignore_generation_config",
-    *("--dtype", "--no-use_hpu_graphs"),
-    *("--hang_timeout", "--allow_unauthenticated", "--report_cached_tokens"),
-}
-
 
 def with_underscores(flag: str) -> str:
     return flag[:2] + flag[2:].replace("-", "_")
@@ -48,11 +38,8 @@ class Parser(argparse.ArgumentParser):
         flag, equals, value = arg_string.partition("=")
         if flag.startswith("--") and flag not in (known := self._option_string_actions):
             alike = [name for name in known if with_underscores(name).startswith(with_underscores(flag))]
-            earlier = [name for name in alike if name not in LATER_FLAGS]
             if exact := [name for name in alike if len(name) == len(flag)]:
                 arg_string = exact[0] + equals + value
-            elif len(earlier) == 1:
-                arg_string = earlier[0] + equals + value
             elif alike:
                 arg_string = min(alike, key=len)[: len(flag)] + equals + value
         return super()._parse_optional(arg_string)

@@ -32,7 +32,7 @@ def test_abbreviations_and_values_survive():
     args = parse("a-model", "--max-new", "3", "--end-strings=--top-k", "--no-ignore-eos", "--prompt", *texts)
     assert (args.model, args.max_new_tokens, args.end_strings) == ("a-model", 3, ["--top-k"])
     assert (args.ignore_eos, args.prompt) == (False, texts)
-    args = parse("--se", "5", "--tok=t", "--st", "--cache_t", "64")  # the first three, as in the first release
+    args = parse("--see", "5", "--token=t", "--st", "--cache_t", "64")
     assert (args.seed, args.token, args.stream, args.cache_tokens) == (5, "t", True, 64)
     assert parse("--no-i").ignore_eos is False
     assert parse("--", "--top-k").model == "--top-k"

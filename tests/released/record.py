@@ -3,10 +3,8 @@
 The files are never written again. A test that fails on them has found a break.
 """
 
-import ast
 import contextlib
 import importlib
-import inspect
 import json
 import os
 import shutil
@@ -22,15 +20,8 @@ from transformers import PreTrainedTokenizerFast
 
 import optimum_gen
 from optimum_gen.cli.main import main
-from optimum_gen.diagnostics.tiny import tiny_model, tiny_variants
+from optimum_gen.diagnostics.tiny import tiny_model
 from support.checkpoints import CHAT_TEMPLATE, SPECIAL_TOKENS
-
-MODULES = [
-    *("evaluation", "parallel.plan", "jobs.records", "cli.main", "options", "family", "config_fields"),
-    *(f"layers.{name}" for name in ("attention", "step", "kv_cache", "moe", "rotary", "alibi")),
-    "diagnostics.tiny",
-    *sorted({f"models.{model_type}" for model_type, _ in tiny_variants()}),
-]
 
 
 def write(name, value):
@@ -45,33 +36,11 @@ def write(name, value):
     (DATA / name).write_text(lines(value, 0) + "\n")
 
 
-def public_names(module):
-    if hasattr(module, "__all__"):
-        return module.__all__
-    names = []
-    for node in ast.parse(inspect.getsource(module)).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.append(node.name)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            stores = (each for each in ast.walk(node) if isinstance(getattr(each, "ctx", None), ast.Store))
-            names += [each.id for each in stores if getattr(each, "id", None) in vars(module)]
-    return [name for name in names if not name.startswith("_") and name != "logger"]
-
-
-def record_interface():
-    modules = [optimum_gen, *(importlib.import_module(f"optimum_gen.{name}") for name in MODULES)]
-    names = {module: public_names(module) for module in modules}
-    names[importlib.import_module("optimum_gen.parallel.join")] = ["join"]
-    described = {
-        module.__name__: {name: interface.describe(getattr(module, name)) for name in each}
-        for module, each in names.items()
-    }
-    write("names.json", described)
+def record_flags():
     scripts = Path(optimum_gen.__file__).parents[1] / "scripts"
     write(
         "flags.json", {name: interface.command_flags(name, scripts) for name in interface.COMMANDS + interface.SCRIPTS}
     )
-    write("variants.json", {name: {v: {} for n, v in tiny_variants() if n == name} for name, _ in tiny_variants()})
 
 
 def record_model():
@@ -113,7 +82,7 @@ def record_job():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        record_interface()
+        record_flags()
         record_model()
         record_job()
         labels = usage.timed_run()

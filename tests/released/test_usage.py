@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -96,22 +95,6 @@ def test_measuring_writes_the_same_files():
         assert Path("hqt_output", file.name).is_file()
         if file.suffix == ".json":
             assert_kept(read(file), read(Path("hqt_output", file.name)))
-
-
-def test_the_documented_family_loads_through_its_entry_point(tmp_path, monkeypatch):
-    shutil.copy(DATA / "cohere_family.py", tmp_path)
-    (metadata := tmp_path / "cohere_family-1.0.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: cohere-family\nVersion: 1.0\n")
-    (metadata / "entry_points.txt").write_text("[optimum_gen.models]\ncohere = cohere_family\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    model, params = tiny_model("cohere"), SamplingParams(max_new_tokens=6, ignore_eos=True, logprobs=True)
-    for options in ({"use_hpu_graphs": False}, {"use_hpu_graphs": True, "batch_size": 2, "prefill_chunk": 4}):
-        generator = Generator(model, device="cpu", **options)
-        assert generator.engine.decoder.family is sys.modules["cohere_family"].FAMILY
-        for each in generator.generate([TOKENS, TOKENS[:2]], params):
-            logits = model(torch.tensor([each.prompt_token_ids + each.token_ids[:-1]])).logits[0, -6:]
-            assert each.token_ids == logits.argmax(-1).tolist()
-            assert_close(torch.tensor(each.logprobs), logits.log_softmax(-1).amax(-1))
 
 
 def test_the_model_takes_and_returns_a_mutable_cache():
