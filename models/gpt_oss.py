@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from transformers import GptOssConfig
+
 from optimum_gen.layers.experts import Clamp
 from optimum_gen.layers.routers import Router
-from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, Config, layer_windows
+from optimum_gen.model.config_fields import Config, layer_windows
 from optimum_gen.model.family import Architecture, require
 from optimum_gen.parallel.plan import OUTPUT_AXIS, by_head
 
@@ -24,13 +26,14 @@ def architecture(config: Config) -> Architecture:
     return replace(llama.architecture(config, layer_windows(config)), mixture=mixture)
 
 
+READS_LIMIT = hasattr(GptOssConfig, "swiglu_limit")  # transformers up to 5.17 at least has it fixed at 7
 TINY = {
     "head_dim": 16,
     "num_local_experts": 5,
     "num_experts_per_tok": 2,
     "sliding_window": 6,
     "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 8, "truncate": False},
-    "swiglu_limit": 7.0 if IS_TRANSFORMERS_4 else 2.0,  # low enough to be reached, where transformers reads it
+    "swiglu_limit": 2.0 if READS_LIMIT else 7.0,  # low enough to be reached
 }
 
 FAMILY = replace(

@@ -38,7 +38,7 @@ def find_device(options: Options) -> type[Device]:
 
         kind = CpuDevice
     else:
-        from optimum_gen.devices.cuda import CudaDevice
+        from optimum_gen.devices.cuda.device import CudaDevice
 
         kind = CudaDevice
     kind.require_hardware()

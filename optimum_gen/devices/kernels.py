@@ -27,17 +27,11 @@ class Kernels:
         self.keeps_shapes_static = options.wants_graphs  # so no size may depend on a tensor's values
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = hidden.float()
-        return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(hidden.dtype)
+        return normalize(hidden, weight, eps)
 
     def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         """Rotary embedding of `heads` [R, T, H, D] by tables [R, T, 1, D]."""
-        if interleaved:
-            turned = torch.stack((-heads[..., 1::2], heads[..., ::2]), dim=-1).flatten(-2)
-        else:
-            first, second = heads.chunk(2, dim=-1)
-            turned = torch.cat((-second, first), dim=-1)
-        return heads * cos + turned * sin
+        return rotate_heads(heads, cos, sin, interleaved)
 
     def attention(
         self,
@@ -64,6 +58,22 @@ class Kernels:
     ) -> Tensor:
         """`output`, which it may overwrite, plus `hidden @ down.T @ up` over the ranks that each row's adapter owns."""
         return add_own_ranks(output, F.linear(hidden, down), up, owners, rows)
+
+
+def normalize(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS normalization, rounded where transformers rounds it."""
+    wide = hidden.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(hidden.dtype)
+
+
+def rotate_heads(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turn each pair of features: neighbours if `interleaved`, and otherwise one from each half of a head."""
+    if interleaved:
+        turned = torch.stack((-heads[..., 1::2], heads[..., ::2]), dim=-1).flatten(-2)
+    else:
+        first, second = heads.chunk(2, dim=-1)
+        turned = torch.cat((-second, first), dim=-1)
+    return heads * cos + turned * sin
 
 
 def add_own_ranks(output: Tensor, low: Tensor, up: Tensor, owners: Tensor, rows: Tensor) -> Tensor:

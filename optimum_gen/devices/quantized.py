@@ -100,7 +100,11 @@ class DequantizingLinear(nn.Module):
         at_once = WIDENED_ON_HOST if hidden.device.type == "cpu" else WIDENED_ON_CARD
         count = max(at_once // (self.in_features * weight.rows), 1) * weight.rows
         if count >= self.out_features:
-            return F.linear(hidden, weight.dequantize(hidden.dtype), self.bias)
+            return self.multiply(hidden, weight, self.bias)
         parts = (weight.some_rows(start, count) for start in range(0, self.out_features, count))
-        output = torch.cat([F.linear(hidden, part.dequantize(hidden.dtype)) for part in parts], dim=-1)
+        output = torch.cat([self.multiply(hidden, part, None) for part in parts], dim=-1)
         return output if self.bias is None else output + self.bias
+
+    def multiply(self, hidden: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+        """The product with the whole weight, or with one part of it."""
+        return F.linear(hidden, weight.dequantize(hidden.dtype), bias)

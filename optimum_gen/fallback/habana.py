@@ -43,7 +43,7 @@ def static_driver(model: Module, device: Device) -> Driver:
     """Its buckets, cache modes and attention flags are left off: they differ by model, and some change the answer."""
     from optimum.habana.transformers.generation import GaudiGenerationConfig
 
-    from optimum_gen.devices.hpu.graph import undisturbed
+    from optimum_gen.devices.capturing import undisturbed
 
     options, is_lazy = device.options, getattr(device, "is_lazy", False)
     if device.captures:

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 # By collective back end: how a device that queues work sends it, as it must before each collective.
 QUEUE_CUTS: dict[str, Callable[[], object]] = {}
+# By back end, what its device must free before the process group ends.
+BEFORE_CLOSE: dict[str, Callable[[], None]] = {}
 
 
 class Group:

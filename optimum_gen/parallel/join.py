@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from optimum_gen.errors import InputError
-from optimum_gen.parallel.group import QUEUE_CUTS, Group
+from optimum_gen.parallel.group import BEFORE_CLOSE, QUEUE_CUTS, Group
 from optimum_gen.parallel.meeting import JOB_VARIABLE, Meeting
 from optimum_gen.parallel.placement import LOOPBACK_INTERFACE, Placement, is_loopback, read_placement
 from optimum_gen.parallel.signed_objects import SignedObjects
@@ -73,6 +73,7 @@ class DistributedGroup(Group):
         global _joined
         if not self._is_open:
             return
+        BEFORE_CLOSE.get(self._backend, lambda: None)()
         # gloo's threads need the GIL to free the last call's tensors, and torch 2.7 holds it while it joins them.
         time.sleep(THREAD_GRACE_SECONDS)
         self._is_open, _joined = False, None

@@ -1,58 +1,40 @@
-"""Decode speed on a GPU at batch 1: a random bfloat16 model of StarCoder2-15b's shape, 128 tokens in and 128 out.
+"""Speed on an 80 GB GPU, with a model of Llama-3.1-8B's shape, beside transformers' compiled `generate`.
 
-The peer is transformers with a compiled static cache. The bandwidth is what a plain sum over device memory reaches.
+The bandwidth is what a plain sum over device memory reaches.
 """
 
 import sys
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from optimum_gen import Generator, SamplingParams
+from ._gpu import LLAMA_8B, NEW_TOKENS, PEER, Job, Runner, figures_of, time_runners
+from ._timing import best_seconds
 
-from ._timing import best_seconds, random_prompts
-
-SHAPE = {
-    "num_hidden_layers": 40,
-    "hidden_size": 6144,
-    "intermediate_size": 24576,
-    "num_attention_heads": 48,
-    "num_key_value_heads": 4,
-    "vocab_size": 49152,
-}
-NEW = 128
+OURS = (Job(1), Job(64), Job(1, "pages"), Job(64, "pages"), Job(1, prompt=1920))
+RUNNERS = [Runner(LLAMA_8B, jobs) for jobs in (OURS, [Job(1, PEER)], [Job(64, PEER)])]
 
 
 def measure(model: str) -> dict[str, float]:
     if not torch.cuda.is_available():
         print("This section needs a GPU.", file=sys.stderr)
         return {}
-    torch.set_default_dtype(torch.bfloat16)
-    with torch.device("cuda"):
-        plain = AutoModelForCausalLM.from_config(AutoConfig.for_model("starcoder2", **SHAPE)).eval()
-    torch.set_default_dtype(torch.float32)
-    generator = Generator(plain, device="cuda", use_hpu_graphs=True, use_flash_attention=True)
-    prompts, block = random_prompts(1, 128), torch.ones(2**30, device="cuda")
-    ids = torch.tensor(prompts, device="cuda")
+    times, bandwidth = time_runners(RUNNERS), _bandwidth()
+    figures = {"bandwidth, TB/s": bandwidth / 1e12}
+    for job, seconds in (item for by_job in times for item in by_job.items()):
+        name = f"{job.rows} x {job.prompt}, {job.way}"
+        figures |= figures_of(name, job, seconds)
+        figures[f"{name}, step's share of the bandwidth"] = _step_bytes(job) / seconds.step / bandwidth
+    return figures
 
-    def ours(new_tokens: int) -> None:
-        generator.generate(prompts, SamplingParams(max_new_tokens=new_tokens, ignore_eos=True))
 
-    lengths = {"max_new_tokens": NEW, "min_new_tokens": NEW}
-    runs: dict[str, Callable[[], Any]] = {
-        "ours": partial(ours, NEW),
-        "prompt": partial(ours, 1),
-        "transformers": lambda: plain.generate(ids, cache_implementation="static", **lengths).cpu(),
-        "read": lambda: block.sum().item(),
-    }
-    best = best_seconds(runs, rounds=4)
-    read_per_second = 2 * plain.num_parameters() * (NEW - 1) / (best["ours"] - best["prompt"])
-    return {
-        "optimum_gen, tokens/s": NEW / best["ours"],
-        "transformers compiled, tokens/s": NEW / best["transformers"],
-        "over transformers": best["transformers"] / best["ours"],
-        "decode's share of the bandwidth": read_per_second / (block.nbytes / best["read"]),
-    }
+def _bandwidth() -> float:
+    block = torch.rand(2**31, device="cuda")
+    return block.nbytes / best_seconds({"sum": lambda: block.sum().item()}, rounds=5)["sum"]
+
+
+def _step_bytes(job: Job) -> int:
+    """What a decode step must read: every matrix but the embedding, and the cache at its mean length."""
+    width, kv_width = LLAMA_8B["hidden_size"], LLAMA_8B["num_key_value_heads"] * LLAMA_8B["head_dim"]
+    layer = width * (2 * width + 2 * kv_width + 3 * LLAMA_8B["intermediate_size"])
+    cached = 2 * kv_width * job.rows * (job.prompt + NEW_TOKENS // 2)
+    return 2 * (LLAMA_8B["num_hidden_layers"] * (layer + cached) + width * LLAMA_8B["vocab_size"])

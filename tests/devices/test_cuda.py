@@ -1,34 +1,97 @@
-"""The step under real CUDA graphs. These need a GPU, and no download."""
+"""The step on a real GPU. These need one, and no download."""
+
+import copy
 
 import pytest
 import torch
 
-from optimum_gen import SamplingParams
-from optimum_gen.cli.main import main
+from optimum_gen import Generator, SamplingParams
+from optimum_gen.devices.cuda import int4, matrices
+from optimum_gen.devices.quantized import QuantizedWeight
+from optimum_gen.diagnostics import quantized, self_check
 from optimum_gen.diagnostics.tiny import tiny_variants
-from support.checker import check_family, random_prompts, tiny_model
-from support.plain import Generator
+from optimum_gen.diagnostics.verify import record_logits
+from support.checker import check_generator, check_prompts, plain_logits, random_prompts, tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-GRAPHS = {"device": "cuda", "use_hpu_graphs": True, "batch_size": 2, "bucket_size": 8, "bucket_internal": True}
+GRAPHS = {"device": "cuda", "use_hpu_graphs": True, "batch_size": 2}
+CACHES = {
+    "slots": {"bucket_size": 8, "bucket_internal": True},
+    "walked": {"page_size": 16, "cache_tokens": 256},
+}
+REAL_HEADS = {"head_dim": 128, "max_position_embeddings": 2048}
 
 
-@pytest.mark.parametrize("flash", [False, True])
-def test_every_family_matches_transformers(flash):
-    for model_type, variant in tiny_variants():
-        assert check_family(model_type, variant, use_flash_attention=flash, **GRAPHS).graphs_built > 0
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize(("model_type", "variant"), tiny_variants())
+def test_every_family_matches_transformers(model_type, variant, cache):
+    model = tiny_model(model_type, variant)
+    generator = Generator(model, **GRAPHS, **CACHES[cache])
+    # In float32, transformers' own recurrent layers are up to 9e-5 away from its float64 logits.
+    is_recurrent = generator.engine.decoder.architecture.is_recurrent
+    check_generator(generator, copy.deepcopy(model).double() if is_recurrent else model)
+    assert generator.graphs_built > 0
 
 
 @pytest.mark.parametrize("settings", [{"do_sample": True, "seed": 1, "top_p": 0.9}, {"num_beams": 3}], ids=str)
-def test_decoding_equals_the_cpus(settings):
-    model, prompts, params = (
-        tiny_model("llama"),
-        random_prompts([3, 20, 9]),
-        SamplingParams(max_new_tokens=30, **settings),
-    )
-    on_gpu = Generator(model, prompt_lookup_num_tokens=3, **GRAPHS).generate(prompts, params)
-    assert on_gpu == Generator(model, device="cpu").generate(prompts, params)
+@pytest.mark.parametrize("cache", CACHES)
+def test_decoding_equals_the_cpus(settings, cache):
+    model, prompts = tiny_model("llama"), random_prompts([3, 20, 9])
+    params = SamplingParams(max_new_tokens=30, **settings)
+    on_gpu = Generator(model, prompt_lookup_num_tokens=3, **GRAPHS, **CACHES[cache]).generate(prompts, params)
+    on_cpu = Generator(model, device="cpu", use_hpu_graphs=False).generate(prompts, params)
+    assert [each.token_ids for each in on_gpu] == [each.token_ids for each in on_cpu]
 
 
-def test_the_self_check_passes():
-    assert main(["check", "--device", "cuda"]) == 0
+@pytest.mark.parametrize("window", [None, 200])
+def test_long_texts_that_share_pages_match_transformers(window):
+    model = tiny_model("mistral", sliding_window=window, **REAL_HEADS)
+    generator = Generator(model, prefix_caching=True, cache_tokens=2048, **GRAPHS)
+    assert generator.device.walks_pages
+    first, tail = random_prompts([700, 60])
+    check_prompts(generator, model, [first], 3)
+    check_prompts(generator, model, [first[:300] + tail, first[:635], tail], 8)
+
+
+# Real widths in 16 bits reach cuDNN, the grouped product and every compiled kernel.
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize(
+    ("model_type", "dtype", "sizes"),
+    [
+        ("mixtral", "bfloat16", REAL_HEADS),
+        ("mixtral", "float16", REAL_HEADS),
+        ("gpt_oss", "bfloat16", {"head_dim": 64}),
+        ("deepseek_v3", "bfloat16", {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "moe_intermediate_size": 128}),
+    ],
+)
+def test_real_widths_match_transformers_in_16_bits(model_type, dtype, sizes, cache):
+    model = tiny_model(model_type, hidden_size=1024, intermediate_size=128, **sizes)
+    generator = Generator(model, dtype=dtype, **GRAPHS, **CACHES[cache])
+    sequences = generator.reader.sequences(random_prompts([40, 23]), SamplingParams(max_new_tokens=9, ignore_eos=True))
+    for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
+        gaps = (logits - plain_logits(model, sequence.prompt, sequence.token_ids)).abs().amax(-1)
+        assert gaps.median() < self_check.TOLERANCES["bfloat16"]  # where the router nearly ties, a token may differ
+
+
+@pytest.mark.parametrize("rows", [1, int4.MOST_ROWS + 1])
+def test_the_int4_kernel_equals_the_plain_product(rows):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        codes, zeros = (
+            torch.randint(256, (1024, 256), dtype=torch.uint8),
+            torch.randint(16, (1024, 4), dtype=torch.int8),
+        )
+        weight = QuantizedWeight(codes=codes, scales=torch.rand(1024, 4).half(), group=128, zeros=zeros)
+        hidden = torch.randn(1, rows, 512).bfloat16()
+    assert int4.fits_kernel(weight, torch.bfloat16)
+    expected = hidden.float() @ weight.dequantize(torch.float32).T
+    assert (int4.Int4Linear(weight, None)(hidden) - expected).norm() < 2**-7 * expected.norm()
+
+
+@pytest.mark.parametrize("layout", quantized.LAYOUTS)
+def test_compiled_quantized_products_match_transformers(layout, monkeypatch):
+    monkeypatch.setattr(matrices, "WORTH_COMPILING", 0)
+    monkeypatch.setattr(matrices, "TUNES", False)
+    paths = self_check.paths("use_hpu_graphs", ["llama"])
+    [path] = [each for each in paths if each.name == f"graphs, quantized, {layout}"]
+    assert self_check.run_path(path, "cuda", goes_on=KeyboardInterrupt).difference < 1e-4

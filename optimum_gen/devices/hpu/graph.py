@@ -3,19 +3,14 @@
 The bridge has one capture flag, which freeing any graph clears without a word. Replays would then run part of a step.
 """
 
-import gc
-import threading
-import traceback
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from habana_frameworks.torch import hpu
 from torch import Tensor
 
-_in_use = threading.Lock()  # held while a graph is captured, replayed or freed
-_dropped: list[object] = []  # graphs that wait for the lock, to be freed
+from optimum_gen.devices.capturing import drop, undisturbed
 
 
 class Graph:
@@ -33,41 +28,8 @@ class Graph:
 
         # The finalizer holds the bridge's graph too, so neither the collector nor another thread frees it directly.
         self._held = [hpu.wrap_in_hpu_graph_func(step, disable_tensor_cache=True)]
-        weakref.finalize(self, _drop, self._held)
+        weakref.finalize(self, drop, self._held)
 
     def __call__(self, *inputs: Tensor) -> Any:
         with undisturbed():
             return self._held[0](*inputs)
-
-
-@contextmanager
-def undisturbed() -> Iterator[None]:
-    """For a call that may capture. The collector is off too, since the garbage may hold graphs that other code made."""
-    try:
-        with _in_use:
-            collects = gc.isenabled()
-            gc.disable()
-            try:
-                yield
-            except BaseException as error:
-                traceback.clear_frames(error.__traceback__)  # they hold the unfinished graph while the error lives
-                raise
-            finally:
-                if collects:
-                    gc.enable()
-    finally:
-        _free_dropped()
-
-
-def _drop(held: list[Any]) -> None:
-    _dropped.append(held.pop())
-    _free_dropped()
-
-
-def _free_dropped() -> None:
-    """Whoever holds the lock now does this after releasing it."""
-    while _dropped and _in_use.acquire(blocking=False):
-        try:
-            _dropped.clear()
-        finally:
-            _in_use.release()
