@@ -152,7 +152,7 @@ class Filler:
             module.out_features, module.in_features = module.weight.shape
 
     def _say_if_widening(self, model: Module) -> None:
-        if self._form and (count := sum(isinstance(module, DequantizingLinear) for module in model.modules())):
+        if self._form and (count := sum(type(module) is DequantizingLinear for module in model.modules())):
             logger.warning(
                 "%d %s layers are dequantized at each step, which saves memory but not time.%s",
                 count,

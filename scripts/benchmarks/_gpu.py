@@ -7,6 +7,7 @@ Each runner has a process of its own. They all load and compile at once, and are
 import contextlib
 import gc
 import multiprocessing
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -17,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, CompileConfig
 
 from optimum_gen import Generator, SamplingParams
 
-from ._timing import best_seconds
+from ._timing import best_seconds, seconds
 
 NEW_TOKENS, ROUNDS = 128, 2
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 2048}
@@ -36,6 +37,9 @@ class Job(NamedTuple):
     rows: int
     way: str = "slots"  # or "pages", a kind of `quantize`, or PEER
     prompt: int = 128  # tokens
+
+    def __str__(self) -> str:
+        return f"{self.rows} x {self.prompt}, {self.way}"
 
 
 class Seconds(NamedTuple):
@@ -66,15 +70,16 @@ def time_runners(runners: Sequence[Runner]) -> list[dict[Job, Seconds]]:
         return [process.submit(_time).result() for process in processes]
 
 
-def figures_of(name: str, job: Job, seconds: Seconds) -> dict[str, float]:
+def figures_of(name: str, job: Job, times: Seconds) -> dict[str, float]:
     return {
-        f"{name}, tokens/s": job.rows * NEW_TOKENS / seconds.whole,
-        f"{name}, prompts, ms": 1e3 * seconds.first,
-        f"{name}, step, ms": 1e3 * seconds.step,
+        f"{name}, tokens/s": job.rows * NEW_TOKENS / times.whole,
+        f"{name}, prompts, ms": 1e3 * times.first,
+        f"{name}, step, ms": 1e3 * times.step,
     }
 
 
 def _prepare(runner: Runner) -> None:
+    torch.set_num_threads(1)  # the runners share the host's cores
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**runner.shape), dtype=torch.bfloat16).eval()
     if all(job.way != PEER for job in runner.jobs):
@@ -82,7 +87,8 @@ def _prepare(runner: Runner) -> None:
         model.model.layers = torch.nn.ModuleList([model.model.layers[0]] * len(model.model.layers))
     _runner.update(model=model, jobs=runner.jobs)
     for job in runner.jobs:
-        _warmed_up(model, job)
+        taken = seconds(partial(_warmed_up, model, job))
+        print(f"{runner.shape['model_type']}, {job}: loaded, compiled and run in {taken:.0f} s", file=sys.stderr)
     _free_memory()
 
 

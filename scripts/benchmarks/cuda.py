@@ -21,9 +21,8 @@ def measure(model: str) -> dict[str, float]:
     times, bandwidth = time_runners(RUNNERS), _bandwidth()
     figures = {"bandwidth, TB/s": bandwidth / 1e12}
     for job, seconds in (item for by_job in times for item in by_job.items()):
-        name = f"{job.rows} x {job.prompt}, {job.way}"
-        figures |= figures_of(name, job, seconds)
-        figures[f"{name}, step's share of the bandwidth"] = _step_bytes(job) / seconds.step / bandwidth
+        figures |= figures_of(str(job), job, seconds)
+        figures[f"{job}, step's share of the bandwidth"] = _step_bytes(job) / seconds.step / bandwidth
     return figures
 
 

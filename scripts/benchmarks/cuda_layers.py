@@ -20,7 +20,7 @@ EXPERTS = {
 DENSE = LLAMA_8B | {"num_hidden_layers": 2, "vocab_size": 40960}  # rounding more weights would take minutes
 RUNNERS = [
     *(Runner(EXPERTS, jobs) for jobs in ([Job(1), Job(64)], [Job(1, PEER)], [Job(64, PEER)])),
-    *(Runner(DENSE, [Job(1, way), Job(64, way)]) for way in ("slots", "int8", "int4")),
+    *(Runner(DENSE, [Job(rows, way)]) for way in ("slots", "int8", "int4") for rows in (1, 64)),
 ]
 
 
@@ -31,5 +31,5 @@ def measure(model: str) -> dict[str, float]:
     figures: dict[str, float] = {}
     for runner, by_job in zip(RUNNERS, time_runners(RUNNERS), strict=True):
         for job, seconds in by_job.items():
-            figures |= figures_of(f"{runner.shape['model_type']}, {job.rows} x {job.prompt}, {job.way}", job, seconds)
+            figures |= figures_of(f"{runner.shape['model_type']}, {job}", job, seconds)
     return figures

@@ -1,16 +1,19 @@
 """The step on a real GPU. These need one, and no download."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from optimum_gen import Generator, SamplingParams
 from optimum_gen.devices.cuda import int4, matrices
+from optimum_gen.devices.cuda.kernels import CudaKernels
 from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.diagnostics import quantized, self_check
 from optimum_gen.diagnostics.tiny import tiny_variants
 from optimum_gen.diagnostics.verify import record_logits
+from optimum_gen.options import Options
 from support.checker import check_generator, check_prompts, plain_logits, random_prompts, tiny_model
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -71,6 +74,17 @@ def test_real_widths_match_transformers_in_16_bits(model_type, dtype, sizes, cac
     for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
         gaps = (logits - plain_logits(model, sequence.prompt, sequence.token_ids)).abs().amax(-1)
         assert gaps.median() < self_check.TOLERANCES["bfloat16"]  # where the router nearly ties, a token may differ
+
+
+def test_pages_beyond_the_reach_of_32_bit_offsets_are_read():
+    pool, size, width = 2**31 // 128**2 + 2, 128, 128
+    keys = torch.empty(pool * size, width, dtype=torch.bfloat16, device="cuda")
+    last, query = keys[-size:].normal_(), torch.randn(1, 4, 1, width).to(keys)
+    table, mask = torch.tensor([[pool - 1]], device="cuda"), keys.new_zeros(1, 1, 1, size)
+    step = SimpleNamespace(grid=(pool, 1, size), page_table=table, mask=mask)
+    mixed = CudaKernels(Options()).walk_pages(query, keys, keys, step, 0.1)
+    expected = (query.float() @ last.float().T * 0.1).softmax(-1) @ last.float()
+    assert (mixed - expected).norm() < 2**-7 * expected.norm()
 
 
 @pytest.mark.parametrize("rows", [1, int4.MOST_ROWS + 1])

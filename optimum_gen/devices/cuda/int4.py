@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optimum_gen.devices.cuda.matrices import fused
-from optimum_gen.devices.quantized import WIDENED_ON_CARD, QuantizedWeight
+from optimum_gen.devices.quantized import WIDENED_ON_CARD, QuantizedWeight, unpack_nibbles
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +27,12 @@ def fits_kernel(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
 
 @functools.cache
 def has_known_tiles(device: torch.device) -> bool:
-    """Whether this GPU has the kernel, with tiles that `untiled` reads rightly. torch does not promise their layout."""
+    """Whether this GPU has the kernel, with the layout that `_tile_codes` expects. torch promises none."""
     if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
         return False
     random = torch.Generator().manual_seed(0)
     codes = torch.randint(256, (2 * TILE_ROWS, TILE_COLUMNS), dtype=torch.uint8, generator=random).to(device)
-    expected = QuantizedWeight(codes=codes, scales=torch.ones(len(codes), 1, device=device), group=2 * TILE_COLUMNS)
-    if torch.equal(untiled(tiled(codes)).float(), expected.dequantize(torch.float32)):
+    if torch.equal(_tile_codes(tiled(codes).view(torch.uint8)).flatten(1), _in_tile_order(unpack_nibbles(codes))):
         return True
     logger.warning("This torch lays out 4-bit weights in an unknown way, so they take a slower path.")
     return False
@@ -44,18 +43,27 @@ def tiled(codes: Tensor) -> Tensor:
     return torch._convert_weight_to_int4pack((codes << 4) | (codes >> 4), TILE_COLUMNS // 16)
 
 
-def untiled(tiles: Tensor) -> Tensor:
-    """The codes [O, I] in int8. `tiles` is [O / 8, I / 128, 32 threads, 4 words], and four threads share a row."""
+def _tile_codes(tiles: Tensor) -> Tensor:
+    """The codes as [O, I / 128, thread, word, nibble], from the bytes of `tiles`.
+
+    torch keeps [O / 8, I / 128, 8 rows, 4 threads, 4 words], with 8 codes in a word.
+    """
     bands, steps = tiles.shape[:2]
-    codes = (tiles[..., None] >> torch.arange(0, 32, 4, dtype=torch.int32, device=tiles.device)) & 15
-    # Its column is step * 128 + word * 32 + eighth * 8 + thread * 2 + odd.
-    by_axis = codes.view(bands, steps, TILE_ROWS, 4, 4, 2, 4)  # band, step, row, thread, word, odd, eighth
-    return by_axis.permute(0, 2, 1, 4, 6, 3, 5).reshape(bands * TILE_ROWS, -1).to(torch.int8)
+    by_row = tiles.view(bands, steps, TILE_ROWS, -1).transpose(1, 2)
+    return unpack_nibbles(by_row).reshape(bands * TILE_ROWS, steps, 4, 4, 8)
+
+
+def _in_tile_order(rows: Tensor) -> Tensor:
+    """`rows` with its columns in the order of `_tile_codes`. Moving the inputs costs less than moving the weights."""
+    by_axis = rows.reshape(len(rows), -1, 4, 4, 4, 2)  # column = step * 128 + word * 32 + eighth * 8 + thread * 2 + odd
+    return by_axis.permute(0, 1, 4, 2, 5, 3).flatten(1)  # nibble = odd * 4 + eighth
 
 
 def _widened(tiles: Tensor, terms: Tensor) -> Tensor:
-    scales, offsets = terms.float().transpose(0, 1).split(1, dim=-1)
-    codes = untiled(tiles).unflatten(1, (len(terms), -1))
+    codes = _tile_codes(tiles).float()
+    outputs, steps, _, words, _ = codes.shape
+    by_word = terms.float().transpose(0, 1)[:, :, None].expand(-1, -1, steps * words // len(terms), -1)
+    scales, offsets = by_word.reshape(outputs, steps, 1, words, 2).split(1, dim=-1)
     return ((codes - MIDDLE) * scales + offsets).flatten(1).to(terms.dtype)
 
 
@@ -87,6 +95,7 @@ class Int4Linear(nn.Module):
     def _multiply_widened(self, rows: Tensor) -> Tensor:
         bands = max(WIDENED_ON_CARD // (TILE_ROWS * self.in_features), 1)
         widen = fused(_widened, (self.out_features, self.in_features))
-        parts = zip(self.tiles.split(bands), self.terms.split(bands * TILE_ROWS, dim=1), strict=True)
+        parts = zip(self.tiles.view(torch.uint8).split(bands), self.terms.split(bands * TILE_ROWS, dim=1), strict=True)
+        rows = _in_tile_order(rows)
         outputs = [F.linear(rows, widen(tiles, terms)) for tiles, terms in parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)

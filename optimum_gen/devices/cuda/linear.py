@@ -9,14 +9,16 @@ from optimum_gen.devices.cuda.matrices import Weight, is_worth_compiling, multip
 from optimum_gen.devices.cuda.stacking import stack_tensors
 from optimum_gen.devices.quantized import DequantizingLinear, QuantizedWeight
 
-FEW_ROWS = 2  # up to this many, reading the codes once for each row beats widening them
+FEW_ROWS = {4: 2, 8: 3}  # by bits. Up to this many, reading the codes once for each row beats widening them
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
 def linear(hidden: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """As `F.linear`. For one row, a compiled sum comes closer to the memory's bandwidth than cuBLAS does."""
     rows = hidden.flatten(0, -2)
-    if len(rows) > (1 if isinstance(weight, Tensor) else FEW_ROWS) or not is_worth_compiling(*weight.shape):
+    if len(rows) > (1 if isinstance(weight, Tensor) else FEW_ROWS[weight.bits]) or not is_worth_compiling(
+        *weight.shape
+    ):
         return F.linear(hidden, widen(weight, hidden.dtype), bias)
     output = multiply_few(rows, weight).view(*hidden.shape[:-1], -1)
     return output if bias is None else output + bias
