@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from optimum_gen import Generator, SamplingParams
+from optimum_gen.cache.grid import CacheGrid
 from optimum_gen.devices.cuda import int4, matrices
 from optimum_gen.devices.cuda.kernels import CudaKernels
 from optimum_gen.devices.quantized import QuantizedWeight
@@ -81,7 +82,7 @@ def test_pages_beyond_the_reach_of_32_bit_offsets_are_read():
     keys = torch.empty(pool * size, width, dtype=torch.bfloat16, device="cuda")
     last, query = keys[-size:].normal_(), torch.randn(1, 4, 1, width).to(keys)
     table, mask = torch.tensor([[pool - 1]], device="cuda"), keys.new_zeros(1, 1, 1, size)
-    step = SimpleNamespace(grid=(pool, 1, size), page_table=table, mask=mask)
+    step = SimpleNamespace(grid=CacheGrid(pool, 1, size), page_table=table, mask=mask)
     mixed = CudaKernels(Options()).walk_pages(query, keys, keys, step, 0.1)
     expected = (query.float() @ last.float().T * 0.1).softmax(-1) @ last.float()
     assert (mixed - expected).norm() < 2**-7 * expected.norm()
