@@ -139,7 +139,7 @@ def _attend_tasks(
     return mixed, extras.lse
 
 
-def _tiles(key_bytes: int, page_size: int) -> dict[str, Any]:
+def _tiles(key_bytes: int, page_size: int) -> Any:
     """torch's own kernel for decoding shares the work out by the pool's length, so most of it would find none."""
     tile = SMALLEST_TILE
     while page_size % (2 * tile) == 0 and 2 * tile * key_bytes <= KEY_TILE_BYTES and tile < LONGEST_TILE:
