@@ -39,6 +39,11 @@ def listed_attention(query, key, value, score_mod, block_mask, scale, return_aux
     return torch.stack(outputs)[:, None], SimpleNamespace(lse=torch.stack(log_totals)[:, None])
 
 
+def block_lists(lengths, counts, blocks, *others):
+    *_, block_size, _ = others
+    return SimpleNamespace(kv_num_blocks=counts, kv_indices=blocks, BLOCK_SIZE=block_size)
+
+
 @pytest.fixture
 def gpu_on_cpu(monkeypatch):
     """A CudaDevice with its tensors on the host, which neither compiles nor captures."""
@@ -48,7 +53,9 @@ def gpu_on_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**30, 2**33))
     monkeypatch.setattr(flex, "flex_attention", listed_attention)
-    monkeypatch.setattr(flex, "AuxRequest", dict, raising=False)  # which torch 2.7 lacks
+    if not hasattr(flex, "AuxRequest"):  # an old torch, on which a real GPU would gather the pages
+        monkeypatch.setattr(flex, "AuxRequest", dict, raising=False)
+        monkeypatch.setattr(flex, "BlockMask", block_lists)
     monkeypatch.setattr(matrices, "WORTH_COMPILING", 0)
     monkeypatch.setattr(pages, "ENOUGH_TASKS", 8)
     for module in (kernels, matrices, pages):
