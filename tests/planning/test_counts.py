@@ -67,7 +67,7 @@ def check_bytes(generator, plan, label):
     assert device_bytes(matrices) == own.weights, label
     cache = device_bytes(itertools.chain(*runner.cache.buffers))
     assert cache == own.cache(plan.shapes, plan.capacity), label
-    by_rung = (runner.sampler.logits, runner.sampler.banned, runner.checks.logits)
+    by_rung = (runner.sampler.logits, runner.sampler.banned, runner.verifier.logits)
     by_slot = (runner.sampler.seen, runner.sampler.counts, runner.sampler.biases)
     logits = device_bytes([*by_slot, *(tensor for each in by_rung for tensor in each.values())])
     assert logits == own.logits(plan.shapes), label
