@@ -79,7 +79,7 @@ class Pool:
     def _activations(self) -> int:
         """A tenth of a card, or up to a quarter where a chunk's scores need it. A host keeps half of what is left."""
         own, options = self._footprints[0], self._options
-        if self._device.name == "cpu" and not self._device.builds_per_shape:
+        if not self._device.builds_per_shape and self._device.name == "cpu":  # the class of a plan has no name
             return (self._memory - own.weights) // 2
         chunk = min(options.prefill_chunk or self._device.default_prefill_chunk, self._longest)
         scores = 8 * chunk * self._longest * own.scored_heads  # two float32 copies
