@@ -1,4 +1,4 @@
-"""The pages of a model with recurrent layers. A text also has a state, which cannot be rewound or cut."""
+"""The pages of a model with recurrent layers. A sequence also has a state, which cannot be rewound or cut."""
 
 from collections.abc import Iterator
 
@@ -11,12 +11,12 @@ class HybridPageAllocator(PageAllocator):
     """A prefix is reused only up to a page whose end has a snapshot of the state.
 
     A prompt leaves one at its last whole page, for itself and the next turn of its chat, and one where it parts from
-    an earlier text, for all that begin alike.
+    an earlier sequence, for all that begin alike.
     """
 
-    def __init__(self, size: int, texts: int, snapshots: int) -> None:
+    def __init__(self, size: int, sequences: int, snapshots: int) -> None:
         super().__init__(size)
-        self.states, self.reuse_unit = States(texts, snapshots), size
+        self.states, self.reuse_unit = States(sequences, snapshots), size
 
     def reserve(self, table: PageTable, stop: int) -> bool:
         self.states.admit(table)

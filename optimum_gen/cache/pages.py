@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from optimum_gen.cache.prefixes import Node, closest
 
-WHOLE_SEQUENCE = 1 << 40  # as a page's size: one page for each text
+WHOLE_SEQUENCE = 1 << 40  # as a page's size: one page for each sequence
 SCRATCH = 0  # in a pool of smaller pages, where padding is written
 GONE = -1  # in a table, a page that was given back
 
 
 @dataclass(eq=False)
 class PageTable:
-    """One text's address in the cache."""
+    """One sequence's address in the cache."""
 
     pages: list[int] = field(default_factory=list)
     length: int = 0  # tokens whose keys and values are in those pages
@@ -22,7 +22,7 @@ class PageTable:
     tip: Node | None = None  # the last of those
     # With recurrent layers:
     state: int | None = None  # its row in their buffers
-    state_length: int = 0  # tokens that the state has read
+    state_length: int = 0  # tokens that the state has taken in
     cuts: tuple[int, ...] = ()  # lengths at which a step must end, for a snapshot
     snapshots: dict[int, int] = field(default_factory=dict)  # rows that are yet to be published, by length
 
@@ -36,7 +36,7 @@ class Copy(NamedTuple):
 
 
 class PageAllocator:
-    """A page that several texts hold is copied before one of them writes to it.
+    """A page that several sequences hold is copied before one of them writes to it.
 
     A published page that nobody holds keeps its contents, until it is the oldest such and no page is free.
     """
@@ -66,7 +66,7 @@ class PageAllocator:
         return max(-(-length // self.size) - len(table.pages), 0)
 
     def reserve(self, table: PageTable, stop: int) -> bool:
-        """Give a text pages of its own for its positions up to `stop`. False if they ran out."""
+        """Give a sequence pages of its own for its positions up to `stop`. False if they ran out."""
         for index in range(table.length // self.size, (stop - 1) // self.size + 1):
             old = table.pages[index] if index < len(table.pages) else GONE
             if old != GONE and self._holders[old] == 1:
@@ -85,7 +85,7 @@ class PageAllocator:
         return PageTable(list(table.pages), table.length)
 
     def release(self, table: PageTable) -> None:
-        for page in reversed(table.pages):  # so that a text's end is evicted before its beginning
+        for page in reversed(table.pages):  # so that a sequence's end is evicted before its beginning
             self._drop(page)
         table.pages, table.length, table.depth, table.tip = [], 0, 0, None
 
@@ -114,7 +114,7 @@ class PageAllocator:
             self._copies.append(rest._replace(target=table.pages[-1]))
 
     def publish(self, table: PageTable, tokens: list[int], salt: str) -> None:
-        """Let later texts reuse the pages that hold `tokens`. Its holder may go on filling the last one."""
+        """Let later sequences reuse the pages that hold `tokens`. Its holder may go on filling the last one."""
         tokens = tokens[: table.length]
         while own := tuple(tokens[table.depth * self.size : (table.depth + 1) * self.size]):
             node, count = closest(self._below(table), (salt, own))

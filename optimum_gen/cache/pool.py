@@ -1,11 +1,10 @@
-"""The cache: flat buffers for the device, and a mutable list of each layer's tensors for people."""
+"""The KV cache: flat buffers for the device, and a mutable list of each layer's tensors for people."""
 
 from __future__ import annotations
 
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -15,49 +14,7 @@ from optimum_gen.cache.specs import Buffer, PerSequence, PerToken
 from optimum_gen.cache.states import SPARE_STATES
 from optimum_gen.errors import InputError
 
-if TYPE_CHECKING:
-    from optimum_gen.layers.step import Step
-
 Pair = list[Tensor]  # one layer's buffers: [key, value], [latent], [convolution inputs, state], or none
-
-
-def attended(buffer: Tensor, step: Step, prefix: int) -> Tensor:
-    """What a step attends to in a flat buffer: [R, KV heads, S, D], or the buffer if a kernel walks its pages."""
-    if step.page_table is not None:
-        return buffer
-    if step.blocks is not None:  # the pages that the step reads, and not the pool, since FP8 widens the result
-        pages = buffer.view(-1, step.grid.page_size * buffer.shape[1]).index_select(0, step.blocks)
-        return pages.view(-1, step.grid.kv_heads, prefix, buffer.shape[1])
-    if step.first_keys is not None and step.slots is not None:
-        # What lies beyond a slot's end is masked, so its last position stands in.
-        keys = (step.first_keys[:, None] + torch.arange(prefix, device=buffer.device)).clamp(
-            max=step.grid.page_size - 1
-        )
-        return buffer.view(*step.grid, -1)[step.slots[:, None], :, keys].transpose(1, 2)
-    texts = buffer.view(*step.grid, -1)[:, :, :prefix]
-    return texts if step.slots is None else texts.index_select(0, step.slots)
-
-
-class PlainCache(nn.Module):
-    """Writes and reads one buffer. FP8 leaves this class alone, so other layers can read the buffer too."""
-
-    def allocate(self, inp_seq_len: int, dtype: torch.dtype, device: torch.device, shape: tuple[int, int]) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=device)
-
-    def update(self, prev: Tensor, cur: Tensor, dim: int, idx: Step, inp_seq_len: int) -> Tensor:
-        """Write `cur` into the flat buffer `prev`, and return what is attended."""
-        prev.index_copy_(dim, idx.write_rows, cur.to(prev.dtype))  # Gaudi writes in place only on a base tensor
-        return attended(prev, idx, inp_seq_len)
-
-    def forward(self, prev: Tensor, cur: Tensor, dim: int, idx: Step, inp_seq_len: int) -> Tensor:
-        return self.update(prev, cur, dim, idx, inp_seq_len)
-
-
-class KVCache(PlainCache):
-    """Intel Neural Compressor finds this class by its name and calls its methods, hence their unused arguments."""
-
-    def get_shape(self) -> None:
-        """The buffers belong to a `Cache`, so this module has no shape of its own."""
 
 
 class Cache:

@@ -1,4 +1,4 @@
-"""Finds the pages that hold the beginning of a text, by comparing tokens."""
+"""Finds the pages that hold the beginning of a sequence, by comparing tokens."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Node:
         self.siblings.insert(_place(self.siblings, self.key), self)
 
     def detach(self) -> None:
-        """No text can reach the nodes below it afterwards, so those are evicted in their turn."""
+        """No sequence can reach the nodes below it afterwards, so those are evicted in their turn."""
         del self.siblings[_place(self.siblings, self.key)]
 
 

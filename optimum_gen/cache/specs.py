@@ -15,7 +15,7 @@ class PerToken(NamedTuple):
 
 
 class PerSequence(NamedTuple):
-    """A float32 buffer with a row of this shape for each text, however long."""
+    """A float32 buffer with a row of this shape for each sequence, however long."""
 
     shape: tuple[int, ...]
 
@@ -74,7 +74,7 @@ class RecurrentShard(Shard):
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrent:
-    """For each text, the last inputs of a convolution over `taps` tokens, and a matrix for each head."""
+    """For each sequence, the last inputs of a convolution over `taps` tokens, and a matrix for each head."""
 
     heads: int
     groups: int

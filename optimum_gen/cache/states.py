@@ -1,6 +1,6 @@
 """Who holds which row of the recurrent layers' buffers. Plain host code, like the pages.
 
-A step reads a text's state from one row and may write it to another, so sharing a state never takes a copy.
+A step reads a sequence's state from one row and may write it to another, so sharing a state never takes a copy.
 """
 
 import heapq
@@ -14,7 +14,7 @@ SPARE_STATES = 2  # rows behind those that are handed out: one that stays zero, 
 
 
 class Move(NamedTuple):
-    """The rows that one text's state is read from and written to."""
+    """The rows that one sequence's state is read from and written to."""
 
     source: int
     target: int
@@ -26,20 +26,20 @@ def idle_move(count: int) -> Move:
 
 
 class States:
-    """A row for each of `texts`, and `snapshots` more for states at the end of a shared prefix.
+    """A row for each of `sequences`, and `snapshots` more for states at the end of a shared prefix.
 
     A snapshot that nobody holds stays, until it is the oldest such and no row is free.
     """
 
-    def __init__(self, texts: int, snapshots: int = 0) -> None:
-        self.count, self._spare = texts + snapshots, snapshots
+    def __init__(self, sequences: int, snapshots: int = 0) -> None:
+        self.count, self._spare = sequences + snapshots, snapshots
         self._holders = [0] * self.count
         self._free = list(range(self.count))  # a heap
         self._published: OrderedDict[Node, int] = OrderedDict()  # each holds its row. Least recently used first
 
     @property
     def held(self) -> int:
-        """By texts."""
+        """By sequences."""
         return sum(self._holders) - len(self._published)
 
     def admit(self, table: PageTable) -> None:
@@ -69,14 +69,14 @@ class States:
         table.state, table.state_length, table.snapshots = None, 0, {}
 
     def snapshot(self, table: PageTable) -> None:
-        """Keep a text's state as it is now, to be published later, if there is a row to spare."""
+        """Keep a sequence's state as it is now, to be published later, if there is a row to spare."""
         if self._spare and table.state is not None and table.state_length not in table.snapshots:
             self._spare -= 1
             self._holders[table.state] += 1
             table.snapshots[table.state_length] = table.state
 
     def publish(self, table: PageTable, ends: dict[int, Node]) -> None:
-        """`ends` has the page that ends at each length of the text."""
+        """`ends` has the page that ends at each length of the sequence."""
         for length, row in table.snapshots.items():
             if length in ends and ends[length] not in self._published:
                 self._published[ends[length]] = row
@@ -88,7 +88,7 @@ class States:
         return node in self._published
 
     def resume(self, table: PageTable, node: Node) -> None:
-        """Let a text that ends with this page go on from its snapshot."""
+        """Let a sequence that ends with this page go on from its snapshot."""
         self._published.move_to_end(node)
         self._share(self._published[node], table, table.length)
 

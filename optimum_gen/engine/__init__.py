@@ -1,1 +1,1 @@
-"""Shapes, slots, sampling and stopping: everything between token ids and the patched model."""
+"""The scheduler, the model runner and the sampler: everything between token ids and the patched model."""

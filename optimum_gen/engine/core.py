@@ -12,12 +12,12 @@ from optimum_gen.engine.batch import Batch
 from optimum_gen.engine.interface import Stats, TokenLogits
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.scheduler import Scheduler
-from optimum_gen.engine.shapes import Shape, Shapes
+from optimum_gen.engine.shapes import ProgramList, Shape, Shapes
 from optimum_gen.engine.speculative.drafter import Drafter
 from optimum_gen.engine.speculative.proposer import Proposer
 from optimum_gen.engine.state import RequestState, RopeLimits
 from optimum_gen.engine.tasks import new_state
-from optimum_gen.engine.warm_up import Workload, sampler_rungs
+from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import DroppedError
 from optimum_gen.model.decoder import Decoder
 from optimum_gen.request import Output, Request
@@ -40,7 +40,7 @@ class EngineCore:
         measuring: bool = False,
         proposer: Proposer | None = None,
     ) -> None:
-        """While `measuring` for FP8, nothing but real text may run: no filler, no draft, no step past a stop."""
+        """While `measuring` for FP8, nothing but real tokens may run: no filler, no draft, no step past a stop."""
         self.decoder = decoder
         self.model = decoder.model
         self.device = decoder.device
@@ -63,7 +63,7 @@ class EngineCore:
     @property
     def past_key_values(self) -> list[list[Tensor]] | None:
         cache = self.runner.cache
-        return cache.pairs if cache is not None and self.scheduler.shapes.in_place else None
+        return cache.pairs if cache is not None and self.scheduler.shapes.has_slots else None
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -123,8 +123,8 @@ class EngineCore:
     def wake(self) -> None:
         """A step here never waits for anything but the device."""
 
-    def job_shapes(self, workload: Workload) -> list[Shape]:
-        return workload.steps(self.scheduler.shapes, self.device.options.batch_size, self.runner.capacity)
+    def programs(self, workload: Workload) -> ProgramList:
+        return self.scheduler.shapes.programs(workload, self.runner.capacity)
 
     def warm_up(self, workload: Workload, progress: bool = False) -> None:
         """Runs everything that the job can reach once, on filler, so that no request waits for a graph to be built."""
@@ -134,7 +134,9 @@ class EngineCore:
             self._fit_rows(workload.beams)
             runner = self.runner
             runner.adopt()
-            steps, done = self.job_shapes(workload), list[Shape]()
+            programs = self.programs(workload)
+            steps = programs.steps
+            done: list[Shape] = []
             for shape in tqdm(steps, desc="Warming up", unit="shape", disable=not (progress and steps)):
                 if done and shape.capacity > done[0].capacity:  # before the caches grow
                     self.proposer.warm_up(workload, done)
@@ -143,11 +145,9 @@ class EngineCore:
                 runner.reserve(shape.capacity)
                 self.proposer.reserve(shape.capacity)
                 runner.programs.cause = "warm-up"
-                runner.clear_page(0)
-                if workload.copies_pages(runner.shapes):
-                    runner.copy_page(0, 0)
-                runner.run(Batch(shape, {}, {}, {}, []))
-            runner.sampler.warm_up(sampler_rungs(steps, runner.shapes), workload.samplers, workload.beam_candidates)
+                runner.warm_up_page_work(programs.page_work)
+                runner.warm_up_step(shape)
+            runner.warm_up_sampler(programs)
             self.proposer.warm_up(workload, done)
             self.device.synchronize()
             runner.programs.cause = "not covered by warm-up"
@@ -192,9 +192,9 @@ class EngineCore:
         return updated
 
     def _fit_rows(self, beams: int) -> None:
-        """`batch_size` counts prompts, and each has a slot per beam. With pages, spare slots are kept."""
+        """Give each of `batch_size` requests a row for each beam. With pages, spare rows are kept."""
         shapes = self.scheduler.shapes
-        if beams > shapes.beams or (beams < shapes.beams and shapes.in_place):
+        if beams > shapes.beams or (beams < shapes.beams and shapes.has_slots):
             self._release()
             self.scheduler.reset(shapes)
             max_rows = self.device.options.batch_size * beams
@@ -207,7 +207,7 @@ class EngineCore:
             self.scheduler.reset(shapes)
 
     def _rest_if_idle(self) -> None:
-        if self.scheduler.idle and self.scheduler.shapes.in_place and not self.device.options.keeps_cache:
+        if self.scheduler.idle and self.scheduler.shapes.has_slots and not self.device.options.keeps_cache:
             self._release()
 
     def _release(self) -> None:

@@ -3,8 +3,8 @@
 import array
 import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Hashable, Iterable
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,22 +12,14 @@ from torch import Tensor
 from optimum_gen.cache.pages import SCRATCH
 from optimum_gen.cache.pool import Cache
 from optimum_gen.engine.batch import Batch, Results, Work
-from optimum_gen.engine.columns import (
-    Columns,
-    adapter_columns,
-    last_column,
-    page_columns,
-    slot_columns,
-    state_columns,
-    token_columns,
-    window_columns,
-)
+from optimum_gen.engine.columns import adapter_columns, attention_columns, last_column, state_columns, token_columns
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sampler import Sampler, token_result
-from optimum_gen.engine.shapes import Shape, Shapes
+from optimum_gen.engine.shapes import ProgramList, Shape, Shapes
+from optimum_gen.engine.shapes.program_list import PAGE_COPY, PAGE_RESET
 from optimum_gen.engine.speculative.verifier import Verifier
-from optimum_gen.engine.warm_up import PAGE_COPY, PAGE_RESET
-from optimum_gen.layers.step import StateRows, Step, build_paged_step, build_step
+from optimum_gen.layers.backends import BACKENDS, Columns, Layout
+from optimum_gen.layers.step import StateRows, Step
 from optimum_gen.model.decoder import Decoder
 
 
@@ -39,7 +31,7 @@ class HiddenStateHook(Protocol):
 
 
 class Runner:
-    """Owns the cache, and a program per shape."""
+    """The model runner. It owns the KV cache, and a program for each shape."""
 
     def __init__(
         self, decoder: Decoder, shapes: Shapes, eos_ids: Collection[int], programs: Programs | None = None
@@ -50,19 +42,19 @@ class Runner:
         self.sampler = Sampler(self.programs, decoder.group, shapes.row_rungs, decoder.vocab_size, eos_ids)
         self.hook: HiddenStateHook | None = None
         self.cache: Cache | None = None
-        self.capacity = 0  # the longest text that it holds
+        self.capacity = 0  # the longest sequence that it holds
         self.verifier = None if programs else Verifier(self.sampler, shapes)
         self.device.flush()
 
     def adopt(self) -> None:
         """Honour tensors that were assigned into the cache."""
-        if self.cache is not None and self.shapes.in_place and self.cache.adopt():
+        if self.cache is not None and self.shapes.has_slots and self.cache.adopt():
             self.capacity = self.cache.grid.page_size
             self.programs.drop("a tensor was assigned into the cache")
             self.device.flush()
 
     def reserve(self, capacity: int) -> None:
-        """Make the cache hold texts of `capacity` positions."""
+        """Make the cache hold sequences of `capacity` positions."""
         if capacity <= self.capacity:
             return
         shapes = self.shapes
@@ -70,7 +62,7 @@ class Runner:
         if self.cache is None:
             self.cache = self.decoder.new_cache(pages, size, shapes.states)
             # Every page is cleared before its first use, so a CPU need not touch the memory of the others.
-            self.cache.is_lazy = self.device.name == "cpu" and not shapes.in_place
+            self.cache.is_lazy = self.device.name == "cpu" and not shapes.has_slots
             self.cache.allocate()
         else:
             self.programs.drop(f"the cache grew to {capacity}")
@@ -83,7 +75,7 @@ class Runner:
         self.cache, self.capacity = None, 0
 
     def run(self, batch: Batch, before: Callable[[Batch], None] | None = None) -> Results:
-        """Rows that `batch` leaves out are filler, so an empty one warms its shape up.
+        """Run one step. Rows that `batch` leaves out are filler.
 
         `before` is called once the pages are ready, if the model is to run.
         """
@@ -104,18 +96,39 @@ class Runner:
             if not batch.column:
                 self._launch(shape, self._check_drafts, self._columns(batch))
             return self.verifier.pick(batch)
-        columns = self._columns(batch) | (last_column(batch) if shape.kind == "draft" else {})
-        self._launch(shape, self._step, columns | {"cells": self.sampler.cells(batch.picks, rows)})
-        return self.sampler.pick(batch.picks, rows) | (self.sampler.read(batch.reads) if batch.reads else {})
+        columns = self._columns(batch)
+        if shape.kind == "draft":
+            columns |= last_column(batch)
+        columns["cells"] = self.sampler.cells(batch.picks, rows)
+        self._launch(shape, self._step, columns)
+        results = self.sampler.pick(batch.picks, rows)
+        if batch.reads:
+            results |= self.sampler.read(batch.reads)
+        return results
+
+    def warm_up_page_work(self, names: Iterable[str]) -> None:
+        """Run each of these programs on the first page."""
+        for name in names:
+            if name == PAGE_COPY:
+                self.copy_page(0, 0)
+            else:
+                self.clear_page(0)
+
+    def warm_up_step(self, shape: Shape) -> None:
+        """Run a step of this shape on filler."""
+        self.run(Batch(shape, {}, {}, {}, []))
+
+    def warm_up_sampler(self, programs: ProgramList) -> None:
+        self.sampler.warm_up(programs.sampler_rows, programs.samplers, programs.beam_candidates)
 
     def recompute_token(self, work: Work) -> None:
-        """One token whose keys are in shared pages, for the hook's sake. It writes nothing there."""
+        """Run one token whose keys are in shared pages, for the hook's sake. It writes nothing there."""
         shape = self.shapes.decode_shape(work.stop, self.capacity, listed=self.shapes.pages_for(work.stop))
         unused = {"writes": [SCRATCH] * shape.rows, "cells": self.sampler.cells({}, shape.rows)}
         self._launch(shape, self._step, self._columns(Batch(shape, {0: work}, {}, {}, [])) | unused)
 
     def last_logits(self, batch: Batch) -> Tensor:
-        """On the host, by row, for the batch that ran last."""
+        """The logits of the batch that ran last, by row and on the host."""
         rows = self.shapes.row_rung(batch.shape.rows)
         if batch.shape.kind == "draft" and self.verifier:
             return self.verifier.logits[rows].cpu()[:, batch.column].clone()
@@ -128,7 +141,7 @@ class Runner:
         self._launch(PAGE_COPY, self._copy_page, {"source": [source], "target": [target]})
 
     def prepare_pages(self, batch: Batch) -> None:
-        """What a step reads and does not write must be zero, because a stale NaN survives a mask."""
+        """Copy and clear pages for a step. What it attends to and does not write must be zero: NaN survives a mask."""
         size = self.shapes.page_size
         for source, target, count in batch.copies:
             self.copy_page(source, target)
@@ -142,15 +155,16 @@ class Runner:
     def _columns(self, batch: Batch) -> Columns:
         columns = token_columns(batch, self.sampler, self.shapes.row_rung(batch.shape.rows))
         columns |= adapter_columns(batch, self.decoder.adapter_choice.numbers)
-        columns |= self.hook.extra_columns(batch) if self.hook else {}
+        if self.hook:
+            columns |= self.hook.extra_columns(batch)
         if self.shapes.is_recurrent:
             columns |= state_columns(batch, self.shapes.states)
-        columns |= window_columns(batch, self.shapes)
-        if self.shapes.in_place:
-            return columns | slot_columns(batch)
+        return columns | attention_columns(batch, self.shapes, self._layout(batch.shape))
+
+    def _layout(self, shape: Shape) -> Layout:
         assert self.cache is not None
-        is_listed = batch.shape.decodes and not self.shapes.is_walked(batch.shape.query_len)
-        return columns | page_columns(batch, self.cache.grid, is_listed, columns.get("first_keys"))
+        grid, dtype = self.cache.grid, self.device.dtype
+        return Layout(grid, shape.query_len, shape.context_len, shape.capacity, shape.decodes, dtype)
 
     def _launch(self, key: Hashable, method: Callable[..., Tensor], columns: Columns) -> Tensor:
         capture = None
@@ -185,16 +199,19 @@ class Runner:
         tokens, size = inputs["tokens"], (shape.rows, shape.query_len)
         if "sources" in inputs:  # one of the two is zero. A fault's code becomes zero too, until the host reads it
             tokens = torch.maximum(tokens, self.sampler.history.index_select(0, inputs["sources"]))
-        rows, writes = (tokens.view(size), inputs["positions"].view(size)), inputs["writes"].view(size)
-        fields: dict[str, Any] = {"grid": self.cache.grid, "dtype": self.device.dtype, "lengths": inputs["lengths"]}
-        fields["logit_index"] = inputs.get("last")
-        fields["first_keys"] = inputs.get("first_keys")
-        if self.shapes.in_place:
-            fields |= {"prefix": shape.context_len, "slots": inputs.get("slots"), "causal": shape.causal}
-            step = build_step(*rows, write_positions=writes, **fields)
-        else:
-            fields |= {name: inputs.get(name) for name in ("pages", "owners", "starts")}
-            step = build_paged_step(*rows, writes=writes, walks=self.shapes.is_walked(shape.query_len), **fields)
+        positions = inputs["positions"].view(size)
+        backend = BACKENDS[self.shapes.attention_backend(shape)]
+        attention, mask = backend.prepare(inputs, positions, self._layout(shape))
+        step = Step(
+            tokens=tokens.view(size),
+            positions=positions,
+            lengths=inputs["lengths"],
+            attention=attention,
+            mask=mask,
+            logit_index=inputs.get("last"),
+            grid=self.cache.grid,
+            causal=shape.causal,
+        )
         if self.shapes.is_recurrent:
             step = step._replace(states=StateRows(inputs["state_reads"], inputs["state_writes"]))
         return self._decode(step, inputs)

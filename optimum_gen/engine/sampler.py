@@ -9,7 +9,7 @@ from optimum_gen.engine.batch import Results, TokenResult
 from optimum_gen.engine.penalties import Penalties
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.warm_up import ranker_name, sampler_name
+from optimum_gen.engine.shapes.program_list import ranker_name, sampler_name
 from optimum_gen.parallel.group import Group
 from optimum_gen.sampling import faults, functions, noise
 from optimum_gen.sampling.candidates import beam_candidates, candidates_needed

@@ -37,10 +37,11 @@ class Scheduler:
     def reset(self, shapes: Shapes) -> None:
         """Start on an empty cache."""
         assert not self.running
-        self.shapes, self._sampler_rows, size = shapes, list(range(shapes.max_rows)), shapes.page_size
-        self.pages = (
-            HybridPageAllocator(size, shapes.max_rows, shapes.snapshots) if shapes.is_recurrent else PageAllocator(size)
-        )
+        self.shapes = shapes
+        self._sampler_rows = list(range(shapes.max_rows))
+        self.pages = PageAllocator(shapes.page_size)
+        if shapes.is_recurrent:
+            self.pages = HybridPageAllocator(shapes.page_size, shapes.max_rows, shapes.snapshots)
         self._prefix_cache = PrefixCache(self.pages, shapes.shares_prefixes)
 
     def submit(self, request: RequestState) -> None:
@@ -68,7 +69,7 @@ class Scheduler:
             self.capacity = max(self.capacity, self._capacity_needed())
             prefilling = [each for each in self.running if each.prefill_span() and self._prefix_cache.may_start(each)]
             decoding = [each for each in self.running if not each.prefill_span()]
-            prefill_has_turn = self.shapes.in_place or not decoding or last is None or last.shape.decodes
+            prefill_has_turn = self.shapes.prefill_goes_first or not decoding or last is None or last.shape.decodes
             if prefilling and prefill_has_turn:
                 batch = self._plan_prefill(prefilling, decoding)
             else:
@@ -98,12 +99,12 @@ class Scheduler:
 
     def _length_to_hold(self, request: RequestState) -> int:
         """Pages are taken as a sequence grows, but a slot costs memory and attention for all of its length."""
-        return request.slot_length if self.shapes.in_place else request.max_length
+        return request.slot_length if self.shapes.has_slots else request.max_length
 
     def _admit(self) -> None:
         while self.waiting and self._has_rows(request := next(iter(self.waiting))):
             self._prefix_cache.admit(request)
-            if self.shapes.in_place:
+            if self.shapes.has_slots:
                 self.pages.reserve(request.table, 1)
             elif self.running and not self._has_room(request):
                 self._prefix_cache.release(request)
@@ -152,17 +153,19 @@ class Scheduler:
     def _capacity_needed(self) -> int:
         if not self.shapes.grows:
             return self.shapes.capacity(self.longest)
-        decodes = not any(request.prefill_span() for request in self.running)
-        return self.shapes.capacity(max(each.length + (decodes or bool(each.prefill_span())) for each in self.running))
+        all_decode = not any(request.prefill_span() for request in self.running)
+        # The rows of the coming step gain a token.
+        lengths = [each.length + 1 if all_decode or each.prefill_span() else each.length for each in self.running]
+        return self.shapes.capacity(max(lengths))
 
     def _plan_prefill(self, prefilling: list[RequestState], decoding: list[RequestState]) -> Batch | None:
         spans = {request: span for request in prefilling if (span := request.prefill_span())}
         order = list(spans)
         is_brief = any(sequence.streams for request in decoding for sequence in request.sequences())
-        if self.shapes.in_place:
+        if self.shapes.prefill_goes_first:
             order.sort(key=lambda request: spans[request].scored)  # contexts first, so that continuations share steps
         elif self._overtaken < self.shapes.max_rows:
-            order.sort(key=lambda request: (spans[request].scored, spans[request].stop - spans[request].start))
+            order.sort(key=lambda request: (spans[request].scored, spans[request].length))
         chunks = [self.shapes.first_chunk(_to_next_cut(request, spans[request]), is_brief) for request in order]
         shape, taken = self.shapes.prefill_batch(chunks, self.capacity, is_brief)
         works = [order[index].work(chunks[index]) for index in taken]
@@ -186,7 +189,7 @@ class Scheduler:
         tables = [work.request.table for work in works]
         listed = sum(len(table.pages) - table.pages.count(GONE) for table in tables)
         shape = self.shapes.decode_shape(max(work.stop for work in works), self.capacity, query_len, len(works), listed)
-        rows = [table.pages[0] for table in tables] if self.shapes.in_place else range(len(works))
+        rows = self.shapes.decode_rows(tables)
         return self._batch(shape, dict(zip(rows, works, strict=True)))
 
     def _batch(self, shape: Shape, rows: dict[int, Work], column: int = 0) -> Batch:

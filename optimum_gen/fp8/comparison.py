@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from optimum_gen.cache.pool import KVCache
 from optimum_gen.fp8.measurements import largest_over
+from optimum_gen.layers.kv_cache import KVCache
 from optimum_gen.model.decoder import Decoder
 from optimum_gen.results import Score
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from optimum_gen.cache.pool import KVCache
 from optimum_gen.devices.hpu import FUSED_ACTIVATIONS
 from optimum_gen.fp8 import experts
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.measurements import Measurements
 from optimum_gen.layers.attention import Matmul, ModuleFusedSDPA
+from optimum_gen.layers.kv_cache import KVCache
 from optimum_gen.layers.moe import MoeBlock
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from optimum_gen.layers.step import Step, key_distances, mask_positions, with_mask
+from optimum_gen.layers.step import Step, key_distances, with_mask
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def with_alibi(step: Step, alibi: Alibi, slopes: Tensor) -> Step:
     The bias is zero at the query's own position, so that near keys keep their precision in any dtype.
     """
     if alibi.is_rounded:
-        queries, keys = mask_positions(step)
+        queries, keys = step.attention.mask_positions(step)
         bias = _rounded_product(slopes, keys) - _rounded_product(slopes, queries)
     else:
         bias = -slopes * key_distances(step).float()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optimum_gen.cache.pool import Pair
-from optimum_gen.layers.attention import fuse, mix, widened
+from optimum_gen.layers.dense_attention import fuse, widened
 from optimum_gen.layers.step import Step
 
 EXPANSION = "kv_b_proj"  # from the latent to each head's key, then its value
@@ -36,8 +36,9 @@ def _cut_expansion(attention: Any) -> None:
 def attend_latent(attention: Any, query: Tensor, latent: Tensor, shared: Tensor, step: Step, pair: Pair) -> Tensor:
     """`query` is [R, T, heads * (plain + rotary)], `latent` [R, T, rank] and `shared` [R, T, rotary]."""
     assert step.rotation is not None
-    (rows, width), (heads, plain_size, _) = step.tokens.shape, attention.to_keys.shape
-    query = query.reshape(rows, width, heads, -1)
+    rows, query_len = step.tokens.shape
+    heads, plain_size, _ = attention.to_keys.shape
+    query = query.reshape(rows, query_len, heads, -1)
     plain, turned, shared = query[..., :plain_size], query[..., plain_size:], shared[:, :, None]
     turned, shared = (
         attention.kernels.rotate(each, *step.rotation, attention.rotates_neighbours) for each in (turned, shared)
@@ -45,23 +46,21 @@ def attend_latent(attention: Any, query: Tensor, latent: Tensor, shared: Tensor,
     new = torch.cat((latent, shared[:, :, 0]), dim=-1).flatten(0, 1)
     cached = attention.k_cache(pair[0], new, 0, step, step.mask.shape[-1])
     form = _expanded if _should_expand(attention, step) else _absorbed
-    return form(attention, plain, turned, cached, step).reshape(rows, width, -1)
+    return form(attention, plain, turned, cached, step).reshape(rows, query_len, -1)
 
 
 def _should_expand(attention: Any, step: Step) -> bool:
     """Expanding a cached row costs a product, and then saves a little for each query."""
     (_, plain, rank), value = attention.to_keys.shape, attention.to_values.shape[1]
     saved = step.tokens.shape[1] * (2 * rank - plain - value)
-    return (
-        attention.fuses_prompts and step.page_table is None and step.listing is None and saved > rank * (plain + value)
-    )
+    return attention.fuses_prompts and step.attention.is_dense and saved > rank * (plain + value)
 
 
 def _absorbed(attention: Any, plain: Tensor, turned: Tensor, cached: Tensor, step: Step) -> Tensor:
     """The queries go into the latent's space and the results come out of it, so all heads read the same rows."""
     rank = attention.to_keys.shape[2]
     query = torch.cat((_by_head(plain, attention.to_keys), turned), dim=-1)
-    mixed = mix(attention, query.transpose(1, 2), cached, cached[..., :rank], step, may_fuse=False)
+    mixed = step.attention.attend(attention, query.transpose(1, 2), cached, cached[..., :rank], step, may_fuse=False)
     return _by_head(mixed.transpose(1, 2), attention.to_values.transpose(1, 2))
 
 

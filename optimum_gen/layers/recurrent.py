@@ -1,4 +1,4 @@
-"""Layers that keep a state of fixed size for each text: the gated delta net, and Mamba-2.
+"""Layers that keep a state of fixed size for each sequence: the gated delta net, and Mamba-2.
 
 Both convolve a projection, run `scan` over it and apply a gated norm. A family projects before and after.
 Its module has transformers' children: `conv1d`, `norm`, `A_log` and `dt_bias`, and in Mamba-2 `D`.
@@ -65,7 +65,7 @@ def equip(mixer: Any, kernels: Kernels, shard: RecurrentShard, group: Group) -> 
     # Where ranks outnumber the groups: how many groups lie before this rank's, and how many behind it.
     first, is_cut = shard.own_kv_heads.start, shard.ranks > shard.kv_heads
     mixer.other_groups = (first, shard.kv_heads - first - 1) if is_cut else None
-    for child in mixer.children():  # a projection to rates and decays is tiny, and an error in it adds up over a text
+    for child in mixer.children():  # an error in the tiny projections to rates and decays adds up
         if isinstance(child, nn.Linear) and child.out_features <= 2 * shard.heads:
             vars(child)["stays_unquantized"] = True
 
@@ -99,16 +99,16 @@ def mamba2(mixer: Any, projected: Tensor, step: Step, pair: Pair) -> Tensor:
 def _convolve(mixer: Any, inputs: Tensor, step: Step, pair: Pair) -> Tensor:
     """In float32. It keeps each row's last real inputs for the next step."""
     assert step.states is not None
-    (rows, width, channels), taps = inputs.shape, mixer.conv1d.weight.float()[:, 0].T
+    (rows, query_len, channels), taps = inputs.shape, mixer.conv1d.weight.float()[:, 0].T
     window = torch.cat((step.states.before[0].view(rows, -1, channels), inputs.float()), dim=1)
-    if width == 1:
+    if query_len == 1:
         kept, total = window[:, 1:], (window * taps).sum(1, keepdim=True)
     else:
         first = torch.arange(rows, device=inputs.device) * window.shape[1] + real_tokens(step).sum(1)
         last_real = first[:, None] + torch.arange(len(taps) - 1, device=inputs.device)
-        kept, total = window.flatten(0, 1).index_select(0, last_real.flatten()), window[:, :width] * taps[0]
+        kept, total = window.flatten(0, 1).index_select(0, last_real.flatten()), window[:, :query_len] * taps[0]
         for tap in range(1, len(taps)):
-            total = total + window[:, tap : tap + width] * taps[tap]
+            total = total + window[:, tap : tap + query_len] * taps[tap]
     pair[0].index_copy_(0, step.states.writes, kept.reshape(rows, -1))
     return F.silu(total if mixer.conv1d.bias is None else total + mixer.conv1d.bias.float())
 
@@ -116,31 +116,33 @@ def _convolve(mixer: Any, inputs: Tensor, step: Step, pair: Pair) -> Tensor:
 def _recur(mixer: Any, parts: tuple[Tensor, ...], step: Step, pair: Pair, corrects: bool) -> Tensor:
     """`parts` are those of `Terms`, each [R, T, ...]. Returns [R, T, heads, V]."""
     assert step.states is not None
-    (rows, width), heads, (query, key, value, rate, log_decay) = step.tokens.shape, mixer.own_heads, parts
-    if width > 1:  # one token is real, or else its row is idle and its state goes nowhere
+    rows, query_len = step.tokens.shape
+    heads = mixer.own_heads
+    query, key, value, rate, log_decay = parts
+    if query_len > 1:  # one token is real, or else its row is idle and its state goes nowhere
         is_real = real_tokens(step).float()[:, :, None]
         rate, log_decay = rate * is_real, log_decay * is_real
 
     def by_head(tensor: Tensor, count: int) -> Tensor:
         own = _in_parts(tensor, count).transpose(1, 2)[:, :, None]
-        return own.expand(-1, -1, heads // count, -1, -1).reshape(rows * heads, width, -1)
+        return own.expand(-1, -1, heads // count, -1, -1).reshape(rows * heads, query_len, -1)
 
     shared = [by_head(each, mixer.own_groups) for each in (query, key)]
     terms = Terms(*shared, *[by_head(each, heads) for each in (value, rate, log_decay)])
-    if width == 1 and mixer.kernels.advances_states:
+    if query_len == 1 and mixer.kernels.advances_states:
         mixed = mixer.kernels.advance_states(pair[1], step.states.reads, step.states.writes, terms, corrects)
     else:
         mixed, state = scan(terms, step.states.before[1].view(rows * heads, terms.keys.shape[2], -1), corrects)
         pair[1].index_copy_(0, step.states.writes, state.reshape(rows, -1))
-    return mixed.reshape(rows, heads, width, -1).transpose(1, 2)
+    return mixed.reshape(rows, heads, query_len, -1).transpose(1, 2)
 
 
 def _repeat_last(outputs: Tensor, step: Step) -> Tensor:
     """Padding gets its row's last real output, as it does from attention, so FP8 measurement sees only real values."""
-    rows, width = step.tokens.shape
-    if width == 1:
+    rows, query_len = step.tokens.shape
+    if query_len == 1:
         return outputs
-    last = (real_tokens(step).cumsum(1) - 1).clamp(min=0) + torch.arange(rows, device=outputs.device)[:, None] * width
+    last = (real_tokens(step).cumsum(1) - 1).clamp(min=0) + torch.arange(rows, device=outputs.device)[:, None] * query_len
     return outputs.flatten(0, 1).index_select(0, last.flatten()).view(outputs.shape)
 
 

@@ -15,7 +15,7 @@ class Rope:
     frequencies: tuple[float, ...]
     amplitude: float = 1.0
     interleaved: bool = False  # rotate neighbouring features, not the two halves of a head
-    trained_length: int | None = None  # the frequencies change for texts longer than this
+    trained_length: int | None = None  # the frequencies change for sequences longer than this
     long_frequencies: tuple[float, ...] | None = None  # longrope: what they change to
     stretch: float | None = None  # dynamic NTK: its factor
 

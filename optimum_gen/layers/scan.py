@@ -37,10 +37,10 @@ def _one_token(terms: Terms, state: Tensor, corrects: bool) -> tuple[Tensor, Ten
 
 def _blocks(terms: Terms, state: Tensor, corrects: bool) -> tuple[Tensor, Tensor]:
     """All that does not depend on the state is worked out for every block at once."""
-    heads, width, _ = terms.keys.shape
-    size = min(BLOCK, 1 << (width - 1).bit_length())
+    heads, query_len, _ = terms.keys.shape
+    size = min(BLOCK, 1 << (query_len - 1).bit_length())
     queries, keys, values, rates, log_decays = [
-        F.pad(each, (0, 0, 0, -width % size)).reshape(heads, -1, size, each.shape[2]) for each in terms
+        F.pad(each, (0, 0, 0, -query_len % size)).reshape(heads, -1, size, each.shape[2]) for each in terms
     ]
     places = torch.arange(size, device=state.device)
     earlier = (places[:, None] > places).float()
@@ -58,7 +58,7 @@ def _blocks(terms: Terms, state: Tensor, corrects: bool) -> tuple[Tensor, Tensor
         update = updates[:, block] if known is None else updates[:, block] - known[:, block] @ state
         outputs.append(queries[:, block] @ state + scores[:, block] @ update)
         state = state * since_start[:, block, -1:] + keys[:, block] @ update
-    return torch.cat(outputs, dim=1)[:, :width], state
+    return torch.cat(outputs, dim=1)[:, :query_len], state
 
 
 def _inverse(lower: Tensor, places: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,10 +18,12 @@ from optimum_gen.layers.lora import Choice
 from optimum_gen.layers.moe import describe_load
 from optimum_gen.layers.rotary import Rotary
 from optimum_gen.layers.row_parallel import SumRanks
-from optimum_gen.layers.step import Step, addresses, with_window
+from optimum_gen.layers.step import Step, with_window
 from optimum_gen.model.family import Architecture, AttentionKind, Family, Module, find_module
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import Shard
+
+View = tuple[dict[str, Any], dict[str, Tensor]]  # the fields of a step, and of its `attention`, for one kind of layer
 
 
 class Decoder:
@@ -65,10 +68,7 @@ class Decoder:
         """The last layer's output. The cache's flat `buffers` are written in place."""
         begin, run_layer, _ = self._compiled if compiled else self._plain
         hidden, views, inputs = begin(step)
-        steps = [
-            step._replace(grid=step.grid._replace(kv_heads=heads), **view)
-            for heads, view in zip(self._cached_heads, views, strict=True)
-        ]
+        steps = [_for_kind(step, heads, *view) for heads, view in zip(self._cached_heads, views, strict=True)]
         for index, layer in enumerate(self.layers):
             if self.group.size == 1:  # otherwise each sum over the ranks sends the queued work
                 self.device.flush()
@@ -122,11 +122,12 @@ class Decoder:
         before = tuple(buffer.index_select(0, step.states.reads) for buffer in (pair[:1] if is_in_place else pair))
         return step._replace(states=step.states._replace(before=before))
 
-    def _begin(self, step: Step) -> tuple[Tensor, list[dict[str, Any]], list[Tensor]]:
-        views = [self._view(step, kind, rotary) for kind, rotary in self._kinds]
-        for view, heads in zip(views, self._cached_heads, strict=True):
-            if heads != self._grid_heads:
-                view.update(addresses(step, heads))
+    def _begin(self, step: Step) -> tuple[Tensor, list[View], list[Tensor]]:
+        """The embedding, the view of the step for each kind of layer, and each layer's own input if it has one."""
+        views = []
+        for (kind, rotary), heads in zip(self._kinds, self._cached_heads, strict=True):
+            addresses = {} if heads == self._grid_heads else step.attention.addresses_for(heads, step)
+            views.append((self._view(step, kind, rotary), addresses))
         hidden = self.family.embed(self.model, step)
         return hidden, views, self.family.layer_inputs(self.model, step, hidden)
 
@@ -149,6 +150,12 @@ class Decoder:
         if scale != 1.0:
             logits = logits * scale
         return logits if cap is None else torch.tanh(logits / cap) * cap
+
+
+def _for_kind(step: Step, kv_heads: int, fields: dict[str, Any], addresses: dict[str, Tensor]) -> Step:
+    """The step as one kind of layer sees it."""
+    attention = replace(step.attention, **addresses) if addresses else step.attention
+    return step._replace(grid=step.grid._replace(kv_heads=kv_heads), attention=attention, **fields)
 
 
 def _run_layer(layer: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:

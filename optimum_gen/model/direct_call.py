@@ -9,7 +9,8 @@ from torch import Tensor
 from optimum_gen.cache.pool import Pair
 from optimum_gen.cache.states import idle_move
 from optimum_gen.errors import InputError
-from optimum_gen.layers.step import StateRows, Step, build_step
+from optimum_gen.layers.backends import Layout, SlotAttention
+from optimum_gen.layers.step import StateRows, Step
 from optimum_gen.model.decoder import Decoder
 
 DEFAULT_GROWTH = 64
@@ -34,7 +35,7 @@ def direct_call(
     """Logits for `input_ids` [rows, tokens] at `positions` ([tokens] or [rows, tokens]; from 0 by default).
 
     `attention_mask` has the shape of `input_ids`, and is 0 on padding, which goes on the right.
-    Recurrent layers start afresh at position 0, and otherwise go on from the last token that they read.
+    Recurrent layers start afresh at position 0, and otherwise go on from the last token that they were given.
     """
     device, options, where = decoder.device, decoder.device.options, decoder.device.torch_device
     tokens = _checked("input_ids", input_ids, decoder.vocab_size)
@@ -47,19 +48,18 @@ def direct_call(
     lengths = (positions * is_real).amax(dim=1) + 1
 
     bucket = options.bucket_size if options.bucket_size > 0 else DEFAULT_GROWTH
-    needed = lengths + ~is_real[:, -1]  # padding is written to a scratch position past its row's text
-    prefix = -(-int(needed.max()) // bucket) * bucket
-    cache = decoder.new_cache(len(tokens), max(prefix, options.max_length or 0))
+    needed = lengths + ~is_real[:, -1]  # padding is written to a scratch position past its row's last token
+    context_len = -(-int(needed.max()) // bucket) * bucket
+    cache = decoder.new_cache(len(tokens), max(context_len, options.max_length or 0))
     cache = cache.allocate() if past_key_values is None else cache.take_over(past_key_values)
-    step = build_step(
-        tokens.to(where),
-        torch.where(is_real, positions, lengths[:, None] - 1).to(where),
-        grid=cache.grid,
-        prefix=prefix,
-        dtype=device.dtype,
-        lengths=lengths.to(where),
-        write_positions=torch.where(is_real, positions, cache.grid.page_size - 1).to(where),
-    )._replace(router_log=[] if output_moe_losses else None)
+    capacity = cache.grid.page_size
+    writes = torch.where(is_real, positions, capacity - 1).to(where)
+    step_positions = torch.where(is_real, positions, lengths[:, None] - 1).to(where)
+    layout = Layout(cache.grid, tokens.shape[1], context_len, capacity, decodes=False, dtype=device.dtype)
+    attention, mask = SlotAttention.prepare({"writes": writes}, step_positions, layout)
+    step = Step(tokens.to(where), step_positions, lengths.to(where), attention, mask, None, cache.grid)
+    if output_moe_losses:
+        step = step._replace(router_log=[])
     if decoder.architecture.is_recurrent:
         rows = torch.arange(len(tokens))
         reads = torch.where(positions[:, 0] == 0, idle_move(cache.states).source, rows)

@@ -29,7 +29,7 @@ class AttentionKind:
     softcap: float | None = None
     alibi: Alibi | None = None
     state: StateSpec = field(default_factory=KeyValue)  # what the layer keeps between steps
-    chunked: bool = False  # `window` does not slide, but cuts the text into runs
+    chunked: bool = False  # `window` does not slide, but cuts the sequence into runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +44,12 @@ class Architecture:
     mixture: Mixture | None = None
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    reread_length: int | None = None  # transformers reads a text afresh when generation takes it past this length
+    reread_length: int | None = None  # transformers prefills a sequence again when it grows past this length
     sums_per_layer: int = 2  # how many hidden states a layer adds up over the ranks
 
     @property
     def trained_length(self) -> int | None:
-        """Beyond this, a token's keys change with the length of the text that it is read in."""
+        """Beyond this, a token's keys change with the length of the sequence that it is computed in."""
         return min(filter(None, (kind.rope.trained_length for kind in self.layers if kind.rope)), default=None)
 
     @property

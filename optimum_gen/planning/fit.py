@@ -4,7 +4,7 @@ import logging
 from typing import NamedTuple
 
 from optimum_gen.devices.base import Device
-from optimum_gen.engine.shapes import SMALLEST_WIDTH, Shapes, SlotShapes
+from optimum_gen.engine.shapes import SHORTEST_QUERY, Shapes, SlotShapes
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.fp8.runs import Run
 from optimum_gen.loading.assistant import Assistant
@@ -77,7 +77,7 @@ def _programs(run: RunParts, footprint: Footprint, shapes: Shapes, capacity: int
     if not (run.device.name == "hpu" and run.device.captures and capacity):
         return []
     if longest is None and (length := run.options.max_length):
-        requests = [(prompt, length - prompt) for prompt in range(1, length, SMALLEST_WIDTH)]  # some on every rung
+        requests = [(prompt, length - prompt) for prompt in range(1, length, SHORTEST_QUERY)]  # some on every rung
         workload = Workload(requests, copies=shapes.max_rows)
     else:
         workload = Workload([(1, 2)])

@@ -62,11 +62,9 @@ class Footprint:
 
     def gathered(self, shapes: Shapes, capacity: int) -> int:
         """While a layer attends to the longest list: its pages, a 16-bit copy of them, and three tensors of scores."""
-        if shapes.in_place or shapes.is_walked(1):
-            return 0
         scores = 3 * 4 * len(self.shard.own_heads) * (shapes.draft_tokens + 1)
         pairs = max(self.cache_per_position) + 2 * max(self.values_per_position)
-        return shapes.most_listed(capacity) * shapes.page_size * (pairs + scores)
+        return shapes.gathered_positions(capacity) * (pairs + scores)
 
     def logits(self, shapes: Shapes) -> int:
         """Per row of each rung: float32 logits, more for each column of a draft, and bans. Per slot: what it saw,

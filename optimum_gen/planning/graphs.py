@@ -1,11 +1,12 @@
-"""The graphs that warm-up builds on a card."""
+"""Which of warm-up's programs become graphs on a card, and how large each is."""
 
 from typing import NamedTuple
 
 from optimum_gen.devices.hpu.capture_rule import is_worth_a_graph
-from optimum_gen.engine.shapes import Shape, Shapes
+from optimum_gen.engine.shapes import ProgramList, Shapes
+from optimum_gen.engine.shapes.program_list import DRAFT
 from optimum_gen.engine.speculative.shapes import AssistantShapes, HeadShapes
-from optimum_gen.engine.warm_up import DRAFT, PAGE_COPY, PAGE_RESET, Workload, ranker_name, sampler_name, sampler_rungs
+from optimum_gen.engine.warm_up import Workload
 from optimum_gen.options import Options
 
 
@@ -30,29 +31,30 @@ def list_programs(
     ranks: int,
     drafts: AssistantShapes | HeadShapes | None = None,
 ) -> list[Program]:
-    """In warm-up's order, which decides who gets a graph under `max_graphs`."""
-    steps = workload.steps(shapes, options.batch_size)
-    captures, graphs = options.wants_graphs and not options.torch_compile, 0
-    programs = _steps(workload, shapes, steps, captures)
-    for rows in sampler_rungs(steps, shapes):
-        programs += [Program(sampler_name(rows, count)) for count in sorted(workload.samplers)]
-        programs += [Program(ranker_name(rows, count)) for count in sorted(workload.beam_candidates)]
-    if drafts is not None and (steps := drafts.steps(shapes := drafts.own_shapes(shapes), workload, steps)):
-        own = _steps(workload, shapes, steps, captures)
-        for rows in sampler_rungs((shape for shape in steps if shape.decodes), shapes):
-            own += [Program(sampler_name(rows, count)) for count in sorted(workload.samplers)]
-        programs += [each._replace(name=f"{DRAFT} {each.name}", is_for_drafts=True) for each in own]
+    """The model's programs and its proposer's, in warm-up's order, which decides who gets one of `max_graphs`."""
+    captures = options.wants_graphs and not options.torch_compile
+    listed = shapes.programs(workload)
+    programs = _sized(listed, shapes, captures)
+    if drafts is not None:
+        draft_shapes = drafts.own_shapes(shapes)
+        for each in _sized(drafts.programs(draft_shapes, workload, listed.steps), draft_shapes, captures):
+            programs.append(each._replace(name=f"{DRAFT} {each.name}", is_for_drafts=True))
+    graphs = 0
     for index, each in enumerate(programs):
         if captures and graphs != options.max_graphs and is_worth_a_graph(options, ranks, each.is_decode, each.tokens):
-            programs[index], graphs = each._replace(is_captured=True), graphs + 1
+            programs[index] = each._replace(is_captured=True)
+            graphs += 1
     return programs
 
 
-def _steps(workload: Workload, shapes: Shapes, steps: list[Shape], captures: bool) -> list[Program]:
+def _sized(listed: ProgramList, shapes: Shapes, captures: bool) -> list[Program]:
+    """The programs with their sizes. Page work counts only where it is captured."""
     programs = []
     if captures and shapes.captures_page_work:
-        programs = [Program(PAGE_RESET)] + [Program(PAGE_COPY)] * workload.copies_pages(shapes)
-    for shape in steps:
-        pages = shape.context_len // shapes.page_size * (1 if shape.decodes else shape.rows)
+        programs += [Program(name) for name in listed.page_work]
+    for shape in listed.steps:
+        pages = shape.context_len // shapes.page_size
+        if not shape.decodes:  # a decode step's context is one list for all rows
+            pages *= shape.rows
         programs.append(Program(str(shape), shape.rows * shape.query_len, shape.decodes, pages))
-    return programs
+    return programs + [Program(name) for name in listed.sampler_names()]

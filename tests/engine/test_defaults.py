@@ -10,7 +10,7 @@ import torch
 
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_model
-from optimum_gen.engine.shapes import base
+from optimum_gen.engine.shapes import slots
 from optimum_gen.loading.generation_config import FOR_BEAMS, FOR_SAMPLING, SETTINGS, UNSUPPORTED
 from support.checkpoints import byte_tokenizer
 
@@ -182,7 +182,7 @@ def test_a_short_chat_takes_a_small_slot_of_a_long_context():
     generator = generator_of(with_settings(context=131072), reuse_cache=True, batch_size=2)
     reply = generator.chat(CHAT, SamplingParams(logit_bias={plain_parts()[1].eos_token_id: 100}))
     assert reply.completion.finish_reason == "eos"
-    assert generator.past_key_values[0][0].shape[2] == base.SHORTEST_OPEN_SLOT
+    assert generator.past_key_values[0][0].shape[2] == slots.SHORTEST_OPEN_SLOT
 
 
 @pytest.mark.parametrize(
@@ -191,8 +191,8 @@ def test_a_short_chat_takes_a_small_slot_of_a_long_context():
     ids=str,
 )
 def test_a_long_chat_outgrows_its_slot_and_keeps_its_tokens(options, monkeypatch):
-    monkeypatch.setattr(base, "SHORTEST_OPEN_SLOT", 64)
-    monkeypatch.setattr(base, "OPEN_SLOT_MARGIN", 8)
+    monkeypatch.setattr(slots, "SHORTEST_OPEN_SLOT", 64)
+    monkeypatch.setattr(slots, "OPEN_SLOT_MARGIN", 8)
     model = with_settings(context=140, suppress_tokens=[plain_parts()[1].eos_token_id])
     options = {"assistant_model": model} if "assistant_model" in options else options
     completion = generator_of(model, **options).chat(CHAT).completion
@@ -202,8 +202,8 @@ def test_a_long_chat_outgrows_its_slot_and_keeps_its_tokens(options, monkeypatch
 
 @pytest.mark.parametrize("options", [{}, {"max_length": 140}], ids=str)
 def test_warm_up_covers_a_chat_to_its_end(options, monkeypatch):
-    monkeypatch.setattr(base, "SHORTEST_OPEN_SLOT", 64)
-    monkeypatch.setattr(base, "OPEN_SLOT_MARGIN", 8)
+    monkeypatch.setattr(slots, "SHORTEST_OPEN_SLOT", 64)
+    monkeypatch.setattr(slots, "OPEN_SLOT_MARGIN", 8)
     model = with_settings(context=140, suppress_tokens=[plain_parts()[1].eos_token_id])
     generator, params = generator_of(model, reuse_cache=True, **options), SamplingParams(is_chat=True)
     generator.warm_up([PROMPT], params)

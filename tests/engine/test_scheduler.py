@@ -129,7 +129,7 @@ def answer(request):
 
 def new_scheduler(kind=CardPageShapes, max_rows=4, read_interval=1, **fields):
     fields = {"page_size": 4, "shares_prefixes": True, "max_length": MAX_LENGTH, "prefill_chunk": 8} | fields
-    scheduler = Scheduler(kind(max_rows, bucket_size=0, **fields), Drafter(1000), read_interval)
+    scheduler = Scheduler(kind(max_rows=max_rows, **fields), Drafter(1000), read_interval)
     return scheduler, Device(scheduler)
 
 
@@ -158,7 +158,7 @@ def test_random_traffic_leaks_no_page_writes_none_that_is_shared_and_starves_nob
     if is_recurrent := seed >= 24:
         fields |= {"window": None, "draft_tokens": 0, "is_recurrent": True, "most_pages": 100 // size}
     scheduler, device = new_scheduler([CardPageShapes, CpuPageShapes][seed % 2], 6, chance.choice([1, 8]), **fields)
-    warmed = set(Workload.anything(MAX_LENGTH, 3, 10, scoring=True).steps(scheduler.shapes, 3))
+    warmed = set(scheduler.shapes.programs(Workload.anything(MAX_LENGTH, 3, 10, scoring=True)).steps)
     kept, oldest, waited = [], None, 0
     while len(kept) < 150 or not scheduler.idle:
         if len(kept) < 150 and len(scheduler.waiting) < 3 and chance.random() < 0.6:
@@ -215,7 +215,9 @@ def test_a_short_prompt_does_not_wait_for_a_long_one_with_the_same_header():
 def test_listing_a_servers_shapes_takes_no_memory_for_each_row():
     def peak(rows):
         tracemalloc.start()
-        Workload.anything(1000, rows, 10).steps(CardPageShapes(rows, 0, 2048, max_length=1000, page_size=128), rows)
+        CardPageShapes(max_rows=rows, prefill_chunk=2048, max_length=1000, page_size=128).programs(
+            Workload.anything(1000, rows, 10)
+        )
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -251,7 +253,7 @@ def test_a_request_that_can_never_fit_is_refused_with_both_sizes():
 def test_decode_reads_little_beyond_the_live_tokens(rows, length, median, pool):
     chance, read, live = random.Random(0), 0, 0
     for _ in range(20):
-        shapes = CardPageShapes(rows, 0, 2048, max_length=length, page_size=128, most_pages=pool)
+        shapes = CardPageShapes(max_rows=rows, prefill_chunk=2048, max_length=length, page_size=128, most_pages=pool)
         scheduler = Scheduler(shapes, Drafter(), 1)
         for _ in range(rows):
             count = min(int(chance.lognormvariate(0, 1) * median) + 1, length - 1000)

@@ -54,7 +54,7 @@ def shapes_run(generator):
 @given(shapes, requests, st.booleans())
 def test_listed_shapes_cover_what_runs_and_are_exact_for_one_full_length_batch(options, lengths, ignore_eos):
     generator = Generator(STOPPING_MODEL, **options)
-    listed = set(generator.engine.job_shapes(Workload(lengths, stops_early=not ignore_eos)))
+    listed = set(generator.engine.programs(Workload(lengths, stops_early=not ignore_eos)).steps)
     prompts = random_prompts([length for length, _ in lengths], vocab_size=10)
     generator.generate(prompts, [SamplingParams(max_new_tokens=new, ignore_eos=ignore_eos) for _, new in lengths])
     assert shapes_run(generator) <= listed

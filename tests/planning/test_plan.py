@@ -134,7 +134,7 @@ def plan_small_tensors(startup):
     return (
         Layout(source.config, source.family, source.architecture, startup.options, None)
         .footprint(0, 1)
-        .small_tensors(SlotShapes(1, 0, 1), [])
+        .small_tensors(SlotShapes(max_rows=1, prefill_chunk=1), [])
     )
 
 

@@ -13,17 +13,18 @@ from torch import Tensor
 
 from optimum_gen.cache.pages import GONE
 from optimum_gen.engine.batch import Batch
-from optimum_gen.engine.columns import Columns
 from optimum_gen.engine.programs import Named
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.shapes import Shape, Span
+from optimum_gen.engine.shapes.program_list import DRAFT
 from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 from optimum_gen.engine.speculative.model_proposer import ModelProposer, picking
 from optimum_gen.engine.speculative.pacing import Cost
 from optimum_gen.engine.speculative.shapes import HeadShapes
 from optimum_gen.engine.state import RequestState
-from optimum_gen.engine.warm_up import DRAFT, Workload
-from optimum_gen.layers.step import Step, mask_positions, masked_value, with_mask
+from optimum_gen.engine.warm_up import Workload
+from optimum_gen.layers.backends import Columns
+from optimum_gen.layers.step import Step, masked_value, with_mask
 from optimum_gen.model.decoder import Decoder
 
 
@@ -113,17 +114,17 @@ class DraftHead(ModelProposer):
             self._started.add(work.request)
 
     def warm_up(self, workload: Workload, steps: list[Shape]) -> None:
-        self._warm_up(HeadShapes().steps(self.runner.shapes, workload, steps), workload)
+        self._warm_up(HeadShapes().programs(self.runner.shapes, workload, steps))
 
     def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
         shapes, works = self.runner.shapes, [draft.next_work([]) for draft in drafts]
         tables = [work.request.table.pages[: shapes.pages_for(work.stop)] for work in works]
         listed = sum(len(pages) - pages.count(GONE) for pages in tables)
         shape = shapes.decode_shape(max(work.stop for work in works), batch.shape.capacity, 1, len(works), listed)
-        rows = dict(zip([pages[0] for pages in tables] if shapes.in_place else range(len(works)), works, strict=True))
+        rows = dict(zip(shapes.decode_rows([work.request.table for work in works]), works, strict=True))
         return Batch(shape, rows, picking(rows), {}, [])
 
 
 def _without_first(step: Step) -> Step:
-    queries, keys = mask_positions(step)
+    queries, keys = step.attention.mask_positions(step)
     return with_mask(step, step.mask.masked_fill((keys == 0) & (queries > 0), masked_value(step.mask.dtype)))

@@ -15,16 +15,18 @@ from optimum_gen.engine.programs import Named
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.shapes import Shape, Span
+from optimum_gen.engine.shapes.program_list import DRAFT
 from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 from optimum_gen.engine.speculative.model_proposer import ModelProposer, picking
 from optimum_gen.engine.speculative.pacing import Cost, Offer
 from optimum_gen.engine.speculative.shapes import AssistantShapes
 from optimum_gen.engine.state import RequestState
-from optimum_gen.engine.warm_up import DRAFT, Workload
+from optimum_gen.engine.warm_up import Workload
 from optimum_gen.layers.step import Step
 from optimum_gen.model.decoder import Decoder
 
-STEP_WIDTH = 2  # after a draft that was kept whole, it has read neither that one's last token nor the model's next
+# After a draft that was kept whole, it has run neither that one's last token nor the model's next.
+MOST_DECODED = 2
 
 
 @dataclasses.dataclass
@@ -79,7 +81,7 @@ class DraftModel(ModelProposer):
                 state.table.length, state.num_drafted = sequence.length, max(len(draft.new_tokens) - 1, 0)
 
     def warm_up(self, workload: Workload, steps: list[Shape]) -> None:
-        self._warm_up(self._shapes.steps(self.runner.shapes, workload, steps), workload)
+        self._warm_up(self._shapes.programs(self.runner.shapes, workload, steps))
 
     def reserve(self, capacity: int) -> None:
         self.runner.reserve(self._shapes.capacity(self.runner.shapes, capacity))
@@ -93,24 +95,26 @@ class DraftModel(ModelProposer):
         free, listed = pages.available, shapes.most_listed(capacity)
         for (sequence, room, _), table in zip(offers, tables, strict=True):
             room = min(room, self.decoder.architecture.context_length + 1 - sequence.length)
-            stop, unread = sequence.length + room - 1, sequence.length - table.length
+            stop, behind = sequence.length + room - 1, sequence.length - table.length
             if room > 0 and pages.lacking(table, stop) <= free and shapes.pages_for(stop) <= listed:
                 free, listed = free - pages.lacking(table, stop), listed - shapes.pages_for(stop)
-                fitting.append(Offer(sequence, room, unread - 1 if unread > STEP_WIDTH else 0))
+                fitting.append(Offer(sequence, room, behind - 1 if behind > MOST_DECODED else 0))
         return fitting
 
     def _plan_prefill(self, offers: list[Offer], is_brief: bool) -> list[Offer]:
         """Beside a stream it prefills one short chunk a step, as the model does."""
-        ready, read = [], []
+        ready = []
+        prefilled = 0
         budget = self.runner.shapes.first_chunk(Span(0, 1 << 40), is_brief=True).stop if is_brief else 1 << 40
         for offer in offers:
-            read.append(count := min(offer.unread, budget))
+            count = min(offer.to_prefill, budget)
+            prefilled += count
             budget -= count
             if count:
                 self._to_prefill[offer.sequence] = self._states[offer.sequence].table.length + count
-            if count == offer.unread:
+            if count == offer.to_prefill:
                 ready.append(offer)
-        self._pacer.pay(sum(read), [], 1)
+        self._pacer.pay(prefilled, [], 1)
         return ready
 
     def _prefill(self) -> None:
@@ -162,7 +166,7 @@ class DraftModel(ModelProposer):
 
 
 class _Repadded:
-    """A decoder with another model's count of token ids. The two differ only in ids that no text has."""
+    """A decoder with another model's count of token ids. The two differ only in ids that no tokenizer gives."""
 
     def __init__(self, decoder: Decoder, vocab_size: int) -> None:
         self._decoder, self.vocab_size = decoder, vocab_size

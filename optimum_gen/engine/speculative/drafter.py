@@ -16,7 +16,7 @@ class Drafter:
         self.proposer = proposer or LookupProposer(step_overhead)
 
     def propose(self, sequences: list[Sequence], shapes: Shapes, capacity: int) -> tuple[int, list[Work]]:
-        """The next decode step's width and rows: with drafts, unless a plain step promises more."""
+        """The next decode step's query length and rows: with drafts, unless a plain step promises more."""
         query_len, drafts = 1, Drafts()
         if shapes.draft_tokens and sequences and not any(sequence.is_beam for sequence in sequences):
             limit = min(capacity - 1, shapes.trained_length or capacity)

@@ -11,12 +11,11 @@ from optimum_gen.engine.programs import weakly
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sampler import Sampler
 from optimum_gen.engine.sequence import Sequence
-from optimum_gen.engine.shapes import Shape, Shapes
+from optimum_gen.engine.shapes import ProgramList, Shapes
 from optimum_gen.engine.speculative.draft_sequence import DraftSequence
 from optimum_gen.engine.speculative.pacing import Cost, Offer, Pacer, Round, query_len_for
 from optimum_gen.engine.speculative.proposer import Drafts, Proposer
 from optimum_gen.engine.state import RequestState
-from optimum_gen.engine.warm_up import Workload, sampler_rungs
 from optimum_gen.model.decoder import Decoder
 
 
@@ -72,17 +71,13 @@ class ModelProposer(Proposer):
     def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
         """The step that gives each draft its token number `depth`, for the model's `batch`."""
 
-    def _warm_up(self, own: list[Shape], workload: Workload) -> None:
-        if not own:
+    def _warm_up(self, programs: ProgramList) -> None:
+        if not programs.steps:
             return
-        runner = self.runner
-        runner.clear_page(0)
-        if workload.copies_pages(runner.shapes):
-            runner.copy_page(0, 0)
-        for shape in own:
-            runner.run(Batch(shape, {}, {}, {}, []))
-        rungs = sampler_rungs((shape for shape in own if shape.decodes), runner.shapes)
-        runner.sampler.warm_up(rungs, workload.samplers, ())
+        self.runner.warm_up_page_work(programs.page_work)
+        for shape in programs.steps:
+            self.runner.warm_up_step(shape)
+        self.runner.warm_up_sampler(programs)
         self._copy_penalties(seen=True, penalties=True)
 
     def _fill(self, batch: Batch, tables: Mapping[RequestState, PageTable]) -> dict[Sequence, DraftSequence]:

@@ -16,10 +16,10 @@ ALLOWANCE = 0.09  # the share of the model's own work that drafting may lose
 TRIAL_ALLOWANCE = 0.04  # of that, what goes to trying again while it promises nothing
 LEAST_GAIN = 0.05  # a smaller one is within the reckoning's error
 USUAL_ANSWER = 128  # tokens, until some have ended
-PRIOR = 4  # verdicts' worth: how far a text is judged by the others, and the first of all by hope
+PRIOR = 4  # verdicts' worth: how far a sequence is judged by the others, and the first of all by hope
 HOPE = 0.8
 LAYER_LATENCY = 0.1  # the share of a step's overhead that goes by its count of layers, whatever their size
-TEXT_MEMORY, LONG_MEMORY = 0.92, 0.96  # what each verdict leaves of the earlier ones
+SEQUENCE_MEMORY, LONG_MEMORY = 0.92, 0.96  # what each verdict leaves of the earlier ones
 
 
 class Cost(NamedTuple):
@@ -35,11 +35,11 @@ class Cost(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """A text that could have a draft."""
+    """A sequence that could have a draft."""
 
     sequence: Sequence
     room: int
-    unread: int = 0  # tokens that the proposer must read first
+    to_prefill: int = 0  # tokens that the proposer must prefill first
 
 
 class Round(NamedTuple):
@@ -69,7 +69,7 @@ class Pacer:
     def __init__(self, cost: Cost, step_overhead: int, chunk_size: int) -> None:
         self._cost, self._overhead, self._chunk_size = cost, step_overhead * cost.bits / 16, chunk_size
         self._balance = self._since_miss = 0.0
-        self._all, self._texts = _Record(HOPE * PRIOR, PRIOR), dict[RequestState, _Record]()
+        self._all, self._sequences = _Record(HOPE * PRIOR, PRIOR), dict[RequestState, _Record]()
         self._usual_answer = float(USUAL_ANSWER)
         self._rows, self._token_worth = 1, 0.0  # of the step that was planned last, padded; of one of its tokens
 
@@ -78,38 +78,40 @@ class Pacer:
         self._balance += ALLOWANCE * self._step(tokens)
         self._since_miss += TRIAL_ALLOWANCE * self._step(tokens)
 
-    def pay(self, read: int, counts: list[int], query_len: int) -> None:
-        """For reading so many tokens of prompts, and for drafting and checking so many tokens of each."""
-        self._balance -= self._reading(read) + self._drafting(counts, query_len)
+    def pay(self, prefilled: int, counts: list[int], query_len: int) -> None:
+        """Pay for prefilling so many tokens of prompts, and for drafting and checking so many tokens of each."""
+        self._balance -= self._prefilling(prefilled) + self._drafting(counts, query_len)
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:
         self._all.note(is_kept, LONG_MEMORY)
-        self._texts.setdefault(sequence, _Record()).note(is_kept, TEXT_MEMORY)
-        self._balance += is_kept * self._token_worth
-        self._since_miss *= is_kept
+        self._sequences.setdefault(sequence, _Record()).note(is_kept, SEQUENCE_MEMORY)
+        if is_kept:
+            self._balance += self._token_worth
+        else:
+            self._since_miss = 0.0
 
     def forget(self, request: RequestState) -> None:
-        self._texts.pop(request, None)
+        self._sequences.pop(request, None)
         if isinstance(request, Sequence) and request.finish_reason and request.may_stop_early:
             self._usual_answer += (request.num_sampled - self._usual_answer) / 8
 
     def plan(self, offers: list[Offer], query_lens: list[int], live: int, rows: int) -> Round:
-        """For a step of `live` texts, padded to `rows`."""
+        """For a step of `live` sequences, padded to `rows`."""
         self._rows, self._token_worth = rows, self._step(rows) / live
-        offers = sorted(offers, key=lambda offer: offer.unread)
+        offers = sorted(offers, key=lambda offer: offer.to_prefill)
         coming = sum(self._remaining(offer.sequence) for offer in offers)
         # However short the first answers are, the proposer gets its trial.
         loans = (ALLOWANCE * self._token_worth * tokens for tokens in (coming, max(coming, USUAL_ANSWER * live)))
         for_trial, for_gain = (self._balance + loan for loan in loans)
         best = self._best(offers, query_lens, self._chance)
-        chosen = self._worth_reading(best, for_gain)
+        chosen = self._worth_prefilling(best, for_gain)
         if len(chosen) < len(best.offers):
             best = self._best(chosen, query_lens, self._chance)
         if best.offers or not offers:
             return best
-        if self._reading(offers[0].unread) + self._drafting([1], query_lens[0]) > min(self._since_miss, for_trial):
+        if self._prefilling(offers[0].to_prefill) + self._drafting([1], query_lens[0]) > min(self._since_miss, for_trial):
             return Round([])
-        return Round(self._worth_reading(self._best(offers, query_lens, lambda _: 1.0), for_trial)[:1], 1)
+        return Round(self._worth_prefilling(self._best(offers, query_lens, lambda _: 1.0), for_trial)[:1], 1)
 
     def _best(self, offers: list[Offer], query_lens: list[int], chance: Callable[[Sequence], float]) -> Round:
         """The count that promises most tokens for their cost, if that beats plain steps."""
@@ -123,25 +125,25 @@ class Pacer:
                 best = Round(offers, count, saving)
         return best
 
-    def _worth_reading(self, planned: Round, funds: float) -> list[Offer]:
-        """Those that should earn back what it costs to read them, as far as the funds go."""
-        chosen, read = [], 0
+    def _worth_prefilling(self, planned: Round, funds: float) -> list[Offer]:
+        """Those that should earn back what it costs to prefill them, as far as the funds go."""
+        chosen, prefilled = [], 0
         for offer in planned.offers:
-            cost = self._reading(read + offer.unread) - self._reading(read)  # short ones share a chunk
+            cost = self._prefilling(prefilled + offer.to_prefill) - self._prefilling(prefilled)  # short ones share a chunk
             if cost <= min(planned.saving * self._remaining(offer.sequence), funds):
                 chosen.append(offer)
-                funds, read = funds - cost, read + offer.unread
+                funds, prefilled = funds - cost, prefilled + offer.to_prefill
         return chosen
 
     def _chance(self, sequence: Sequence) -> float:
-        own = self._texts.get(sequence) or _Record()
+        own = self._sequences.get(sequence) or _Record()
         return (own.kept + PRIOR * self._all.kept / self._all.judged) / (own.judged + PRIOR)
 
     def _remaining(self, sequence: Sequence) -> float:
         most = sequence.max_new_tokens - sequence.num_sampled
         return min(most, max(self._usual_answer, sequence.num_sampled)) if sequence.may_stop_early else most
 
-    def _reading(self, tokens: int) -> float:
+    def _prefilling(self, tokens: int) -> float:
         """A chunk may have no graph, and then its layers take as long as the model's."""
         per_chunk = self._overhead * max(self._cost.weights, self._cost.layers)
         return -(-tokens // self._chunk_size) * per_chunk + tokens * self._cost.arithmetic
@@ -156,7 +158,7 @@ class Pacer:
     def _step(self, tokens: int) -> float:
         """In a mixture, further tokens choose further experts, whose weights must be read too."""
         routed, chosen = self._cost.routed, self._cost.chosen
-        read = 1 - routed + routed * (1 - (1 - chosen) ** tokens) / chosen
+        prefilled = 1 - routed + routed * (1 - (1 - chosen) ** tokens) / chosen
         return math.hypot(self._overhead * read, tokens)
 
 

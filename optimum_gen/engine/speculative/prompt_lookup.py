@@ -30,26 +30,26 @@ class Draft(NamedTuple):
 
 
 class PromptLookup:
-    """Finds where the end of a text occurred before, and proposes what followed it there."""
+    """Finds where the end of a sequence occurred before, and proposes what followed it there."""
 
     def __init__(self, prompt: list[int]) -> None:
-        self._text, self._prompt_length = list(prompt), len(prompt)
+        self._tokens, self._prompt_length = list(prompt), len(prompt)
         self._after_pair: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._indexed = 2
 
     def draft(self, generated: list[int], most: int) -> Draft:
-        text = self._text
-        text += generated[len(text) - self._prompt_length :]
-        for position in range(self._indexed, len(text)):
-            self._after_pair[text[position - 2], text[position - 1]].append(position)
-        self._indexed = max(self._indexed, len(text))
-        starts = self._after_pair.get((text[-2], text[-1]), [])[-RECENT_OCCURRENCES:]
-        match, start = max(((self._match_length(start), start) for start in starts), default=(0, len(text)))
-        return Draft(text[start : start + most], match)
+        tokens = self._tokens
+        tokens += generated[len(tokens) - self._prompt_length :]
+        for position in range(self._indexed, len(tokens)):
+            self._after_pair[tokens[position - 2], tokens[position - 1]].append(position)
+        self._indexed = max(self._indexed, len(tokens))
+        starts = self._after_pair.get((tokens[-2], tokens[-1]), [])[-RECENT_OCCURRENCES:]
+        match, start = max(((self._match_length(start), start) for start in starts), default=(0, len(tokens)))
+        return Draft(tokens[start : start + most], match)
 
     def _match_length(self, start: int) -> int:
         length, limit = 2, min(start, LONGEST_MATCH)
-        while length < limit and self._text[start - length - 1] == self._text[-length - 1]:
+        while length < limit and self._tokens[start - length - 1] == self._tokens[-length - 1]:
             length += 1
         return length
 
@@ -74,7 +74,7 @@ class LookupProposer(Proposer):
 
 
 def best_query_len(drafts: list[Draft], query_lens: Iterable[int], max_rows: int, step_overhead: int) -> int:
-    """The step width that should give most tokens for its cost; 1 means not to speculate.
+    """The query length that should give most tokens for its cost; 1 means not to speculate.
 
     A step costs its tokens, padding included, plus `step_overhead` tokens' worth for reading the weights.
     """

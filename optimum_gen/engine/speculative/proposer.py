@@ -30,7 +30,7 @@ class Proposer(ABC):
 
     @abstractmethod
     def propose(self, rooms: Mapping[Sequence, int], shapes: Shapes, capacity: int) -> tuple[int, Drafts]:
-        """The next decode step's width, and for some of its sequences at most so many tokens. Host work only."""
+        """The next decode step's query length, and for some of its sequences at most so many tokens. Host work only."""
 
     @abstractmethod
     def forget(self, request: RequestState) -> None:

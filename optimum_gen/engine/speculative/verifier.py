@@ -60,7 +60,7 @@ class Verifier:
     # What follows runs on the device.
 
     def keep(self, logits: Tensor) -> Tensor:
-        """`logits` are [rows, width, vocabulary]."""
+        """`logits` are [rows, query length, vocabulary]."""
         columns = torch.arange(logits.shape[1], device=logits.device)
         self.logits[len(logits)].index_copy_(1, columns, logits)
         return columns

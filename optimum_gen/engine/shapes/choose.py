@@ -1,0 +1,61 @@
+"""Chooses the shapes for a model on a device."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from optimum_gen.engine.shapes.base import Shapes
+from optimum_gen.engine.shapes.card_pages import CardPageShapes
+from optimum_gen.engine.shapes.cpu_pages import CpuPageShapes
+from optimum_gen.engine.shapes.slots import SlotShapes
+from optimum_gen.errors import InputError
+from optimum_gen.options import Options
+
+if TYPE_CHECKING:
+    from optimum_gen.devices.base import Device
+    from optimum_gen.model.family import Architecture
+
+
+def refuse_rewinding(options: Options, architecture: Architecture) -> None:
+    if architecture.is_recurrent and options.prompt_lookup_num_tokens:
+        raise InputError(
+            "prompt_lookup_num_tokens cannot work with this model: its recurrent layers cannot take back a rejected "
+            "draft. Drop the option."
+        )
+
+
+def shapes_for(
+    options: Options, architecture: Architecture, device: Device | type[Device], most_tokens: int | None = None
+) -> Shapes:
+    """The shapes for options whose `page_size` is settled. Without `cache_tokens`, a pool holds up to `most_tokens`."""
+    refuse_rewinding(options, architecture)
+    windows = [kind.window for kind in architecture.layers]
+    window = max(filter(None, windows)) if all(windows) else None
+    fields: dict[str, Any] = {
+        "reread_length": architecture.reread_length,
+        "trained_length": architecture.trained_length,
+        "is_recurrent": architecture.is_recurrent,
+        "prompt_window": window if device.walks_pages else None,
+    }
+    if options.page_size is None:
+        return dataclasses.replace(SlotShapes.from_options(options, device.default_prefill_chunk), **fields)
+
+    pool_tokens = options.cache_tokens or most_tokens
+    # A reused key must be the one that the sequence would have had, and a counted token must pass the experts.
+    reuse_is_exact = not (architecture.trained_length or options.count_expert_load)
+    fields |= {
+        "max_rows": options.batch_size,
+        "prefill_chunk": options.prefill_chunk or device.default_prefill_chunk,
+        "max_length": options.max_length,
+        "draft_tokens": options.draft_tokens,
+        "page_size": options.page_size,
+        "window": window,
+        "shares_prefixes": reuse_is_exact and options.prefix_caching is not False,
+        "most_pages": None if pool_tokens is None else -(-pool_tokens // options.page_size),
+        "is_fixed": options.cache_tokens is not None,
+    }
+    if device.builds_per_shape:
+        # Page work takes a few ops a layer, between steps. Graphs that are rationed go to the steps.
+        return CardPageShapes(**fields, captures_page_work=options.max_graphs is None)
+    return CpuPageShapes(**fields, walks=device.walks_pages)
