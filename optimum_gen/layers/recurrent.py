@@ -142,7 +142,9 @@ def _repeat_last(outputs: Tensor, step: Step) -> Tensor:
     rows, query_len = step.tokens.shape
     if query_len == 1:
         return outputs
-    last = (real_tokens(step).cumsum(1) - 1).clamp(min=0) + torch.arange(rows, device=outputs.device)[:, None] * query_len
+    last = (real_tokens(step).cumsum(1) - 1).clamp(min=0) + torch.arange(rows, device=outputs.device)[
+        :, None
+    ] * query_len
     return outputs.flatten(0, 1).index_select(0, last.flatten()).view(outputs.shape)
 
 

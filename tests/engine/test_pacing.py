@@ -25,7 +25,7 @@ def speed_up(pacer, chance, rng, rows=1, prompt=128, new=128):
         counts = {offer.sequence: min(offer.room, planned.tokens) for offer in planned.offers}
         before = pacer._balance
         width = query_len_for(max(counts.values(), default=0), WIDTHS)
-        pacer.pay(sum(offer.unread for offer in planned.offers), list(counts.values()), width)
+        pacer.pay(sum(offer.to_prefill for offer in planned.offers), list(counts.values()), width)
         time += pacer._step(rows) + before - pacer._balance
         pacer.earn(rows)
         for text in list(unread):

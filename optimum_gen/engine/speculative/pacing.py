@@ -109,7 +109,9 @@ class Pacer:
             best = self._best(chosen, query_lens, self._chance)
         if best.offers or not offers:
             return best
-        if self._prefilling(offers[0].to_prefill) + self._drafting([1], query_lens[0]) > min(self._since_miss, for_trial):
+        if self._prefilling(offers[0].to_prefill) + self._drafting([1], query_lens[0]) > min(
+            self._since_miss, for_trial
+        ):
             return Round([])
         return Round(self._worth_prefilling(self._best(offers, query_lens, lambda _: 1.0), for_trial)[:1], 1)
 
@@ -129,7 +131,9 @@ class Pacer:
         """Those that should earn back what it costs to prefill them, as far as the funds go."""
         chosen, prefilled = [], 0
         for offer in planned.offers:
-            cost = self._prefilling(prefilled + offer.to_prefill) - self._prefilling(prefilled)  # short ones share a chunk
+            cost = self._prefilling(prefilled + offer.to_prefill) - self._prefilling(
+                prefilled
+            )  # short ones share a chunk
             if cost <= min(planned.saving * self._remaining(offer.sequence), funds):
                 chosen.append(offer)
                 funds, prefilled = funds - cost, prefilled + offer.to_prefill
@@ -158,8 +162,8 @@ class Pacer:
     def _step(self, tokens: int) -> float:
         """In a mixture, further tokens choose further experts, whose weights must be read too."""
         routed, chosen = self._cost.routed, self._cost.chosen
-        prefilled = 1 - routed + routed * (1 - (1 - chosen) ** tokens) / chosen
-        return math.hypot(self._overhead * read, tokens)
+        weights_read = 1 - routed + routed * (1 - (1 - chosen) ** tokens) / chosen
+        return math.hypot(self._overhead * weights_read, tokens)
 
 
 def query_len_for(count: int, query_lens: list[int]) -> int:
