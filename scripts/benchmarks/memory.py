@@ -35,8 +35,8 @@ def _peak_and_need(model: str, rows: int) -> tuple[int, int]:
 
     from optimum_gen import Generator, SamplingParams
     from optimum_gen.devices.cpu.build import load_library
-    from optimum_gen.loading import startup  # noqa: F401
     from optimum_gen.loading.build import build_skeleton
+    from optimum_gen.startup import local  # noqa: F401
 
     load_library()
     skeleton = build_skeleton(AutoConfig.from_pretrained(model))[0]  # transformers imports a family on first use
