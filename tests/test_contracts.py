@@ -89,3 +89,15 @@ def test_only_a_family_imports_a_family(folder, status, line):
     code = f"{line}\n\nprint(llama)\n"
     result = subprocess.run(command, input=code, cwd=ROOT, capture_output=True, text=True, check=False)
     assert (result.returncode, "TID251" in result.stdout) == (status, bool(status)), result.stdout + result.stderr
+
+
+def test_the_layers_hold_for_imports_of_types_too(tmp_path):
+    """The settings leave those out, since they load no torch. They must not hide a cycle."""
+    settings = (ROOT / "pyproject.toml").read_text()
+    strict = settings.replace("exclude_type_checking_imports = true", "exclude_type_checking_imports = false")
+    assert strict != settings
+    (tmp_path / "strict.toml").write_text(strict.replace(f'name = "{UPWARD}"', f'id = "it"\nname = "{UPWARD}"'))
+    program = "from importlinter.cli import lint_imports_command; lint_imports_command()"
+    command = [sys.executable, "-c", program, "--no-cache", "--config", tmp_path / "strict.toml", "--contract", "it"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert f"{UPWARD} KEPT" in result.stdout, result.stdout + result.stderr
