@@ -71,9 +71,9 @@ def test_long_texts_that_share_pages_match_transformers(window):
 def test_real_widths_match_transformers_in_16_bits(model_type, dtype, sizes, cache):
     model = tiny_model(model_type, hidden_size=1024, intermediate_size=128, **sizes)
     generator = Generator(model, dtype=dtype, **GRAPHS, **CACHES[cache])
-    sequences = generator.reader.sequences(random_prompts([40, 23]), SamplingParams(max_new_tokens=9, ignore_eos=True))
-    for sequence, logits in zip(sequences, record_logits(generator, sequences), strict=True):
-        gaps = (logits - plain_logits(model, sequence.prompt, sequence.token_ids)).abs().amax(-1)
+    requests = generator.processor.requests(random_prompts([40, 23]), SamplingParams(max_new_tokens=9, ignore_eos=True))
+    for completion, logits in record_logits(generator, requests):
+        gaps = (logits - plain_logits(model, completion.prompt_token_ids, completion.token_ids)).abs().amax(-1)
         assert gaps.median() < self_check.TOLERANCES["bfloat16"]  # where the router nearly ties, a token may differ
 
 

@@ -55,7 +55,7 @@ def gpu_on_cpu(monkeypatch):
     monkeypatch.setattr(flex, "flex_attention", listed_attention)
     if not hasattr(flex, "AuxRequest"):  # an old torch, on which a real GPU would gather the pages
         monkeypatch.setattr(flex, "AuxRequest", dict, raising=False)
-        monkeypatch.setattr(flex, "BlockMask", block_lists)
+        monkeypatch.setattr(pages, "flex_attention", SimpleNamespace(**vars(flex) | {"BlockMask": block_lists}))
     monkeypatch.setattr(matrices, "WORTH_COMPILING", 0)
     monkeypatch.setattr(pages, "ENOUGH_TASKS", 8)
     for module in (kernels, matrices, pages):
@@ -72,13 +72,20 @@ def test_the_kernels_match_transformers(gpu_on_cpu, model_type, options):
 
 @pytest.mark.parametrize("window", [None, 20])
 def test_a_row_reads_only_the_pages_that_it_sees(gpu_on_cpu, monkeypatch, window):
-    monkeypatch.setattr(flex, "flex_attention", spy := mock.Mock(side_effect=listed_attention))
+    monkeypatch.setattr(pages.flex_attention, "flex_attention", spy := mock.Mock(side_effect=listed_attention))
     model = tiny_model("mistral", sliding_window=window, head_dim=32)
     generator, (first, tail) = Generator(model, **WALKED), random_prompts([70, 5])
     check_prompts(generator, model, [first[:40] + tail, first[:50]], 3)
     check_prompts(generator, model, [first], 2)
     blocks = spy.call_args.kwargs["block_mask"].kv_num_blocks.sum()
     assert blocks == model.config.num_key_value_heads * (5 if window is None else 2)
+
+
+def test_a_large_pool_is_read_in_segments(gpu_on_cpu, monkeypatch):
+    monkeypatch.setattr(pages, "SEGMENT_VALUES", 2 * 2 * 16 * 16)  # two pages of two KV heads
+    monkeypatch.setattr(pages.flex_attention, "flex_attention", spy := mock.Mock(side_effect=listed_attention))
+    check_family("gpt_oss", calls=[((70, 20), 3)], **WALKED)
+    assert max(call.args[1].numel() for call in spy.call_args_list) == pages.SEGMENT_VALUES
 
 
 def test_pages_that_hold_no_whole_tile_are_gathered(gpu_on_cpu):

@@ -27,7 +27,7 @@ class CudaKernels(Kernels):
         )
         self.uses_causal_mode = True
         self._stacks = weakref.WeakKeyDictionary[nn.Module, StackedExperts]()
-        self._tasks: dict[tuple[int, int, int], pages.Tasks] = {}
+        self._tasks: dict[tuple[int, ...], list[pages.Tasks]] = {}
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         if weight.dtype != hidden.dtype or weight.dim() != 1:
@@ -66,10 +66,10 @@ class CudaKernels(Kernels):
         cap: float | None = None,
     ) -> Tensor:
         """Attention over the flat pool, through each row's page table."""
-        heads = query.shape[1]
-        kind = id(step.mask), step.grid.kv_heads, heads
+        _, heads, _, key_size = query.shape
+        kind = id(step.mask), step.grid.kv_heads, heads, key_size
         if kind not in self._tasks:  # planned once for all the layers of a kind, and forgotten with the step's mask
-            self._tasks[kind] = pages.plan_tasks(step, heads)
+            self._tasks[kind] = pages.plan_tasks(step, heads, key_size)
             weakref.finalize(step.mask, self._tasks.pop, kind)
         return pages.attend(query, keys, values, self._tasks[kind], step.grid, scale, sinks, cap)
 

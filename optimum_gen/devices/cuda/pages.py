@@ -18,6 +18,7 @@ SMALLEST_TILE = 16  # of the GPU's matrix units, on every axis
 KEY_TILE_BYTES, LONGEST_TILE = 2**15, 128  # of keys that a task holds at a time
 ENOUGH_TASKS = 256  # to keep a large GPU's memory busy
 ALL_QUERIES = 2**20  # as a block size, so that a task's queries share one list
+SEGMENT_VALUES = 2**30  # of a buffer, in one call. The kernel's offsets have 32 bits
 HIDDEN = -3e4  # a mask hides a key with less than this, in float16 too
 
 
@@ -29,36 +30,47 @@ def can_walk(page_size: int) -> bool:
 class Tasks(NamedTuple):
     """What each task reads, for tasks in the order [parts, R, KV heads]. Layers with the same mask share this."""
 
+    first_row: int  # of the segment, in the flat buffers. Pages and blocks are counted from there
     counts: Tensor  # [tasks, 1, 1], of blocks
     blocks: Tensor  # [tasks, 1, 1, most blocks], as page * KV heads + head
-    starts: Tensor  # [pool's pages + 1], the position of each page's first token in its texts
+    starts: Tensor  # [segment's pages + 1], the position of each page's first token in its texts
     mask_lines: Tensor  # [tasks, queries], each query's line of `mask`
     mask: Tensor  # [lines, S], additive
 
 
-def plan_tasks(step: Any, heads: int) -> Tasks:
+def plan_tasks(step: Any, heads: int, key_size: int) -> list[Tasks]:
+    """The tasks for each segment of the pool. All but the largest pools are one segment."""
+    pool_pages, kv_heads, page_size = step.grid
+    most = max(SEGMENT_VALUES // (kv_heads * page_size * key_size), 1)
+    segments = [range(start, min(start + most, pool_pages)) for start in range(0, pool_pages, most)]
+    return [_plan_segment(step, heads, segment) for segment in segments]
+
+
+def _plan_segment(step: Any, heads: int, segment: range) -> Tasks:
     """List the pages in which a row sees any key. That leaves out padding, and what lies behind a window."""
-    (pool_pages, kv_heads, page_size), table = step.grid, step.page_table
+    (_, kv_heads, page_size), table = step.grid, step.page_table - segment.start
     (rows, mask_heads, width, _), pages, device = step.mask.shape, table.shape[1], table.device
     is_seen = step.mask.reshape(rows, -1, pages, page_size).amax((1, 3)) > HIDDEN
-    places = torch.arange(pages, device=device)
+    is_read = is_seen & (table >= 0) & (table < len(segment))
 
     # A shared page has the same place in every text. Entries that are not read go to the spare last cell.
-    starts = table.new_zeros(pool_pages + 1)
-    starts.scatter_(0, torch.where(is_seen, table, pool_pages).flatten(), (places * page_size).repeat(rows))
+    starts, places = table.new_zeros(len(segment) + 1), torch.arange(0, pages * page_size, page_size, device=device)
+    starts.scatter_(0, torch.where(is_read, table, len(segment)).flatten(), places.repeat(rows))
 
     parts = min(max(ENOUGH_TASKS // (rows * kv_heads), 1), pages)
     turns = max(-(-pages // parts), 2)  # an axis of 1 would need a compiled version of its own
-    dealt = torch.arange(turns * parts, device=device).view(turns, parts).T[:, None]  # [parts, 1, turns]
-    first = torch.where(is_seen, places, pages).amin(1, keepdim=True)
-    last = torch.where(is_seen, places, -1).amax(1, keepdim=True)
-    counts = (first + dealt <= last).sum(-1, keepdim=True).expand(-1, -1, kv_heads)
-    own_pages = table.expand(parts, -1, -1).gather(2, (first + dealt).clamp(max=pages - 1))
+    # Each row's pages move to the front of its list, in order. The list has a spare last cell too.
+    cells = torch.where(is_read, is_read.cumsum(1) - 1, turns * parts)
+    listed = table.new_zeros(rows, turns * parts + 1).scatter_(1, cells, table)[:, :-1]
+    own_pages = listed.unflatten(1, (turns, parts)).permute(2, 0, 1)  # [parts, R, turns]
     blocks = own_pages[:, :, None] * kv_heads + torch.arange(kv_heads, device=device)[:, None]
+    counts = (is_read.sum(1) + torch.arange(parts - 1, -1, -1, device=device)[:, None]) // parts
+    counts = counts[:, :, None].expand(-1, -1, kv_heads)
 
     lines = torch.arange(rows * mask_heads * width, device=device).view(rows, mask_heads, width)
     lines = lines.expand(parts, rows, heads, width).reshape(parts * rows * kv_heads, -1)
     return Tasks(
+        first_row=segment.start * kv_heads * page_size,
         counts=varying(_as_indices(counts.reshape(-1, 1, 1)), 0),
         blocks=varying(_as_indices(blocks.reshape(-1, 1, 1, turns)), 0, 3),
         starts=varying(_as_indices(starts), 0),
@@ -76,7 +88,7 @@ def attend(
     query: Tensor,
     keys: Tensor,
     values: Tensor,
-    tasks: Tasks,
+    segments: list[Tasks],
     grid: tuple[int, int, int],
     scale: float,
     sinks: Tensor | None,
@@ -86,10 +98,15 @@ def attend(
     (rows, heads, width, _), (_, kv_heads, page_size), value_size = query.shape, grid, values.shape[-1]
     query, keys, values = _wide_enough(query), _wide_enough(keys), _wide_enough(values)
     grouped = query.reshape(1, rows * kv_heads, -1, query.shape[-1])
-    parts = len(tasks.counts) // (rows * kv_heads)
+    parts = len(segments[0].counts) // (rows * kv_heads)
     grouped = grouped.expand(parts, -1, -1, -1).flatten(0, 1).contiguous()
-    inputs = varying(grouped, 0, 1), varying(keys, 0), varying(values, 0)
-    mixed, log_totals = compiled(_attend_tasks)(*inputs, tasks, kv_heads, page_size, scale, cap)
+    results = []
+    for tasks in segments:
+        own = slice(tasks.first_row, tasks.first_row + (len(tasks.starts) - 1) * kv_heads * page_size)
+        inputs = varying(grouped, 0, 1), varying(keys[own], 0), varying(values[own], 0)
+        results.append(compiled(_attend_tasks)(*inputs, tasks, kv_heads, page_size, scale, cap))
+    mixed, log_totals = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+    parts *= len(segments)
     if parts > 1 or sinks is not None:
         queries = rows * heads * width
         sinks = None if sinks is None else varying(sinks[:, None].expand(rows, -1, width).reshape(-1, 1), 0)
@@ -115,7 +132,7 @@ def _attend_tasks(
     cap: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Each task's result, and the log of its softmax's total. Uncompiled, FlexAttention would ignore the lists."""
-    counts, blocks, starts, mask_lines, mask = tasks
+    counts, blocks, starts, mask_lines, mask = tasks.counts, tasks.blocks, tasks.starts, tasks.mask_lines, tasks.mask
 
     def masked(score: Tensor, task: Tensor, _head: Tensor, query_index: Tensor, key_index: Tensor) -> Tensor:
         if cap is not None:
