@@ -149,7 +149,7 @@ def _start_process_group(backend: str, placement: Placement, meeting: Meeting | 
         os.environ.setdefault("MASTER_ADDR", LOOPBACK)
         for library in ("GLOO", "NCCL", "HCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-        store = dist.FileStore(str(meeting.store_file), -1)  # type: ignore[attr-defined, unused-ignore]
+        store = dist.FileStore(meeting.lasting_store_path(), -1)  # type: ignore[attr-defined, unused-ignore]
         store.set_timeout(COLLECTIVE_TIMEOUT)
     if backend == "nccl":
         torch.cuda.set_device(placement.local_rank)

@@ -44,6 +44,17 @@ class Meeting:
             raise InputError(f"The ranks cannot meet in {parent}: {error}. Set TMPDIR to a local folder.") from error
         self.store_file = self._address.with_name("store")
 
+    def lasting_store_path(self) -> str:
+        """A path to the store that still opens after rank 0 has removed the folder.
+
+        torch opens the file again as it frees a store, and waits for its whole timeout if the folder has just gone.
+        That may be as late as Python's exit, so the descriptor is never closed.
+        """
+        if sys.platform != "linux":
+            return str(self.store_file)
+        descriptor = os.open(self.store_file, os.O_RDWR | os.O_CREAT, 0o600)
+        return f"/proc/self/fd/{descriptor}"
+
     def connect(self) -> None:
         if self._rank == 0:
             self._peers = self._accept_all()

@@ -5,6 +5,7 @@ import os
 import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -41,6 +42,16 @@ def test_ranks_share_and_gather_and_leave_nothing(folder):
         shared, gathered, stores = zip(*pool.map(run, [2, 1, 0]), strict=True)
     assert set(shared) == {bytes(10**6)} and gathered == ([0, 1, 2],) * 3 and len(set(stores)) == 1
     assert folder.stat().st_mode & 0o777 == 0o700 and not any(folder.iterdir())
+
+
+def test_a_slow_rank_can_use_its_store_after_the_folder_has_gone(folder):
+    with contextlib.ExitStack() as cleanup:
+        own = Meeting(0, 2, TIMEOUT, cleanup)
+        first, slow = (dist.FileStore(own.lasting_store_path(), -1) for _ in range(2))
+        slow.set_timeout(timedelta(seconds=1))
+        first.add("finished", 1)
+    assert not any(folder.iterdir())
+    assert slow.add("finished", 1) == 2  # as torch does when it frees a store
 
 
 def test_a_killed_jobs_socket_is_passed_over_and_a_missing_rank_is_named(folder):
@@ -90,5 +101,5 @@ def test_under_every_launcher_one_hosts_store_is_a_private_file(folder, variable
     with mock.patch.object(dist, "init_process_group", side_effect=InterruptedError) as start:
         with pytest.raises(InterruptedError):
             join("gloo", use_deepspeed=False)
-        assert start.call_args.kwargs["store"].path.startswith(f"{folder}/")
+        assert os.path.realpath(start.call_args.kwargs["store"].path).startswith(f"{folder}/")
     assert not any(folder.iterdir())
