@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 SECTION_OPTIONS = {
     "speed": ("baseline", "no_peers", "no_transformers"),
     "serving": ("server", "flags", "workloads", "scale"),
+    "gaudi_bytes": ("cases", "by_op", "sizes_of", "rows", "context", "shared"),
 }
 CHART_OPTIONS = {"speed": "chart", "weights": "weights_chart", "serving": "serving_chart"}
 
@@ -48,14 +49,21 @@ def parse_arguments() -> argparse.Namespace:
     add("--flags", help="more flags for that server, as in --flags='--page_size 64'")
     add("--workloads", nargs="+", choices=("lone", "chat", "mixed", "stall"), help="run only these")
     add("--scale", type=float, help="shorten every prompt and answer to this fraction, for a trial")
+    add = parser.add_argument_group("gaudi_bytes").add_argument
+    add("--cases", nargs="+", metavar="NAME", help="run only these")
+    add("--by_op", action="store_true", default=None, help="print what each op costs")
+    add("--sizes_of", metavar="NAME", help="another model for the cases, such as gpt-oss-20b")
+    add("--rows", type=int, help="another count of rows")
+    add("--context", type=int, help="another length, in tokens")
+    add("--shared", type=int, help="another length of the prefix that all prompts share")
     args = parser.parse_args()
     args.sections = SECTIONS if args.sections == ["all"] else args.sections or DEFAULT_SECTIONS
     unknown = set(args.sections) - set(SECTIONS)  # no walrus, which Python 3.7 could not parse to reach its message
     if unknown:
         parser.error(f"no section is called {unknown.pop()}")
-    for section, chart in CHART_OPTIONS.items():
-        for name in (*SECTION_OPTIONS.get(section, ()), chart):
-            if getattr(args, name) is not None and section not in args.sections:
+    for section in SECTIONS:
+        for name in (*SECTION_OPTIONS.get(section, ()), CHART_OPTIONS.get(section)):
+            if name and getattr(args, name) is not None and section not in args.sections:
                 parser.error(f"--{name} is for the {section} section, so name that too")
     if args.baseline and not (args.baseline / "optimum_gen" / "__init__.py").exists():
         parser.error(f"--baseline {args.baseline} is not a checkout of this project")

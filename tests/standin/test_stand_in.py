@@ -13,7 +13,7 @@ def files(*names):
     return [Path(__file__).parent / "cases" / f"{name}.py" for name in names]
 
 
-EITHER_MODE = ("device", "kernels", "signatures")
+EITHER_MODE = ("device", "kernels", "signatures", "meter")
 LAUNCHES = [
     Launch("lazy", *files(*EITHER_MODE, "graphs", "lazy"), PT_HPU_LAZY_MODE=1),
     Launch("eager", *files(*EITHER_MODE, "eager"), public_torch=True, GAUDI_STANDIN_CARD="GAUDI3"),

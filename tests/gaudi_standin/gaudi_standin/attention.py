@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from gaudi_standin import fp8, settings
+from gaudi_standin import costs, fp8, settings
 from gaudi_standin.dispatch import define_op
 
 _HAS_LATER_ARGUMENTS = settings.RELEASE > (1, 19)
@@ -101,11 +101,19 @@ def _attend_fake(q, k, v, mask, is_causal, scale, softmax_mode, lengths, padding
     return [q.new_empty(*q.shape[:-1], width) for width in widths]
 
 
+def _cost(call):
+    """The scores stay on the chip, and the causal mode skips half of them."""
+    q, k, v, _, is_causal = call.args[:5]
+    flops = 2 * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+    return costs.heavy(call, flops // 2 if is_causal else flops)
+
+
 _sdpa = define_op(
     "standin_sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, str softmax_mode, "
     "Tensor? lengths, str padding, int[] window, bool with_probabilities) -> Tensor[]",
     _attend,
     _attend_fake,
+    cost=_cost,
 )
 
 
@@ -167,6 +175,7 @@ _sdpa_fp8 = define_op(
     "Tensor? lengths, str padding, float[] scales, Tensor[] tensor_scales) -> (Tensor, Tensor)",
     _attend_fp8,
     lambda q, k, v, *rest: (q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(1, dtype=torch.float32)),
+    cost=_cost,
 )
 
 

@@ -78,7 +78,7 @@ def _allocate(make, size, *stride, dtype=None, device=None, memory_format=None, 
     options = {"memory_format": memory_format} if memory_format else {}
     host = make(size, *stride, dtype=dtype, device="cpu", **options)
     # Leftover bytes must not trip the int32 check when only a part of the tensor is written.
-    return new_tensor(host.zero_() if dtype is torch.int64 else host)
+    return new_tensor(host.zero_() if dtype is torch.int64 and not settings.WEIGHTLESS else host)
 
 
 @hide_from_dynamo

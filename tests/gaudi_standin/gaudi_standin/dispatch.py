@@ -4,7 +4,7 @@ import types
 
 import torch
 
-from gaudi_standin import execution, host_kernels, op_table, operators, recipes, settings, stats
+from gaudi_standin import costs, execution, host_kernels, meter, op_table, operators, recipes, settings, stats, weightless
 from gaudi_standin.backend import DISPATCH_KEY
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
@@ -34,14 +34,20 @@ def new_tensor(host):
 
 
 class DeviceOp:
-    """The device's kernel for `op`. `host_kernel` does the arithmetic, and is the CPU's own by default."""
+    """The device's kernel for `op`. `host_kernel` does the arithmetic, and is the CPU's own by default.
 
-    def __init__(self, op, host_kernel=None):
-        self.name = str(op)
+    `cost` is its rule in the sense of costs.py.
+    """
+
+    def __init__(self, op, host_kernel=None, cost=None):
+        self.op, self.name = op, str(op)
         self.short_name = op._schema.name.partition("::")[2].rstrip("_")
         self.host_kernel = host_kernel or host_kernels.LESS_EXACT.get(self.short_name, op._op)
         arguments = op._schema.arguments
         self.written = [(position, arg.name) for position, arg in enumerate(arguments) if arg.is_write]
+        self.cost = cost or costs.rule_for(self.short_name)
+        self.first_read = 1 if self.written and self.short_name in costs.OVERWRITES else 0
+        self.out_names = {arg.name for arg in arguments if arg.is_write and arg.kwarg_only}
         self.is_random = any(arg.name == "generator" for arg in arguments)
         # torch hands over `x & 3` with a bare 3 in a Tensor argument, but takes that back only for some ops.
         takes_numbers = torch._C._should_allow_numbers_as_tensors(self.short_name)
@@ -74,6 +80,24 @@ class DeviceOp:
                 dtype = torch.result_type(next(tensors_in(host_args)), args[position])
                 wide = torch.float64 if dtype.is_floating_point else torch.int64
                 host_args[position] = torch.tensor(args[position], dtype=wide, device="cpu").to(dtype)
+        if settings.WEIGHTLESS:
+            result = weightless.run(self.op, host_args, host_kwargs)
+            if state.recording is not None:
+                state.recording.add(weightless.nothing, (), {}, None, (args, kwargs))
+        else:
+            result = self._compute(args, kwargs, host_args, host_kwargs, targets)
+
+        if targets:
+            _follow_resizes(targets, self._targets(host_args, host_kwargs))
+            self._charge(args, kwargs, host_args, targets)
+            if result is None:
+                return None
+            return targets[0] if len(targets) == 1 else tuple(targets)
+        result = _to_device(result)
+        self._charge(args, kwargs, host_args, result)
+        return result
+
+    def _compute(self, args, kwargs, host_args, host_kwargs, targets):
         if self.is_random:
             host_kwargs["generator"] = host_kernels.generator
         kernel = self.host_kernel
@@ -86,13 +110,19 @@ class DeviceOp:
             kernel = self._hold_to_int32(kernel, args, result)
         if state.recording is not None:
             state.recording.add(kernel, host_args, host_kwargs, None if targets else result, (args, kwargs))
+        return result
 
-        if not targets:
-            return _to_device(result)
-        _follow_resizes(targets, self._targets(host_args, host_kwargs))
-        if result is None:
-            return None
-        return targets[0] if len(targets) == 1 else tuple(targets)
+    def _charge(self, args, kwargs, host_args, outputs):
+        read = [*args[self.first_read :], *(value for name, value in kwargs.items() if name not in self.out_names)]
+        inputs = [tensor for tensor in tensors_in(read) if not tensor.is_cpu]
+        call = costs.Call(args, inputs, list(tensors_in(outputs)))
+        cost = self.cost(call)
+        meter.charge(self.short_name, call, cost)
+        if cost.by_values is not None:
+            charge = (self.short_name, cost.by_values, host_args)
+            meter.charge_by_values(*charge)
+            if state.recording is not None:
+                state.recording.add(meter.charge_by_values, charge, {}, None, ())
 
     def _targets(self, args, kwargs):
         return [args[position] if position < len(args) else kwargs[name] for position, name in self.written]
@@ -172,13 +202,16 @@ def _follow_resizes(targets, aliases):
                 state.recording.created.add(allocation_of(target))
 
 
-def define_op(schema, host_kernel, fake_kernel):
-    """Add a fused op to torch.ops.hpu. It has no CPU kernel, counts as one op, and is opaque to dynamo."""
+def define_op(schema, host_kernel, fake_kernel, *, cost):
+    """Add a fused op to torch.ops.hpu. It has no CPU kernel, counts as one op, and is opaque to dynamo.
+
+    `cost` says what the real op must read, write and compute: a function from a `costs.Call` to a `costs.Cost`.
+    """
     _hpu_library.define(schema)
     name = schema.partition("(")[0]
     packet, _, overload = name.partition(".")
     op = getattr(getattr(torch.ops.hpu, packet), overload or "default")
-    _hpu_library.impl(name, DeviceOp(op, host_kernel), DISPATCH_KEY)
+    _hpu_library.impl(name, DeviceOp(op, host_kernel, cost), DISPATCH_KEY)
     _hpu_library.impl(name, fake_kernel, "Meta")
     _hpu_library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # inference only
     return op

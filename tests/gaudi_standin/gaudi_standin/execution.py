@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from gaudi_standin import recipes, settings, stats
+from gaudi_standin import meter, recipes, settings, stats
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.tensors import allocation_of, is_view
 
@@ -42,6 +42,8 @@ def start_sending(host):
 
 def count_sync(cause):
     stats.count("syncs", cause)
+    if state.recording is None:
+        meter.settle()
     changed = [tuple(host.shape) for host, sent in _being_sent if not torch.equal(_bytes_of(host), sent)]
     _being_sent.clear()
     if changed:

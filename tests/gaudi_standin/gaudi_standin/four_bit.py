@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from gaudi_standin import settings
+from gaudi_standin import costs, settings
 from gaudi_standin.dispatch import define_op
 from gaudi_standin.fp8 import require_high_precision
 
@@ -50,6 +50,7 @@ define_op(
     "convert_from_uint4(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype) -> Tensor",
     _from_uint4,
     lambda words, scale, zero_point, dtype: words.new_empty((len(words), words.shape[1] * 8), dtype=dtype),
+    cost=costs.light,
 )
 if settings.RELEASE >= (1, 22):
     define_op(
@@ -57,4 +58,5 @@ if settings.RELEASE >= (1, 22):
         "-> Tensor",
         _from_nf4,
         lambda data, absmax, block, shape, dtype: data.new_empty(shape, dtype=dtype),
+        cost=costs.light,
     )

@@ -2,7 +2,7 @@
 
 import torch
 
-from gaudi_standin import settings
+from gaudi_standin import costs, settings
 from gaudi_standin.backend import DISPATCH_KEY
 from gaudi_standin.dispatch import define_op
 
@@ -104,6 +104,11 @@ def _gemm_fake(a, transpose_a, b, transpose_b, addend, dtype, *rest):
     return _product(a.float(), transpose_a, b.float(), transpose_b).to(dtype)
 
 
+def _gemm_cost(call):
+    a, transpose_a, b = call.args[:3]
+    return costs.product(call, a, b, inner=a.shape[-2 if transpose_a else -1])
+
+
 def _scale_for_cast(data, max_mode=0, rounding=0, axis=0, keepdim=False, fullscale=1.0, backoff=1.0):
     largest = data.float()
     if max_mode:  # 1 is per tensor, 2 per channel
@@ -117,6 +122,7 @@ define_op(
     "bool reduceKeepdim=False, float fullscale=1.0, float backoff=1.0) -> Tensor",
     _scale_for_cast,
     _scale_for_cast,
+    cost=costs.light,
 )
 if _HAS_BLOCKS:
     define_op(
@@ -124,6 +130,7 @@ if _HAS_BLOCKS:
         "ScalarType? scale_dtype=None) -> (Tensor, Tensor)",
         _cast_in_blocks,
         _cast_in_blocks_fake,
+        cost=costs.light,
     )
 
 for _overload, _scale, _default in (
@@ -136,12 +143,14 @@ for _overload, _scale, _default in (
         "bool is_amax=False, ScalarType? dtype=None, int[]? scale_shape=None) -> (Tensor, Tensor)",
         _cast_to,
         _cast_to_fake,
+        cost=costs.light,
     )
     define_op(
         f"cast_from_fp8{_overload}(Tensor input, {_scale} scale, ScalarType out_dtype, int[]? scale_shape=None) "
         "-> Tensor",
         _cast_from,
         _cast_from_fake,
+        cost=costs.light,
     )
     define_op(
         f"fp8_gemm_v2{_overload}(Tensor A, bool trans_A, Tensor B, bool trans_B, Tensor? D, ScalarType out_dtype, "
@@ -149,6 +158,7 @@ for _overload, _scale, _default in (
         "int[]? B_scale_shape=None) -> Tensor",
         _gemm,
         _gemm_fake,
+        cost=_gemm_cost,
     )
 
 

@@ -6,7 +6,7 @@ import weakref
 
 import torch
 
-from gaudi_standin import recipes, settings, stats
+from gaudi_standin import meter, recipes, settings, stats
 from gaudi_standin.execution import state
 from gaudi_standin.tensors import allocation_of, is_view, tensors_in
 
@@ -25,6 +25,7 @@ class Recording:
         self.was_interrupted = False
         self._counts_before = stats.snapshot()
         self._bytes_before = []
+        self._charges = meter.begin_capture()
 
     def add(self, kernel, args, kwargs, result, operands):
         """`result` is what a replay must overwrite, or None if the kernel writes in place."""
@@ -58,6 +59,7 @@ class Recording:
 
     def finish(self):
         self.cut()
+        meter.end_capture()
         self.counts = {name: stats.counts[name] - self._counts_before[name] for name in _REPEATED_BY_REPLAY}
         while self._bytes_before:  # a dry run leaves no trace
             storage, before = self._bytes_before.pop()
@@ -74,6 +76,7 @@ class Recording:
                         old.copy_(new)
         for name, count in self.counts.items():
             stats.counts[name] += count
+        meter.repeat(self._charges)
 
 
 class HPUGraph:

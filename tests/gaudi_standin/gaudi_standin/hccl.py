@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from gaudi_standin import execution, recipes, settings, stats
+from gaudi_standin import execution, meter, recipes, settings, stats
 from gaudi_standin.backend import DEVICE, DISPATCH_KEY, reduction_code
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
@@ -51,6 +51,7 @@ def _run(name, start, operands, options):
         execution.note_write(target, name)
     stats.count("collectives", name)
     stats.counts["ops"] += 1
+    meter.charge_collective(name, operands[0])
 
     def finish():
         work = start(*aliases, options)

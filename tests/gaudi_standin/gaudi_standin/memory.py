@@ -54,7 +54,8 @@ pool = Pool()
 class Allocation:
     """The bytes behind one device storage. `base` is a CPU tensor laid out as the tensor they were made for."""
 
-    __slots__ = ("__weakref__", "base", "live", "size")
+    __slots__ = ("__weakref__", "base", "deferred", "era", "live", "number", "size")
+    current_era = 0  # the meter starts another at each sync and capture
     pool = pool  # module globals may be gone when __del__ runs at exit
 
     def __init__(self, base):
@@ -63,6 +64,8 @@ class Allocation:
             raise RuntimeError(f"{base.dtype} is not supported on hpu")
         self.base, self.size = base, base.untyped_storage().nbytes()
         self.acquire()
+        self.number, self.era = self.pool.allocations, self.current_era
+        self.deferred = ()  # the light ops that wrote it, until the meter charges them
 
     def acquire(self):
         if not self.live:

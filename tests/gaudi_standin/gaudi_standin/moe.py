@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from gaudi_standin import fp8, settings
+from gaudi_standin import costs, fp8, settings, weightless
 from gaudi_standin.dispatch import define_op
 from gaudi_standin.execution import state
 
@@ -110,6 +110,37 @@ def _mix_fp8(hidden, routing, router_weights, gates, ups, downs, hidden_scale, i
     return mixed.to(router_weights.dtype)
 
 
+def _cost(first_at, weight_lists, values_per_element=1):
+    """The rule for a form of the op that has `experts_min` at `first_at`, and so many lists of matrices.
+
+    Each list among the arguments has an entry for each expert, and only the entries of chosen experts are read.
+    Packed weights hold several values in an element.
+    """
+
+    def rule(call):
+        lists = [value for value in call.args if isinstance(value, list)]
+        first, count = call.args[first_at], len(lists[0])
+        expert_bytes = costs.total_size([entries[0] for entries in lists])
+        expert_flops = 2 * values_per_element * sum(entries[0].numel() for entries in lists[:weight_lists])
+
+        def of_chosen(host_args):
+            experts, choices = _chosen(host_args[1], first, count)
+            return costs.Cost(round(experts * expert_bytes), round(choices * expert_flops))
+
+        others = [value for value in call.args if not isinstance(value, list)]
+        return costs.Cost(costs.total_size([others, call.outputs]), by_values=of_chosen)
+
+    return rule
+
+
+def _chosen(routing, first, count):
+    """How many of the `count` experts from `first` on were chosen, and how often in all."""
+    if settings.WEIGHTLESS:
+        return count * weightless.chosen_share(*routing.shape), routing.numel() * count / weightless.routing.experts
+    own = [expert for expert in routing.flatten().tolist() if first <= expert < first + count]
+    return len(set(own)), len(own)
+
+
 _OPERANDS = "Tensor hidden_states, Tensor expert_routing_table, Tensor router_weights"
 _WEIGHTS = "Tensor[] w1, Tensor[] w2, Tensor[] w3"
 _SETTINGS = "bool permuted_weights, str activation, int experts_min, int experts_max"
@@ -122,6 +153,7 @@ define_op(
         hidden.new_empty(hidden.shape),
         hidden.new_empty(len(gates), dtype=torch.float32),
     ),
+    cost=_cost(first_at=8, weight_lists=3),
 )
 for _overload, _scale in (("fp8", "Tensor"), ("fp8_scalars", "float")):
     _lists = ", ".join(f"{_scale}[] d_scale_{name}" for name in ("intermediate_hidden_states", "w1", "w2", "w3"))
@@ -130,15 +162,17 @@ for _overload, _scale in (("fp8", "Tensor"), ("fp8_scalars", "float")):
         f"{_SETTINGS}) -> Tensor",
         _mix_fp8,
         lambda hidden, routing, router_weights, *rest: router_weights.new_empty(hidden.shape),
+        cost=_cost(first_at=13, weight_lists=3),
     )
-for _overload, _weights, _kernel in (
-    ("", _WEIGHTS, _mix),
-    (".fused_weights", "Tensor[] w12, Tensor[] w3", _mix_fused),
+for _overload, _weights, _kernel, _rule in (
+    ("", _WEIGHTS, _mix, _cost(first_at=8, weight_lists=3)),
+    (".fused_weights", "Tensor[] w12, Tensor[] w3", _mix_fused, _cost(first_at=7, weight_lists=2)),
 ):
     define_op(
         f"mixture_of_experts{_overload}({_OPERANDS}, {_weights}, {_SETTINGS}) -> Tensor",
         _kernel,
         lambda hidden, *rest: hidden.new_empty(hidden.shape),
+        cost=_rule,
     )
 if settings.RELEASE > (1, 19):
     define_op(
@@ -147,4 +181,5 @@ if settings.RELEASE > (1, 19):
         "int total_experts=0, float alpha=1.702, float limit=7.0) -> Tensor",
         _mix_clamped,
         lambda hidden, *rest: hidden.new_empty(hidden.shape),
+        cost=_cost(first_at=8, weight_lists=2),
     )

@@ -2,6 +2,7 @@
 
 import torch
 
+from gaudi_standin import costs
 from gaudi_standin.dispatch import define_op
 
 
@@ -23,6 +24,7 @@ _rms_norm = define_op(
     "standin_rms_norm(Tensor data, Tensor gamma, float eps) -> Tensor",
     _normalize,
     lambda data, gamma, eps: data.new_empty(data.shape, dtype=_result_dtype(data, gamma)),
+    cost=costs.light,
 )
 
 

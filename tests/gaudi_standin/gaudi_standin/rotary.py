@@ -4,6 +4,7 @@ import enum
 
 import torch
 
+from gaudi_standin import costs
 from gaudi_standin.dispatch import define_op
 
 
@@ -45,10 +46,19 @@ def _rotate(p, sin, cos, position_ids, offset, mode):
     return turned.mul_(sin).add_(p * cos).to(dtype)
 
 
+def _cost(call):
+    data, sin, _, positions, *_ = call.args
+    if positions is None:
+        return costs.light(call)
+    looked_up = 2 * positions.numel() * sin.shape[-1] * sin.element_size()
+    return costs.Cost(costs.total_size([data, positions, call.outputs]) + looked_up)
+
+
 _rotary = define_op(
     "rotary_pos_embedding(Tensor input, Tensor sin, Tensor cos, Tensor? position_ids, int offset, int mode) -> Tensor",
     _rotate,
     lambda p, sin, cos, *rest: p.new_empty(p.shape, dtype=_result_dtype(p, sin, cos)),
+    cost=_cost,
 )
 
 

@@ -12,6 +12,7 @@ if CARD not in _MEMORY_BY_CARD:
     raise ValueError(f"GAUDI_STANDIN_CARD must be GAUDI2 or GAUDI3, not {CARD!r}")
 CARDS = int(os.environ.get("GAUDI_STANDIN_CARDS", "8"))
 MEMORY = int(os.environ.get("GAUDI_STANDIN_MEMORY", _MEMORY_BY_CARD[CARD]))
+WEIGHTLESS = environment.enabled("GAUDI_STANDIN_WEIGHTLESS")
 RELEASE = environment.release()
 LAZY = environment.lazy_mode()
 LAZY_COLLECTIVES = environment.enabled("PT_HPU_ENABLE_LAZY_COLLECTIVES")

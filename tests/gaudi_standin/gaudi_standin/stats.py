@@ -23,6 +23,10 @@ NAMES = (
     "view_writes",
     "graph_view_writes",
     "graph_bytes",
+    "bytes_heavy",
+    "bytes_all",
+    "flops",
+    "collective_bytes",
 )
 counts = dict.fromkeys(NAMES, 0)
 _TRACED = os.environ.get("GAUDI_STANDIN_TRACE", "").split(",")

@@ -2,7 +2,7 @@
 
 import torch
 
-from gaudi_standin import execution, fp8, host_kernels, settings, stats
+from gaudi_standin import execution, fp8, host_kernels, meter, settings, stats, weightless
 from gaudi_standin.dispatch import DeviceOp, check_device, new_tensor
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
@@ -23,13 +23,19 @@ _cast_on_device = DeviceOp(aten._to_copy.default, _cast)
 
 def _note_upload(source, converted, non_blocking):
     settings.refuse_late_changes()
-    if settings.INTEGERS_ARE_32_BIT:
+    if settings.INTEGERS_ARE_32_BIT and not settings.WEIGHTLESS:
         host_kernels.check_int32_range(converted, "copy to the device")
     stats.count("uploads", tuple(converted.shape))
-    if non_blocking:
-        execution.start_sending(source)
-    else:
+    meter.note_upload()
+    if not non_blocking:
         execution.count_sync("blocking copy to the device")
+    elif not settings.WEIGHTLESS:
+        execution.start_sending(source)
+
+
+def _download(source):
+    execution.wait_for_device("copy to the host")
+    return weightless.zeros_like(source) if settings.WEIGHTLESS else host_alias(source)
 
 
 def _freeze_into_graph(target):
@@ -53,8 +59,7 @@ def _refuse_lost_write(source, target):
 @hide_from_dynamo
 def copy_from(source, target, non_blocking=False):
     if target.is_cpu:
-        execution.wait_for_device("copy to the host")
-        return target.copy_(host_alias(source))
+        return target.copy_(_download(source))
     if not source.is_cpu:
         _refuse_lost_write(source, target)
         return _copy_on_device(target, source)
@@ -62,7 +67,8 @@ def copy_from(source, target, non_blocking=False):
         whole = to_copy(source, dtype=target.dtype, device=target.device, non_blocking=non_blocking)
         return _copy_on_device(target, whole)
     execution.note_write(target, "copy to the device")
-    _note_upload(source, host_alias(target).copy_(source), non_blocking)
+    alias = host_alias(target)
+    _note_upload(source, alias if settings.WEIGHTLESS else alias.copy_(source), non_blocking)
     _freeze_into_graph(target)
     return target
 
@@ -70,12 +76,14 @@ def copy_from(source, target, non_blocking=False):
 @hide_from_dynamo
 def to_copy(source, *, device=None, non_blocking=False, pin_memory=None, **options):
     if device is not None and device.type == "cpu":
-        execution.wait_for_device("copy to the host")
-        return aten._to_copy(host_alias(source), **options)
+        return aten._to_copy(_download(source), **options)
     check_device(device)
     if not source.is_cpu:
         return _cast_on_device(source, **options)
-    host = aten._to_copy(source.detach(), **options)
+    if settings.WEIGHTLESS:
+        host = weightless.run(aten._to_copy.default, [source], options)
+    else:
+        host = aten._to_copy(source.detach(), **options)
     _note_upload(source, host, non_blocking)
     target = new_tensor(host)
     _freeze_into_graph(target)

@@ -32,6 +32,7 @@ def case_all_reduce_and_broadcast():
         dist.broadcast(sent, 1)
     assert (total.item(), largest.item(), sent.item()) == (3, 2, 2)
     assert (added["collectives"], added["syncs"]) == (3, 0)
+    assert added["collective_bytes"] == 2 + 4 + 4
 
 
 def case_all_gather():
