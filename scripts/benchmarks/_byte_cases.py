@@ -29,6 +29,7 @@ def step_bytes(traffic: Traffic) -> Result:
         "bytes / least": total(amounts, "bytes_heavy") / least,
         "unfused bytes / least": total(amounts, "bytes_all") / least,
         "least GB": least / GB,
+        "rows decoded": total(amounts, "rows"),
     }
     if traffic.model.ranks > 1:
         figures["collectives' GB"] = total(amounts, "collective_bytes") / GB

@@ -24,9 +24,11 @@ from optimum_gen.parallel.group import Group
 from optimum_gen.request import Output
 
 STEADY_STEPS = 8  # that are counted, where no request comes or goes
-ANSWER_LENGTHS = range(50, 151)  # where they do
+# Where they do. A prompt takes about five turns between decode steps, so shorter answers would leave rows idle.
+ANSWER_LENGTHS = range(250, 551)
 CHURN_STEPS = 200  # that are counted, after as many that only fragment the pool
-ROOM = 512  # positions beyond the context, for answers
+ROOM = 640  # positions beyond the context, for answers
+PROMPT_SPREAD = 256
 
 
 @dataclass(frozen=True)
@@ -126,9 +128,10 @@ class _Clients:
         context = self.traffic.context
         while len(self.lengths) < self.traffic.rows:
             if self.traffic.churns:
-                spread = min(context - self.traffic.shared, ROOM) // 2
-                prompt_length = context - ANSWER_LENGTHS.start + self._random.randint(-spread, spread)
-                self.submit(max(prompt_length, self.traffic.shared + 1), self._random.choice(ANSWER_LENGTHS))
+                spread = self._random.randint(-PROMPT_SPREAD, PROMPT_SPREAD)
+                answer_length = self._random.choice(ANSWER_LENGTHS)
+                prompt_length = context - answer_length // 2 + spread  # so it has the context halfway through
+                self.submit(max(prompt_length, self.traffic.shared + 1), answer_length)
             else:  # each row decodes while later ones are prefilled, and must outlast that
                 self.submit(context - 2 * STEADY_STEPS, ROOM)
 
@@ -177,6 +180,7 @@ def decode(generator: Generator, least: LeastCost, traffic: Traffic) -> Amounts:
                     totals[key] += amount
         if is_decode:
             held = session.stats().pages_held * (generator.options.page_size or 0)
+            totals["rows", ""] += len(lengths)
             totals["ops", ""] += added["ops"]
             totals["cache_held", ""] += held * least.whole_position_bytes()
             totals["least_weights", ""] += least.weight_bytes(len(lengths))

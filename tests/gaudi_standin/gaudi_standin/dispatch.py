@@ -4,7 +4,18 @@ import types
 
 import torch
 
-from gaudi_standin import costs, execution, host_kernels, meter, op_table, operators, recipes, settings, stats, weightless
+from gaudi_standin import (
+    costs,
+    execution,
+    host_kernels,
+    meter,
+    op_table,
+    operators,
+    recipes,
+    settings,
+    stats,
+    weightless,
+)
 from gaudi_standin.backend import DISPATCH_KEY
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
