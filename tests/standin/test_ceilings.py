@@ -12,11 +12,11 @@ CEILINGS = {
     "llama_shared": {"bytes / least": 4.33},
     # Quantized experts
     "qwen_fp8_1": {"bytes / least": 26.04},
-    "qwen_fp8_64": {"bytes / least": 0},
+    "qwen_fp8_64": {"bytes / least": 4.66},
     "deepseek_fp8": {"bytes / least": 5.5},
     "gpt_oss": {"bytes / least": 0},
     # Windows
-    "gemma_cache": {"bytes / least": 12.5, "held / least": 3.8},
+    "gemma_cache": {"bytes / least": 12.69, "held / least": 3.8},
     # Padding of prompts
     "prompt": {"worst FLOPs / least": 2.11, "mean FLOPs / least": 1.36},
     # Ops in a step

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gaudi_standin.tensors import tensors_in
 
-LARGE = 2**19  # elements of a host tensor that is taken for a weight
+LARGE = 2**18  # elements of a host tensor that is taken for a weight
 routing = types.SimpleNamespace(experts=None)  # of the whole model, which the fused op cannot tell from its arguments
 _results = {}
 
