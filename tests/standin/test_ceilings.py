@@ -14,7 +14,7 @@ CEILINGS = {
     "qwen_fp8_1": {"bytes / least": 26.04},
     "qwen_fp8_64": {"bytes / least": 4.66},
     "deepseek_fp8": {"bytes / least": 5.5},
-    "gpt_oss": {"bytes / least": 0},
+    "gpt_oss": {"bytes / least": 554.95},
     # Windows
     "gemma_cache": {"bytes / least": 12.69, "held / least": 3.8},
     # Padding of prompts
