@@ -30,9 +30,11 @@ def ranked(text):
     """The pretend model's next tokens, best first. Few, so that texts repeat and share prefixes."""
     if POISON in text:
         return [TokenResult(-1, float("nan"))]
-    tokens = [1 + (hash(text) >> 8) % 3, 4, 5, EOS, 6, 7]
-    tokens = [EOS, *tokens[:3], 6, 7] if hash(text) % 29 == 0 else tokens
-    return [TokenResult(token, -rank / 3 - hash(text) % 97 / 970, score=-rank / 3) for rank, token in enumerate(tokens)]
+    salt, *seen = text
+    code = hash((salt is None, *seen))  # the hash of a string, or of None, differs from run to run
+    tokens = [1 + (code >> 8) % 3, 4, 5, EOS, 6, 7]
+    tokens = [EOS, *tokens[:3], 6, 7] if code % 29 == 0 else tokens
+    return [TokenResult(token, -rank / 3 - code % 97 / 970, score=-rank / 3) for rank, token in enumerate(tokens)]
 
 
 class Device:
@@ -153,7 +155,8 @@ def alone(request):
 def test_random_traffic_leaks_no_page_writes_none_that_is_shared_and_starves_nobody(seed):
     chance = random.Random(seed)
     size = chance.choice([2, 4, 7, 16])
-    fields = {"page_size": size, "most_pages": chance.choice([70, 100, 300]) // size, "beams": 2}
+    pool_tokens = chance.choice([80, 100, 300])  # the smallest just holds the largest request
+    fields = {"page_size": size, "most_pages": pool_tokens // size, "beams": 2}
     fields |= {"window": chance.choice([None, None, 5]), "draft_tokens": chance.choice([0, 0, 3])}
     if is_recurrent := seed >= 24:
         fields |= {"window": None, "draft_tokens": 0, "is_recurrent": True, "most_pages": 100 // size}
