@@ -22,11 +22,15 @@ def main():
     generator = Generator.from_pretrained(arguments.checkpoint, device="hpu", use_hpu_graphs=True, **options)
     from gaudi_standin import stats
 
-    [sequence] = generator.processor.requests([arguments.prompt_ids], SamplingParams(max_new_tokens=128))
+    requests = generator.processor.requests([arguments.prompt_ids], SamplingParams(max_new_tokens=128))
+    ops_after_each_step, outputs = [], {}
     with stats.counting() as counts:
-        ops_after_each_step = [stats.snapshot()["ops"] for _ in generator.steps([sequence])]
+        for step in generator.steps(requests):
+            ops_after_each_step.append(stats.snapshot()["ops"])
+            outputs.update(step)
+    [completion] = outputs[0].unwrap()
     ops_per_step = statistics.median_low(after - before for before, after in itertools.pairwise(ops_after_each_step))
-    print(json.dumps({"tokens": sequence.token_ids, **counts, "ops_per_decode_step": ops_per_step}))
+    print(json.dumps({"tokens": completion.token_ids, **counts, "ops_per_decode_step": ops_per_step}))
 
 
 if __name__ == "__main__":
