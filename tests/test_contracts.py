@@ -39,6 +39,7 @@ BREAKS = {
         ("optimum_gen.cache.pages", "torch"),
         ("optimum_gen.engine.scheduler", "optimum_gen.sampling.noise"),
     ],
+    "No protocol imports another": [("optimum_gen.server.protocols.responses", "optimum_gen.server.protocols.chat")],
     "Families use only the shared layers": [("models.llama", "optimum_gen.model.decoder")],
     "Only devices.hpu imports habana_frameworks": [("optimum_gen.layers.norm", "habana_frameworks")],
     "Only parallel imports deepspeed": [("optimum_gen.layers.norm", "deepspeed")],

@@ -25,7 +25,7 @@ UNAVAILABLE = {
 class Claim:
     """What one request holds, from its headers until the client has its answer."""
 
-    places: int = 0
+    entries: int = 0  # of the queue: one for each choice, or more for a large answer
     body_size: int = 0
 
 
@@ -33,7 +33,7 @@ class Admission:
     """Counts what the open requests hold, and turns away those for which there is no room."""
 
     def __init__(self, room: int, body_room: int) -> None:
-        """Requests are turned away once `room` places are taken, and large ones beyond `body_room` bytes of bodies."""
+        """`room` is the most entries of the queue, and `body_room` the most bytes of all open requests' bodies."""
         self.state: State = "starting"
         self.closed = asyncio.Event()  # set once no new request can be submitted
         self.engine_loop = Future[EngineLoop]()  # there once the model is loaded
@@ -47,25 +47,25 @@ class Admission:
         self.require_ready()
         claim = Claim()
         try:
-            self.resize(claim, places=1)
+            self.resize(claim, entries=1)
             yield claim
         finally:
-            self._claimed.places -= claim.places
+            self._claimed.entries -= claim.entries
             self._claimed.body_size -= claim.body_size
 
-    def resize(self, claim: Claim, places: int, body_size: int = 0) -> None:
-        """A request that finds any place free gets all that it needs, or a large one might never be served."""
-        others = Claim(self._claimed.places - claim.places, self._claimed.body_size - claim.body_size)
-        if places > claim.places and others.places >= self.room:
+    def resize(self, claim: Claim, entries: int, body_size: int = 0) -> None:
+        """Change a claim. If any entry is free it gets all that it needs, or a large one might never be served."""
+        others = Claim(self._claimed.entries - claim.entries, self._claimed.body_size - claim.body_size)
+        if entries > claim.entries and others.entries >= self.room:
             raise ApiError("The queue is full. Try again shortly.", status=429, code="queue_full")
         if body_size > max(SMALL_BODY, self._body_room - others.body_size):
             raise ApiError("The queue holds too many large requests. Try again shortly.", status=429, code="queue_full")
-        claim.places, claim.body_size = places, body_size
-        self._claimed = Claim(others.places + places, others.body_size + body_size)
+        claim.entries, claim.body_size = entries, body_size
+        self._claimed = Claim(others.entries + entries, others.body_size + body_size)
 
     @contextmanager
     def watching(self, submission: Submission) -> Iterator[None]:
-        """Inside this block, it is told if the engine fails."""
+        """A block in which the submission is told if the engine fails."""
         self._submissions.add(submission)
         try:
             yield
@@ -78,7 +78,8 @@ class Admission:
 
     def drain(self) -> None:
         """Refuse new requests, and let the engine loop return once it has finished the others."""
-        self.state = "stopping"
+        if self.state != "failed":
+            self.state = "stopping"
         self.closed.set()
         self.stop_engine()
 
@@ -89,7 +90,7 @@ class Admission:
             submission.fail(engine_failed())
 
     def stop_engine(self) -> None:
-        """Any thread may call this, even before the model is loaded."""
+        """Let the engine loop return when it is idle. Any thread may call this, even before the model is loaded."""
         self.engine_loop.add_done_callback(lambda loaded: loaded.result().stop())
 
     def require_ready(self) -> None:

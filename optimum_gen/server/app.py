@@ -1,4 +1,4 @@
-"""The routes."""
+"""The ASGI application: an `Endpoint` for each route, the routes without a body, and the middleware."""
 
 import importlib.metadata
 import time
@@ -14,45 +14,35 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from optimum_gen.replicas.state import ReplicaState
+from optimum_gen.server.access_log import POLLED_PATHS, AccessLogMiddleware
 from optimum_gen.server.admission import Admission
+from optimum_gen.server.auth import AuthMiddleware
 from optimum_gen.server.endpoint import Endpoint
 from optimum_gen.server.errors import ApiError
-from optimum_gen.server.gate import POLLED_PATHS, Gate
-from optimum_gen.server.intake import Reading, TextThreads, require_model
 from optimum_gen.server.metrics import Metrics
-from optimum_gen.server.nemo import NemoGeneration
-from optimum_gen.server.openai import TextCompletion
-from optimum_gen.server.openai_chat import ChatCompletion
+from optimum_gen.server.parser_pool import ParserPool
 from optimum_gen.server.replica_reports import health
-from optimum_gen.server.responses import ModelResponse
+from optimum_gen.server.request_parser import require_model
+from optimum_gen.server.routes import GENERATING_ROUTES, ROUTES
 from optimum_gen.server.settings import Settings
-from optimum_gen.server.tokenizing import detokenize, tokenize
-
-GENERATING_ROUTES: dict[str, tuple[str, Reading]] = {
-    "/generate": ("PUT", NemoGeneration),
-    "/v1/completions": ("POST", TextCompletion),
-    "/v1/chat/completions": ("POST", ChatCompletion),
-    "/v1/responses": ("POST", ModelResponse),
-}
-TEXT_ROUTES: dict[str, tuple[str, Reading]] = {"/tokenize": ("POST", tokenize), "/detokenize": ("POST", detokenize)}
 
 
 def build_app(
     settings: Settings,
     admission: Admission,
-    threads: TextThreads,
+    parsers: ParserPool,
     metrics: Metrics,
     replicas: Sequence[ReplicaState] = (),
 ) -> ASGIApp:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _explain)
-    for path, (method, reading) in (GENERATING_ROUTES | TEXT_ROUTES).items():
-        endpoint = Endpoint(reading, admission, threads, metrics, settings.max_body_size)
-        app.router.routes.append(Route(path, endpoint, methods=[method]))
-    base, length = settings.served_model_name, threads.max_length
+    for route in ROUTES.values():
+        endpoint = Endpoint(route, admission, parsers, metrics, settings.max_body_size)
+        app.router.routes.append(Route(route.path, endpoint, methods=[route.method]))
+    base, length = settings.served_model_name, parsers.max_length
     card = {"object": "model", "created": int(time.time()), "owned_by": "local", "max_model_len": length}
-    models = {name: {"id": name, **card, "parent": None if name == base else base} for name in threads.models}
+    models = {name: {"id": name, **card, "parent": None if name == base else base} for name in parsers.models}
 
     @app.get("/v1/models")
     async def list_models() -> dict[str, Any]:
@@ -60,7 +50,7 @@ def build_app(
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> dict[str, Any]:
-        require_model(name, threads.models)
+        require_model(name, parsers.models)
         return models[name]
 
     @app.get("/version")
@@ -77,20 +67,23 @@ def build_app(
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), media_type=media_type)
 
-    paths = [*GENERATING_ROUTES, *TEXT_ROUTES, "/v1/models", "/version", *POLLED_PATHS]
-    gate = Gate(app, paths, settings, metrics)
+    paths = [*ROUTES, "/v1/models", "/version", *POLLED_PATHS]
+    guarded = AccessLogMiddleware(AuthMiddleware(app, ROUTES, settings), paths, metrics)
     if not settings.allowed_origins:
-        return gate
-    # Outside the gate: a preflight carries no key, and a page must be able to read a 401.
-    return CORSMiddleware(gate, settings.allowed_origins, ["*"], ["*"], expose_headers=["Retry-After"])
+        return guarded
+    # Outermost: a preflight carries no key, and a page must be able to read a 401.
+    return CORSMiddleware(guarded, settings.allowed_origins, ["*"], ["*"], expose_headers=["Retry-After"])
 
 
 async def _explain(request: Request, error: Exception) -> Response:
+    """The response to an error, in the shape of the route's protocol."""
+    route = ROUTES.get(request.scope["path"])
+    error_body = route.error_body if route else None
     if isinstance(error, ApiError):
-        return error.response()
+        return error.response(error_body)
     if not isinstance(error, HTTPException):
-        return ApiError("The server failed on this request. Its log has the cause.", status=500).response()
-    routes = ", ".join(f"{method} {path}" for path, (method, _) in GENERATING_ROUTES.items())
-    response = ApiError(f"{error.detail}. Text comes from {routes}.", status=error.status_code).response()
+        return ApiError("The server failed on this request. Its log has the cause.", status=500).response(error_body)
+    known = ", ".join(f"{each.method} {each.path}" for each in GENERATING_ROUTES)
+    response = ApiError(f"{error.detail}. Text comes from {known}.", status=error.status_code).response(error_body)
     response.headers.update(error.headers or {})
     return response

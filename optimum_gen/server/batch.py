@@ -1,4 +1,4 @@
-"""Answers the requests of an OpenAI batch file as the routes would, without HTTP."""
+"""The planner of OpenAI batch files, which answers their requests as the routes would, without HTTP."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -11,10 +11,11 @@ from optimum_gen.jobs.job import Outline, Planned, Started
 from optimum_gen.jobs.openai_lines import ApiCall
 from optimum_gen.jobs.output import Result, ResultWriter, heading
 from optimum_gen.request import Output
-from optimum_gen.server.app import GENERATING_ROUTES
 from optimum_gen.server.choices import Collector
 from optimum_gen.server.errors import ApiError, generation_failed
-from optimum_gen.server.intake import Exchange, Intake
+from optimum_gen.server.request_parser import RequestParser
+from optimum_gen.server.responder import Responder
+from optimum_gen.server.routes import ROUTES
 from optimum_gen.server.settings import Settings
 from optimum_gen.text.spelling import Spelling
 
@@ -22,30 +23,32 @@ URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 
 
 class CallPlanner:
-    """Each request is read twice: to check it before the weights load, and when its turn comes."""
+    """Plans a batch file's calls. Each is parsed twice: to check it before the weights load, and in its turn."""
 
     def __init__(self, processor: InputProcessor, settings: Settings, seed: int, outline: Outline) -> None:
         if processor.tokenizer is None:
             raise InputError("OpenAI's batch format needs a tokenizer, and this model came without one.")
-        self._intake = Intake(processor, Spelling(processor.tokenizer, processor.vocabulary.special_tokens), settings)
-        self._seed, self.outline = seed, outline
+        spelling = Spelling(processor.tokenizer, processor.vocabulary.special_tokens)
+        self._parser = RequestParser(processor, spelling, settings)
+        self._seed = seed
+        self.outline = outline
 
     def plan(self, records: Iterable[Record], output: ResultWriter) -> Iterator[Planned]:
         for index, record in enumerate(records):
             if index in output or record.call is None:
                 continue
             try:
-                _, collector = self._read(record.call, index)
+                _, collector = self._parse(record.call, index)
             except ApiError as error:
                 yield Planned(index, _refusal(heading(record), error))
                 continue
             for request in collector.requests:
-                self.outline.add(request, self._intake.processor)
+                self.outline.add(request, self._parser.processor)
             yield Planned(index, heading(record), call=record.call)
 
     def start(self, planned: Planned) -> Started:
         assert planned.call is not None
-        exchange, collector = self._read(planned.call, planned.position)
+        responder, collector = self._parse(planned.call, planned.position)
 
         def finish(last_outputs: list[Output]) -> Result:
             results = collector.without_engine()
@@ -55,11 +58,11 @@ class CallPlanner:
                 # What the cache held depends on the batch and on resuming, and a result must not.
                 results += collector.add(index, output._replace(cached_tokens=0))
             results.sort(key=lambda each: each.choice)
-            return _result(planned.result, 200, json.loads(exchange.answer(results)), None)
+            return _result(planned.result, 200, json.loads(responder.answer(results)), None)
 
         return Started(planned.position, collector.requests, finish)
 
-    def _read(self, call: ApiCall, position: int) -> tuple[Exchange, Collector]:
+    def _parse(self, call: ApiCall, position: int) -> tuple[Responder, Collector]:
         if call.url not in URLS:
             message = f"url must be one of {', '.join(URLS)}; got {call.url!r:.80}."
             raise ApiError(message, "url", status=404, code="invalid_url")
@@ -71,8 +74,8 @@ class CallPlanner:
                 raise ApiError("A request in a batch file cannot stream.", "stream")
             if body.get("seed") is None:  # so that batching and resuming cannot change a draw
                 body["seed"] = self._seed + position
-        exchange = GENERATING_ROUTES[call.url][1](self._intake, json.dumps(body).encode())
-        return exchange, self._intake.collector(exchange)
+        responder = ROUTES[call.url].parse(self._parser, json.dumps(body).encode())
+        return responder, self._parser.collector(responder)
 
 
 def _result(head: Result, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> Result:
@@ -81,6 +84,6 @@ def _result(head: Result, status: int, body: dict[str, Any], error: dict[str, An
 
 
 def _refusal(head: Result, error: ApiError) -> Result:
-    """Readers look for it in either place."""
+    """The result of a refused call. It has the error twice, since readers look under either key."""
     summary = {"code": error.code or error.body["error"]["type"], "message": error.message}
     return _result(head, error.status, error.body, summary)

@@ -1,18 +1,18 @@
-"""Reads a JSON body into typed fields, and names the first key that is wrong."""
+"""The base of every request's body, and the parsing of JSON into one. An error names the first wrong key."""
 
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
-from optimum_gen.server.errors import ApiError, unsupported
+from optimum_gen.server.errors import ApiError, KeyNames, unsupported
 from optimum_gen.server.settings import MAX_END_STRING_LENGTH, MAX_END_STRINGS, MAX_JSON_ITEMS
 
 EndStrings = Annotated[list[Annotated[str, Field(max_length=MAX_END_STRING_LENGTH)]], Field(max_length=MAX_END_STRINGS)]
 
 
 class Body(BaseModel):
-    """Strict, so `true` is no number and `"1"` is none either. Each route decides what its unknown keys mean."""
+    """A JSON object with strict types: neither `true` nor `"1"` is a number. Each route judges its unknown keys."""
 
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
@@ -37,13 +37,13 @@ class Body(BaseModel):
         return self.model_extra or {}
 
     def require_known(self, label: str) -> None:
-        """Other keys may only be empty, as they are in an earlier answer that is sent back as it came."""
+        """Refuse unknown keys, unless they are empty, as in an earlier answer that is sent back as it came."""
         for key, value in self.other_keys.items():
             if value:
                 raise unsupported(f"{label}.{key[:80]}", label.partition("[")[0].partition(".")[0])
 
     def trimmed(self: "AnyBody", *spent: str) -> "AnyBody":
-        """What is worth its memory while the request waits: neither the other keys nor the `spent` ones."""
+        """A copy without the unknown keys and the `spent` ones, to save memory while the request waits."""
         return self.model_construct(**{key: getattr(self, key) for key in type(self).model_fields if key not in spent})
 
 
@@ -51,7 +51,7 @@ AnyBody = TypeVar("AnyBody", bound=Body)
 
 
 def parse(kind: type[AnyBody], data: bytes, token_ids: int = 0) -> AnyBody:
-    """`token_ids` is how many of them a valid body can hold."""
+    """The body that `data` holds. `token_ids` is how many of them a valid body can hold."""
     if has_too_many_items(data, token_ids):
         besides = f", besides {token_ids} token ids" if token_ids else ""
         message = f"The body has more JSON keys and values than the limit of {MAX_JSON_ITEMS}{besides}."
@@ -62,18 +62,27 @@ def parse(kind: type[AnyBody], data: bytes, token_ids: int = 0) -> AnyBody:
         raise ApiError(f"The body is not valid JSON: {error}.") from error
     if not isinstance(given, dict):
         raise ApiError("The body must be a JSON object.")
+    return validate(kind, given, KeyNames())
+
+
+def validate(kind: type[AnyBody], given: dict[str, Any], names: KeyNames) -> AnyBody:
+    """The body with these keys and values."""
     try:
         return kind.model_validate(given)
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
-        key, *inner = first["loc"]
-        place = str(key) + "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in inner)
+        outer, *inner = first["loc"]
+        key = names[str(outer)]
+        path = key + "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in inner)
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-        raise ApiError(f"{place}: {problem}.", str(key)) from error
+        raise ApiError(f"{path}: {problem}.", key) from error
 
 
 def has_too_many_items(data: bytes, token_ids: int = 0) -> bool:
-    """Parsed, `[[],[],...]` takes 25 times its size, and stops every thread meanwhile. Counting takes neither."""
+    """Whether JSON has too many keys and values, found by counting.
+
+    Parsed, `[[],[],...]` takes 25 times its size, and stops every thread meanwhile.
+    """
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     strings = unescaped.count(b'"') // 2
     if strings > MAX_JSON_ITEMS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -29,7 +30,7 @@ class Choice:
     adapter: str | None = None  # that scores the prompt
 
     def requests(self, processor: InputProcessor) -> list[Request]:
-        """One that scores its prompt, one that continues it, both, or for a bare echo none. It compiles the grammar."""
+        """Its engine requests, with the grammar compiled: to score the prompt, to continue it, both or neither."""
         requests = []
         if self.prompt_alternatives is not None and len(self.prompt) > 1:
             pair = self.prompt[:1], self.prompt[1:]
@@ -38,6 +39,14 @@ class Choice:
         if self.params is not None:
             requests.append(processor.request(self.prompt, self.params, streams=self.streams))
         return requests
+
+
+class ScoredToken(NamedTuple):
+    """A token, its log-probability, and those of the likeliest tokens at its position."""
+
+    token: int
+    logprob: float
+    alternatives: dict[int, float]
 
 
 class ChoiceOutput(NamedTuple):
@@ -55,6 +64,19 @@ class ChoiceOutput(NamedTuple):
         if (score := self.prompt_score) is not None:
             size += len(score.token_logprobs) + sum(map(len, score.top_logprobs or ()))
         return size if self.all_probs is None else size + self.all_probs.numel()
+
+    def scored_tokens(self) -> list[ScoredToken]:
+        """The new tokens."""
+        output = self.output
+        alternatives = output.top_logprobs or [{} for _ in output.token_ids]
+        return [ScoredToken(*each) for each in zip(output.token_ids, output.logprobs, alternatives, strict=True)]
+
+    def scored_prompt(self, prompt: list[int], max_alternatives: int | None) -> list[ScoredToken]:
+        """The prompt's tokens from the second on."""
+        score = self.prompt_score or Score(0.0, True, [])
+        tables = score.top_logprobs or [{} for _ in prompt[1:]]
+        alternatives = [dict(itertools.islice(table.items(), max_alternatives)) for table in tables]
+        return [ScoredToken(*each) for each in zip(prompt[1:], score.token_logprobs, alternatives, strict=True)]
 
 
 class Collector:

@@ -1,5 +1,8 @@
-"""The limits that uvicorn lacks. Its keep-alive timer starts only after a response and stops at any byte, and its
-`limit_concurrency` closes nothing, so that idle connections would lock everyone else out."""
+"""An HTTP connection with the limits that uvicorn lacks.
+
+Its keep-alive timer starts only after a response, and stops at any byte. Its `limit_concurrency` closes nothing, so
+idle connections would lock everyone else out.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 class Connection(H11Protocol):
     """Waits no longer than the keep-alive time for a client to send its headers, or to read what was written."""
 
-    most: int  # connections at once. One more takes the place of the one that has been waited for longest
+    most: int  # connections at once. One more displaces the one that has been waited for longest
     _deadline: asyncio.TimerHandle
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

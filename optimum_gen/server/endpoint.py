@@ -9,10 +9,10 @@ from starlette.types import Receive, Scope, Send
 from optimum_gen.server.admission import Admission, Claim
 from optimum_gen.server.choices import ChoiceOutput, Collector
 from optimum_gen.server.errors import ApiError
-from optimum_gen.server.intake import Exchange, Reading, TextThreads
 from optimum_gen.server.metrics import Metrics
-from optimum_gen.server.openai import event
-from optimum_gen.server.settings import NUMBERS_A_PLACE, UPLOAD_SECONDS
+from optimum_gen.server.parser_pool import ParserPool
+from optimum_gen.server.responder import Responder, Route
+from optimum_gen.server.settings import NUMBERS_PER_ENTRY, UPLOAD_SECONDS
 from optimum_gen.server.submission import Submission
 
 PIECE = 1 << 20  # bytes that a client must read before the next are written
@@ -27,34 +27,45 @@ class Endpoint:
     """One route that takes a body. It is plain ASGI, since it must notice a client that leaves, streaming or not."""
 
     def __init__(
-        self, reading: Reading, admission: Admission, threads: TextThreads, metrics: Metrics, max_body_size: int
+        self, route: Route, admission: Admission, parsers: ParserPool, metrics: Metrics, max_body_size: int
     ) -> None:
-        self._reading, self._admission, self._threads = reading, admission, threads
-        self._metrics, self._max_body_size = metrics, max_body_size
+        self._route = route
+        self._admission = admission
+        self._parsers = parsers
+        self._metrics = metrics
+        self._max_body_size = max_body_size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._metrics.open_requests.track_inprogress(), self._admission.admit() as claim:
             arrived = time.monotonic()
-            exchange, collector = await self._read(Request(scope, receive), claim)
-            places = max(len(exchange.choices), exchange.numbers // NUMBERS_A_PLACE)
-            self._admission.resize(claim, places, claim.body_size)
-            if not exchange.choices:
-                return await self._answer_whole(exchange, [], send)
-            self._admission.require_ready()
-            submission = Submission(self._admission.engine_loop.result(), collector, self._metrics, arrived)
+            responder, collector = await self._parse(Request(scope, receive), claim)
+            entries = max(len(responder.choices), responder.max_numbers // NUMBERS_PER_ENTRY)
+            self._admission.resize(claim, entries, claim.body_size)
+            if not responder.choices:
+                return await self._answer_whole(responder, [], send)
+            # Nothing is awaited from here until the submission is watched, so no drain or failure can come between.
+            submission = self._submit(collector, arrived)
             watcher = asyncio.create_task(_abandon_when_left(submission, receive))
             try:
                 with self._admission.watching(submission):
-                    if exchange.choices[0].streams:
-                        await self._stream(exchange, submission, send)
+                    if responder.choices[0].streams:
+                        await self._stream(responder, submission, send)
                     else:
-                        results = [each async for outputs in submission.outputs() for each in outputs]
-                        await self._answer_whole(exchange, results, send)
+                        outputs = [each async for batch in submission.outputs() for each in batch]
+                        await self._answer_whole(responder, outputs, send)
             finally:
                 watcher.cancel()
                 submission.abandon()
 
-    async def _read(self, request: Request, claim: Claim) -> tuple[Exchange, Collector]:
+    def _submit(self, collector: Collector, arrived: float) -> Submission:
+        self._admission.require_ready()
+        engine_loop = self._admission.engine_loop.result()
+        submission = Submission(engine_loop, collector, self._metrics, arrived)
+        submission.set_request_ids(engine_loop.submit(collector.requests, submission.receive))
+        engine_loop.post(submission.accept)
+        return submission
+
+    async def _parse(self, request: Request, claim: Claim) -> tuple[Responder, Collector]:
         try:
             body = await asyncio.wait_for(self._upload(request, claim), UPLOAD_SECONDS)
         except asyncio.TimeoutError as error:
@@ -62,16 +73,16 @@ class Endpoint:
         except ClientDisconnect as error:
             raise ApiError("The client has left.", status=499) from error
         # Compiling a grammar can take seconds. It stops when nobody could get the answer any more.
-        reading = asyncio.create_task(self._threads.read(self._reading, body))
+        parsing = asyncio.create_task(self._parsers.parse(self._route, body))
         leaving = asyncio.create_task(_until_left(request.receive))
         closing = asyncio.create_task(self._admission.closed.wait())
         try:
-            done, _ = await asyncio.wait([reading, leaving, closing], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait([parsing, leaving, closing], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for task in (reading, leaving, closing):
+            for task in (parsing, leaving, closing):
                 task.cancel()
-        if reading in done:
-            return reading.result()
+        if parsing in done:
+            return parsing.result()
         self._admission.require_ready()
         self._metrics.abandoned.inc()
         raise ApiError("The client has left.", status=499)
@@ -82,7 +93,7 @@ class Endpoint:
         async for piece in request.stream():  # a chunked body states no length
             body += piece
             self._require_small(len(body))
-            self._admission.resize(claim, places=1, body_size=len(body))
+            self._admission.resize(claim, entries=1, body_size=len(body))
         return bytes(body)
 
     def _require_small(self, size: int) -> None:
@@ -90,25 +101,25 @@ class Endpoint:
             message = f"The body is larger than the limit of {self._max_body_size} bytes."
             raise ApiError(message, status=413, code="body_too_large")
 
-    async def _answer_whole(self, exchange: Exchange, results: list[ChoiceOutput], send: Send) -> None:
-        results.sort(key=lambda update: update.choice)
-        answer = await self._threads.write(exchange.answer, results)
+    async def _answer_whole(self, responder: Responder, outputs: list[ChoiceOutput], send: Send) -> None:
+        outputs.sort(key=lambda each: each.choice)
+        answer = await self._parsers.write(responder.answer, outputs)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await _write(answer, send)
         await send({"type": "http.response.body"})
 
-    async def _stream(self, exchange: Exchange, submission: Submission, send: Send) -> None:
+    async def _stream(self, responder: Responder, submission: Submission, send: Send) -> None:
         batches = submission.outputs()
         first = await anext(batches)  # a refusal needs a status of its own, so nothing may be sent before this
         await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
         try:
-            await _write(await self._threads.write(exchange.events, first), send)
+            await _write(await self._parsers.write(responder.events, first), send)
             async for outputs in batches:
-                await _write(await self._threads.write(exchange.events, outputs), send)
-            last = exchange.last_events()
+                await _write(await self._parsers.write(responder.events, outputs), send)
+            last = responder.last_events()
         except ApiError as error:
-            last = event(error.body)
+            last = responder.error_event(error)
         await send({"type": "http.response.body", "body": last})
 
 
@@ -123,6 +134,6 @@ async def _until_left(receive: Receive) -> None:
 
 
 async def _write(data: bytes, send: Send) -> None:
-    """`send` waits while earlier data is unread, so a request keeps its places for as long as it holds memory."""
+    """Send in pieces. `send` waits for the client, so a request keeps its claim for as long as it holds memory."""
     for start in range(0, len(data), PIECE):
         await send({"type": "http.response.body", "body": data[start : start + PIECE], "more_body": True})

@@ -1,6 +1,8 @@
-"""What a client is told when it gets no answer. Every route uses OpenAI's error shape."""
+"""The errors that a client is told of. They have OpenAI's shape, unless a `Route` gives its own."""
 
-from collections.abc import Iterator
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,12 +14,22 @@ from optimum_gen.text.tools import ChatError
 ENGINE_STOPPED = "The engine has stopped, and the server is shutting down. Its log has the cause."
 
 
+class KeyNames(dict[str, str]):
+    """How a protocol spells the keys of a `ChatRequest`, for its errors. A key that is not listed keeps its name."""
+
+    def __missing__(self, key: str) -> str:
+        return key
+
+
 class ApiError(Exception):
-    """`param` is the key of the request that is at fault."""
+    """A refusal or a failure, with its HTTP status. `param` is the key of the request that is at fault."""
 
     def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
-        self.message, self.param, self.status, self.code = message, param, status, code
+        self.message = message
+        self.param = param
+        self.status = status
+        self.code = code
 
     @property
     def body(self) -> dict[str, Any]:
@@ -25,13 +37,14 @@ class ApiError(Exception):
         kind = {401: "authentication_error", 429: "rate_limit_error"}.get(self.status, kind)
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
+    def response(self, error_body: Callable[[ApiError], dict[str, Any]] | None = None) -> JSONResponse:
+        body = error_body(self) if error_body else self.body
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-        return JSONResponse(self.body, self.status, headers.get(self.status))
+        return JSONResponse(body, self.status, headers.get(self.status))
 
 
 def generation_failed(error: BaseException) -> ApiError:
-    """The engine refused one request, or found no right answer to it."""
+    """The error for a request that the engine refused, or found no right answer to."""
     return ApiError(str(error), status=400 if isinstance(error, InputError) else 500, code="generation_failed")
 
 
@@ -44,10 +57,16 @@ def unsupported(name: str, key: str) -> ApiError:
 
 
 @contextmanager
-def blaming(param: str | None) -> Iterator[None]:
-    """Report what the prompt reader refuses as a fault of this key."""
+def blaming(param: str | None, names: KeyNames | None = None) -> Iterator[None]:
+    """Report an `InputError` in this block as a fault of the key `param`, unless it names a key itself."""
     try:
         yield
+    except ChatError as error:
+        key, problem = error.args
+        key = key if names is None else names[key]
+        raise ApiError(f"{key} {problem}", key) from error
     except InputError as error:
-        key, message = error.key if isinstance(error, ChatError) else param, str(error)
-        raise ApiError(message if key is None or key in message else f"{key}: {message}", key) from error
+        message = str(error)
+        if param is not None and param not in message:
+            message = f"{param}: {message}"
+        raise ApiError(message, param) from error

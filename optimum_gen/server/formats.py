@@ -1,17 +1,19 @@
 """The keys that constrain an answer: OpenAI's `response_format`, vLLM's `structured_outputs` and its older names."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import Field
 
 from optimum_gen.server.bodies import Body
-from optimum_gen.server.errors import ApiError, blaming
+from optimum_gen.server.errors import ApiError, KeyNames, blaming
 from optimum_gen.text.tools import response_schema
 
 ANY_OBJECT = {"type": "object"}
 
 
 class StructuredOutputs(Body):
+    """vLLM's `structured_outputs`."""
+
     json_schema: Any = Field(default=None, alias="json")  # an object, or its text
     json_object: bool = False
     regex: str | None = None
@@ -21,6 +23,17 @@ class StructuredOutputs(Body):
 
 
 class Formatted(Body):
+    """The keys of a body that can constrain its answer."""
+
+    FORMAT_KEYS: ClassVar[tuple[str, ...]] = (
+        "response_format",
+        "structured_outputs",
+        "guided_json",
+        "guided_regex",
+        "guided_choice",
+        "guided_grammar",
+    )
+
     response_format: Any = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Any = None
@@ -28,14 +41,14 @@ class Formatted(Body):
     guided_choice: list[Any] | None = None
     guided_grammar: str | None = None
 
-    def constraint(self) -> tuple[str | None, dict[str, Any]]:
-        """The key that asks for one, and the field of SamplingParams that it sets."""
+    def constraint(self, output_format: Any, names: KeyNames) -> tuple[str | None, dict[str, Any]]:
+        """The key that asks for a constraint, and the field of SamplingParams that it sets."""
         outputs = self.structured_outputs
         outputs.require_known("structured_outputs")
-        with blaming("response_format"):
-            schema = response_schema(self.response_format)
+        with blaming(names["response_format"], names):
+            schema = response_schema(output_format)
         offered = [
-            ("response_format", "json_schema", schema),
+            (names["response_format"], "json_schema", schema),
             ("structured_outputs", "json_schema", outputs.json_schema),
             ("structured_outputs", "json_schema", ANY_OBJECT if outputs.json_object else None),
             ("structured_outputs", "regex", outputs.regex),

@@ -26,8 +26,8 @@ from optimum_gen.server.address import BACKLOG, url_of
 from optimum_gen.server.admission import Admission
 from optimum_gen.server.app import build_app
 from optimum_gen.server.connection import Connection
-from optimum_gen.server.intake import TextThreads
 from optimum_gen.server.metrics import Metrics
+from optimum_gen.server.parser_pool import ParserPool
 from optimum_gen.server.settings import KEEP_ALIVE_SECONDS, LARGEST_BODIES, LINGER_SECONDS, SPARE_CONNECTIONS, Settings
 from optimum_gen.startup.state import Startup
 
@@ -56,7 +56,7 @@ def serve(startup: Startup, settings: Settings, listener: socket.socket | None) 
 
 def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None:
     _allow_many_connections()
-    metrics, threads = Metrics(), TextThreads(startup.processor, settings)
+    metrics, threads = Metrics(), ParserPool(startup.processor, settings)
     fleet = startup.deployment.fleet if startup.deployment else None
     admission = Admission(startup.max_rows + settings.max_queue, LARGEST_BODIES * settings.max_body_size)
     app = build_app(settings, admission, threads, metrics, fleet.replicas if fleet else [])

@@ -14,6 +14,8 @@ SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5,
 
 
 class Metrics:
+    """The server's Prometheus metrics, in a registry of their own."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -30,13 +32,13 @@ class Metrics:
         self.open_requests = self._gauge("open_requests", "Requests that were admitted and are not yet answered.")
 
     def watch(self, loop: EngineLoop) -> None:
-        """These gauges read plain counts when they are scraped, so a step pays nothing for them."""
+        """Add the engine's gauges. They read plain counts when they are scraped, so a step pays nothing for them."""
         stats = loop.session.stats
         rows = stats().rows
         self._gauge("open_choices", "Requests that the engine's thread holds.").set_function(lambda: loop.num_open)
-        self._gauge("batch_size", "Slots of the batch.").set(rows)
-        self._gauge("queue_length", "Sequences that wait for a slot.").set_function(lambda: stats().waiting)
-        self._gauge("batch_occupancy", "Share of the slots in use.").set_function(lambda: stats().running / rows)
+        self._gauge("batch_size", "Rows of the batch.").set(rows)
+        self._gauge("queue_length", "Sequences that wait for a row.").set_function(lambda: stats().waiting)
+        self._gauge("batch_occupancy", "Share of the rows in use.").set_function(lambda: stats().running / rows)
         self._gauge("cache_pages", "Pages in the cache's pool.").set_function(lambda: stats().pages)
         self._gauge("cache_pages_held", "Pages neither free nor evictable.").set_function(lambda: stats().pages_held)
         self._gauge("set_aside", "Sequences that gave up their pages, ever.").set_function(lambda: stats().preempted)

@@ -1,4 +1,4 @@
-"""What the operator decides. The command's --help reads this, so it imports nothing heavy."""
+"""The server's flags and fixed limits. The command's --help reads this, so it imports nothing heavy."""
 
 import functools
 from collections.abc import Sequence
@@ -14,10 +14,10 @@ MAX_TOKENIZED = 1 << 17  # tokens to and from /tokenize and /detokenize, unless 
 GRAMMAR_THREADS = 1024  # started as needed. Most only wait for their turn, and must not keep a quick grammar out
 MAX_JSON_ITEMS = 1 << 17  # in a body, besides token ids. Each takes up to 100 bytes once it is parsed
 MAX_LOGPROBS = 1 << 20  # in one answer, alternatives included
-NUMBERS_A_PLACE = 1 << 14  # an answer takes a place in the queue for each so many log-probabilities
+NUMBERS_PER_ENTRY = 1 << 14  # an answer takes an entry of the queue for each so many log-probabilities
 SMALL_BODY = 32 << 10  # bytes
 LARGEST_BODIES = 32  # the bodies of all open requests share the memory of this many of the largest
-SPARE_CONNECTIONS = 1024  # beyond one for each place in the queue
+SPARE_CONNECTIONS = 1024  # beyond one for each entry of the queue
 UPLOAD_SECONDS = 60
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 LINGER_SECONDS = 10  # for clients to read their answers, once the engine has stopped
@@ -28,7 +28,7 @@ _limit = functools.partial(option, group="limits")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field has the name of its command-line flag."""
+    """What the operator decides. Each field has the name of its command-line flag."""
 
     served_model_name: str = option(MISSING, "the model's name in requests (default: MODEL as given)")
     host: str = option("127.0.0.1", "the address to listen on")

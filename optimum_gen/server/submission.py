@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import threading
 import time
 from collections.abc import AsyncIterator
 
@@ -17,23 +18,32 @@ logger = logging.getLogger(__name__)
 
 
 class Submission:
-    """One answer's requests in the engine. Outputs pile up here, so the engine never waits for a slow client."""
+    """The sink of one answer's requests. Outputs pile up here, so the engine never waits for a slow client."""
 
     def __init__(self, loop: EngineLoop, collector: Collector, metrics: Metrics, arrived: float) -> None:
-        """Submits the requests. `arrived` is the HTTP request's time, by `time.monotonic`."""
+        """`arrived` is the HTTP request's time, by `time.monotonic`."""
         self._loop = loop
         self._collector = collector
         self._metrics = metrics
         self._mailbox = Mailbox[ChoiceOutput | ApiError | None]()  # None says that all requests were accepted
         self._unfinished = len(collector.choices)  # as the event loop knows it
+        # Both threads write these.
+        self._lock = threading.Lock()
         self._is_over = False  # every choice has finished in the engine, or the answer has failed
+        self._ids_to_cancel: list[int] = []
         # These belong to the engine's thread.
         self._arrived = arrived
+        self._is_accepted = False
         self._last_token_at: dict[int, float] = {}
         self._unposted = len(collector.choices)
-        self._ids: list[int] = []  # a refusal may come before the next line ends, and `abandon` then cancels the rest
-        self._ids = loop.submit(collector.requests, self._receive)
-        loop.post(self._accept)
+
+    def set_request_ids(self, request_ids: list[int]) -> None:
+        """Note what to cancel on a failure. The engine's thread may have met one already."""
+        with self._lock:
+            self._ids_to_cancel = request_ids
+            has_failed = self._is_over and self._unposted > 0
+        if has_failed:
+            self._cancel()
 
     async def outputs(self) -> AsyncIterator[list[ChoiceOutput]]:
         """Each time, all that has come since the last. The first, maybe empty, says that nothing was refused."""
@@ -48,32 +58,44 @@ class Submission:
                     raise item
 
     def abandon(self) -> None:
-        """Nobody reads the answer any more, so free whatever its requests still hold."""
-        if not self._is_over:
-            self.fail(ApiError("The client has left.", status=499))
+        """Free whatever the requests still hold, since nobody reads the answer any more."""
+        if self.fail(ApiError("The client has left.", status=499)):
             self._metrics.abandoned.inc()
-        if self._unposted:
-            self._loop.cancel(*self._ids)
 
-    def fail(self, error: ApiError) -> None:
-        """End the answer with this error, unless it is complete."""
-        if not self._is_over:
+    def fail(self, error: ApiError) -> bool:
+        """End the answer with this error and cancel its requests. Returns False if it had already ended."""
+        with self._lock:
+            if self._is_over:
+                return False
             self._is_over = True
             self._mailbox.put(error)
+        self._cancel()
+        return True
+
+    def _cancel(self) -> None:
+        with self._lock:
+            request_ids, self._ids_to_cancel = self._ids_to_cancel, []
+        if request_ids:
+            self._loop.cancel(*request_ids)
 
     # What follows runs on the engine's thread.
 
-    def _accept(self) -> None:
-        if self._unposted and self._is_over:
+    def accept(self) -> None:
+        """Tell the reader, once, that the engine has refused none of the requests."""
+        if self._is_accepted or self._is_over:
             return
+        self._is_accepted = True
         self._metrics.prompt_tokens.inc(sum(len(choice.prompt) for choice in self._collector.choices))
         self._mailbox.put(None)
         for choice_output in self._collector.without_engine():
             self._post(choice_output)
 
-    def _receive(self, request_index: int, output: Output) -> None:
+    def receive(self, request_index: int, output: Output) -> None:
+        """Take one output of one of the requests."""
         if self._is_over:
             return
+        if not output.is_refusal:
+            self.accept()  # a step may run before the call that `Endpoint` has posted
         if output.token_ids:
             self._time_tokens(request_index, output)
         if output.error is not None:
@@ -86,10 +108,13 @@ class Submission:
                 self._post(choice_output)
 
     def _post(self, choice_output: ChoiceOutput) -> None:
-        if choice_output.output.is_last:
-            self._unposted -= 1
-            self._is_over = self._is_over or not self._unposted
-        self._mailbox.put(choice_output)
+        with self._lock:
+            if self._is_over:
+                return
+            if choice_output.output.is_last:
+                self._unposted -= 1
+                self._is_over = self._unposted == 0
+            self._mailbox.put(choice_output)
 
     def _post_with_all_probs(self, choice_output: ChoiceOutput) -> None:
         if self._is_over:
@@ -108,11 +133,12 @@ class Submission:
         else:
             logger.error("A request failed: %s", error)
             self.fail(generation_failed(error))
-            self._loop.cancel(*self._ids)
 
     def _time_tokens(self, request_index: int, output: Output) -> None:
-        """A device that is read every few steps delivers several tokens at once, which share the wait."""
-        now, count, metrics = time.monotonic(), len(output.token_ids), self._metrics
+        """Update the metrics. Tokens that come in one output share the wait for it."""
+        now = time.monotonic()
+        count = len(output.token_ids)
+        metrics = self._metrics
         metrics.generated_tokens.inc(count)
         if (before := self._last_token_at.get(request_index)) is None:
             metrics.first_token.observe(now - self._arrived)

@@ -25,7 +25,7 @@ from optimum_gen.cli import generate, plan, run_lm_eval, sampling_flags
 from optimum_gen.jobs.fields import Columns, RecordMaker
 from optimum_gen.server.bodies import parse
 from optimum_gen.server.errors import ApiError
-from optimum_gen.server.openai_bodies import CompletionBody
+from optimum_gen.server.protocols.completions import CompletionBody
 
 sys.modules["optimum_gen.evaluation"] = package = types.ModuleType("evaluation")  # spares importing the harness
 package.__path__ = ["optimum_gen/evaluation"]

@@ -16,7 +16,7 @@ from server.traffic import params
 from tokenizers import processors
 
 from optimum_gen.inputs.processor import InputProcessor
-from optimum_gen.server import tokenizing
+from optimum_gen.server.protocols import tokenizing
 from support.adapters import write_adapter
 from support.checker import plain_greedy
 from support.checkpoints import byte_tokenizer

@@ -12,10 +12,10 @@ import pytest
 from server.in_process import serving
 from server.running import CHAT, COMPLETIONS, GENERATE, PATIENCE, read_json, wait_until
 
-from optimum_gen.server import answering, bodies, lifecycle
-from optimum_gen.server.app import GENERATING_ROUTES
+from optimum_gen.server import bodies, endpoint, lifecycle
 from optimum_gen.server.errors import ApiError
-from optimum_gen.server.intake import Intake
+from optimum_gen.server.request_parser import RequestParser
+from optimum_gen.server.routes import ROUTES
 from optimum_gen.server.settings import Settings
 from optimum_gen.text.spelling import Spelling
 from support.checkpoints import byte_tokenizer
@@ -60,7 +60,7 @@ def refuses(client, data):
 
 def test_a_client_that_never_finishes_is_cut_off(alone, connect, monkeypatch):
     monkeypatch.setattr(lifecycle, "KEEP_ALIVE_SECONDS", 0.5)
-    monkeypatch.setattr(answering, "UPLOAD_SECONDS", 1)  # the longer of the two: a request in progress is not idle
+    monkeypatch.setattr(endpoint, "UPLOAD_SECONDS", 1)  # the longer of the two: a request in progress is not idle
     with serving(alone) as server:
         silent, half = connect(server), connect(server, HEAD)
         second = connect(server, b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
@@ -154,8 +154,8 @@ def test_after_ctrl_c_no_stalled_client_is_waited_for(alone, connect, monkeypatc
     assert read_until_closed(stalled) == b""
 
 
-def intake_of(generator, **settings):
-    return Intake(
+def parser_of(generator, **settings):
+    return RequestParser(
         generator.processor, Spelling(generator.tokenizer, []), Settings(served_model_name="tiny", **settings)
     )
 
@@ -202,14 +202,14 @@ BULKY = {
 @pytest.mark.parametrize("field", BULKY)
 def test_bulk_in_any_field_is_refused_before_it_is_parsed_or_tokenized(alone, field):
     path, body = BULKY[field]()
-    data, intake = json.dumps(body).encode(), intake_of(alone)
-    intake.tokenizer.chat_template = "{% for m in messages %}{{ m.name }}{{ m.content }}{% endfor %}"
-    kind = type(intake.tokenizer)
+    data, parser = json.dumps(body).encode(), parser_of(alone)
+    parser.tokenizer.chat_template = "{% for m in messages %}{{ m.name }}{{ m.content }}{% endfor %}"
+    kind = type(parser.tokenizer)
     with mock.patch.object(kind, "__call__", autospec=True, side_effect=kind.__call__) as tokenize:
         tracemalloc.start()
         try:
             with pytest.raises(ApiError) as caught:
-                GENERATING_ROUTES[path][1](intake, data)
+                ROUTES[path].parse(parser, data)
             _, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
@@ -219,20 +219,20 @@ def test_bulk_in_any_field_is_refused_before_it_is_parsed_or_tokenized(alone, fi
 
 
 def test_a_waiting_request_keeps_nothing_that_it_does_not_need(alone):
-    bulk, intake = [[] for _ in range(50_000)], intake_of(alone)
+    bulk, parser = [[] for _ in range(50_000)], parser_of(alone)
     padded = {
         COMPLETIONS: SHORT | {"metadata": bulk},
         CHAT: chat(content=[{"type": "text", "text": "a", "more": bulk}]),
         GENERATE: {"sentences": ["a"], "more": bulk},
     }
     for path, body in padded.items():
-        reading, data = GENERATING_ROUTES[path][1], json.dumps(body).encode()
-        reading(intake, data)  # compiles the template
+        parse, data = ROUTES[path].parse, json.dumps(body).encode()
+        parse(parser, data)  # compiles the template
         tracemalloc.start()
-        exchange = reading(intake, data)
+        responder = parse(parser, data)
         kept, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert len(exchange.choices) == 1 and kept < len(data)
+        assert len(responder.choices) == 1 and kept < len(data)
 
 
 def test_only_items_count_and_not_what_strings_hold(monkeypatch):
@@ -245,16 +245,16 @@ def test_only_items_count_and_not_what_strings_hold(monkeypatch):
 
 
 def test_the_largest_batch_of_ids_is_read(alone):
-    intake = intake_of(alone, max_prompts=1024)
-    body = {"prompt": [[5] * intake.max_length] * 1024, "echo": True, "max_tokens": 0}
-    assert len(GENERATING_ROUTES[COMPLETIONS][1](intake, json.dumps(body).encode()).choices) == 1024
+    parser = parser_of(alone, max_prompts=1024)
+    body = {"prompt": [[5] * parser.max_length] * 1024, "echo": True, "max_tokens": 0}
+    assert len(ROUTES[COMPLETIONS].parse(parser, json.dumps(body).encode()).choices) == 1024
 
 
 def test_echo_cannot_blow_up_long_tokens():
     tokenizer = byte_tokenizer(["-" * 500])
     generator = Generator(scripted_model({}, len(tokenizer)), tokenizer, device="cpu")
-    reading, intake = GENERATING_ROUTES[COMPLETIONS][1], intake_of(generator, max_body_size=1000)
+    parse, parser = ROUTES[COMPLETIONS].parse, parser_of(generator, max_body_size=1000)
     body = {"prompt": [len(tokenizer) - 1] * 60, "echo": True, "max_tokens": 1}
-    assert len(reading(intake, json.dumps(body | {"n": 2}).encode()).choices) == 2
+    assert len(parse(parser, json.dumps(body | {"n": 2}).encode()).choices) == 2
     with pytest.raises(ApiError, match="echo would repeat"):
-        reading(intake, json.dumps(body | {"n": 3}).encode())
+        parse(parser, json.dumps(body | {"n": 3}).encode())

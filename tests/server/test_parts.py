@@ -14,7 +14,7 @@ from optimum_gen.cli import serve
 from optimum_gen.cli.main import main
 from optimum_gen.server.choices import Choice, finite
 from optimum_gen.server.errors import ApiError
-from optimum_gen.server.intake import require_few_logprobs
+from optimum_gen.server.request_parser import require_few_logprobs
 from optimum_gen.text.spelling import Offsets, Spelling
 from support.checkpoints import byte_tokenizer
 

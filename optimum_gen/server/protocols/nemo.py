@@ -14,7 +14,8 @@ from optimum_gen.sampling import faults
 from optimum_gen.server.bodies import Body, EndStrings, parse
 from optimum_gen.server.choices import Choice, ChoiceOutput, finite
 from optimum_gen.server.errors import ApiError
-from optimum_gen.server.intake import Exchange, Intake, require_few_logprobs, seeded
+from optimum_gen.server.request_parser import RequestParser, require_few_logprobs, seeded
+from optimum_gen.server.responder import Responder, Route
 from optimum_gen.text.stopping import EOS_ALIAS
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ DEFAULT_TOP_P = 0.9
 
 
 class GenerateBody(Body):
+    """The body of `/generate`."""
+
     sentences: list[Any] = Field(min_length=1)
     tokens_to_generate: int | None = Field(default=None, ge=1)
     min_tokens_to_generate: int | None = Field(default=None, ge=0)
@@ -40,34 +43,37 @@ class GenerateBody(Body):
     neighbors: int = Field(default=0, ge=0)  # read by retrieval models alone, in NeMo too
 
 
-class NemoGeneration(Exchange):
-    def __init__(self, intake: Intake, data: bytes) -> None:
+class NemoResponder(Responder):
+    """Writes each sentence with its continuation, as rows of one length. It never streams."""
+
+    def __init__(self, parser: RequestParser, data: bytes) -> None:
         body = parse(GenerateBody, data)
         self._body = body.trimmed()
         if "task_ids" in body.other_keys:
             raise ApiError("task_ids is not supported: this server has no prompt tables.", "task_ids")
         if body.other_keys:
             logger.warning("Ignoring unknown keys of /generate, as NeMo does: %.200r", list(body.other_keys)[:20])
-        intake.require_few(len(body.sentences), "sentences")
-        self._spelling, self._vocab_size = intake.spelling, intake.processor.vocab_size
-        eos = intake.tokenizer.eos_token_id
-        self._filler: int = min(intake.processor.vocabulary.eos_ids, default=0) if eos is None else eos
-        tasks = [self._task(intake, self._prompt(intake, index)) for index in range(len(body.sentences))]
-        self.choices = seeded(tasks, body.random_seed)
-        self.numbers = require_few_logprobs(self.choices, "compute_logprob")
+        parser.require_few(len(body.sentences), "sentences")
+        self._spelling = parser.spelling
+        self._vocab_size = parser.processor.vocab_size
+        eos = parser.tokenizer.eos_token_id
+        self._filler: int = min(parser.processor.vocabulary.eos_ids, default=0) if eos is None else eos
+        choices = [self._choice(parser, self._prompt(parser, index)) for index in range(len(body.sentences))]
+        self.choices = seeded(choices, body.random_seed)
+        self.max_numbers = require_few_logprobs(self.choices, "compute_logprob")
         if body.all_probs:
-            self.numbers += self._require_small_distributions(intake.settings.max_all_probs)
+            self.max_numbers += self._require_small_distributions(parser.settings.max_all_probs)
 
-    def answer(self, results: list[ChoiceOutput]) -> bytes:
-        """Rows are filled to one length with EOS, as in NeMo. The filler's log-probabilities are 0."""
-        rows = [[*task.prompt, *result.output.token_ids] for task, result in zip(self.choices, results, strict=True)]
+    def answer(self, outputs: list[ChoiceOutput]) -> bytes:
+        """The response, with rows filled by EOS, as in NeMo. The filler's log-probabilities are 0."""
+        rows = [[*choice.prompt, *each.output.token_ids] for choice, each in zip(self.choices, outputs, strict=True)]
         length = max(map(len, rows))
         rows = [_filled(row, length, self._filler) for row in rows]
         words = {token: self._spelling.bytes_of(token).decode(errors="replace") for token in set().union(*rows)}
         widths = {token: 0 if token in self._spelling.special_ids else len(word) for token, word in words.items()}
         answer: dict[str, Any] = {
             "sentences": [
-                prompt + result.output.text for prompt, result in zip(self._body.sentences, results, strict=True)
+                prompt + each.output.text for prompt, each in zip(self._body.sentences, outputs, strict=True)
             ],
             "tokens": [[words[token] for token in row] for row in rows],
             "token_ids": rows,
@@ -75,31 +81,31 @@ class NemoGeneration(Exchange):
             "logprob": None,
         }
         if self._body.compute_logprob:
-            answer["logprob"] = [_filled(_logprobs(result), length - 1, 0.0) for result in results]
+            answer["logprob"] = [_filled(_logprobs(each), length - 1, 0.0) for each in outputs]
         if self._body.all_probs:
             zeros = [0.0] * self._vocab_size
-            tables = [result.all_probs for result in results if result.all_probs is not None]
-            if any(table.isnan().any() for table in tables):  # the engine checks only where it picks or scores a token
+            tables = [each.all_probs for each in outputs if each.all_probs is not None]
+            if any(table.isnan().any() for table in tables):  # the engine checks only sampled and scored tokens
                 raise ApiError(str(faults.explain(faults.NOT_FINITE)), status=500, code="generation_failed")
             answer["full_logprob"] = [_filled(list(table), length - 1, zeros) for table in tables]
         # Distributions become Python numbers one at a time, without digits that float32 never had.
         return to_json(answer, fallback=lambda values: values.double().round(decimals=7).tolist())
 
-    def _prompt(self, intake: Intake, index: int) -> list[int]:
+    def _prompt(self, parser: RequestParser, index: int) -> list[int]:
         sentence, label = self._body.sentences[index], f"sentences[{index}]"
         if not isinstance(sentence, str):
             raise ApiError(f"{label} must be a string.", "sentences")
         if self._body.add_BOS and not sentence:
-            return [intake.document_start]
-        tokens = intake.encode(sentence, "sentences", label, add_special_tokens=False)
-        return [intake.document_start, *tokens] if self._body.add_BOS and tokens[0] != intake.document_start else tokens
+            return [parser.document_start]
+        tokens = parser.encode(sentence, "sentences", label, add_special_tokens=False)
+        return [parser.document_start, *tokens] if self._body.add_BOS and tokens[0] != parser.document_start else tokens
 
-    def _task(self, intake: Intake, prompt: list[int]) -> Choice:
+    def _choice(self, parser: RequestParser, prompt: list[int]) -> Choice:
         body = self._body
-        budget = intake.budget(prompt, "sentences", body.tokens_to_generate, "tokens_to_generate", DEFAULT_NEW_TOKENS)
+        budget = parser.budget(prompt, "sentences", body.tokens_to_generate, "tokens_to_generate", DEFAULT_NEW_TOKENS)
         if "" in body.end_strings:
-            budget = 1  # every text ends with the empty string
-        defaults, least = intake.processor.defaults, body.min_tokens_to_generate
+            budget = 1  # every string ends with the empty string
+        defaults, least = parser.processor.defaults, body.min_tokens_to_generate
         samples = not body.greedy and defaults.choose("temperature", body.temperature, 1.0) != 0
         params = SamplingParams(
             max_new_tokens=budget,
@@ -117,7 +123,9 @@ class NemoGeneration(Exchange):
         return Choice(prompt, params, prompt_alternatives=0 if body.compute_logprob else None, all_probs=body.all_probs)
 
     def _require_small_distributions(self, limit: int) -> int:
-        longest = max(len(task.prompt) + (task.params.max_new_tokens or 0) for task in self.choices if task.params)
+        longest = max(
+            len(choice.prompt) + (choice.params.max_new_tokens or 0) for choice in self.choices if choice.params
+        )
         count = len(self.choices) * (longest - 1) * self._vocab_size
         if count > limit:
             shape = f"{len(self.choices)} x {longest - 1} x {self._vocab_size}"
@@ -125,10 +133,13 @@ class NemoGeneration(Exchange):
         return count
 
 
-def _logprobs(result: ChoiceOutput) -> list[float]:
-    of_prompt = result.prompt_score.token_logprobs if result.prompt_score else []
-    return [finite(logprob) for logprob in (*of_prompt, *result.output.logprobs)]
+def _logprobs(choice_output: ChoiceOutput) -> list[float]:
+    of_prompt = choice_output.prompt_score.token_logprobs if choice_output.prompt_score else []
+    return [finite(logprob) for logprob in (*of_prompt, *choice_output.output.logprobs)]
 
 
 def _filled(values: list[Any], length: int, filler: Any) -> list[Any]:
     return values + [filler] * (length - len(values))
+
+
+ROUTE = Route("PUT", "/generate", NemoResponder)

@@ -1,10 +1,10 @@
-"""The parameters that OpenAI's two generating routes share, which are refused, and those of `/v1/completions`."""
+"""The sampling keys that completions and chats share, and which other keys are accepted or refused."""
 
 from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, create_model, model_validator
+from pydantic import BeforeValidator, Field, create_model
 
 from optimum_gen.inputs.defaults import CheckpointDefaults
 from optimum_gen.keywords.declaring import declared
@@ -76,8 +76,8 @@ class StreamOptions(Body):
     include_obfuscation: bool = False  # asks for padding, which cannot change the text
 
 
-class SharedBody(create_model("Served", __base__=Formatted, **SERVED)):  # type: ignore[misc]
-    """A setting that is None comes from the checkpoint's generation config, or else is OpenAI's default."""
+class SamplingBody(create_model("Served", __base__=Formatted, **SERVED)):  # type: ignore[misc]
+    """A body's sampling keys. One that is None comes from the generation config, or else is OpenAI's default."""
 
     model: str | None = None
     n: int = Field(default=1, ge=1)
@@ -100,6 +100,10 @@ class SharedBody(create_model("Served", __base__=Formatted, **SERVED)):  # type:
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     return_token_ids: bool = False
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None and not self.stream
 
     def require_supported(self) -> None:
         for key, value in self.other_keys.items():
@@ -126,7 +130,7 @@ class SharedBody(create_model("Served", __base__=Formatted, **SERVED)):  # type:
     def params(
         self, defaults: CheckpointDefaults, budget: int, alternatives: int | None, shared: SamplingParams
     ) -> SamplingParams:
-        """`alternatives` is None for no log-probabilities."""
+        """The sampling parameters of one choice. `alternatives` is None for no log-probabilities."""
         if (self.min_tokens or 0) > budget:
             raise ApiError(f"min_tokens is {self.min_tokens}, but at most {budget} can be generated.", "min_tokens")
         samples = defaults.choose("temperature", self.temperature, 1.0) != 0 and self.top_p != 0
@@ -146,21 +150,3 @@ class SharedBody(create_model("Served", __base__=Formatted, **SERVED)):  # type:
             skip_special_tokens=self.skip_special_tokens,
             **{name: getattr(self, name) for name in SERVED},
         )
-
-
-class CompletionBody(SharedBody):
-    prompt: Any  # checked as it is encoded: a typed union would report an error for every element of a long list
-    max_tokens: int | None = Field(default=None, ge=0)
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
-    echo: bool = False
-    add_special_tokens: bool = True
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_starts_a_document(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return given | {"prompt": ""} if given.get("prompt", "") is None else given
-
-    def prompts(self) -> list[Any]:
-        """Each is a text or, if it is valid, a list of ids."""
-        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
-        return self.prompt if several else [self.prompt]

@@ -1,0 +1,127 @@
+"""What lies under every chat protocol: it parses its body into a `ChatRequest`, and writes from `Delta`s."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import Field
+
+from optimum_gen.params import MAX_TOP_LOGPROBS
+from optimum_gen.results import Delta, ReplyEnd
+from optimum_gen.server.choices import Choice, ChoiceOutput
+from optimum_gen.server.errors import ApiError, KeyNames, blaming
+from optimum_gen.server.generation import Generation, kept_tokens, shared_params
+from optimum_gen.server.messages import Message, TemplateOptions, prepare_chat
+from optimum_gen.server.request_parser import RequestParser
+from optimum_gen.server.sampling_body import SamplingBody
+from optimum_gen.text.conversation import Chat
+
+
+class ChatSettings(SamplingBody, TemplateOptions):
+    """How a chat is rendered, and how its reply is sampled."""
+
+    max_tokens: int | None = Field(default=None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
+    add_special_tokens: bool = False
+    include_reasoning: bool = True
+
+    @property
+    def budget_key(self) -> str:
+        """Which of the three keys that limit the reply's length applies."""
+        if self.max_new_tokens:
+            return "max_new_tokens"
+        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """A request for the assistant's next turn, whichever protocol brought it."""
+
+    messages: list[Message]
+    settings: ChatSettings
+    tools: Any = None  # this and the next two have the shapes that `text/tools.py` checks
+    tool_choice: Any = None
+    output_format: Any = None
+    key_names: KeyNames = field(default_factory=KeyNames)  # for errors
+
+
+class ChatGeneration(Generation):
+    """A `ChatRequest` that has been checked, rendered and tokenized. It turns its choices' outputs into `Delta`s.
+
+    It keeps nothing large of the request, which may wait long in the queue.
+    """
+
+    def __init__(self, parser: RequestParser, request: ChatRequest) -> None:
+        settings, names = request.settings, request.key_names
+        super().__init__(parser, settings)
+        _require_supported(settings, names)
+        parser.require_few(settings.n, names["n"])
+        asked_by, constraint = settings.constraint(request.output_format, names)
+        chat = prepare_chat(
+            parser,
+            request.messages,
+            settings,
+            names,
+            tools=request.tools,
+            tool_choice=request.tool_choice,
+            response_format=request.output_format,
+            is_constrained=bool(constraint),
+        )
+        self.constrained_by = names["tools"] if "grammar" in chat.constraint else asked_by
+        if asked_by == names["response_format"]:
+            constraint = {}  # the chat has it, joined with the tools' grammar if there is one
+        self.plan(settings, [self._choice(parser, request, chat, constraint)])
+        # The prompt is scored only once.
+        self.choices[1:] = [dataclasses.replace(choice, prompt_alternatives=None) for choice in self.choices[1:]]
+
+        self.may_call_tools = bool(chat.tools.callable)
+        self._includes_reasoning = settings.include_reasoning
+        without_schemas = _without_schemas(chat)
+        self._reply_parsers = [without_schemas.parser() for _ in self.choices]
+
+    def delta(self, choice_output: ChoiceOutput) -> Delta:
+        """What an output adds to its choice's reply. Call it once for each output, since it also counts the usage."""
+        self.count(choice_output)
+        output = choice_output.output
+        reply_parser = self._reply_parsers[choice_output.choice]
+        parsed = reply_parser.feed(output.text, last=output.finish_reason is not None)
+        finish_reason: ReplyEnd | None = None
+        if output.finish_reason == "length":
+            finish_reason = "length"
+        elif output.finish_reason is not None:
+            finish_reason = "tool_calls" if reply_parser.calls else "stop"
+        reasoning = parsed.reasoning if self._includes_reasoning else ""
+        return Delta(reasoning, parsed.content, parsed.calls, finish_reason)
+
+    def _choice(self, parser: RequestParser, request: ChatRequest, chat: Chat, constraint: dict[str, Any]) -> Choice:
+        settings, names = request.settings, request.key_names
+        prompt_key = names["messages"]
+        asked_tokens = getattr(settings, settings.budget_key)
+        keep = kept_tokens(parser, settings, asked_tokens)
+        prompt = parser.encode(chat.text, prompt_key, prompt_key, settings.add_special_tokens, keep)
+        budget = parser.budget(prompt, prompt_key, asked_tokens, names[settings.budget_key])
+        shared = shared_params(parser, settings, constraint, self.constrained_by)
+        top_logprobs = settings.top_logprobs if settings.logprobs else None
+        with blaming(self.constrained_by, names):
+            params = chat.params(settings.params(parser.processor.defaults, budget, top_logprobs, shared))
+        prompt_alternatives = settings.prompt_logprobs if settings.scores_prompt else None
+        return Choice(prompt, params, settings.stream, prompt_alternatives, adapter=self.adapter)
+
+
+def _require_supported(settings: ChatSettings, names: KeyNames) -> None:
+    settings.require_supported()
+    if settings.top_logprobs and not settings.logprobs:
+        raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    if len({settings.max_tokens, settings.max_completion_tokens} - {None}) > 1:
+        key = names["max_tokens"]
+        raise ApiError(f"{key} and max_completion_tokens differ. Give one of them.", key)
+
+
+def _without_schemas(chat: Chat) -> Chat:
+    """A reply's parser needs only the names of the tools."""
+    names_only: dict[str, dict[str, Any]] = {name: {} for name in chat.tools.callable}
+    return dataclasses.replace(chat, tools=dataclasses.replace(chat.tools, offered=[], callable=names_only))

@@ -1,0 +1,94 @@
+"""A chat's messages, and their way through the chat template. `prepare_chat` also checks the tools."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from optimum_gen.server.bodies import Body, has_too_many_items
+from optimum_gen.server.errors import ApiError, KeyNames, blaming
+from optimum_gen.server.request_parser import RequestParser
+from optimum_gen.server.settings import MAX_JSON_ITEMS, MAX_MESSAGES
+from optimum_gen.text.conversation import Chat
+
+PASSED_ON = ("name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content")
+
+
+class Message(Body):
+    """One turn of a chat."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None
+    refusal: str | None = None
+    name: str | None = None
+    tool_calls: list[Any] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    parsed: Any = None  # OpenAI's client adds it to an answer, beside the content that it was read from
+
+    def for_template(self, key: str, index: int) -> dict[str, Any]:
+        """The message as templates read it. An error names it as `key[index]`."""
+        label = f"{key}[{index}]"
+        self.require_known(label)
+        if self.tool_calls and self.role != "assistant":
+            raise ApiError(f"{label} has tool_calls, which only the assistant makes.", key)
+        if self.role == "tool" and self.tool_call_id is None:
+            raise ApiError(f"{label} is a tool's result, and needs a tool_call_id.", key)
+        message = {"role": self.role, "content": self._content(label, key)}
+        return message | {name: getattr(self, name) for name in PASSED_ON if getattr(self, name) is not None}
+
+    def _content(self, label: str, key: str) -> str | list[dict[str, str]]:
+        content = self.content
+        if self.role == "assistant":
+            content = content or self.refusal or ""
+        if isinstance(content, str):
+            return content
+        if isinstance(content, list) and all(map(self._is_text_part, content)):
+            return [{"type": "text", "text": part[part["type"]]} for part in content]
+        raise ApiError(f"{label}.content must be a string, or a list of parts of type text.", key)
+
+    def _is_text_part(self, part: Any) -> bool:
+        kinds = ("text", "refusal") if self.role == "assistant" else ("text",)
+        return isinstance(part, dict) and part.get("type") in kinds and isinstance(part.get(part["type"]), str)
+
+
+def _arguments(messages: list[Message]) -> Iterator[str]:
+    for call in (call for message in messages for call in message.tool_calls or ()):
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
+            yield text
+
+
+class TemplateOptions(Body):
+    """The keys that decide a chat's prompt, besides its messages and tools."""
+
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Any = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+class Conversation(Body):
+    """The messages and tools of a body in OpenAI's chat form."""
+
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Any = None
+    tool_choice: Any = None
+
+
+def prepare_chat(
+    parser: RequestParser, messages: list[Message], options: TemplateOptions, names: KeyNames, **keywords: Any
+) -> Chat:
+    """The rendered chat. `keywords` are those of `InputProcessor.chat`, such as the tools."""
+    key = names["messages"]
+    turns = [message.for_template(key, index) for index, message in enumerate(messages)]
+    # Arguments are JSON inside strings, so the count of the body's items has missed them.
+    if has_too_many_items(",".join(_arguments(messages)).encode()):
+        raise ApiError(f"The calls in {key} have more than {MAX_JSON_ITEMS} JSON keys and values.", key)
+    keywords |= {name: getattr(options, name) for name in TemplateOptions.model_fields}
+    with blaming(key, names):
+        return parser.processor.chat(turns, label=key, **keywords)

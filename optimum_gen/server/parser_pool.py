@@ -1,0 +1,52 @@
+"""The threads that parse requests and write large answers, so that the event loop never does slow work."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from optimum_gen.inputs.processor import InputProcessor
+from optimum_gen.sampling.trials import run_abandonable
+from optimum_gen.server.choices import ChoiceOutput, Collector
+from optimum_gen.server.request_parser import RequestParser
+from optimum_gen.server.responder import Responder, Route
+from optimum_gen.server.settings import GRAMMAR_THREADS, SMALL_BODY, Settings
+from optimum_gen.text.spelling import Spelling
+
+SMALL_ANSWER = 2048  # by ChoiceOutput.size
+
+
+class ParserPool:
+    """A thread for small bodies, one for large ones, and threads for grammars. Slow work holds up no quick work."""
+
+    def __init__(self, processor: InputProcessor, settings: Settings) -> None:
+        spelling = Spelling(processor.tokenizer, processor.vocabulary.special_tokens)
+        self._small_thread = ThreadPoolExecutor(1, "small-bodies")
+        self._small_parser = RequestParser(processor, spelling, settings)
+        self._large_thread = ThreadPoolExecutor(1, "large-bodies")
+        self._large_parser = RequestParser(processor, spelling, settings)
+        processor.grammars.prepare()  # it holds the interpreter for a while, which would pause every stream
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
+        self.models = self._small_parser.models
+        self.max_length = processor.max_length
+
+    async def parse(self, route: Route, body: bytes) -> tuple[Responder, Collector]:
+        """Check and tokenize a body, and make its engine requests."""
+        if len(body) <= SMALL_BODY:
+            thread, parser = self._small_thread, self._small_parser
+        else:
+            thread, parser = self._large_thread, self._large_parser
+        responder = await asyncio.get_running_loop().run_in_executor(thread, route.parse, parser, body)
+        if responder.constrained_by:
+            thread = self._grammar_threads
+        collector = await run_abandonable(thread, parser.collector, responder)
+        return responder, collector
+
+    async def write(self, writer: Callable[[list[ChoiceOutput]], bytes], outputs: list[ChoiceOutput]) -> bytes:
+        """Call `writer`, on a thread if it has much to write."""
+        if sum(each.size for each in outputs) <= SMALL_ANSWER:
+            return writer(outputs)
+        return await asyncio.get_running_loop().run_in_executor(self._large_thread, writer, outputs)
+
+    def close(self) -> None:
+        for thread in (self._small_thread, self._large_thread, self._grammar_threads):
+            thread.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,1 @@
+"""The wire protocols. Each module has a request's body, its `Responder` and its `Route`, and imports no other."""

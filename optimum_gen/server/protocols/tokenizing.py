@@ -1,0 +1,95 @@
+"""vLLM's `/tokenize` and `/detokenize`. They need no model, and take prompts that are too long for it."""
+
+from typing import Any
+
+from pydantic import Field
+from pydantic_core import to_json
+
+from optimum_gen.server.bodies import Body, parse
+from optimum_gen.server.choices import ChoiceOutput
+from optimum_gen.server.errors import ApiError, KeyNames, blaming, unsupported
+from optimum_gen.server.messages import Conversation, Message, TemplateOptions, prepare_chat
+from optimum_gen.server.request_parser import RequestParser
+from optimum_gen.server.responder import Responder, Route
+from optimum_gen.server.settings import MAX_MESSAGES, MAX_TOKENIZED
+from optimum_gen.text.detokenizer import decode
+
+
+class TokenizeBody(TemplateOptions, Conversation):
+    """The body of `/tokenize`, with a prompt or a chat."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] = Field(default=[], min_length=1, max_length=MAX_MESSAGES)
+    add_special_tokens: bool | None = None  # true for a prompt, and false for a chat
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    """The body of `/detokenize`."""
+
+    model: str | None = None
+    tokens: list[Any]
+
+
+class _Answered(Responder):
+    """An answer that is ready, and needs no engine."""
+
+    def __init__(self, answer: dict[str, Any], tokens: int) -> None:
+        self.choices = []
+        self.max_numbers = tokens
+        self._answer = to_json(answer)
+
+    def answer(self, outputs: list[ChoiceOutput]) -> bytes:
+        return self._answer
+
+
+def tokenize(parser: RequestParser, data: bytes) -> Responder:
+    body = parse(TokenizeBody, data)
+    most = max(MAX_TOKENIZED, parser.max_length)
+    parser.adapter_for(body.model)
+    for key, value in body.other_keys.items():
+        if key in ("chat_template", "documents") and value:  # a chat's other keys do not change its prompt
+            raise unsupported(key, key)
+    if (body.prompt is None) == (not body.messages):
+        raise ApiError("Give either prompt or messages.", "prompt")
+    text: str
+    if body.prompt is None:
+        chat = prepare_chat(parser, body.messages, body, KeyNames(), tools=body.tools, tool_choice=body.tool_choice)
+        key, text = "messages", chat.text
+    else:
+        key, text = "prompt", body.prompt
+    special = key == "prompt" if body.add_special_tokens is None else body.add_special_tokens
+    if parser.far_exceeds(text, most):
+        raise _too_many(key, most)
+    with blaming(key):
+        tokens = (
+            parser.processor.encode(text, key, special)
+            if text
+            else parser.tokenizer.encode("", add_special_tokens=special)
+        )
+    if len(tokens) > most:
+        raise _too_many(key, most)
+    names = parser.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    answer = {"count": len(tokens), "max_model_len": parser.max_length, "tokens": tokens, "token_strs": names}
+    return _Answered(answer, len(tokens))
+
+
+def detokenize(parser: RequestParser, data: bytes) -> Responder:
+    most = max(MAX_TOKENIZED, parser.max_length)
+    body = parse(DetokenizeBody, data, most)
+    parser.adapter_for(body.model)
+    if len(body.tokens) > most:
+        raise _too_many("tokens", most)
+    if not set(map(type, body.tokens)) <= {int}:
+        raise ApiError("tokens must be a list of token ids.", "tokens")
+    with blaming("tokens"):
+        text = decode(parser.tokenizer, parser.processor.encode(body.tokens, "tokens")) if body.tokens else ""
+    return _Answered({"prompt": text}, len(body.tokens))
+
+
+def _too_many(key: str, most: int) -> ApiError:
+    return ApiError(f"{key} has more than the limit of {most} tokens.", key)
+
+
+ROUTES = [Route("POST", "/tokenize", tokenize), Route("POST", "/detokenize", detokenize)]
