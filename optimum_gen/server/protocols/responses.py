@@ -75,7 +75,7 @@ class ResponsesBody(Body):
         self._require_supported()
         messages = self._messages()
         tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(self.tools)]
-        tool_choice = self.tool_choice if isinstance(self.tool_choice, str) else _tool(self.tool_choice)
+        tool_choice: Any = self.tool_choice if isinstance(self.tool_choice, str) else _tool(self.tool_choice)
         if not tools:
             tool_choice = tool_choice or None
         settings = self._settings()
