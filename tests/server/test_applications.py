@@ -236,7 +236,7 @@ def test_only_named_origins_get_cors(server, caller):
     assert allowed(server, ORIGIN, "OPTIONS", **asking) == (200, ORIGIN)
     assert allowed(server, ORIGIN, "POST") == allowed(server, ORIGIN, "OPTIONS") == (401, ORIGIN)
     assert allowed(server, "http://localhost:3001", "OPTIONS", **asking) == (400, None)
-    assert allowed(caller, ORIGIN, "OPTIONS", **asking) == (405, None)
+    assert allowed(caller, ORIGIN, "OPTIONS", **asking) == (403, None)
 
 
 def test_penalties_biases_and_stop_tokens_act(server, alone):
@@ -320,15 +320,15 @@ def test_what_cannot_be_compiled_is_refused_by_its_key(server):
 
 
 def test_a_slow_grammar_holds_up_no_other_request(server, monkeypatch):
-    started, released, real = threading.Event(), threading.Event(), InputProcessor.sequence
+    started, released, real = threading.Event(), threading.Event(), InputProcessor.request
 
-    def sequence(processor, prompt, settings, **keywords):
+    def request(processor, prompt, settings, **keywords):
         if settings.regex == "slow":
             started.set()
             released.wait()
         return real(processor, prompt, settings, **keywords)
 
-    monkeypatch.setattr(InputProcessor, "sequence", sequence)
+    monkeypatch.setattr(InputProcessor, "request", request)
     slow = server.send(COMPLETIONS, PROMPT | {"guided_regex": "slow"})
     try:
         assert started.wait(60)
