@@ -18,7 +18,7 @@ CEILINGS = {
     # Windows
     "gemma_cache": {"bytes / least": 12.69, "held / least": 3.8},
     # Padding of prompts
-    "prompt": {"worst FLOPs / least": 2.11, "mean FLOPs / least": 1.36},
+    "prompt": {"worst FLOPs / least": 1.27, "mean FLOPs / least": 1.11},
     # Ops in a step
     "ops": {"device ops": 145},
     # The sampler

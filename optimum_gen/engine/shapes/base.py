@@ -23,6 +23,8 @@ SHORTEST_QUERY = 8
 QUERY_UNIT = 32
 SCORE_TOKENS = 128  # the most positions whose full-vocabulary logits exist at once
 KEY_SPAN = 128  # positions that the CPU kernel sums at once. Skipping only whole spans leaves its sums as they are
+MASK_LIMIT = 2**31  # bytes in one row's mask, at which an offset in Gaudi's fused attention overflows and gives NaN
+UNLIMITED = 2**40  # as a capacity
 MOST_SNAPSHOTS = 16  # of recurrent states. Each is as large as thousands of tokens
 
 
@@ -46,6 +48,7 @@ class Shapes(ABC):
     prompt_window: int | None = None  # a prefill chunk leaves out keys further back than this, which no layer sees
     shares_prefixes: bool = False
     captures_page_work: bool = False  # clearing and copying a page are graphs too, where steps are
+    mask_itemsize: int = 4  # bytes
     is_recurrent: bool = False  # some layers keep a state for each sequence
 
     # The size of the cache.
@@ -119,7 +122,11 @@ class Shapes(ABC):
 
     def first_chunk(self, span: Span, is_brief: bool = False) -> Span:
         """The part of `span` that one step takes. A brief one keeps the pause of running streams short."""
-        return span._replace(stop=min(span.stop, span.start + self._budget(span.scored, is_brief)))
+        length = self._budget(span.scored, is_brief)
+        # This does not depend on where the span stops, so all prompts are cut at the same positions.
+        while length > 1 and not self._mask_fits(span._replace(stop=span.start + length)):
+            length //= 2
+        return span.head(length)
 
     def prefill_batch(self, spans: Sequence[Span], capacity: int, is_brief: bool = False) -> tuple[Shape, list[int]]:
         """The next step's shape, and which of the waiting chunks it takes: the first, and others like it."""
@@ -135,6 +142,10 @@ class Shapes(ABC):
     @abstractmethod
     def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:
         """The counts of rows, rising, at which up to `available` chunks of this shape share a step."""
+
+    def _mask_fits(self, chunk: Span) -> bool:
+        shape = self._one_row(chunk, UNLIMITED)
+        return shape.query_len * (shape.context_len + 1) * self.mask_itemsize < MASK_LIMIT  # sinks add a key
 
     def _budget(self, scored: bool, is_brief: bool = False) -> int:
         """The most tokens in one step, over all its rows."""

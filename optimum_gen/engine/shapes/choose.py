@@ -35,6 +35,7 @@ def shapes_for(
     fields: dict[str, Any] = {
         "reread_length": architecture.reread_length,
         "trained_length": architecture.trained_length,
+        "mask_itemsize": 4 if options.precision == "float32" else 2,
         "is_recurrent": architecture.is_recurrent,
         "prompt_window": window if device.walks_pages else None,
     }

@@ -42,6 +42,10 @@ class Span(NamedTuple):
     def length(self) -> int:
         return self.stop - self.start
 
+    def head(self, length: int) -> "Span":
+        """Its first `length` positions, or all of them."""
+        return self._replace(stop=min(self.stop, self.start + length))
+
 
 def decode_kind(query_len: int) -> Literal["decode", "draft"]:
     return "decode" if query_len == 1 else "draft"

@@ -1,5 +1,6 @@
 """The shapes for a KV cache with a slot for each sequence."""
 
+import bisect
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -125,7 +126,12 @@ class SlotShapes(Shapes):
         return [1 << power for power in range(most.bit_length())]
 
     def _chunks(self, prompt_length: int) -> list[Span]:
-        return [self.first_chunk(Span(start, prompt_length)) for start in range(0, prompt_length, self.prefill_chunk)]
+        chunks = []
+        start = 0
+        while start < prompt_length:
+            chunks.append(self.first_chunk(Span(start, prompt_length)))
+            start = chunks[-1].stop
+        return chunks
 
     def _prefilled_again(self, counts: Counter[tuple[int, int]]) -> Counter[tuple[int, int]]:
         """The requests that these turn into when they pass `reread_length`."""
@@ -163,11 +169,12 @@ class SlotShapes(Shapes):
     def _any_prefills(self, prompts: Counter[int], capacity: int) -> set[Shape]:
         """The prefill steps of prompts that may be admitted in any groups."""
         # Only a prompt's first and last chunks are its own. Those between are the longest prompt's too.
-        alike = Counter(self._one_row(span, capacity) for span in self._chunks(max(prompts, default=0))[1:])
+        longest = self._chunks(max(prompts, default=0))
+        alike = Counter(self._one_row(span, capacity) for span in longest[1:])
         for prompt, count in prompts.items():
-            last_start = (prompt - 1) // self.prefill_chunk * self.prefill_chunk
-            for start in {0, last_start}:
-                alike[self._one_row(self.first_chunk(Span(start, prompt)), capacity)] += count
+            last = longest[bisect.bisect_left(longest, prompt, key=lambda chunk: chunk.stop)]
+            for chunk in {longest[0], last}:
+                alike[self._one_row(chunk.head(prompt - chunk.start), capacity)] += count
         return {shape._replace(rows=rows) for shape, count in alike.items() for rows in self._row_counts(shape, count)}
 
 

@@ -13,6 +13,7 @@ _HAS_LATER_ARGUMENTS = settings.RELEASE > (1, 19)
 _SOFTMAX_MODES = ("none", "fast", "fp32") if _HAS_LATER_ARGUMENTS else ("none", "fast")
 _NO_WINDOW = [-1, -1]
 _MASKED_BELOW = -1e4
+_MASK_PLANE_LIMIT = 2**31  # bytes
 _flags = types.SimpleNamespace(recompute=True)
 
 
@@ -38,6 +39,12 @@ def _check_operands(q, k, v, softmax_mode):
         raise ValueError(f"unknown softmax mode {softmax_mode!r}")
     if softmax_mode == "fp32" and q.dtype != torch.bfloat16:
         raise AssertionError("softmax mode fp32 needs bfloat16 inputs")
+
+
+def _check_mask_size(mask):
+    """A card's offset into one query-by-key plane overflows, and it returns NaN (vllm-gaudi, pull request 1749)."""
+    if mask is not None and mask.shape[-2:].numel() * mask.element_size() >= _MASK_PLANE_LIMIT:
+        raise RuntimeError(f"FusedSDPA returns NaN for a mask plane of 2 GiB or more, as in {tuple(mask.shape)}")
 
 
 def _check_masking(q, k, mask, is_causal, lengths, padding):
@@ -148,6 +155,7 @@ class FusedSDPA:
             raise AssertionError("return_dropout_mask is not supported with recompute")
         if dropout_p or return_dropout_mask or sink is not None:
             raise NotImplementedError("the stand-in models neither dropout nor sinks")
+        _check_mask_size(attn_mask)
         mode, padding = softmax_mode.lower(), seq_padding_type.lower()
         results = _sdpa(q, k, v, attn_mask, is_causal, scale, mode, valid_seq_len, padding, window, return_attn_probs)
         return tuple(results) if return_attn_probs else results[0]
@@ -205,6 +213,7 @@ def fp8_fused_sdpa(
     scales = [x for x in (d_scale_q, d_scale_k, d_scale_v, q_scale_s, q_scale_o, d_scale_s) if x is not None]
     if len(scales) != (6 if q.element_size() == 1 else 0):
         raise RuntimeError("fp8_fused_sdpa takes all six scales with float8 operands, and none otherwise")
+    _check_mask_size(attn_mask)
     by_kind = ([], scales) if scales and isinstance(scales[0], torch.Tensor) else (scales, [])
     mode, padding = softmax_mode.lower(), seq_padding_type.lower()
     output, largest = _sdpa_fp8(q, k, v, attn_mask, is_causal, scale, mode, valid_seq_len, padding, *by_kind)

@@ -50,6 +50,13 @@ def case_sdpa_matches_torch():
     assert_close(run(FusedSDPA.apply, Q, K, V, None, 0.0, True, None, "fast"), attention(Q, K, V, is_causal=True))
 
 
+def case_sdpa_refuses_a_mask_plane_of_2_gib():
+    one = torch.zeros(1, 1, 1, 1).to("hpu")
+    query, key = one.expand(1, 1, 2**13, 1), one.expand(1, 1, 2**16, 1)
+    with raises(RuntimeError, match="2 GiB"):
+        FusedSDPA.apply(query, key, key, one.expand(1, 1, 2**13, 2**16))
+
+
 def case_sdpa_windows_look_back_only_so_far():
     band = torch.ones(5, 5, dtype=torch.bool).tril().triu(-2)
     arguments = None, 0.0, True, None, "None", True, None, "left", False, False, (2, 0)
