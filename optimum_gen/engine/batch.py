@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 from optimum_gen.cache.pages import Copy
@@ -39,6 +40,8 @@ class Batch(NamedTuple):
     reads: dict[Sequence, int]  # how many of each one's tokens the host then waits for
     copies: list[Copy]
     column: int = 0  # of a draft. The model runs for the first, and the others use its logits
+    downloads: Collection[Sequence] = ()  # their tokens start for the host now, and the next step's `reads` take them
+    reads_download: bool = False  # `reads` are all in the last step's download, so the host does not wait for this step
 
 
 class TokenResult(NamedTuple):

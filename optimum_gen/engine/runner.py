@@ -87,10 +87,11 @@ class Runner:
                 before(batch)
         if shape.kind == "score":
             details = self._launch(shape, self._score, self._columns(batch)).cpu().view(shape.rows, shape.query_len, -1)
-            return {
+            scores: Results = {
                 work.request: list(map(token_result, work.targets or [], details[row].tolist()))
                 for row, work in batch.rows.items()
             }
+            return scores | self.sampler.collect(batch)
         rows = self.shapes.row_rung(shape.rows)
         if shape.kind == "draft" and self.verifier:
             if not batch.column:
@@ -101,10 +102,7 @@ class Runner:
             columns |= last_column(batch)
         columns["cells"] = self.sampler.cells(batch.picks, rows)
         self._launch(shape, self._step, columns)
-        results = self.sampler.pick(batch.picks, rows)
-        if batch.reads:
-            results |= self.sampler.read(batch.reads)
-        return results
+        return self.sampler.pick(batch.picks, rows) | self.sampler.collect(batch)
 
     def warm_up_page_work(self, names: Iterable[str]) -> None:
         """Run each of these programs on the first page."""

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from optimum_gen.engine.batch import Results, TokenResult
+from optimum_gen.devices.download import Download
+from optimum_gen.engine.batch import Batch, Results, TokenResult
 from optimum_gen.engine.penalties import Penalties
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sequence import Sequence
@@ -43,6 +44,7 @@ class Sampler:
         self.counts, self.biases = self._penalties.counts, self._penalties.biases
         # What `banned` holds, or None for a mask.
         self._bans: dict[int, Mapping[int, Collection[int]] | None] = {rows: {} for rows in rungs}
+        self._download: list[Download] = []  # of `history`, and perhaps of `details`
         self._bit_values = (1 << torch.arange(WORD_BITS)).int().to(where)
         self._token_ids = torch.arange(vocab_size, device=where)
         self._is_eos = self._flags({0: eos_ids}, rows=1)[0].to(where)
@@ -75,22 +77,24 @@ class Sampler:
         most_beams = max((beam.params.beams for beam in beams.values()), default=0)
         return self._options(beams, rows, beam_candidates(most_beams, self._eos_ids)) if beams else {}
 
+    def collect(self, batch: Batch) -> Results:
+        """The tokens that the host reads now that `batch` has been sent."""
+        earlier = self._download
+        if batch.downloads:
+            self._download = self._start_download(any(sequence.wants_details for sequence in batch.downloads))
+        if batch.reads_download:
+            return self._results(batch.reads, *(download.wait() for download in earlier))
+        return self.read(batch.reads) if batch.reads else {}
+
     def read(self, counts: Mapping[Sequence, int]) -> Results:
-        """So many more tokens of each sequence. The host waits for the device here."""
-        tokens = self.history.cpu().tolist()
-        details = self.details.cpu().tolist() if any(sequence.wants_details for sequence in counts) else []
-        results: Results = {}
-        for sequence, count in counts.items():
-            cells = [self.cell(sequence, index - sequence.num_pending) for index in range(count)]
-            results[sequence] = [
-                token_result(tokens[cell], details[cell]) if sequence.wants_details else TokenResult(tokens[cell])
-                for cell in cells
-            ]
-        return results
+        """So many more tokens of each sequence. The host waits here until the device is idle."""
+        wants_details = any(sequence.wants_details for sequence in counts)
+        return self._results(counts, self.history.cpu(), self.details.cpu() if wants_details else None)
 
     def warm_up(self, rungs: Collection[int], samplers: Collection[int], beam_counts: Collection[int]) -> None:
         self._set_seen(self.max_rows, [])
         self._penalties.reset(self.max_rows, [], {})
+        self._start_download(with_details=False)
         for rows in sorted(rungs):
             with self._penalties.applied({}, self.cells({}, rows)):
                 self._take_allowed({}, rows)
@@ -100,6 +104,24 @@ class Sampler:
                 self._sample({}, rows, candidates)
             for count in sorted(beam_counts):
                 self._options({}, rows, count)
+
+    def _start_download(self, with_details: bool) -> list[Download]:
+        """The next step may run meanwhile, since it writes other cells."""
+        tokens = Download(self.history.int())
+        return [tokens, Download(self.details)] if with_details else [tokens]
+
+    def _results(self, counts: Mapping[Sequence, int], history: Tensor, details: Tensor | None = None) -> Results:
+        """From copies on the host."""
+        tokens = history.tolist()
+        results: Results = {}
+        for sequence, count in counts.items():
+            cells = [self.cell(sequence, index - sequence.num_pending) for index in range(count)]
+            if sequence.wants_details:
+                assert details is not None
+                results[sequence] = [token_result(tokens[cell], details[cell].tolist()) for cell in cells]
+            else:
+                results[sequence] = [TokenResult(tokens[cell]) for cell in cells]
+        return results
 
     def _pick_again(self, picks: Mapping[int, Sequence], rows: int) -> None:
         if candidates := candidates_needed((each.params for each in picks.values()), self.vocab_size):

@@ -198,28 +198,39 @@ class Scheduler:
                 move = self.pages.move(work.request.table, work.start, work.stop, work.request.goes_on_from(work))
                 rows[row] = work._replace(move=move)
         picks = {row: sequence for row, work in rows.items() if (sequence := work.request.sampled_after(work))}
-        return Batch(shape, rows, picks, self._reads(shape, picks), self.pages.take_copies(), column)
+        return self._with_reads(Batch(shape, rows, picks, {}, self.pages.take_copies(), column))
 
-    def _reads(self, shape: Shape, picks: dict[int, Sequence]) -> dict[Sequence, int]:
-        """How many tokens the host reads of each sequence after this step. If it must wait at all, it reads all."""
-        sampled = {sequence for sequence in picks.values() if not sequence.is_beam}
-        if not any(self._cannot_wait(sequence, shape) for sequence in sampled):
-            return {}
-        reads = {}
+    def _with_reads(self, batch: Batch) -> Batch:
+        """The batch, with the tokens that the host reads once it is sent. If the host waits at all, it reads all.
+
+        Tokens that are wanted soon, but not for planning, are read one step late, so that the device is never idle.
+        """
+        sampled = {sequence for sequence in batch.picks.values() if not sequence.is_beam}
+        if any(self._cannot_wait(sequence, batch.shape) for sequence in sampled):
+            return batch._replace(reads=self._unread(sampled))
+        if self._last and self._last.downloads and (reads := self._unread(set())):
+            batch = batch._replace(reads=reads, reads_download=True)
+        # While prompts wait, a finished row should soon give up its place.
+        if any(sequence.needs_host or self.waiting for sequence in sampled):
+            batch = batch._replace(downloads=list(self._unread(sampled)))
+        return batch
+
+    def _unread(self, sampled: set[Sequence]) -> dict[Sequence, int]:
+        """How many tokens each sequence has on the device, once those in `sampled` have got another."""
+        counts = {}
         for request in self.running:
             for sequence in request.sequences():
-                due = sequence.num_pending + 1 if sequence in sampled else sequence.num_pending
-                if due and not sequence.is_beam:
-                    reads[sequence] = due
-        return reads
+                count = sequence.num_pending + 1 if sequence in sampled else sequence.num_pending
+                if count and not sequence.is_beam:
+                    counts[sequence] = count
+        return counts
 
     def _cannot_wait(self, sequence: Sequence, shape: Shape) -> bool:
         """Whether the host must read the token that is about to be sampled at once, and not some steps later."""
         return (
             shape.kind != "decode"
             or (self.shapes.draft_tokens > 0 and self.drafter.proposer.needs_tokens)
-            or bool(self.waiting)  # a finished row should give up its place at once
-            or sequence.needs_host
+            or sequence.is_restricted
             or sequence.num_pending + 1 >= self.read_interval
             or sequence.num_sampled + 1 == sequence.max_new_tokens
             or sequence.length == self.shapes.reread_length

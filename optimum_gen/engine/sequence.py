@@ -59,7 +59,7 @@ class Sequence(RequestState):
         self.bans_tokens = bool(runs or params.no_repeat_ngram_size or self._held_back)
         # Whether the host must see each token to say which may follow.
         self.is_restricted = self.is_constrained or self._bans.depend_on_text
-        # Whether each token must be read as soon as it is sampled. Like EOS, its alias can be noticed later.
+        # Whether the host wants each token soon after it is sampled. Like EOS, its alias can be noticed later.
         self.needs_host = self.streams or self.is_restricted or any(end != EOS_ALIAS for end in end_strings)
 
         if request.task.resume_tokens:

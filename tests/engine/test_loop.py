@@ -35,7 +35,8 @@ def request_for(generator, number):
     prompt = [chance.randrange(40, 44) for _ in range(chance.randint(1, 25))]  # few tokens, so that drafts are found
     if (kind := KINDS[number % len(KINDS)]) is None:
         return generator.processor.score_requests([(prompt, [7, 8, 9]), (prompt, [5])])[0][0]
-    return generator.processor.request(prompt, SamplingParams(max_new_tokens=chance.randint(1, 20), **kind))
+    params = SamplingParams(max_new_tokens=chance.randint(1, 20), **kind)
+    return generator.processor.single(prompt, params, streams=params.beams == 1 and number % 3 == 0)
 
 
 def answer(outputs):

@@ -65,7 +65,9 @@ class Device:
             results |= {sequence: options} if sequence.is_beam else {}
         for sequence, count in batch.reads.items():
             first = len(sequence.token_ids)
-            results[sequence] = [self.history[sequence.sampler_rows[0], (first + at) % 8] for at in range(count)]
+            history = self.download if batch.reads_download else self.history
+            results[sequence] = [history[sequence.sampler_rows[0], (first + at) % 8] for at in range(count)]
+        self.download = dict(self.history) if batch.downloads else None
         return results
 
     def write(self, work, holders):
@@ -232,6 +234,16 @@ def test_chunks_alternate_with_decode_steps_and_are_brief_beside_a_stream():
     scheduler, device = new_scheduler(max_length=400, prefill_chunk=128)
     batches = finish(scheduler, device, sequence([1], 20, True, ignore_eos=True), sequence([2] * 100, 1))
     assert [(batch.shape.kind, batch.shape.query_len) for batch in batches[1:9]] == [("decode", 1), ("prefill", 32)] * 4
+
+
+@pytest.mark.parametrize("read_interval", [1, 8])
+def test_a_stream_is_read_one_step_late_but_for_its_first_token(read_interval):
+    stream = sequence([1], 12, True, ignore_eos=True)
+    batches = finish(*new_scheduler(read_interval=read_interval), stream)
+    counts = [batch.reads.get(stream, 0) for batch in batches]
+    assert counts == ([1] * 12 if read_interval == 1 else [1, 0, *[1] * 9, 2])
+    assert sum(batch.reads_download for batch in batches) == (0 if read_interval == 1 else 9)
+    assert answer(stream) == alone(stream)
 
 
 def test_pages_behind_a_window_are_given_back():

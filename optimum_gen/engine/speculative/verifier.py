@@ -29,7 +29,7 @@ class Verifier:
         if self._ahead:
             return {sequence: [self._ahead[sequence][batch.column]] for sequence in batch.picks.values()}
         self._pick_column(batch.picks, batch.shape.rows, batch.column)
-        return self._sampler.read(batch.reads) if batch.reads else {}
+        return self._sampler.collect(batch)
 
     def _can_pick_ahead(self, batch: Batch) -> bool:
         return (

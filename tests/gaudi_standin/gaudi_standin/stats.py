@@ -13,6 +13,7 @@ NAMES = (
     "graphs",
     "replays",
     "syncs",
+    "idle_syncs",
     "compilations",
     "cpu_fallbacks",
     "ops",

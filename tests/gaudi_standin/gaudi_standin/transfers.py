@@ -2,7 +2,7 @@
 
 import torch
 
-from gaudi_standin import execution, fp8, host_kernels, meter, settings, stats, weightless
+from gaudi_standin import execution, fp8, host_kernels, meter, recipes, settings, stats, weightless
 from gaudi_standin.dispatch import DeviceOp, check_device, new_tensor
 from gaudi_standin.dynamo import hide_from_dynamo
 from gaudi_standin.execution import state
@@ -33,9 +33,24 @@ def _note_upload(source, converted, non_blocking):
         execution.start_sending(source)
 
 
+def _values_of(source):
+    return weightless.zeros_like(source) if settings.WEIGHTLESS else host_alias(source)
+
+
 def _download(source):
     execution.wait_for_device("copy to the host")
-    return weightless.zeros_like(source) if settings.WEIGHTLESS else host_alias(source)
+    return _values_of(source)
+
+
+def _start_download(source, options):
+    """Only `to` does not block, since torch pins its target, and the stand-in has no other pinned memory."""
+    if state.recording is not None:
+        raise RuntimeError("copy to the host during HPU graph capture")
+    if source.dtype is torch.int64 and settings.INTEGERS_ARE_32_BIT:
+        raise RuntimeError("a non-blocking copy of int64 to the host is widened before it has arrived")
+    recipes.flush()
+    values = aten._to_copy(_values_of(source), **options)
+    return execution.start_receiving(torch.empty_like(values), values)
 
 
 def _freeze_into_graph(target):
@@ -76,7 +91,7 @@ def copy_from(source, target, non_blocking=False):
 @hide_from_dynamo
 def to_copy(source, *, device=None, non_blocking=False, pin_memory=None, **options):
     if device is not None and device.type == "cpu":
-        return aten._to_copy(_download(source), **options)
+        return _start_download(source, options) if non_blocking else aten._to_copy(_download(source), **options)
     check_device(device)
     if not source.is_cpu:
         return _cast_on_device(source, **options)

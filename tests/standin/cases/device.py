@@ -29,7 +29,7 @@ def case_a_network_matches_the_cpu_and_stays_tied():
     assert str(network[0].weight.device) == "hpu:0"
     assert_close(network(tokens.to("hpu")).cpu(), expected)
     with torch.inference_mode():
-        assert_close(copy.deepcopy(network)(tokens.to("hpu")).to("cpu", non_blocking=True), expected)
+        assert_close(copy.deepcopy(network)(tokens.to("hpu")).to("cpu"), expected)
 
 
 def case_a_tensor_left_on_the_host_is_refused():

@@ -29,6 +29,23 @@ def case_an_upload_is_a_sync_unless_it_does_not_block():
         assert (added["uploads"], added["syncs"]) == (3, 0 if non_blocking else 3)
 
 
+def case_a_download_that_does_not_block_arrives_with_its_event():
+    source, event = torch.ones(2, 2, device="hpu"), hpu.Event()
+    with stats.counting() as added:
+        first = source.to("cpu", non_blocking=True)
+        event.record()
+        second = (source @ source).to("cpu", non_blocking=True)
+        assert not first.eq(1).any()
+        event.synchronize()
+    assert (added["syncs"], added["idle_syncs"]) == (1, 0)
+    assert first.eq(1).all() and not second.eq(2).any()
+    with stats.counting() as added:
+        hpu.synchronize()
+    assert second.eq(2).all() and added["idle_syncs"] == 1
+    with raises(RuntimeError, match="int64"):
+        source.long().to("cpu", non_blocking=True)
+
+
 def case_a_host_tensor_must_not_change_while_it_is_sent():
     with torch.inference_mode():
         host = torch.tensor([1.0, float("nan")])

@@ -1,4 +1,4 @@
-"""Streams and events. The stand-in runs every op at once, so there is nothing to order."""
+"""Streams and events. The stand-in runs every op at once, but a download arrives only when it is waited for."""
 
 import contextlib
 import time
@@ -28,9 +28,11 @@ def stream(stream):
 class Event:
     def __init__(self, enable_timing=False):
         self._timed, self._recorded_at = enable_timing, None
+        self._marker = None
 
     def record(self, stream=None):
-        self._recorded_at = time.perf_counter()
+        execution.mark_step()
+        self._recorded_at, self._marker = time.perf_counter(), execution.mark_queue()
 
     def wait(self, stream=None):
         """The work is already done."""
@@ -39,7 +41,7 @@ class Event:
         return True
 
     def synchronize(self):
-        execution.wait_for_device("Event.synchronize")
+        execution.wait_for_device("Event.synchronize", self._marker)
 
     def elapsed_time(self, end_event):
         if not all(event._timed and event._recorded_at is not None for event in (self, end_event)):
