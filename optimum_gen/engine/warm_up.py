@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from optimum_gen.request import Request
-from optimum_gen.sampling.candidates import SHORTLIST, beam_candidates, candidates_needed
+from optimum_gen.sampling.candidates import all_candidate_counts, beam_candidates, candidates_needed
 from optimum_gen.text.vocabulary import Vocabulary
 
 
@@ -40,4 +40,4 @@ class Workload:
     def anything(cls, max_length: int, batch_size: int, vocab_size: int, scoring: bool = False) -> "Workload":
         """The workload of any prompts that fit, with any sampling settings."""
         lengths = [(prompt, max_length - prompt) for prompt in range(1, max_length)]
-        return cls(lengths, {min(SHORTLIST, vocab_size), vocab_size}, scoring=scoring, copies=batch_size)
+        return cls(lengths, all_candidate_counts(vocab_size), scoring=scoring, copies=batch_size)

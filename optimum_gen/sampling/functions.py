@@ -73,9 +73,11 @@ def pick(
     allowed = _restrict(logits, settings, seen, is_eos, banned)
     peak = allowed.amax(-1, keepdim=True)
     scaled = (allowed - peak) / settings.temperature
-    kept = scaled.masked_fill(scaled < _cutoff(scaled, settings, candidates), -torch.inf)
-    tokens = torch.where(settings.samples, kept + noise.gumbel(halves, settings.keys), allowed).argmax(-1)
-    return unless_faulty(torch.where(peak[:, 0] > -torch.inf, tokens, faults.ALL_BANNED), logits)
+    noisy = scaled + noise.gumbel(halves, settings.keys)
+    kept = noisy.masked_fill(scaled < _cutoff(scaled, noisy, settings, candidates), -torch.inf)
+    # Gaudi's compiler is reported to get `where` wrong on integers. float32 holds every token id exactly.
+    tokens = torch.where(settings.samples, kept, allowed).argmax(-1).float()
+    return unless_faulty(torch.where(peak[:, 0] > -torch.inf, tokens, faults.ALL_BANNED), logits).long()
 
 
 def likeliest_allowed(logits: Tensor, banned: Tensor) -> Tensor:
@@ -106,9 +108,10 @@ def penalize(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
     return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
-def _cutoff(scaled: Tensor, settings: Settings, candidates: int) -> Tensor:
+def _cutoff(scaled: Tensor, noisy: Tensor, settings: Settings, candidates: int) -> Tensor:
     """The lowest logit that top_k, top_p and min_p let through, given that the best is 0. Ties all get through."""
-    is_wide, best = candidates > SHORTLIST, scaled.topk(min(candidates, SHORTLIST)).values
+    is_wide = SHORTLIST < candidates == scaled.shape[1]
+    best = scaled.topk(min(candidates, SHORTLIST)).values
     # A row takes the same path whatever its neighbours need, so that they cannot change its rounding.
     is_listed = (settings.top_k > 0) & (settings.top_k <= SHORTLIST)
     by_rank = best.gather(1, (settings.top_k - 1).clamp(0, best.shape[1] - 1))
@@ -121,8 +124,27 @@ def _cutoff(scaled: Tensor, settings: Settings, candidates: int) -> Tensor:
     by_mass = best.masked_fill(shares.cumsum(-1) - shares >= settings.top_p, 0).amin(-1, keepdim=True)
     if is_wide:
         by_mass = torch.where(is_listed, by_mass, _bisect(scaled, weights, settings.top_p * total))
+    elif candidates > SHORTLIST:
+        drawn = scaled.gather(1, noisy.topk(candidates).indices)
+        by_mass = torch.where(is_listed, by_mass, _lowest_in_nucleus(drawn, scaled, weights, settings.top_p * total))
     by_mass = by_mass.masked_fill(settings.top_p >= 1, -torch.inf)
     return torch.maximum(torch.maximum(by_rank, by_mass), settings.min_p.log())
+
+
+def _lowest_in_nucleus(drawn: Tensor, scaled: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
+    """The lowest of the `drawn` logits for which all higher ones weigh less than `needed`.
+
+    The drawn tokens are those that the noise ranks first, so the winner is among them, and this cutoff gives the same
+    winner as the true one. Finding it takes a pass over the vocabulary for each halving of their count, a power of two.
+    """
+    falling = drawn.topk(drawn.shape[1]).values
+    index = torch.zeros_like(needed, dtype=torch.long)
+    stride = drawn.shape[1] // 2
+    while stride:
+        above = (weights * (scaled > falling.gather(1, index + stride))).sum(-1, keepdim=True)
+        index = index + stride * (above < needed).long()
+        stride //= 2
+    return falling.gather(1, index)
 
 
 def _bisect(scaled: Tensor, weights: Tensor, needed: Tensor) -> Tensor:

@@ -63,7 +63,7 @@ def case_constraints_and_penalties_build_nothing_and_change_no_answer():
 
 def case_a_stream_leaves_the_card_idle_only_for_its_first_and_last_token():
     params = SamplingParams(max_new_tokens=24, ignore_eos=True, do_sample=True, seed=1, logprobs=True)
-    generator = Generator(tiny_model("llama"), max_length=32, **PAGES)
+    generator = Generator(*model_and_tokenizer(), max_length=32, **PAGES)
     generator.warm_up([[3, 4, 5]], params)
     request = generator.processor.single([3, 4, 5], params, streams=True)
     with stats.counting() as added:
@@ -73,7 +73,7 @@ def case_a_stream_leaves_the_card_idle_only_for_its_first_and_last_token():
     assert [len(tokens) for tokens in steps if tokens] == [1] * 22 + [2]
     assert (added["graphs"], added["compilations"]) == (0, 0)
     assert added["idle_syncs"] == 4  # for the tokens and for their log-probabilities
-    [expected] = Generator(tiny_model("llama"), device="cpu").generate([[3, 4, 5]], params)
+    [expected] = Generator(*model_and_tokenizer(), device="cpu").generate([[3, 4, 5]], params)
     assert [token for tokens in steps for token in tokens] == expected.token_ids
 
 

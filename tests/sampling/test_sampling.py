@@ -9,7 +9,7 @@ from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, T
 
 from optimum_gen import InputError, SamplingParams
 from optimum_gen.sampling import functions, noise
-from optimum_gen.sampling.candidates import candidates_needed
+from optimum_gen.sampling.candidates import DRAWS, candidates_needed
 from support.checker import plain_logits, random_prompts, tiny_model
 from support.plain import Generator
 
@@ -83,12 +83,28 @@ def test_the_search_for_a_cutoff_keeps_what_a_sort_keeps(seed):
     sequences = {0: functions.RowSettings(params, 0)}
     scaled = (logits - logits.max())[None] / temperature
     kept = scaled >= functions._cutoff(
-        scaled, functions.Settings.unpack(*functions.pack_settings(sequences, 1, size)), size
+        scaled, scaled, functions.Settings.unpack(*functions.pack_settings(sequences, 1, size)), size
     )
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or size)(None, scaled.double()))
     can_win = scaled > functions.HOPELESS
     # Where the mass meets top_p to the last digit, as among equal tokens, rounding decides one token.
     assert ((kept != expected.isfinite()) & can_win).sum() <= (temperature == 1e6 and top_p < 1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_top_p_alone_draws_the_same_tokens_as_a_search_of_the_whole_vocabulary(seed):
+    chance, size = random.Random(seed), 3000 if seed % 2 else DRAWS + 1
+    logits = torch.randn(size, generator=torch.Generator().manual_seed(seed)) * chance.choice([0.1, 3, 10])
+    logits[: chance.choice([0, 200, size - 3])] = -torch.inf
+    settings = {"top_p": chance.choice([0.1, 0.5, 0.95]), "min_p": chance.choice([0.0, 0.0, 0.3])}
+    assert candidates_needed([SamplingParams(do_sample=True, **settings)], size) == DRAWS
+    assert torch.equal(draw(logits, 100, **settings), draw(logits, 100, candidates=size, **settings))
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 5}, {"top_k": 40, "top_p": 0.5}], ids=str)
+def test_a_neighbour_with_top_p_alone_changes_no_draw(settings):
+    logits = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(draw(logits, 100, **settings), draw(logits, 100, candidates=DRAWS, **settings))
 
 
 @pytest.mark.parametrize("temperature", [1e-45, 1e-300])

@@ -20,9 +20,9 @@ CEILINGS = {
     # Padding of prompts
     "prompt": {"worst FLOPs / least": 1.27, "mean FLOPs / least": 1.11},
     # Ops in a step
-    "ops": {"device ops": 145},
+    "ops": {"device ops": 146},
     # The sampler
-    "top_p": {"unfused bytes / the logits'": 380.6, "ops": 535},
+    "top_p": {"unfused bytes / the logits'": 169.6, "ops": 183},
     # Recurrent states
     "delta_net": {"bytes / least": 5.35},
 }

@@ -14,7 +14,14 @@ _DEFAULT_OPTIONS = {
     "use_eager_fallback": True,
     "use_graph_freezing": False,
 }
+_INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 _graph_numbers = itertools.count()
+
+
+def _refuse_miscompiled(node):
+    result = node.meta.get("example_value")
+    if node.target in (torch.where, "where") and isinstance(result, torch.Tensor) and result.dtype in _INTEGERS:
+        raise RuntimeError("hpu_backend is reported to miscompile where on integers")
 
 
 def hpu_backend(graph_module, example_inputs, options=None):
@@ -23,6 +30,8 @@ def hpu_backend(graph_module, example_inputs, options=None):
     if unknown := sorted(set(options or ()) - set(_DEFAULT_OPTIONS)):
         raise AttributeError(f"hpu_backend has no option named {', '.join(unknown)}")
     options = {**_DEFAULT_OPTIONS, **(options or {})}
+    for node in graph_module.graph.nodes:
+        _refuse_miscompiled(node)
     in_place.check(graph_module, example_inputs, options["keep_input_mutations"])
     number = next(_graph_numbers)
 

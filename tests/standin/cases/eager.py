@@ -26,6 +26,13 @@ def case_an_unset_mode_is_eager_with_real_int64():
     assert (torch.tensor([2**20], device="hpu") ** 2).item() == 2**40
 
 
+def case_where_on_integers_is_refused_in_a_compiled_graph():
+    choose = compiled(lambda values: torch.where(values > 0, values, -1))
+    choose(randn(2))
+    with raises(Exception, match="where on integers"):
+        choose(randn(2).long())
+
+
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
