@@ -95,6 +95,12 @@ class Cache:
         for _, _, kind, buffer in self._per_token(self.buffers):
             buffer.index_copy_(0, target_rows[kind.heads], buffer.index_select(0, source_rows[kind.heads]))
 
+    def move_matrices(self, sources: Tensor, targets: Tensor) -> None:
+        """Copy the recurrent layers' matrices from rows `sources` to rows `targets`, all at once."""
+        for layout, pair in zip(self._layouts, self.buffers, strict=True):
+            if layout and isinstance(layout[0], PerSequence):
+                pair[1].index_copy_(0, targets, pair[1].index_select(0, sources))
+
     def _per_token(self, pairs: Sequence[Sequence[Tensor]]) -> Iterator[tuple[int, int, PerToken, Tensor]]:
         for layer, side, tensor in _entries(pairs):
             if isinstance(kind := self._layouts[layer][side], PerToken):

@@ -25,6 +25,14 @@ def idle_move(count: int) -> Move:
     return Move(count, count + 1)
 
 
+def is_worth_advancing_all(rows: int, count: int) -> bool:
+    """Whether a decode step of `rows` should pass over whole buffers, and not gather and scatter its own states.
+
+    Fused, that moves three sevenths as much for each state. Unfused it saves little, hence the narrow margin.
+    """
+    return 3 * (count + SPARE_STATES) <= 4 * rows
+
+
 class States:
     """A row for each of `sequences`, and `snapshots` more for states at the end of a shared prefix.
 

@@ -1,6 +1,6 @@
 """Pads a batch's rows into the lists of numbers that its step takes as input."""
 
-from optimum_gen.cache.states import idle_move
+from optimum_gen.cache.states import SPARE_STATES, idle_move
 from optimum_gen.engine.batch import ON_DEVICE, Batch, Work
 from optimum_gen.engine.sampler import Sampler
 from optimum_gen.engine.shapes import Shapes
@@ -50,6 +50,15 @@ def state_columns(batch: Batch, count: int) -> Columns:
     """Where each row's recurrent state comes from and goes to, in buffers that hand out `count` rows."""
     moves = [work.move if work and work.move else idle_move(count) for work in _works(batch)]
     return {"state_reads": [move.source for move in moves], "state_writes": [move.target for move in moves]}
+
+
+def state_owner_column(batch: Batch, count: int) -> Columns:
+    """For each row of those buffers, the step's row whose state goes there, or the count of rows if none does."""
+    owners = [batch.shape.rows] * (count + SPARE_STATES)
+    for row, work in batch.rows.items():
+        assert work.move is not None
+        owners[work.move.target] = row
+    return {"state_owners": owners}
 
 
 def attention_columns(batch: Batch, shapes: Shapes, layout: Layout) -> Columns:

@@ -11,8 +11,16 @@ from torch import Tensor
 
 from optimum_gen.cache.pages import SCRATCH
 from optimum_gen.cache.pool import Cache
+from optimum_gen.cache.states import is_worth_advancing_all
 from optimum_gen.engine.batch import Batch, Results, Work
-from optimum_gen.engine.columns import adapter_columns, attention_columns, last_column, state_columns, token_columns
+from optimum_gen.engine.columns import (
+    adapter_columns,
+    attention_columns,
+    last_column,
+    state_columns,
+    state_owner_column,
+    token_columns,
+)
 from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sampler import Sampler, token_result
 from optimum_gen.engine.shapes import ProgramList, Shape, Shapes
@@ -83,6 +91,7 @@ class Runner:
         self.reserve(shape.capacity)
         if not batch.column:
             self.prepare_pages(batch)
+            self._prepare_states(batch)
             if before is not None:
                 before(batch)
         if shape.kind == "score":
@@ -150,6 +159,20 @@ class Runner:
             if filled and work.start <= last * size:
                 self.clear_page(work.request.table.pages[last])
 
+    def _advances_all_states(self, shape: Shape) -> bool:
+        if not self.shapes.is_recurrent or shape.kind != "decode" or self.device.kernels.advances_states:
+            return False
+        return is_worth_advancing_all(shape.rows, self.shapes.states)
+
+    def _prepare_states(self, batch: Batch) -> None:
+        """A state that is advanced where it lies must first be in its own row. Beams begin in their parent's."""
+        if not self._advances_all_states(batch.shape):
+            return
+        is_warm_up = not batch.rows
+        if is_warm_up or any(work.move and work.move.source != work.move.target for work in batch.rows.values()):
+            columns = state_columns(batch, self.shapes.states)
+            self._launch(f"state moves for {batch.shape.rows}", self._move_states, columns)
+
     def _columns(self, batch: Batch) -> Columns:
         columns = token_columns(batch, self.sampler, self.shapes.row_rung(batch.shape.rows))
         columns |= adapter_columns(batch, self.decoder.adapter_choice.numbers)
@@ -157,6 +180,8 @@ class Runner:
             columns |= self.hook.extra_columns(batch)
         if self.shapes.is_recurrent:
             columns |= state_columns(batch, self.shapes.states)
+        if self._advances_all_states(batch.shape):
+            columns |= state_owner_column(batch, self.shapes.states)
         return columns | attention_columns(batch, self.shapes, self._layout(batch.shape))
 
     def _layout(self, shape: Shape) -> Layout:
@@ -192,6 +217,11 @@ class Runner:
         self.cache.copy_page(inputs["source"], inputs["target"])
         return inputs["target"]
 
+    def _move_states(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
+        assert self.cache is not None
+        self.cache.move_matrices(inputs["state_reads"], inputs["state_writes"])
+        return inputs["state_writes"]
+
     def _forward(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
         assert self.cache is not None
         tokens, size = inputs["tokens"], (shape.rows, shape.query_len)
@@ -211,7 +241,8 @@ class Runner:
             causal=shape.causal,
         )
         if self.shapes.is_recurrent:
-            step = step._replace(states=StateRows(inputs["state_reads"], inputs["state_writes"]))
+            states = StateRows(inputs["state_reads"], inputs["state_writes"], owners=inputs.get("state_owners"))
+            step = step._replace(states=states)
         return self._decode(step, inputs)
 
     def _decode(self, step: Step, inputs: dict[str, Tensor]) -> Tensor:

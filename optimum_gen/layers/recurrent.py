@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from optimum_gen.cache.pool import Pair
 from optimum_gen.cache.specs import RecurrentShard
+from optimum_gen.cache.states import SPARE_STATES
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.layers.row_parallel import SumRanks
 from optimum_gen.layers.scan import Terms, scan
@@ -116,25 +117,54 @@ def _convolve(mixer: Any, inputs: Tensor, step: Step, pair: Pair) -> Tensor:
 def _recur(mixer: Any, parts: tuple[Tensor, ...], step: Step, pair: Pair, corrects: bool) -> Tensor:
     """`parts` are those of `Terms`, each [R, T, ...]. Returns [R, T, heads, V]."""
     assert step.states is not None
-    rows, query_len = step.tokens.shape
-    heads = mixer.own_heads
-    query, key, value, rate, log_decay = parts
+    states, buffer = step.states, pair[1]
+    query_len = step.tokens.shape[1]
     if query_len > 1:  # one token is real, or else its row is idle and its state goes nowhere
+        query, key, value, rate, log_decay = parts
         is_real = real_tokens(step).float()[:, :, None]
-        rate, log_decay = rate * is_real, log_decay * is_real
+        parts = (query, key, value, rate * is_real, log_decay * is_real)
+    if states.owners is not None:
+        return _advance_in_place(mixer, parts, buffer, states.owners, states.writes, corrects)
 
-    def by_head(tensor: Tensor, count: int) -> Tensor:
-        own = _in_parts(tensor, count).transpose(1, 2)[:, :, None]
-        return own.expand(-1, -1, heads // count, -1, -1).reshape(rows * heads, query_len, -1)
-
-    shared = [by_head(each, mixer.own_groups) for each in (query, key)]
-    terms = Terms(*shared, *[by_head(each, heads) for each in (value, rate, log_decay)])
+    terms = _by_head(mixer, parts)
     if query_len == 1 and mixer.kernels.advances_states:
-        mixed = mixer.kernels.advance_states(pair[1], step.states.reads, step.states.writes, terms, corrects)
+        mixed = mixer.kernels.advance_states(buffer, states.reads, states.writes, terms, corrects)
     else:
-        mixed, state = scan(terms, step.states.before[1].view(rows * heads, terms.keys.shape[2], -1), corrects)
-        pair[1].index_copy_(0, step.states.writes, state.reshape(rows, -1))
-    return mixed.reshape(rows, heads, query_len, -1).transpose(1, 2)
+        mixed, after = scan(terms, _matrices(states.before[1], terms), corrects)
+        buffer.index_copy_(0, states.writes, after.reshape(len(states.writes), -1))
+    return _by_token(mixer, mixed)
+
+
+def _advance_in_place(
+    mixer: Any, parts: tuple[Tensor, ...], buffer: Tensor, owners: Tensor, rows: Tensor, corrects: bool
+) -> Tensor:
+    """One token for the whole buffer. The small terms move to the states, and those without an owner get zeros."""
+    spread = tuple(torch.cat((part, torch.zeros_like(part[:1]))).index_select(0, owners) for part in parts)
+    terms = _by_head(mixer, spread)
+    mixed, after = scan(terms, _matrices(buffer, terms), corrects)
+    buffer.copy_(after.reshape(buffer.shape))
+    zero_row = len(buffer) - SPARE_STATES  # for idle rows, since the one that they write to may hold NaN
+    return _by_token(mixer, mixed).index_select(0, rows.clamp(max=zero_row))
+
+
+def _by_head(mixer: Any, parts: tuple[Tensor, ...]) -> Terms:
+    """The terms of every head of every row. A group's heads each get its query and its key."""
+    heads, groups = mixer.own_heads, mixer.own_groups
+    rows, query_len = parts[0].shape[:2]
+    terms = []
+    for part, count in zip(parts, (groups, groups, heads, heads, heads), strict=True):
+        own = _in_parts(part, count).transpose(1, 2)[:, :, None]
+        terms.append(own.expand(-1, -1, heads // count, -1, -1).reshape(rows * heads, query_len, -1))
+    return Terms(*terms)
+
+
+def _by_token(mixer: Any, mixed: Tensor) -> Tensor:
+    """[R, T, heads, V], from [R * heads, T, V]."""
+    return mixed.reshape(-1, mixer.own_heads, *mixed.shape[1:]).transpose(1, 2)
+
+
+def _matrices(states: Tensor, terms: Terms) -> Tensor:
+    return states.view(len(terms.keys), terms.keys.shape[2], -1)
 
 
 def _repeat_last(outputs: Tensor, step: Step) -> Tensor:

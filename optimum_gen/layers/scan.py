@@ -30,9 +30,12 @@ def scan(terms: Terms, state: Tensor, corrects: bool) -> tuple[Tensor, Tensor]:
 
 def _one_token(terms: Terms, state: Tensor, corrects: bool) -> tuple[Tensor, Tensor]:
     queries, keys, values, rates, log_decays = terms
-    state = state * log_decays.exp()
-    state = state + keys.mT * (rates * (values - keys @ state if corrects else values))
-    return queries @ state, state
+    decays = log_decays.exp()
+    # One product reads the old state for both, so the new one is only written.
+    answers = decays * ((torch.cat((queries, keys), dim=1) if corrects else queries) @ state)
+    updates = rates * (values - answers[:, 1:] if corrects else values)
+    outputs = answers[:, :1] + (queries * keys).sum(-1, keepdim=True) * updates
+    return outputs, state * decays + keys.mT * updates
 
 
 def _blocks(terms: Terms, state: Tensor, corrects: bool) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,8 @@ class StateRows(NamedTuple):
     reads: Tensor  # [R]
     writes: Tensor  # [R]
     before: tuple[Tensor, ...] = ()  # for one layer, those rows of each of its buffers
+    # If the matrices are advanced where they lie, at `writes`: for each row of their buffer, the step's row, or R.
+    owners: Tensor | None = None
 
 
 class Step(NamedTuple):

@@ -105,6 +105,21 @@ def case_noise_is_the_cpus_at_a_real_vocabularys_size():
     torch.testing.assert_close(noise.gumbel(halves.to("hpu"), keys.to("hpu")).cpu(), expected, atol=1e-5, rtol=0)
 
 
+def case_recurrent_states_are_advanced_where_they_lie_also_for_beams():
+    from support.checker import random_prompts
+    from support.hybrids import HYBRIDS, long_memory
+
+    model, prompts = long_memory(HYBRIDS[0]), random_prompts([5, 7])
+    generator = Generator(model, batch_size=3, use_hpu_graphs=True)
+    params = SamplingParams(max_new_tokens=5, ignore_eos=True, num_beams=2)
+    generator.warm_up(prompts, params)
+    with stats.counting() as added:
+        completions = generator.generate(prompts, params)
+    assert "state moves for 6" in generator.engine.runner.programs
+    assert [added[name] for name in ("graphs", "compilations", "cpu_fallbacks", "view_writes")] == [0] * 4, added
+    assert completions == Generator(model, device="cpu").generate(prompts, params)
+
+
 def case_nan_stays_in_its_row():
     from optimum_gen import GenerationError
     from optimum_gen.diagnostics import tiny

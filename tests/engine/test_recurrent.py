@@ -57,6 +57,17 @@ def test_beams_and_scores_equal_transformers(model_type, options):
 
 
 @each_hybrid
+@pytest.mark.parametrize("options", [{"bucket_size": 8}, {**PAGES, "prefix_caching": False}], ids=["slots", "pages"])
+def test_states_that_are_advanced_where_they_lie_give_the_same_answers(model_type, options, monkeypatch):
+    model = long_memory(model_type, vocab_size=6)
+    monkeypatch.setattr("optimum_gen.engine.runner.is_worth_advancing_all", lambda *_: False)
+    expected = mixed_traffic(Generator(model, batch_size=4, **options))
+    monkeypatch.setattr("optimum_gen.engine.runner.is_worth_advancing_all", lambda *_: True)
+    tokens, numbers = mixed_traffic(Generator(model, batch_size=4, **options))
+    assert (tokens, numbers) == (expected[0], pytest.approx(expected[1], abs=TOLERANCE))
+
+
+@each_hybrid
 def test_a_prefix_is_reused_from_the_end_of_a_page(model_type):
     model, (system, *questions) = long_memory(model_type), random_prompts([13, 9, 8, 7, 6])
     generator = Generator(model, batch_size=4, page_size=4)
@@ -72,11 +83,13 @@ def test_a_prefix_is_reused_from_the_end_of_a_page(model_type):
 
 
 @each_hybrid
-@pytest.mark.parametrize("options", [{"reuse_cache": True}, PAGES], ids=["slots", "pages"])
+@pytest.mark.parametrize(
+    "options", [{"reuse_cache": True}, PAGES, {"batch_size": 6}], ids=["slots", "pages", "in place"]
+)
 def test_a_nan_reaches_neither_its_neighbours_nor_those_who_get_its_state(model_type, options):
     model, sound = long_memory(model_type, tie_word_embeddings=False), [5, 6, 7, 8, 9, 10]
     model.model.embed_tokens.weight[77] = torch.nan
-    generator, [expected] = Generator(model, batch_size=2, **options), generate(Generator(model), [sound])
+    generator, [expected] = Generator(model, **{"batch_size": 2} | options), generate(Generator(model), [sound])
     with pytest.raises(GenerationError) as raised:
         generate(generator, [[*sound, 77, 5, 6], sound, [77] * 5, sound, sound])
     assert raised.value.completions == [None, expected, None, expected, expected]

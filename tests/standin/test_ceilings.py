@@ -24,7 +24,7 @@ CEILINGS = {
     # The sampler
     "top_p": {"unfused bytes / the logits'": 169.6, "ops": 183},
     # Recurrent states
-    "delta_net": {"bytes / least": 5.35},
+    "delta_net": {"bytes / least": 2.35},
 }
 LAUNCH = Launch(
     "weightless",
