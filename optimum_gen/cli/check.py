@@ -1,6 +1,7 @@
 """`optimum-gen check`: the first thing to run on a new machine."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
@@ -16,6 +17,7 @@ from typing import Any
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import Parser, at_least
 from optimum_gen.devices import names_gaudi, open_device
+from optimum_gen.devices.hpu import clearances
 from optimum_gen.devices.hpu.environment import torch_allows_lazy_mode
 from optimum_gen.errors import InputError
 from optimum_gen.files.folders import require_writable, write_atomically
@@ -26,6 +28,8 @@ from optimum_gen.parallel.placement import read_placement
 FORMAT_VERSION = 1
 MODE_VARIABLE = "PT_HPU_LAZY_MODE"
 COULD_NOT_START = "the process could not start, for the reason that it printed"
+GATED_PATHS = "gated operator"
+GATED_SECONDS = 900  # enough to start, and to compile a few small models
 Report = dict[str, Any]
 
 
@@ -44,6 +48,14 @@ def build_parser() -> argparse.ArgumentParser:
     add("--model_revision", default="main", help="a branch, tag or commit of MODEL")
     add("--subfolder", default="", metavar="PATH", help="where MODEL lies inside its repository or folder")
     add("--token", help="for a private or gated MODEL (default: HF_TOKEN)")
+    add(
+        "--time_limit",
+        type=at_least(1),
+        default=GATED_SECONDS,
+        metavar="SECONDS",
+        help=f"for trying an operator that is reported to hang (default: {GATED_SECONDS})",
+    )
+    add("--gated", choices=clearances.GATED, help=argparse.SUPPRESS)  # the operator that this child tries
     add("--is_part", action="store_true", help=argparse.SUPPRESS)  # of a check whose other parts may have the paths
     return parser
 
@@ -59,11 +71,15 @@ def main(argv: list[str] | None = None) -> int:
         with console(args):
             return _check_as_rank(args)
 
+    if args.gated:
+        return _finish([_check(args)], args.json)
+
     ranks = _count_ranks(args)
     # A process is fixed in one mode, and owns its card until it ends.
     chooses_mode = names_gaudi(args.device) and MODE_VARIABLE not in os.environ and torch_allows_lazy_mode()
     modes = [{MODE_VARIABLE: "1"}, {MODE_VARIABLE: "0"}] if chooses_mode else [{}]
-    if chooses_mode or (names_gaudi(args.device) and ranks > 1):
+    tries_gated = names_gaudi(args.device) and not args.is_part and _selects(args, GATED_PATHS)
+    if chooses_mode or tries_gated or (names_gaudi(args.device) and ranks > 1):
         runs = [run for mode in modes for run in _check_in_child(args, mode, 1)]
     else:
         runs = [_check(args)]
@@ -75,11 +91,17 @@ def main(argv: list[str] | None = None) -> int:
         runs += [run for mode in started for run in _check_in_child(args, mode, ranks)]
 
     passed = [outcome["passed"] for run in runs for outcome in run["results"]]
-    if not passed and not args.is_part:
+    if not passed and not args.is_part and not tries_gated:
         raise InputError("--paths names only paths for several ranks. Add --world_size 2.")
     if len(runs) > 1:
         print(f"In all {len(runs)} runs together, {sum(passed)} of {len(passed)} paths agree with the CPU.")
-    return _finish(runs, args.json)
+    # Last, since a hang may leave the card in need of a reset.
+    gated = [_try_gated(args, mode, name) for mode in started for name in clearances.GATED] if tries_gated else []
+    return _finish(runs, args.json, gated)
+
+
+def _selects(args: argparse.Namespace, path: str) -> bool:
+    return not args.paths or any(text in path for text in args.paths)
 
 
 def _count_ranks(args: argparse.Namespace) -> int:
@@ -94,10 +116,12 @@ def _count_ranks(args: argparse.Namespace) -> int:
     return args.world_size or (1 if device == "cpu" else 2)
 
 
-def _finish(runs: list[Report], file: Path | None) -> int:
+def _finish(runs: list[Report], file: Path | None, gated: list[Report] | None = None) -> int:
     passed = all(outcome["passed"] for run in runs for outcome in run["results"])
     if file:
         report = {"format_version": FORMAT_VERSION, "passed": passed, "runs": runs}
+        if gated:
+            report["gated_operators"] = gated
         write_atomically(file, json.dumps(report, indent=2, allow_nan=False) + "\n")
     return 0 if passed else 1
 
@@ -129,7 +153,11 @@ def _check(args: argparse.Namespace) -> Report:
         library = "torch.distributed" if trials.parallel_strategy() == "tp" else f"DeepSpeed {_version('deepspeed')}"
         environment["ranks"] = f"{placement.size}, over {device.collective_backend} and {library}"
     graph_flag = "torch_compile" if device.compiles else "use_hpu_graphs"
+    if args.gated:
+        paths = self_check.gated_paths
     names = [path.name for each in (self_check.paths, self_check.rank_paths) for path in each(graph_flag, [""])]
+    if device.name == "hpu":
+        names.append(GATED_PATHS)
     for text in args.paths or []:
         if not any(text in name for name in names):
             raise InputError(f"No path has {text!r} in its name. They are: {'; '.join(names)}.")
@@ -139,11 +167,14 @@ def _check(args: argparse.Namespace) -> Report:
 
     outcomes = []
     for path in paths(graph_flag, families or self_check.default_model_types()):
-        if args.paths and not any(text in path.name for text in args.paths):
+        if not _selects(args, path.name):
             continue
+        if args.gated:
+            clearances.revoke(args.gated, environment)  # first, since this path may never end
         logging.disable(logging.WARNING)  # advice on settings, which are the check's and not the user's
         try:
-            outcome = self_check.run_path(path, device.name, model, goes_on)
+            with clearances.on_trial(args.gated) if args.gated else contextlib.nullcontext():
+                outcome = self_check.run_path(path, device.name, model, goes_on)
         finally:
             logging.disable(logging.NOTSET)
         figures = " " * 20 if outcome.difference is None else f"{outcome.difference:<12.1e}{outcome.tolerance:<8}"
@@ -157,7 +188,12 @@ def _check(args: argparse.Namespace) -> Report:
     if fallbacks := device.cpu_fallbacks():
         print(f"These ops ran on the host, which is right but slow: {', '.join(sorted(fallbacks))}\n", flush=True)
     results = [dataclasses.asdict(outcome) for outcome in outcomes]
-    return {"environment": environment, "results": results, "cpu_fallbacks": fallbacks}
+    report: Report = {"environment": environment, "results": results, "cpu_fallbacks": fallbacks}
+    if args.gated:
+        from optimum_gen.devices.hpu.operators import PASSED
+
+        report["was_used"] = any(name == args.gated for name, _ in PASSED)
+    return report
 
 
 def _check_as_rank(args: argparse.Namespace) -> int:
@@ -174,19 +210,46 @@ def _check_as_rank(args: argparse.Namespace) -> int:
     return status
 
 
-def _check_in_child(args: argparse.Namespace, mode: dict[str, str], ranks: int) -> list[Report]:
+def _run_child(
+    args: argparse.Namespace, mode: dict[str, str], ranks: int, flags: list[str], seconds: int | None = None
+) -> tuple[int, list[Report]]:
+    """The exit status of a check in another process, and the runs that it reported. It is killed after `seconds`."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder) / "check.json"
         command = [sys.executable, "-m", "optimum_gen", *(["spawn", "--world_size", str(ranks)] if ranks > 1 else [])]
-        command += ["check", "--world_size", "1", "--is_part", "--json", str(file)]
+        command += ["check", "--world_size", "1", "--is_part", "--json", str(file), *flags]
         command += ["--device", args.device] if args.device else []
         command += ["--families", *args.families] if args.families else []
-        command += ["--paths", *args.paths] if args.paths else []
         if args.model is not None:
             command += [f"--model_revision={args.model_revision}", f"--subfolder={args.subfolder}", "--", args.model]
         secret = {"HF_TOKEN": args.token} if args.token else {}  # `ps` would show a flag
-        status = subprocess.run(command, env=os.environ | mode | secret, check=False).returncode
-        runs = json.loads(file.read_text())["runs"] if file.exists() else []
+        status = subprocess.run(command, env=os.environ | mode | secret, check=False, timeout=seconds).returncode
+        return status, json.loads(file.read_text())["runs"] if file.exists() else []
+
+
+def _try_gated(args: argparse.Namespace, mode: dict[str, str], name: str) -> Report:
+    """Clear a gated operator if its paths pass in time. Otherwise it stays off, which fails no check."""
+    runs: list[Report] = []
+    try:
+        status, runs = _run_child(args, mode, 1, ["--gated", name], args.time_limit)
+    except subprocess.TimeoutExpired:
+        obstacle = f"it did not finish in {args.time_limit} s (--time_limit). The card may need a reset"
+    else:
+        if status != 0:
+            obstacle = "it failed a path above" if runs else f"the process ended with status {status}"
+        elif not runs[0]["was_used"]:
+            obstacle = "no model of this check uses it with this release"
+        elif not clearances.grant(name, runs[0]["environment"]):
+            obstacle = "the release of the Gaudi software is unknown"
+        else:
+            obstacle = ""
+    verdict = f"was not cleared: {obstacle}" if obstacle else "passed, and is now on for this card, release and mode"
+    print(f"The gated operator {name} {verdict}.\n", flush=True)
+    return {"operator": name, "mode": mode, "cleared": not obstacle, "obstacle": obstacle or None, "runs": runs}
+
+
+def _check_in_child(args: argparse.Namespace, mode: dict[str, str], ranks: int) -> list[Report]:
+    status, runs = _run_child(args, mode, ranks, ["--paths", *args.paths] if args.paths else [])
     if runs and (status == 0 or not all(outcome["passed"] for outcome in runs[0]["results"])):
         return runs
     error = COULD_NOT_START if status == 2 else f"the process ended with status {status}"

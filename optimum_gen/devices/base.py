@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from optimum_gen.config import RunConfig
-from optimum_gen.devices.kernels import Kernels
+from optimum_gen.devices.kernels import Kernels, KernelSizes
 from optimum_gen.devices.quantized import DequantizingLinear, QuantizedWeight
 from optimum_gen.errors import DeviceMemoryError, first_line
 from optimum_gen.options import Options
+from optimum_gen.parallel.group import Group
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -73,6 +74,17 @@ class Device(ABC):
 
     def tune(self, model: nn.Module) -> None:  # noqa: B027
         """Rearrange loaded weights for this device's kernels."""
+
+    def prove_kernels(self, sizes: KernelSizes) -> None:  # noqa: B027
+        """Compare the fused kernels with plain ops at a model's sizes, and turn off any that differs."""
+
+    def agree_on_operators(self, group: Group) -> bool:
+        """Turn off on every rank what is off on any. Returns whether an operator has failed since the last call."""
+        return False
+
+    def failed_operators(self) -> dict[str, str]:
+        """Why each fused operator that differed from plain ops was turned off."""
+        return {}
 
     def before_fp8(self) -> None:  # noqa: B027
         """Called in a run that measures or quantizes, before anything is on the device."""

@@ -1,13 +1,38 @@
 """The operations that a device may do better than plain torch, in plain torch."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from optimum_gen.options import Options
+
+
+class NormSize(NamedTuple):
+    width: int
+    dtype: torch.dtype
+
+
+class RotarySize(NamedTuple):
+    heads: int
+    width: int
+    interleaved: bool
+
+
+class AttentionSize(NamedTuple):
+    heads: int
+    kv_heads: int
+    width: int
+
+
+class KernelSizes(NamedTuple):
+    """The sizes at which one rank's part of a model calls the kernels."""
+
+    norms: set[NormSize]
+    rotaries: set[RotarySize]
+    attentions: set[AttentionSize]
 
 
 class Kernels:

@@ -108,6 +108,16 @@ def rank_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("ranks, pages, graphs", first, PAGES | graphs, trials.shared_pages)
 
 
+def gated_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
+    """The paths that reach the operators that are reported to hang, which are those for gpt-oss's experts."""
+    graphs = {graph_flag: True}
+    for model_type in filter(_is_made_for_mxfp4, model_types):
+        mxfp4 = functools.partial(trials.quantized_logits, "MXFP4", model_type)
+        yield Path("gated operator", model_type, graphs)
+        yield Path("gated operator, bf16", model_type, BF16 | graphs)
+        yield Path("gated operator, MXFP4, bf16", model_type, BF16 | graphs, mxfp4)
+
+
 def default_model_types() -> list[str]:
     """All of them, led by a usual one."""
     return sorted(registry.model_types(), key=lambda model_type: not _is_usual(model_type))

@@ -57,8 +57,12 @@ class Bench:
         usual: dict[str, Any] = {"batch_size": 2, "quant_config": "", "parallel_strategy": parallel_strategy()}
         usual |= {"dtype": "float32", "use_hpu_graphs": False}  # each path names what it turns on
         if self.folder is not None:
-            return Generator.from_pretrained(self.folder, **usual | self.options | options)
-        return Generator(self.model, self.tokenizer, **usual | self.options | options)
+            generator = Generator.from_pretrained(self.folder, **usual | self.options | options)
+        else:
+            generator = Generator(self.model, self.tokenizer, **usual | self.options | options)
+        if failures := generator.device.failed_operators():  # plain ops would now give the right answer
+            raise Mismatch("; ".join(f"{name} {fault}" for name, fault in failures.items()))
+        return generator
 
     def on_cpu(self) -> Generator:
         """Plain settings, and the whole model in this process, whatever other ranks there are."""

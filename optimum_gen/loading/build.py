@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import gc
 from collections.abc import Collection
 
 import torch
@@ -17,6 +18,7 @@ from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.filling import Filler
 from optimum_gen.loading.formats import weight_format
 from optimum_gen.loading.formats.base import StoredFormat, WeightFormat
+from optimum_gen.loading.kernel_sizes import kernel_sizes
 from optimum_gen.loading.matching import match_weights, matrices
 from optimum_gen.loading.skeleton import meta_model
 from optimum_gen.loading.waiting import Waiting
@@ -29,6 +31,8 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.parallel.plan import WIDTH, Shard, Split, by_output, by_token
 
+MEMORY_REMEDY = "Use --bf16 or --quantize, or more cards with gaudi_spawn.py."
+
 
 def load_decoder(
     config: Config,
@@ -39,7 +43,33 @@ def load_decoder(
     group: Group,
     waiting: dict[str, Waiting] | None = None,
 ) -> Decoder:
-    """With `waiting`, the linear layers are listed there by path, for the caller to load as plain weights."""
+    """With `waiting`, the linear layers are listed there by path, for the caller to load as plain weights.
+
+    If a fused operator fails its comparison with plain ops on any rank, every rank loads again without it, since
+    layers and weights are laid out for the operators that they use.
+    """
+    device.agree_on_operators(group)
+    while True:
+        decoder = _load_once(config, family, architecture, checkpoint, device, group, waiting)
+        with device.explaining_memory("loading the weights", MEMORY_REMEDY):
+            device.prove_kernels(kernel_sizes(decoder))
+        if not device.agree_on_operators(group):
+            return decoder
+        if waiting is not None:
+            waiting.clear()
+        del decoder
+        gc.collect()  # the model and its decoder refer to each other, and two copies may not fit
+
+
+def _load_once(
+    config: Config,
+    family: Family,
+    architecture: Architecture,
+    checkpoint: Checkpoint,
+    device: Device,
+    group: Group,
+    waiting: dict[str, Waiting] | None,
+) -> Decoder:
     form = weight_format(config, device.options.quantize)
     shard = shard_for(architecture, form, group.rank, group.size)
     model, transposed = patched_skeleton(config, family, architecture, device.kernels, group, device.options)
@@ -48,8 +78,7 @@ def load_decoder(
         stored.prepare(model, checkpoint)
     matches = match_weights(model, family, checkpoint, transposed, stored)
     layers, splits = matrices(model, family) if form or waiting is not None else {}, weight_splits(model, family)
-    remedy = "Use --bf16 or --quantize, or more cards with gaudi_spawn.py."
-    with device.explaining_memory("loading the weights", remedy), torch.no_grad():
+    with device.explaining_memory("loading the weights", MEMORY_REMEDY), torch.no_grad():
         Filler(checkpoint, form, layers, splits, transposed, shard, device).fill(model, matches, waiting)
         for module in list(model.modules()):
             if hasattr(module, "after_load"):

@@ -63,8 +63,8 @@ def case_prompts_are_fused_unless_that_is_unwanted_or_impossible():
 
 def case_one_compiled_layer_serves_adapters_that_differ_by_layer():
     torch._dynamo.reset()
-    counters.clear()
     generator, references = with_adapters(tiny_model("llama", num_hidden_layers=3), torch_compile=True)
+    counters.clear()  # loading compiles the proofs of the fused operators
     with stats.counting() as added:
         check_mixed(generator, references, mixed_job(references, (5, 5, 5), 3))
     assert not counters["graph_break"] and not added["cpu_fallbacks"], (counters["graph_break"], added)

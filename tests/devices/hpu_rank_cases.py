@@ -1,6 +1,7 @@
 """HPU graphs with collectives in them. Runs on the stand-in, in a child process for each of two ranks."""
 
 import os
+from unittest import mock
 
 from optimum_gen import SamplingParams
 from optimum_gen.devices import open_device
@@ -14,6 +15,7 @@ import habana_frameworks.torch.distributed.hccl  # noqa: E402, F401
 import torch.distributed as dist  # noqa: E402
 from gaudi_standin import stats  # noqa: E402
 
+from optimum_gen.devices.hpu import kernels, operators  # noqa: E402
 from optimum_gen.parallel.group import Group  # noqa: E402
 from optimum_gen.startup.local import open_run  # noqa: E402
 from support.adapters import check_mixed, with_adapters  # noqa: E402
@@ -33,6 +35,19 @@ def case_a_layer_is_cut_only_before_its_two_sums():
         return added["mark_steps"]
 
     assert cuts(2) - cuts(1) == 2
+
+
+def case_an_operator_that_is_wrong_on_one_rank_is_turned_off_on_both():
+    def attend(*arguments, rightly=kernels.FusedSDPA.apply):
+        return rightly(*arguments) * (1 + dist.get_rank())
+
+    model, [prompt] = tiny_model("llama"), random_prompts([5])
+    operators.PASSED.clear()
+    with mock.patch.object(kernels.FusedSDPA, "apply", attend):
+        generator = Generator(model, **FAST)
+        [completion] = generator.generate([prompt], GREEDY)
+    assert list(generator.device.failed_operators()) == [kernels.ATTENTION]
+    assert completion.token_ids == plain_greedy(model, prompt, 3)
 
 
 def case_wide_prompt_steps_run_uncaptured():

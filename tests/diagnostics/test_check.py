@@ -84,7 +84,9 @@ class Children(list):
     def __init__(self):
         self.ends = {}
 
-    def __call__(self, line, env, check):
+    def __call__(self, line, env, check, timeout):
+        if "--gated" in line:
+            return subprocess.CompletedProcess(line, 2)
         child = (env.get("PT_HPU_LAZY_MODE"), int(line[line.index("--world_size") + 1]))
         self.append(child)
         self.line, self.variables = line, env

@@ -13,12 +13,15 @@ from torch import Tensor, nn
 
 from optimum_gen.devices.base import Device, Function, Memory
 from optimum_gen.devices.hpu.capture_rule import is_worth_a_graph
+from optimum_gen.devices.hpu.clearances import UNKNOWN_RELEASE
 from optimum_gen.devices.hpu.environment import torch_allows_lazy_mode
+from optimum_gen.devices.hpu.operators import Operators
 from optimum_gen.devices.hpu.quantized import Card, own_linear, within_range
+from optimum_gen.devices.kernels import KernelSizes
 from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.options import Options
-from optimum_gen.parallel.group import QUEUE_CUTS
+from optimum_gen.parallel.group import QUEUE_CUTS, Group
 
 try:
     import habana_frameworks.torch.core as htcore
@@ -26,9 +29,10 @@ try:
     from habana_frameworks.torch.hpu.metrics import metric_global
     from habana_frameworks.torch.utils.internal import is_lazy
 
+    from optimum_gen.devices.hpu import proofs
     from optimum_gen.devices.hpu.experts import pair_experts
     from optimum_gen.devices.hpu.graph import Graph
-    from optimum_gen.devices.hpu.kernels import HpuKernels
+    from optimum_gen.devices.hpu.kernels import ATTENTION, HpuKernels
 except (AssertionError, ImportError, OSError) as error:
     raise InputError(
         f"Intel's Gaudi software does not load with torch {torch.__version__} ({first_line(error)}). "
@@ -44,6 +48,7 @@ OUT_OF_MEMORY = re.compile(r"allocation failed|out of (device )?memory|PT_DEVMEM
 class HpuDevice(Device):
     name = "hpu"
     collective_backend = "hccl"
+    kernels: HpuKernels
     _keeps_layers = False  # as they were loaded, for Neural Compressor to find
 
     @classmethod
@@ -58,7 +63,8 @@ class HpuDevice(Device):
         self.is_lazy: bool = is_lazy()
         if self.is_lazy and options.torch_compile:
             raise InputError("torch_compile needs eager mode. Unset PT_HPU_LAZY_MODE, or use use_hpu_graphs instead.")
-        self.kernels = HpuKernels(options)
+        self.operators = Operators(self)
+        self.kernels = HpuKernels(options, self.operators)
         self.captures = self.is_lazy and options.wants_graphs
         self.compiles = not self.is_lazy and options.wants_graphs
         if self.is_lazy:
@@ -75,7 +81,10 @@ class HpuDevice(Device):
 
     def quantized_linear(self, weight: QuantizedWeight, bias: Tensor | None) -> nn.Module:
         card = self._card
-        return own_linear(weight, bias, card) or super().quantized_linear(within_range(weight, card), bias)
+        layer = own_linear(weight, bias, card) if self.operators.allows(proofs.product_name(weight)) else None
+        if layer is not None and proofs.prove_product(self.operators, layer, weight, bias):
+            return layer
+        return super().quantized_linear(within_range(weight, card), bias)
 
     @functools.cached_property
     def _card(self) -> Card:
@@ -88,6 +97,23 @@ class HpuDevice(Device):
         for block in [module for module in model.modules() if hasattr(module, "experts_range")]:
             pair_experts(block, self.dtype)
             self.flush()  # which frees the weights that were paired
+
+    def prove_kernels(self, sizes: KernelSizes) -> None:
+        for norm in sizes.norms:
+            proofs.prove_norm(self.kernels, norm)
+        for rotary in sizes.rotaries:
+            proofs.prove_rotary(self.kernels, rotary)
+        for attention in sizes.attentions:
+            proofs.prove_attention(self.kernels, attention)
+
+    def agree_on_operators(self, group: Group) -> bool:
+        has_new_failure = self.operators.agree(group)
+        if not self.operators.allows(ATTENTION):
+            self.kernels.fuses_attention = self.kernels.fuses_prompts = False
+        return has_new_failure
+
+    def failed_operators(self) -> dict[str, str]:
+        return self.operators.failures
 
     def before_fp8(self) -> None:
         self._keeps_layers = self.kernels.keeps_one_attention = True
@@ -142,7 +168,7 @@ class HpuDevice(Device):
         try:
             software = importlib.metadata.version("habana-torch-plugin")
         except importlib.metadata.PackageNotFoundError:
-            software = "unknown"
+            software = UNKNOWN_RELEASE
         fast_path = ", HPU graphs" if self.captures else ", hpu_backend" if self.compiles else ""
         mode = ("lazy" if self.is_lazy else "eager") + fast_path
         return {"device": hpu.get_device_name(), "Gaudi software": software, "mode": mode}

@@ -9,22 +9,30 @@ from habana_frameworks.torch.utils.internal import is_lazy
 from torch import Tensor
 
 from optimum_gen.devices.hpu.experts import can_fuse, fused_experts
+from optimum_gen.devices.hpu.operators import Operators
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.options import Options
 
+NORM, ROTARY, ATTENTION = "FusedRMSNorm", "fused rotary embedding", "FusedSDPA"
+
 
 class HpuKernels(Kernels):
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, operators: Operators) -> None:
         super().__init__(options)
+        self.operators = operators
         self.keeps_shapes_static, self.is_lazy = True, is_lazy()
         # Plain products would build a prompt's whole score matrix, and so would the kernel without recomputing.
         self.fuses_prompts = options.use_flash_attention is None and not options.attn_softmax_bf16
         self.recomputes = self.recomputes or self.fuses_prompts
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if not self.operators.allows(NORM):
+            return super().rms_norm(hidden, weight, eps)
         return FusedRMSNorm.apply(hidden.to(weight.dtype), weight, eps).to(hidden.dtype)
 
     def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        if not self.operators.allows(ROTARY):
+            return super().rotate(heads, cos, sin, interleaved)
         # The form with tables gathered per token, which is the only one known to do both modes.
         mode = RotaryPosEmbeddingMode.PAIRWISE if interleaved else RotaryPosEmbeddingMode.BLOCKWISE
         rotated = apply_rotary_pos_emb(heads.flatten(0, 1), cos.flatten(0, 1), sin.flatten(0, 1), None, 0, mode)
