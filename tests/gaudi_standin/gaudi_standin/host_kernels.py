@@ -8,6 +8,7 @@ FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 MOVES_BYTES = {"index_copy", "index_select", "index_fill", "masked_fill", "gather", "index", "_index_put_impl"}
 PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm"}
 _FILL_VALUE_POSITION = {"index_fill": 3, "masked_fill": 2}
+_JUNK = 77.0  # finite, as a mixture of finite values is
 _INT32 = range(-(2**31), 2**31)
 
 generator = torch.Generator()
@@ -29,7 +30,21 @@ def _log1p(values, *, out):
     return torch.log(1 + values, out=out)
 
 
-LESS_EXACT = {"log1p": _log1p}  # torch turns every form of these into the one with `out`
+def _index_copy(target, dim, index, source, *, out=None):
+    """A card mixes the sources of a repeated target. Where they differ, floats get junk and others the first."""
+    target = target if out is None else out.resize_(target.shape).copy_(target)
+    target.index_copy_(dim, index, source)
+    if len(set(index.flatten().tolist())) == index.numel():
+        return target
+    rows, sources = target.movedim(dim, 0), source.movedim(dim, 0)
+    differs = ~torch.isclose(rows[index], sources, rtol=0, atol=0, equal_nan=True)
+    positions, *within = differs.nonzero().flip(0).unbind(1)  # the first source is written last
+    rows[(index[positions], *within)] = _JUNK if target.is_floating_point() else sources[(positions, *within)]
+    return target
+
+
+# torch turns every form of these into the one with `out`.
+LESS_EXACT = {"log1p": _log1p, "index_copy": _index_copy}
 
 
 def through_bytes(kernel, name, dtype):

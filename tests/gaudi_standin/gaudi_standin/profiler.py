@@ -9,6 +9,10 @@ class Profile(torch.profiler.profile):
         kept = [activity for activity in activities or () if activity != ProfilerActivity.HPU]
         super().__init__(activities=kept or [ProfilerActivity.CPU], **options)
 
+    def export_chrome_trace(self, path):
+        """The bridge's takes no other argument, though torch 2.13's own handler passes one."""
+        super().export_chrome_trace(path)
+
 
 def install():
     torch.profiler.profile = Profile

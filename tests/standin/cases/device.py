@@ -206,6 +206,16 @@ def case_seeded_samples_repeat_and_differ_from_the_cpus():
         ones(4).multinomial(1, generator=torch.Generator())
 
 
+def case_a_repeated_target_of_index_copy_is_spoilt_where_its_sources_differ():
+    index, source = torch.tensor([2, 0, 2]).to("hpu"), torch.tensor([[1, 5], [2, 6], [3, 5]]).to("hpu")
+    for dtype, junk in ((torch.float32, 77), (torch.int32, 1)):
+        expected, buffer = [[2, 6], [1, 1], [junk, 5]], ones(3, 2, dtype=dtype)
+        assert buffer.index_copy(0, index, source.to(dtype)).tolist() == expected
+        assert buffer.tolist() == [[1, 1]] * 3
+        assert buffer.index_copy_(0, index, source.to(dtype)).tolist() == expected
+        assert ones(2, 3, dtype=dtype).index_copy_(1, index, source.T.to(dtype)).T.tolist() == expected
+
+
 def case_events_time_and_the_profiler_traces():
     start, end = hpu.Event(enable_timing=True), hpu.Event(enable_timing=True)
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.HPU]
