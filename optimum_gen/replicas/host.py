@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
+from optimum_gen.replicas import cards
 from optimum_gen.replicas.placement import Share
 
 # What may differ between hosts, such as paths to libraries and the visible cards, is left to each node.
@@ -40,8 +41,8 @@ def enter(worker_env: WorkerEnv, index: int) -> None:
     os.environ["LOCAL_WORLD_SIZE"] = str(worker_env.ranks * (share.neighbours if share.device == "cpu" else 1))
     if share.device != "hpu":
         os.environ[AUTOLOAD] = "0"
-    elif modules := os.environ.get("HABANA_VISIBLE_MODULES"):  # Ray lists them in any order
-        os.environ["HABANA_VISIBLE_MODULES"] = ",".join(sorted(modules.split(","), key=int))
+    else:
+        cards.claim()
     with contextlib.suppress(OSError):  # another host may lack it
         os.chdir(worker_env.folder)
     if worker_env.pins and share.device == "cpu" and sys.platform == "linux":

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Literal
 
 import ray
+import ray._private.worker
 
 from optimum_gen.errors import first_line
+from optimum_gen.replicas import cards
 from optimum_gen.replicas.fleet import Events, Fleet
 from optimum_gen.replicas.messages import Order
+from optimum_gen.replicas.placement import CARDS
 from optimum_gen.replicas.replica import MakeCopy, Replica
 from optimum_gen.replicas.settings import TIMEOUT_SECONDS
 from optimum_gen.replicas.state import Event
@@ -31,8 +35,17 @@ def start_fleet(
         max_concurrency=OPEN_CALLS,
         enable_task_events=False,
     )(Replica)
+    if CARDS["hpu"] in resources:
+        make_copy = functools.partial(_with_module_ids, make_copy)
     links = [RayLink(actor.remote(make_copy, index, is_live, timeout), index, events) for index in range(count)]
     return Fleet(links, events, is_live)
+
+
+def _with_module_ids(make_copy: MakeCopy, *arguments: Any) -> Any:
+    """Runs in the replica. Only Ray knows whether it has handed out the node's own ids, or numbers from 0."""
+    if ray._private.worker.global_worker.original_visible_accelerator_ids.get(CARDS["hpu"]) is None:
+        cards.translate_indices()
+    return make_copy(*arguments)
 
 
 class RayLink:

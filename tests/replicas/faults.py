@@ -30,6 +30,10 @@ def start(args, options):
     folder, rank, finished = Path(args.model), startup.group.rank, []
     seen = {"rank": rank, "ranks": startup.group.size, "cores": sorted(os.sched_getaffinity(0))}
     seen |= {"cards": os.environ.get("HABANA_VISIBLE_MODULES"), "device": startup.device.name}
+    if startup.device.name == "hpu":
+        from gaudi_standin.acquiring import own_module
+
+        assert str(own_module()) == seen["cards"].split(",")[rank], "this rank has another's card"
     seen |= {"node": os.environ.get("NODE_NAME"), "has_assistant": startup.assistant is not None}
 
     def step(engine):

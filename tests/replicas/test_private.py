@@ -15,7 +15,7 @@ from replicas.faults import POISON
 from replicas.jobs import FAULTY, await_end, family_of
 from server.in_process import serving
 from server.running import CHAT, COMPLETIONS, GENERATE, MODEL, PATIENCE, Server, read_events, wait_until
-from standin.child import WITHOUT_STAND_IN, stand_in_environment
+from standin.child import STAND_IN, WITHOUT_STAND_IN, stand_in_environment
 
 from optimum_gen.cli.main import main
 from support.chats import TEMPLATES, tools
@@ -53,7 +53,8 @@ def test_a_killed_driver_and_ctrl_c_leave_no_process_and_the_job_resumes_with_an
         assert not first & second and first | second == os.sched_getaffinity(0)
         before = job.finished()
         driver.kill()
-    with held(job, stand_in_environment(HABANA_VISIBLE_MODULES="6"), "--replicas", 1, "--resume") as driver:
+    container = stand_in_environment(GAUDI_STANDIN_MODULES=6, PATH=f"{STAND_IN / 'bin'}:{os.environ['PATH']}")
+    with held(job, container, "--replicas", 1, "--resume") as driver:
         wait_until(lambda: job.finished() >= before + 3, "more results")
         assert ("hpu", "6") in [(each["device"], each["cards"]) for each in job.seen()]
         os.killpg(driver.pid, signal.SIGINT)

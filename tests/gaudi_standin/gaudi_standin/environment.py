@@ -15,6 +15,13 @@ def lazy_mode():
     return value == "1"
 
 
+def modules():
+    """The ids of the cards that this host or container holds."""
+    if listed := os.environ.get("GAUDI_STANDIN_MODULES"):
+        return [int(each) for each in listed.split(",")]
+    return list(range(int(os.environ.get("GAUDI_STANDIN_CARDS", "8"))))
+
+
 def enabled(name):
     return os.environ.get(name, "").lower() in ("1", "true")
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from gaudi_standin import environment, settings
+from gaudi_standin import acquiring, environment, settings
 from gaudi_standin.dynamo import hide_from_dynamo
 
 _REFUSED_DTYPES = {torch.float64, torch.complex32, torch.complex64, torch.complex128}
@@ -13,8 +13,7 @@ class Pool:
         self.in_use = self.peak = self.allocations = self.frees = self.largest = 0
 
     def check_room(self, size):
-        if not settings.CARDS:
-            raise RuntimeError("synStatus=8 [Device not found] Device acquire failed.")
+        acquiring.own_module()
         if self.in_use + size > settings.MEMORY:
             raise RuntimeError(
                 f"[Rank:{environment.rank()}] FATAL ERROR :: MODULE:PT_DEVMEM "

@@ -10,7 +10,7 @@ _MEMORY_BY_CARD = {"GAUDI2": 96 * 2**30, "GAUDI3": 128 * 2**30}
 CARD = os.environ.get("GAUDI_STANDIN_CARD", "GAUDI2")
 if CARD not in _MEMORY_BY_CARD:
     raise ValueError(f"GAUDI_STANDIN_CARD must be GAUDI2 or GAUDI3, not {CARD!r}")
-CARDS = int(os.environ.get("GAUDI_STANDIN_CARDS", "8"))
+CARDS = len(environment.modules())
 MEMORY = int(os.environ.get("GAUDI_STANDIN_MEMORY", _MEMORY_BY_CARD[CARD]))
 WEIGHTLESS = environment.enabled("GAUDI_STANDIN_WEIGHTLESS")
 RELEASE = environment.release()

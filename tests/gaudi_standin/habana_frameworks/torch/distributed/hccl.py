@@ -16,7 +16,7 @@ def _from_launcher():
 def initialize_distributed_hpu(world_size=None, rank=None, local_rank=None):
     if None in (world_size, rank, local_rank):
         world_size, rank, local_rank = _from_launcher()
-    if local_rank >= 0 and "HLS_MODULE_ID" not in os.environ:
+    if local_rank >= 0 and world_size > 1 and "HLS_MODULE_ID" not in os.environ:
         visible = os.environ.get("HABANA_VISIBLE_MODULES")
         os.environ["HLS_MODULE_ID"] = visible.split(",")[local_rank] if visible else str(local_rank)
     return world_size, rank, local_rank
