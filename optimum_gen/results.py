@@ -58,14 +58,25 @@ class Reply:
         return {"role": "assistant", "content": self.content} | {key: value for key, value in extras.items() if value}
 
 
+@dataclass(frozen=True)
+class CallPiece:
+    """A part of a tool call that is being written. A call's first piece has its id and name, and no other has."""
+
+    index: int  # of the call in its reply
+    id: str | None = field(default=None, compare=False)
+    name: str | None = None
+    arguments: str = ""  # those of a call's pieces join to its arguments
+
+
 @dataclass
 class Delta:
-    """What a piece of text adds to a reply. A call comes whole, since only then is it known to be one."""
+    """What a piece of text adds to a reply. A call comes in `call_pieces` as it is written, then whole in `calls`."""
 
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
     finish_reason: ReplyEnd | None = None
+    call_pieces: list[CallPiece] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.reasoning or self.content or self.calls or self.finish_reason)
+        return bool(self.reasoning or self.content or self.calls or self.call_pieces or self.finish_reason)
