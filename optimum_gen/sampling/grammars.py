@@ -18,7 +18,7 @@ from optimum_gen.errors import InputError, first_line
 from optimum_gen.params import SamplingParams
 from optimum_gen.sampling.escapes import TokenBytes
 from optimum_gen.sampling.trials import POLL_SECONDS, TRIALS, require_caller
-from optimum_gen.text.formats import TOOL_GRAMMAR
+from optimum_gen.text.call_grammar import OR_ELSE, TOOL_GRAMMAR, blame_tool
 from optimum_gen.text.schemas import enforceable
 
 KEPT = 32  # compiled grammars
@@ -134,6 +134,18 @@ class Grammars:
         return {text: token for text, token in added.items() if tokens.is_special_token(token)}
 
     def _compile(self, kind: str, source: Any, opening: str | None, closing: str | None) -> Grammar:
+        if kind != "grammar" or not source.startswith(TOOL_GRAMMAR):
+            return self._compile_one(kind, source, opening, closing)
+        *preferred, last = source.split("\n" + OR_ELSE, 1)
+        for each in preferred:
+            with contextlib.suppress(ValueError):
+                return self._compile_one(kind, each, opening, closing)
+        try:
+            return self._compile_one(kind, last, opening, closing)
+        except ValueError as error:
+            raise InputError(blame_tool(last, str(error))) from error
+
+    def _compile_one(self, kind: str, source: Any, opening: str | None, closing: str | None) -> Grammar:
         tokens, answer = self._tokens, _definition(kind, source)
         top = NO_FORCING + (self._reasoning(opening, closing) if closing else "start: @answer")
         whole = json.dumps({"grammars": [{"lark_grammar": top}, answer | {"name": "answer"}]})
@@ -154,17 +166,24 @@ class Grammars:
     def _reasoning(self, opening: str | None, closing: str) -> str:
         """Free text, with any special token but EOS, and then the answer."""
         special = self._special_tokens
-        for marker in filter(None, (opening, closing)):
-            if marker not in special and any(text in marker for text in special):
-                raise InputError("reasoning_start and reasoning_end must each be one special token, or hold none.")
-        others = ",".join(map(str, sorted(set(special.values()) - {*self._eos_ids, special.get(closing)})))
+        any_special = re.compile("(" + ("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)") + ")")
+
+        def parts(marker: str) -> list[str]:
+            return [part for part in any_special.split(marker) if part]
+
+        def written(pieces: list[str]) -> str:
+            return " ".join(f"<[{special[each]}]>" if each in special else json.dumps(each) for each in pieces)
+
+        first, *rest = parts(closing)  # the first part ends the free text, and the others must follow it
+        others = ",".join(map(str, sorted(set(special.values()) - {*self._eos_ids, special.get(first)})))
         free = f"(FREE? <[{others}]>)*" if others else ""
-        end = f"(spelled | FREE? <[{special[closing]}]>)" if closing in special else "spelled"
-        start = f"<[{special[opening]}]>" if opening in special else json.dumps(opening)
+        end = f"(spelled | FREE? <[{special[first]}]>)" if first in special else "spelled"
+        end += f" {written(rest)}"
+        start = written(parts(opening or ""))
         rules = [
             f"start: ({start} reasoning)? @answer" if opening else "start: reasoning @answer",
             f"reasoning: {free} {end} /\\n{{1,2}}/?",
-            f"spelled[lazy]: /(?s:.*)/ {json.dumps(closing)}",
+            f"spelled[lazy]: /(?s:.*)/ {json.dumps(first)}",
             "FREE: /(?s:.+)/",
         ]
         return "\n".join(rules)

@@ -11,14 +11,18 @@ from typing import Any
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.files.text import read_text
 from optimum_gen.params import SamplingParams
-from optimum_gen.results import Completion, Delta, Reply, ReplyEnd, ToolCall
-from optimum_gen.text import chat
-from optimum_gen.text.answers import THINKING, AnswerParser, Parser, Thinking
+from optimum_gen.results import Completion, Delta, Reply, ReplyEnd
+from optimum_gen.text import chat, history
+from optimum_gen.text.answers import AnswerParser, Parser
+from optimum_gen.text.call_grammar import call_grammar
 from optimum_gen.text.detokenizer import SENTENCEPIECE_SPACE
-from optimum_gen.text.formats import FORMATS, CallFormat, format_of
+from optimum_gen.text.formats import FORMATS, CallFormat, tokens_in
 from optimum_gen.text.markers import ChatText
-from optimum_gen.text.rendering import render
-from optimum_gen.text.response_template import TemplateParser
+from optimum_gen.text.messages import read_messages
+from optimum_gen.text.reasoning import Thinking, find_thinking
+from optimum_gen.text.rendering import probe_template, render
+from optimum_gen.text.response_template import TemplateParser, described_thinking
+from optimum_gen.text.template_probe import framing_format
 from optimum_gen.text.tools import ChatError, Json, Tools, read_tools, response_schema
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -34,6 +38,7 @@ class Chat:
     kept: tuple[str, ...]  # the special tokens that the parser must see
     continues: bool  # whether the answer goes on with the last message
     own_parser: Callable[[], Parser] | None = None  # the tokenizer's
+    is_json: bool = False  # an answer that is no call is JSON
 
     def params(self, params: SamplingParams | None = None) -> SamplingParams:
         """`params`, with what this chat needs."""
@@ -47,27 +52,34 @@ class Chat:
         fields = {**self.constraint, "is_chat": True, "keep_tokens": kept}
         if self.thinking and (own or self.constraint) and params.reasoning_end is None:
             fields["reasoning_end"] = self.thinking.closer
+            if self.form.thinking and "grammar" not in self.constraint:  # the answer's own marker must be written too
+                fields["reasoning_end"] += self.form.text[0]
             if not self.thinking.is_open:
                 fields["reasoning_start"] = self.thinking.opener
         return params.updated(**fields)
 
     def parser(self) -> Parser:
-        return self.own_parser() if self.own_parser else AnswerParser(self.tools, self.form, self.thinking)
+        if self.own_parser:
+            return self.own_parser()
+        return AnswerParser(self.tools, self.form, self.thinking, self.is_json)
 
     def reply(self, completion: Completion) -> Reply:
-        whole = self.parser().feed(completion.text, last=True)
+        parser = self.parser()
+        whole = parser.feed(completion.text, last=True, is_cut=completion.finish_reason != "eos")
         content = whole.content or (None if whole.calls else "")
-        return Reply(content, whole.reasoning or None, whole.calls, _reason(completion, whole.calls), completion)
+        return Reply(content, whole.reasoning or None, whole.calls, _reason(completion, parser), completion)
 
     def last_delta(self, parser: Parser, completion: Completion) -> Delta:
         """For a parser that has been fed all of the text."""
-        delta = parser.feed("", last=True)
-        delta.finish_reason = _reason(completion, parser.calls)
+        delta = parser.feed("", last=True, is_cut=completion.finish_reason != "eos")
+        delta.finish_reason = _reason(completion, parser)
         return delta
 
 
-def _reason(completion: Completion, calls: list[ToolCall]) -> ReplyEnd:
-    return "length" if completion.finish_reason == "length" else "tool_calls" if calls else "stop"
+def _reason(completion: Completion, parser: Parser) -> ReplyEnd:
+    if completion.finish_reason == "length" or parser.log.is_open:
+        return "length"
+    return "tool_calls" if parser.log.calls else "stop"
 
 
 def prepare(
@@ -96,45 +108,64 @@ def prepare(
     offer, schema = read_tools(tools, tool_choice, parallel_tool_calls), response_schema(response_format)
     keywords = _keywords(tokenizer, chat_template_kwargs, reasoning_effort)
     ending = _ending(add_generation_prompt, continue_final_message)
-    turns = _checked(messages, label)
+    turns = read_messages(messages, label)
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+    is_enforced = offer.constrained or schema is not None
+    described = {} if template or tool_format else (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
 
     try:
         source = template or tokenizer.get_chat_template(None, offer.offered or None)
-        form = FORMATS[tool_format or format_of(source) or "hermes"]
-        text = render(tokenizer, source, turns, offer, form, keywords, ending)
+        probe = probe_template(tokenizer, source, offer, keywords)
+        known = FORMATS[tool_format] if tool_format else framing_format(source)
+        if known is None and history.involves_tools(turns, offer):
+            known = probe.call_format()
+        form = known or FORMATS["hermes"]
+        thinking = form.thinking or find_thinking(source, added)
+        # transformers' parser serves where we know neither the format nor, in a chat without tools, the reasoning.
+        is_described = "tool_calls" in described if offer.callable else bool(described) and thinking is None
+        uses_own_parser = is_described and known is None and not (is_enforced or is_constrained)
+        teaches = known is None and bool(offer.callable) and not uses_own_parser
+        fit = functools.partial(history.fit, form=form, thinking=thinking, probe=probe, teaches=teaches)
+        text = render(tokenizer, source, turns, offer, keywords, ending, fit)
     except Exception as error:  # templates raise whatever they like
         raise InputError(f"{label} does not fit the model's chat template: {first_line(error)}") from error
 
-    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
-    thinking = next((each for each in THINKING if each.closer in source or each.closer in added), None)
-    if thinking and continue_final_message:
-        begun = chat.text_of(turns[-1])
-        is_open = begun.lstrip().startswith(thinking.opener) and thinking.closer not in begun
-        thinking = dataclasses.replace(thinking, is_open=is_open) if is_open or not begun else None
-    elif thinking and ending["add_generation_prompt"]:
-        is_open, is_over = (text.rstrip().endswith(marker) for marker in (thinking.opener, thinking.closer))
-        thinking = None if is_over else dataclasses.replace(thinking, is_open=is_open)
-
-    constraint: dict[str, Any] = {} if schema is None else {"json_schema": schema}
-    if offer.constrained or (offer.callable and constraint):
-        try:
-            constraint = {"grammar": form.grammar(offer, schema, added)}
-        except InputError as error:
-            raise ChatError("tools", f"cannot be enforced: {error}") from error
-        # Only what the grammar has checked counts as a call.
-        form = dataclasses.replace(form, openers=form.openers[:1], bare="" if form.openers[0] else form.bare)
+    thinking = _as_prompted(thinking or described_thinking(described), text, turns[-1], ending)
     continues = ending["continue_final_message"]
-    has_own_form = not (constraint or is_constrained or template or tool_format)
-    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields")
-    if fields and has_own_form and ("tool_calls" in fields or not offer.callable):
-        patterns = repr(fields).replace("\\", "")
+    if uses_own_parser:
         own = functools.partial(TemplateParser, tokenizer, str(text), offer, form)
-        kept = tuple(token for token in added if token in patterns)
-        return Chat(text, offer, form, thinking, {}, kept, continues, own)
-    markers = [*form.openers, form.closer, *form.after_name] if offer.callable else []
+        kept = tokens_in([repr(described).replace("\\", "")], added)
+        return Chat(text, offer, form, thinking, {}, tuple(kept), continues, own)
+
+    markers = [*form.text, *form.framing]
+    markers += form.call_markup() if offer.callable else []
     markers += [thinking.opener, thinking.closer] if thinking else []
-    kept = tuple(marker for marker in markers if marker in added)
-    return Chat(text, offer, form, thinking, constraint, kept, continues)
+    constraint = _constraint(form, offer, schema, added) if is_enforced else {}
+    if offer.required or schema is not None:  # only what the grammar has checked counts as a call
+        form = dataclasses.replace(form, also=())
+    kept = tokens_in(markers, added)
+    return Chat(text, offer, form, thinking, constraint, tuple(kept), continues, is_json=schema is not None)
+
+
+def _as_prompted(thinking: Thinking | None, prompt: str, last: Json, ending: Mapping[str, bool]) -> Thinking | None:
+    """The prompt may have opened the reasoning, or have closed it already."""
+    if thinking and ending["continue_final_message"]:
+        begun = chat.text_of(last)
+        is_open = begun.lstrip().startswith(thinking.opener) and thinking.closer not in begun
+        return dataclasses.replace(thinking, is_open=is_open) if is_open or not begun else None
+    if thinking and ending["add_generation_prompt"]:
+        is_open, is_over = (prompt.rstrip().endswith(marker) for marker in (thinking.opener, thinking.closer))
+        return None if is_over and not thinking.is_message else dataclasses.replace(thinking, is_open=is_open)
+    return thinking
+
+
+def _constraint(form: CallFormat, tools: Tools, schema: Json | None, added: Mapping[str, int]) -> Json:
+    if not tools.callable and not form.text[1]:
+        return {"json_schema": schema}
+    try:
+        return {"grammar": call_grammar(form, tools, schema, added)}
+    except InputError as error:
+        raise ChatError("tools" if tools.callable else "response_format", f"cannot be enforced: {error}") from error
 
 
 def read_template(given: str | os.PathLike[str]) -> str:
@@ -150,18 +181,6 @@ def read_template(given: str | os.PathLike[str]) -> str:
     if "{{" not in text:
         raise InputError(f"chat_template: {given} holds no Jinja template.")
     return text
-
-
-def _checked(messages: Any, label: str) -> list[Json]:
-    if not (isinstance(messages, Sequence) and messages and all(isinstance(each, Mapping) for each in messages)):
-        raise InputError(f"{label} must be a list of one or more messages, each with a role and its content.")
-    turns = [dict(message) for message in messages]
-    for turn in turns:
-        if not turn.get("tool_calls"):  # templates ask whether the key is there
-            turn.pop("tool_calls", None)
-        if turn.get("reasoning"):  # and most know only this name
-            turn.setdefault("reasoning_content", turn["reasoning"])
-    return turns
 
 
 def _keywords(tokenizer: Any, given: Any, effort: Any) -> Json:

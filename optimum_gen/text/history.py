@@ -3,72 +3,46 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from optimum_gen.errors import InputError
 from optimum_gen.text.chat import Message, text_of
 from optimum_gen.text.formats import CallFormat
-from optimum_gen.text.tools import MAX_NAME, Json, Tools
-
-Render = Callable[[Sequence[Message], list[Json] | None], str]
-
-PROBE_PARAMETERS = {
-    "type": "object",
-    "properties": {"key": {"type": "string", "description": "A key."}},
-    "required": [],
-}
-PROBE_TOOL = {"name": "probed_tool", "description": "A tool.", "parameters": PROBE_PARAMETERS}
-QUESTION = {"role": "user", "content": "A question."}
+from optimum_gen.text.reasoning import Thinking
+from optimum_gen.text.schema_view import SchemaView, properties
+from optimum_gen.text.template_probe import TemplateProbe
+from optimum_gen.text.tools import Json, Tools
 
 
-def fit(messages: list[Json], tools: Tools, form: CallFormat, render: Render) -> tuple[list[Json], list[Json] | None]:
-    """The messages and the tools to give the template. It says nothing of what it reads, so it is tried on samples."""
-    if not tools.offered and not any("tool_calls" in each or each.get("role") == "tool" for each in messages):
+def involves_tools(messages: list[Json], tools: Tools) -> bool:
+    return bool(tools.offered) or any("tool_calls" in each or each.get("role") == "tool" for each in messages)
+
+
+def fit(
+    messages: list[Json], tools: Tools, form: CallFormat, thinking: Thinking | None, probe: TemplateProbe, teaches: bool
+) -> tuple[list[Json], list[Json] | None]:
+    """The messages and the tools to give the template.
+
+    If the prompt `teaches` a format that is not the template's, the template gets no tools, calls or results, so that
+    the model sees one format only.
+    """
+    if not involves_tools(messages, tools):
         return messages, None
-
-    def shown(*sample: Message) -> str:
-        try:
-            return render(sample, [{"type": "function", "function": PROBE_TOOL}] if tools.offered else None)
-        except Exception:  # templates raise whatever they like
-            return ""
-
-    def turn(*each: Any) -> Json:
-        functions = ({"name": "probed_call", "arguments": arguments} for arguments in each)
-        calls = [{"id": "probed123", "type": "function", "function": function} for function in functions]
-        return {"role": "assistant", "content": "", "tool_calls": calls}
-
-    result = {"role": "tool", "tool_call_id": "probed123", "name": "probed_tool", "content": "probed_result"}
-    sample = {"key": "probed_value"}
-    as_object, as_text = (shown(QUESTION, turn(each), result) for each in (sample, json.dumps(sample)))
-    reads_text = "probed_value" in as_text and ("probed_value" not in as_object or "{'key'" in as_object)
-    reads_calls, reads_tools = reads_text or "probed_value" in as_object, "probed_tool" in shown(QUESTION)
-    if reads_calls:
-        reads_results = "probed_result" in (as_text if reads_text else as_object)
-    else:  # one that knows nothing of tools may print any role, but its model has never seen this one
-        knows_tools = reads_tools or form.is_list
-        reads_results = knows_tools and "probed_result" in shown(
-            QUESTION, {"role": "assistant", "content": "A"}, result
-        )
-
-    pair = turn(*[json.dumps(sample) if reads_text else sample] * 2)
-    reads_several = shown(QUESTION, pair, result).count("probed_value") > 1
-
-    @functools.cache
-    def words_hide_calls(has_reasoning: bool) -> bool:
-        fields = {"content": "Words."} | ({"reasoning_content": "Thoughts."} if has_reasoning else {})
-        return "probed_value" not in shown(
-            QUESTION, turn(json.dumps(sample) if reads_text else sample) | fields, result
-        )
-
-    if reads_calls:
-        messages = _words_before_calls(messages, words_hide_calls)
-    messages = _with_calls(messages, form, reads_calls, reads_text, reads_several)
-    if not reads_results:
-        messages = _results_as_user(messages)
-    if tools.callable and not reads_tools:
+    messages = _with_fitted_ids(messages, form)
+    if thinking:
+        messages = _with_reasoning(messages, thinking)
+    if probe.shows_calls and not teaches:
+        messages = _words_before_calls(messages, thinking, probe)
+        if not probe.shows_several_calls:
+            messages = _one_call_a_turn(messages)
+        messages = [_with_openai_calls(message, probe.wants_text_arguments) for message in messages]
+    else:
+        messages = [_with_written_calls(message, form) for message in messages]
+    if teaches or not probe.shows_results(form):
+        messages = results_as_user(messages)
+    listed = _readable_tools(tools.offered, probe) if tools.offered and probe.shows_tools and not teaches else None
+    if tools.callable and listed is None:
         messages = _described(messages, tools, form)
-    return messages, tools.offered if reads_tools else None
+    return messages, listed
 
 
 def words_then_calls(message: Message) -> list[Json]:
@@ -76,71 +50,7 @@ def words_then_calls(message: Message) -> list[Json]:
     return [{"role": message.get("role"), "content": message["content"]}, {**message, "content": ""}]
 
 
-def _words_before_calls(messages: list[Json], words_hide_calls: Callable[[bool], bool]) -> list[Json]:
-    fitted: list[Json] = []
-    for message in messages:
-        has_both = "tool_calls" in message and text_of(message)
-        is_split = has_both and words_hide_calls(bool(message.get("reasoning_content")))
-        fitted += words_then_calls(message) if is_split else [message]
-    return fitted
-
-
-def _with_calls(
-    messages: list[Json], form: CallFormat, reads_calls: bool, reads_text: bool, several: bool
-) -> list[Json]:
-    fitted: list[Json] = []
-    names: dict[str, str] = {}
-    for message in messages:
-        if message.get("role") == "tool" and isinstance(given := message.get("tool_call_id"), str):
-            named = {"name": names[given]} if given in names else {}
-            message = {**named, **message, "tool_call_id": form.fit_id(given)}
-        if "tool_calls" not in message:
-            fitted.append(message)
-            continue
-        calls = [(call["id"], call["name"], call["arguments"]) for call in message["tool_calls"]]
-        names |= {given: name for given, name, _ in calls}
-        rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        if not reads_calls:
-            written = form.write([(name, arguments) for _, name, arguments in calls])
-            fitted.append(rest | {"content": "\n".join(filter(None, [text_of(message), written]))})
-            continue
-        entries = [
-            {"id": form.fit_id(given), "type": "function", "function": {"name": name, "arguments": value}}
-            for given, name, arguments in calls
-            for value in [json.dumps(arguments, ensure_ascii=False) if reads_text else arguments]
-        ]
-        for group in [entries] if several else [[entry] for entry in entries]:
-            fitted.append(rest | {"content": rest.get("content") or "", "tool_calls": group})
-            rest = {"role": message["role"]}
-    return fitted
-
-
-def with_parsed_calls(message: Message) -> Message:
-    """The message with each call as its id, its name and an object of arguments. `fit` takes this form."""
-    if "tool_calls" not in message:
-        return message
-    if not isinstance(calls := message["tool_calls"], list | tuple):
-        raise InputError("tool_calls must be a list.")
-    return {**message, "tool_calls": [_read_call(call, number) for number, call in enumerate(calls)]}
-
-
-def _read_call(call: Any, number: int) -> Json:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
-        raise InputError(f"each of tool_calls needs a function with a name; got {call!r:.60}.")
-    if len(name) > MAX_NAME:  # each of its results repeats it
-        raise InputError(f"a name in tool_calls is longer than the limit of {MAX_NAME} characters.")
-    arguments = function.get("arguments") or {}
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, Mapping):
-        raise InputError(f"the arguments of a call to {name:.60} are not a JSON object.")
-    return {"id": str(call.get("id") or f"call_{number}"), "name": name, "arguments": dict(arguments)}
-
-
-def _results_as_user(messages: list[Json]) -> list[Json]:
+def results_as_user(messages: list[Json]) -> list[Json]:
     """Results and the user's next words make one turn, since many templates insist that roles alternate."""
     fitted: list[Json] = []
     for _, run in itertools.groupby(messages, lambda message: message.get("role") in ("tool", "user")):
@@ -151,6 +61,122 @@ def _results_as_user(messages: list[Json]) -> list[Json]:
             group = [{"role": "user", "content": "\n".join(texts)}]
         fitted += group
     return fitted
+
+
+def _with_fitted_ids(messages: list[Json], form: CallFormat) -> list[Json]:
+    """Calls and results get the ids that the template expects, and a result gets the name of its call."""
+    fitted: list[Json] = []
+    known: dict[str, Json] = {}
+    numbers = itertools.count()
+    for message in messages:
+        if "tool_calls" in message:
+            given = message["tool_calls"]
+            calls = [call | {"id": form.fit_id(call["id"], call["name"], next(numbers))} for call in given]
+            known |= {before["id"]: call for before, call in zip(given, calls, strict=True)}
+            message = message | {"tool_calls": calls}
+        elif message.get("role") == "tool":
+            given_id = str(message.get("tool_call_id", "call_0"))
+            call = known.get(given_id, {"id": form.fit_id(given_id, "unknown", 0)})
+            named = {"name": call["name"]} if "name" in call else {}
+            message = named | message | {"tool_call_id": call["id"]}
+        fitted.append(message)
+    return fitted
+
+
+def _with_reasoning(messages: list[Json], thinking: Thinking) -> list[Json]:
+    """The reasoning before a call goes where the template looks for it."""
+
+    def placed(message: Json) -> Json:
+        reasoning = message.get("reasoning_content")
+        if "tool_calls" not in message or not isinstance(reasoning, str):
+            return message
+        if thinking.history_key == "content":
+            reasoning = thinking.opener + reasoning + thinking.closer + text_of(message)
+        return message | {thinking.history_key: reasoning}
+
+    return list(map(placed, messages))
+
+
+def _words_before_calls(messages: list[Json], thinking: Thinking | None, probe: TemplateProbe) -> list[Json]:
+    @functools.cache
+    def hides_calls(has_reasoning: bool) -> bool:
+        keys = ("reasoning_content", thinking.history_key if thinking else "content") if has_reasoning else ()
+        return not probe.shows_calls_beside(dict.fromkeys(("content", *keys), "Words."))
+
+    fitted: list[Json] = []
+    for message in messages:
+        is_split = "tool_calls" in message and text_of(message) and hides_calls("reasoning_content" in message)
+        fitted += words_then_calls(message) if is_split else [message]
+    return fitted
+
+
+def _one_call_a_turn(messages: list[Json]) -> list[Json]:
+    """Each call is followed by its own result, since such a template takes a result for that of the last call."""
+    fitted: list[Json] = []
+    at = 0
+    while at < len(messages):
+        message = messages[at]
+        at += 1
+        if "tool_calls" not in message:
+            fitted.append(message)
+            continue
+        results: dict[str, list[Json]] = {}
+        while at < len(messages) and messages[at].get("role") == "tool":
+            results.setdefault(messages[at]["tool_call_id"], []).append(messages[at])
+            at += 1
+        turn = message
+        for call in message["tool_calls"]:
+            own = results.get(call["id"], [])
+            fitted += [turn | {"tool_calls": [call]}, *own[:1]]
+            del own[:1]
+            turn = {"role": message.get("role"), "content": ""}
+        fitted += itertools.chain.from_iterable(results.values())
+    return fitted
+
+
+def _with_openai_calls(message: Json, as_text: bool) -> Json:
+    def entry(call: Json) -> Json:
+        arguments = json.dumps(call["arguments"], ensure_ascii=False) if as_text else call["arguments"]
+        return {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": arguments}}
+
+    if "tool_calls" not in message:
+        return message
+    return message | {"content": message.get("content") or "", "tool_calls": list(map(entry, message["tool_calls"]))}
+
+
+def _with_written_calls(message: Json, form: CallFormat) -> Json:
+    if "tool_calls" not in message:
+        return message
+    written = form.write([(call["name"], call["arguments"]) for call in message["tool_calls"]])
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": "\n".join(filter(None, [text_of(message), written]))}
+
+
+def _readable_tools(offered: list[Json], probe: TemplateProbe) -> list[Json] | None:
+    """Templates trip over what OpenAI leaves optional, and over schemas that are not flat."""
+    if probe.accepts(offered):
+        return offered
+    for is_flat in (False, True):
+        filled = [tool | {"function": _filled_in(tool["function"], is_flat)} for tool in offered]
+        if probe.accepts(filled):
+            return filled
+    return None
+
+
+def _filled_in(function: Json, is_flat: bool) -> Json:
+    """With `is_flat`, each argument has one plain type, and its schema is part of its description."""
+    parameters = function.get("parameters", {})
+
+    def argument(schema: Any) -> Json:
+        given = schema if isinstance(schema, dict) else {}
+        if not is_flat:
+            return given | {"description": given.get("description", "")}
+        kind = min(SchemaView(parameters, [schema]).types - {"null"}, default="string")
+        return {"type": kind, "description": json.dumps(schema, ensure_ascii=False)}
+
+    arguments = {key: argument(schema) for key, schema in properties(parameters).items()}
+    parameters = {"type": "object", "required": []} | parameters | {"properties": arguments}
+    return function | {"description": function.get("description", ""), "parameters": parameters}
 
 
 def _described(messages: list[Json], tools: Tools, form: CallFormat) -> list[Json]:

@@ -10,6 +10,7 @@ from typing import Any
 from optimum_gen.errors import InputError
 from optimum_gen.text.chat_tokens import keep_as_text
 from optimum_gen.text.conversation import Chat, prepare, read_template
+from optimum_gen.text.formats import FORMATS
 from optimum_gen.text.markers import ChatText
 
 Prompt = str | abc.Sequence[int]
@@ -51,6 +52,8 @@ class PromptReader:
 
     def use_template(self, chat_template: str | None, tool_format: str | None) -> None:
         """The tokenizer may be the caller's, so it is left as it is."""
+        if tool_format is not None and tool_format not in FORMATS:
+            raise InputError(f"tool_format must be one of {', '.join(FORMATS)}; got {tool_format!r:.60}.")
         self.chat_template = None if chat_template is None else read_template(chat_template)
         self.tool_format = tool_format
 

@@ -3,18 +3,20 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from optimum_gen.text import history, turns
-from optimum_gen.text.answers import THINKING
+from optimum_gen.text import turns
 from optimum_gen.text.chat import Message, as_string, try_forms
-from optimum_gen.text.formats import FORMATS, CallFormat
+from optimum_gen.text.formats import FORMATS, CallFormat, atoms
 from optimum_gen.text.markers import ChatText, Markers, each_string, markers_of
+from optimum_gen.text.reasoning import THINKING
+from optimum_gen.text.template_probe import TemplateProbe
 from optimum_gen.text.tools import Json, Tools
 
 REASONING_MARKERS = frozenset(marker for each in THINKING for marker in (each.opener, each.closer))
-CALL_MARKERS = frozenset(marker for form in FORMATS.values() for marker in (*form.openers, form.closer))
+CALL_ATOMS = {atom for form in FORMATS.values() for text in form.call_markup() for atom in atoms(text)}
+CALL_MARKERS = frozenset(atom for atom in CALL_ATOMS if re.fullmatch(r"<.+>|\[.+\]", atom))
 KNOWN_MARKERS = REASONING_MARKERS | CALL_MARKERS | {"<tool_response>", "</tool_response>"}
 SPLIT_AT = re.compile(r"""\.split\(\s*['"]([^'"]+)['"]""")
 DEVELOPER_ROLE = re.compile(r"""['"]developer['"]""")
@@ -24,36 +26,42 @@ def chat_markers(tokenizer: Any, template: str) -> Markers:
     return markers_of(tokenizer.added_tokens_decoder, template, KNOWN_MARKERS)
 
 
+def probe_template(tokenizer: Any, template: str, tools: Tools, keywords: Json) -> TemplateProbe:
+    def attempt(sample: Sequence[Message], listed: list[Json] | None) -> str:
+        trial = try_forms(sample, lambda formed: _apply(tokenizer, template, formed, listed, keywords))
+        return _apply(tokenizer, template, trial.messages if trial else list(map(as_string, sample)), listed, keywords)
+
+    return TemplateProbe(attempt, has_tools=bool(tools.offered))
+
+
 def render(
     tokenizer: Any,
     template: str,
     messages: Sequence[Message],
     tools: Tools,
-    form: CallFormat,
     keywords: Json,
     ending: Mapping[str, bool],
+    fit: Callable[[list[Json], Tools], tuple[list[Json], list[Json] | None]],
 ) -> ChatText:
-    """`keywords` are the template's own variables, and `ending` says whether a turn is started or continued."""
+    """`keywords` are the template's own variables, and `ending` says whether a turn is started or continued.
 
-    def run(messages: Sequence[Message], listed: list[Json] | None, keywords: Json, **ending: bool) -> str:
-        settings = {"tools": listed, "chat_template": template, "tokenize": False, **ending, **keywords}
-        return tokenizer.apply_chat_template(messages, **settings)
+    `fit` gives tools, calls and results the form that the template reads. It gets them once their markers are quoted.
+    """
 
-    def probe(sample: Sequence[Message], listed: list[Json] | None) -> str:
-        trial = try_forms(sample, lambda formed: run(formed, listed, keywords))
-        return run(trial.messages if trial else list(map(as_string, sample)), listed, keywords)
+    def run(messages: Sequence[Message], listed: list[Json] | None, keywords: Json) -> str:
+        return _apply(tokenizer, template, messages, listed, {**ending, **keywords})
 
     markers = chat_markers(tokenizer, template)
     reasoning = REASONING_MARKERS | (markers.ids.keys() & SPLIT_AT.findall(template))
     if not DEVELOPER_ROLE.search(template):  # it may print any role, but its model has never seen this one
         messages = turns.developer_as_system(messages)
-    quoted = [_quote(history.with_parsed_calls(message), markers, reasoning) for message in messages]
+    quoted = [_quote(message, markers, reasoning) for message in messages]
     tools = dataclasses.replace(tools, offered=each_string(tools.offered, markers.quote))
     keywords = {name: each_string(value, markers.quote) for name, value in keywords.items()}
 
-    fitted, listed = history.fit(quoted, tools, form, probe)
-    arranged = turns.arrange(fitted, lambda formed: run(formed, listed, keywords, **ending))
-    text = run(arranged, listed, keywords, **ending)
+    fitted, listed = fit(quoted, tools)
+    arranged = turns.arrange(fitted, lambda formed: run(formed, listed, keywords))
+    text = run(arranged, listed, keywords)
 
     # The template may have put a marker together, from two fields or from a field and its own brackets. Breaking
     # such fragments shows that. If it did not, the first text stands, since a broken key or value may mislead it.
@@ -62,10 +70,15 @@ def render(
     broken_keywords = {name: each_string(value, markers.quote_fragments) for name, value in keywords.items()}
     if (broken_turns, broken_tools, broken_keywords) != (arranged, listed, keywords):
         with contextlib.suppress(Exception):  # templates raise whatever they like
-            other = run(broken_turns, broken_tools, broken_keywords, **ending)
+            other = run(broken_turns, broken_tools, broken_keywords)
             if markers.count_broken(other) > markers.count_broken(text):
                 text = other
     return markers.read(text)
+
+
+def _apply(tokenizer: Any, template: str, messages: Sequence[Message], tools: list[Json] | None, keywords: Json) -> str:
+    settings = {"tools": tools, "chat_template": template, "tokenize": False, **keywords}
+    return str(tokenizer.apply_chat_template(messages, **settings))
 
 
 def _quote(message: Message, markers: Markers, reasoning: frozenset[str]) -> Json:

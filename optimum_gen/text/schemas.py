@@ -1,12 +1,13 @@
 """A JSON schema as llguidance must get it, so that it lets nothing invalid through."""
 
 import decimal
+import re
+from collections.abc import Callable
 from typing import Any
 
 from optimum_gen.errors import InputError
 from optimum_gen.text.patterns import PatternRewriter
-
-Schema = dict[str, Any]
+from optimum_gen.text.schema_view import Schema, properties, resolve
 
 EXACT = 2**53  # llguidance holds numbers as floats
 DIGITS = decimal.Context(prec=15, rounding=decimal.ROUND_DOWN)  # so many survive a float
@@ -32,29 +33,144 @@ _DATE = f"(?:{_YEAR}-{_DAY}|(?:[0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _TIME = "[0-9]{2}:[0-9]{2}:[0-5][0-9][.0-9zZ:+-]+"
 FORMAT_PATTERNS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[tT]{_TIME}$"}
 
+# JSON Schema's own formats. Any other, such as pydantic's "path", only annotates.
+ENFORCED_FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
+UNENFORCED_FORMATS = {"regex", "json-pointer", "relative-json-pointer", "uri-template"}
+NARROWER_FORMATS = {"uri-reference": "uri", "iri": "uri", "iri-reference": "uri", "url": "uri"}
+NARROWER_FORMATS |= {"idn-email": "email", "idn-hostname": "hostname"}
+UUID_VERSION = re.compile("uuid([1-8])")
+# Patterns with a look-ahead that pydantic (Decimal) and zod (email) write, and a part of each that needs none.
+WITHOUT_LOOK_AHEAD = {
+    r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$": r"^[+-]?\d+(\.\d+)?$",
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$": (
+        r"^([A-Za-z0-9_'+\-]+\.)*[A-Za-z0-9_'+\-]*[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+    ),
+}
+LOOKS_AROUND = re.compile(r"\(\?<?[=!]|\\[1-9]")
+NOT_ENFORCED = {"uniqueItems", "not", "if", "then", "else", "contains", "minContains", "maxContains", "minProperties"}
+NOT_ENFORCED |= {"dependentRequired", "dependentSchemas", "dependencies", "unevaluatedItems", "unevaluatedProperties"}
+NOT_ENFORCED |= {"propertyNames", "discriminator"}
+
+
+def relaxed(schema: Schema) -> Schema:
+    """The schema without the usual keywords that cannot be enforced, for a tool that is not strict."""
+
+    def relax(part: Schema) -> None:
+        for key in NOT_ENFORCED:
+            part.pop(key, None)
+        if "oneOf" in part:
+            part["anyOf"] = part.pop("oneOf")
+        if str(part.get("format")) in UNENFORCED_FORMATS:
+            del part["format"]
+        if LOOKS_AROUND.search(pattern := str(part.get("pattern"))) and pattern not in WITHOUT_LOOK_AHEAD:
+            del part["pattern"]
+        if "$ref" in part and resolve(schema, part["$ref"]) is None:
+            del part["$ref"]
+
+    return dict(_each_schema(schema, relax))
+
+
+def standalone(root: Schema, part: Any) -> Schema:
+    """A part of the schema `root` as a document of its own, in which its references still hold."""
+    if part is root:
+        return root
+    targets: dict[str, str] = {}  # the names in $defs, by reference
+    pending: list[str] = []
+
+    def redirect(schema: Schema) -> None:
+        schema.pop("description", None)  # so that equal parts share a rule
+        if resolve(root, reference := schema.get("$ref")) is not None:
+            if reference not in targets:
+                targets[str(reference)] = f"part_{len(targets)}"
+                pending.append(str(reference))
+            schema["$ref"] = f"#/$defs/{targets[str(reference)]}"
+
+    document = _each_schema(part if isinstance(part, dict) else {"allOf": [part]}, redirect)
+    definitions = {}
+    while pending:
+        reference = pending.pop()
+        definitions[targets[reference]] = _each_schema(resolve(root, reference), redirect)
+    return dict(document, **({"$defs": definitions} if definitions else {}))
+
 
 def enforceable(schema: Schema, patterns: PatternRewriter | None = None) -> Schema:
     """Raises InputError for what llguidance would accept, but not enforce."""
-    return _mended(schema, patterns or PatternRewriter()) | {"x-guidance": OPTIONS}
+    rewriter = patterns or PatternRewriter()
+
+    def mend(part: Schema) -> None:
+        for key in ("const", "enum"):
+            if _is_inexact(part.get(key)):
+                raise InputError(f"a whole number in {key} is beyond 2^53, and would be rounded. Use a string.")
+        _mend_bounds(part)
+        _mend_string(part, rewriter)
+        _mend_object(part, rewriter)
+
+    def reword(part: Schema) -> None:
+        _reword_format(part)
+        _reword_property_names(part, schema)
+        _reword_unions(part)
+        if part.get("uniqueItems") is False or _numbers(part, "maxItems").get("maxItems", 2) <= 1:
+            part.pop("uniqueItems", None)
+
+    return dict(_each_schema(_each_schema(schema, reword), mend)) | {"x-guidance": OPTIONS}
 
 
-def _mended(schema: Any, patterns: PatternRewriter) -> Any:
+def _each_schema(schema: Any, change: Callable[[Schema], None]) -> Any:
+    """A copy, in which `change` has been applied to each schema, the inner ones first."""
     if isinstance(schema, list):
-        return [_mended(each, patterns) for each in schema]
+        return [_each_schema(each, change) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    mended = dict(schema)
+    copy = dict(schema)
     for key, value in schema.items():
         if key in NAMED and isinstance(value, dict):
-            mended[key] = {name: _mended(each, patterns) for name, each in value.items()}
+            copy[key] = {name: _each_schema(each, change) for name, each in value.items()}
         elif key not in DATA:
-            mended[key] = _mended(value, patterns)
-        elif key in ("const", "enum") and _is_inexact(value):
-            raise InputError(f"a whole number in {key} is beyond 2^53, and would be rounded. Use a string.")
-    _mend_bounds(mended)
-    _mend_string(mended, patterns)
-    _mend_object(mended, patterns)
-    return mended
+            copy[key] = _each_schema(value, change)
+    change(copy)
+    return copy
+
+
+def _reword_format(schema: Schema) -> None:
+    if isinstance(pattern := schema.get("pattern"), str):
+        schema["pattern"] = WITHOUT_LOOK_AHEAD.get(pattern, pattern)
+    if not isinstance(name := schema.get("format"), str) or name in ENFORCED_FORMATS | UNENFORCED_FORMATS:
+        return
+    del schema["format"]
+    if name in NARROWER_FORMATS:
+        schema["format"] = NARROWER_FORMATS[name]
+    elif version := UUID_VERSION.fullmatch(name):
+        schema["format"] = "uuid"
+        schema.setdefault("pattern", f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{version[1]}[0-9a-f]{{3}}-[89ab][0-9a-f-]+$")
+
+
+def _reword_property_names(schema: Schema, root: Schema) -> None:
+    """A record whose keys are any strings, listed ones or those of a pattern. llguidance refuses any other."""
+    names = schema.get("propertyNames")
+    if isinstance(names, dict) and names.keys() == {"$ref"}:
+        names = resolve(root, names["$ref"])
+    if not isinstance(names, dict) or names.get("type", "string") != "string":
+        return
+    rules = names.keys() - {"type", "title", "description"}
+    values = schema.get("additionalProperties", True)
+    is_record = not properties(schema) and "patternProperties" not in schema
+    listed = [names["const"]] if rules == {"const"} else names["enum"] if rules == {"enum"} else None
+    if is_record and isinstance(listed, list) and all(isinstance(key, str) for key in listed):
+        schema.update(properties=dict.fromkeys(listed, values), additionalProperties=False)
+    elif is_record and rules == {"pattern"} and isinstance(names["pattern"], str):
+        schema.update(patternProperties={names["pattern"]: values}, additionalProperties=False)
+    elif rules:
+        return
+    del schema["propertyNames"]
+
+
+def _reword_unions(schema: Schema) -> None:
+    if isinstance(branches := schema.get("anyOf"), list):  # zod writes "may be left out" as a branch that nothing fits
+        schema["anyOf"] = [each for each in branches if each != {"not": {}}] or branches
+    # A tag with a default is not required. Once it is, the branches cannot overlap.
+    tag = _of_type(schema, "discriminator", dict).get("propertyName")
+    if isinstance(tag, str) and isinstance(branches := schema.get("oneOf"), list):
+        schema["oneOf"] = [{"allOf": [each, {"type": "object", "required": [tag]}]} for each in branches]
 
 
 def _mend_bounds(schema: Schema) -> None:

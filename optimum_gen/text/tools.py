@@ -29,10 +29,12 @@ class Tools:
     callable: dict[str, Json]  # the functions that the answer may call, by name
     required: bool
     parallel: bool
+    is_narrowed: bool = False  # the model is shown tools that it may not call
 
     @property
     def constrained(self) -> bool:
-        return self.required or any(function.get("strict") for function in self.callable.values())
+        is_strict = any(function.get("strict") for function in self.callable.values())
+        return self.required or is_strict or (self.is_narrowed and bool(self.callable))
 
 
 def read_tools(tools: Any, choice: Any, parallel: Any) -> Tools:
@@ -54,13 +56,26 @@ def read_tools(tools: Any, choice: Any, parallel: Any) -> Tools:
         if not functions:
             raise ChatError("tool_choice", "is 'required', but there are no tools.")
         return Tools(offered, functions, True, parallel is not False)
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        allowed = choice.get("allowed_tools", choice)
+        mode, listed = (allowed.get(key) if isinstance(allowed, Mapping) else None for key in ("mode", "tools"))
+        if mode not in ("auto", "required") or not isinstance(listed, list) or (mode == "required" and not listed):
+            raise ChatError("tool_choice", "of the type 'allowed_tools' needs a mode, 'auto' or 'required', and tools.")
+        names = [_chosen_name(each, functions) for each in listed]
+        chosen = {name: functions[name] for name in names}
+        return Tools(offered, chosen, mode == "required", parallel is not False, is_narrowed=True)
+    name = _chosen_name(choice, functions)
+    return Tools(offered, {name: functions[name]}, True, False)
+
+
+def _chosen_name(choice: Any, functions: Json) -> str:
     named = choice.get("function", choice) if isinstance(choice, Mapping) else None
     if not isinstance(named, Mapping) or not isinstance(name := named.get("name"), str):
         form = '{"type": "function", "function": {"name": ...}}'
         raise ChatError("tool_choice", f"must be 'none', 'auto', 'required' or {form}; got {choice!r:.60}.")
     if name not in functions:
         raise ChatError("tool_choice", f"names {name!r:.60}, which is not among the tools.")
-    return Tools(offered, {name: functions[name]}, True, False)
+    return name
 
 
 def response_schema(response_format: Any) -> Json | None:

@@ -3,21 +3,19 @@
 from collections.abc import Collection, Sequence
 
 from optimum_gen.errors import InputError
-from optimum_gen.text.chat import Message, Template, as_string, text_of, try_forms
-from optimum_gen.text.history import words_then_calls
+from optimum_gen.text.chat import Message, Template, Trial, as_string, text_of, try_forms
+from optimum_gen.text.history import results_as_user, words_then_calls
 
 INSTRUCTING = ("system", "developer")
+NO_RESULT = "The call was interrupted, and has no result."
+NO_WORDS = "..."  # some templates refuse an empty turn
 
 
 def arrange(messages: Sequence[Message], template: Template) -> list[Message]:
     """The messages to give the template. Each step is tried on the whole chat, so the number of renders is bounded."""
-    turns = list(messages)
-    trial = try_forms(turns, template)
-    for step in (developer_as_system, _one_system_message, _system_as_user):
-        if trial is not None and not any(turns[number].get("role") in INSTRUCTING for number in trial.lost):
-            break
-        if (changed := step(turns)) != turns:
-            turns, trial = changed, try_forms(changed, template)
+    turns, trial = _with_instructions_shown(list(messages), template)
+    if trial is None and (orderly := _alternating(_with_paired_results(messages))) != list(messages):
+        turns, trial = _with_instructions_shown(orderly, template)
     if trial is None:
         return list(map(as_string, messages))  # so that the template gives its own reason
 
@@ -30,6 +28,50 @@ def arrange(messages: Sequence[Message], template: Template) -> list[Message]:
         if trial is None or trial.lost:
             raise InputError(f"it leaves out a message of the role {first!r:.40}, and shows no turn that can hold it.")
     return trial.messages
+
+
+def _with_instructions_shown(turns: list[Message], template: Template) -> tuple[list[Message], Trial | None]:
+    trial = try_forms(turns, template)
+    for step in (developer_as_system, _one_system_message, _system_as_user):
+        if trial is not None and not any(turns[number].get("role") in INSTRUCTING for number in trial.lost):
+            break
+        if (changed := step(turns)) != turns:
+            turns, trial = changed, try_forms(changed, template)
+    return turns, trial
+
+
+def _with_paired_results(messages: Sequence[Message]) -> list[Message]:
+    """Each call gets a result, and a result without a call becomes the user's words."""
+    turns: list[Message] = []
+    waiting: dict[str, str] = {}  # the names of the calls without a result, by id
+    for message in messages:
+        if message.get("role") == "tool":
+            has_call = waiting.pop(message["tool_call_id"], None) is not None
+            if has_call:
+                turns.append(message)
+                continue
+            [message] = results_as_user([dict(message)])
+        turns += [{"role": "tool", "tool_call_id": key, "name": waiting[key], "content": NO_RESULT} for key in waiting]
+        turns.append(message)
+        waiting = {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+    return turns
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """The user speaks first, and the assistant answers each of the user's turns and each run of results."""
+    turns = _one_system_message(developer_as_system(messages))
+    runs: list[list[Message]] = []
+    for number, message in enumerate(turns):
+        role, before = message.get("role"), runs[-1][-1].get("role") if runs else "system"
+        if role == "assistant" and not (text_of(message).strip() or "tool_calls" in message) and turns[number + 1 :]:
+            message = {**message, "content": NO_WORDS}
+        if role == before != "tool" and runs and "tool_calls" not in runs[-1][-1]:
+            runs[-1].append(message)
+            continue
+        if (before, role) in (("system", "assistant"), ("tool", "user")):
+            runs.append([{"role": "user" if role == "assistant" else "assistant", "content": NO_WORDS}])
+        runs.append([message])
+    return [_holding(run[-1], [text_of(message) for message in run]) if run[1:] else run[0] for run in runs]
 
 
 def developer_as_system(messages: Sequence[Message]) -> list[Message]:
