@@ -14,7 +14,6 @@ DEVICES = ("hpu", "cpu", "cuda")
 DTYPES = ("float32", "bfloat16", "float16")
 PARALLEL_STRATEGIES = ("none", "tp", "ep")
 QUANTIZED_KINDS = ("int8", "int4", "nf4")
-TOOL_FORMATS = ("hermes", "llama3", "mistral", "granite")
 HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer", "subfolder")
 GAUDI, GRAPHS, COMPILER, RANKS = "a Gaudi card", "graphs", "hpu_backend", "several ranks"
 BF16, FUSED, UNFUSED = "bfloat16", "--use_flash_attention", "a separate softmax (attention is fused)"
@@ -85,7 +84,7 @@ class Options:
     # Prompts and chats
     chat_template: str | None = option(None, "a chat template, as a file or as text, in place of the model's own")
     tool_format: str | None = option(
-        None, "how the model writes tool calls (default: by its template)", choices=TOOL_FORMATS
+        None, "how the model writes tool calls (default: by its template)"
     )
     ignore_generation_config: str | None = option(
         None, "run without these of the checkpoint's settings, as in top_k,num_beams; or all", flag={"metavar": "NAMES"}

@@ -28,10 +28,10 @@ def random_generator(tokenizer, **options):
 def test_a_reply_is_the_same_whole_streamed_and_asynchronous():
     call = '<tool_call>{"name":"f"}</tool_call>'
     tokenizer = chat_tokenizer(
-        "{# <tool_call> #}{{ messages[0].content }}{{ tools[0].function.name }}", MARKERS + THINK
+        "{{ messages[0].content }}{{ tools[0].function.name }}", MARKERS + THINK
     )
     script = [*tokenizer.encode(f"<think>a b</think>So<user> {call}"), 2]
-    generator = Generator(scripted_model({3: script}, len(tokenizer)), tokenizer)
+    generator = Generator(scripted_model({3: script}, len(tokenizer)), tokenizer, tool_format="hermes")
     offer = {"tools": [{"name": "f"}]}
 
     async def asynchronous():
@@ -45,7 +45,7 @@ def test_a_reply_is_the_same_whole_streamed_and_asynchronous():
     assert deltas[-1].finish_reason == "tool_calls"
     assert asyncio.run(asynchronous()) == (reply, deltas)
     cut = generator.chat(ASK, SamplingParams(max_new_tokens=len(script) - 5), **offer)
-    assert (cut.finish_reason, cut.tool_calls, cut.content) == ("length", [], 'So <tool_call>{"name":"')
+    assert (cut.finish_reason, cut.tool_calls, cut.content) == ("length", [], "So")
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,6 @@ def nested(depth):
         ({"regex": "a", "choices": ["a"]}, "regex and choices"),
         ({"regex": "a", "ignore_eos": True}, "regex .*ignore_eos"),
         ({"regex": "a", "num_beams": 2}, "Beam search does not take regex"),
-        ({"regex": "a", "reasoning_end": "<user>\n"}, "one special token"),
         ({"reasoning_start": "a"}, "needs reasoning_end"),
     ],
 )

@@ -13,6 +13,7 @@ from optimum_gen import InputError, SamplingParams
 from optimum_gen.sampling.constraint import Constraint
 from optimum_gen.sampling.grammars import Grammars
 from optimum_gen.sampling.masks import has_bit, mask_bytes
+from optimum_gen.text.call_grammar import call_grammar
 from optimum_gen.text.formats import FORMATS
 from optimum_gen.text.tools import read_tools
 from support.constrained import closed
@@ -214,12 +215,12 @@ def test_examples(judge, schema, text, allowed):
         assert judge.allows(text, random.Random(seed), json_schema=schema) == allowed
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["hermes", "llama3", "mistral", "granite"])
 @pytest.mark.parametrize("choice", ["auto", "required", {"name": "f"}])
 def test_tool_calls_decode_their_escapes_too(judge, name, choice):
     parameters = KEYS | {"properties": {"a": {"type": "string", "pattern": '^[^"]+$'}}}
     tools = read_tools([{"name": "f", "parameters": parameters, "strict": True}], choice, None)
-    grammar, call = FORMATS[name].grammar(tools, None, {}), FORMATS[name].write([("f", "HERE")])
+    grammar, call = call_grammar(FORMATS[name], tools, None, {}), FORMATS[name].write([("f", "HERE")])
     for arguments, allowed in (r'{"a":"K\u00f6ln"}', True), (r'{"a":"\""}', False), (r'{"a":"x","\u0061":""}', False):
         assert judge.allows(call.replace('"HERE"', arguments), random.Random(0), grammar=grammar) == allowed
 

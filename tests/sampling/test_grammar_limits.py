@@ -10,6 +10,7 @@ import pytest
 from optimum_gen import GenerationError, Generator, InputError, SamplingParams
 from optimum_gen.sampling import constraint, trials
 from optimum_gen.sampling.grammars import Grammars
+from optimum_gen.text.call_grammar import call_grammar
 from optimum_gen.text.formats import FORMATS
 from optimum_gen.text.tools import read_tools
 from support.constrained import PROMPT, closed, model_and_tokenizer, slow_schema
@@ -133,7 +134,7 @@ def test_a_large_model_and_as_many_tools_as_are_allowed_compile(grammars):
     schema = {"$defs": models, "properties": {name: {"$ref": f"#/$defs/{name}"} for name in models}}
     assert writes(grammars.compile(SamplingParams(json_schema=schema)), '{"m7": {"m7_3": 1.5}}')
     tools = read_tools([{"name": f"f{at}", "parameters": large_model("p")} for at in range(128)], "required", None)
-    grammar = grammars.compile(SamplingParams(grammar=FORMATS["hermes"].grammar(tools, None, {})))
+    grammar = grammars.compile(SamplingParams(grammar=call_grammar(FORMATS["hermes"], tools, None, {})))
     assert writes(grammar, FORMATS["hermes"].write([("f127", {"p_4": ["red"]})]))
 
 

@@ -7,25 +7,25 @@ TURNS = (
     "{%% for m in messages %%}[{{ m.role }}]%s{%% endfor %%}{%% if add_generation_prompt %%}[assistant]%s{%% endif %%}"
 )
 OFFER = "{% if tools %}{{ tools | tojson }}{% endif %}"
-HERMES_TURN = (
-    "{{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function.name }} {{ c.function.arguments | tojson }}"
-    "</tool_call>{% endfor %}"
-)
+CALL = '{"name": {{ c.function.name | tojson }}, "arguments": {{ c.function.arguments | tojson }}}'
+HERMES_TURN = "{{ m.content }}{% for c in m.tool_calls %}<tool_call>" + CALL + "</tool_call>{% endfor %}"
 TEMPLATES = {
     "hermes": OFFER + TURNS % (HERMES_TURN, ""),
     "llama3": OFFER
     + TURNS
     % (
         "{% if 'tool_calls' in m %}{% if m.tool_calls | length != 1 %}{{ raise_exception('One call') }}{% endif %}"
-        "{{ m.tool_calls[0].function.name }} {{ m.tool_calls[0].function.arguments | tojson }}"
-        "{% else %}{{ 'ipython ' if m.role == 'tool' }}{{ m.content }}{% endif %}",
+        "{% set c = m.tool_calls[0] %}"
+        + CALL.replace('"arguments"', '"parameters"')
+        + "{% else %}{{ 'ipython ' if m.role == 'tool' }}{{ m.content }}{% endif %}",
         "",
     ),
     "mistral": OFFER
     + TURNS
     % (
         "{{ m.content }}{% for c in m.tool_calls %}{% if c.id | length != 9 %}{{ raise_exception('Id') }}{% endif %}"
-        "[TOOL_CALLS]{{ c.function.name + ' ' + c.function.arguments }}#{{ c.id }}{% endfor %}"
+        """[TOOL_CALLS][{"name": "{{ c.function.name }}", "arguments": {{ '' + c.function.arguments }}}]"""
+        "#{{ c.id }}{% endfor %}"
         "{% if m.role == 'tool' %}#{{ m.tool_call_id }}{% endif %}",
         "",
     ),
@@ -61,6 +61,22 @@ def chat_tokenizer(template, markers=(), special=True, kind="byte_level"):
     tokenizer.add_tokens(list(markers), special_tokens=special)
     tokenizer.chat_template = TEMPLATES.get(template, template)
     return tokenizer
+
+
+def parsed(chat, *pieces):
+    """The reasoning, the content and the calls of an answer. The pieces of its calls must join to them."""
+    parser = chat.parser()
+    deltas = [*map(parser.feed, pieces), parser.feed("", last=True)]
+    calls = [(call.id, call.name, call.arguments) for delta in deltas for call in delta.calls]
+    joined = []
+    for piece in (piece for delta in deltas for piece in delta.call_pieces):
+        if piece.name is not None:
+            joined.append([piece.id, piece.name, ""])
+        assert piece.index == len(joined) - 1
+        joined[-1][2] += piece.arguments
+    assert list(map(tuple, joined)) == calls
+    texts = "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas)
+    return *texts, [call[1:] for call in calls]
 
 
 def chat_reader(template, markers=()):

@@ -7,7 +7,7 @@ import sys
 import pytest
 import transformers
 
-from support.chats import ASK, MARKERS, chat_reader, tools
+from support.chats import ASK, MARKERS, chat_reader, parsed, tools
 
 ARGUMENTS = '{"city": "a\\"}]</tool_call>\\\\", "n": [1e999, {}]}'
 CALL = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
@@ -15,15 +15,6 @@ LLAMA = CALL.replace("arguments", "parameters")
 HERMES = f"<tool_call>\n{CALL}\n</tool_call>"
 UNKNOWN = HERMES.replace("weather", "other")
 processor = functools.cache(chat_reader)
-
-
-def parsed(chat, *pieces):
-    parser = chat.parser()
-    deltas = [*map(parser.feed, pieces), parser.feed("", last=True)]
-    calls = [call for delta in deltas for call in delta.calls]
-    assert calls == parser.calls
-    texts = "".join(delta.reasoning for delta in deltas), "".join(delta.content for delta in deltas)
-    return *texts, [(call.name, call.arguments) for call in calls]
 
 
 @pytest.mark.parametrize(
@@ -45,6 +36,8 @@ def parsed(chat, *pieces):
         ("may think", f"<think>\nOr {HERMES}?\n</think>\n\n{HERMES}", f"Or {HERMES}?", "", 1),
         ("may think", " A <think>b</think>", "", " A <think>b</think>", 0),
         ("thinks", "Hm, so.\n</think>\n\nYes </think>", "Hm, so.", "Yes </think>", 0),
+        ("thinks", f"Or {HERMES}? Yes.\n{HERMES}\n{HERMES}", f"Or {HERMES}? Yes.", "", 2),
+        ("thinks", f"Or {HERMES}? No.", f"Or {HERMES}? No.", "", 0),
         ("thinks", "Cut short", "Cut short", "", 0),
     ],
 )
@@ -56,21 +49,23 @@ def test_each_format_is_read(template, text, reasoning, content, count):
 @pytest.mark.parametrize(
     ("template", "text"),
     [
-        ("hermes", f" {UNKNOWN} \n"),
-        ("hermes", HERMES[:40]),
-        ("hermes", HERMES.replace("1e999", "NaN")),
+        ("hermes", " Write <tool_call> and then JSON. \n"),
+        ("llama3", LLAMA.replace("weather", "other")),
         ("hermes", '<tool_call>{"name": "weather", "arguments": [1]}</tool_call>'),
         ("hermes", "<tool_call>" + "[" * 5000 + "]" * 5000),
         ("hermes", f"{CALL} <think>a</think> <tool_"),
         ("llama3", '{"name": "weather", "age": 3}'),
         ("llama3", f"Write {LLAMA}"),
-        ("mistral", f"[TOOL_CALLS][{CALL}, 3]"),
         ("granite", "[] [a link](there)"),
     ],
     ids=lambda value: value[:20],
 )
 def test_what_only_looks_like_a_call_stays_text(template, text):
     assert parsed(processor(template).chat(ASK, tools=tools()), text) == ("", text, [])
+
+
+def test_a_call_to_an_unknown_tool_is_delivered():
+    assert parsed(processor("hermes").chat(ASK, tools=tools()), UNKNOWN) == ("", "", [("other", ARGUMENTS)])
 
 
 def test_calls_are_read_only_as_far_as_they_were_asked_for():
@@ -122,7 +117,7 @@ def test_the_work_grows_with_the_text(unit):
 
 
 def test_a_tokenizer_that_describes_its_responses_is_read_by_transformers():
-    own = chat_reader("hermes", ["<call:", "<mind>", "<other>"])
+    own = chat_reader("plain", ["<call:", "<mind>", "<other>"])
     call = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     calls = {"open_pattern": r"<call:(?P<name>\w+)>", "close": "</call>", "content": "json", "transform": call}
     fields = {
@@ -141,6 +136,7 @@ def test_a_tokenizer_that_describes_its_responses_is_read_by_transformers():
     assert chat.params().keep_tokens == ("<call:", "<mind>")
     text = f"<mind> Hm </mind>\nSo < {good}\n"
     assert parsed(chat, text) == parsed(chat, *text) == ("Hm", "So <", [("weather", '{"days": 2}')])
-    for text in ("A " + good.replace("weather", "other") + " b", "A " + good.replace("2", "") + " b", good[:20]):
+    for text in ("A " + good.replace("2", "") + " b", good[:20]):
         assert parsed(chat, text) == parsed(chat, *text) == ("", text, [])
-    assert parsed(own.chat(ASK, is_constrained=True), " <mind>a") == ("", " <mind>a", [])
+    held = own.chat(ASK, response_format={"type": "json_object"})
+    assert (held.params().reasoning_end, parsed(held, "<mind>a</mind>{}")) == ("</mind>", ("a", "{}", []))

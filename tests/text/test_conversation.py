@@ -2,12 +2,13 @@
 
 import copy
 import json
+import random
 import re
 
 import pytest
 
 from optimum_gen import InputError, SamplingParams
-from support.chats import ASK, TEMPLATES, chat_reader, tools
+from support.chats import ASK, HERMES_TURN, TEMPLATES, TURNS, chat_reader, tools
 
 
 def history(arguments):
@@ -62,8 +63,49 @@ def test_a_template_and_a_format_can_be_replaced(tmp_path):
     assert processor.tokenizer.chat_template == TEMPLATES["plain"]
     processor.use_template(None, "granite")
     assert "<|tool_call|>[{" in processor.chat(ASK, tools=tools()).text
+    with pytest.raises(InputError, match="tool_format must be one of hermes"):
+        processor.use_template(None, "other")
     with pytest.raises(InputError, match="chat_template is neither"):
         processor.use_template(str(tmp_path / "missing.jinja"), None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"), [('{"city": "Kö', '{"city": "Kö"}'), ("[1]", '{"arguments": [1]}'), (" ", "{}")]
+)
+def test_broken_arguments_in_the_history_are_shown(arguments, shown):
+    assert shown in chat_reader("hermes").chat(history(arguments), tools=tools()).text
+
+
+def test_a_template_that_shows_one_call_a_turn_gets_each_result_behind_its_call():
+    text = chat_reader("llama3").chat(history({}), tools=tools()).text
+    assert re.findall(r'"parameters": {}|rain .', text) == ['"parameters": {}', "rain a", '"parameters": {}', "rain b"]
+
+
+@pytest.mark.parametrize("needs", ["t.function.description", "t.function.parameters.properties.city.type"])
+def test_a_template_gets_the_fields_of_a_tool_that_it_cannot_do_without(needs):
+    offer = "{% for t in tools %}{{ t.function.name }}:{{ '' + " + needs + " if t.function.name != 'probed_tool' }}{% endfor %}"
+    assert chat_reader(offer + TURNS % (HERMES_TURN, "")).chat(ASK, tools=tools()[:1]).text.startswith("weather:")
+
+
+def test_any_order_of_turns_runs_on_a_template_that_insists_on_one():
+    order = (
+        "{% set before = 'none' if loop.first else loop.previtem.role %}"
+        "{% set wanted = 'tool' if not loop.first and loop.previtem.tool_calls else "
+        "'assistant' if before in ('user', 'tool') else 'user' %}"
+        "{{ raise_exception('Order') if m.role != wanted }}"
+    )
+    processor, rng = chat_reader(TURNS % (order + HERMES_TURN, "")), random.Random(0)
+    for _ in range(60):
+        messages = []
+        for number in range(rng.randint(1, 6)):
+            role = rng.choice(["system", "user", "user", "assistant", "assistant", "tool"])
+            messages.append({"role": role, "content": f"({number})", "tool_calls": None, "refusal": None})
+            if role == "assistant" and rng.random() < 0.5:
+                messages[-1]["tool_calls"] = [{"id": str(number), "function": {"name": "f", "arguments": "{}"}}]
+            if role == "tool":
+                messages[-1]["tool_call_id"] = str(number - 1)
+        text = processor.chat(messages).text
+        assert [text.count(message["content"]) for message in messages] == [1] * len(messages)
 
 
 def nested(depth):
@@ -97,8 +139,6 @@ def test_bad_input_is_refused_by_name():
     for keywords, message in REFUSED:
         with pytest.raises(InputError, match=message):
             processor.chat(ASK, **keywords)
-    with pytest.raises(InputError, match="call to weather are not a JSON object"):
-        processor.chat(history("{"))
     with pytest.raises(InputError, match="regex cannot join"):
         processor.chat(ASK, tools=tools(strict=True)).params(SamplingParams(regex="a"))
     with pytest.raises(InputError, match="name in tool_calls is longer"):

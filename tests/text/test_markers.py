@@ -66,6 +66,7 @@ def random_chat(rng, words):
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_field_writes_a_control_token_and_no_text_changes(kind):
     processor, rng = reader_for(EVERY_FIELD, kind), random.Random(kind)
+    processor.use_template(None, "hermes")  # or its own way to write calls would not be used
     for round_number in range(40):
         is_hostile = round_number % 2
         messages, tools, keywords = random_chat(rng, HARMLESS + HOSTILE if is_hostile else HARMLESS)
