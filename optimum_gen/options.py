@@ -83,9 +83,7 @@ class Options:
 
     # Prompts and chats
     chat_template: str | None = option(None, "a chat template, as a file or as text, in place of the model's own")
-    tool_format: str | None = option(
-        None, "how the model writes tool calls (default: by its template)"
-    )
+    tool_format: str | None = option(None, "how the model writes tool calls (default: by its template)")
     ignore_generation_config: str | None = option(
         None, "run without these of the checkpoint's settings, as in top_k,num_beams; or all", flag={"metavar": "NAMES"}
     )

@@ -27,9 +27,7 @@ def random_generator(tokenizer, **options):
 
 def test_a_reply_is_the_same_whole_streamed_and_asynchronous():
     call = '<tool_call>{"name":"f"}</tool_call>'
-    tokenizer = chat_tokenizer(
-        "{{ messages[0].content }}{{ tools[0].function.name }}", MARKERS + THINK
-    )
+    tokenizer = chat_tokenizer("{{ messages[0].content }}{{ tools[0].function.name }}", MARKERS + THINK)
     script = [*tokenizer.encode(f"<think>a b</think>So<user> {call}"), 2]
     generator = Generator(scripted_model({3: script}, len(tokenizer)), tokenizer, tool_format="hermes")
     offer = {"tools": [{"name": "f"}]}

@@ -166,7 +166,9 @@ class Grammars:
     def _reasoning(self, opening: str | None, closing: str) -> str:
         """Free text, with any special token but EOS, and then the answer."""
         special = self._special_tokens
-        any_special = re.compile("(" + ("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)") + ")")
+        any_special = re.compile(
+            "(" + ("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)") + ")"
+        )
 
         def parts(marker: str) -> list[str]:
             return [part for part in any_special.split(marker) if part]

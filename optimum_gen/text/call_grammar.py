@@ -158,7 +158,8 @@ class _GrammarWriter:
         other = schema.get("additionalProperties", not named)
         keys = list(dict.fromkeys([*required, *named]))
         options = [
-            self._pair(root, named.get(key, schema.get("additionalProperties", True)), pairs, key, depth) for key in keys
+            self._pair(root, named.get(key, schema.get("additionalProperties", True)), pairs, key, depth)
+            for key in keys
         ]
         tracked, repeated = options[:MAX_TRACKED], options[MAX_TRACKED:]
         if other is not False:
@@ -175,8 +176,9 @@ class _GrammarWriter:
         if (key := f"{body} {separator} {len(required)}") not in self._names:
             name = self._names[key] = f"pairs_{len(self._names)}"
             done = f" %if is_ones([0:{len(required)}])" if required else ""
+            has_more = "" if repeated else f" %if not(is_ones([0:{len(tracked)}]))"
             self._lines.append(f"{name}::_ : {body.replace('@', name + '_')}")
-            self._lines.append(f'{name}_rest::_ : ""{done} | {separator} {name}::_')
+            self._lines.append(f'{name}_rest::_ : ""{done} | {separator} {name}::_{has_more}')
         return self._rule(f"{self._names[key]}::0x0" + ("" if required else ' | ""'))
 
     def _pair(self, root: Json, schema: Any, pairs: Pairs, key: str | None, depth: int, unknown: str = "") -> str:

@@ -111,7 +111,9 @@ def prepare(
     turns = read_messages(messages, label)
     added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
     is_enforced = offer.constrained or schema is not None
-    described = {} if template or tool_format else (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    described = (
+        {} if template or tool_format else (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+    )
 
     try:
         source = template or tokenizer.get_chat_template(None, offer.offered or None)

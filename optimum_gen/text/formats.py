@@ -193,7 +193,9 @@ def _harmony() -> CallFormat:
         sign="<|channel|>final",
         text=("<|channel|>final<|message|>", ""),
         framing=(*channels, "<|start|>assistant", "<|end|>", "<|call|>", "<|return|>"),
-        thinking=Thinking("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", history_key="thinking", is_message=True),
+        thinking=Thinking(
+            "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", history_key="thinking", is_message=True
+        ),
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from optimum_gen.text import turns
 from optimum_gen.text.chat import Message, as_string, try_forms
-from optimum_gen.text.formats import FORMATS, CallFormat, atoms
+from optimum_gen.text.formats import FORMATS, atoms
 from optimum_gen.text.markers import ChatText, Markers, each_string, markers_of
 from optimum_gen.text.reasoning import THINKING
 from optimum_gen.text.template_probe import TemplateProbe

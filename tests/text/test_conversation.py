@@ -83,7 +83,11 @@ def test_a_template_that_shows_one_call_a_turn_gets_each_result_behind_its_call(
 
 @pytest.mark.parametrize("needs", ["t.function.description", "t.function.parameters.properties.city.type"])
 def test_a_template_gets_the_fields_of_a_tool_that_it_cannot_do_without(needs):
-    offer = "{% for t in tools %}{{ t.function.name }}:{{ '' + " + needs + " if t.function.name != 'probed_tool' }}{% endfor %}"
+    offer = (
+        "{% for t in tools %}{{ t.function.name }}:{{ '' + "
+        + needs
+        + " if t.function.name != 'probed_tool' }}{% endfor %}"
+    )
     assert chat_reader(offer + TURNS % (HERMES_TURN, "")).chat(ASK, tools=tools()[:1]).text.startswith("weather:")
 
 

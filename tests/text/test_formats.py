@@ -8,7 +8,6 @@ import random
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher
 
 from optimum_gen import InputError
 from optimum_gen.sampling.grammars import Grammars
@@ -156,15 +155,19 @@ def test_any_call_parses_to_itself_fits_the_grammar_and_returns_through_the_hist
 @pytest.mark.parametrize("name", ["qwen3_xml", "glm", "deepseek_v32", "gemma4", "pythonic", "harmony"])
 def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(name, has_tokens):
     rng, (reader, grammars) = random.Random(name), reader_of(name, has_tokens)
-    odd = {"code": {"type": "string", "pattern": "^[a<]{2}$"}, "either": {"enum": [3, "4"]}, "day": TIDE["properties"]["days"]}
+    odd = {
+        "code": {"type": "string", "pattern": "^[a<]{2}$"},
+        "either": {"enum": [3, "4"]},
+        "day": TIDE["properties"]["days"],
+    }
     schema = closed(list(odd), **odd, unit=TIDE["properties"]["unit"], exact={"type": "boolean"})
     chat = reader.chat(ASK, tools=[{"name": "f", "parameters": schema, "strict": True}], tool_choice={"name": "f"})
     for _ in range(5):
-        matcher: LLMatcher = grammars.compile(chat.params()).deep_copy()
+        matcher = grammars.compile(chat.params()).deep_copy()
         tokens = []
         while not matcher.is_accepting():
             tokens.append(rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]))
-            assert matcher.consume_token(tokens[-1])
+            assert matcher.consume_token(tokens[-1]) and len(tokens) < 500, reader.tokenizer.decode(tokens)
         [(_, arguments)] = calls_in(chat, reader.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
         jsonschema.validate(arguments, schema)
 
