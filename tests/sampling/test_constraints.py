@@ -137,7 +137,7 @@ def nested(depth):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema .*uniqueItems"),
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, 'json_schema .*"not"'),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf.*Use anyOf"),
-        ({"json_schema": {"type": "string", "format": "shoe"}}, "format: shoe"),
+        ({"json_schema": {"type": "string", "format": "regex"}}, "format: regex"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema .*other.json"),
         ({"json_schema": {"$ref": "#"}}, "no text can satisfy"),
         ({"json_schema": closed(enum={"enum": [2**53 + 1]})}, "json_schema .*in enum .*rounded"),

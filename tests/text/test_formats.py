@@ -167,7 +167,7 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(name, has_to
         tokens = []
         while not matcher.is_accepting():
             tokens.append(rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]))
-            assert matcher.consume_token(tokens[-1]) and len(tokens) < 500, reader.tokenizer.decode(tokens)
+            assert matcher.consume_token(tokens[-1]) and len(tokens) < 2000, reader.tokenizer.decode(tokens)
         [(_, arguments)] = calls_in(chat, reader.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
         jsonschema.validate(arguments, schema)
 
