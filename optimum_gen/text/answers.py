@@ -3,7 +3,7 @@
 import contextlib
 from typing import Protocol
 
-from optimum_gen.results import Delta
+from optimum_gen.results import Delta, ToolCall
 from optimum_gen.text.call_reader import CallLog, CallReader
 from optimum_gen.text.formats import CallFormat, atoms
 from optimum_gen.text.reasoning import Thinking
@@ -15,6 +15,7 @@ ANY_TEXT = any_but("\0", spaces=False)
 
 class Parser(Protocol):
     log: CallLog
+    calls: list[ToolCall]  # those that are whole so far
 
     def feed(self, text: str, last: bool = False, is_cut: bool = False) -> Delta:
         """With the `last` piece, `is_cut` says that a limit or an end string has ended the text, and not the model."""
@@ -26,6 +27,7 @@ class AnswerParser:
     def __init__(self, tools: Tools, form: CallFormat, thinking: Thinking | None, is_json: bool = False) -> None:
         """With `is_json`, an answer that does not start with a call is JSON, whose strings may spell any marker."""
         self.log = CallLog(tools, form)
+        self.calls = self.log.calls
         self._tools, self._form, self._thinking, self._is_json = tools, form, thinking, is_json
         self._scanner = Scanner()
         self._calls = CallReader(self._scanner, tools, form, self.log)

@@ -17,7 +17,7 @@ TOOL_GRAMMAR = "// Tool calls\n"  # opens a grammar that is only JSON and free t
 OR_ELSE = "// Or else\n"  # opens the grammar to use if the one before it does not compile
 TOOL_COMMENT = "// the tool "
 ANY_TEXT = "/(?s:.*)/"
-SPACE = r"/[ \n]{1,12}/?"
+SPACE, SPACE_RULE = "GAP?", r"GAP: /[ \n]{1,12}/"
 JSON_PAIRS = Pairs('"$key": $value', ", ", '"')
 NO_ARGUMENTS = {"additionalProperties": False}
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
@@ -57,7 +57,7 @@ class _GrammarWriter:
         self._token = re.compile("(" + ("|".join(map(re.escape, self._tokens)) or "(?!)") + ")")
         self._patterns = PatternRewriter()
         self._names: dict[str, str] = {}  # of the rules, by their text
-        self._lines: list[str] = []
+        self._lines = [SPACE_RULE]
         self._values: dict[tuple[Any, ...], str] = {}
         self._comment, self._is_strict = "", True  # of the tool whose rules are being written
         self._schemas = {name: self._schema(function) for name, function in tools.callable.items()}
@@ -255,7 +255,7 @@ class _GrammarWriter:
             else:
                 pieces = filter(None, self._token.split(part))
                 parts += [f"<[{self._tokens[each]}]>" if each in self._tokens else _quoted(each) for each in pieces]
-        return " ".join(parts)
+        return self._rule(" ".join(parts)) if len(parts) > 2 else " ".join(parts)  # a name keeps the grammar short
 
     def _rule(self, body: str, prefix: str = "rule", options: str = "", comment: str = "") -> str:
         """The name of a rule with this body. Equal ones are written once."""

@@ -79,7 +79,7 @@ class Chat:
 def _reason(completion: Completion, parser: Parser) -> ReplyEnd:
     if completion.finish_reason == "length" or parser.log.is_open:
         return "length"
-    return "tool_calls" if parser.log.calls else "stop"
+    return "tool_calls" if parser.calls else "stop"
 
 
 def prepare(

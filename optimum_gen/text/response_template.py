@@ -29,6 +29,7 @@ class TemplateParser:
 
     def __init__(self, tokenizer: Any, prompt: str, tools: Tools, form: CallFormat) -> None:
         self.log = CallLog(tools, form)
+        self.calls = self.log.calls
         self._tools = tools
         self._parser = tokenizer.get_response_parser(prefix=prompt, tools=tools.offered)
         self._unsent: list[str] = []  # what it was fed, and has yet to account for

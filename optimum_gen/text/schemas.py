@@ -151,6 +151,8 @@ def _reword_property_names(schema: Schema, root: Schema) -> None:
         names = resolve(root, names["$ref"])
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return
+    if names.keys() - {"type"} == {"format"} and names["format"] == "uuid":
+        names = {"pattern": "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"}
     rules = names.keys() - {"type", "title", "description"}
     values = schema.get("additionalProperties", True)
     is_record = not properties(schema) and "patternProperties" not in schema

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF001
 
+import dataclasses
 import functools
 import json
 import random
@@ -162,6 +163,7 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(name, has_to
     }
     schema = closed(list(odd), **odd, unit=TIDE["properties"]["unit"], exact={"type": "boolean"})
     chat = reader.chat(ASK, tools=[{"name": "f", "parameters": schema, "strict": True}], tool_choice={"name": "f"})
+    chat = dataclasses.replace(chat, thinking=None)  # a random walk would never leave it
     for _ in range(5):
         matcher = grammars.compile(chat.params()).deep_copy()
         tokens = []
