@@ -9,14 +9,14 @@ from typing import Any
 from pydantic import Field
 
 from optimum_gen.params import MAX_TOP_LOGPROBS
-from optimum_gen.results import Delta, ReplyEnd
+from optimum_gen.results import Delta
 from optimum_gen.server.choices import Choice, ChoiceOutput
 from optimum_gen.server.errors import ApiError, KeyNames, blaming
 from optimum_gen.server.generation import Generation, kept_tokens, shared_params
 from optimum_gen.server.messages import Message, TemplateOptions, prepare_chat
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.sampling_body import SamplingBody
-from optimum_gen.text.conversation import Chat
+from optimum_gen.text.conversation import Chat, reply_end
 
 
 class ChatSettings(SamplingBody, TemplateOptions):
@@ -80,22 +80,18 @@ class ChatGeneration(Generation):
 
         self.may_call_tools = bool(chat.tools.callable)
         self._includes_reasoning = settings.include_reasoning
-        without_schemas = _without_schemas(chat)
-        self._reply_parsers = [without_schemas.parser() for _ in self.choices]
+        self._reply_parsers = [chat.parser() for _ in self.choices]
 
     def delta(self, choice_output: ChoiceOutput) -> Delta:
         """What an output adds to its choice's reply. Call it once for each output, since it also counts the usage."""
         self.count(choice_output)
         output = choice_output.output
         reply_parser = self._reply_parsers[choice_output.choice]
-        parsed = reply_parser.feed(output.text, last=output.finish_reason is not None)
-        finish_reason: ReplyEnd | None = None
-        if output.finish_reason == "length":
-            finish_reason = "length"
-        elif output.finish_reason is not None:
-            finish_reason = "tool_calls" if reply_parser.calls else "stop"
+        is_cut = output.finish_reason not in (None, "eos")
+        parsed = reply_parser.feed(output.text, last=output.finish_reason is not None, is_cut=is_cut)
+        finish_reason = reply_end(output.finish_reason, reply_parser) if output.finish_reason else None
         reasoning = parsed.reasoning if self._includes_reasoning else ""
-        return Delta(reasoning, parsed.content, parsed.calls, finish_reason)
+        return Delta(reasoning, parsed.content, parsed.calls, finish_reason, parsed.call_pieces)
 
     def _choice(self, parser: RequestParser, request: ChatRequest, chat: Chat, constraint: dict[str, Any]) -> Choice:
         settings, names = request.settings, request.key_names
@@ -119,9 +115,3 @@ def _require_supported(settings: ChatSettings, names: KeyNames) -> None:
     if len({settings.max_tokens, settings.max_completion_tokens} - {None}) > 1:
         key = names["max_tokens"]
         raise ApiError(f"{key} and max_completion_tokens differ. Give one of them.", key)
-
-
-def _without_schemas(chat: Chat) -> Chat:
-    """A reply's parser needs only the names of the tools."""
-    names_only: dict[str, dict[str, Any]] = {name: {} for name in chat.tools.callable}
-    return dataclasses.replace(chat, tools=dataclasses.replace(chat.tools, offered=[], callable=names_only))

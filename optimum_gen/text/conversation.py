@@ -61,23 +61,26 @@ class Chat:
     def parser(self) -> Parser:
         if self.own_parser:
             return self.own_parser()
-        return AnswerParser(self.tools, self.form, self.thinking, self.is_json)
+        return AnswerParser(self.tools.for_parsing, self.form, self.thinking, self.is_json)
 
     def reply(self, completion: Completion) -> Reply:
         parser = self.parser()
         whole = parser.feed(completion.text, last=True, is_cut=completion.finish_reason != "eos")
         content = whole.content or (None if whole.calls else "")
-        return Reply(content, whole.reasoning or None, whole.calls, _reason(completion, parser), completion)
+        return Reply(
+            content, whole.reasoning or None, whole.calls, reply_end(completion.finish_reason, parser), completion
+        )
 
     def last_delta(self, parser: Parser, completion: Completion) -> Delta:
         """For a parser that has been fed all of the text."""
         delta = parser.feed("", last=True, is_cut=completion.finish_reason != "eos")
-        delta.finish_reason = _reason(completion, parser)
+        delta.finish_reason = reply_end(completion.finish_reason, parser)
         return delta
 
 
-def _reason(completion: Completion, parser: Parser) -> ReplyEnd:
-    if completion.finish_reason == "length" or parser.log.is_open:
+def reply_end(finish_reason: str, parser: Parser) -> ReplyEnd:
+    """Why a reply has ended, once its parser has all of the text. A call that was cut counts as a lack of room."""
+    if finish_reason == "length" or parser.log.is_open:
         return "length"
     return "tool_calls" if parser.calls else "stop"
 

@@ -1,7 +1,9 @@
 """The tools that a chat offers, checked. The shapes are OpenAI's."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from optimum_gen.errors import InputError, first_line
@@ -23,13 +25,37 @@ class ChatError(InputError):
         return " ".join(self.args)
 
 
+class _Packed(Mapping[str, Json]):
+    """Functions as JSON text, which takes a fraction of the memory of its objects."""
+
+    def __init__(self, functions: Mapping[str, Json]) -> None:
+        self._texts = {name: json.dumps(function | {"description": ""}) for name, function in functions.items()}
+
+    def __getitem__(self, name: str) -> Json:
+        return dict(json.loads(self._texts[name]))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._texts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._texts)
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+
 @dataclass(frozen=True)
 class Tools:
     offered: list[Json]  # as templates read them
-    callable: dict[str, Json]  # the functions that the answer may call, by name
+    callable: Mapping[str, Json]  # the functions that the answer may call, by name
     required: bool
     parallel: bool
     is_narrowed: bool = False  # the model is shown tools that it may not call
+
+    @functools.cached_property
+    def for_parsing(self) -> "Tools":
+        """The same with the schemas packed as text, since a parser may wait long in a queue, and few are needed."""
+        return replace(self, offered=[], callable=_Packed(self.callable))
 
     @property
     def constrained(self) -> bool:
