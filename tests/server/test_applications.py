@@ -29,7 +29,7 @@ PROMPT = {"prompt": "The quick brown fox", "temperature": 0, "max_tokens": 12}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "temperature": 0, "max_tokens": 12}
 
 TEMPLATE = (
-    "{# <tool_call> </think> #}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{{ suffix }}"
+    "{# </think> #}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}{{ suffix }}"
     "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
     "{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}"
 )
@@ -66,7 +66,8 @@ def caller():
     tokenizer = byte_tokenizer(pieces)
     tokenizer.chat_template, first = TEMPLATE, len(tokenizer) - len(pieces)
     scripts = {len(prompt): [*(first + pieces.index(each) for each in said), EOS] for prompt, said in SCRIPTS.items()}
-    with serving(Generator(scripted_model(scripts, len(tokenizer)), tokenizer, device="cpu")) as server:
+    model = scripted_model(scripts, len(tokenizer))
+    with serving(Generator(model, tokenizer, device="cpu", tool_format="hermes")) as server:
         yield server
 
 

@@ -13,9 +13,9 @@ from support.checkpoints import save_tiny
 from support.plain import Generator
 
 TEMPLATE = (
-    "{# <think> </think> <tool_call> #}{{ tools | tojson if tools }}{% for each in messages %}"
+    "{# <think> </think> #}{{ tools | tojson if tools }}{% for each in messages %}"
     "<{{ each.role }}>{{ each.reasoning_content }}{{ each.content }}"
-    "{% for call in each.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}{% endfor %}<assistant>"
+    "{% for call in each.tool_calls or [] %}<tool_call>{{ call.function | tojson }}{% endfor %}{% endfor %}<assistant>"
 )
 EVENTS = pydantic.TypeAdapter(ResponseStreamEvent)
 USUAL = {"model": MODEL, "temperature": 0}
