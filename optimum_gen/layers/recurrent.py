@@ -184,6 +184,9 @@ def _in_parts(tensor: Tensor, count: int) -> Tensor:
 
 def _unit_length(mixer: Any, features: Tensor) -> Tensor:
     groups = _in_parts(features, mixer.own_groups)
+    if torch.compiler.is_compiling():  # Gaudi's compiler is reported to get the plain form below wrong
+        size = groups.shape[-1]
+        return mixer.kernels.rms_norm(groups, groups.new_full((size,), size**-0.5), UNIT_LENGTH_EPS / size)
     return groups * torch.rsqrt((groups * groups).sum(-1, keepdim=True) + UNIT_LENGTH_EPS)
 
 

@@ -106,10 +106,11 @@ def case_noise_is_the_cpus_at_a_real_vocabularys_size():
 
 
 def case_recurrent_states_are_advanced_where_they_lie_also_for_beams():
-    from support.checker import random_prompts
+    from transformers import CONFIG_MAPPING
+
     from support.hybrids import HYBRIDS, long_memory
 
-    model, prompts = long_memory(HYBRIDS[0]), random_prompts([5, 7])
+    model, prompts = long_memory(HYBRIDS[-1] if HYBRIDS[-1] in CONFIG_MAPPING else HYBRIDS[0]), random_prompts([5, 7])
     generator = Generator(model, batch_size=3, use_hpu_graphs=True)
     params = SamplingParams(max_new_tokens=5, ignore_eos=True, num_beams=2)
     generator.warm_up(prompts, params)

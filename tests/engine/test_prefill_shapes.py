@@ -1,11 +1,15 @@
-"""How prompts are cut and padded, on the shapes alone."""
+"""How prompts are cut and padded, mostly on the shapes alone."""
 
 import random
 import statistics
 
 import pytest
 
+from optimum_gen.devices.cpu.device import CpuDevice
+from optimum_gen.diagnostics.tiny import tiny_model
 from optimum_gen.engine.shapes import CardPageShapes, SlotShapes, Span
+from support.checker import check_prompts, random_prompts
+from support.plain import Generator
 
 # FLOPs for a token, and for a pair of a query and a key.
 LLAMA_8B = (14e9, 32 * 32 * 512)
@@ -58,6 +62,15 @@ def test_a_prompt_within_one_chunk_takes_at_most_two_steps():
 def test_only_a_long_first_chunk_is_causal():
     assert [shape.causal for shape in steps(card(8192), 5000)] == [True, False, False]
     assert [shape.causal for shape in steps(card(8192), 2000, start=1)] == [False]
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss", "deepseek_v3", "granitemoehybrid"])
+def test_a_padded_causal_chunk_equals_transformers(model_type, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    model = tiny_model(model_type, max_position_embeddings=512)
+    generator = Generator(model, page_size=16, prefill_chunk=512, use_flash_attention=True)
+    check_prompts(generator, model, random_prompts([300]), 2)
+    assert any(getattr(key, "causal", False) for key in generator.engine.runner.programs.built)
 
 
 @pytest.mark.parametrize(("max_length", "most"), [(4096, 40), (32_768, 65)])

@@ -1,6 +1,7 @@
 """`hpu_backend` for torch.compile, and the refusal of every other way to compile for the device."""
 
 import itertools
+import math
 
 import torch
 
@@ -24,6 +25,10 @@ def _refuse_miscompiled(node):
         raise RuntimeError("hpu_backend is reported to miscompile where on integers")
 
 
+def _has_nan_constant(node):
+    return any(isinstance(value, float) and math.isnan(value) for value in (*node.args, *node.kwargs.values()))
+
+
 def hpu_backend(graph_module, example_inputs, options=None):
     if settings.LAZY:
         raise RuntimeError("torch.compile is not supported in lazy mode")
@@ -32,6 +37,8 @@ def hpu_backend(graph_module, example_inputs, options=None):
     options = {**_DEFAULT_OPTIONS, **(options or {})}
     for node in graph_module.graph.nodes:
         _refuse_miscompiled(node)
+        if _has_nan_constant(node) and not options["use_eager_fallback"]:
+            raise AssertionError(f"{node} would run eagerly for its NaN, and use_eager_fallback is off")
     in_place.check(graph_module, example_inputs, options["keep_input_mutations"])
     number = next(_graph_numbers)
 

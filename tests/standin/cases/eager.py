@@ -33,6 +33,15 @@ def case_where_on_integers_is_refused_in_a_compiled_graph():
         choose(randn(2).long())
 
 
+def case_a_nan_constant_leaves_a_compiled_graph():
+    def spoil(values):
+        return torch.where(values > 0, torch.nan, values)
+
+    with raises(Exception, match="eagerly for its NaN"):
+        compiled(spoil, options={"use_eager_fallback": False})(randn(2))
+    compiled(spoil)(randn(2))
+
+
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
