@@ -129,8 +129,8 @@ def rank_processes(server):
     """By rank. The launcher's processes for a rank are a keeper and, as its child, the server."""
     family = psutil.Process(server.process.pid).children(recursive=True)
     own = [each for each in family if "optimum_gen.parallel.launch.rank" in each.cmdline()]
-    keepers = [each for each in own if each.parent() not in own]
-    return {int(each.environ()["RANK"]): each for each in own if each.parent() in keepers}
+    parents = {each.ppid() for each in own}
+    return {int(each.environ()["RANK"]): each for each in own if each.pid not in parents}
 
 
 def check_forced_calls(server, alone):
