@@ -1,9 +1,6 @@
 """The pages of a model with recurrent layers. A sequence also has a state, which cannot be rewound or cut."""
 
-from collections.abc import Iterator
-
 from optimum_gen.cache.pages import GONE, Copy, PageAllocator, PageTable
-from optimum_gen.cache.prefixes import Node, closest
 from optimum_gen.cache.states import Move, States
 
 
@@ -50,12 +47,3 @@ class HybridPageAllocator(PageAllocator):
         tokens = tokens[: max(table.snapshots, default=0)]
         super().publish(table, tokens, salt)
         self.states.publish(table, dict(self._ends(self._roots, 0, tokens, salt)))
-
-    def _ends(self, nodes: list[Node], length: int, tokens: list[int], salt: str) -> Iterator[tuple[int, Node]]:
-        """The whole pages that `tokens` go on with after `length`, by where each ends."""
-        while True:
-            node, count = closest(nodes, (salt, tuple(tokens[length : length + self.size])))
-            if node is None or count < self.size:
-                return
-            nodes, length = node.children, length + count
-            yield length, node

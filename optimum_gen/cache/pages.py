@@ -2,6 +2,7 @@
 
 import heapq
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,11 +21,16 @@ class PageTable:
     length: int = 0  # tokens whose keys and values are in those pages
     depth: int = 0  # how many of its pages the prefix tree has whole
     tip: Node | None = None  # the last of those
+    window_pages: list[int] = field(default_factory=list)  # in the pool of the windowed layers, if they have one
     # With recurrent layers:
     state: int | None = None  # its row in their buffers
     state_length: int = 0  # tokens that the state has taken in
     cuts: tuple[int, ...] = ()  # lengths at which a step must end, for a snapshot
     snapshots: dict[int, int] = field(default_factory=dict)  # rows that are yet to be published, by length
+
+    def pages_in(self, is_windowed: bool) -> list[int]:
+        """Its pages in the windowed layers' pool, or in the main one."""
+        return self.window_pages if is_windowed else self.pages
 
 
 class Copy(NamedTuple):
@@ -33,6 +39,12 @@ class Copy(NamedTuple):
     source: int
     target: int
     length: int
+    is_windowed: bool = False  # the pages are in the windowed layers' pool
+
+
+def count_listed(tables: Iterable[list[int]]) -> int:
+    """How many pages the tables list. One that they share counts for each."""
+    return sum(len(pages) - pages.count(GONE) for pages in tables)
 
 
 class PageAllocator:
@@ -134,6 +146,15 @@ class PageAllocator:
 
     def _below(self, table: PageTable) -> list[Node]:
         return self._roots if table.tip is None else table.tip.children
+
+    def _ends(self, nodes: list[Node], length: int, tokens: list[int], salt: str) -> Iterator[tuple[int, Node]]:
+        """The whole pages that `tokens` go on with after `length`, by where each ends."""
+        while True:
+            node, count = closest(nodes, (salt, tuple(tokens[length : length + self.size])))
+            if node is None or count < self.size:
+                return
+            nodes, length = node.children, length + count
+            yield length, node
 
     def _take(self) -> int:
         page = heapq.heappop(self._free) if self._free else self._evictable.popitem(last=False)[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from optimum_gen.cache.pages import Copy
@@ -29,6 +29,11 @@ class Work(NamedTuple):
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+
+def attended_pages(works: Iterable[Work], page_size: int, is_windowed: bool = False) -> list[list[int]]:
+    """Each row's pages, as far as its last new position."""
+    return [work.request.table.pages_in(is_windowed)[: -(-work.stop // page_size)] for work in works]
 
 
 class Batch(NamedTuple):

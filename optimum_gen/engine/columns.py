@@ -2,9 +2,10 @@
 
 from optimum_gen.cache.states import SPARE_STATES, idle_move
 from optimum_gen.engine.batch import ON_DEVICE, Batch, Work
+from optimum_gen.engine.page_pool import PagePool
 from optimum_gen.engine.sampler import Sampler
 from optimum_gen.engine.shapes import Shapes
-from optimum_gen.layers.backends import BACKENDS, Columns, Layout, padded_rows
+from optimum_gen.layers.backends import BACKENDS, Columns, padded_rows
 
 
 def token_columns(batch: Batch, sampler: Sampler, sampler_size: int) -> Columns:
@@ -61,15 +62,16 @@ def state_owner_column(batch: Batch, count: int) -> Columns:
     return {"state_owners": owners}
 
 
-def attention_columns(batch: Batch, shapes: Shapes, layout: Layout) -> Columns:
-    """The rows' addresses in the KV cache, as the step's back end wants them."""
+def attention_columns(batch: Batch, shapes: Shapes, pool: PagePool) -> Columns:
+    """The rows' addresses in one pool of the KV cache, as the step's back end wants them."""
     works = _works(batch)
-    tables = [work.request.table.pages if work else [] for work in works]
+    tables = [pool.places(work.request.table) if work else [] for work in works]
     columns: Columns = {}
-    if shapes.skips_keys(batch.shape):
-        columns["first_keys"] = [shapes.first_key(work.start) if work else 0 for work in works]
+    if first_key := pool.first_key(batch.shape):
+        columns["first_keys"] = [first_key(work.start) if work else 0 for work in works]
     backend = BACKENDS[shapes.attention_backend(batch.shape)]
-    return columns | backend.columns(tables, _positions(works), layout, columns.get("first_keys"))
+    columns |= backend.columns(tables, _positions(works), pool.layout(batch.shape), columns.get("first_keys"))
+    return {pool.prefix + name: values for name, values in columns.items()}
 
 
 def _works(batch: Batch) -> list[Work | None]:

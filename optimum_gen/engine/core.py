@@ -77,6 +77,7 @@ class EngineCore:
             accepted=self.drafter.accepted,
             pages=scheduler.pages.count,
             pages_held=scheduler.pages.count - scheduler.pages.available,
+            window_pages_held=scheduler.window_pages_held,
             preempted=scheduler.preempted,
         )
 

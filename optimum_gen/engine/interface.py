@@ -25,6 +25,7 @@ class Stats(NamedTuple):
     accepted: int = 0
     pages: int = 0  # in the pool
     pages_held: int = 0  # the others are free, or hold a prefix that may be evicted
+    window_pages_held: int = 0  # where windowed layers have a pool of their own
     preempted: int = 0  # requests that had to give up their pages, ever
 
     @property

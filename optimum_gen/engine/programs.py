@@ -1,10 +1,12 @@
 """Runs fixed-shape functions on the device, as graphs where the device has them."""
 
+import array
+import itertools
 import logging
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -95,6 +97,23 @@ class Programs:
         level = logging.WARNING if device.options.verbose and is_step else logging.DEBUG
         logger.log(level, "%s %s in %.2f s: %s", action, key, time.perf_counter() - started, self.cause)
         return result
+
+
+def run_on_columns(
+    programs: Programs,
+    key: Hashable,
+    method: Callable[..., Tensor],
+    columns: Mapping[str, list[int]],
+    capture: bool | None,
+) -> Tensor:
+    """Run `method(key, inputs)`, where the inputs are the columns by name. They travel as one tensor."""
+    packed = torch.frombuffer(array.array("q", itertools.chain(*columns.values())), dtype=torch.long)
+    function, sizes = weakly(method, key), {name: len(values) for name, values in columns.items()}
+
+    def unpacking(inputs: Tensor) -> Tensor:
+        return function(dict(zip(sizes, inputs.split(list(sizes.values())), strict=True)))
+
+    return programs.run(key, unpacking, packed, capture=capture)
 
 
 class Named(Programs):

@@ -1,6 +1,5 @@
 """Carries out the scheduler's batches: keeps the cache in order, and runs the model on each."""
 
-import array
 import functools
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor
 
 from optimum_gen.cache.pages import SCRATCH
-from optimum_gen.cache.pool import Cache
+from optimum_gen.cache.pool import Cache, Pair
 from optimum_gen.cache.states import is_worth_advancing_all
-from optimum_gen.engine.batch import Batch, Results, Work
+from optimum_gen.engine.batch import Batch, Results, Work, attended_pages
 from optimum_gen.engine.columns import (
     adapter_columns,
     attention_columns,
@@ -21,12 +20,12 @@ from optimum_gen.engine.columns import (
     state_owner_column,
     token_columns,
 )
-from optimum_gen.engine.programs import Programs, weakly
+from optimum_gen.engine.page_pool import PagePool
+from optimum_gen.engine.programs import Programs, run_on_columns
 from optimum_gen.engine.sampler import Sampler, token_result
 from optimum_gen.engine.shapes import ProgramList, Shape, Shapes
-from optimum_gen.engine.shapes.program_list import PAGE_COPY, PAGE_RESET
 from optimum_gen.engine.speculative.verifier import Verifier
-from optimum_gen.layers.backends import BACKENDS, Columns, Layout
+from optimum_gen.layers.backends import BACKENDS, Columns
 from optimum_gen.layers.step import StateRows, Step
 from optimum_gen.model.decoder import Decoder
 
@@ -36,6 +35,7 @@ class HiddenStateHook(Protocol):
 
     def extra_columns(self, batch: Batch) -> Columns: ...
     def on_hidden_states(self, step: Step, inputs: dict[str, Tensor], states: Tensor) -> None: ...
+    def swap_places(self, pairs: list[tuple[int, int]]) -> None: ...
 
 
 class Runner:
@@ -49,10 +49,23 @@ class Runner:
         self.programs = programs or Programs(self.device)
         self.sampler = Sampler(self.programs, decoder.group, shapes.row_rungs, decoder.vocab_size, eos_ids)
         self.hook: HiddenStateHook | None = None
-        self.cache: Cache | None = None
+        self.pools = [PagePool(self.programs, shapes)]
+        if shapes.layer_window and decoder.windowed_layers:
+            self.pools.append(PagePool(self.programs, shapes, is_windowed=True))
         self.capacity = 0  # the longest sequence that it holds
         self.verifier = None if programs else Verifier(self.sampler, shapes)
         self.device.flush()
+
+    @property
+    def cache(self) -> Cache | None:
+        """The main pool's tensors."""
+        return self.pools[0].cache
+
+    @property
+    def buffers(self) -> list[Pair]:
+        """Each layer's flat buffers, from whichever pool has them."""
+        by_pool = [pool.cache.buffers for pool in self.pools if pool.cache is not None]
+        return [max(pairs, key=len) for pairs in zip(*by_pool, strict=True)]
 
     def adopt(self) -> None:
         """Honour tensors that were assigned into the cache."""
@@ -66,21 +79,27 @@ class Runner:
         if capacity <= self.capacity:
             return
         shapes = self.shapes
-        pages, size = shapes.allocation(capacity)
-        if self.cache is None:
-            self.cache = self.decoder.new_cache(pages, size, shapes.states)
-            # Every page is cleared before its first use, so a CPU need not touch the memory of the others.
-            self.cache.is_lazy = self.device.name == "cpu" and not shapes.has_slots
-            self.cache.allocate()
-        else:
+        main_pages, size = shapes.allocation(capacity)
+        if self.cache is not None:
             self.programs.drop(f"the cache grew to {capacity}")
-            self.cache.grow(size, pages)
+        for pool in self.pools:
+            pages = shapes.window_pool_pages(capacity) + 1 if pool.is_windowed else main_pages
+            if pool.cache is not None:
+                pool.cache.grow(size, pages)
+                continue
+            windowed = pool.is_windowed if len(self.pools) > 1 else None
+            pool.cache = self.decoder.new_cache(pages, size, shapes.states, windowed)
+            # Every page is cleared before its first use, so a CPU need not touch the memory of the others.
+            pool.cache.is_lazy = self.device.name == "cpu" and not shapes.has_slots
+            pool.cache.allocate()
         self.capacity = capacity
         self.device.flush()
 
     def release(self) -> None:
         self.programs.drop("the cache was released")
-        self.cache, self.capacity = None, 0
+        self.capacity = 0
+        for pool in self.pools:
+            pool.release()
 
     def run(self, batch: Batch, before: Callable[[Batch], None] | None = None) -> Results:
         """Run one step. Rows that `batch` leaves out are filler.
@@ -94,6 +113,7 @@ class Runner:
             self._prepare_states(batch)
             if before is not None:
                 before(batch)
+            self.bring_forward(batch)
         if shape.kind == "score":
             details = self._launch(shape, self._score, self._columns(batch)).cpu().view(shape.rows, shape.query_len, -1)
             scores: Results = {
@@ -115,11 +135,8 @@ class Runner:
 
     def warm_up_page_work(self, names: Iterable[str]) -> None:
         """Run each of these programs on the first page."""
-        for name in names:
-            if name == PAGE_COPY:
-                self.copy_page(0, 0)
-            else:
-                self.clear_page(0)
+        for name, pool in itertools.product(names, self.pools):
+            pool.warm_up(name)
 
     def warm_up_step(self, shape: Shape) -> None:
         """Run a step of this shape on filler."""
@@ -130,9 +147,12 @@ class Runner:
 
     def recompute_token(self, work: Work) -> None:
         """Run one token whose keys are in shared pages, for the hook's sake. It writes nothing there."""
-        shape = self.shapes.decode_shape(work.stop, self.capacity, listed=self.shapes.pages_for(work.stop))
-        unused = {"writes": [SCRATCH] * shape.rows, "cells": self.sampler.cells({}, shape.rows)}
-        self._launch(shape, self._step, self._columns(Batch(shape, {0: work}, {}, {}, [])) | unused)
+        shape = self.shapes.decode_shape(work.stop, self.capacity, 1, attended_pages([work], self.shapes.page_size))
+        batch = Batch(shape, {0: work}, {}, {}, [])
+        self.bring_forward(batch)
+        unused = {f"{pool.prefix}writes": [SCRATCH] * shape.rows for pool in self.pools}
+        unused["cells"] = self.sampler.cells({}, shape.rows)
+        self._launch(shape, self._step, self._columns(batch) | unused)
 
     def last_logits(self, batch: Batch) -> Tensor:
         """The logits of the batch that ran last, by row and on the host."""
@@ -141,23 +161,16 @@ class Runner:
             return self.verifier.logits[rows].cpu()[:, batch.column].clone()
         return self.sampler.logits[rows].to("cpu", copy=True)
 
-    def clear_page(self, page: int, start: int = 0) -> None:
-        self._launch(PAGE_RESET, self._clear_page, {"page": [page], "start": [start]})
-
-    def copy_page(self, source: int, target: int) -> None:
-        self._launch(PAGE_COPY, self._copy_page, {"source": [source], "target": [target]})
-
     def prepare_pages(self, batch: Batch) -> None:
-        """Copy and clear pages for a step. What it attends to and does not write must be zero: NaN survives a mask."""
-        size = self.shapes.page_size
-        for source, target, count in batch.copies:
-            self.copy_page(source, target)
-            if count < size:
-                self.clear_page(target, count)
-        for work in batch.rows.values():
-            last, filled = divmod(work.stop, size)
-            if filled and work.start <= last * size:
-                self.clear_page(work.request.table.pages[last])
+        for pool in self.pools:
+            pool.prepare(batch)
+
+    def bring_forward(self, batch: Batch) -> None:
+        """Move the pages of a step that attends in place into its slice of each pool."""
+        for pool in self.pools if batch.shape.in_place else ():
+            pairs = pool.bring_forward(batch)
+            if self.hook and not pool.is_windowed:
+                self.hook.swap_places(pairs)
 
     def _advances_all_states(self, shape: Shape) -> bool:
         if not self.shapes.is_recurrent or shape.kind != "decode" or self.device.kernels.advances_states:
@@ -182,12 +195,9 @@ class Runner:
             columns |= state_columns(batch, self.shapes.states)
         if self._advances_all_states(batch.shape):
             columns |= state_owner_column(batch, self.shapes.states)
-        return columns | attention_columns(batch, self.shapes, self._layout(batch.shape))
-
-    def _layout(self, shape: Shape) -> Layout:
-        assert self.cache is not None
-        grid, dtype = self.cache.grid, self.device.dtype
-        return Layout(grid, shape.query_len, shape.context_len, shape.capacity, shape.decodes, dtype)
+        for pool in self.pools:
+            columns |= attention_columns(batch, self.shapes, pool)
+        return columns
 
     def _launch(self, key: Hashable, method: Callable[..., Tensor], columns: Columns) -> Tensor:
         capture = None
@@ -195,27 +205,9 @@ class Runner:
             capture = self.device.should_capture(key.decodes, key.rows * key.query_len)
             if key not in self.programs:
                 self.device.expect_compilations(len(self.decoder.layers))
-        elif key in (PAGE_RESET, PAGE_COPY) and self.shapes.captures_page_work and self.device.captures:
-            capture = True
-        packed = torch.frombuffer(array.array("q", itertools.chain(*columns.values())), dtype=torch.long)
-        function, sizes = weakly(method, key), {name: len(values) for name, values in columns.items()}
-
-        def unpacking(inputs: Tensor) -> Tensor:
-            return function(dict(zip(sizes, inputs.split(list(sizes.values())), strict=True)))
-
-        return self.programs.run(key, unpacking, packed, capture=capture)
+        return run_on_columns(self.programs, key, method, columns, capture)
 
     # What follows runs on the device, perhaps only once as Python: it may read tensors, but no host state.
-
-    def _clear_page(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
-        assert self.cache is not None
-        self.cache.clear_page(inputs["page"], inputs["start"])
-        return inputs["page"]
-
-    def _copy_page(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
-        assert self.cache is not None
-        self.cache.copy_page(inputs["source"], inputs["target"])
-        return inputs["target"]
 
     def _move_states(self, _: str, inputs: dict[str, Tensor]) -> Tensor:
         assert self.cache is not None
@@ -223,33 +215,37 @@ class Runner:
         return inputs["state_writes"]
 
     def _forward(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
-        assert self.cache is not None
         tokens, size = inputs["tokens"], (shape.rows, shape.query_len)
         if "sources" in inputs:  # one of the two is zero. A fault's code becomes zero too, until the host reads it
             tokens = torch.maximum(tokens, self.sampler.history.index_select(0, inputs["sources"]))
-        positions = inputs["positions"].view(size)
-        backend = BACKENDS[self.shapes.attention_backend(shape)]
-        attention, mask = backend.prepare(inputs, positions, self._layout(shape))
-        step = Step(
-            tokens=tokens.view(size),
-            positions=positions,
-            lengths=inputs["lengths"],
-            attention=attention,
-            mask=mask,
-            logit_index=inputs.get("last"),
-            grid=self.cache.grid,
-            causal=shape.causal,
-        )
+        step, *windowed = (self._step_in(pool, shape, inputs, tokens.view(size)) for pool in self.pools)
+        if windowed:
+            step = step._replace(windowed=windowed[0])
         if self.shapes.is_recurrent:
             states = StateRows(inputs["state_reads"], inputs["state_writes"], owners=inputs.get("state_owners"))
             step = step._replace(states=states)
         return self._decode(step, inputs)
 
+    def _step_in(self, pool: PagePool, shape: Shape, inputs: dict[str, Tensor], tokens: Tensor) -> Step:
+        """The step for the layers whose cache is in this pool."""
+        positions, layout = inputs["positions"].view(tokens.shape), pool.layout(shape)
+        own = {name.removeprefix(pool.prefix): each for name, each in inputs.items() if name.startswith(pool.prefix)}
+        attention, mask = BACKENDS[self.shapes.attention_backend(shape)].prepare(own, positions, layout)
+        return Step(
+            tokens=tokens,
+            positions=positions,
+            lengths=inputs["lengths"],
+            attention=attention,
+            mask=mask,
+            logit_index=inputs.get("last"),
+            grid=layout.grid,
+            causal=shape.causal,
+        )
+
     def _decode(self, step: Step, inputs: dict[str, Tensor]) -> Tensor:
-        assert self.cache is not None
         tap = functools.partial(self.hook.on_hidden_states, step, inputs) if self.hook else None
         with self.decoder.adapter_choice.of(inputs.get("adapters")):
-            return self.decoder(step, self.cache.buffers, tap=tap)
+            return self.decoder(step, self.buffers, tap=tap)
 
     def _step(self, shape: Shape, inputs: dict[str, Tensor]) -> Tensor:
         logits = self._forward(shape, inputs)

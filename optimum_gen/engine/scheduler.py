@@ -3,8 +3,9 @@
 from collections import OrderedDict
 
 from optimum_gen.cache.hybrid import HybridPageAllocator
-from optimum_gen.cache.pages import GONE, PageAllocator
-from optimum_gen.engine.batch import Batch, Results, Work
+from optimum_gen.cache.pages import PageAllocator
+from optimum_gen.cache.windows import WindowedPageAllocator
+from optimum_gen.engine.batch import Batch, Results, Work, attended_pages
 from optimum_gen.engine.prefix_cache import PrefixCache
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.shapes import Shape, Shapes, Span
@@ -34,6 +35,13 @@ class Scheduler:
     def idle(self) -> bool:
         return not self.waiting and not self.running
 
+    @property
+    def window_pages_held(self) -> int:
+        """0 unless the windowed layers have a pool of their own."""
+        if not isinstance(self.pages, WindowedPageAllocator):
+            return 0
+        return self.pages.windowed.count - self.pages.windowed.available
+
     def reset(self, shapes: Shapes) -> None:
         """Start on an empty cache."""
         assert not self.running
@@ -42,6 +50,8 @@ class Scheduler:
         self.pages = PageAllocator(shapes.page_size)
         if shapes.is_recurrent:
             self.pages = HybridPageAllocator(shapes.page_size, shapes.max_rows, shapes.snapshots)
+        elif shapes.layer_window:
+            self.pages = WindowedPageAllocator(shapes.page_size, shapes.layer_window)
         self._prefix_cache = PrefixCache(self.pages, shapes.shares_prefixes)
 
     def submit(self, request: RequestState) -> None:
@@ -63,7 +73,10 @@ class Scheduler:
         if last and last.shape.kind == "draft" and (rows := self.drafter.still_agreeing(last)):
             return self._batch(last.shape, rows, last.column + 1)
         self.longest = max([self.longest, *map(self._length_to_hold, self.running)])
-        self.pages.grow(self.shapes.pool_pages(max(self.capacity, self.shapes.capacity(self.longest))))
+        capacity = max(self.capacity, self.shapes.capacity(self.longest))
+        self.pages.grow(self.shapes.pool_pages(capacity))
+        if isinstance(self.pages, WindowedPageAllocator):
+            self.pages.windowed.grow(self.shapes.window_pool_pages(capacity))
         while True:  # until a step's own rows were not preempted to make room for it
             self._admit()
             self.capacity = max(self.capacity, self._capacity_needed())
@@ -82,6 +95,8 @@ class Scheduler:
         self._last = batch
         for work in batch.rows.values():
             work.request.table.length = work.start + batch.column + 1 if batch.shape.decodes else work.stop
+            if isinstance(self.pages, WindowedPageAllocator):
+                self.pages.slide(work.request.table, work.request.earliest_start)
         self._prefix_cache.note(results)
         for sequence in batch.picks.values():
             if not sequence.is_beam:  # a beam gets candidates, of which the search makes new beams
@@ -187,8 +202,8 @@ class Scheduler:
         if not (works := self._with_pages(works)):
             return None
         tables = [work.request.table for work in works]
-        listed = sum(len(table.pages) - table.pages.count(GONE) for table in tables)
-        shape = self.shapes.decode_shape(max(work.stop for work in works), self.capacity, query_len, len(works), listed)
+        longest = max(work.stop for work in works)
+        shape = self.shapes.decode_shape(longest, self.capacity, query_len, attended_pages(works, self.pages.size))
         rows = self.shapes.decode_rows(tables)
         return self._batch(shape, dict(zip(rows, works, strict=True)))
 

@@ -27,6 +27,10 @@ class Scoring(RequestState):
         """The one that is being scored."""
         return self._task.continuations[len(self._scores)]
 
+    @property
+    def earliest_start(self) -> int:
+        return min(self.table.length, self._shared)
+
     def cacheable_tokens(self) -> list[int]:
         return self.prompt[:-1]
 

@@ -48,6 +48,11 @@ class RequestState(ABC):
         """The length to make its slot for by now, in a cache with a slot for each sequence."""
         return self.max_length
 
+    @property
+    def earliest_start(self) -> int:
+        """No later row of it starts before this position."""
+        return self.table.length
+
     @abstractmethod
     def cacheable_tokens(self) -> list[int]:
         """The known tokens whose logits it does not need, and which may therefore come from the prefix cache."""

@@ -36,6 +36,19 @@ def scaled_scores(attention: Any, scores: Tensor) -> Tensor:
     return torch.tanh(scores / attention.score_cap) * attention.score_cap
 
 
+def masked_scores(attention: Any, grouped: Tensor, keys: Tensor, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The float32 scores of queries that are `grouped` by KV head, in the `shape` that a float32 `mask` fits."""
+    product = torch.matmul if attention.is_fused else attention.matmul_qk
+    scores = product(grouped, keys.transpose(-2, -1)).reshape(shape)
+    if attention.score_cap is None:
+        return torch.add(mask, scores, alpha=attention.score_scale)  # widens, scales and masks in one op
+    return scaled_scores(attention, scores.float()) + mask
+
+
+def value_product(attention: Any, weights: Tensor, values: Tensor) -> Tensor:
+    return torch.matmul(weights, values) if attention.is_fused else attention.matmul_av(weights, values)
+
+
 def fuse(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:
     """Attention by the device's fused kernel."""
     kernels = attention.kernels

@@ -38,6 +38,7 @@ class Step(NamedTuple):
     router_log: list[Tensor] | None = None  # if given, each MoE layer appends its balance loss
     states: StateRows | None = None  # in a model with recurrent layers
     layer_input: Tensor | None = None  # [R, T, features], in a model whose layers each have an embedding
+    windowed: Step | None = None  # the same step for the windowed layers, where those have a pool of their own
 
 
 def masked_value(dtype: torch.dtype) -> float:

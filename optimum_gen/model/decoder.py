@@ -47,6 +47,7 @@ class Decoder:
         self._kind_of_layer = [kinds.index(kind) for kind in architecture.layers]
         self._kinds = [(kind, Rotary(kind.rope, device.torch_device) if kind.rope else None) for kind in kinds]
         self._cache_owners = architecture.cache_owners
+        self.windowed_layers = architecture.windowed_layers
         heads = [kind.state.cached_heads(shard) for kind in kinds]
         self._grid_heads = next(filter(None, heads), 1)  # a step is built for these, and adapted to the other kinds
         self._cached_heads = [count or self._grid_heads for count in heads]
@@ -68,7 +69,10 @@ class Decoder:
         """The last layer's output. The cache's flat `buffers` are written in place."""
         begin, run_layer, _ = self._compiled if compiled else self._plain
         hidden, views, inputs = begin(step)
-        steps = [_for_kind(step, heads, *view) for heads, view in zip(self._cached_heads, views, strict=True)]
+        steps = [
+            _for_kind(_in_own_pool(step, kind), heads, *view)
+            for (kind, _), heads, view in zip(self._kinds, self._cached_heads, views, strict=True)
+        ]
         for index, layer in enumerate(self.layers):
             if self.group.size == 1:  # otherwise each sum over the ranks sends the queued work
                 self.device.flush()
@@ -77,10 +81,16 @@ class Decoder:
             hidden = run_layer(layer, hidden, self._with_states(own, kind, pair), pair)
         return hidden
 
-    def new_cache(self, pages: int, page_size: int, states: int | None = None) -> Cache:
-        """A cache that is still to be allocated, or to take over existing pairs."""
+    def new_cache(self, pages: int, page_size: int, states: int | None = None, windowed: bool | None = None) -> Cache:
+        """A cache that is still to be allocated, or to take over existing pairs.
+
+        If `windowed` is given, it has buffers only for the windowed layers, or only for the others.
+        """
         attentions = [find_module(layer, self.family.attention) for layer in self.layers]
-        layouts = [kind.state.buffers(self.shard) for kind in self.architecture.layers]
+        layouts = [
+            kind.state.buffers(self.shard) if windowed in (None, index in self.windowed_layers) else ()
+            for index, kind in enumerate(self.architecture.layers)
+        ]
         grid, device = CacheGrid(pages, self._grid_heads, page_size), self.device
         return Cache(attentions, grid, device.cache_dtype, device.torch_device, layouts, states)
 
@@ -127,8 +137,9 @@ class Decoder:
         """The embedding, the view of the step for each kind of layer, and each layer's own input if it has one."""
         views = []
         for (kind, rotary), heads in zip(self._kinds, self._cached_heads, strict=True):
-            addresses = {} if heads == self._grid_heads else step.attention.addresses_for(heads, step)
-            views.append((self._view(step, kind, rotary), addresses))
+            own = _in_own_pool(step, kind)
+            addresses = {} if heads == self._grid_heads else own.attention.addresses_for(heads, own)
+            views.append((self._view(own, kind, rotary), addresses))
         hidden = self.family.embed(self.model, step)
         return hidden, views, self.family.layer_inputs(self.model, step, hidden)
 
@@ -137,7 +148,7 @@ class Decoder:
         step = with_window(step, kind.window, kind.chunked)
         if kind.alibi is not None:
             step = with_alibi(step, kind.alibi, self._slopes)
-        rotation = rotary(step.positions, step.lengths, step.mask.dtype) if rotary else None
+        rotation = rotary(step.positions, step.lengths, self.device.dtype) if rotary else None
         return {"mask": step.mask, "causal": step.causal, "rotation": rotation}
 
     def _finish(self, hidden: Tensor, logit_index: Tensor | None) -> Tensor:
@@ -153,10 +164,15 @@ class Decoder:
         return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
+def _in_own_pool(step: Step, kind: AttentionKind) -> Step:
+    """The step whose addresses are in the pool of this kind of layer."""
+    return step if step.windowed is None or kind.window is None else step.windowed
+
+
 def _for_kind(step: Step, kv_heads: int, fields: dict[str, Any], addresses: dict[str, Tensor]) -> Step:
     """The step as one kind of layer sees it."""
     attention = replace(step.attention, **addresses) if addresses else step.attention
-    return step._replace(grid=step.grid._replace(kv_heads=kv_heads), attention=attention, **fields)
+    return step._replace(grid=step.grid._replace(kv_heads=kv_heads), attention=attention, windowed=None, **fields)
 
 
 def _run_layer(layer: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:

@@ -67,6 +67,14 @@ class Architecture:
         sources = (kind.state.source if isinstance(kind.state, KeyValue) else None for kind in self.layers)
         return [index if source is None else source for index, source in enumerate(sources)]
 
+    @property
+    def windowed_layers(self) -> list[int]:
+        """The layers with a window, if they can have a pool of their own beside global ones."""
+        has_window = [kind.window is not None for kind in self.layers]
+        if all(has_window) or self.is_recurrent or has_window != [has_window[owner] for owner in self.cache_owners]:
+            return []
+        return [index for index, kind in enumerate(self.layers) if kind.window is not None]
+
     def shard(self, rank: int, ranks: int) -> Shard:
         return Shard(self.heads, self.kv_heads, self.head_dim, rank, ranks)
 

@@ -30,7 +30,7 @@ from optimum_gen.planning.weights import adapter_weights, list_weights
 
 # Upper bounds, in bytes, on the engine's small tensors. Tests hold the stand-in's memory to the total.
 INPUTS_PER_TOKEN, INPUTS_PER_SLOT = 64, 128  # of each program
-INPUTS_PER_PAGE = 24
+INPUTS_PER_PAGE = 32
 OUTPUTS_PER_TOKEN = 256  # a scored token's alternatives are the most
 TABLES_PER_TOKEN_ID, HISTORY_PER_SLOT, ROTARY_TABLES = 32, 2048, 8192
 
@@ -43,6 +43,7 @@ class Footprint:
     weights: int
     weights_while_loading: int  # FP8 starts from high precision, a weight at a time
     cache_per_position: tuple[int, ...]  # of one row, for each layer
+    windowed_per_position: int  # of all the layers that can have the smaller pool
     vocab_size: int
     # The least that a step can do: its tokens all choose the same experts, and those are spread evenly over ranks.
     weights_read: float
@@ -55,7 +56,10 @@ class Footprint:
     scored_heads: int  # how many hold a prompt chunk's scores at once. A fused kernel holds only their mask
 
     def cache(self, shapes: Shapes, capacity: int) -> int:
-        return sum(self.cache_per_position) * math.prod(shapes.allocation(capacity)) + self.states(shapes)
+        pages, size = shapes.allocation(capacity)
+        saved_pages = pages - shapes.window_pool_pages(capacity) - 1 if shapes.layer_window else 0
+        per_offset = sum(self.cache_per_position) * pages - self.windowed_per_position * saved_pages
+        return per_offset * size + self.states(shapes)
 
     def states(self, shapes: Shapes) -> int:
         return self.state_per_text * (shapes.states + SPARE_STATES)
@@ -80,10 +84,12 @@ class Footprint:
     def small_tensors(self, shapes: Shapes, programs: Iterable[Program]) -> int:
         """Each program's inputs, tables over the vocabulary, and the tokens that the host has yet to read."""
         max_rows = shapes.max_rows
-        inputs = sum(
-            each.tokens * INPUTS_PER_TOKEN + each.pages * INPUTS_PER_PAGE + max_rows * INPUTS_PER_SLOT
-            for each in programs
-        )
+        per_program = max_rows * INPUTS_PER_SLOT
+        if not shapes.has_slots:  # a decode step's inputs count out a page's positions and heads
+            per_program += (shapes.page_size + self.blocks_per_page) * torch.long.itemsize
+        inputs = sum(each.tokens * INPUTS_PER_TOKEN + each.pages * INPUTS_PER_PAGE + per_program for each in programs)
+        if shapes.layer_window:  # each pool has its own
+            inputs *= 2
         tables = self.vocab_size * (TABLES_PER_TOKEN_ID + 4 + 4 + sum(shapes.row_rungs))  # with a row's counts, biases
         tables += 4 * math.ceil(self.vocab_size / 32) * sum(shapes.row_rungs)  # packed masks
         return inputs + tables + max_rows * HISTORY_PER_SLOT + ROTARY_TABLES
@@ -153,13 +159,27 @@ class Layout:
         per_position = tuple(sum(count * size for count, size in buffers) for buffers in cached)
         values = tuple(sum(count for count, _ in buffers) for buffers in cached)
         blocks = sum({kind.state.cached_heads(shard) for kind in architecture.layers}) or 1
+        if architecture.windowed_layers:  # each pool has its own addresses
+            blocks *= 2
         buffers = [each for kind in architecture.layers for each in kind.state.buffers(shard)]
         state = sum(math.prod(each.shape) for each in buffers if isinstance(each, PerSequence)) * torch.float32.itemsize
         work, per_token = (read, layer_products, head_products), self._graph_per_token(shard, blocks)
         peak = held + 2 * largest_in_fp8 * self._element_size  # one weight in high precision, and its magnitudes
         scored_heads = len(shard.own_heads) if self._scores_by_head else 1
+        windowed = sum(per_position[index] for index in architecture.windowed_layers)
         return Footprint(
-            shard, held, peak, per_position, self._vocab_size, *work, per_token, values, blocks, state, scored_heads
+            shard,
+            held,
+            peak,
+            per_position,
+            windowed,
+            self._vocab_size,
+            *work,
+            per_token,
+            values,
+            blocks,
+            state,
+            scored_heads,
         )
 
     def _cached(self, layer: int, shard: Shard) -> list[tuple[int, int]]:

@@ -16,7 +16,7 @@ class Program(NamedTuple):
     name: str
     tokens: int = 0  # that pass through the model, in all its rows
     is_decode: bool = True  # so without pages it has a row for each slot
-    pages: int = 0  # that it gathers
+    pages: int = 0  # that it lists
     is_captured: bool = False
     is_for_drafts: bool = False  # a step of a draft model, or of a checkpoint's own head
 
@@ -56,5 +56,6 @@ def _sized(listed: ProgramList, shapes: Shapes, captures: bool) -> list[Program]
         pages = shape.context_len // shapes.page_size
         if not shape.decodes:  # a decode step's context is one list for all rows
             pages *= shape.rows
+        pages += shape.rows * shape.shared_len // shapes.page_size
         programs.append(Program(str(shape), shape.rows * shape.query_len, shape.decodes, pages))
     return programs + [Program(name) for name in listed.sampler_names()]

@@ -30,9 +30,9 @@ class LeastCost:
             positions += max(shared - min(starts), 0)
         return positions * self._position_bytes
 
-    def whole_position_bytes(self) -> float:
-        """Of one position in every attention layer."""
-        return len(self._windows) * self._position_bytes
+    def held_bytes(self, in_global: int, in_windowed: int) -> float:
+        """Of this many positions in each global layer, and in each windowed one."""
+        return sum(in_windowed if window else in_global for window in self._windows) * self._position_bytes
 
     def state_bytes(self, rows: int) -> float:
         """A delta net reads and writes each state once."""

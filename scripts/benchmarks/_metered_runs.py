@@ -179,10 +179,11 @@ def decode(generator: Generator, least: LeastCost, traffic: Traffic) -> Amounts:
                 for key, amount in program.items():
                     totals[key] += amount
         if is_decode:
-            held = session.stats().pages_held * (generator.options.page_size or 0)
+            now, page_size = session.stats(), generator.options.page_size or 0
+            in_windows = now.window_pages_held or now.pages_held
             totals["rows", ""] += len(lengths)
             totals["ops", ""] += added["ops"]
-            totals["cache_held", ""] += held * least.whole_position_bytes()
+            totals["cache_held", ""] += least.held_bytes(now.pages_held * page_size, in_windows * page_size)
             totals["least_weights", ""] += least.weight_bytes(len(lengths))
             totals["least_cache", ""] += least.cache_bytes(lengths, traffic.shared)
             totals["least_states", ""] += least.state_bytes(len(lengths))

@@ -5,6 +5,7 @@ import pytest
 from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import tiny
+from optimum_gen.engine.shapes import Shape
 from support.checker import check_pages, random_prompts, tiny_model
 from support.plain import Generator
 from support.traffic import mixed_traffic
@@ -24,6 +25,13 @@ def mode(request, monkeypatch):
 @pytest.mark.parametrize("graphs", [False, pytest.param(True, marks=pytest.mark.quick)], ids=["listed", "walked"])
 def test_every_family_equals_transformers(model_type, variant, graphs):
     check_pages(model_type, variant, use_hpu_graphs=graphs)
+
+
+@pytest.mark.parametrize(("model_type", "variant"), tiny.tiny_variants())
+def test_every_family_equals_transformers_in_place(model_type, variant, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    built = check_pages(model_type, variant).engine.runner.programs.built
+    assert all(key.in_place for key in built if isinstance(key, Shape) and key.decodes)
 
 
 @pytest.mark.parametrize("drafts", [0, 3])

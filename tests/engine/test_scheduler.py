@@ -9,8 +9,9 @@ from collections import Counter
 import pytest
 
 from optimum_gen.cache.pages import GONE, SCRATCH
+from optimum_gen.cache.placement import Placement
 from optimum_gen.cache.states import idle_move
-from optimum_gen.engine.batch import ON_DEVICE, TokenResult
+from optimum_gen.engine.batch import ON_DEVICE, TokenResult, attended_pages
 from optimum_gen.engine.scheduler import Scheduler
 from optimum_gen.engine.scoring import Scoring
 from optimum_gen.engine.shapes import CardPageShapes, CpuPageShapes
@@ -42,18 +43,20 @@ class Device:
 
     def __init__(self, scheduler):
         self.scheduler, self.size, self.cells, self.history = scheduler, scheduler.pages.size, {}, {}
+        self.window_cells = {}
         self.states = {}  # by row, the text that a recurrent layer has read
 
     def run(self, batch):
-        for source, target, count in batch.copies:
-            self.cells |= {
-                (target, at): self.cells.get((source, at)) if at < count else None for at in range(self.size)
-            }
+        for source, target, count, is_windowed in batch.copies:
+            cells = self.window_cells if is_windowed else self.cells
+            cells |= {(target, at): cells.get((source, at)) if at < count else None for at in range(self.size)}
         holders = Counter(page for each in self.scheduler.running for table in each.tables() for page in table.pages)
         assert all(self.scheduler.pages._holders[page] == count for page, count in holders.items() if page != GONE)
         assert self.scheduler.pages.available == self.scheduler.pages.count - len(holders.keys() - {GONE})
         if not batch.column:
             self.texts = {row: self.write(work, holders) for row, work in batch.rows.items()}
+            if self.scheduler.shapes.layer_window:
+                self.write_windows(batch)
         texts = self.texts
         self.move_states({row: work for row, work in batch.rows.items() if work.move})
         results = {
@@ -83,6 +86,23 @@ class Device:
             self.cells[self.place(request, position)] = text
             texts.append(text)
         return texts
+
+    def write_windows(self, batch):
+        """The windowed layers see the same texts in their own pool, within the step's shorter list."""
+        shapes, size = self.scheduler.shapes, self.size
+        tables = [table for each in self.scheduler.running for table in each.tables()]
+        holders = Counter(page for table in tables for page in table.window_pages if page != GONE)
+        assert self.scheduler.window_pages_held == len(holders)
+        for row, work in batch.rows.items():
+            pages = work.request.table.window_pages
+            for position, text in enumerate(self.texts[row], work.start):
+                for at in range(max(position + 1 - shapes.layer_window, 0), position):
+                    assert self.window_cells[pages[at // size], at % size] == text[: at + 2]
+                assert holders[pages[position // size]] == 1, "a shared page was written"
+                self.window_cells[pages[position // size], position % size] = text
+        if batch.shape.in_place:
+            attended = set().union(*attended_pages(batch.rows.values(), size, is_windowed=True)) - {GONE}
+            assert len(attended) < shapes.windowed_shape(batch.shape).context_len // size
 
     def move_states(self, works):
         """All rows are read before any is written."""
@@ -153,14 +173,16 @@ def alone(request):
     return answer(twin)
 
 
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", [*range(32), *range(32, 56, 2)])
 def test_random_traffic_leaks_no_page_writes_none_that_is_shared_and_starves_nobody(seed):
     chance = random.Random(seed)
     size = chance.choice([2, 4, 7, 16])
     pool_tokens = chance.choice([80, 100, 300])  # the smallest just holds the largest request
     fields = {"page_size": size, "most_pages": pool_tokens // size, "beams": 2}
     fields |= {"window": chance.choice([None, None, 5]), "draft_tokens": chance.choice([0, 0, 3])}
-    if is_recurrent := seed >= 24:
+    if seed >= 32:
+        fields |= {"window": None, "layer_window": chance.choice([2, 5, 9])}
+    if is_recurrent := 24 <= seed < 32:
         fields |= {"window": None, "draft_tokens": 0, "is_recurrent": True, "most_pages": 100 // size}
     scheduler, device = new_scheduler([CardPageShapes, CpuPageShapes][seed % 2], 6, chance.choice([1, 8]), **fields)
     warmed = set(scheduler.shapes.programs(Workload.anything(MAX_LENGTH, 3, 10, scoring=True)).steps)
@@ -253,6 +275,36 @@ def test_pages_behind_a_window_are_given_back():
         batch = scheduler.plan()
         assert scheduler.pages.count - scheduler.pages.available <= 2
         scheduler.commit(batch, device.run(batch))
+
+
+def test_windowed_layers_keep_only_their_window_and_a_prefix_that_lost_it_gets_it_back():
+    scheduler, device = new_scheduler(layer_window=5, most_pages=48)
+    scheduler.submit(sequence([1] * 20, 25, ignore_eos=True))
+    while not scheduler.idle:
+        batch = scheduler.plan()
+        assert scheduler.window_pages_held <= (2 if batch.shape.decodes else 3)
+        scheduler.commit(batch, device.run(batch))
+
+    def cached(prompt):
+        finish(scheduler, device, request := sequence(prompt, 1))
+        return request.cached_tokens
+
+    assert cached([1] * 18 + [2]) == 18
+    assert [cached([token] * 44) for token in (2, 3)] == [0, 0]  # the main pool still has the first prompt
+    assert [cached([1] * 18 + [last]) for last in (3, 4)] == [0, 16]
+
+
+def test_a_placement_moves_only_the_pages_beyond_the_slice():
+    chance, placement, contents = random.Random(0), Placement(), list(range(41))
+    for _ in range(200):
+        pages = chance.sample(range(1, 41), chance.randint(1, 20))
+        count = len(pages) + chance.randint(1, 4)
+        beyond = sum(place >= count for place in placement.places(pages))
+        swaps = placement.bring_forward([pages, [GONE, *pages[:2]]], count)
+        for first, second in swaps:
+            contents[first], contents[second] = contents[second], contents[first]
+        assert len(swaps) == beyond and max(placement.places(pages)) < count
+        assert [contents[place] for place in placement.places(list(range(41)))] == list(range(41))
 
 
 def test_a_request_that_can_never_fit_is_refused_with_both_sizes():

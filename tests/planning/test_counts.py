@@ -65,7 +65,7 @@ def check_bytes(generator, plan, label):
     parameters = generator.model.named_parameters(remove_duplicate=False)
     matrices = [each for name, each in parameters if "scale" not in name or name.endswith(ROUTER_SCALES)]
     assert device_bytes(matrices) == own.weights, label
-    cache = device_bytes(itertools.chain(*runner.cache.buffers))
+    cache = device_bytes(itertools.chain(*runner.buffers))
     assert cache == own.cache(plan.shapes, plan.capacity), label
     by_rung = (runner.sampler.logits, runner.sampler.banned, runner.verifier.logits)
     by_slot = (runner.sampler.seen, runner.sampler.counts, runner.sampler.biases)

@@ -8,8 +8,8 @@ from transformers import CONFIG_MAPPING
 
 CEILINGS = {
     # Dense attention, on a fragmented pool
-    "llama": {"bytes / least": 2.48},
-    "llama_shared": {"bytes / least": 4.33},
+    "llama": {"bytes / least": 1.21},
+    "llama_shared": {"bytes / least": 1.36},
     # Quantized experts
     "qwen_fp8_1": {"bytes / least": 26.04},
     "qwen_fp8_64": {"bytes / least": 4.66},
@@ -20,7 +20,7 @@ CEILINGS = {
     # Padding of prompts
     "prompt": {"worst FLOPs / least": 1.27, "mean FLOPs / least": 1.11},
     # Ops in a step
-    "ops": {"device ops": 146},
+    "ops": {"device ops": 103},
     # The sampler
     "top_p": {"unfused bytes / the logits'": 169.6, "ops": 183},
     # Recurrent states

@@ -16,7 +16,7 @@ from optimum_gen.engine.shapes.shape import Shape, Span, in_warm_up_order, ladde
 if TYPE_CHECKING:
     from optimum_gen.engine.warm_up import Workload
 
-BackendName = Literal["slots", "page_list", "page_table", "walked_page_table"]
+BackendName = Literal["slots", "in_place", "page_list", "page_table", "walked_page_table"]
 
 CAPACITY_UNIT = 64  # without buckets, so that similar jobs share a cache and its graphs
 SHORTEST_QUERY = 8
@@ -25,6 +25,7 @@ SCORE_TOKENS = 128  # the most positions whose full-vocabulary logits exist at o
 KEY_SPAN = 128  # positions that the CPU kernel sums at once. Skipping only whole spans leaves its sums as they are
 MASK_LIMIT = 2**31  # bytes in one row's mask, at which an offset in Gaudi's fused attention overflows and gives NaN
 UNLIMITED = 2**40  # as a capacity
+SPARE_WINDOW_SHARE = 8  # of this many pages in the main pool, one can keep its windowed part for reuse
 MOST_SNAPSHOTS = 16  # of recurrent states. Each is as large as thousands of tokens
 
 
@@ -45,6 +46,7 @@ class Shapes(ABC):
     beams: int = 1  # the most rows that one request takes
     page_size: int = WHOLE_SEQUENCE
     window: int | None = None  # pages further back than this are given back
+    layer_window: int | None = None  # the widest, where windowed layers have their own pool beside global ones
     prompt_window: int | None = None  # a prefill chunk leaves out keys further back than this, which no layer sees
     shares_prefixes: bool = False
     captures_page_work: bool = False  # clearing and copying a page are graphs too, where steps are
@@ -95,8 +97,8 @@ class Shapes(ABC):
     # Decode steps.
 
     @abstractmethod
-    def decode_shape(self, length: int, capacity: int, query_len: int = 1, rows: int = 1, listed: int = 1) -> Shape:
-        """The step in which the longest row attends to `length` positions, and all `rows` to `listed` pages."""
+    def decode_shape(self, length: int, capacity: int, query_len: int = 1, tables: Sequence[list[int]] = ()) -> Shape:
+        """The step in which the longest row attends to `length` positions, and each row to its pages in `tables`."""
 
     @abstractmethod
     def decode_rows(self, tables: Sequence[PageTable]) -> Iterable[int]:
@@ -182,6 +184,35 @@ class Shapes(ABC):
             return 0
         unit = KEY_SPAN if self.has_slots else math.lcm(KEY_SPAN, self.page_size)
         return max(start + 1 - self.prompt_window, 0) // unit * unit
+
+    # The windowed layers' own pool, where there is a `layer_window`.
+
+    def window_pool_pages(self, capacity: int) -> int:
+        """How many pages it can hand out: every row's window, and room for a long chunk and for reusable prefixes."""
+        if self.layer_window is None:
+            return 0
+        pool = self.pool_pages(capacity)
+        spare = max(self.pages_for(capacity), pool // SPARE_WINDOW_SHARE)
+        return min(self.max_rows * self._window_pages(self.draft_tokens + 1) + spare, pool)
+
+    def windowed_shape(self, shape: Shape) -> Shape:
+        """The step as the windowed layers see it. It follows from `shape`, and so adds no graph."""
+        pages = self._window_pages(shape.query_len)
+        if shape.in_place:
+            pages = min(shape.rows * pages, self.window_pool_pages(shape.capacity)) + 1
+        elif shape.decodes:
+            pages *= shape.rows
+        return shape._replace(context_len=min(shape.context_len, pages * self.page_size))
+
+    def first_windowed_key(self, start: int) -> int:
+        """The start of the first page that the windowed layers attend to, in a chunk that begins at `start`."""
+        assert self.layer_window is not None
+        return max(start + 1 - self.layer_window, 0) // self.page_size * self.page_size
+
+    def _window_pages(self, query_len: int) -> int:
+        """The most pages that the windows of this many consecutive tokens touch."""
+        assert self.layer_window is not None
+        return self.pages_for(self.layer_window + query_len - 2) + 1
 
     # Warm-up.
 

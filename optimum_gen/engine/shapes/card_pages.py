@@ -1,16 +1,20 @@
 """The shapes for a pool of pages on a card."""
 
-import bisect
-import functools
+import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
+from optimum_gen.cache.pages import GONE
+from optimum_gen.engine.shapes.base import BackendName
+from optimum_gen.engine.shapes.card_decode import Demand, Pool, decode_shapes
 from optimum_gen.engine.shapes.card_prefill import CardPrefillShapes
-from optimum_gen.engine.shapes.shape import Shape, decode_kind, in_warm_up_order, power_of_two
+from optimum_gen.engine.shapes.program_list import PAGE_SWAP, WINDOWED
+from optimum_gen.engine.shapes.shape import Shape, in_warm_up_order
 
-SHORTEST_LIST = 8  # pages
-SHORT_LIST = 128  # pages. Up to here a list is small beside the weights, and its rungs double
+if TYPE_CHECKING:
+    from optimum_gen.engine.warm_up import Workload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,9 +30,14 @@ class CardPageShapes(CardPrefillShapes):
     def draft_query_lens(self) -> list[int]:
         return super().draft_query_lens[-1:]
 
-    def decode_shape(self, length: int, capacity: int, query_len: int = 1, rows: int = 1, listed: int = 1) -> Shape:
-        steps = _decode_shapes(self, capacity, query_len)
-        return next(shape for shape in steps if shape.rows >= rows and shape.context_len >= listed * self.page_size)
+    def decode_shape(self, length: int, capacity: int, query_len: int = 1, tables: Sequence[list[int]] = ()) -> Shape:
+        readers = Counter(itertools.chain.from_iterable(tables))
+        del readers[GONE]
+        shared = sum(count > 1 for count in readers.values())
+        return self._shape_for(Demand(len(tables), len(readers), shared, readers.total()), capacity, query_len)
+
+    def attention_backend(self, shape: Shape) -> BackendName:
+        return "in_place" if shape.in_place else super().attention_backend(shape)
 
     def job_shapes(self, requests: Iterable[tuple[int, int]], capacity: int, stops_early: bool = True) -> list[Shape]:
         """Every shape that the requests can reach.
@@ -40,44 +49,42 @@ class CardPageShapes(CardPrefillShapes):
         longest = max(prompt + new for prompt, new in counts)
         steps = self._chunk_shapes(False, most_rows, longest, capacity)
         for query_len in (1, *self.draft_query_lens):
-            list_lengths = {shape.context_len // self.page_size for shape in _decode_shapes(self, capacity, query_len)}
-            for rung in self.row_rungs:
-                rows = min(rung, most_rows)
-                most_pages = rows * self.pages_for(longest)
-                for listed in list_lengths:
-                    steps.add(self.decode_shape(0, capacity, query_len, rows, min(listed, most_pages)))
+            steps |= self._reachable_decodes(most_rows, self.pages_for(longest), capacity, query_len)
         return in_warm_up_order(steps)
 
+    def _page_work(self, workload: "Workload") -> list[str]:
+        names = [*super()._page_work(workload), PAGE_SWAP]
+        return names + [WINDOWED + name for name in names if self.layer_window]
 
-@functools.lru_cache(maxsize=64)
-def _decode_shapes(shapes: CardPageShapes, capacity: int, query_len: int) -> list[Shape]:
-    """The decode steps, by rows and then by pages.
+    def _decode_shapes(self, capacity: int, query_len: int) -> list[Shape]:
+        sizes = self.page_size, capacity, self.pool_pages(capacity), self.most_listed(capacity)
+        return decode_shapes(Pool(tuple(self.row_rungs), *sizes), query_len)
 
-    Only the most rows go on to long lists, where padded rows cost little beside the pages.
-    """
-    longest = shapes.most_listed(capacity)
-    rungs = _list_rungs(longest, query_len)
-    steps = []
-    fewer_rows = 0
-    for rows in shapes.row_rungs:
-        is_full = rows == shapes.max_rows
-        most = longest if is_full else min(rows * shapes.pages_for(capacity), SHORT_LIST, longest)
-        own = rungs[bisect.bisect_right(rungs, fewer_rows) : bisect.bisect_left(rungs, most) + 1]
-        if is_full and not own:
-            own = rungs[-1:]
-        for pages in own:
-            context_len = min(pages, longest) * shapes.page_size
-            steps.append(Shape(decode_kind(query_len), rows, query_len, context_len, capacity))
-        fewer_rows = rows
-    return steps
+    def _shape_for(self, demand: Demand, capacity: int, query_len: int) -> Shape:
+        return next(shape for shape in self._decode_shapes(capacity, query_len) if demand.fits(shape, self.page_size))
 
-
-def _list_rungs(longest: int, query_len: int) -> list[int]:
-    """The lengths that a list of pages is padded to. Without drafts, long ones rise by quarters of a doubling."""
-    rungs = [SHORTEST_LIST] if query_len == 1 else [SHORT_LIST // 4, SHORT_LIST]
-    while (last := rungs[-1]) < longest:
-        if last < SHORT_LIST or query_len > 1:
-            rungs.append(2 * last)
-        else:
-            rungs.append(last + power_of_two(last + 1) // 8)
-    return rungs
+    def _reachable_decodes(self, most_rows: int, pages_per_row: int, capacity: int, query_len: int) -> set[Shape]:
+        """The choice of a shape changes only where a demand outgrows one, so the demands just past each are tried."""
+        shapes, size = self._decode_shapes(capacity, query_len), self.page_size
+        rows = {1} | {shape.rows + 1 for shape in shapes if shape.rows < most_rows}
+        distinct = {1} | {shape.context_len // size for shape in shapes if shape.in_place}
+        shared = {0}
+        if self.shares_prefixes or self.beams > 1:
+            shared |= {shape.shared_len // size + 1 for shape in shapes}
+        reached = set()
+        for fewest_rows, num_distinct, num_shared in itertools.product(rows, distinct, shared):
+            num_rows = min(self.row_rung(fewest_rows), most_rows)
+            num_distinct = max(num_distinct, num_shared)
+            most_listed = min(num_rows * pages_per_row, self.most_listed(capacity))
+            fewest_listed = num_distinct + num_shared
+            if (
+                num_distinct > self.pool_pages(capacity)
+                or fewest_listed > most_listed
+                or (num_shared and num_rows == 1)
+            ):
+                continue
+            demand = Demand(num_rows, num_distinct, num_shared, fewest_listed)
+            first = self._shape_for(demand, capacity, query_len)
+            last = self._shape_for(demand._replace(listed=most_listed), capacity, query_len)
+            reached.update(shapes[shapes.index(first) : shapes.index(last) + 1])
+        return reached

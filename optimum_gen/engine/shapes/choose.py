@@ -58,5 +58,13 @@ def shapes_for(
     }
     if device.builds_per_shape:
         # Page work takes a few ops a layer, between steps. Graphs that are rationed go to the steps.
+        fields["layer_window"] = _layer_window(architecture, options.max_length)
         return CardPageShapes(**fields, captures_page_work=options.max_graphs is None)
     return CpuPageShapes(**fields, walks=device.walks_pages)
+
+
+def _layer_window(architecture: Architecture, max_length: int | None) -> int | None:
+    """The widest window of the layers that get a pool of their own, or None if no sequence would outgrow it."""
+    windows = [architecture.layers[index].window or 0 for index in architecture.windowed_layers]
+    widest = max(windows, default=None)
+    return widest if widest and (max_length is None or widest < max_length) else None

@@ -1,8 +1,9 @@
 """The shapes for a pool of pages on a CPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from optimum_gen.cache.pages import count_listed
 from optimum_gen.engine.shapes.base import CAPACITY_UNIT, BackendName
 from optimum_gen.engine.shapes.paged import PagedShapes
 from optimum_gen.engine.shapes.shape import Shape, Span, decode_kind, ladder, power_of_two, round_up
@@ -28,12 +29,12 @@ class CpuPageShapes(PagedShapes):
         rungs = {rows for power in range(self.max_rows.bit_length()) for rows in (1 << power, 3 << power)}
         return [*sorted(rows for rows in rungs if rows < self.max_rows), self.max_rows]
 
-    def decode_shape(self, length: int, capacity: int, query_len: int = 1, rows: int = 1, listed: int = 1) -> Shape:
+    def decode_shape(self, length: int, capacity: int, query_len: int = 1, tables: Sequence[list[int]] = ()) -> Shape:
         if self.walks:
             context_len = self._whole_pages(max(power_of_two(length), SHORTEST_WALKED_CONTEXT), capacity)
         else:
-            context_len = ladder(listed, 1) * self.page_size
-        return Shape(decode_kind(query_len), self.row_rung(rows), query_len, context_len, capacity)
+            context_len = ladder(count_listed(tables), 1) * self.page_size
+        return Shape(decode_kind(query_len), self.row_rung(len(tables)), query_len, context_len, capacity)
 
     def attention_backend(self, shape: Shape) -> BackendName:
         return "walked_page_table" if self._is_walked(shape.query_len) else super().attention_backend(shape)

@@ -7,13 +7,15 @@ from optimum_gen.engine.shapes.shape import Shape
 
 PAGE_RESET = "page reset"
 PAGE_COPY = "page copy"
+PAGE_SWAP = "page swap"
+WINDOWED = "windowed "  # before the names of the work on the windowed layers' pool
 DRAFT = "for drafting:"  # before the names of a proposer's programs
 
 
 class ProgramList(NamedTuple):
     """What one model must have run so that no request of a workload waits for a graph, in warm-up's order."""
 
-    page_work: Sequence[str] = ()  # of PAGE_RESET and PAGE_COPY
+    page_work: Sequence[str] = ()  # of PAGE_RESET, PAGE_COPY and PAGE_SWAP
     steps: Sequence[Shape] = ()
     sampler_rows: Sequence[int] = ()  # the counts of rows at which each sampler and each ranker runs
     samplers: Sequence[int] = ()  # each by how many candidates it ranks

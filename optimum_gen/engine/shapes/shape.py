@@ -18,13 +18,18 @@ class Shape(NamedTuple):
     context_len: int
     capacity: int  # the longest sequence that the cache holds
     causal: bool = False  # the rows start at position 0 and attend to nothing else
+    in_place: bool = False  # the list of pages is the first `context_len` positions of the pool
+    shared_len: int = 0  # beside those, the positions in pages that several rows attend to
 
     @property
     def decodes(self) -> bool:
         return self.kind in ("decode", "draft")
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.rows} x {self.query_len}, attending {self.context_len} of {self.capacity}"
+        name = f"{self.kind} {self.rows} x {self.query_len}, attending {self.context_len} of {self.capacity}"
+        if self.in_place:
+            name += f" in place, {self.shared_len} shared" if self.shared_len else " in place"
+        return name
 
 
 class Span(NamedTuple):

@@ -63,7 +63,7 @@ class SlotShapes(Shapes):
     def row_rungs(self) -> list[int]:
         return [self.max_rows]
 
-    def decode_shape(self, length: int, capacity: int, query_len: int = 1, rows: int = 1, listed: int = 1) -> Shape:
+    def decode_shape(self, length: int, capacity: int, query_len: int = 1, tables: Sequence[list[int]] = ()) -> Shape:
         context_len = capacity
         if self.bucket_size and not self.grows:
             context_len = min(ladder(length, self.bucket_size), capacity)

@@ -11,8 +11,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from optimum_gen.cache.pages import GONE
-from optimum_gen.engine.batch import Batch
+from optimum_gen.engine.batch import Batch, attended_pages
 from optimum_gen.engine.programs import Named
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.shapes import Shape, Span
@@ -32,7 +31,9 @@ class _HeadRunner(Runner):
     """Each sampler row has a ring of the states at its last positions: the model's or, while drafting, the head's."""
 
     def __init__(self, head: Decoder, model: Runner, eos_ids: Collection[int]) -> None:
-        super().__init__(head, model.shapes, eos_ids, Named(model.programs, DRAFT))
+        super().__init__(head, HeadShapes().own_shapes(model.shapes), eos_ids, Named(model.programs, DRAFT))
+        self._model = model
+        self.pools[0].placement = model.pools[0].placement
         self._turns = self.shapes.draft_tokens + 1
         self._spare_cell = self.shapes.max_rows * self._turns  # padding is written here; the next stays zero
         size = self._spare_cell + 2, head.model.config.hidden_size
@@ -53,6 +54,13 @@ class _HeadRunner(Runner):
             ):
                 kept[row * query_len + column] = first + position % self._turns
         return {"state before": before, "states": kept}
+
+    def bring_forward(self, batch: Batch) -> None:
+        """Its entries lie where the model's do, so the two caches move together."""
+        self._model.bring_forward(batch)
+
+    def swap_places(self, pairs: list[tuple[int, int]]) -> None:
+        self.pools[0].swap(pairs)
 
     def _columns(self, batch: Batch) -> Columns:
         return super()._columns(batch) | self.extra_columns(batch)
@@ -118,9 +126,9 @@ class DraftHead(ModelProposer):
 
     def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
         shapes, works = self.runner.shapes, [draft.next_work([]) for draft in drafts]
-        tables = [work.request.table.pages[: shapes.pages_for(work.stop)] for work in works]
-        listed = sum(len(pages) - pages.count(GONE) for pages in tables)
-        shape = shapes.decode_shape(max(work.stop for work in works), batch.shape.capacity, 1, len(works), listed)
+        # By all of the model's rows, so that a few of them do not push the others' pages away.
+        tables = attended_pages(batch.rows.values(), shapes.page_size)
+        shape = shapes.decode_shape(max(work.stop for work in works), batch.shape.capacity, 1, tables)
         rows = dict(zip(shapes.decode_rows([work.request.table for work in works]), works, strict=True))
         return Batch(shape, rows, picking(rows), {}, [])
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from optimum_gen.cache.pages import PageAllocator, PageTable
-from optimum_gen.engine.batch import Batch, Work
+from optimum_gen.engine.batch import Batch, Work, attended_pages
 from optimum_gen.engine.programs import Named
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sequence import Sequence
@@ -137,9 +137,9 @@ class DraftModel(ModelProposer):
     def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
         works = [self._with_pages(each, None if depth else Span(each.table.length, each.length)) for each in drafts]
         shapes, query_len = self.runner.shapes, max(len(work.tokens) for work in works)
-        longest, listed = max(work.stop for work in works), sum(shapes.pages_for(work.stop) for work in works)
+        longest = max(work.stop for work in works)
         rows = dict(enumerate(works))
-        shape = shapes.decode_shape(longest, self.runner.capacity, query_len, len(works), listed)
+        shape = shapes.decode_shape(longest, self.runner.capacity, query_len, attended_pages(works, shapes.page_size))
         return Batch(shape, rows, picking(rows), {}, [])
 
     def _with_pages(self, draft: DraftSequence, span: Span | None) -> Work:

@@ -32,6 +32,7 @@ class AssistantShapes:
             max_rows=model.max_rows,
             draft_tokens=1,
             window=None,
+            layer_window=None,
             shares_prefixes=own.shares_prefixes and model.shares_prefixes,
             most_pages=model.most_pages if isinstance(model, PagedShapes) else None,
         )
@@ -53,7 +54,7 @@ class HeadShapes:
     """The shapes of a checkpoint's own head. It lives in the model's pages, and takes its plain decode steps."""
 
     def own_shapes(self, model: Shapes) -> Shapes:
-        return model
+        return dataclasses.replace(model, layer_window=None)  # it is in the main pool
 
     def capacity(self, own: Shapes, model_capacity: int) -> int:
         return model_capacity

@@ -23,6 +23,7 @@ class Layout(NamedTuple):
     capacity: int  # the longest sequence that the cache holds
     decodes: bool
     dtype: torch.dtype  # of the mask
+    shared_len: int = 0  # positions in the list of shared pages
 
 
 @dataclass(eq=False)

@@ -1,84 +1,78 @@
-"""Paged attention over one list of all rows' pages, at static shapes: a softmax in each page, then a merge by row."""
+"""Paged decoding over one list of pages, at static shapes: a softmax in each page, then a merge by row."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from optimum_gen.cache.pages import GONE, SCRATCH
 from optimum_gen.layers.backends import pages
-from optimum_gen.layers.backends.base import AttentionBackend, Columns, Layout, causal_mask
-from optimum_gen.layers.dense_attention import scaled_scores, widened
-from optimum_gen.layers.step import Step
+from optimum_gen.layers.backends.base import AttentionBackend, Columns, Layout
+from optimum_gen.layers.dense_attention import masked_scores, value_product, widened
+from optimum_gen.layers.step import Step, masked_value
 
+NOBODY = -1  # the owner of a page that no row attends to through this entry
 LOWEST = -1e30
-warnings.filterwarnings("ignore", message=r"index_reduce\(\) is in beta")
+
+
+class Entry(NamedTuple):
+    """One page of the list."""
+
+    owner: int  # the row that attends to it
+    start: int  # the position of its first token in that row
+
+
+class Partial(NamedTuple):
+    """Attention over a part of the keys. Q is the count of a row's queries: its heads times its tokens."""
+
+    mixed: Tensor  # [parts, Q, D], by that part's own softmax
+    log_total: Tensor  # [parts, Q], the logarithm of that softmax's divisor, in float32
 
 
 @dataclass(eq=False)
-class PageListAttention(pages.PagedAttention):
-    """The back end for decode steps over a list of N pages. The step's mask is [N, 1 or H, T, page size].
+class ListAttention(pages.PagedAttention):
+    """The abstract back end over a list of N pages. The step's mask is [N, 1 or H, T, page size], in float32.
 
     Its cost follows the sum of the rows' lengths, where a table's follows the longest.
     """
 
-    blocks: Tensor  # what to gather
-    owners: Tensor  # [N], the row that attends to each page; R for padding
-    query_rows: Tensor  # [N], the same, but with a real row for padding
-    ownership: Tensor  # [R, N], one-hot
+    query_rows: Tensor  # [N], the row that attends to each page, or any row for nobody
+    ownership: Tensor  # [R, N], true where a row attends to a page
     query_positions: Tensor  # [N, 1, T, 1]
     key_positions: Tensor  # [N, 1, 1, page size]
+    nan: Tensor  # a compiled graph on Gaudi cannot hold it as a constant
 
-    @classmethod
-    def columns(
-        cls, tables: Sequence[list[int]], positions: Sequence[range], layout: Layout, first_keys: list[int] | None
-    ) -> Columns:
-        page_size = layout.grid.page_size
-        listed, owners, starts = [], [], []
-        for row, table in enumerate(pages.used_pages(tables, positions, page_size)):
-            for index, page in enumerate(table):
-                if page != GONE:
-                    listed.append(page)
-                    owners.append(row)
-                    starts.append(index * page_size)
-        padding = layout.context_len // page_size - len(listed)
+    @staticmethod
+    def _entry_columns(entries: Sequence[Entry], positions: Sequence[range], layout: Layout) -> Columns:
         return {
-            "writes": pages.write_column(tables, positions, layout),
-            "pages": listed + [SCRATCH] * padding,
-            "owners": owners + [len(tables)] * padding,
-            "starts": starts + [0] * padding,
+            "owners": [entry.owner for entry in entries],
+            "query_rows": [max(entry.owner, 0) for entry in entries],
+            "starts": [entry.start for entry in entries],
+            "row_numbers": list(range(len(positions))),
+            "offsets": list(range(layout.grid.page_size)),
         }
 
-    @classmethod
-    def prepare(
-        cls, inputs: Mapping[str, Tensor], positions: Tensor, layout: Layout
-    ) -> tuple[AttentionBackend, Tensor]:
-        grid, device, rows = layout.grid, positions.device, len(positions)
-        heads = torch.arange(grid.kv_heads, device=device)
-        owners = inputs["owners"]
-        query_rows = owners.clamp(max=rows - 1)
-        queries = positions[:, None, :, None].index_select(0, query_rows)
-        keys = inputs["starts"][:, None, None, None] + torch.arange(grid.page_size, device=device)
-        backend = cls(
-            write_rows=pages.write_rows(inputs["writes"].view(positions.shape), heads, grid.page_size),
-            blocks=pages.blocks_of(inputs["pages"].view(-1, 1), heads),
-            owners=owners,
-            query_rows=query_rows,
-            ownership=(torch.arange(rows, device=device)[:, None] == owners).float(),
-            query_positions=queries,
-            key_positions=keys,
-        )
-        return backend, causal_mask(queries, keys, layout.dtype)
-
-    def context(self, buffer: Tensor, step: Step) -> Tensor:
-        return pages.gather(buffer, self.blocks, step)
+    @staticmethod
+    def _prepare_list(inputs: Mapping[str, Tensor], positions: Tensor, layout: Layout) -> tuple[dict[str, Any], Tensor]:
+        """This class's fields, and the mask. Ranges come with the inputs, which saves the device an op for each."""
+        num_pages = layout.context_len // layout.grid.page_size
+        queries = positions[:, None, :, None].index_select(0, inputs["query_rows"])
+        keys = inputs["starts"][:, None, None, None] + inputs["offsets"]
+        fields = {
+            "query_rows": inputs["query_rows"][:num_pages],
+            "ownership": inputs["row_numbers"][:, None] == inputs["owners"][:num_pages],
+            "query_positions": queries,
+            "key_positions": keys,
+            "nan": torch.full((1,), torch.nan, dtype=torch.float32, device=positions.device),
+        }
+        return fields, (keys > queries).float() * masked_value(torch.float32)
 
     def attend(self, layer: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step, may_fuse: bool) -> Tensor:
-        peaks, parts = self._attend_each_page(layer, query, widened(keys, query), widened(values, query), step.mask)
-        return self._merge(layer, query, peaks, parts)
+        keys, values = widened(keys, query), widened(values, query)
+        each_page = self._attend_each_page(layer, query, keys, values, step.mask[: len(keys)])
+        return self._merge(layer, query, each_page, self._attend_shared(layer, query, keys, values, step))
 
     def mask_positions(self, step: Step) -> tuple[Tensor, Tensor]:
         return self.query_positions, self.key_positions
@@ -86,42 +80,76 @@ class PageListAttention(pages.PagedAttention):
     def is_within(self, window: int, step: Step) -> bool:
         return False
 
+    def _attend_shared(self, layer: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Partial | None:
+        """Each row's attention over pages that are not in the list under its name, if there are such."""
+        return None
+
+    def _attend_each_page(self, layer: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Partial:
+        rows, heads, query_len, head_dim = query.shape
+        num_pages, kv_heads, page_size, _ = keys.shape
+        grouped = query.reshape(rows, kv_heads, -1, head_dim).index_select(0, self.query_rows)
+        scores = masked_scores(layer, grouped, keys, mask, (num_pages, heads, query_len, page_size))
+        weights = torch.softmax(scores, dim=-1).to(query.dtype).reshape(num_pages, kv_heads, -1, page_size)
+        mixed = value_product(layer, weights, values).flatten(1, 2)
+        # Zero times NaN is NaN, so the merge would carry one page's fault to every row, even from a page that
+        # nobody owns. The fault moves into the page's total, which only its owner reads.
+        log_total = torch.where(mixed.sum(-1).isfinite(), scores.logsumexp(-1).flatten(1), self.nan)
+        return Partial(mixed.nan_to_num(0.0, 0.0, 0.0), log_total)
+
+    def _merge(self, layer: Any, query: Tensor, each_page: Partial, shared: Partial | None) -> Tensor:
+        """Each row's whole softmax, from those of its parts. A softmax of their totals gives each part's share."""
+        rows, heads, query_len, _ = query.shape
+        num_pages = len(each_page.mixed)
+        totals = [torch.where(self.ownership, each_page.log_total.T[:, None], LOWEST)]  # [Q, R, N]
+        if shared is not None:
+            totals.append(shared.log_total.T[:, :, None])
+        if layer.sinks is not None:  # a sink takes a share, and has no value
+            totals.append(layer.sinks.float()[:, None, None, None].expand(-1, query_len, rows, 1).flatten(0, 1))
+        shares = torch.softmax(totals[0] if len(totals) == 1 else torch.cat(totals, dim=-1), dim=-1)
+        mixed = torch.bmm(shares[..., :num_pages].to(query.dtype), each_page.mixed.transpose(0, 1))
+        if shared is not None:
+            mixed = (mixed + shares[..., num_pages, None] * shared.mixed.transpose(0, 1)).to(query.dtype)
+        return mixed.reshape(heads, query_len, rows, -1).permute(2, 0, 1, 3)
+
+
+@dataclass(eq=False)
+class PageListAttention(ListAttention):
+    """The back end that attends to a copy of the pages. A shared one is listed once for each of its readers."""
+
+    blocks: Tensor  # what to gather
+
+    @classmethod
+    def columns(
+        cls, tables: Sequence[list[int]], positions: Sequence[range], layout: Layout, first_keys: list[int] | None
+    ) -> Columns:
+        listed = entries_of(tables, positions, layout.grid.page_size)
+        listed += [(SCRATCH, Entry(NOBODY, 0))] * (layout.context_len // layout.grid.page_size - len(listed))
+        columns = {"writes": pages.write_column(tables, positions, layout), "pages": [page for page, _ in listed]}
+        return columns | cls._entry_columns([entry for _, entry in listed], positions, layout)
+
+    @classmethod
+    def prepare(
+        cls, inputs: Mapping[str, Tensor], positions: Tensor, layout: Layout
+    ) -> tuple[AttentionBackend, Tensor]:
+        heads = torch.arange(layout.grid.kv_heads, device=positions.device)
+        fields, mask = cls._prepare_list(inputs, positions, layout)
+        write_rows = pages.write_rows(inputs["writes"].view(positions.shape), heads, layout.grid.page_size)
+        return cls(write_rows, blocks=pages.blocks_of(inputs["pages"].view(-1, 1), heads), **fields), mask
+
+    def context(self, buffer: Tensor, step: Step) -> Tensor:
+        return pages.gather(buffer, self.blocks, step)
+
     def addresses_for(self, kv_heads: int, step: Step) -> dict[str, Tensor]:
         addresses = super().addresses_for(kv_heads, step)
         addresses["blocks"] = pages.blocks_for(self.blocks, kv_heads, step)
         return addresses
 
-    def _attend_each_page(
-        self, layer: Any, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Each page's partial softmax: its highest score, and its weighted values followed by the sum of weights."""
-        rows, heads, query_len, head_dim = query.shape
-        num_pages, kv_heads, page_size, _ = keys.shape
-        matmul_qk = torch.matmul if layer.is_fused else layer.matmul_qk
-        matmul_av = torch.matmul if layer.is_fused else layer.matmul_av
-        grouped = query.reshape(rows, kv_heads, -1, head_dim).index_select(0, self.query_rows)
-        scores = matmul_qk(grouped, keys.transpose(2, 3)).reshape(num_pages, heads, query_len, page_size).float()
-        scores = (scaled_scores(layer, scores) + mask).reshape(num_pages, kv_heads, -1, page_size)
-        peaks = scores.amax(-1, keepdim=True)
-        weights = (scores - peaks).exp()
-        mixed = matmul_av(weights.to(query.dtype), values).float()
-        return peaks, torch.cat((mixed, weights.sum(-1, keepdim=True)), dim=-1)
 
-    def _merge(self, layer: Any, query: Tensor, peaks: Tensor, parts: Tensor) -> Tensor:
-        """Each row's whole softmax, from those of its pages in any order."""
-        rows, heads, query_len, _ = query.shape
-        kv_heads, value_dim = parts.shape[1], parts.shape[-1] - 1
-        # Zero times NaN is NaN, so the merge would carry one page's fault to every row. It travels as a flag instead.
-        is_sound = parts.sum(-1, keepdim=True).abs() < torch.inf
-        peaks = torch.where(is_sound, peaks, LOWEST)
-        row_peaks = peaks.new_full((rows + 1, *peaks.shape[1:]), LOWEST).index_reduce(0, self.owners, peaks, "amax")
-        if layer.sinks is not None:
-            sinks = layer.sinks[:, None, None].expand(-1, query_len, -1)
-            row_peaks = row_peaks.maximum(sinks.reshape(kv_heads, -1, 1))
-        parts = torch.where(is_sound, parts * (peaks - row_peaks.index_select(0, self.owners)).exp(), 0.0)
-        sums = self.ownership @ torch.cat((parts, (~is_sound).float()), dim=-1).flatten(1)
-        mixed, total, faults = sums.view(rows, heads, query_len, -1).split((value_dim, 1, 1), dim=-1)
-        if layer.sinks is not None:  # once for each row, not for each page
-            total = total + (sinks - row_peaks[:rows].view(total.shape)).exp()
-        # An idle row's weights sum to 0.
-        return torch.where(faults > 0, torch.nan, mixed / total.clamp(min=1.0)).to(query.dtype)
+def entries_of(tables: Sequence[list[int]], positions: Sequence[range], page_size: int) -> list[tuple[int, Entry]]:
+    """Each page that a row attends to, with its entry."""
+    return [
+        (page, Entry(row, index * page_size))
+        for row, table in enumerate(pages.used_pages(tables, positions, page_size))
+        for index, page in enumerate(table)
+        if page != GONE
+    ]

@@ -29,7 +29,7 @@ def case_pages_hold_tokens_in_float8_and_states_in_float32_with_no_new_shape():
             first, again = (generator.generate(PROMPTS[2:], PARAMS) for _ in range(2))
         assert first == again and added["graphs"] == added["cpu_fallbacks"] == 0, (model_type, added)
         decoder = generator.engine.decoder
-        for kind, buffers in zip(decoder.architecture.layers, generator.engine.runner.cache.buffers, strict=True):
+        for kind, buffers in zip(decoder.architecture.layers, generator.engine.runner.buffers, strict=True):
             for spec, buffer in zip(kind.state.buffers(decoder.shard), buffers, strict=True):
                 assert (buffer.dtype == E4M3) == isinstance(spec, PerToken), model_type
 

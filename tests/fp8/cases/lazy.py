@@ -102,7 +102,7 @@ def case_pages_hold_float8_and_are_shared_as_they_are():
             first, again = (generator.generate(PROMPTS, PARAMS) for _ in range(2))
         assert first == again and [each.cached_tokens for each in again] == [len(each) - 1 for each in PROMPTS]
         assert added["cpu_fallbacks"] == added["graph_view_writes"] == 0, added
-        assert {buffer.dtype for pair in generator.engine.runner.cache.buffers for buffer in pair} == {E4M3}
+        assert {buffer.dtype for pair in generator.engine.runner.buffers for buffer in pair} == {E4M3}
 
 
 @scratch_folder()
