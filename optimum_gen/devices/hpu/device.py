@@ -33,6 +33,7 @@ try:
     from optimum_gen.devices.hpu.experts import pair_experts
     from optimum_gen.devices.hpu.graph import Graph
     from optimum_gen.devices.hpu.kernels import ATTENTION, HpuKernels
+    from optimum_gen.devices.hpu.projections import join_projections
 except (AssertionError, ImportError, OSError) as error:
     raise InputError(
         f"Intel's Gaudi software does not load with torch {torch.__version__} ({first_line(error)}). "
@@ -94,6 +95,9 @@ class HpuDevice(Device):
     def tune(self, model: nn.Module) -> None:
         if self._keeps_layers:
             return
+        for module in model.modules():
+            if join_projections(module, self.operators):
+                self.flush()  # which frees the separate weights
         for block in [module for module in model.modules() if hasattr(module, "experts_range")]:
             pair_experts(block, self.dtype)
             self.flush()  # which frees the weights that were paired

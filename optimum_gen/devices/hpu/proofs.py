@@ -1,6 +1,7 @@
 """The comparisons of Gaudi's fused norm, rotary, attention and quantized products with plain ops."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -97,3 +98,15 @@ def prove_product(operators: Operators, layer: nn.Module, weight: QuantizedWeigh
     return operators.prove(
         product_name(weight), sizes, fused, plain, lambda random: [random(ROWS, TOKENS, inputs)], tolerance
     )
+
+
+def prove_joined_product(operators: Operators, joined: Any, layers: list[Any]) -> None:
+    """`joined` is a width that no layer has. It must give what its quantized `layers` do, which are proved already."""
+
+    def plain(hidden: Tensor) -> Tensor:
+        on_card = hidden.to(joined.card.dtype).to(joined.codes.device)
+        return torch.cat([layer(on_card) for layer in layers], dim=-1)
+
+    name = FP8_PRODUCT if joined.codes.is_floating_point() else FOUR_BIT_PRODUCT
+    sizes = type(joined), joined.codes.shape, joined.scales.shape
+    operators.prove(name, sizes, joined, plain, lambda random: [random(ROWS, TOKENS, joined.in_features)])
