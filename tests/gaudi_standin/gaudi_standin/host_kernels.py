@@ -8,6 +8,7 @@ FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 MOVES_BYTES = {"index_copy", "index_select", "index_fill", "masked_fill", "gather", "index", "_index_put_impl"}
 PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm"}
 _FILL_VALUE_POSITION = {"index_fill": 3, "masked_fill": 2}
+_ROUNDING = 2**-6  # of the largest source
 _JUNK = 77.0  # finite, as a mixture of finite values is
 _INT32 = range(-(2**31), 2**31)
 
@@ -37,7 +38,9 @@ def _index_copy(target, dim, index, source, *, out=None):
     if len(set(index.flatten().tolist())) == index.numel():
         return target
     rows, sources = target.movedim(dim, 0), source.movedim(dim, 0)
-    differs = ~torch.isclose(rows[index], sources, rtol=0, atol=0, equal_nan=True)
+    # Padding repeats a token, whose copies differ by rounding alone. Any mixture of those is as good.
+    rounding = _ROUNDING * sources.nan_to_num(0, 0, 0).abs().max().item() if target.is_floating_point() else 0
+    differs = ~torch.isclose(rows[index], sources, rtol=0, atol=rounding, equal_nan=True)
     positions, *within = differs.nonzero().flip(0).unbind(1)  # the first source is written last
     rows[(index[positions], *within)] = _JUNK if target.is_floating_point() else sources[(positions, *within)]
     return target
