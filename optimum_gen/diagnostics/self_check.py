@@ -78,6 +78,8 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("graphs, filters, bans, drafts, scores", first, graphs, trials.every_setting)
     yield Path("graphs, masks and penalties", usual, graphs, functools.partial(trials.masks_and_penalties, usual))
     yield Path("graphs, unread steps", first, graphs, trials.unread_steps)
+    hybrid = next(filter(_is_recurrent, registry.model_types()))
+    yield Path("graphs, recurrent states in place", hybrid, {"batch_size": 3} | graphs, trials.beams)
     yield Path("graphs, dropped between captures", first, graphs, trials.dropped_graphs)
     yield Path("graphs, sampling a large vocabulary", usual, graphs, large_vocabulary)
     yield Path("graphs, NaN in one row", usual, PLAIN | graphs, nan_in_one_row)
@@ -130,6 +132,10 @@ def _is_usual(model_type: str) -> bool:
     kind, *others = set(architecture.layers)
     turns_halves = kind.rope is not None and not kind.rope.interleaved
     return turns_halves and hasattr(config, "rms_norm_eps") and not others and architecture.mixture is None
+
+
+def _is_recurrent(model_type: str) -> bool:
+    return registry.find_family(model_type).architecture(tiny_config(model_type)).is_recurrent
 
 
 def _is_made_for_mxfp4(model_type: str) -> bool:

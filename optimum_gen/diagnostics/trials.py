@@ -132,6 +132,8 @@ def unread_steps(bench: Bench) -> Tensor:
     generator, prompts = bench.generator(), bench.prompts((5, 7))
     greedy = generator.generate(prompts, _params(26))
     _same_as_cpu(bench, generator, prompts[:1], [_params(18, do_sample=True, logprobs=True)])
+    # While the third prompt waits for a row, tokens come back by downloads that do not block.
+    _same_as_cpu(bench, generator, bench.prompts((5, 7, 6)), [_params(6, do_sample=True, logprobs=True)] * 3)
     return _shortfalls(bench, [(each.prompt_token_ids, each.token_ids) for each in greedy])
 
 
