@@ -22,6 +22,7 @@ JSON_PAIRS = Pairs('"$key": $value', ", ", '"')
 NO_ARGUMENTS = {"additionalProperties": False}
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 MAX_TRACKED = 64  # keys, which are the bits of a rule's parameter
+MAX_PAIRS = 3_000  # distinct ones in a grammar, since llguidance numbers its symbols with 16 bits
 MAX_DEPTH = 4  # of objects that are spelled out as rules. Deeper ones are left to llguidance
 
 
@@ -58,6 +59,7 @@ class _GrammarWriter:
         self._patterns = PatternRewriter()
         self._names: dict[str, str] = {}  # of the rules, by their text
         self._lines = [SPACE_RULE]
+        self._pairs: set[str] = set()
         self._values: dict[tuple[Any, ...], str] = {}
         self._comment, self._is_strict = "", True  # of the tool whose rules are being written
         self._schemas = {name: self._schema(function) for name, function in tools.callable.items()}
@@ -161,6 +163,9 @@ class _GrammarWriter:
             self._pair(root, named.get(key, schema.get("additionalProperties", True)), pairs, key, depth)
             for key in keys
         ]
+        self._pairs.update(options)
+        if len(self._pairs) > MAX_PAIRS:
+            raise InputError(f"with it, the tools have over {MAX_PAIRS:,} distinct arguments.")
         tracked, repeated = options[:MAX_TRACKED], options[MAX_TRACKED:]
         if other is not False:
             word = r'/[^"\\\x00-\x1f]+/' if pairs is JSON_PAIRS else r"/[\w.-]+/"

@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import json
 import random
+import re
 
-import jsonschema
 import pytest
 
 from optimum_gen import InputError
@@ -171,7 +171,9 @@ def test_whatever_the_grammar_allows_is_a_call_that_fits_its_schema(name, has_to
             tokens.append(rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]))
             assert matcher.consume_token(tokens[-1]) and len(tokens) < 2000, reader.tokenizer.decode(tokens)
         [(_, arguments)] = calls_in(chat, reader.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-        jsonschema.validate(arguments, schema)
+        assert re.fullmatch("[a<]{2}", arguments.pop("code")) and arguments.pop("either") in (3, "4")
+        assert arguments.pop("day") in range(1, 10) and arguments.pop("unit", None) in ("m", "ft", None)
+        assert isinstance(arguments.pop("exact", True), bool) and not arguments
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -256,6 +258,13 @@ def test_only_a_strict_tool_is_refused_for_its_schema_and_by_name(name, odd):
     assert allows(grammars, reader, chat(False), SAMPLES[name])
     with pytest.raises(InputError, match='the tool "look"'):
         grammars.compile(chat(True).params())
+
+
+def test_too_many_strict_arguments_are_refused_where_each_needs_a_rule():
+    schemas = [closed([], **{f"a{tool}_{key}": TEXT for key in range(40)}) for tool in range(76)]
+    tools = [{"name": f"f{number}", "parameters": each, "strict": True} for number, each in enumerate(schemas)]
+    with pytest.raises(InputError, match="over 3,000 distinct arguments"):
+        reader_of("glm")[0].chat(ASK, tools=tools)
 
 
 def test_allowed_tools_narrow_the_calls_but_not_the_prompt():
