@@ -17,7 +17,7 @@ from optimum_gen.parallel.placement import read_placement
 from optimum_gen.server import address
 from optimum_gen.server.settings import KEY_VARIABLE, Settings
 
-MAX_LENGTH_CAP = 4096
+MAX_LENGTH_CAP = 4096  # without a pool of pages, every row takes memory for the whole length
 DEFAULTS = {"batch_size": 8, "bucket_size": 128}
 EXTRA_MODULES = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
 ORIGIN = re.compile(
@@ -29,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
         usage="%(prog)s MODEL [flags]",
         description="Serve a model over HTTP, with NeMo's PUT /generate and OpenAI's completion routes.",
-        epilog=f"The cache is a pool of pages. --max_length defaults to the context, up to {MAX_LENGTH_CAP}.",
+        epilog="The cache is a pool of pages. --max_length defaults to the context, as far as the pool holds it.",
     )
     add_declared(parser, Settings, "server")
     replica_flags.add_replica_flags(parser)

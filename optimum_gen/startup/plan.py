@@ -35,18 +35,21 @@ def plan_run(
     """The `Plan` of these options, as the user gave them."""
     assert params.max_new_tokens is not None
     context = architecture.context_length
-    if server and options.max_length is None:  # a plan shows the whole length, even where the pool would shorten it
-        options = dataclasses.replace(options, max_length=min(options.max_length_cap or context, context))
     check_length(prompt_tokens + params.max_new_tokens, options.max_length, context)
     named = named_config(options)
     quant_config = read_config(named) if named else None
     if quant_config is not None and quant_config.measures:
         assistant = None
-    run_config = resolve(
-        _as_on_gaudi(options, config, quant_config),
-        ModelFacts(config, family, architecture, adapters, assistant, quant_config),
-        Hardware(Device, ranks, lambda: card.memory),
-    )
+    options = _as_on_gaudi(options, config, quant_config)
+    model = ModelFacts(config, family, architecture, adapters, assistant, quant_config)
+    hardware = Hardware(Device, ranks, lambda: card.memory)
+    run_config = resolve(options, model, hardware)
+    if server and options.max_length is None:
+        usual = min(options.max_length_cap or context, context)
+        is_short = run_config.max_length < usual or (run_config.pool is not None and run_config.pool.refusal)
+        if is_short or run_config.options.max_length is None:  # show what a usual length would need
+            run_config = resolve(dataclasses.replace(options, max_length=usual), model, hardware)
+        check_length(prompt_tokens + params.max_new_tokens, run_config.max_length, context)
     return Plan(
         config,
         family,

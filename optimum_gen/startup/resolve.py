@@ -56,7 +56,7 @@ def resolve(options: Options, model: ModelFacts, hardware: Hardware) -> RunConfi
         refuse_rewinding(options, model.architecture)
         options = with_page_size(options, hardware.device.default_page_size, measures=fp8_mode == "measure")
         if options.page_size is not None:
-            pool = _size_pool(options, model, hardware)
+            pool = _size_pool(dataclasses.replace(options, max_length_cap=None), model, hardware)
 
     max_length, cause = _longest_sequence(options, model.architecture, pool)
     if options.max_length is None and options.max_length_cap:
@@ -116,7 +116,8 @@ def _size_pool(options: Options, model: ModelFacts, hardware: Hardware) -> PoolS
 def _longest_sequence(options: Options, architecture: Architecture, pool: PoolSize | None) -> tuple[int, str]:
     """Its length, and the cause of that limit where it is the pool."""
     context = architecture.context_length
-    length = options.max_length or min(options.max_length_cap or context, context)
+    cap = options.max_length_cap if pool is None else None  # nothing sizes slots to memory, as a pool is sized
+    length = options.max_length or min(cap or context, context)
     if pool is None or pool.refusal or pool.tokens > length:
         return length, ""
     if pool.tokens == (options.max_length or context):

@@ -86,13 +86,13 @@ def test_from_warm_up_through_a_full_queue_to_sigterm(own_folder, alone):
         assert "prompt: 'Once upon'" in server.log and "Traceback" not in server.log
 
 
-def test_a_long_context_is_capped_and_a_failing_engine_fails_clients_and_process(own_folder):
+def test_a_long_context_is_served_whole_and_a_failing_engine_fails_clients_and_process(own_folder):
     save_tiny(own_folder, max_position_embeddings=5000)
     (own_folder / "hold").touch()
     flags = ("--device", "cpu", "--batch_size", 2, "--skip_warm_up")
     with Server(own_folder, *flags, program=CONTROLLED) as server, server.ready().client() as client:
-        with pytest.raises(openai.BadRequestError, match="the limit is 4096"):
-            client.completions.create(model=MODEL, prompt=[5] * 4097, echo=True, logprobs=0, max_tokens=0)
+        with pytest.raises(openai.BadRequestError, match="maximum context length is 5000"):
+            client.completions.create(model=MODEL, prompt=[5] * 5001, echo=True, logprobs=0, max_tokens=0)
         stream = client.completions.create(model=MODEL, prompt="a", temperature=0, stream=True)
         waiting = [server.send(COMPLETIONS, REQUEST) for _ in range(2)]
         server.await_metrics(batch_occupancy=1, queue_length=1)
