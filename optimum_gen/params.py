@@ -15,6 +15,7 @@ MAX_TOP_LOGPROBS, MAX_SALT = 20, 1024
 DEFAULT_NEW_TOKENS = 100  # for a text that is no chat, if the checkpoint sets no budget either
 SAMPLING, BEAMS, END_STRINGS = "--do_sample", "--num_beams", "--end_strings"
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
+MASKS = ("allowed_token_ids", "thinking_token_budget")  # like constraints, they act through a mask of tokens
 PENALTIES = ("presence_penalty", "frequency_penalty", "logit_bias")
 ONE_VALUE = {"nargs": None, "action": "store", "metavar": "JSON"}
 FILE_OR_TEXT = ONE_VALUE | {"type": values.file_or_text, "metavar": "FILE_OR_TEXT"}
@@ -28,6 +29,7 @@ _constraint = functools.partial(option, None, group="constrained output")
 _READERS: dict[str, Callable[[Any], Any]] = {
     "logit_bias": values.biases,
     "stop_token_ids": functools.partial(values.token_ids, "stop_token_ids"),
+    "allowed_token_ids": functools.partial(values.token_ids, "allowed_token_ids"),
     "json_schema": values.schema,
     "regex": functools.partial(values.text, "regex"),
     "choices": functools.partial(values.texts, "choices", most=values.MAX_CHOICES),
@@ -90,18 +92,22 @@ class SamplingParams:
     frequency_penalty: float = _penalty("the same, once for each time that it was")
     logit_bias: Mapping[int, float] | None = option(None, 'added to logits, as in {"13": -100}', flag=ONE_VALUE)
     stop_token_ids: Sequence[int] | None = option(())  # no flag, for which vLLM's --stop would be short
+    allowed_token_ids: Sequence[int] | None = option(None)  # no other token is generated, not even EOS
     json_schema: Mapping[str, Any] | str | None = _constraint("write JSON that fits this schema", flag=FILE_OR_TEXT)
     regex: str | None = _constraint("write a text that matches this")
     choices: Sequence[str] | None = _constraint("write one of these")
     grammar: str | None = _constraint("write a text of this Lark or GBNF grammar", flag=FILE_OR_TEXT)
-    reasoning_end: str | None = _constraint("the text is free up to and including this marker")
-    reasoning_start: str | None = _constraint("with it, only a text that starts with this marker has that free part")
+    reasoning_end: str | None = _constraint("constraints and end strings act only behind this marker")
+    reasoning_start: str | None = _constraint("with it, only a text that starts with this marker reasons first")
+    thinking_token_budget: int | None = option(None, "close the reasoning by force after this many tokens", least=0)
     adapter: str | None = option(None)
     skip_special_tokens: bool = option(True)
     keep_tokens: Sequence[str] = option(())  # special tokens that stay in the text even so
 
     # Not a setting: the reader notes here that nobody chose the budget, so the text will probably end well before it.
     is_open_ended: ClassVar[bool] = False
+    # Nor is this: the tokens of `reasoning_end`, which the reader notes where there is a `thinking_token_budget`.
+    closing_tokens: ClassVar[tuple[int, ...]] = ()
 
     def __post_init__(self) -> None:
         self._check(_READERS)
@@ -154,6 +160,8 @@ class SamplingParams:
             object.__setattr__(self, name, default if value is None or value is default else _READERS[name](value))
         if self.choices == ():
             raise InputError("choices must hold at least one text.")
+        if self.allowed_token_ids == ():
+            raise InputError("allowed_token_ids must hold at least one token id.")
         if self.reasoning_start and not self.reasoning_end:
             raise InputError("reasoning_start needs reasoning_end.")
         constraints = [name for name in CONSTRAINTS if getattr(self, name) is not None]
@@ -161,7 +169,9 @@ class SamplingParams:
             raise InputError(f"A text takes one constraint; got {' and '.join(constraints)}.")
         if constraints and self.ignore_eos:
             raise InputError(f"{constraints[0]} ends its text with EOS, so it cannot go with ignore_eos.")
-        if self.beams > 1 and (unfit := constraints + [name for name in PENALTIES if getattr(self, name)]):
+        unfit = constraints + [name for name in PENALTIES if getattr(self, name)]
+        unfit += [name for name in MASKS if getattr(self, name) is not None]
+        if self.beams > 1 and unfit:
             raise InputError(f"Beam search does not take {unfit[0]}. Drop that, or set num_beams to 1.")
 
 

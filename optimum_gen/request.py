@@ -100,6 +100,7 @@ class Output(NamedTuple):
     stop_string: str | None = None  # the end string that finished it
     result: list[Any] | None = None  # a `Completion` for each returned beam, or a `Score` for each continuation
     error: BaseException | None = None
+    reasoning_tokens: int = 0  # among all of its tokens so far, and not only the new ones
 
     @property
     def is_last(self) -> bool:

@@ -18,6 +18,7 @@ class Completion:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     cached_tokens: int = field(default=0, compare=False)  # of the prompt, which were not read again
+    reasoning_tokens: int = field(default=0, compare=False)  # the first of `token_ids`, with both markers
 
 
 @dataclass(frozen=True)

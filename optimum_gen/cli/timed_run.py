@@ -76,8 +76,11 @@ class TimedRows:
             if length is not None:
                 tokens = (tokens + tokens[-1:] * length)[:length]
             params = dataclasses.replace(self.params, seed=self.args.seed + row)
+            messages = [{"role": "user", "content": text}]
             if params.is_chat and params.constraint:  # the template says whether reasoning comes first
-                params = self.processor.chat([{"role": "user", "content": text}]).params(params)
+                params = self.processor.chat(messages).params(params)
+            elif params.is_chat:
+                params = self.processor.behind_reasoning(messages, params)
             requests += self.processor.copies(self.processor.request(tokens, params, label, streams=self.streams))
         return requests
 

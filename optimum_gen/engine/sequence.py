@@ -6,12 +6,13 @@ from optimum_gen.cache.pages import PageAllocator
 from optimum_gen.engine.batch import ON_DEVICE, Results, TokenResult, Work
 from optimum_gen.engine.shapes import Span, open_ended_length
 from optimum_gen.engine.state import RequestState, RopeLimits
-from optimum_gen.params import PENALTIES
+from optimum_gen.params import MASKS, PENALTIES
 from optimum_gen.request import Generate, Output, Request
 from optimum_gen.results import Completion, FinishReason
 from optimum_gen.sampling import faults
-from optimum_gen.sampling.bans import BadRuns, Bans
+from optimum_gen.sampling.bans import BadRuns, Bans, next_of_marker
 from optimum_gen.sampling.constraint import Constraint
+from optimum_gen.sampling.masks import has_bit, keep_only
 from optimum_gen.text.output_text import OutputText
 from optimum_gen.text.stopping import EOS_ALIAS
 from optimum_gen.text.vocabulary import Vocabulary
@@ -27,7 +28,8 @@ class Sequence(RequestState):
         self.streams = request.streams
         self.max_new_tokens = request.task.max_new_tokens
         self.is_beam = params.beams > 1
-        self.is_constrained = bool(params.constraint)
+        # Whether the sampler needs its mask.
+        self.is_constrained = bool(params.constraint) or any(getattr(params, name) is not None for name in MASKS)
         self.has_penalties = any(getattr(params, name) for name in PENALTIES)
         self.wants_details = bool(params.logprobs or params.top_logprobs)
 
@@ -47,7 +49,7 @@ class Sequence(RequestState):
         self._eos_ids, end_strings = vocabulary.ends(params)
         self._text = OutputText(vocabulary, self.prompt, params, end_strings)
         self.may_stop_early = bool(self._eos_ids or end_strings)
-        self._watches_text = self.streams or bool(end_strings)
+        self._watches_text = self.streams or bool(end_strings or params.closing_tokens)
 
         # Only rank 0 has the grammar. The others get its tokens, and so never hold it up by compiling.
         self._grammar = request.task.grammar
@@ -58,7 +60,7 @@ class Sequence(RequestState):
         self._bans = Bans(self.prompt, runs, params.no_repeat_ngram_size or 0)
         self.bans_tokens = bool(runs or params.no_repeat_ngram_size or self._held_back)
         # Whether the host must see each token to say which may follow.
-        self.is_restricted = self.is_constrained or self._bans.depend_on_text
+        self.is_restricted = bool(params.constraint or params.closing_tokens) or self._bans.depend_on_text
         # Whether the host wants each token soon after it is sampled. Like EOS, its alias can be noticed later.
         self.needs_host = self.streams or self.is_restricted or any(end != EOS_ALIAS for end in end_strings)
 
@@ -167,6 +169,7 @@ class Sequence(RequestState):
             self._text.stop_string,
             result=[self.completion()] if self.finish_reason and not self.error else None,
             error=self.error,
+            reasoning_tokens=self._text.reasoning.num_tokens,
         )
 
     def completion(self) -> Completion:
@@ -179,15 +182,33 @@ class Sequence(RequestState):
             logprobs=self.logprobs if self.params.logprobs else None,
             top_logprobs=self.top_logprobs if self.params.top_logprobs else None,
             cached_tokens=self.cached_tokens,
+            reasoning_tokens=self._text.reasoning.num_tokens,
         )
 
     def banned_tokens(self) -> set[int]:
         """The tokens that would complete a bad word, repeat an n-gram or end the sequence too soon."""
+        if self._closing_token() is not None:
+            return set()
         banned = self._bans.after(self.token_ids)
         return banned | self._held_back if self.num_sampled < (self.params.min_new_tokens or 0) else banned
 
     def fill_mask(self, mask: memoryview) -> None:
-        """Leave set only the bits of the tokens that its constraint allows next."""
+        """Leave set only the bits of the tokens that may come next."""
+        self._follow_grammar(mask)
+        closing = self._closing_token()
+        if closing is not None and has_bit(mask, closing):  # a grammar first has a begun character finished
+            keep_only(mask, [closing])
+        elif self.params.allowed_token_ids:
+            keep_only(mask, self.params.allowed_token_ids)
+
+    def _closing_token(self) -> int | None:
+        """The next token of the marker that ends the reasoning, once that has spent its budget."""
+        budget = self.params.thinking_token_budget
+        if budget is None or not self._text.reasoning.has_spent(budget):
+            return None
+        return next_of_marker(self.params.closing_tokens, self.token_ids)
+
+    def _follow_grammar(self, mask: memoryview) -> None:
         if self._grammar is None:
             return
         if self._constraint is None:

@@ -1,5 +1,6 @@
 """The model that lm-eval sees. It tokenizes and scores text as the harness's own `hf` model does."""
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,8 +24,10 @@ from optimum_gen.evaluation import arguments
 from optimum_gen.evaluation.cache import use_own_table
 from optimum_gen.evaluation.harness import Generation, HarnessWorker, Pair
 from optimum_gen.jobs.fingerprint import digest_values
+from optimum_gen.params import SamplingParams
+from optimum_gen.results import Completion
 from optimum_gen.startup.state import Startup
-from optimum_gen.text.conversation import prepare
+from optimum_gen.text.conversation import Chat, prepare
 from optimum_gen.text.markers import QUOTE
 from optimum_gen.text.rendering import chat_markers
 
@@ -162,9 +165,12 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         """The harness joins and stores plain strings. So a marker that is only text is quoted, for `tok_encode`."""
         if not self.tokenizer.chat_template:
             raise InputError("This model's tokenizer has no chat template. Drop --apply_chat_template.")
+        return self._chat(chat_history, add_generation_prompt).text.quoted()
+
+    def _chat(self, chat_history: list[dict[str, str]], add_generation_prompt: bool) -> Chat:
         variables = dict(self._chat_template_args)
         variables.pop("chat_template", None)
-        chat = prepare(
+        return prepare(
             self.tokenizer,
             self._template(),
             self.worker.startup.processor.tool_format,
@@ -174,7 +180,6 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
             continue_final_message=not add_generation_prompt,
             label="A request",
         )
-        return chat.text.quoted()
 
     def _template(self) -> str:
         chosen, tools = (self._chat_template_args.get(key) for key in ("chat_template", "tools"))
@@ -237,12 +242,19 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         self._report_truncation(truncated)
         texts = [""] * len(tasks)
         for index, completion in self._own(self.worker.generate(tasks), len(tasks), "Generating", disable_tqdm):
-            texts[index] = self._answer(completion.token_ids, tasks[index][1].end_strings)
+            texts[index] = self._answer(completion, tasks[index][1].end_strings)
             self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
         return texts
 
-    def _answer(self, tokens: list[int], until: Sequence[str]) -> str:
-        marker = self._think_end_token
+    def _answer(self, completion: Completion, until: Sequence[str]) -> str:
+        tokens, marker = completion.token_ids, self._think_end_token
+        if marker is None and completion.reasoning_tokens:
+            text = self.tokenizer.decode(tokens[completion.reasoning_tokens :], skip_special_tokens=True)
+            return postprocess_generated_text(text.lstrip(), until, None)
+        if (
+            marker in self.worker.startup.processor.vocabulary.special_tokens.values()
+        ):  # the decoded text would not have it
+            marker = self.tokenizer.convert_tokens_to_ids(marker)
         if not isinstance(marker, int):
             return postprocess_generated_text(self.tokenizer.decode(tokens, skip_special_tokens=True), until, marker)
         start = max((at + 1 for at, token in enumerate(tokens) if token == marker), default=0)
@@ -267,12 +279,35 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         if isinstance(keywords.get("min_new_tokens"), int):
             keywords["min_new_tokens"] = min(keywords["min_new_tokens"], budget)
         seed = arguments.request_seed(keywords.get("seed", torch.initial_seed()), context, repeat)
-        params = arguments.sampling_params(keywords, until, budget, seed)
+        params = self._behind_reasoning(context, arguments.sampling_params(keywords, until, budget, seed))
         if any(stop.startswith(" ") for stop in until):
             # An answer is decoded alone, like a chat's, so a stop must not match a first space that it will lack.
             params = params.updated(is_chat=True)
         self.worker.startup.processor.request(tokens, params)  # refuses what it must before the weights load
         return (tokens, params), len(tokens) < len(whole)
+
+    def _behind_reasoning(self, context: str, params: SamplingParams) -> SamplingParams:
+        """`params` with the markers of the reasoning, so that a task's stop strings act only on the answer."""
+        if params.reasoning_end is not None:
+            return params
+        if isinstance(marker := self._think_end_token, int):
+            return params.updated(reasoning_end=self.tokenizer.decode([marker]))
+        if marker:
+            return params.updated(reasoning_end=marker)
+        chat = self._sample_chat
+        if chat is None or chat.thinking is None:
+            return params
+        is_open = context.rstrip().endswith(chat.thinking.opener)
+        closer = chat.thinking.closer + (chat.form.text[0] if chat.form.thinking else "")
+        return params.updated(reasoning_start=None if is_open else chat.thinking.opener, reasoning_end=closer)
+
+    @functools.cached_property
+    def _sample_chat(self) -> Chat | None:
+        """A chat that shows how the model marks its reasoning, if it has a template that takes one."""
+        try:
+            return self._chat([{"role": "user", "content": "Hello"}], add_generation_prompt=True)
+        except ValueError:  # also transformers' error for a tokenizer without a template
+            return None
 
     def _share_context(self, whole: list[int], budget: int, total: int | None) -> tuple[list[int], int]:
         """A prompt cut from the left, and how many tokens may follow it. `total` is a task's limit for both."""

@@ -81,7 +81,7 @@ class CheckpointDefaults:
         forces_bos = prompt_length == 1 and "forced_bos_token_id" in self._stored
         if suppressed := self.get("begin_suppress_tokens"):
             banned[1 if forces_bos else 0] = frozenset(each for each in suppressed if 0 <= each < self._vocab_size)
-        if not params.constraint:  # the request's own grammar says how its text begins and ends
+        if not _is_masked(params):  # the request itself says how its text begins and ends
             if forces_bos:
                 forced[0] = self._forced_tokens("forced_bos_token_id", params)
             if self._forces_eos(params):
@@ -104,7 +104,7 @@ class CheckpointDefaults:
         return lengths
 
     def _forces_eos(self, params: SamplingParams) -> bool:
-        return "forced_eos_token_id" in self._stored and not (params.ignore_eos or params.constraint)
+        return "forced_eos_token_id" in self._stored and not (params.ignore_eos or _is_masked(params))
 
     def _forced_tokens(self, name: str, params: SamplingParams) -> frozenset[int]:
         value = self._stored[name]
@@ -145,6 +145,10 @@ class CheckpointDefaults:
                     f"The model's config sets {name}={value!r:.60}, and the generation config that was made from it "
                     f"does not. transformers 4 applies it, and 5 does not. To apply it, move it there. {cure(name)}"
                 )
+
+
+def _is_masked(params: SamplingParams) -> bool:
+    return bool(params.constraint or params.allowed_token_ids)
 
 
 def _acts_on(name: str, params: SamplingParams) -> bool:

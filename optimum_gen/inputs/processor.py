@@ -88,6 +88,13 @@ class InputProcessor(PromptReader):
         tokens = self.encode(chat.text, "The chat", add_special_tokens=False)
         return chat, self.single(tokens, chat.params(params), streams, "The chat")
 
+    def behind_reasoning(self, messages: abc.Sequence[Message], params: SamplingParams) -> SamplingParams:
+        """`params` for a chat whose answer is not parsed. They get its reasoning markers, if any setting needs them."""
+        has_end_strings = params.end_strings or self.defaults.get("stop_strings")
+        if not has_end_strings and params.thinking_token_budget is None:
+            return params
+        return self.chat(messages).with_reasoning(params)
+
     def warn_if_greedy(self, each: abc.Iterable[SamplingParams | None]) -> None:
         """In vLLM a temperature is enough to sample. The warning is given once."""
         greedy = [params for params in each if params and not params.do_sample and params.temperature != 0]
@@ -136,13 +143,21 @@ class InputProcessor(PromptReader):
     def resolve(self, params: SamplingParams, room: int) -> SamplingParams:
         """Fill in what the user left unset. An unset token budget shrinks to the `room` that is left."""
         self.check_adapter(params.adapter)
-        for name in ("logit_bias", "stop_token_ids"):
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             if (last := max(getattr(params, name) or [0])) >= self.vocab_size:
                 raise InputError(f"{name} has the token id {last}, outside the vocabulary of {self.vocab_size}.")
         prompt_length = self.max_length - room
-        filled = self.defaults.fill(params, prompt_length, room)
+        filled = self.defaults.fill(self.with_closing_tokens(params), prompt_length, room)
         steps = self.defaults.step_rules(filled, prompt_length)
         return filled.updated(bad_words=self._bad_runs(params).with_steps(steps))
+
+    def with_closing_tokens(self, params: SamplingParams) -> SamplingParams:
+        """`params` with the tokens that a `thinking_token_budget` forces."""
+        if params.thinking_token_budget is None or params.closing_tokens:
+            return params
+        if params.reasoning_end is None:
+            raise InputError("thinking_token_budget needs a chat, or reasoning_end, to know what ends the reasoning.")
+        return params.updated(closing_tokens=tuple(self.encode_inside(params.reasoning_end, "reasoning_end")))
 
     def _bad_runs(self, params: SamplingParams) -> BadRuns:
         """Prompts mostly share their bad words, so the last list's tokens are kept."""

@@ -97,8 +97,9 @@ class Planner:
     def _plan(self, index: int, record: Record) -> Planned:
         params, result = self._params(index, record), heading(record)
         chat: dict[str, Any] | None = None
+        messages = record.messages or [{"role": "user", "content": record.prompt}]
         if params.is_chat and (record.chat_options or params.constraint):
-            chat = {"messages": record.messages or [{"role": "user", "content": record.prompt}], **record.chat_options}
+            chat = {"messages": messages, **record.chat_options}
             chat["is_constrained"] = bool(params.constraint)
         elif unfit := sorted(record.chat_options.keys() - {"response_format"}):
             raise InputError(f"its {unfit[0]} needs messages, or --use_chat_template")
@@ -109,6 +110,8 @@ class Planner:
         if chat:
             prepared = self.processor.chat(**chat)
             params = prepared.params(params)
+        elif params.is_chat:
+            params = self.processor.behind_reasoning(messages, params)
         if record.messages is not None or (chat and record.chat_options):
             text = prepared.text if chat else self.processor.render_chat(record.messages or [])
             tokens = self.processor.encode(text, "The chat", add_special_tokens=False)

@@ -87,3 +87,9 @@ class Bans:
         """Part of the prompt and the generated tokens, without joining the two."""
         own = start - len(self._prompt)
         return (*self._prompt[start : start + count], *generated[max(own, 0) : max(own + count, 0)])
+
+
+def next_of_marker(marker: tuple[int, ...], generated: list[int]) -> int:
+    """The token that carries on with `marker`, whose first tokens may be the last of `generated`."""
+    written = max(count for count in range(len(marker)) if not count or tuple(generated[-count:]) == marker[:count])
+    return marker[written]

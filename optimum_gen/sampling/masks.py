@@ -18,3 +18,10 @@ def set_bits(mask: bytearray | memoryview, tokens: Iterable[int], allowed: bool)
         byte, bit = divmod(token, 8)
         if 0 <= byte < len(mask):
             mask[byte] = mask[byte] & ~(1 << bit) | allowed << bit
+
+
+def keep_only(mask: bytearray | memoryview, tokens: Iterable[int]) -> None:
+    """Clear every bit but those of `tokens`, which stay as they are."""
+    kept = [token for token in tokens if has_bit(mask, token)]
+    mask[:] = bytes(len(mask))
+    set_bits(mask, kept, allowed=True)

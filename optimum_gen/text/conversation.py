@@ -49,14 +49,19 @@ class Chat:
         kept = (*params.keep_tokens, *self.kept)
         if self.continues or own:  # a first space then parts two words, or is one that the constraint asked for
             kept += (SENTENCEPIECE_SPACE,)
-        fields = {**self.constraint, "is_chat": True, "keep_tokens": kept}
-        if self.thinking and (own or self.constraint) and params.reasoning_end is None:
-            fields["reasoning_end"] = self.thinking.closer
-            if self.form.thinking and "grammar" not in self.constraint:  # the answer's own marker must be written too
-                fields["reasoning_end"] += self.form.text[0]
-            if not self.thinking.is_open:
-                fields["reasoning_start"] = self.thinking.opener
-        return params.updated(**fields)
+        return self.with_reasoning(params.updated(**self.constraint, is_chat=True, keep_tokens=kept))
+
+    def with_reasoning(self, params: SamplingParams) -> SamplingParams:
+        """`params` with the markers of this answer's reasoning, unless they have their own."""
+        if params.reasoning_end is not None:
+            return params
+        if self.thinking is None:
+            return params.updated(thinking_token_budget=None)  # there is nothing to limit
+        closer = self.thinking.closer
+        if self.form.thinking and params.constraint and "grammar" not in self.constraint:
+            closer += self.form.text[0]  # the answer's own marker must be written too
+        opener = None if self.thinking.is_open else self.thinking.opener
+        return params.updated(reasoning_start=opener, reasoning_end=closer)
 
     def parser(self) -> Parser:
         if self.own_parser:

@@ -4,12 +4,16 @@ import copy
 
 from optimum_gen.params import SamplingParams
 from optimum_gen.text.detokenizer import Detokenizer, text_before
+from optimum_gen.text.reasoning_tracker import Piece, ReasoningTracker
 from optimum_gen.text.stopping import EndStrings
 from optimum_gen.text.vocabulary import Vocabulary
 
 
 class OutputText:
-    """A detokenizer joined to the search for end strings. It runs in the engine, so a match stops at its own token."""
+    """A detokenizer joined to the search for end strings. It runs in the engine, so a match stops at its own token.
+
+    Only the answer is searched, and not the reasoning before it.
+    """
 
     def __init__(self, vocabulary: Vocabulary, prompt: list[int], params: SamplingParams, end_strings: list[str]):
         self._params = params
@@ -22,6 +26,7 @@ class OutputText:
             before = text_before(prompt, params)
             self._detokenizer = Detokenizer(vocabulary.tokenizer, before, shown.has_text, skips=shown is vocabulary)
         self._num_decoded = 0
+        self.reasoning = ReasoningTracker(params.reasoning_start, params.reasoning_end)
 
     @property
     def whole(self) -> str:
@@ -39,14 +44,18 @@ class OutputText:
         count = len(token_ids)
         if ends_in_eos and not self._shows_end(token_ids[-1]):
             count -= 1
-        new = token_ids[self._num_decoded : count]
-        self._num_decoded = count
         may_end = not self._params.hold_end_strings or len(token_ids) > (self._params.min_new_tokens or 0)
-        self._ends.add(self._detokenizer.push(new), may_end=may_end)
-        if new and new[-1] in self._hidden_tokens and not self._ends.found:
-            self._ends.add(self._hidden_tokens[new[-1]], is_special=True, may_end=may_end)
-        if is_last and not self._ends.found:
-            self._ends.add(self._detokenizer.flush(), may_end=may_end)
+        while self._num_decoded < count:
+            # Until the answer begins, tokens are decoded one by one, so that those of the reasoning can be counted.
+            stop = count if self.reasoning.is_in_answer else self._num_decoded + 1
+            new = token_ids[self._num_decoded : stop]
+            self._num_decoded = stop
+            self._add(Piece(self._detokenizer.push(new)), may_end)
+            if new[-1] in self._hidden_tokens:
+                self._add(Piece(self._hidden_tokens[new[-1]], is_special=True), may_end)
+        if is_last:
+            self._add(Piece(self._detokenizer.flush()), may_end)
+            self._search(self.reasoning.release(), may_end)
 
     def take(self, is_finished: bool) -> str:
         """The text that has become final since the last call."""
@@ -56,7 +65,20 @@ class OutputText:
         twin = copy.copy(self)
         twin._ends = self._ends.fork()
         twin._detokenizer = copy.copy(self._detokenizer)
+        twin.reasoning = copy.copy(self.reasoning)
         return twin
+
+    def _add(self, piece: Piece, may_end: bool) -> None:
+        self._search(self.reasoning.sort(piece, self._num_decoded), may_end)
+
+    def _search(self, pieces: list[Piece], may_end: bool) -> None:
+        for piece in pieces:
+            if self._ends.found:
+                return
+            if piece.is_answer:
+                self._ends.add(piece.text, piece.is_special, may_end)
+            elif not piece.is_special:
+                self._ends.add_unsearched(piece.text)
 
     def _shows_end(self, token: int) -> bool:
         is_kept = token in self._special_tokens and token not in self._hidden_tokens

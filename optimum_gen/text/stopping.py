@@ -45,6 +45,10 @@ class EndStrings:
         self._settled.append(text[:settled])
         self._open = text[settled:]
 
+    def add_unsearched(self, piece: str) -> None:
+        """Text that no end string may touch. All of it must come before the first call of `add`."""
+        self._settled.append(piece)
+
     def take(self, is_finished: bool) -> str:
         """The text that has become final since the last call."""
         if is_finished and self._open:

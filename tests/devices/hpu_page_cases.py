@@ -49,7 +49,11 @@ def case_hybrids_build_nothing_after_warm_up_with_slots_or_pages():
 def case_constraints_and_penalties_build_nothing_and_change_no_answer():
     def job(generator):
         greedy = [SamplingParams(regex="(ab[cd]){4}"), SamplingParams(max_new_tokens=9, presence_penalty=2)]
-        return valid_texts(generator, SCHEMAS[1:4]), generator.generate([PROMPT] * 2, greedy)
+        greedy += [
+            SamplingParams(max_new_tokens=9, reasoning_end="</t>", thinking_token_budget=2),
+            SamplingParams(max_new_tokens=5, allowed_token_ids=[20, 21]),
+        ]
+        return valid_texts(generator, SCHEMAS[1:4]), generator.generate([PROMPT] * 4, greedy)
 
     options = {"batch_size": 2, "max_length": 136, "page_size": 136, "prompt_lookup_num_tokens": 1}
     generator = Generator(*model_and_tokenizer(), use_hpu_graphs=True, **options)

@@ -24,6 +24,7 @@ from optimum_gen.engine.shapes import SCORE_TOKENS
 from optimum_gen.errors import GenerationError
 from optimum_gen.evaluation import OptimumGenLM
 from support.adapters import write_adapter
+from support.chats import chat_tokenizer
 from support.checkpoints import ROOT, SMOLLM, save_tiny
 from support.scripted import scripted_model
 from support.tokenizers import KINDS, make_tokenizer
@@ -205,6 +206,16 @@ def test_generation_ends_as_with_hf(arguments, settings, stored, answer):
     asked = requests(("the", {"until": [], "max_gen_toks": 10} | settings))
     ours, hf = ours_and_hf(model, tokenizer, **arguments)
     assert ours.generate_until(asked) == hf.generate_until(asked) == [answer]
+
+
+@pytest.mark.parametrize("special", [False, True])
+@pytest.mark.parametrize("arguments", [{}, {"think_end_token": "</think>"}])
+def test_stop_strings_act_behind_the_reasoning(special, arguments):
+    tokenizer = chat_tokenizer("may think", ["<think>", "</think>"], special)
+    script = tokenizer.encode("<think>x\n\ny</think>\n\nz\n\nw", add_special_tokens=False)
+    model = scripted_model({len(tokenizer.encode("x")): script}, len(tokenizer))
+    lm = OptimumGenLM(model, tokenizer=tokenizer, device="cpu", **arguments)
+    assert lm.generate_until(requests(("x", {"until": ["\n\n"], "max_gen_toks": 30}))) == ["z"]
 
 
 def test_a_named_model_takes_hfs_arguments(model, tmp_path):

@@ -52,6 +52,14 @@ def call(name, url, **body):
     return {"custom_id": name, "method": "POST", "url": f"/v1/{url}", "body": {"model": "tiny"} | body}
 
 
+def test_a_chats_stop_string_and_thinking_budget_know_its_reasoning():
+    Path("thinks.jinja").write_text("{{ messages[0].content }}{# </think> #}<think>")
+    row = {"messages": CHAT, "stop": "x", "thinking_token_budget": 2, "include_stop_str_in_output": True}
+    row["allowed_token_ids"] = TOKENIZER.encode("x", add_special_tokens=False)
+    assert run([row], "--chat_template thinks.jinja") == 0
+    assert [(each["text"], each["finish_reason"]) for each in lines()] == [("xx</think>x", "end_string")]
+
+
 def test_the_servers_names_are_announced_and_can_be_kept_as_data(caplog):
     row = {"prompt": "a", "Max Tokens": 3, "stop": "x", "choices": ["A", "B"], "model": "gpt", "regex": "[12]"}
     [record] = read_records(write([row]))
