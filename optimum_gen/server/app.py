@@ -53,6 +53,10 @@ def build_app(
         require_model(name, parsers.models)
         return models[name]
 
+    @app.get("/tokenizer_info")
+    async def describe_tokenizer() -> dict[str, Any]:
+        return parsers.tokenizer_info
+
     @app.get("/version")
     def report_version() -> dict[str, str]:
         return {"version": importlib.metadata.version("optimum-gen")}
@@ -67,7 +71,7 @@ def build_app(
         encode, media_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(metrics.registry), media_type=media_type)
 
-    paths = [*ROUTES, "/v1/models", "/version", *POLLED_PATHS]
+    paths = [*ROUTES, "/v1/models", "/tokenizer_info", "/version", *POLLED_PATHS]
     guarded = AccessLogMiddleware(AuthMiddleware(app, ROUTES, settings), paths, metrics)
     if not settings.allowed_origins:
         return guarded

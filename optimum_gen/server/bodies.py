@@ -1,5 +1,6 @@
 """The base of every request's body, and the parsing of JSON into one. An error names the first wrong key."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -36,10 +37,10 @@ class Body(BaseModel):
     def other_keys(self) -> dict[str, Any]:
         return self.model_extra or {}
 
-    def require_known(self, label: str) -> None:
+    def require_known(self, label: str, ignored: Collection[str] = ()) -> None:
         """Refuse unknown keys, unless they are empty, as in an earlier answer that is sent back as it came."""
         for key, value in self.other_keys.items():
-            if value:
+            if value and key not in ignored:
                 raise unsupported(f"{label}.{key[:80]}", label.partition("[")[0].partition(".")[0])
 
     def trimmed(self: "AnyBody", *spent: str) -> "AnyBody":

@@ -12,10 +12,11 @@ from optimum_gen.params import MAX_TOP_LOGPROBS
 from optimum_gen.results import Delta
 from optimum_gen.server.choices import Choice, ChoiceOutput
 from optimum_gen.server.errors import ApiError, KeyNames, blaming
-from optimum_gen.server.generation import Generation, kept_tokens, shared_params
+from optimum_gen.server.generation import Generation, shared_params, truncation
 from optimum_gen.server.messages import Message, TemplateOptions, prepare_chat
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.sampling_body import SamplingBody
+from optimum_gen.server.settings import MAX_LOGPROBS
 from optimum_gen.text.conversation import Chat, reply_end
 
 
@@ -28,13 +29,11 @@ class ChatSettings(SamplingBody, TemplateOptions):
     top_logprobs: int = Field(default=0, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool = False
     include_reasoning: bool = True
+    thinking_token_budget: int | None = Field(default=None, ge=0)
 
     @property
-    def budget_key(self) -> str:
-        """Which of the three keys that limit the reply's length applies."""
-        if self.max_new_tokens:
-            return "max_new_tokens"
-        return "max_completion_tokens" if self.max_completion_tokens else "max_tokens"
+    def asked_tokens(self) -> int | None:
+        return self.max_new_tokens or self.max_completion_tokens or self.max_tokens
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class ChatRequest:
 class ChatGeneration(Generation):
     """A `ChatRequest` that has been checked, rendered and tokenized. It turns its choices' outputs into `Delta`s.
 
-    It keeps nothing large of the request, which may wait long in the queue.
+    Besides the tools, it keeps nothing large of the request, which may wait long in the queue.
     """
 
     def __init__(self, parser: RequestParser, request: ChatRequest) -> None:
@@ -87,23 +86,26 @@ class ChatGeneration(Generation):
         self.count(choice_output)
         output = choice_output.output
         reply_parser = self._reply_parsers[choice_output.choice]
-        is_cut = output.finish_reason not in (None, "eos")
-        parsed = reply_parser.feed(output.text, last=output.finish_reason is not None, is_cut=is_cut)
-        finish_reason = reply_end(output.finish_reason, reply_parser) if output.finish_reason else None
-        reasoning = parsed.reasoning if self._includes_reasoning else ""
-        return Delta(reasoning, parsed.content, parsed.calls, finish_reason, parsed.call_pieces)
+        is_last = output.finish_reason is not None
+        delta = reply_parser.feed(output.text, last=is_last, is_cut=is_last and output.finish_reason != "eos")
+        if output.finish_reason is not None:
+            delta.finish_reason = reply_end(output.finish_reason, reply_parser)
+        if not self._includes_reasoning:
+            delta.reasoning = ""
+        return delta
 
     def _choice(self, parser: RequestParser, request: ChatRequest, chat: Chat, constraint: dict[str, Any]) -> Choice:
         settings, names = request.settings, request.key_names
         prompt_key = names["messages"]
-        asked_tokens = getattr(settings, settings.budget_key)
-        keep = kept_tokens(parser, settings, asked_tokens)
-        prompt = parser.encode(chat.text, prompt_key, prompt_key, settings.add_special_tokens, keep)
-        budget = parser.budget(prompt, prompt_key, asked_tokens, names[settings.budget_key])
+        cut = truncation(parser, settings, settings.asked_tokens)
+        prompt = parser.encode(chat.text, prompt_key, prompt_key, settings.add_special_tokens, cut)
+        budget = parser.budget(prompt, prompt_key, settings.asked_tokens, _default_budget(settings))
         shared = shared_params(parser, settings, constraint, self.constrained_by)
+        shared = shared.updated(thinking_token_budget=settings.thinking_token_budget)
         top_logprobs = settings.top_logprobs if settings.logprobs else None
         with blaming(self.constrained_by, names):
             params = chat.params(settings.params(parser.processor.defaults, budget, top_logprobs, shared))
+            params = parser.processor.with_closing_tokens(params)  # here, on a thread that owns a tokenizer
         prompt_alternatives = settings.prompt_logprobs if settings.scores_prompt else None
         return Choice(prompt, params, settings.stream, prompt_alternatives, adapter=self.adapter)
 
@@ -115,3 +117,10 @@ def _require_supported(settings: ChatSettings, names: KeyNames) -> None:
     if len({settings.max_tokens, settings.max_completion_tokens} - {None}) > 1:
         key = names["max_tokens"]
         raise ApiError(f"{key} and max_completion_tokens differ. Give one of them.", key)
+
+
+def _default_budget(settings: ChatSettings) -> int | None:
+    """A long context holds more tokens than an answer may have log-probabilities. Half are left for the prompt's."""
+    if not settings.logprobs:
+        return None
+    return max(MAX_LOGPROBS // (2 * settings.n * (1 + settings.top_logprobs)), 1)

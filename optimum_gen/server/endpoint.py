@@ -9,18 +9,12 @@ from starlette.types import Receive, Scope, Send
 from optimum_gen.server.admission import Admission, Claim
 from optimum_gen.server.choices import ChoiceOutput, Collector
 from optimum_gen.server.errors import ApiError
+from optimum_gen.server.event_stream import EventStream, write_body
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.parser_pool import ParserPool
 from optimum_gen.server.responder import Responder, Route
 from optimum_gen.server.settings import NUMBERS_PER_ENTRY, UPLOAD_SECONDS
 from optimum_gen.server.submission import Submission
-
-PIECE = 1 << 20  # bytes that a client must read before the next are written
-STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
 
 
 class Endpoint:
@@ -106,19 +100,19 @@ class Endpoint:
         answer = await self._parsers.write(responder.answer, outputs)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await _write(answer, send)
+        await write_body(answer, send)
         await send({"type": "http.response.body"})
 
     async def _stream(self, responder: Responder, submission: Submission, send: Send) -> None:
-        batches = submission.outputs()
-        first = await anext(batches)  # a refusal needs a status of its own, so nothing may be sent before this
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        stream = EventStream(send, responder.ping)
         try:
-            await _write(await self._parsers.write(responder.events, first), send)
-            async for outputs in batches:
-                await _write(await self._parsers.write(responder.events, outputs), send)
+            async with stream:
+                async for outputs in submission.outputs():
+                    await stream.write(await self._parsers.write(responder.events, outputs))
             last = responder.last_events()
         except ApiError as error:
+            if not stream.has_started:
+                raise
             last = responder.error_event(error)
         await send({"type": "http.response.body", "body": last})
 
@@ -131,9 +125,3 @@ async def _abandon_when_left(submission: Submission, receive: Receive) -> None:
 async def _until_left(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-
-
-async def _write(data: bytes, send: Send) -> None:
-    """Send in pieces. `send` waits for the client, so a request keeps its claim for as long as it holds memory."""
-    for start in range(0, len(data), PIECE):
-        await send({"type": "http.response.body", "body": data[start : start + PIECE], "more_body": True})

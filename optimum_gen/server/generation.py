@@ -6,7 +6,7 @@ from typing import Any
 from optimum_gen.params import SamplingParams
 from optimum_gen.server.choices import Choice, ChoiceOutput
 from optimum_gen.server.errors import ApiError, blaming
-from optimum_gen.server.request_parser import RequestParser, require_few_logprobs, seeded
+from optimum_gen.server.request_parser import RequestParser, Truncation, require_few_logprobs, seeded
 from optimum_gen.server.sampling_body import SamplingBody
 
 
@@ -17,6 +17,7 @@ class Usage:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # a part of `completion_tokens`
 
     @property
     def total_tokens(self) -> int:
@@ -34,6 +35,7 @@ class Generation:
         self.max_numbers = 0
         self.usage = Usage()
         self._choices_per_prompt = body.n
+        self._reasoning_tokens: dict[int, int] = {}  # by choice
 
     def plan(self, body: SamplingBody, one_per_prompt: list[Choice]) -> None:
         """Give each prompt its `n` choices, and each choice its seed."""
@@ -47,20 +49,25 @@ class Generation:
         """Add an output to the usage."""
         output = choice_output.output
         self.usage.completion_tokens += len(output.token_ids)
+        self.usage.reasoning_tokens += output.reasoning_tokens - self._reasoning_tokens.get(choice_output.choice, 0)
+        self._reasoning_tokens[choice_output.choice] = output.reasoning_tokens
         is_first_of_prompt = choice_output.choice % self._choices_per_prompt == 0
         if output.finish_reason and is_first_of_prompt:
             self.usage.cached_tokens += output.cached_tokens
 
 
-def kept_tokens(parser: RequestParser, body: SamplingBody, budget: int | None) -> int | None:
-    """How many tokens of a prompt's end are kept, or None if it is not truncated."""
-    keep = body.truncate_prompt_tokens
+def truncation(parser: RequestParser, body: SamplingBody, budget: int | None) -> Truncation | None:
+    """How the request's prompts are truncated, if they are."""
+    key, keep = "truncate_prompt_tokens", body.truncate_prompt_tokens
+    if keep is None:
+        return None
     if keep == -1:  # all that fit
-        return max(parser.max_length - (1 if budget is None else budget), 1)
-    if keep is not None and keep > parser.max_length:
-        message = f"truncate_prompt_tokens is {keep}, but the limit is {parser.max_length}."
-        raise ApiError(message, "truncate_prompt_tokens")
-    return keep
+        keep = parser.max_length - (1 if budget is None else budget)
+        if keep < 1:
+            raise ApiError(f"{key} is -1, but {budget} new tokens leave no room within {parser.max_length}.", key)
+    elif keep > parser.max_length:
+        raise ApiError(f"{key} is {keep}, but the limit is {parser.max_length}.", key)
+    return Truncation(keep, body.truncation_side)
 
 
 def shared_params(
@@ -68,7 +75,7 @@ def shared_params(
 ) -> SamplingParams:
     """The settings that are large, or must be checked against the model. All choices share one copy of them."""
     fields: dict[str, Any] = {"adapter": parser.adapter_for(body.model)}
-    for key in ("logit_bias", "stop_token_ids", "bad_words"):
+    for key in ("logit_bias", "stop_token_ids", "allowed_token_ids", "bad_words"):
         if value := getattr(body, key):
             with blaming(key):  # bad words become tokens here, on a thread that owns a tokenizer
                 resolved = parser.processor.resolve(SamplingParams(**{key: value}), room=1)

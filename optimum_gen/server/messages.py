@@ -14,6 +14,19 @@ from optimum_gen.server.settings import MAX_JSON_ITEMS, MAX_MESSAGES
 from optimum_gen.text.conversation import Chat
 
 PASSED_ON = ("name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content")
+# What client libraries add to a message: their own records, hints for a cache, and copies of what other keys hold.
+IGNORED = {
+    "annotations",
+    "cache_control",
+    "id",
+    "index",
+    "metadata",
+    "parsed",
+    "provider_specific_fields",
+    "reasoning_details",
+    "status",
+    "thinking_blocks",
+}
 
 
 class Message(Body):
@@ -27,12 +40,11 @@ class Message(Body):
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    parsed: Any = None  # OpenAI's client adds it to an answer, beside the content that it was read from
 
     def for_template(self, key: str, index: int) -> dict[str, Any]:
         """The message as templates read it. An error names it as `key[index]`."""
         label = f"{key}[{index}]"
-        self.require_known(label)
+        self.require_known(label, IGNORED)
         if self.tool_calls and self.role != "assistant":
             raise ApiError(f"{label} has tool_calls, which only the assistant makes.", key)
         if self.role == "tool" and self.tool_call_id is None:

@@ -26,6 +26,7 @@ class OpenAiResponder(Responder):
         self._usage = generation.usage
         self._spelling = generation.spelling
         self._streams_usage = body.stream_options.include_usage
+        self._repeats_usage = body.stream_options.continuous_usage_stats
         self._returns_token_ids = body.return_token_ids
         self._head = {
             "id": id_prefix + uuid.uuid4().hex,
@@ -55,8 +56,13 @@ class OpenAiResponder(Responder):
         return self._head | {"choices": choices, "usage": self._usage_json()}
 
     def _chunks(self, outputs: list[ChoiceOutput]) -> list[Json]:
-        head = self._head | {"usage": None} if self._streams_usage else self._head
-        return [head | {"choices": [choice]} for each in outputs for choice in self._write_choices(each)]
+        return [self._chunk(choice) for each in outputs for choice in self._write_choices(each)]
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = self._head | {"choices": [choice]}
+        if self._streams_usage:
+            chunk["usage"] = self._usage_json() if self._repeats_usage else None
+        return chunk
 
     def _choice_json(
         self, choice_output: ChoiceOutput, logprobs: Json | None, finish_reason: str | None, **content: Any
@@ -85,6 +91,7 @@ class OpenAiResponder(Responder):
             "completion_tokens": self._usage.completion_tokens,
             "total_tokens": self._usage.total_tokens,
             "prompt_tokens_details": {"cached_tokens": self._usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._usage.reasoning_tokens},
         }
 
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.sampling.trials import run_abandonable
 from optimum_gen.server.choices import ChoiceOutput, Collector
+from optimum_gen.server.protocols.tokenizing import tokenizer_info
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Responder, Route
 from optimum_gen.server.settings import GRAMMAR_THREADS, SMALL_BODY, Settings
@@ -28,6 +29,7 @@ class ParserPool:
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
         self.models = self._small_parser.models
         self.max_length = processor.max_length
+        self.tokenizer_info = tokenizer_info(processor)
 
     async def parse(self, route: Route, body: bytes) -> tuple[Responder, Collector]:
         """Check and tokenize a body, and make its engine requests."""

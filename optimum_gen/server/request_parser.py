@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import logging
 from collections import Counter
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from optimum_gen.errors import InputError
 from optimum_gen.inputs.defaults import cure
@@ -20,6 +20,17 @@ from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.spelling import Spelling
 
 logger = logging.getLogger(__name__)
+
+
+class Truncation(NamedTuple):
+    """How many tokens of a prompt are kept, and on which side the others are cut off."""
+
+    keep: int
+    side: Literal["left", "right"]
+
+    def cut(self, prompt: Any, length: int) -> Any:
+        """So many characters or tokens, from the side that is kept."""
+        return prompt[-length:] if self.side == "left" else prompt[:length]
 
 
 class RequestParser:
@@ -49,12 +60,12 @@ class RequestParser:
         return None if model == self.settings.served_model_name else model
 
     def encode(
-        self, prompt: Any, key: str, label: str, add_special_tokens: bool = True, keep: int | None = None
+        self, prompt: Any, key: str, label: str, add_special_tokens: bool = True, truncation: Truncation | None = None
     ) -> list[int]:
-        """A prompt's checked token ids. With `keep`, only so many of its end."""
-        if keep is not None:
+        """A prompt's checked token ids."""
+        if truncation is not None:
             with blaming(key):
-                prompt = self._end_of(prompt, label, add_special_tokens, keep)
+                prompt = self._truncated(prompt, label, add_special_tokens, truncation)
         if isinstance(prompt, str):
             if self.far_exceeds(prompt, self.max_length):
                 raise self._too_long(f"more than {2 * self.max_length}", key, label)
@@ -81,24 +92,25 @@ class RequestParser:
             limit = f"the limit is {self.settings.max_prompts} a request"
             raise ApiError(f"{key} asks for {choices} texts, but {limit}.", key)
 
-    def budget(
-        self, prompt: list[int], prompt_key: str, asked: int | None, key: str, default: int | None = None
-    ) -> int:
-        """How many tokens may follow `prompt`. A default shrinks to fit, but a number that was asked for must fit."""
+    def budget(self, prompt: list[int], prompt_key: str, ceiling: int | None, default: int | None = None) -> int:
+        """How many tokens may follow `prompt`: all that fit, up to the `ceiling` that was asked for or a default."""
+        if ceiling == 0:
+            return 0
+        room = self.max_length - len(prompt)
+        if room < 1:
+            raise self._too_long(len(prompt), prompt_key, prompt_key)
+        wanted = ceiling or self.processor.defaults.budget(len(prompt)) or default or room
+        return min(wanted, room, self.settings.max_new_tokens or room)
+
+    def require_room(self, prompt: list[int], asked: int, key: str) -> None:
+        """Refuse a number of new tokens that does not fit, for a protocol that cannot say that a text was cut."""
         length = self.max_length
         most = self.settings.max_new_tokens or length
-        if asked is None:
-            default = self.processor.defaults.budget(len(prompt)) or default
-            asked = min(default or most, most, length - len(prompt))
-            if not asked:
-                message = f"{prompt_key} has {length} tokens, which is the limit, and leaves no room for an answer."
-                raise ApiError(message, prompt_key, code="context_length_exceeded")
         if len(prompt) + asked > length:
             message = f"A prompt of {len(prompt)} tokens and {key} of {asked} exceed the limit of {length} in all."
             raise ApiError(message, key, code="context_length_exceeded")
         if asked > most:
             raise ApiError(f"{key} is {asked}, but the limit is {most}.", key)
-        return asked
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
         """Whether `text` has over twice so many tokens.
@@ -114,20 +126,29 @@ class RequestParser:
                 return True
         return False
 
-    def _end_of(self, prompt: Any, label: str, add_special_tokens: bool, keep: int) -> Any:
-        """A prompt's last tokens, found without tokenizing all of it. A BOS that is added stays, as in vLLM."""
+    def _truncated(self, prompt: Any, label: str, add_special_tokens: bool, truncation: Truncation) -> Any:
+        """The tokens that are kept, found without tokenizing the whole prompt. A BOS that is added stays."""
+        keep = truncation.keep
         if not isinstance(prompt, str):
-            return prompt[-keep:] if isinstance(prompt, list) else prompt
+            return truncation.cut(prompt, keep) if isinstance(prompt, list) else prompt
         size = max(4 * self.max_length, 4096)
-        while size < len(prompt) and not self.far_exceeds(prompt[-size:], self.max_length):
+        while size < len(prompt) and not self.far_exceeds(truncation.cut(prompt, size), self.max_length):
             size *= 2
-        tokens = self.processor.encode(prompt[-size:], label, add_special_tokens)
-        if len(tokens) > keep and add_special_tokens and tokens[0] == self.tokenizer.bos_token_id:
-            return tokens[:1] + tokens[len(tokens) - keep + 1 :]
-        return tokens[-keep:]
+        tokens = self.processor.encode(truncation.cut(prompt, size), label, add_special_tokens)
+        kept = truncation.cut(tokens, keep)
+        if add_special_tokens and tokens[0] == self.tokenizer.bos_token_id:
+            kept[0] = tokens[0]
+        return kept
 
     def _too_long(self, count: int | str, key: str, label: str) -> ApiError:
-        message = f"{label} has {count} tokens, but the limit is {self.max_length}."
+        """Clients know an overflow by these words, and only then shorten their history.
+
+        LiteLLM looks for "this model's maximum context length is", and LangChain for "prompt is too long".
+        """
+        message = (
+            f"The prompt is too long: {label} has {count} tokens. "
+            f"This model's maximum context length is {self.max_length} tokens, for the prompt and the answer together."
+        )
         return ApiError(message, key, code="context_length_exceeded")
 
     def _checked(self, tokens: list[int], key: str, label: str) -> list[int]:

@@ -37,6 +37,10 @@ class Responder(ABC):
         """The end of a stream whose choices have all finished."""
         raise NotImplementedError
 
+    def ping(self) -> bytes:
+        """What breaks a stream's silence. It may be needed before the first call of `events`."""
+        return b": ping\n\n"
+
     def error_event(self, error: ApiError) -> bytes:
         """The end of a stream that has failed."""
         return event(error.body)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, create_model
 
@@ -17,10 +17,14 @@ from optimum_gen.server.settings import MAX_BAD_WORDS, MAX_END_STRING_LENGTH
 
 # Accepted with any value: they cannot change what is generated.
 WITHOUT_EFFECT = {
+    "cache_control",
+    "cache_prompt",
     "guided_decoding_backend",
+    "keep_alive",
     "metadata",
     "parallel_tool_calls",
     "prediction",
+    "priority",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -29,11 +33,13 @@ WITHOUT_EFFECT = {
     "service_tier",
     "session_id",
     "spaces_between_special_tokens",
+    "store",
+    "stream_interval",
+    "usage",
     "user",
 }
 # Not supported, but many clients send them with a value that asks for nothing.
 NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "allowed_token_ids": [[]],
     "chat_template": [""],
     "chat_template_kwargs": [{}],
     "documents": [[]],
@@ -46,16 +52,13 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
     "mm_processor_kwargs": [{}],
     "modalities": [["text"]],
     "num_beams": [1],
-    "priority": [0],
     "reasoning_effort": ["none"],
     "return_prompt_text": [False],
     "return_tokens_as_token_ids": [False],
-    "store": [False],
     "suffix": [""],
     "tool_choice": ["none", "auto"],
     "tools": [[]],
     "top_logprobs": [0],
-    "truncation_side": ["left"],
     "use_beam_search": [False],
     "verbosity": ["medium"],
     "vllm_xargs": [{}],
@@ -72,8 +75,10 @@ Word = Annotated[str, Field(min_length=1, max_length=MAX_END_STRING_LENGTH)]
 
 
 class StreamOptions(Body):
+    """How a stream is written. That cannot change the answer, so other keys are ignored."""
+
     include_usage: bool = False
-    include_obfuscation: bool = False  # asks for padding, which cannot change the text
+    continuous_usage_stats: bool = False  # with `include_usage`, every chunk has the usage so far
 
 
 class SamplingBody(create_model("Served", __base__=Formatted, **SERVED)):  # type: ignore[misc]
@@ -94,10 +99,12 @@ class SamplingBody(create_model("Served", __base__=Formatted, **SERVED)):  # typ
     min_tokens: int | None = Field(default=None, ge=0)
     max_new_tokens: int | None = Field(default=None, ge=1)  # lm-eval sends a task's own beside its default max_tokens
     stop_token_ids: list[int] = Field(default=[], max_length=MAX_ENTRIES)
+    allowed_token_ids: list[int] = Field(default=[], max_length=MAX_ENTRIES)
     bad_words: list[Word] = Field(default=[], max_length=MAX_BAD_WORDS)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     return_token_ids: bool = False
 
@@ -109,15 +116,12 @@ class SamplingBody(create_model("Served", __base__=Formatted, **SERVED)):  # typ
         for key, value in self.other_keys.items():
             if not self._asks_for_nothing(key, value):
                 raise unsupported(key[:80], key[:80])
-        self.stream_options.require_known("stream_options")
         if self.prompt_logprobs and self.stream:
             raise ApiError("prompt_logprobs cannot be streamed.", "prompt_logprobs")
         if self.truncate_prompt_tokens == 0:
             raise ApiError(
                 "truncate_prompt_tokens must be at least 1, or -1 for all that fit.", "truncate_prompt_tokens"
             )
-        if self.stream_options.include_usage and not self.stream:
-            raise ApiError("stream_options needs stream to be true.", "stream_options")
         if "" in self.stop:
             raise ApiError("stop may not hold an empty string.", "stop")
 

@@ -19,6 +19,7 @@ SMALL_BODY = 32 << 10  # bytes
 LARGEST_BODIES = 32  # the bodies of all open requests share the memory of this many of the largest
 SPARE_CONNECTIONS = 1024  # beyond one for each entry of the queue
 UPLOAD_SECONDS = 60
+PING_SECONDS = 3.0  # the longest silence in a stream, so that no client or proxy takes it for dead
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 LINGER_SECONDS = 10  # for clients to read their answers, once the engine has stopped
 KEY_VARIABLE = "OPTIMUM_GEN_API_KEY"

@@ -85,8 +85,9 @@ def streamed(client):
         assert done == "[DONE]"
         texts = {}
         for choice in (choice for event in events for choice in event["choices"]):
-            calls = [call["function"] for call in choice.get("delta", {}).get("tool_calls", ())]
-            piece = f"{choice.get('text', '')}{calls or ''}{choice['finish_reason'] or ''}"
+            calls = choice.get("delta", {}).get("tool_calls", ())
+            written = "".join(text for call in calls for text in call["function"].values())
+            piece = f"{choice.get('text', '')}{written}{choice['finish_reason'] or ''}"
             texts[choice["index"]] = texts.get(choice["index"], "") + piece
         return texts
 

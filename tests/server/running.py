@@ -141,7 +141,8 @@ def read_events(connection):
     with contextlib.closing(connection):
         response = connection.getresponse()
         assert response.status == 200 and response.getheader("content-type").startswith("text/event-stream")
-        payloads = [event.removeprefix(b"data: ") for event in response.read().split(b"\n\n")[:-1]]
+        events = response.read().split(b"\n\n")[:-1]
+    payloads = [event.removeprefix(b"data: ") for event in events if not event.startswith(b":")]
     return ["[DONE]" if payload == b"[DONE]" else json.loads(payload) for payload in payloads]
 
 

@@ -118,7 +118,6 @@ def test_reasoning_is_an_item_of_its_own(client):
         ("input", [{"type": "item_reference", "id": "msg_1"}]),
         ("input", [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]),
         ("input", "long" * 600),
-        ("max_output_tokens", 5000),
         ("temperature", 3),
     ],
     ids=lambda value: str(value)[:20],

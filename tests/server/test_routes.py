@@ -377,7 +377,7 @@ BAD_VALUES = {
             ["a"] * 129,
             "a" * 40_000,
         ],
-        "max_tokens": [0, -1, True, 101],
+        "max_tokens": [0, -1, True],
         "n": [0, 129, 1.5, 10**4000],
         "temperature": [-1, 2.1, float("nan")],
         "top_p": [2],
@@ -385,11 +385,11 @@ BAD_VALUES = {
         "stop": ["", [""], 3, ["x"] * 33],
         "logprobs": [21, True],
         "stream": ["yes"],
-        "stream_options": [1, {"include_usage": 1}, {"include_usage": True}],
+        "stream_options": [1, {"include_usage": 1}],
         "min_tokens": [17],
         "best_of": [2],
         "num_beams": [2],
-        "max_new_tokens": [0, 101],
+        "max_new_tokens": [0],
         "suffix": ["end"],
         "frequency_penalty": [2.5],
         "presence_penalty": [-3],
@@ -414,7 +414,7 @@ BAD_VALUES = {
             [{"role": "user", "content": "a" * 128}],
             [{"role": "assistant", "tool_calls": [{"name": "f", "arguments": json.dumps({"\ud800": "a" * 5000})}]}],
         ],
-        "max_completion_tokens": [0, 120],
+        "max_completion_tokens": [0],
         "top_logprobs": [2],
         "tools": [[{"type": "function"}], [{"function": {"name": f"f{number}"}} for number in range(129)]],
         "tool_choice": ["required"],
@@ -442,10 +442,11 @@ def test_limits_that_depend_on_several_keys(server):
         status, answer = server.ask(path, VALID[path] | keys)
         return status, answer["error"]["param"], answer["error"]["code"]
 
-    assert refusal(COMPLETIONS, prompt="a" * 100, max_tokens=29) == (400, "max_tokens", "context_length_exceeded")
+    for length, fits in ((100, 28), (1, 100)):  # by --max_length, and by --max_new_tokens
+        body = {"prompt": [5] * length, "max_tokens": 101, "ignore_eos": True}
+        assert server.answer(COMPLETIONS, body)["usage"]["completion_tokens"] == fits
     assert refusal(GENERATE, sentences=["a"] * 3, all_probs=True) == (400, "all_probs", None)
     assert refusal(CHAT, max_tokens=3, max_completion_tokens=4) == (400, "max_tokens", None)
-    assert refusal(COMPLETIONS, stream=True, stream_options={"usage": True})[:2] == (400, "stream_options")
     filling = [{"role": "user", "content": "a" * 125}]
     assert refusal(CHAT, messages=filling) == (400, "messages", "context_length_exceeded")
 
@@ -453,7 +454,7 @@ def test_limits_that_depend_on_several_keys(server):
 def test_a_huge_text_is_refused_on_its_beginning(server):
     text = "a" * 150_000
     for path, body in ((COMPLETIONS, {"prompt": text}), (CHAT, {"messages": [{"role": "user", "content": text}]})):
-        assert "more than 256 tokens, but the limit is 128" in server.ask(path, body)[1]["error"]["message"]
+        assert "has more than 256 tokens" in server.ask(path, body)[1]["error"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from optimum_gen.request import Output
-from optimum_gen.results import Delta, ToolCall
+from optimum_gen.results import CallPiece, Delta, ToolCall
 from optimum_gen.server.bodies import parse
 from optimum_gen.server.chat_request import ChatGeneration, ChatRequest, ChatSettings
 from optimum_gen.server.choices import ChoiceOutput
@@ -32,7 +32,6 @@ class ChatResponder(OpenAiResponder):
         super().__init__(self._generation, body, "chatcmpl-", kind)
         self.constrained_by = self._generation.constrained_by
         self._body = body.trimmed("messages", "tools", "tool_choice", "chat_template_kwargs", *body.FORMAT_KEYS)
-        self._num_calls = [0] * len(self.choices)  # that each choice has made
         self._begun: set[int] = set()  # the choices whose first chunk has been written
 
     def _whole(self, outputs: list[ChoiceOutput]) -> Json:
@@ -54,7 +53,7 @@ class ChatResponder(OpenAiResponder):
     def _write_choices(self, choice_output: ChoiceOutput) -> Iterator[Json]:
         index = choice_output.choice
         delta = self._generation.delta(choice_output)
-        fields = self._message_fields(index, delta)
+        fields = self._message_fields(delta)
         logprobs = None
         if self._body.logprobs:
             logprobs = {"content": logprob_entries(choice_output, self._spelling), "refusal": None}
@@ -67,26 +66,35 @@ class ChatResponder(OpenAiResponder):
             opening = {"role": "assistant", "content": None if self._generation.may_call_tools else ""}
             without_tokens = ChoiceOutput(index, Output(choice_output.output.id))
             yield self._choice_json(without_tokens, None, None, delta=opening)
-        if delta or logprobs or self._body.return_token_ids:
+        has_news = any(fields.values()) or delta.finish_reason
+        if has_news or logprobs or self._body.return_token_ids:
             yield self._choice_json(choice_output, logprobs, delta.finish_reason, delta=fields)
 
-    def _message_fields(self, index: int, delta: Delta) -> Json:
+    def _message_fields(self, delta: Delta) -> Json:
         fields: Json = {"content": delta.content}
         if delta.reasoning:  # clients read one name or the other
             fields["reasoning"] = delta.reasoning
             fields["reasoning_content"] = delta.reasoning
-        if delta.calls:
-            numbered = enumerate(delta.calls, self._num_calls[index])
-            fields["tool_calls"] = [self._call_json(number, call) for number, call in numbered]
-            self._num_calls[index] += len(delta.calls)
-        may_yet_call = self._body.stream and self._generation.may_call_tools
-        if self._num_calls[index] or may_yet_call:
+        if self._body.stream:
+            calls = [_piece_json(piece) for piece in delta.call_pieces]
+        else:
+            calls = [_call_json(call) for call in delta.calls]
+        if calls:
+            fields["tool_calls"] = calls
+        if calls or (self._body.stream and self._generation.may_call_tools):
             fields["content"] = delta.content or None
         return fields
 
-    def _call_json(self, number: int, call: ToolCall) -> Json:
-        fields = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-        return {"index": number, **fields} if self._body.stream else fields
+
+def _call_json(call: ToolCall | CallPiece) -> Json:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _piece_json(piece: CallPiece) -> Json:
+    """Clients join the strings of a call's pieces, so only the first may have its id and name."""
+    if piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.arguments}}
+    return {"index": piece.index, **_call_json(piece)}
 
 
 ROUTE = Route("POST", "/v1/chat/completions", ChatResponder)

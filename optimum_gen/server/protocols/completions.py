@@ -11,7 +11,7 @@ from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.server.bodies import parse
 from optimum_gen.server.choices import Choice, ChoiceOutput, ScoredToken, finite
 from optimum_gen.server.errors import ApiError, KeyNames, blaming
-from optimum_gen.server.generation import Generation, kept_tokens, shared_params
+from optimum_gen.server.generation import Generation, shared_params, truncation
 from optimum_gen.server.openai_format import OpenAiResponder
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Json, Route
@@ -62,7 +62,8 @@ class CompletionResponder(OpenAiResponder):
         parser.require_few(len(prompts), "prompt")
         parser.require_few(len(prompts) * body.n, "n")
         self.constrained_by, constraint = body.constraint(body.response_format, KeyNames())
-        self._keep = kept_tokens(parser, body, DEFAULT_MAX_TOKENS if body.asked_tokens is None else body.asked_tokens)
+        new_tokens = DEFAULT_MAX_TOKENS if body.asked_tokens is None else body.asked_tokens
+        self._truncation = truncation(parser, body, new_tokens)
         shared = shared_params(parser, body, constraint, self.constrained_by)
         one_per_prompt = []
         for index, prompt in enumerate(prompts):
@@ -80,9 +81,8 @@ class CompletionResponder(OpenAiResponder):
         body = self._body
         if given == "":
             given = [parser.document_start]
-        prompt = parser.encode(given, "prompt", label, body.add_special_tokens, self._keep)
-        key = "max_new_tokens" if body.max_new_tokens else "max_tokens"
-        budget = parser.budget(prompt, "prompt", body.asked_tokens, key, DEFAULT_MAX_TOKENS)
+        prompt = parser.encode(given, "prompt", label, body.add_special_tokens, self._truncation)
+        budget = parser.budget(prompt, "prompt", body.asked_tokens, DEFAULT_MAX_TOKENS)
         with blaming(self.constrained_by):
             params = body.params(parser.processor.defaults, budget, body.logprobs, shared) if budget else None
         for_echo = body.logprobs if body.echo else None
@@ -94,10 +94,11 @@ class CompletionResponder(OpenAiResponder):
         """Each prompt as a string. They are limited, since a token may stand for hundreds of characters."""
         settings = parser.settings
         limit = settings.max_body_size + ECHOED_PER_TOKEN * settings.max_prompts * parser.max_length
+        keep = self._truncation.keep if self._truncation else None
         echoes = []
         size = 0
         for prompt, choice in zip(self._body.prompts(), self.choices[:: self._body.n], strict=True):
-            is_whole = isinstance(prompt, str) and (not prompt or len(choice.prompt) != self._keep)
+            is_whole = isinstance(prompt, str) and (not prompt or len(choice.prompt) != keep)
             echoes.append(prompt if is_whole else decode(parser.tokenizer, choice.prompt))
             size += len(echoes[-1]) * self._body.n
             if size > limit:

@@ -102,7 +102,9 @@ class NemoResponder(Responder):
 
     def _choice(self, parser: RequestParser, prompt: list[int]) -> Choice:
         body = self._body
-        budget = parser.budget(prompt, "sentences", body.tokens_to_generate, "tokens_to_generate", DEFAULT_NEW_TOKENS)
+        if body.tokens_to_generate is not None:
+            parser.require_room(prompt, body.tokens_to_generate, "tokens_to_generate")
+        budget = parser.budget(prompt, "sentences", body.tokens_to_generate, DEFAULT_NEW_TOKENS)
         if "" in body.end_strings:
             budget = 1  # every string ends with the empty string
         defaults, least = parser.processor.defaults, body.min_tokens_to_generate

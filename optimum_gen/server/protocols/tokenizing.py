@@ -1,10 +1,11 @@
-"""vLLM's `/tokenize` and `/detokenize`. They need no model, and take prompts that are too long for it."""
+"""vLLM's `/tokenize`, `/detokenize` and `/tokenizer_info`. They need no model, and take prompts too long for it."""
 
 from typing import Any
 
 from pydantic import Field
 from pydantic_core import to_json
 
+from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.server.bodies import Body, parse
 from optimum_gen.server.choices import ChoiceOutput
 from optimum_gen.server.errors import ApiError, KeyNames, blaming, unsupported
@@ -86,6 +87,17 @@ def detokenize(parser: RequestParser, data: bytes) -> Responder:
     with blaming("tokens"):
         text = decode(parser.tokenizer, parser.processor.encode(body.tokens, "tokens")) if body.tokens else ""
     return _Answered({"prompt": text}, len(body.tokens))
+
+
+def tokenizer_info(processor: InputProcessor) -> dict[str, Any]:
+    """What a client needs in place of the tokenizer's own files, under the keys of `tokenizer_config.json`."""
+    tokenizer = processor.tokenizer
+    return {
+        "tokenizer_class": type(tokenizer).__name__,
+        **tokenizer.special_tokens_map,
+        "model_max_length": processor.max_length,
+        "chat_template": processor.chat_template or tokenizer.chat_template,
+    }
 
 
 def _too_many(key: str, most: int) -> ApiError:
