@@ -153,6 +153,7 @@ def _attend_tasks(
         return_aux=flex_attention.AuxRequest(lse=True),
         kernel_options=_tiles(keys.shape[1] * keys.element_size(), page_size),
     )
+    assert extras.lse is not None
     return mixed, extras.lse
 
 
