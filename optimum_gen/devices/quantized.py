@@ -13,7 +13,7 @@ WIDENED_ON_HOST, WIDENED_ON_CARD = 2**19, 2**26  # weights at a time. Each takes
 class QuantizedWeight:
     """W[o, i] = (value of codes[o, i] - zero) * scale, where a block of `rows` by `group` shares a zero and a scale.
 
-    The last block on either axis may be short.
+    The last block on either axis may be short. `dequantize` also takes a stack, whose tensors have a first axis more.
     """
 
     codes: Tensor  # [O, I] in int8 or float8_e4m3fn; or [O, I / 2] in uint8, two 4-bit codes a byte, the low half first
@@ -23,6 +23,7 @@ class QuantizedWeight:
     zeros: Tensor | int = 0  # one for all blocks, or int8 in the shape of `scales`
     table: Tensor | None = None  # the value of each bit pattern, in float32; without it a code is its own value
     order: Tensor | None = None  # [I]: column i multiplies input order[i]. A repeated input pads a group with zeros
+    rounds_inputs: bool = False  # the checkpoint was made to run with this layer's inputs rounded to FP8
 
     @property
     def bits(self) -> int:
@@ -30,7 +31,7 @@ class QuantizedWeight:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.codes.shape[0], self.codes.shape[1] * 8 // self.bits
+        return self.codes.shape[-2], self.codes.shape[-1] * 8 // self.bits
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """[O, I], with its columns in `order`."""
@@ -60,9 +61,9 @@ class QuantizedWeight:
 
     def _spread(self, blocks: Tensor) -> Tensor:
         outputs, inputs = self.shape
-        rows, groups = blocks.shape
-        spread = blocks.float()[:, None, :, None].expand(rows, self.rows, groups, self.group)
-        return spread.reshape(rows * self.rows, groups * self.group)[:outputs, :inputs]
+        *stack, rows, groups = blocks.shape
+        spread = blocks.float()[..., :, None, :, None].expand(*stack, rows, self.rows, groups, self.group)
+        return spread.reshape(*stack, rows * self.rows, groups * self.group)[..., :outputs, :inputs]
 
 
 _FIELDS = tuple(field.name for field in fields(QuantizedWeight))
@@ -90,8 +91,13 @@ class DequantizingLinear(nn.Module):
                 setattr(self, name, value)
         self.bias = None if bias is None else nn.Parameter(bias.to(device), requires_grad=False)
 
-    def quantized(self) -> QuantizedWeight:
-        return QuantizedWeight(**{name: getattr(self, name) for name in _FIELDS})
+    def quantized(self, **instead: Tensor) -> QuantizedWeight:
+        """Its weight, or one of the same layout with other tensors `instead` of its own."""
+        return QuantizedWeight(**{name: instead[name] if name in instead else getattr(self, name) for name in _FIELDS})
+
+    def scale_grid(self) -> Tensor:
+        """[O / rows, I / group]."""
+        return self.quantized().scales
 
     def forward(self, hidden: Tensor) -> Tensor:
         weight = self.quantized()

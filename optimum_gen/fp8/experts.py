@@ -59,6 +59,7 @@ class Subset(NamedTuple):
     experts_min: int
     experts_max: int
     activation: str
+    arrangement: Any = None
 
 
 class FusedBlock:

@@ -5,6 +5,7 @@ Attribute names and `call_dynamic_moe_op` are those that Intel Neural Compressor
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,6 +83,7 @@ class MoeBlock(nn.Module):
             if mixture.gates_shared:
                 self.shared_expert_gate = meta_linear(size, 1)
         self.load: Tensor | None = None  # how many tokens chose each expert, if that is being counted
+        self.arrangement: Any = None  # the experts as the device's kernels have laid them out, if they have
 
     def forward(self, hidden: Tensor, step: Step, scored: Tensor | None = None) -> Tensor:
         """`scored` is what the router sees, if that is not what the experts see."""

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -169,7 +170,7 @@ def read_quantized(
     weight = cut(form.open(tensors), [tensors.rows[run.start : run.stop] for run in rows], columns)
     if not weight.scales.isfinite().all():
         raise tensors.fault("weight", "has scales that are not finite")
-    return weight
+    return replace(weight, rounds_inputs=form.rounds_inputs(tensors.layer))
 
 
 def own_runs(shape: tuple[int, int], split: Split | None, shard: Shard) -> tuple[list[range], list[range]]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from optimum_gen.loading.filling import own_runs
-from optimum_gen.loading.formats import nf4
+from optimum_gen.loading.formats import mxfp4, nf4
 from optimum_gen.loading.formats.base import Scheme
 from optimum_gen.loading.formats.cutting import held_bytes
 from optimum_gen.loading.unmerged import factor_splits
@@ -50,6 +50,8 @@ class Weight(NamedTuple):
         # Gaudi's operators take FP8's scales in float32, and those of 4 bits in the model's dtype.
         if scheme.bits == 8:
             return held_bytes(scheme._replace(scale_size=4), inputs, rows, columns)
+        if scheme == mxfp4.SCHEME:  # its scales stay exponents, of a byte each
+            return held_bytes(scheme._replace(scale_size=1, has_table=False), inputs, rows, columns)
         if scheme.has_table:
             own = scheme._replace(scale_size=self.element_size) if scheme == nf4.SCHEME else scheme
             return held_bytes(own, inputs, rows, columns)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from benchmarks._metered_runs import Amounts, Traffic, decode, prefill, prompt_lengths, whole_model
 from benchmarks._real_sizes import MODELS
+from optimum_gen.devices.hpu.clearances import CLAMPED_MXFP4_EXPERTS
 
 GB = 1e9
 LEAST_PARTS = ("least_weights", "least_cache", "least_states")
@@ -94,6 +95,7 @@ CASES: dict[str, tuple[Callable[[Traffic], Result], Traffic]] = {
     "qwen_fp8_64": (step_bytes, Traffic(MODELS["qwen3-30b-a3b-fp8"])),
     "deepseek_fp8": (step_bytes, Traffic(MODELS["deepseek-v3-fp8"])),
     "gpt_oss": (step_bytes, Traffic(MODELS["gpt-oss-120b"], rows=1)),
+    "gpt_oss_checked": (step_bytes, Traffic(MODELS["gpt-oss-120b"], rows=1, cleared=CLAMPED_MXFP4_EXPERTS)),
     "gemma_cache": (cache_bytes, Traffic(MODELS["gemma-3-27b"], rows=8, context=8192)),
     "prompt": (prompt_flops, Traffic(MODELS["llama-3.1-8b"], rows=1)),
     "ops": (step_ops, Traffic(MODELS["llama-two-layers"], rows=8, context=476)),

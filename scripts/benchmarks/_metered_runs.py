@@ -20,6 +20,7 @@ from benchmarks._empty_checkpoint import stored_tensors, write_checkpoint
 from benchmarks._least_cost import LeastCost
 from benchmarks._real_sizes import Layers, Model
 from optimum_gen import Generator, SamplingParams
+from optimum_gen.devices.hpu import clearances
 from optimum_gen.parallel.group import Group
 from optimum_gen.request import Output
 
@@ -41,6 +42,7 @@ class Traffic:
     shared: int = 0  # tokens with which every prompt starts
     churns: bool = False
     sampling: dict[str, Any] = field(default_factory=dict)
+    cleared: str | None = None  # a gated operator, taken as if `optimum-gen check` had passed it
 
 
 # Amounts by (counter, op), as the meter's ledgers have them. What belongs to no op has "" for one.
@@ -100,7 +102,8 @@ def _loaded(traffic: Traffic, layers: Layers) -> Iterator[tuple[Generator, Least
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(Path(folder), model, layers, tensors)
         joining = mock.patch("optimum_gen.parallel.join.join", return_value=FirstRank(model.ranks))
-        with joining, weightless.SkipHostWeights():
+        gate = clearances.on_trial(traffic.cleared) if traffic.cleared else contextlib.nullcontext()
+        with joining, gate, weightless.SkipHostWeights():
             generator = Generator.from_pretrained(folder, **options)
         yield generator, LeastCost(model, layers, tensors)
 

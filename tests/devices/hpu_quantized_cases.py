@@ -1,7 +1,6 @@
 """Quantized linear layers. Runs on the stand-in, in a child process, in lazy mode and in eager mode."""
 
 import copy
-from dataclasses import replace
 
 import torch
 from gaudi_standin import settings, stats
@@ -93,26 +92,23 @@ def case_gaudi_2_reads_every_fp8_value_without_clipping():
     assert within_range(weight, card._replace(name="GAUDI3")) is weight and within_range(halved, card) is halved
 
 
-def case_quantized_experts_use_the_fused_op_unless_their_inputs_are_reordered():
+def case_experts_of_unlike_formats_are_widened_for_the_fused_op():
     prompts, params = random_prompts([5]), SamplingParams(max_new_tokens=3)
-    for reorders in (False, True) if settings.LAZY else (False,):
-        model = copy.deepcopy(tiny_model("mixtral", num_local_experts=10 if settings.LAZY else 2, num_hidden_layers=1))
-        generator, reference = (Generator(model, device=name, use_hpu_graphs=name == "hpu") for name in ("hpu", "cpu"))
-        calls = []
-        for path, linear in list(reference.model.named_modules()):
-            if ".experts." in path and isinstance(linear, torch.nn.Linear):
-                weight = random_weight("int8" if path.endswith("w2") else "int4", *linear.weight.shape, 8)
-                weight = replace(weight, order=torch.arange(weight.shape[1]).flip(0)) if reorders else weight
-                whole = weight.dequantize(torch.float32)
-                linear.weight.data = whole.flip(1) if reorders else whole
-                generator.model.set_submodule(path, layer := generator.device.quantized_linear(weight, None))
-                if settings.LAZY:
-                    layer.register_forward_hook(lambda *_, calls=calls: calls.append(1))
-        counters.clear()
-        generator.warm_up(prompts, params)
-        with stats.counting() as added:
-            [ours], [theirs] = (record_logits(g, g.processor.requests(prompts, params)) for g in (generator, reference))
-        torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
-        assert added["graphs"] == added["cpu_fallbacks"] == 0, added
-        assert not counters["graph_break"], counters["graph_break"]
-        assert bool(calls) == reorders
+    model = copy.deepcopy(tiny_model("mixtral", num_local_experts=10 if settings.LAZY else 2, num_hidden_layers=1))
+    generator, reference = (Generator(model, device=name, use_hpu_graphs=name == "hpu") for name in ("hpu", "cpu"))
+    calls = []
+    for path, linear in list(reference.model.named_modules()):
+        if ".experts." in path and isinstance(linear, torch.nn.Linear):
+            weight = random_weight("int8" if ".experts.1." in path else "int4", *linear.weight.shape, 8)
+            linear.weight.data = weight.dequantize(torch.float32)
+            generator.model.set_submodule(path, layer := generator.device.quantized_linear(weight, None))
+            if settings.LAZY:
+                layer.register_forward_hook(lambda *_: calls.append(1))
+    counters.clear()
+    generator.warm_up(prompts, params)
+    with stats.counting() as added:
+        [ours], [theirs] = (record_logits(g, g.processor.requests(prompts, params)) for g in (generator, reference))
+    torch.testing.assert_close(ours.logits, theirs.logits, atol=1e-4, rtol=0)
+    assert added["graphs"] == added["cpu_fallbacks"] == 0, added
+    assert not counters["graph_break"], counters["graph_break"]
+    assert not calls

@@ -15,7 +15,7 @@ from support.checkpoints import save_tiny
 
 HERE = Path(__file__).parent
 SHARED = {"EXPERIMENTAL_WEIGHT_SHARING": "mine", "GAUDI_STANDIN_MEMORY": 2**28, "timeout": 900}
-EITHER_MODE = [HERE / f"hpu_{kind}cases.py" for kind in ("", "quantized_", "operator_", "projection_")]
+EITHER_MODE = [HERE / f"hpu_{kind}cases.py" for kind in ("", "quantized_", "operator_", "projection_", "expert_")]
 LAUNCHES = [
     Launch("lazy", *EITHER_MODE, HERE / "hpu_lazy_cases.py", EXPECTED_MODE="lazy, HPU graphs", **SHARED),
     # With public PyTorch, --use_hpu_graphs has to compile.

@@ -11,10 +11,11 @@ CEILINGS = {
     "llama": {"bytes / least": 1.21},
     "llama_shared": {"bytes / least": 1.36},
     # Quantized experts
-    "qwen_fp8_1": {"bytes / least": 26.04},
-    "qwen_fp8_64": {"bytes / least": 4.66},
-    "deepseek_fp8": {"bytes / least": 5.5},
-    "gpt_oss": {"bytes / least": 554.95},
+    "qwen_fp8_1": {"bytes / least": 1.15},
+    "qwen_fp8_64": {"bytes / least": 2.01},
+    "deepseek_fp8": {"bytes / least": 1.68},
+    "gpt_oss": {"bytes / least": 4.67},
+    "gpt_oss_checked": {"bytes / least": 1.1},
     # Windows
     "gemma_cache": {"bytes / least": 12.69, "held / least": 3.8},
     # Padding of prompts

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from optimum_gen.devices.cuda.matrices import multiply_few, widen
-from optimum_gen.devices.cuda.stacking import can_stack, stack_tensors, stack_weights
+from optimum_gen.devices.cuda.stacking import can_stack, stack_weights
+from optimum_gen.devices.stacking import stack_tensors
 
 ALIGNMENT = 8  # torch's grouped product wants rows of whole 16 bytes
 MOST_GROUPS = 1023  # that it takes

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optimum_gen.devices.cuda.matrices import Weight, is_worth_compiling, multiply_few, widen
-from optimum_gen.devices.cuda.stacking import stack_tensors
 from optimum_gen.devices.quantized import DequantizingLinear, QuantizedWeight
+from optimum_gen.devices.stacking import stack_tensors
 
 FEW_ROWS = {4: 2, 8: 3}  # by bits. Up to this many, reading the codes once for each row beats widening them
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")

@@ -11,7 +11,8 @@ from pathlib import Path
 from optimum_gen.files.folders import cache_folder, require_writable, write_atomically
 
 CLAMPED_EXPERTS = "mixture_of_experts.bias_fused_weights"  # gpt-oss's. Users report that it hangs or returns about zero
-GATED = (CLAMPED_EXPERTS,)
+CLAMPED_MXFP4_EXPERTS = "mixture_of_experts.bias_mxfp4_fused_weights"  # the same, on packed weights
+GATED = (CLAMPED_EXPERTS, CLAMPED_MXFP4_EXPERTS)
 UNKNOWN_RELEASE = "unknown"
 
 Description = Mapping[str, str]  # of a card, from `Device.describe`

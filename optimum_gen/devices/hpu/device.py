@@ -30,7 +30,7 @@ try:
     from habana_frameworks.torch.utils.internal import is_lazy
 
     from optimum_gen.devices.hpu import proofs
-    from optimum_gen.devices.hpu.experts import pair_experts
+    from optimum_gen.devices.hpu.experts import arrange_experts
     from optimum_gen.devices.hpu.graph import Graph
     from optimum_gen.devices.hpu.kernels import ATTENTION, HpuKernels
     from optimum_gen.devices.hpu.projections import join_projections
@@ -99,8 +99,8 @@ class HpuDevice(Device):
             if join_projections(module, self.operators):
                 self.flush()  # which frees the separate weights
         for block in [module for module in model.modules() if hasattr(module, "experts_range")]:
-            pair_experts(block, self.dtype)
-            self.flush()  # which frees the weights that were paired
+            arrange_experts(block, self.dtype, self.operators, self.is_lazy or self.compiles)
+            self.flush()  # which frees the weights that were paired or stacked
 
     def prove_kernels(self, sizes: KernelSizes) -> None:
         for norm in sizes.norms:

@@ -1,111 +1,107 @@
-"""Gaudi's fused op for experts, which runs each on the tokens that chose it. It takes weights, not layers."""
+"""How a block's experts run on Gaudi, which is settled while the model loads.
 
-from typing import Any
+The best way is a form of the fused operator that reads the weights as they are stored. Where there is none, the
+experts are stacked, and a step of few tokens gathers those that it needs.
+"""
+
+import itertools
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn import functional as F
 
-from optimum_gen.devices.hpu import FUSED_ACTIVATIONS
-from optimum_gen.devices.hpu.quantized import GaudiLinear
-from optimum_gen.devices.quantized import DequantizingLinear
+from optimum_gen.devices.hpu.expert_operators import (
+    FOR_CODES,
+    FOR_PLAIN_WEIGHTS,
+    ExpertOperator,
+    Experts,
+    has_quantized_layers,
+)
+from optimum_gen.devices.hpu.operators import FP8_TOLERANCE, Operators
+from optimum_gen.devices.hpu.quantized import plain_weight
+from optimum_gen.devices.hpu.stacked_experts import StackedExperts
 
-WIDENED_AT_ONCE = 8  # quantized experts, for one call of the op
-HAS_CLAMPED_FORM = hasattr(getattr(torch.ops.hpu, "mixture_of_experts", None), "bias_fused_weights")  # not in 1.19
-# Users report that gpt-oss's form of the op hangs or returns about zero, and no card has shown it right for us.
-TRUSTS_CLAMPED_FORM = False
-
-
-class PairedExpert(nn.Module):
-    """A clamped expert as the op reads it: the rows of gate and up take turns in one weight."""
-
-    def __init__(self, expert: Any, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.w2, self.clamp = expert.w2, expert.clamp
-        self.weight, self.bias = (nn.Parameter(each, requires_grad=False) for each in _gate_and_up(expert, dtype))
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        both = nn.functional.linear(hidden, self.weight, self.bias)
-        return self.w2(self.clamp.activate(both[..., ::2], both[..., 1::2]))
+PROVEN_EXPERTS = 2  # of a block, through which an operator is compared with plain ops
 
 
-def pair_experts(block: Any, dtype: torch.dtype) -> None:
-    """Saves doing it in every step. Quantized experts are paired as they are widened."""
-    for index in block.experts_range:
-        expert = block.experts[index]
-        if expert.clamp is not None and can_fuse(block.activation, [expert]) and not _is_quantized([expert]):
-            block.experts[index] = PairedExpert(expert, dtype)
+class Arrangement(NamedTuple):
+    """What `arrange_experts` leaves on a block. With both, the operator takes the steps of many tokens."""
+
+    operator: ExpertOperator | None
+    stack: StackedExperts | None
 
 
-def can_fuse(activation: str, experts: list[Any]) -> bool:
-    """The op would pass by an observer, an adapter or a reordering of inputs. Only its clamped form has biases."""
-    linears = _linears(experts)
-    if not all(type(each) is nn.Linear or (_widens(each) and each.order is None) for each in linears):
-        return False
-    if experts[0].clamp is None:
-        return activation in FUSED_ACTIVATIONS and all(each.bias is None for each in linears)
-    has_biases = isinstance(experts[0], PairedExpert) or experts[0].w1.bias is not None
-    return HAS_CLAMPED_FORM and TRUSTS_CLAMPED_FORM and has_biases
+def arrange_experts(block: Any, dtype: torch.dtype, operators: Operators, in_graphs: bool) -> None:
+    """Choose an operator for `block` and lay its experts out. `in_graphs` is whether steps are lazy or compiled."""
+    experts, chosen = Experts.of(block), None
+    for operator in (*FOR_CODES, *FOR_PLAIN_WEIGHTS) if in_graphs else ():
+        if _is_usable(operator, experts, dtype, operators):
+            arranged = operator.arranged(experts)
+            if _prove(operator, arranged, experts, block, operators):
+                experts, chosen = arranged, operator
+                break
+    for index, expert in enumerate(experts.modules, experts.first):
+        block.experts[index] = expert
+
+    reads_in_place = chosen in FOR_CODES or (chosen is not None and not has_quantized_layers(experts))
+    can_stack = not reads_in_place and StackedExperts.can_hold(experts.modules)
+    stack = StackedExperts(experts.modules, experts.first, dtype) if can_stack else None
+    block.arrangement = Arrangement(chosen, stack)
 
 
-def fused_experts(
-    activation: str, experts: list[Any], first: int, hidden: Tensor, routing: Tensor, weights: Tensor
-) -> Tensor:
-    """The sum over `experts`, whose ids start at `first`."""
-    at_once, parts = WIDENED_AT_ONCE if _is_quantized(experts) else len(experts), []
-    for start in range(0, len(experts), at_once):
-        some = experts[start : start + at_once]
-        common = {"hidden_states": hidden, "expert_routing_table": routing, "router_weights": weights}
-        ids = {"experts_min": first + start, "experts_max": first + start + len(some) - 1}
-        arguments = {**common, **ids, "permuted_weights": True}
-        is_plain = some[0].clamp is None
-        parts.append(_plain(some, hidden, activation, arguments) if is_plain else _clamped(some, hidden, arguments))
-    return sum(parts[1:], parts[0])
+def mix_experts(
+    block: Any, hidden: Tensor, routing: Tensor, weights: Tensor, operators: Operators, in_graph: bool
+) -> Tensor | None:
+    """As `Kernels.experts`. None if the experts can only be called one by one."""
+    if block.arrangement is None:
+        operator, stack = _operator_for_loose_layers(block, hidden.dtype, operators), None
+    else:
+        operator, stack = block.arrangement
+    if stack is not None and stack.is_worth_gathering(routing):
+        return stack.mix_chosen(hidden, routing, weights)
+    if operator is not None and in_graph:
+        return operator.mix(Experts.of(block), hidden, routing, weights)
+    return None if stack is None else stack.mix_all(hidden, routing, weights)
 
 
-def _plain(experts: list[Any], hidden: Tensor, activation: str, arguments: dict[str, Any]) -> Tensor:
-    return torch.ops.hpu.mixture_of_experts(
-        w1=[_weight(expert.w1, hidden.dtype) for expert in experts],
-        w2=[_weight(expert.w3, hidden.dtype) for expert in experts],  # the op's order is gate, up, down
-        w3=[_weight(expert.w2, hidden.dtype) for expert in experts],
-        activation=FUSED_ACTIVATIONS[activation],
-        **arguments,
-    )
+def _operator_for_loose_layers(block: Any, dtype: torch.dtype, operators: Operators) -> ExpertOperator | None:
+    """For a block that was not arranged, since Neural Compressor patches its layers or they are streamed."""
+    experts = Experts.of(block)
+    for operator in FOR_PLAIN_WEIGHTS:
+        if _is_usable(operator, experts, dtype, operators):
+            return operator
+    return None
 
 
-def _clamped(experts: list[Any], hidden: Tensor, arguments: dict[str, Any]) -> Tensor:
-    pairs = [_gate_and_up(expert, hidden.dtype) for expert in experts]
-    zeros = hidden.new_zeros(hidden.shape[1])  # of experts split by width, one rank adds the last bias
-    return torch.ops.hpu.mixture_of_experts.bias_fused_weights(
-        w12=[weight for weight, _ in pairs],
-        w3=[_weight(expert.w2, hidden.dtype) for expert in experts],
-        w12_bias=[bias for _, bias in pairs],
-        w3_bias=[zeros if expert.w2.bias is None else expert.w2.bias for expert in experts],
-        alpha=experts[0].clamp.slope,
-        limit=experts[0].clamp.limit,
-        **arguments,
-    )
+def _is_usable(operator: ExpertOperator, experts: Experts, dtype: torch.dtype, operators: Operators) -> bool:
+    return operator.exists and operators.allows(operator.name) and operator.takes(experts, dtype)
 
 
-def _gate_and_up(expert: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    if isinstance(expert, PairedExpert):
-        return expert.weight, expert.bias
-    weight = torch.stack((_weight(expert.w1, dtype), _weight(expert.w3, dtype)), dim=1).flatten(0, 1)
-    return weight, torch.stack((expert.w1.bias, expert.w3.bias), dim=1).flatten()
+def _prove(operator: ExpertOperator, arranged: Experts, original: Experts, block: Any, operators: Operators) -> bool:
+    """Whether `operator` agrees with plain ops on the first experts, and skips the id that follows theirs."""
+    arranged, original = (each._replace(modules=each.modules[:PROVEN_EXPERTS]) for each in (arranged, original))
+    ids = {(original.first + offset) % block.num_experts for offset in range(len(original.modules) + 1)}
+    routing = torch.tensor(list(itertools.permutations(sorted(ids), min(len(ids), 2))))
+
+    def make_inputs(random: Any) -> tuple[Tensor, ...]:
+        return random(len(routing), block.mixture.hidden_size), routing, random(*routing.shape).sigmoid()
+
+    layouts = tuple((type(layer), layer.out_features, layer.in_features) for layer in original.layers())
+    sizes = (layouts, original.activation, original.first)
+    tolerance = 2 * FP8_TOLERANCE if operator.rounds_inputs else None  # before each of two products
+    fused, plain = partial(operator.mix, arranged), partial(_mix_on_host, original)
+    return operators.prove(operator.name, sizes, fused, plain, make_inputs, tolerance)
 
 
-def _linears(experts: list[Any]) -> list[Any]:
-    return [getattr(expert, name) for expert in experts for name in ("w1", "w2", "w3") if hasattr(expert, name)]
+def _mix_on_host(experts: Experts, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
+    def multiply(inputs: Tensor, layer: Any) -> Tensor:
+        bias = None if layer.bias is None else layer.bias.cpu().float()
+        return F.linear(inputs, plain_weight(layer, torch.float32).cpu().float(), bias)
 
-
-def _widens(linear: nn.Module) -> bool:
-    return isinstance(linear, (GaudiLinear, DequantizingLinear))  # torch 2.7 cannot compile a union
-
-
-def _is_quantized(experts: list[Any]) -> bool:
-    return any(map(_widens, _linears(experts)))
-
-
-def _weight(linear: Any, dtype: torch.dtype) -> Tensor:
-    if isinstance(linear, GaudiLinear):
-        return linear.widen().T if linear.is_transposed else linear.widen()
-    return linear.quantized().dequantize(dtype) if isinstance(linear, DequantizingLinear) else linear.weight
+    total = torch.zeros_like(hidden)
+    for index, expert in enumerate(experts.modules, experts.first):
+        inner = expert.activate(multiply(hidden, expert.w1), multiply(hidden, expert.w3))
+        total += multiply(inner, expert.w2) * (weights * (routing == index)).sum(-1, keepdim=True)
+    return total

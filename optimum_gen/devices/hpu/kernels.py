@@ -8,7 +8,7 @@ from habana_frameworks.torch.hpex.normalization import FusedRMSNorm
 from habana_frameworks.torch.utils.internal import is_lazy
 from torch import Tensor
 
-from optimum_gen.devices.hpu.experts import can_fuse, fused_experts
+from optimum_gen.devices.hpu.experts import mix_experts
 from optimum_gen.devices.hpu.operators import Operators
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.options import Options
@@ -52,8 +52,6 @@ class HpuKernels(Kernels):
         return FusedSDPA.apply(query, key, value, mask, 0.0, mask is None, scale, softmax_mode, recompute, None, "None")
 
     def experts(self, block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
-        own = [block.experts[index] for index in range(block.experts_min, block.experts_max + 1)]
-        # Outside a graph the bridge runs every expert itself, and takes no notice of which ids it was given.
-        if (self.is_lazy or torch.compiler.is_compiling()) and can_fuse(block.activation, own):
-            return fused_experts(block.activation, own, block.experts_min, hidden, routing, weights)
-        return super().experts(block, hidden, routing, weights)
+        in_graph = self.is_lazy or torch.compiler.is_compiling()
+        mixed = mix_experts(block, hidden, routing, weights, self.operators, in_graph)
+        return super().experts(block, hidden, routing, weights) if mixed is None else mixed

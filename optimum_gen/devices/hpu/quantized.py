@@ -2,17 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optimum_gen.devices.quantized import QuantizedWeight, pack_nibbles, unpack_nibbles
+from optimum_gen.devices.quantized import DequantizingLinear, QuantizedWeight, pack_nibbles, unpack_nibbles
 
 E4M3 = torch.float8_e4m3fn
 LARGEST_FP8 = {"GAUDI2": 240.0, "GAUDI3": 448.0}  # the first Gaudi has neither FP8 nor 4-bit operators
-FP8_BLOCK, NF4_BLOCK = 128, 64
+FP8_BLOCK, NF4_BLOCK, MXFP4_BLOCK = 128, 64, 32
+MXFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 NF4_VALUES = (-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0.0,
               0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1.0)  # fmt: skip
 
@@ -31,6 +32,7 @@ class GaudiLinear(nn.Module, ABC):
     scales: Tensor
     order: Tensor | None
     is_transposed = False  # `widen` gives [I, O]
+    stored_names: tuple[str, ...] = ("codes", "scales")
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, card: Card, **tensors: Tensor) -> None:
         super().__init__()
@@ -40,9 +42,13 @@ class GaudiLinear(nn.Module, ABC):
             self.register_buffer(name, None if tensor is None else tensor.contiguous().to("hpu"))
         self.bias = None if bias is None else nn.Parameter(bias.to(card.dtype).to("hpu"), requires_grad=False)
 
-    @abstractmethod
     def widen(self) -> Tensor:
         """The whole weight, in the model's dtype."""
+        return self.widen_from({name: getattr(self, name) for name in self.stored_names})
+
+    @abstractmethod
+    def widen_from(self, stored: dict[str, Tensor]) -> Tensor:
+        """The same from tensors by `stored_names`. With a first axis more, they give a stack of weights."""
 
     def forward(self, hidden: Tensor) -> Tensor:
         if self.order is not None:
@@ -60,6 +66,7 @@ class Uint4Linear(GaudiLinear):
     zeros: Tensor
     shifts: Tensor
     is_transposed = True
+    stored_names = ("codes", "scales", "zeros")
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, card: Card) -> None:
         codes, zeros = unpack_nibbles(weight.codes), torch.as_tensor(weight.zeros).expand(weight.scales.shape)
@@ -74,15 +81,17 @@ class Uint4Linear(GaudiLinear):
         is_whole = weight.rows == 1 and outputs % 8 == 0 and inputs == weight.group * weight.scales.shape[1]
         return weight.table is None and is_whole and bool(((zeros >= 0) & (zeros < 16)).all())
 
-    def widen(self) -> Tensor:
+    def widen_from(self, stored: dict[str, Tensor]) -> Tensor:
+        codes, scales, zeros = (stored[name].flatten(0, -2) for name in self.stored_names)
+        shape = (*stored["codes"].shape[:-1], self.out_features)
         if self.card.is_lazy or torch.compiler.is_compiling():
-            return torch.ops.hpu.convert_from_uint4(self.codes, self.scales, self.zeros, self.card.dtype)
+            return torch.ops.hpu.convert_from_uint4(codes, scales, zeros, self.card.dtype).view(shape)
         # The operator exists only inside a graph.
         codes, zeros = (
-            ((words[..., None] >> self.shifts) & 15).to(self.card.dtype).view(len(self.scales), -1, self.out_features)
-            for words in (self.codes, self.zeros)
+            ((words[..., None] >> self.shifts) & 15).to(self.card.dtype).view(len(scales), -1, self.out_features)
+            for words in (codes, zeros)
         )
-        return ((codes - zeros) * self.scales[:, None]).flatten(0, 1)
+        return ((codes - zeros) * scales[:, None]).view(shape)
 
 
 class Nf4Linear(GaudiLinear):
@@ -96,10 +105,34 @@ class Nf4Linear(GaudiLinear):
             return False
         return _is_symmetric(weight) and torch.allclose(weight.table, torch.tensor(NF4_VALUES), atol=1e-6, rtol=0)
 
-    def widen(self) -> Tensor:
-        count = self.out_features * self.in_features
-        flat = torch.ops.hpu.dequantize_nf4(self.codes, self.scales, NF4_BLOCK, [count], self.card.dtype)
-        return flat.view(self.out_features, self.in_features)
+    def widen_from(self, stored: dict[str, Tensor]) -> Tensor:
+        codes, scales = stored["codes"].flatten(), stored["scales"].flatten()
+        flat = torch.ops.hpu.dequantize_nf4(codes, scales, NF4_BLOCK, [2 * len(codes)], self.card.dtype)
+        return flat.view(*stored["codes"].shape[:-1], self.out_features, self.in_features)
+
+
+class Mxfp4Linear(GaudiLinear):
+    """Codes [O, I / 2] and scales [O, I / 32] are bytes, as in a checkpoint. A scale e stands for 2 ** (e - 127)."""
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, card: Card) -> None:
+        exponents = weight.scales.float().view(torch.int32) >> 23
+        super().__init__(weight, bias, card, codes=weight.codes, scales=exponents.to(torch.uint8))
+
+    @staticmethod
+    def takes(weight: QuantizedWeight) -> bool:
+        if weight.table is None or (weight.rows, weight.group) != (1, MXFP4_BLOCK) or weight.shape[1] % MXFP4_BLOCK:
+            return False
+        has_values = weight.table.tolist() == [sign * each for sign in (1, -1) for each in MXFP4_MAGNITUDES]
+        mantissas = torch.frexp(weight.scales.float()).mantissa
+        return has_values and _is_symmetric(weight) and bool(((mantissas == 0.5) | (mantissas == 0)).all())
+
+    def widen_from(self, stored: dict[str, Tensor]) -> Tensor:
+        # By arithmetic: looking a weight up in a table would take an index of four bytes.
+        codes, dtype = unpack_nibbles(stored["codes"]), self.card.dtype
+        ranks, signs = (codes & 7).to(dtype), 1 - 2 * (codes >> 3).to(dtype)
+        magnitudes = ranks / 2 + (ranks - 4).relu() / 2 + (ranks - 6).relu()
+        scales = (stored["scales"].float() - 127).exp2().to(dtype)
+        return ((signs * magnitudes).view(*scales.shape, MXFP4_BLOCK) * scales[..., None]).flatten(-2)
 
 
 class Fp8Linear(GaudiLinear):
@@ -108,16 +141,22 @@ class Fp8Linear(GaudiLinear):
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, card: Card) -> None:
         scales = weight.scales.float().repeat_interleave(weight.rows)[: weight.shape[0]]
         super().__init__(weight, bias, card, codes=weight.codes, scales=scales)
+        self.rows, self.group, self.rounds_inputs = weight.rows, self.in_features, weight.rounds_inputs
 
-    def widen(self) -> Tensor:
-        return torch.ops.hpu.cast_from_fp8(self.codes, self.scales[:, None], self.card.dtype)
+    def scale_grid(self) -> Tensor:
+        """[O / rows, I / group]."""
+        return self.scales[:: self.rows, None]
+
+    def widen_from(self, stored: dict[str, Tensor]) -> Tensor:
+        codes, scales = stored["codes"], stored["scales"].reshape(-1, 1)
+        return torch.ops.hpu.cast_from_fp8(codes.flatten(0, -2), scales, self.card.dtype).view(codes.shape)
 
     def _multiply(self, hidden: Tensor) -> Tensor:
-        tokens, scales = self._rounded(hidden.reshape(-1, self.in_features))
+        tokens, scales = self.round_tokens(hidden.reshape(-1, self.in_features))
         product = torch.ops.hpu.fp8_gemm_v2(tokens, False, self.codes, True, None, hidden.dtype, scales, self.scales)
         return product.view(*hidden.shape[:-1], self.out_features)
 
-    def _rounded(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def round_tokens(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         scales = (tokens.abs().amax(-1, keepdim=True).float() + 1e-8) / LARGEST_FP8[self.card.name]
         return torch.ops.hpu.cast_to_fp8_v2(tokens, scales.reciprocal(), False, False, E4M3)[0], scales
 
@@ -127,16 +166,22 @@ class BlockFp8Linear(Fp8Linear):
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, card: Card) -> None:
         GaudiLinear.__init__(self, weight, bias, card, codes=weight.codes, scales=weight.scales.float().T)
+        self.rows = self.group = FP8_BLOCK
 
     @staticmethod
     def takes(weight: QuantizedWeight) -> bool:
         return weight.rows == weight.group == FP8_BLOCK and not any(size % FP8_BLOCK for size in weight.shape)
 
-    def widen(self) -> Tensor:
-        blocks = self.codes.view(-1, FP8_BLOCK, len(self.scales), FP8_BLOCK).to(self.card.dtype)
-        return (blocks * self.scales.T[:, None, :, None].to(self.card.dtype)).view(self.codes.shape)
+    def scale_grid(self) -> Tensor:
+        return self.scales.T
 
-    def _rounded(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def widen_from(self, stored: dict[str, Tensor]) -> Tensor:
+        codes, groups = stored["codes"], self.in_features // FP8_BLOCK
+        blocks = codes.view(-1, FP8_BLOCK, groups, FP8_BLOCK).to(self.card.dtype)
+        scales = stored["scales"].transpose(-1, -2).reshape(-1, 1, groups, 1).to(self.card.dtype)
+        return (blocks * scales).view(codes.shape)
+
+    def round_tokens(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         cast = torch.ops.hpu.cast_to_fp8_just_in_time
         rounded, scales = cast(tokens, [1, FP8_BLOCK], out_dtype=E4M3, scale_dtype=tokens.dtype)
         return rounded, scales
@@ -151,12 +196,25 @@ def own_linear(weight: QuantizedWeight, bias: Tensor | None, card: Card) -> Gaud
     # Release 1.21 has the operator, but reads a byte's halves the other way round.
     if weight.bits == 4 and _has("dequantize_nf4") and card.release >= (1, 22) and Nf4Linear.takes(weight):
         return Nf4Linear(weight, bias, card)
+    if weight.bits == 4 and Mxfp4Linear.takes(weight):
+        return Mxfp4Linear(weight, bias, card)
     if weight.codes.dtype == E4M3 and card.dtype == torch.bfloat16 and _is_symmetric(weight):
         if weight.scales.shape[1] == 1:
             return Fp8Linear(within_range(weight, card), bias, card)
         if _has("cast_to_fp8_just_in_time") and BlockFp8Linear.takes(weight):
             return BlockFp8Linear(within_range(weight, card), bias, card)
     return None
+
+
+def is_quantized(layer: nn.Module) -> bool:
+    return isinstance(layer, (GaudiLinear, DequantizingLinear))  # torch 2.7 cannot compile a union
+
+
+def plain_weight(layer: Any, dtype: torch.dtype) -> Tensor:
+    """[O, I], of a plain layer or a quantized one."""
+    if isinstance(layer, GaudiLinear):
+        return layer.widen().T if layer.is_transposed else layer.widen()
+    return layer.quantized().dequantize(dtype) if isinstance(layer, DequantizingLinear) else layer.weight
 
 
 def within_range(weight: QuantizedWeight, card: Card) -> QuantizedWeight:

@@ -177,6 +177,10 @@ class StoredFormat(WeightFormat):
     def prepare(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         """Give `model` the modules that this checkpoint has beside those of the original."""
 
+    def rounds_inputs(self, layer: Layer) -> bool:
+        """Whether the checkpoint was made to run with this layer's inputs rounded to FP8."""
+        return False
+
     @abstractmethod
     def holds(self, tensors: LayerTensors) -> bool:
         """Whether this layer is quantized. Its tensors tell that more surely than a config's lists of names."""

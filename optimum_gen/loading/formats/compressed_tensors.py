@@ -31,6 +31,7 @@ class _Group(NamedTuple):
     bits: int  # as stored
     dtype: torch.dtype
     is_per_tensor: bool
+    rounds_inputs: bool  # to FP8
 
 
 class CompressedTensors(StoredFormat):
@@ -55,6 +56,10 @@ class CompressedTensors(StoredFormat):
     def scheme(self, layer: Layer) -> Scheme | None:
         group = self._group(layer)
         return group and group.scheme
+
+    def rounds_inputs(self, layer: Layer) -> bool:
+        group = self._group(layer)
+        return group is not None and group.rounds_inputs
 
     def holds(self, tensors: LayerTensors) -> bool:
         return "weight_packed" in tensors or tensors.dtype("weight") not in (None, *FLOATS)
@@ -119,7 +124,8 @@ def _read_group(group: Fields, usual_format: object, scale_size: int) -> _Group:
         is_reordered=strategy == "group" and order in (True, "group", "dynamic"),
     )
     dtype = torch.int32 if layout == PACKED else torch.float8_e4m3fn if is_float else torch.int8
-    return _Group(group.names("targets"), scheme, bits, dtype, strategy == "tensor")
+    rounds_inputs = is_float and bool(group.get("input_activations"))
+    return _Group(group.names("targets"), scheme, bits, dtype, strategy == "tensor", rounds_inputs)
 
 
 def _zeros(tensors: LayerTensors, group: _Group) -> Tensor | int:

@@ -39,6 +39,9 @@ class Fp8(StoredFormat):
         is_taken = layer.role in (Role.PROJECTION, Role.EXPERT) and not layer.is_among(self._left_out)
         return self._scheme if is_taken else None
 
+    def rounds_inputs(self, layer: Layer) -> bool:
+        return True
+
     def holds(self, tensors: LayerTensors) -> bool:
         return tensors.dtype("weight") not in (None, *FLOATS)
 

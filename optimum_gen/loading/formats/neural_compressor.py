@@ -37,6 +37,9 @@ class NeuralCompressorFp8(StoredFormat):
         is_left_out = any(pattern.search(name) for pattern in self._left_out for name in layer.names)
         return None if is_left_out or layer.role in (Role.EMBEDDING, Role.PLAIN) else Scheme(8)
 
+    def rounds_inputs(self, layer: Layer) -> bool:
+        return True
+
     def holds(self, tensors: LayerTensors) -> bool:
         return tensors.dtype("weight") not in (None, *FLOATS)
 

@@ -46,6 +46,18 @@ def _from_nf4(data, absmax, block, shape, dtype):
     return (values * absmax.repeat_interleave(block)[:count]).to(dtype)
 
 
+def from_mxfp4(packed, exponents):
+    """In bfloat16, for the fused experts. A value has a sign, two bits of exponent and one of mantissa."""
+    rows, count = len(packed), 2 * packed.shape[1]
+    if (packed.dtype, exponents.dtype, exponents.shape) != (torch.uint8, torch.uint8, (rows, math.ceil(count / 32))):
+        raise RuntimeError("MXFP4 weights are uint8 with two values a byte, and a uint8 scale for each 32")
+    codes = torch.stack((packed & 15, packed >> 4), dim=2).flatten(1).int()
+    exponent, mantissa = (codes >> 1) & 3, (codes & 1) / 2
+    magnitudes = torch.where(exponent == 0, mantissa, (1 + mantissa) * 2.0 ** (exponent - 1))
+    scales = (2.0 ** (exponents.float() - 127)).repeat_interleave(32, 1)[:, :count]
+    return (torch.where(codes < 8, magnitudes, -magnitudes) * scales).bfloat16()
+
+
 define_op(
     "convert_from_uint4(Tensor input, Tensor scale, Tensor? zero_point, ScalarType out_dtype) -> Tensor",
     _from_uint4,

@@ -6,9 +6,9 @@ from gaudi_standin import costs, settings
 from gaudi_standin.backend import DISPATCH_KEY
 from gaudi_standin.dispatch import define_op
 
-_LARGEST = {torch.float8_e4m3fn: 240.0 if settings.CARD == "GAUDI2" else 448.0, torch.float8_e5m2: 57344.0}
+LARGEST = {torch.float8_e4m3fn: 240.0 if settings.CARD == "GAUDI2" else 448.0, torch.float8_e5m2: 57344.0}
 # A table, because a CPU's own conversion from float8 is several times slower.
-_VALUES = {dtype: torch.arange(256, dtype=torch.uint8).view(dtype).float() for dtype in _LARGEST}
+_VALUES = {dtype: torch.arange(256, dtype=torch.uint8).view(dtype).float() for dtype in LARGEST}
 _HIGH_PRECISION = (torch.float32, torch.bfloat16)
 _BLOCK, _HAS_BLOCKS = 128, settings.RELEASE >= (1, 22)
 
@@ -26,21 +26,21 @@ def scaled(values, scale, shape=None):
 
 
 def decode(data):
-    if data.dtype not in _LARGEST:
+    if data.dtype not in LARGEST:
         raise RuntimeError(f"expected a float8 tensor, not {data.dtype}")
     values = _VALUES[data.dtype].index_select(0, data.view(torch.uint8).flatten().int()).view(data.shape)
-    if values.numel() and max(map(abs, values.aminmax())) > _LARGEST[data.dtype]:
-        raise RuntimeError(f"{data.dtype} ends at {_LARGEST[data.dtype]:g} on {settings.CARD}; rescale this tensor")
+    if values.numel() and max(map(abs, values.aminmax())) > LARGEST[data.dtype]:
+        raise RuntimeError(f"{data.dtype} ends at {LARGEST[data.dtype]:g} on {settings.CARD}; rescale this tensor")
     return values
 
 
 def encode(values, dtype):
-    return values.clamp(-_LARGEST[dtype], _LARGEST[dtype]).to(dtype)
+    return values.clamp(-LARGEST[dtype], LARGEST[dtype]).to(dtype)
 
 
 def _cast_to(data, scale=None, stochastic_rounding=False, is_amax=False, dtype=None, scale_shape=None):
     require_high_precision(data.dtype, "the input of cast_to_fp8_v2")
-    if dtype not in _LARGEST:
+    if dtype not in LARGEST:
         raise RuntimeError(f"cast_to_fp8_v2 needs a float8 dtype, not {dtype}")
     values = data.float()
     cast = encode(scaled(values, scale, scale_shape), dtype)
@@ -75,7 +75,7 @@ def _cast_in_blocks(data, block_shape, *, out_dtype=None, scale_dtype=None):
     if data.dim() < 2 or list(block_shape) != [1, _BLOCK] or data.shape[-1] % _BLOCK:
         raise RuntimeError(f"cast_to_fp8_just_in_time needs whole blocks of [1, 128], not {tuple(data.shape)}")
     blocks, dtype = data.float().unflatten(-1, (-1, _BLOCK)), out_dtype or torch.float8_e4m3fn
-    scale = (blocks.abs().amax(-1) / _LARGEST[dtype]).clamp(min=2**-100).to(scale_dtype or data.dtype)
+    scale = (blocks.abs().amax(-1) / LARGEST[dtype]).clamp(min=2**-100).to(scale_dtype or data.dtype)
     return encode(blocks / scale[..., None], dtype).flatten(-2), scale
 
 

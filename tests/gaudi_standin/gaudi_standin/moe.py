@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from gaudi_standin import costs, fp8, settings, weightless
+from gaudi_standin import costs, four_bit, fp8, settings, weightless
 from gaudi_standin.dispatch import define_op
 from gaudi_standin.execution import state
 
@@ -110,6 +110,77 @@ def _mix_fp8(hidden, routing, router_weights, gates, ups, downs, hidden_scale, i
     return mixed.to(router_weights.dtype)
 
 
+def _mix_fp8_dynamic(hidden, routing, router_weights, gates, ups, downs, token_scales, *rest):
+    """Each token has a scale, and the op finds another for what enters the last product."""
+    *weight_scales, permuted, activation, first, last = rest
+    _require_graph("fp8_dynamic", "never undoes the inner scales")
+    if token_scales.shape not in ((), (len(hidden),), (len(hidden), 1)):
+        raise RuntimeError("d_scale_hidden_states must be one number, or one for each token")
+
+    def widen(weight, scale):
+        outputs = weight.shape[0 if permuted else 1]
+        if scale.shape not in ((), (outputs,), (1, outputs)):
+            raise RuntimeError("a weight's scale must be one number, or one for each output")
+        return fp8.scaled(fp8.decode(weight), scale, (-1, 1) if permuted else None)
+
+    def round_inner(expert, inner):
+        scales = (inner.abs().amax(1, keepdim=True) + 1e-8) / fp8.LARGEST[hidden.dtype]
+        return fp8.decode(fp8.encode(inner / scales, hidden.dtype)) * scales
+
+    weights = _widened(widen, (gates, ups, downs), weight_scales, router_weights)
+    tokens = fp8.scaled(fp8.decode(hidden), token_scales, (-1, 1))
+    mixed = _mix(tokens, routing, router_weights.float(), *weights, permuted, activation, first, last, round_inner)
+    return mixed.to(router_weights.dtype)
+
+
+def _mix_fp8_blocks(hidden, routing, router_weights, gates, ups, downs, *rest):
+    """Activations stay in bfloat16. The last block on either axis may be short."""
+    *weight_scales, block, permuted, activation, first, last = rest
+
+    def widen(weight, scale):
+        rows, columns = weight.shape
+        if scale.dtype != torch.bfloat16 or scale.shape != (-(-rows // block), -(-columns // block)):
+            raise RuntimeError(f"a weight needs a bfloat16 scale for each block of {block} x {block}")
+        spread = scale.repeat_interleave(block, 0).repeat_interleave(block, 1)[:rows, :columns]
+        return fp8.decode(weight).bfloat16() * spread
+
+    weights = _widened(widen, (gates, ups, downs), weight_scales, hidden)
+    return _mix(hidden, routing, router_weights, *weights, permuted, activation, first, last)
+
+
+def _mix_mxfp4(hidden, routing, router_weights, gates, ups, downs, *rest):
+    *weight_scales, block, permuted, activation, first, last, is_fp4 = rest
+    _check_mxfp4(block, permuted, is_fp4)
+    weights = _widened(four_bit.from_mxfp4, (gates, ups, downs), weight_scales, hidden)
+    return _mix(hidden, routing, router_weights, *weights, permuted, activation, first, last)
+
+
+def _mix_clamped_mxfp4(hidden, routing, router_weights, pairs, downs, pair_biases, down_biases, *rest):
+    pair_scales, down_scales, block, permuted, first, last, is_fp4, *optional = rest
+    _check_mxfp4(block, permuted, is_fp4)
+    weights = _widened(four_bit.from_mxfp4, (pairs, downs), (pair_scales, down_scales), hidden)
+    biases = (pair_biases, down_biases)
+    return _mix_clamped(hidden, routing, router_weights, *weights, *biases, permuted, first, last, *optional)
+
+
+def _check_mxfp4(block, permuted, is_fp4):
+    _require_graph("mxfp4", "does not exist")
+    if (block, permuted, is_fp4) != (32, True, True):
+        raise RuntimeError("MXFP4 experts need block_size=32, permuted_weights=True and is_fp4=True")
+
+
+def _require_graph(form, fault):
+    if not settings.LAZY and state.compiled_options is None:
+        raise RuntimeError(f"in plain eager mode, mixture_of_experts.{form} {fault}")
+
+
+def _widened(widen, weight_lists, scale_lists, activations):
+    if activations.dtype != torch.bfloat16:
+        raise RuntimeError(f"this form of mixture_of_experts is known only for bfloat16, not {activations.dtype}")
+    lists = zip(weight_lists, scale_lists, strict=True)
+    return [[widen(*pair) for pair in zip(weights, scales, strict=True)] for weights, scales in lists]
+
+
 def _cost(first_at, weight_lists, values_per_element=1):
     """The rule for a form of the op that has `experts_min` at `first_at`, and so many lists of matrices.
 
@@ -182,4 +253,37 @@ if settings.RELEASE > (1, 19):
         _mix_clamped,
         lambda hidden, *rest: hidden.new_empty(hidden.shape),
         cost=_cost(first_at=8, weight_lists=2),
+    )
+
+_SCALES = "Tensor[] d_scale_w1, Tensor[] d_scale_w2, Tensor[] d_scale_w3"
+if settings.RELEASE >= (1, 22):
+    define_op(
+        f"mixture_of_experts.fp8_dynamic({_OPERANDS}, {_WEIGHTS}, Tensor d_scale_hidden_states, {_SCALES}, "
+        f"{_SETTINGS}) -> Tensor",
+        _mix_fp8_dynamic,
+        lambda hidden, routing, router_weights, *rest: router_weights.new_empty(hidden.shape),
+        cost=_cost(first_at=12, weight_lists=3),
+    )
+    define_op(
+        f"mixture_of_experts.fp8_blockwise({_OPERANDS}, {_WEIGHTS}, {_SCALES}, int block_size, {_SETTINGS}) -> Tensor",
+        _mix_fp8_blocks,
+        lambda hidden, *rest: hidden.new_empty(hidden.shape),
+        cost=_cost(first_at=12, weight_lists=3),
+    )
+if settings.RELEASE >= (1, 24):
+    define_op(
+        f"mixture_of_experts.mxfp4({_OPERANDS}, {_WEIGHTS}, {_SCALES}, int block_size, {_SETTINGS}, bool is_fp4) "
+        "-> Tensor",
+        _mix_mxfp4,
+        lambda hidden, *rest: hidden.new_empty(hidden.shape),
+        cost=_cost(first_at=12, weight_lists=3, values_per_element=2),
+    )
+    define_op(
+        f"mixture_of_experts.bias_mxfp4_fused_weights({_OPERANDS}, Tensor[] w12, Tensor[] w3, Tensor[] w12_bias, "
+        "Tensor[] w3_bias, Tensor[] d_scale_w12, Tensor[] d_scale_w3, int block_size, bool permuted_weights, "
+        "int experts_min, int experts_max, bool is_fp4, int chunk_size=0, int total_experts=0, float alpha=1.702, "
+        "float limit=7.0) -> Tensor",
+        _mix_clamped_mxfp4,
+        lambda hidden, *rest: hidden.new_empty(hidden.shape),
+        cost=_cost(first_at=11, weight_lists=2, values_per_element=2),
     )

@@ -3,6 +3,7 @@
 Tensors lie over memory that is never touched, and whatever the host reads from the device is zero.
 """
 
+import math
 import mmap
 import types
 
@@ -90,6 +91,8 @@ class SkipHostWeights(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op is torch.ops.aten.empty.memory_format and math.prod(args[0]) >= LARGE and _stays_on_host(args, kwargs):
+            return _untouched_zeros(_on_meta(op, args, kwargs | {"device": None})[0])  # a copy into it will be skipped
         if op.is_view or not _works_on_weights(op, args, kwargs):
             return op(*args, **kwargs)
         result, _ = _on_meta(op, args, kwargs)
@@ -99,7 +102,9 @@ class SkipHostWeights(TorchDispatchMode):
 
 
 def _works_on_weights(op, args, kwargs):
-    tensors = list(tensors_in(args))
-    is_large = any(tensor.numel() >= LARGE for tensor in tensors)
-    stays_on_host = all(tensor.is_cpu for tensor in tensors) and str(kwargs.get("device") or "cpu") == "cpu"
-    return is_large and stays_on_host and torch.Tag.dynamic_output_shape not in op.tags
+    is_large = any(tensor.numel() >= LARGE for tensor in tensors_in(args))
+    return is_large and _stays_on_host(args, kwargs) and torch.Tag.dynamic_output_shape not in op.tags
+
+
+def _stays_on_host(args, kwargs):
+    return all(tensor.is_cpu for tensor in tensors_in(args)) and str(kwargs.get("device") or "cpu") == "cpu"

@@ -7,6 +7,7 @@ import torch
 from gaudi_standin import stats
 
 from optimum_gen import SamplingParams
+from optimum_gen.devices.hpu import clearances
 from optimum_gen.diagnostics.tiny import tiny_variants
 from optimum_gen.model import registry
 from support.assignments import CACHE_MODES, check_assignments, direct_logits, engine_logits
@@ -60,7 +61,7 @@ def ops_per_call(model):
     return added["ops"]
 
 
-@mock.patch("optimum_gen.devices.hpu.experts.TRUSTS_CLAMPED_FORM", True)
+@clearances.on_trial(clearances.CLAMPED_EXPERTS)
 def case_experts_take_one_fused_op():
     for model_type, fields in (("mixtral", {}), ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}), ("gpt_oss", {})):
         few, many = (tiny_model(model_type, num_local_experts=count, **fields) for count in (4, 16))
