@@ -115,7 +115,6 @@ class _Clients:
         self.generator, self.traffic = generator, traffic
         self.lengths: dict[int, int] = {}  # of the unfinished requests, by id
         self.answered: set[int] = set()
-        self._advanced: list[int] = []
         self._random = random.Random(0)
         self._prefix = self._tokens(traffic.shared)
 
@@ -139,16 +138,15 @@ class _Clients:
                 self.submit(context - 2 * STEADY_STEPS, ROOM)
 
     def step(self) -> list[int]:
-        """Returns the lengths of the sequences that got a token."""
-        self._advanced = []
+        """Returns the lengths of the sequences that were decoding. Their newest tokens may reach a stream later."""
+        lengths = [length for request_id, length in self.lengths.items() if request_id in self.answered]
         self.generator.session.step()
-        return self._advanced
+        return lengths
 
     def _receive(self, output: Output) -> None:
         if output.error is not None:
             raise output.error
         if output.token_ids:
-            self._advanced.append(self.lengths[output.id])
             self.lengths[output.id] += len(output.token_ids)
             self.answered.add(output.id)
         if output.is_last:

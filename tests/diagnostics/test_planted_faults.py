@@ -93,9 +93,9 @@ def test_nan_that_spreads_to_another_row(fails):
     assert not fails("graphs", {aten.bmm.default: spreads})
 
 
-def test_a_merge_of_pages_that_takes_the_wrong_peak_or_a_copy_that_is_lost(fails, monkeypatch):
+def test_a_merge_of_pages_that_takes_the_wrong_totals_or_a_copy_that_is_lost(fails, monkeypatch):
     assert not fails("pages, graphs", {})
-    assert fails("pages, graphs", {aten.index_reduce.default: lambda peaks, *_, **__: torch.full_like(peaks, 50)})
+    assert fails("pages, graphs", {aten.logsumexp.default: lambda scores, axes: scores.amax(axes)})
     monkeypatch.setattr("optimum_gen.cache.pool.Cache.copy_page", lambda cache, _, target: cache.clear_page(target))
     assert fails("pages, graphs", {})
 

@@ -1,5 +1,7 @@
 """The paged cache on real models: it changes what is read, and no answer."""
 
+import contextlib
+
 import pytest
 
 from optimum_gen import GenerationError, InputError, SamplingParams
@@ -66,6 +68,40 @@ def test_a_nan_reaches_neither_its_neighbours_nor_those_who_get_its_pages(mode):
             generator.generate(prompts, params)
         assert raised.value.completions == [None, expected]
     assert generator.session.stats().pages_held == 0
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["key", "value"])
+def test_a_nan_in_a_shared_page_reaches_its_readers_and_one_in_an_idle_page_nobody(side, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    model, params = tiny_model("llama"), SamplingParams(max_new_tokens=5, ignore_eos=True)
+    generator = Generator(model, batch_size=3, page_size=4, cache_tokens=96)
+    shared, other = random_prompts([8, 6])
+    generator.generate([[*shared, 1], [9] * 20], params)
+    [pool] = generator.engine.runner.pools
+    [first] = (node.page for node in generator.engine.scheduler.pages._roots if node.key[1] == tuple(shared[:4]))
+    steps = generator.steps(generator.processor.requests([[*shared, 2], [*shared, 3], other], params))
+    while len(generator.engine.scheduler.running) < 3 or any(
+        request.prefill_span() for request in generator.engine.scheduler.running
+    ):
+        next(steps)
+    held = {page for request in generator.engine.scheduler.running for page in request.table.pages}
+    for page in {first, *set(range(25)) - held}:
+        pool.cache.pairs[0][side][pool.placement.place(page), 0, 1, 0] = float("nan")
+    requests = list(generator.engine.scheduler.running)
+    with contextlib.suppress(GenerationError):
+        list(steps)
+    assert [request.error is not None for request in requests] == [True, True, False]
+    assert requests[2].token_ids == Generator(model).generate([other], params)[0].token_ids
+
+
+def test_beams_of_many_prompts_gather_their_pages(monkeypatch):
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    job = random_prompts([50] * 4), SamplingParams(max_new_tokens=12, num_beams=2, ignore_eos=True)
+    generator = Generator(tiny_model("gpt_oss"), batch_size=4, page_size=4)
+    assert generator.generate(*job) == Generator(tiny_model("gpt_oss")).generate(*job)
+    assert any(
+        isinstance(key, Shape) and key.decodes and not key.in_place for key in generator.engine.runner.programs.built
+    )
 
 
 def test_a_chat_reads_only_its_new_turn_unless_salted_or_told_not_to():

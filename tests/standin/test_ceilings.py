@@ -8,8 +8,8 @@ from transformers import CONFIG_MAPPING
 
 CEILINGS = {
     # Dense attention, on a fragmented pool
-    "llama": {"bytes / least": 1.21},
-    "llama_shared": {"bytes / least": 1.36},
+    "llama": {"bytes / least": 1.2},
+    "llama_shared": {"bytes / least": 1.29},
     # Quantized experts
     "qwen_fp8_1": {"bytes / least": 1.15},
     "qwen_fp8_64": {"bytes / least": 2.01},
@@ -17,11 +17,11 @@ CEILINGS = {
     "gpt_oss": {"bytes / least": 4.67},
     "gpt_oss_checked": {"bytes / least": 1.1},
     # Windows
-    "gemma_cache": {"bytes / least": 12.69, "held / least": 3.8},
+    "gemma_cache": {"bytes / least": 1.24, "held / least": 1.06},
     # Padding of prompts
     "prompt": {"worst FLOPs / least": 1.27, "mean FLOPs / least": 1.11},
     # Ops in a step
-    "ops": {"device ops": 103},
+    "ops": {"device ops": 95},
     # The sampler
     "top_p": {"unfused bytes / the logits'": 169.6, "ops": 183},
     # Recurrent states

@@ -8,6 +8,7 @@ from optimum_gen.engine.shapes.shape import Shape, decode_kind
 SHORTEST_LIST = 8  # pages
 SHORT_LIST = 128  # pages. Steps of few rows go no further, since more rows then cost little beside the pages
 FEW_ROWS = 4
+MANY_ROWS = 32  # these mostly share a system prompt, so the shortest shared list gets the finest ladder too
 WEIGHTS = 512  # what a model's weights cost, at the low end. Padding is judged against them and the pages together
 GATHERED_PAGE = 3  # it is read, written and read again
 ROWS_PER_PAGE = 20  # this many rows' scores for a shared page cost as much as one more page
@@ -78,7 +79,11 @@ def _shared_lists(pool: Pool, rows: int, query_len: int) -> list[tuple[int, int]
     is_most = rows == pool.row_rungs[-1]
     if rows == 1 or (rows <= FEW_ROWS and not is_most):
         return [(0, 1)]
-    lists = list(SHARED_LISTS.items())[: None if is_most and query_len == 1 else 2]
+    lists = list(SHARED_LISTS.items())
+    if not is_most or query_len > 1:
+        lists = lists[:2]
+    if rows >= MANY_ROWS:
+        lists[1] = (lists[1][0], 1)
     # Every row has scores for every shared page. Beyond two whole sequences, the sharing groups are many and small.
     most = min(2 * pool.capacity // pool.page_size, pool.pages)
     shorter = [each for each in lists if each[0] < most]

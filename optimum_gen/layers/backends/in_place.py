@@ -11,7 +11,7 @@ from torch import Tensor
 from optimum_gen.cache.pages import SCRATCH
 from optimum_gen.layers.backends import pages
 from optimum_gen.layers.backends.base import AttentionBackend, Columns, Layout
-from optimum_gen.layers.backends.page_list import LOWEST, NOBODY, Entry, ListAttention, Partial, entries_of
+from optimum_gen.layers.backends.page_list import LOWEST, NOBODY, Entry, ListAttention, Partial, entries_of, is_finite
 from optimum_gen.layers.dense_attention import masked_scores, value_product
 from optimum_gen.layers.step import Step
 
@@ -83,9 +83,9 @@ class InPlaceAttention(ListAttention):
         scores = masked_scores(layer, grouped, keys, mask, by_head).reshape(kv_heads, -1, rows, num_shared, page_size)
 
         # A fault must reach a page's readers and no other row. That of a value moves into its key's score.
-        is_sound = values.sum(-1).isfinite().view(kv_heads, 1, 1, num_shared, page_size)
+        is_sound = is_finite(values).view(kv_heads, 1, 1, num_shared, page_size)
         scores = torch.where(self.readers, torch.where(is_sound, scores, self.nan), LOWEST).flatten(3)
+        log_total = scores.logsumexp(-1).flatten(0, 1)
         weights = torch.softmax(scores, dim=-1).to(query.dtype).flatten(1, 2)
         mixed = value_product(layer, weights, values.nan_to_num(0.0, 0.0, 0.0))
-        log_total = scores.logsumexp(-1).flatten(0, 1)
         return Partial(mixed.view(len(log_total), rows, -1).transpose(0, 1), log_total.T)

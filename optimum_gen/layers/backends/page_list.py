@@ -89,11 +89,12 @@ class ListAttention(pages.PagedAttention):
         num_pages, kv_heads, page_size, _ = keys.shape
         grouped = query.reshape(rows, kv_heads, -1, head_dim).index_select(0, self.query_rows)
         scores = masked_scores(layer, grouped, keys, mask, (num_pages, heads, query_len, page_size))
+        log_total = scores.logsumexp(-1).flatten(1)  # beside the softmax, so that one pass can give both
         weights = torch.softmax(scores, dim=-1).to(query.dtype).reshape(num_pages, kv_heads, -1, page_size)
         mixed = value_product(layer, weights, values).flatten(1, 2)
         # Zero times NaN is NaN, so the merge would carry one page's fault to every row, even from a page that
         # nobody owns. The fault moves into the page's total, which only its owner reads.
-        log_total = torch.where(mixed.sum(-1).isfinite(), scores.logsumexp(-1).flatten(1), self.nan)
+        log_total = torch.where(is_finite(mixed), log_total, self.nan)
         return Partial(mixed.nan_to_num(0.0, 0.0, 0.0), log_total)
 
     def _merge(self, layer: Any, query: Tensor, each_page: Partial, shared: Partial | None) -> Tensor:
@@ -143,6 +144,11 @@ class PageListAttention(ListAttention):
         addresses = super().addresses_for(kv_heads, step)
         addresses["blocks"] = pages.blocks_for(self.blocks, kv_heads, step)
         return addresses
+
+
+def is_finite(vectors: Tensor) -> Tensor:
+    """Whether each vector along the last axis is free of NaN and infinity. `isfinite` takes twice the ops."""
+    return vectors.sum(-1, dtype=torch.float32).abs() < torch.inf
 
 
 def entries_of(tables: Sequence[list[int]], positions: Sequence[range], page_size: int) -> list[tuple[int, Entry]]:
