@@ -53,6 +53,10 @@ class OutputText:
             self._add(Piece(self._detokenizer.push(new)), may_end)
             if new[-1] in self._hidden_tokens:
                 self._add(Piece(self._hidden_tokens[new[-1]], is_special=True), may_end)
+            # Some tokenizers decode a forced marker with a space in it. It must not be forced again and again.
+            closing = self._params.closing_tokens
+            if closing and tuple(token_ids[max(stop - len(closing), 0) : stop]) == closing:
+                self.reasoning.close()
         if is_last:
             self._add(Piece(self._detokenizer.flush()), may_end)
             self._search(self.reasoning.release(), may_end)

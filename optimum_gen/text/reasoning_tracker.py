@@ -57,6 +57,11 @@ class ReasoningTracker:
             return self._begin_answer(piece, start=0)
         return [piece]
 
+    def close(self) -> None:
+        """End the reasoning here, if it is open."""
+        if self._phase is _Phase.REASONING:
+            self._phase = _Phase.CLOSED
+
     def release(self) -> list[Piece]:
         """The pieces that were held back as a possible opening marker, now that they are none."""
         held, self._held = self._held, ()

@@ -12,6 +12,7 @@ from optimum_gen.text.reasoning_tracker import Piece, ReasoningTracker
 from support.chats import ASK, chat_tokenizer
 from support.constrained import model_and_tokenizer
 from support.scripted import scripted_model
+from support.tokenizers import KINDS
 
 MARKERS = ["<think>", "</think>"]
 THOUGHT = "<think>a\n\nb</think>"
@@ -110,3 +111,13 @@ def test_a_marker_of_several_tokens_is_forced_under_drafts_constraints_bans_and_
 
     drafting = Generator(model, tokenizer, device="cpu", batch_size=4, prompt_lookup_num_tokens=3)
     assert drafting.generate(prompts, all_params) == done
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_hidden_markers_that_mix_special_tokens_and_text(kind):
+    tokenizer = chat_tokenizer("plain", ["<|end|>", "<|start|>"], kind=kind)
+    generator = Generator(scripted_model({}, len(tokenizer)), tokenizer, device="cpu")
+    closer = "<|end|><|start|>the"
+    [done] = generator.generate("a", SamplingParams(reasoning_end=closer, thinking_token_budget=2, max_new_tokens=12))
+    assert tokenizer.decode(done.token_ids[2 : done.reasoning_tokens]).replace(" ", "") == closer
+    assert done.reasoning_tokens < len(done.token_ids)
