@@ -56,7 +56,7 @@ def resolve(options: Options, model: ModelFacts, hardware: Hardware) -> RunConfi
         refuse_rewinding(options, model.architecture)
         options = with_page_size(options, hardware.device.default_page_size, measures=fp8_mode == "measure")
         if options.page_size is not None:
-            pool = _size_pool(dataclasses.replace(options, max_length_cap=None), model, hardware)
+            pool = _size_pool(options, model, hardware)
 
     max_length, cause = _longest_sequence(options, model.architecture, pool)
     if options.max_length is None and options.max_length_cap:

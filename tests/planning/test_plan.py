@@ -158,6 +158,17 @@ def test_the_default_server_fits(tmp_path, capsys, model, ranks):
     assert any(line.startswith("Shapes that run uncaptured") for line in lines) == (ranks > 1)
 
 
+@pytest.mark.parametrize(
+    ("flags", "length"), [([], 131072), (["--cache_tokens", "8192"], 8192), (["--bucket_internal"], 4096)]
+)
+def test_a_server_takes_as_much_of_a_long_context_as_its_pool_holds(tmp_path, capsys, flags, length):
+    config = config_of("llama-3-8b")
+    config.max_position_embeddings = 131072
+    config.save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--server", "--bf16", *flags]) == 0
+    assert f"any prompt within {length} tokens" in capsys.readouterr().out
+
+
 def test_a_server_has_slots_when_its_flags_mean_them(tmp_path, capsys):
     for flag in ("--reuse_cache", "--bucket_internal"):
         assert "The cache holds 8 x 4096 positions." in planned_server(tmp_path, capsys, "starcoder2-3b", flag)[0]
