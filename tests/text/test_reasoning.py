@@ -7,12 +7,12 @@ import random
 import pytest
 
 from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen.diagnostics.tiny import tiny_model
 from optimum_gen.request import Generate
 from optimum_gen.text.reasoning_tracker import Piece, ReasoningTracker
 from support.chats import ASK, chat_tokenizer
-from support.constrained import model_and_tokenizer
 from support.scripted import scripted_model
-from support.tokenizers import KINDS
+from support.tokenizers import KINDS, make_tokenizer
 
 MARKERS = ["<think>", "</think>"]
 THOUGHT = "<think>a\n\nb</think>"
@@ -84,7 +84,8 @@ def test_a_budget_needs_markers_unless_a_chat_does_not_reason():
 
 
 def test_a_marker_of_several_tokens_is_forced_under_drafts_constraints_bans_and_resuming():
-    model, tokenizer = model_and_tokenizer()
+    tokenizer = make_tokenizer("byte_level")
+    model = tiny_model("llama", vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
     closer = tokenizer.encode("</t>", add_special_tokens=False)
     base = SamplingParams(reasoning_end="</t>", thinking_token_budget=3, max_new_tokens=12, min_new_tokens=4)
     all_params = [
