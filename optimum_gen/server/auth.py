@@ -45,7 +45,8 @@ class AuthMiddleware:
             )
             return ApiError(message, status=403, code="host_not_allowed")
         if scope["path"] != OPEN_PATH and not self._has_key(scope, route):
-            message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            other_way = f" or `{route.key_header}: KEY`" if route and route.key_header else ""
+            message = f"The API key is missing or wrong. Send it as `Authorization: Bearer KEY`{other_way}."
             return ApiError(message, status=401, code="invalid_api_key")
         return None
 
@@ -62,10 +63,15 @@ class AuthMiddleware:
     def _has_key(self, scope: Scope, route: Route | None) -> bool:
         if self._key is None:
             return True
-        headers = dict(scope["headers"])
         if route is not None and route.key_header is not None:
-            bare_key = headers.get(route.key_header.lower().encode(), b"")
+            bare_key = dict(scope["headers"]).get(route.key_header.lower().encode(), b"")
             if hmac.compare_digest(bare_key.strip(), self._key):
                 return True
-        scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-        return scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)
+        key = bearer_key(scope)
+        return bool(key) and hmac.compare_digest(key, self._key)
+
+
+def bearer_key(scope: Scope) -> bytes:
+    """The API key in a request's `Authorization` header. It is empty if there is none."""
+    scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    return key.strip() if scheme.lower() == b"bearer" else b""

@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from optimum_gen.server.admission import Admission, Claim
+from optimum_gen.server.auth import bearer_key
 from optimum_gen.server.choices import ChoiceOutput, Collector
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.event_stream import EventStream, write_body
@@ -67,7 +68,7 @@ class Endpoint:
         except ClientDisconnect as error:
             raise ApiError("The client has left.", status=499) from error
         # Compiling a grammar can take seconds. It stops when nobody could get the answer any more.
-        parsing = asyncio.create_task(self._parsers.parse(self._route, body))
+        parsing = asyncio.create_task(self._parsers.parse(self._route, body, bearer_key(request.scope)))
         leaving = asyncio.create_task(_until_left(request.receive))
         closing = asyncio.create_task(self._admission.closed.wait())
         try:

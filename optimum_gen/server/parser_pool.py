@@ -10,6 +10,7 @@ from optimum_gen.server.choices import ChoiceOutput, Collector
 from optimum_gen.server.protocols.tokenizing import tokenizer_info
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Responder, Route
+from optimum_gen.server.response_store import ClientResponses, ResponseStore
 from optimum_gen.server.settings import GRAMMAR_THREADS, SMALL_BODY, Settings
 from optimum_gen.text.spelling import Spelling
 
@@ -27,16 +28,18 @@ class ParserPool:
         self._large_parser = RequestParser(processor, spelling, settings)
         processor.grammars.prepare()  # it holds the interpreter for a while, which would pause every stream
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
+        self._responses = ResponseStore()
         self.models = self._small_parser.models
         self.max_length = processor.max_length
         self.tokenizer_info = tokenizer_info(processor)
 
-    async def parse(self, route: Route, body: bytes) -> tuple[Responder, Collector]:
+    async def parse(self, route: Route, body: bytes, api_key: bytes) -> tuple[Responder, Collector]:
         """Check and tokenize a body, and make its engine requests."""
         if len(body) <= SMALL_BODY:
             thread, parser = self._small_thread, self._small_parser
         else:
             thread, parser = self._large_thread, self._large_parser
+        parser = parser.for_client(ClientResponses(self._responses, api_key))
         responder = await asyncio.get_running_loop().run_in_executor(thread, route.parse, parser, body)
         if responder.constrained_by:
             thread = self._grammar_threads

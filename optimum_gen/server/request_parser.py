@@ -15,6 +15,7 @@ from optimum_gen.params import SamplingParams
 from optimum_gen.server.choices import Choice, Collector
 from optimum_gen.server.errors import ApiError, blaming
 from optimum_gen.server.responder import Responder
+from optimum_gen.server.response_store import ClientResponses
 from optimum_gen.server.settings import MAX_LOGPROBS, Settings
 from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.spelling import Spelling
@@ -49,6 +50,13 @@ class RequestParser:
         self.processor.tokenizer = self.tokenizer
         self.max_length = processor.max_length
         self.models = [settings.served_model_name, *processor.adapters]
+        self.stored: ClientResponses | None = None  # a batch file keeps no responses
+
+    def for_client(self, stored: ClientResponses) -> RequestParser:
+        """This parser, for one request of a client that has these earlier responses."""
+        parser = copy.copy(self)
+        parser.stored = stored
+        return parser
 
     def collector(self, responder: Responder) -> Collector:
         """Makes the engine's requests and compiles their grammars. It tokenizes nothing, so any thread may call it."""

@@ -60,3 +60,8 @@ class Route:
 def event(payload: Json) -> bytes:
     """A server-sent event without a name."""
     return b"data: " + to_json(payload) + b"\n\n"
+
+
+def named_event(payload: Json) -> bytes:
+    """A server-sent event that is named after its payload's `type`."""
+    return b"event: %s\ndata: %s\n\n" % (payload["type"].encode(), to_json(payload, inf_nan_mode="null"))

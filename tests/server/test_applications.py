@@ -16,7 +16,7 @@ from server.traffic import params
 from tokenizers import processors
 
 from optimum_gen.inputs.processor import InputProcessor
-from optimum_gen.server.protocols import tokenizing
+from optimum_gen.server import token_count
 from support.adapters import write_adapter
 from support.checker import plain_greedy
 from support.checkpoints import byte_tokenizer
@@ -157,7 +157,7 @@ def test_tokenize_and_detokenize(server, generator, monkeypatch):
     assert server.answer("/detokenize", {"tokens": []}) == {"prompt": ""}
     chat = server.answer("/tokenize", {"messages": user("a"), "return_token_strs": True})
     assert chat["token_strs"] == ["<user>", "a", "</s>", "<assistant>"]
-    monkeypatch.setattr(tokenizing, "MAX_TOKENIZED", 1000)
+    monkeypatch.setattr(token_count, "MAX_TOKENIZED", 1000)
     for path, key, values in (
         ("/tokenize", "prompt", [None, 5, text, text * 100]),
         ("/tokenize", "chat_template", ["{{ 1 }}"]),

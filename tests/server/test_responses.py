@@ -6,17 +6,11 @@ import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from server.in_process import serving
-from server.running import MODEL, Client
+from server.chatting import CONTEXT, call_text, failing, prompt_of, replying, serving_chats
+from server.running import MODEL
 
-from support.checkpoints import save_tiny
-from support.plain import Generator
-
-TEMPLATE = (
-    "{# <think> </think> #}{{ tools | tojson if tools }}{% for each in messages %}"
-    "<{{ each.role }}>{{ each.reasoning_content }}{{ each.content }}"
-    "{% for call in each.tool_calls or [] %}<tool_call>{{ call.function | tojson }}{% endfor %}{% endfor %}<assistant>"
-)
+RESPONSES = "/v1/responses"
+MAX_BODY_SIZE = 1 << 16
 EVENTS = pydantic.TypeAdapter(ResponseStreamEvent)
 USUAL = {"model": MODEL, "temperature": 0}
 
@@ -30,12 +24,30 @@ TOOLS[0]["parameters"]["additionalProperties"] = False
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("responses")
-    save_tiny(folder, max_position_embeddings=2048)
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    with serving(Generator.from_pretrained(folder, device="cpu")) as server, server.client() as client:
+def server(tmp_path_factory):
+    with serving_chats(tmp_path_factory.mktemp("responses"), max_body_size=MAX_BODY_SIZE) as server:
+        server.key = "first"
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with server.client() as client:
         yield client
+
+
+def prompt(server, **keys):
+    return prompt_of(server, RESPONSES, {"max_output_tokens": 1, **keys})
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def text_of(item):
+    if item.type in ("message", "reasoning"):
+        return item.content[0].text
+    return item.arguments if item.type == "function_call" else item.input
 
 
 def both_ways(client, **keys):
@@ -49,7 +61,7 @@ def both_ways(client, **keys):
     for index, (item, other) in enumerate(zip(whole.output, streamed.output, strict=True)):
         assert item.model_dump(exclude={"id", "call_id"}) == other.model_dump(exclude={"id", "call_id"})
         pieces = [event.delta for event in events if event.type.endswith(".delta") and event.output_index == index]
-        assert "".join(pieces) == (item.arguments if item.type == "function_call" else item.content[0].text)
+        assert "".join(pieces) == text_of(item)
     assert streamed.usage.output_tokens_details == whole.usage.output_tokens_details
     return whole
 
@@ -97,24 +109,128 @@ def test_a_tool_loop_reads_as_the_same_chat(client):
 
 
 def test_reasoning_is_an_item_of_its_own(client):
-    forced = {"structured_outputs": {"choice": ["<think>Hm</think>Yes"]}}
-    with pytest.MonkeyPatch.context() as patch:  # a constraint leaves reasoning free, but here it must write it
-        patch.setattr("optimum_gen.text.conversation.Chat.params", lambda _, params: params)
-        response = both_ways(client, input="Hi", max_output_tokens=40, extra_body=forced)
+    with replying("<think>Hm</think>Yes"):
+        response = both_ways(client, input="Hi", max_output_tokens=40)
     assert [(item.type, item.content[0].text) for item in response.output] == [("reasoning", "Hm"), ("message", "Yes")]
-    assert response.usage.output_tokens_details.reasoning_tokens == len("<think>Hm")
+
+
+def test_reasoning_is_counted(client):
+    limited = {"thinking_token_budget": 3, "structured_outputs": {"choice": ["Yes"]}}
+    response = both_ways(client, input="Hi", reasoning={"effort": "low"}, extra_body=limited)
+    assert response.usage.output_tokens_details.reasoning_tokens == 3 + len("</think>")
+
+
+def test_a_call_that_is_cut_is_incomplete(client):
+    written = call_text("flip", '{"on": true}') + call_text("flip", '{"on": false}')
+    with replying(written):
+        response = both_ways(client, input="Hi", tools=TOOLS, max_output_tokens=written.index("false"))
+    assert response.status == "incomplete"
+    assert [item.status for item in response.output] == ["completed", "incomplete"]
+
+
+def test_a_request_of_codex_gets_calls_of_each_kind_of_tool(server, client):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+    tools = [
+        {"type": "custom", "name": "patch", "format": grammar},
+        {"type": "namespace", "name": "lamp", "description": "A lamp.", "tools": [TOOLS[0] | {"strict": False}]},
+        {"type": "web_search"},
+    ]
+    keys = {"tools": tools, "text": {"verbosity": "low"}, "include": ["reasoning.encrypted_content"], "store": False}
+    keys |= {"reasoning": {"summary": "auto"}, "extra_body": {"client_metadata": {"installation": "1"}}}
+    written = call_text("patch", r'{"input": "a\n\"b\""}') + call_text("lamp__flip", '{"on": true}')
+    with replying(written):
+        response = both_ways(client, input="Hi", max_output_tokens=200, **keys)
+    patch, flip = response.output
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", 'a\n"b"')
+    assert (flip.type, flip.namespace, flip.name) == ("function_call", "lamp", "flip")
+    assert [tool.type for tool in response.tools] == ["custom", "namespace"]
+
+    results = [{"type": f"{call.type}_output", "call_id": call.call_id, "output": "ok"} for call in (patch, flip)]
+    shown = prompt(server, input=[user("Hi"), patch.to_dict(), flip.to_dict(), *results], tools=tools)
+    assert "start: /.+/" in shown
+    assert shown.endswith(f"<user>Hi<assistant>{written}<tool>ok<tool>ok<assistant>")
+
+
+def test_only_an_allowed_tool_is_called(client):
+    tools = [TOOLS[0] | {"name": name} for name in ("a", "b", "c")]
+    for name in "bc":
+        listed = [{"type": "function", "name": name}, {"type": "web_search"}]
+        choice = {"type": "allowed_tools", "mode": "required", "tools": listed}
+        keys = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False, "max_output_tokens": 200}
+        assert [call.name for call in both_ways(client, input="Hi", **keys).output] == [name]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_stored_response_reads_as_its_items(server, client, streams):
+    keys = USUAL | {"input": "Hi", "instructions": "Only now.", "tools": TOOLS}
+    with replying("<think>Hm</think>So." + call_text("flip", '{"on": true}')):
+        answer = client.responses.create(**keys, stream=streams)
+        first = list(answer)[-1].response if streams else answer
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "done"}
+    sent_back = [item.to_dict() for item in first.output]
+    expected = prompt(server, input=[user("Hi"), *sent_back, result])
+    assert "<assistant>HmSo.<tool_call>" in expected
+    assert prompt(server, previous_response_id=first.id, input=[result]) == expected
+    for form in ({"type": "item_reference"}, {}):
+        references = [form | {"id": item.id} for item in first.output]
+        assert prompt(server, input=[user("Hi"), *references, result]) == expected
+    with replying("Done."):
+        second = client.responses.create(**USUAL, previous_response_id=first.id, input=[result])
+    assert prompt(server, previous_response_id=second.id, input="Thanks") == f"{expected}Done.<user>Thanks<assistant>"
+
+
+def test_a_response_is_kept_only_for_its_key_and_only_if_it_may_be(server, client):
+    kept, unkept = (client.responses.create(**USUAL, input="Hi", max_output_tokens=1, store=on) for on in (True, False))
+    for response, key in ((kept, "second"), (kept, ""), (unkept, server.key)):
+        for keys in ({"previous_response_id": response.id}, {"input": [{"id": response.output[0].id}]}):
+            status, answer = server.ask(RESPONSES, {"input": "Hi"} | keys, headers={"Authorization": f"Bearer {key}"})
+            assert (status, answer["error"]["param"]) == (400, *keys)
+            assert "Set store to false" in answer["error"]["message"]
+
+
+def test_references_cannot_outgrow_a_body(server, client):
+    with replying("a" * 100):
+        [item] = client.responses.create(**USUAL, input="Hi").output
+    status, answer = server.ask(RESPONSES, {"input": [{"id": item.id}] * (MAX_BODY_SIZE // 100)})
+    assert status == 400
+    assert f"limit of {MAX_BODY_SIZE} bytes" in answer["error"]["message"]
+
+
+def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(server):
+    def step(name):
+        call = {"type": "function_call", "call_id": name, "name": "flip", "arguments": "{}"}
+        return [call, {"type": "function_call_output", "call_id": name, "output": name * (CONTEXT // 4)}]
+
+    old = [user("Old"), {"role": "assistant", "content": "Yes"}]
+    steps = [item for name in "abcde" for item in step(name)]
+    keys = {"instructions": "Be brief.", "truncation": "auto"}
+    assert "Old" in prompt(server, input=[*old, user("Task"), *steps[-6:]], **keys)
+    cut = prompt(server, input=[*old, user("Task"), *steps], **keys)
+    assert cut == prompt(server, input=[user("Task"), *steps[-6:]], instructions="Be brief.")
+    status, answer = server.ask(RESPONSES, {"input": [*old, user("a" * CONTEXT)], **keys})
+    assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_a_stream_that_fails_says_so_in_typed_events(server, client):
+    with failing("The logits are NaN."):
+        with pytest.raises(openai.APIError, match="NaN"):
+            list(client.responses.create(**USUAL, input="Hi", stream=True))
+        with client.responses.with_streaming_response.create(**USUAL, input="Hi", stream=True) as raw:
+            events = [EVENTS.validate_json(line[6:]) for line in raw.iter_lines() if line.startswith("data: ")]
+    assert [event.type for event in events[-2:]] == ["error", "response.failed"]
 
 
 @pytest.mark.parametrize(
     ("key", "value"),
     [
         ("previous_response_id", "resp_1"),
-        ("store", True),
         ("background", True),
         ("conversation", "conv_1"),
-        ("truncation", "auto"),
+        ("reasoning", {"mode": "pro"}),
+        ("text", {"tone": "dry"}),
+        ("moderation", {"model": "m"}),
         ("n", 2),
-        ("tools", [{"type": "web_search"}]),
+        ("tool_choice", {"type": "web_search"}),
         ("input", [{"type": "item_reference", "id": "msg_1"}]),
         ("input", [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]),
         ("input", "long" * 600),
@@ -136,6 +252,6 @@ def test_a_schema_that_cannot_be_compiled_is_blamed_on_the_format(client):
     assert raised.value.param == "text.format"
 
 
-def test_what_is_repeated_of_the_request_stays_json(client):
+def test_what_is_repeated_of_the_request_stays_json(server):
     body = b'{"input": "a", "max_output_tokens": 1, "metadata": {"a": 1e999}}'
-    assert Client(client.base_url.port).answer("/v1/responses", body)["metadata"] == {"a": None}
+    assert server.answer(RESPONSES, body)["metadata"] == {"a": None}

@@ -3,16 +3,15 @@
 from typing import Any
 
 from pydantic import Field
-from pydantic_core import to_json
 
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.server.bodies import Body, parse
-from optimum_gen.server.choices import ChoiceOutput
 from optimum_gen.server.errors import ApiError, KeyNames, blaming, unsupported
 from optimum_gen.server.messages import Conversation, Message, TemplateOptions, prepare_chat
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Responder, Route
-from optimum_gen.server.settings import MAX_MESSAGES, MAX_TOKENIZED
+from optimum_gen.server.settings import MAX_MESSAGES
+from optimum_gen.server.token_count import ReadyAnswer, all_tokens, max_tokenized, too_many_tokens
 from optimum_gen.text.detokenizer import decode
 
 
@@ -33,21 +32,8 @@ class DetokenizeBody(Body):
     tokens: list[Any]
 
 
-class _Answered(Responder):
-    """An answer that is ready, and needs no engine."""
-
-    def __init__(self, answer: dict[str, Any], tokens: int) -> None:
-        self.choices = []
-        self.max_numbers = tokens
-        self._answer = to_json(answer)
-
-    def answer(self, outputs: list[ChoiceOutput]) -> bytes:
-        return self._answer
-
-
 def tokenize(parser: RequestParser, data: bytes) -> Responder:
     body = parse(TokenizeBody, data)
-    most = max(MAX_TOKENIZED, parser.max_length)
     parser.adapter_for(body.model)
     for key, value in body.other_keys.items():
         if key in ("chat_template", "documents") and value:  # a chat's other keys do not change its prompt
@@ -61,32 +47,23 @@ def tokenize(parser: RequestParser, data: bytes) -> Responder:
     else:
         key, text = "prompt", body.prompt
     special = key == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-    if parser.far_exceeds(text, most):
-        raise _too_many(key, most)
-    with blaming(key):
-        tokens = (
-            parser.processor.encode(text, key, special)
-            if text
-            else parser.tokenizer.encode("", add_special_tokens=special)
-        )
-    if len(tokens) > most:
-        raise _too_many(key, most)
+    tokens = all_tokens(parser, text, key, special)
     names = parser.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
     answer = {"count": len(tokens), "max_model_len": parser.max_length, "tokens": tokens, "token_strs": names}
-    return _Answered(answer, len(tokens))
+    return ReadyAnswer(answer, len(tokens))
 
 
 def detokenize(parser: RequestParser, data: bytes) -> Responder:
-    most = max(MAX_TOKENIZED, parser.max_length)
+    most = max_tokenized(parser)
     body = parse(DetokenizeBody, data, most)
     parser.adapter_for(body.model)
     if len(body.tokens) > most:
-        raise _too_many("tokens", most)
+        raise too_many_tokens("tokens", most)
     if not set(map(type, body.tokens)) <= {int}:
         raise ApiError("tokens must be a list of token ids.", "tokens")
     with blaming("tokens"):
         text = decode(parser.tokenizer, parser.processor.encode(body.tokens, "tokens")) if body.tokens else ""
-    return _Answered({"prompt": text}, len(body.tokens))
+    return ReadyAnswer({"prompt": text}, len(body.tokens))
 
 
 def tokenizer_info(processor: InputProcessor) -> dict[str, Any]:
@@ -98,10 +75,6 @@ def tokenizer_info(processor: InputProcessor) -> dict[str, Any]:
         "model_max_length": processor.max_length,
         "chat_template": processor.chat_template or tokenizer.chat_template,
     }
-
-
-def _too_many(key: str, most: int) -> ApiError:
-    return ApiError(f"{key} has more than the limit of {most} tokens.", key)
 
 
 ROUTES = [Route("POST", "/tokenize", tokenize), Route("POST", "/detokenize", detokenize)]

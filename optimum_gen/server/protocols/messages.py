@@ -1,0 +1,422 @@
+"""Anthropic's `/v1/messages` and `/v1/messages/count_tokens`: a chat whose turns are lists of content blocks."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import itertools
+import uuid
+from typing import Any, Literal
+
+from pydantic import Field
+from pydantic_core import from_json, to_json
+
+from optimum_gen.results import ReplyEnd
+from optimum_gen.server.bodies import Body, parse
+from optimum_gen.server.chat_request import ChatGeneration, ChatRequest, ChatSettings
+from optimum_gen.server.choices import ChoiceOutput
+from optimum_gen.server.errors import ApiError, KeyNames, unsupported
+from optimum_gen.server.messages import Message, prepare_chat
+from optimum_gen.server.request_parser import RequestParser
+from optimum_gen.server.responder import Json, Responder, Route, named_event
+from optimum_gen.server.settings import MAX_MESSAGES
+from optimum_gen.server.token_count import ReadyAnswer, all_tokens
+from optimum_gen.server.translating import (
+    UNREADABLE_RESULT,
+    call_json,
+    chat_settings,
+    labelled_objects,
+    refusal,
+    string_in,
+    unsupported_type,
+)
+
+KEY_HEADER = "x-api-key"
+KEY_NAMES = KeyNames(
+    stop="stop_sequences",
+    response_format="output_config.format",
+    reasoning_effort="output_config.effort",
+    thinking_token_budget="thinking.budget_tokens",
+)
+# Accepted with any value: they cannot change what is generated.
+WITHOUT_EFFECT = ("anthropic_beta", "anthropic_version", "betas", "cache_control", "inference_geo", "speed")
+# The variables by which chat templates switch reasoning on and off.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+# Claude Code starts its system prompt with this line. It differs between requests, and would defeat the prefix cache.
+BILLING_LINE = "x-anthropic-billing-header:"
+# Clients drop a thinking block that has no signature. Nothing is signed here, and no signature is checked.
+UNSIGNED = "unsigned"
+# With `display: "omitted"`, the signature is this and the reasoning in base64, so that the next turn gets it back.
+CARRIED_REASONING = "reasoning:"
+# By a block's type: the type of its deltas, and the key of their text.
+DELTAS = {
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
+STOP_REASONS: dict[ReplyEnd, str] = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+
+
+class Turn(Body):
+    """An entry of `messages`."""
+
+    role: Literal["user", "assistant", "system"]
+    content: Any
+
+
+class Thinking(Body):
+    """The key `thinking`."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+    display: Literal["summarized", "omitted"] = "summarized"  # the reasoning itself stands for its summary
+
+
+class ToolChoice(Body):
+    """The key `tool_choice`."""
+
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def for_chat(self) -> str | Json:
+        self.require_known("tool_choice")
+        if self.type != "tool":
+            return "required" if self.type == "any" else self.type
+        if self.name is None:
+            raise refusal("tool_choice.name", "must be a string.")
+        return {"type": "function", "function": {"name": self.name}}
+
+
+class OutputConfig(Body):
+    """The key `output_config`."""
+
+    effort: str | None = None
+    format: Json | None = None
+
+
+class ContextManagement(Body):
+    """The key `context_management`. Nothing is edited here, so it may only ask to keep everything."""
+
+    edits: list[Json] = Field(default=[])
+
+    def require_no_effect(self) -> None:
+        self.require_known("context_management")
+        for index, edit in enumerate(self.edits):
+            keeps_all = edit.get("keep") in ("all", {"type": "all"})
+            if not (keeps_all and str(edit.get("type")).startswith("clear_thinking")):
+                raise unsupported(f"context_management.edits[{index}]", "context_management")
+
+
+class MessagesBody(Body):
+    """The body of both routes. Its other keys, such as `max_tokens` and `top_k`, are checked as `ChatSettings`."""
+
+    messages: list[Turn] = Field(min_length=1, max_length=MAX_MESSAGES)
+    system: Any = ""
+    tools: list[Json] = Field(default=[])
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Thinking | None = None
+    stop_sequences: Any = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: Json | None = None  # the older place of `output_config.format`
+    context_management: ContextManagement = ContextManagement()
+
+    def chat_request(self) -> ChatRequest:
+        self.context_management.require_no_effect()
+        self.output_config.require_known("output_config")
+        messages = self._messages()
+        last = messages[-1]
+        is_prefilled = last.role == "assistant" and bool(last.content) and not last.tool_calls
+        settings = self._settings(is_prefilled)
+        tools = [_tool(tool, label) for label, tool in labelled_objects(self.tools, "tools")]
+        output_format = self.output_config.format or self.output_format or settings.response_format
+        return ChatRequest(messages, settings, tools, self.tool_choice.for_chat(), output_format, KEY_NAMES)
+
+    def _settings(self, is_prefilled: bool) -> ChatSettings:
+        translated: Json = {
+            "stop": self.stop_sequences,
+            "reasoning_effort": self.output_config.effort,
+            "continue_final_message": is_prefilled or None,
+            "parallel_tool_calls": False if self.tool_choice.disable_parallel_tool_use else None,
+        }
+        thinks = self.thinking is not None and self.thinking.type != "disabled"
+        if self.thinking is not None:
+            self.thinking.require_known("thinking")
+            translated["thinking_token_budget"] = self.thinking.budget_tokens if thinks else 0
+        # Some models reason whatever their template is told. A client that did not ask expects the text to come first.
+        translated["include_reasoning"] = thinks
+        variables = self.other_keys.get("chat_template_kwargs", {})
+        if isinstance(variables, dict):
+            translated["chat_template_kwargs"] = dict.fromkeys(THINKING_SWITCHES, thinks) | variables
+        other_keys = {key: value for key, value in self.other_keys.items() if key not in WITHOUT_EFFECT}
+        return chat_settings(other_keys, translated, KEY_NAMES)
+
+    def _messages(self) -> list[Message]:
+        messages = _system_messages(_blocks(self.system, "system"))
+        # As at Anthropic, consecutive turns of one role are one turn.
+        for role, turns in itertools.groupby(enumerate(self.messages), key=lambda each: each[1].role):
+            blocks = []
+            for index, turn in turns:
+                turn.require_known(f"messages[{index}]")
+                blocks += _blocks(turn.content, f"messages[{index}].content")
+            messages += TRANSLATORS[role](blocks)
+        if messages and messages[-1] == {"role": "assistant", "content": ""}:  # a prefill of nothing
+            messages.pop()
+        if not 0 < len(messages) <= MAX_MESSAGES:
+            raise refusal("messages", f"must make 1 to {MAX_MESSAGES} messages, where each tool result counts as one.")
+        return [Message.model_validate(message) for message in messages]
+
+
+Blocks = list[tuple[str, Json]]  # each behind its label
+
+
+def _blocks(content: Any, label: str) -> Blocks:
+    if isinstance(content, str):
+        return [(label, {"type": "text", "text": content})]
+    return labelled_objects(content, label)
+
+
+def _text(block: Json, label: str) -> str:
+    if block.get("type") != "text":
+        advice = "Send text, an assistant's thinking and tool_use, and a user's tool_result."
+        raise unsupported_type(label, block.get("type"), advice)
+    return string_in(block, "text", label)
+
+
+def _system_messages(blocks: Blocks) -> list[Json]:
+    texts = [_text(block, label) for label, block in blocks]
+    if texts and texts[0].startswith(BILLING_LINE):
+        texts[0] = texts[0].partition("\n")[2]
+    content = "\n".join(filter(None, texts))
+    return [{"role": "system", "content": content}] if content else []
+
+
+def _user_messages(blocks: Blocks) -> list[Json]:
+    """A message for each tool result, and then one for the user's own words."""
+    results, texts = [], []
+    for label, block in blocks:
+        if block.get("type") == "tool_result":
+            results.append(_tool_result(block, label))
+        else:
+            texts.append(_text(block, label))
+    if results and not any(texts):
+        return results
+    return [*results, {"role": "user", "content": "\n".join(texts)}]
+
+
+def _tool_result(result: Json, label: str) -> Json:
+    texts = []
+    for inner_label, block in _blocks(result.get("content") or "", f"{label}.content"):
+        if block.get("type") in ("image", "document"):
+            texts.append(UNREADABLE_RESULT)
+        elif block.get("type") == "tool_reference":  # the model has been shown every tool already
+            texts.append(string_in(block, "tool_name", inner_label))
+        else:
+            texts.append(_text(block, inner_label))
+    content = "\n".join(texts)
+    if result.get("is_error"):  # templates have no place for the flag
+        content = f"Error: {content}"
+    return {"role": "tool", "tool_call_id": string_in(result, "tool_use_id", label), "content": content}
+
+
+def _assistant_messages(blocks: Blocks) -> list[Json]:
+    thoughts, texts, calls = [], [], []
+    for label, block in blocks:
+        kind = block.get("type")
+        if kind == "thinking":
+            thoughts.append(_reasoning(block, label))
+        elif kind == "tool_use":
+            if not isinstance(block.get("input"), dict):
+                raise refusal(f"{label}.input", "must be an object.")
+            arguments = to_json(block["input"], inf_nan_mode="null").decode()
+            calls.append(call_json(string_in(block, "id", label), string_in(block, "name", label), arguments))
+        elif kind != "redacted_thinking":  # which only Anthropic can read
+            texts.append(_text(block, label))
+    message: Json = {"role": "assistant", "content": "".join(texts)}
+    if any(thoughts):
+        message["reasoning_content"] = "\n".join(thoughts)
+    if calls:
+        message["tool_calls"] = calls
+    return [message]
+
+
+def _reasoning(block: Json, label: str) -> str:
+    signature = string_in(block, "signature", label, default="")
+    if signature.startswith(CARRIED_REASONING):
+        try:
+            return base64.b64decode(signature.removeprefix(CARRIED_REASONING), validate=True).decode()
+        except ValueError as error:
+            raise refusal(f"{label}.signature", "is damaged. Send it back as it came.") from error
+    return string_in(block, "thinking", label)
+
+
+TRANSLATORS = {"system": _system_messages, "user": _user_messages, "assistant": _assistant_messages}
+
+
+def _tool(tool: Json, label: str) -> Json:
+    if tool.get("type") not in (None, "custom"):
+        raise unsupported_type(label, tool["type"], "Give each tool an input_schema, and run it in the client.")
+    description = string_in(tool, "description", label, default="")
+    if examples := tool.get("input_examples"):
+        description += f"\nExamples of its arguments: {to_json(examples).decode()}"
+    function = {
+        "name": tool.get("name"),
+        "description": description or None,
+        "parameters": tool.get("input_schema"),
+        "strict": tool.get("strict"),
+    }
+    return {"type": "function", "function": function}
+
+
+class MessagesResponder(Responder):
+    """Writes `Delta`s as content blocks. One block is open at a time, and a stream gets an event for each change."""
+
+    def __init__(self, parser: RequestParser, data: bytes) -> None:
+        body = parse(MessagesBody, data)
+        self._generation = ChatGeneration(parser, body.chat_request())
+        self.choices = self._generation.choices
+        self.max_numbers = self._generation.max_numbers
+        self.constrained_by = self._generation.constrained_by
+        self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._id = f"msg_{uuid.uuid4().hex}"
+        self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+        self._blocks: list[Json] = []  # those that are done
+        self._open: Json | None = None
+        self._pieces: list[str] = []  # of the open block's text
+        self._events: list[bytes] = []  # not yet sent
+        self._has_begun = False  # whether any event has been sent
+        self._emit("message_start", message=self._message())
+
+    def answer(self, outputs: list[ChoiceOutput]) -> bytes:
+        self._add(outputs[0])
+        self._end_block()
+        return to_json(self._message(), inf_nan_mode="null")
+
+    def events(self, outputs: list[ChoiceOutput]) -> bytes:
+        for choice_output in outputs:
+            self._add(choice_output)
+        return self._take_events()
+
+    def last_events(self) -> bytes:
+        self._end_block()
+        self._emit("message_delta", delta=self._ending, usage=self._usage())
+        self._emit("message_stop")
+        return self._take_events()
+
+    def ping(self) -> bytes:
+        return named_event({"type": "ping"}) if self._has_begun else super().ping()
+
+    def error_event(self, error: ApiError) -> bytes:
+        return named_event(error_body(error))
+
+    def _add(self, choice_output: ChoiceOutput) -> None:
+        delta = self._generation.delta(choice_output)
+        if delta.reasoning:
+            self._continue_block({"type": "thinking", "thinking": "", "signature": ""})
+            self._write(delta.reasoning)
+        if delta.content:
+            self._continue_block({"type": "text", "text": ""})
+            self._write(delta.content)
+        for piece in delta.call_pieces:
+            if piece.name is not None:
+                self._begin_block({"type": "tool_use", "id": piece.id, "name": piece.name, "input": {}})
+            if piece.arguments:
+                self._write(piece.arguments)
+        if delta.finish_reason is not None:
+            stop_string = choice_output.output.stop_string
+            if delta.finish_reason == "stop" and stop_string is not None:
+                self._ending = {"stop_reason": "stop_sequence", "stop_sequence": stop_string}
+            else:
+                self._ending["stop_reason"] = STOP_REASONS[delta.finish_reason]
+
+    def _continue_block(self, empty: Json) -> None:
+        if self._open is None or self._open["type"] != empty["type"]:
+            self._begin_block(empty)
+
+    def _begin_block(self, empty: Json) -> None:
+        self._end_block()
+        self._open = empty
+        self._emit("content_block_start", index=len(self._blocks), content_block=empty)
+
+    def _write(self, text: str) -> None:
+        assert self._open is not None
+        self._pieces.append(text)
+        if not (self._omits_thinking and self._open["type"] == "thinking"):
+            kind, key = DELTAS[self._open["type"]]
+            self._emit_delta({"type": kind, key: text})
+
+    def _end_block(self) -> None:
+        if (block := self._open) is None:
+            return
+        text = "".join(self._pieces)
+        if block["type"] == "text":
+            block["text"] = text
+        elif block["type"] == "tool_use":
+            with contextlib.suppress(ValueError):  # a call that was cut may have no arguments yet
+                block["input"] = from_json(text, allow_partial=True)
+        else:
+            if self._omits_thinking:
+                block["signature"] = CARRIED_REASONING + base64.b64encode(text.encode()).decode()
+            else:
+                block |= {"thinking": text, "signature": UNSIGNED}
+            self._emit_delta({"type": "signature_delta", "signature": block["signature"]})
+        self._emit("content_block_stop", index=len(self._blocks))
+        self._blocks.append(block)
+        self._open = None
+        self._pieces = []
+
+    def _message(self) -> Json:
+        head = {"id": self._id, "type": "message", "role": "assistant", "model": self._generation.model}
+        return {**head, "content": self._blocks, **self._ending, "usage": self._usage()}
+
+    def _usage(self) -> Json:
+        used = self._generation.usage
+        return {
+            "input_tokens": used.prompt_tokens - used.cached_tokens,  # clients add the three counts up
+            "cache_read_input_tokens": used.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": used.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": used.reasoning_tokens},
+        }
+
+    def _emit_delta(self, delta: Json) -> None:
+        self._emit("content_block_delta", index=len(self._blocks), delta=delta)
+
+    def _emit(self, kind: str, **fields: Any) -> None:
+        if self.choices[0].streams:
+            self._events.append(named_event({"type": kind, **fields}))
+
+    def _take_events(self) -> bytes:
+        self._has_begun = True
+        events, self._events = self._events, []
+        return b"".join(events)
+
+
+def count_tokens(parser: RequestParser, data: bytes) -> Responder:
+    """The length of the prompt that `/v1/messages` makes of the same body, even if it is too long for the model."""
+    request = parse(MessagesBody, data).chat_request()
+    settings = request.settings
+    settings.require_supported()
+    parser.adapter_for(settings.model)
+    chat = prepare_chat(
+        parser, request.messages, settings, KEY_NAMES, tools=request.tools, tool_choice=request.tool_choice
+    )
+    tokens = all_tokens(parser, chat.text, "messages", settings.add_special_tokens)
+    return ReadyAnswer({"input_tokens": len(tokens)}, tokens=0)
+
+
+def error_body(error: ApiError) -> Json:
+    kind = ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+ROUTE = Route("POST", "/v1/messages", MessagesResponder, error_body, KEY_HEADER)
+COUNTING_ROUTE = Route("POST", "/v1/messages/count_tokens", count_tokens, error_body, KEY_HEADER)
