@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
-from optimum_gen.model.config_fields import Config, layer_windows
-from optimum_gen.model.family import Architecture
+from optimum_gen.model.config_fields import Config, layer_windows, read_rope
+from optimum_gen.model.family import Architecture, AttentionKind
 
 from . import llama
 
 
 def architecture(config: Config) -> Architecture:
-    return llama.architecture(config, layer_windows(config))
+    # The keys' biases add a large common part to the scores.
+    kind = AttentionKind(read_rope(config), has_large_scores=True)
+    return llama.architecture(config, layer_windows(config), kind)
 
 
 FAMILY = replace(

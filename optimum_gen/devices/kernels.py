@@ -25,6 +25,7 @@ class AttentionSize(NamedTuple):
     heads: int
     kv_heads: int
     width: int
+    has_large_scores: bool = False
 
 
 class KernelSizes(NamedTuple):
@@ -50,6 +51,16 @@ class Kernels:
         self.fast_softmax = options.flash_attention_fast_softmax and options.dtype == "bfloat16"
         self.softmax_in_float32 = not options.attn_softmax_bf16
         self.keeps_shapes_static = options.wants_graphs  # so no size may depend on a tensor's values
+
+    @property
+    def has_float32_product(self) -> bool:
+        """Whether a product of bfloat16 operands keeps its float32 sums, if its `out` has that dtype."""
+        return False
+
+    @property
+    def has_float32_softmax(self) -> bool:
+        """Whether `attention` takes the softmax mode "fp32", in which it does not round the scores."""
+        return False
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         return normalize(hidden, weight, eps)

@@ -59,11 +59,13 @@ def equip(
     interleaved: bool,
     caches: Collection[str] = ("k_cache", "v_cache"),
     is_shared: bool = False,
+    has_large_scores: bool = False,
 ) -> None:
     """Give a family's attention module what `attend` needs. Other layers read the `caches` of a shared one."""
     attention.kernels, attention.head_dim = kernels, shard.head_dim
     attention.qkv_heads = (len(shard.own_heads), len(shard.own_kv_heads), len(shard.own_kv_heads))
     attention.score_scale, attention.score_cap, attention.rotates_neighbours = scale, softcap, interleaved
+    attention.has_large_scores = has_large_scores
     for name in caches:
         attention.add_module(name, PlainCache() if is_shared else KVCache())
     if hasattr(attention, "sinks"):  # a logit for each head, which joins the softmax and has no value

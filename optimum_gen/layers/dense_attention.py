@@ -38,11 +38,18 @@ def scaled_scores(attention: Any, scores: Tensor) -> Tensor:
 
 def masked_scores(attention: Any, grouped: Tensor, keys: Tensor, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     """The float32 scores of queries that are `grouped` by KV head, in the `shape` that a float32 `mask` fits."""
-    product = torch.matmul if attention.is_fused else attention.matmul_qk
-    scores = product(grouped, keys.transpose(-2, -1)).reshape(shape)
+    scores = _score_product(attention, grouped, keys).reshape(shape)
     if attention.score_cap is None:
         return torch.add(mask, scores, alpha=attention.score_scale)  # widens, scales and masks in one op
     return scaled_scores(attention, scores.float()) + mask
+
+
+def _score_product(attention: Any, grouped: Tensor, keys: Tensor) -> Tensor:
+    product: Any = torch.matmul if attention.is_fused else attention.matmul_qk
+    if not (attention.has_large_scores and attention.kernels.has_float32_product):
+        return product(grouped, keys.transpose(-2, -1))
+    scores = grouped.new_empty(*grouped.shape[:-1], keys.shape[-2], dtype=torch.float32)
+    return product(grouped, keys.transpose(-2, -1), out=scores)
 
 
 def value_product(attention: Any, weights: Tensor, values: Tensor) -> Tensor:
@@ -57,6 +64,8 @@ def fuse(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step
     # Padding is on the right, where the triangle already hides it from every real token.
     causal = kernels.uses_causal_mode and step.causal and attention.sinks is None
     softmax_mode = "fast" if is_prompt and kernels.fast_softmax else "None"
+    if attention.has_large_scores and kernels.has_float32_softmax:
+        softmax_mode = "fp32"
     mask = None if causal else step.mask
     recompute = is_prompt and kernels.recomputes
     if attention.sinks is not None:
@@ -86,7 +95,7 @@ def _products(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step:
     kv_heads, context_len = keys.shape[1:3]
     # The query heads of one KV head become rows of one product, so keys and values are not repeated.
     grouped = query.reshape(rows, kv_heads, -1, head_dim)
-    scores = attention.matmul_qk(grouped, keys.transpose(2, 3)).reshape(rows, heads, query_len, context_len)
+    scores = _score_product(attention, grouped, keys).reshape(rows, heads, query_len, context_len)
     scores = scaled_scores(attention, scores)
     softmax_dtype = torch.float32 if attention.kernels.softmax_in_float32 else scores.dtype
     scores = scores + step.mask

@@ -27,7 +27,7 @@ def kernel_sizes(decoder: Decoder) -> KernelSizes:
         if kind.rope is not None:
             width = 2 * len(kind.rope.frequencies)
             sizes.rotaries.add(RotarySize(attention.qkv_heads[0], width, kind.rope.interleaved))
-        if attention.fuses_prompts:
+        if attention.fuses_prompts or attention.has_large_scores:
             sizes.attentions.add(_attention_size(attention, isinstance(kind.state, Latent)))
     return sizes
 
@@ -37,4 +37,5 @@ def _attention_size(attention: Module, is_latent: bool) -> AttentionSize:
     if is_latent:  # the kernel sees it expanded, to a key and a value for each head
         key_width = attention.qk_nope_head_dim + attention.qk_rope_head_dim
         return AttentionSize(heads, heads, max(key_width, attention.v_head_dim))
-    return AttentionSize(heads, kv_heads, attention.head_dim + (0 if attention.sinks is None else SINK_FEATURES))
+    width = attention.head_dim + (0 if attention.sinks is None else SINK_FEATURES)
+    return AttentionSize(heads, kv_heads, width, attention.has_large_scores)

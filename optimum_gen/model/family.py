@@ -30,6 +30,7 @@ class AttentionKind:
     alibi: Alibi | None = None
     state: StateSpec = field(default_factory=KeyValue)  # what the layer keeps between steps
     chunked: bool = False  # `window` does not slide, but cuts the sequence into runs
+    has_large_scores: bool = False  # so large that bfloat16 would round their differences away
 
 
 @dataclass(frozen=True, kw_only=True)

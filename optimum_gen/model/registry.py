@@ -107,6 +107,7 @@ def patch(model: Module, family: Family, architecture: Architecture, kernels: Ke
                 interleaved=kind.rope is not None and kind.rope.interleaved,
                 caches=[buffer.module for buffer in kind.state.buffers(shard) if isinstance(buffer, PerToken)],
                 is_shared=index in shared,
+                has_large_scores=kind.has_large_scores,
             )
             if isinstance(kind.state, Latent):
                 latent.equip(layer.get_submodule(family.attention))

@@ -1,5 +1,6 @@
 """The Gaudi back end in either mode. Runs on the stand-in, in a child process."""
 
+import copy
 import os
 import random
 import re
@@ -18,7 +19,8 @@ DEVICE = open_device(Options(use_hpu_graphs=True))  # before torch is imported, 
 from gaudi_standin import stats  # noqa: E402
 
 from optimum_gen.cli.main import main  # noqa: E402
-from support.checker import check_family, random_prompts, tiny_model  # noqa: E402
+from optimum_gen.diagnostics.verify import record_logits  # noqa: E402
+from support.checker import check_family, plain_logits, random_prompts, tiny_model  # noqa: E402
 from support.checkpoints import save_tiny  # noqa: E402
 from support.scripted import scripted_model  # noqa: E402
 
@@ -166,3 +168,20 @@ def case_running_out_of_memory_names_the_settings():
     generator = Generator(tiny_model("llama"), batch_size=8000, max_length=256)
     with pytest.raises(DeviceMemoryError, match=r"Out of hpu memory while generating\. Lower --batch_size"):
         generator.generate([[1]])
+
+
+def case_qwen2s_large_scores_are_not_rounded():
+    """RoPE hardly turns a head's last feature, so a bias there adds the same to all of a query's scores."""
+    model = copy.deepcopy(tiny_model("qwen2", rope_theta=1e12)).bfloat16().float()
+    for layer in model.model.layers:
+        head_dim = layer.self_attn.head_dim
+        for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj):
+            projection.weight.data[head_dim - 1 :: head_dim] = 0
+            projection.bias.data[head_dim - 1 :: head_dim] = 64
+    [prompt] = random_prompts([20])
+    for options in ({}, {"page_size": 8}, {"use_flash_attention": True}):
+        generator = Generator(model, dtype="bfloat16", use_hpu_graphs=True, **options)
+        requests = generator.processor.requests([prompt], SamplingParams(max_new_tokens=4, ignore_eos=True))
+        [(completion, logits)] = record_logits(generator, requests)
+        assert not generator.device.failed_operators()
+        assert (logits - plain_logits(model, prompt, completion.token_ids)).abs().max() < 0.35, options

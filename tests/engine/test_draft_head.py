@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import MtpModel
 
 from optimum_gen import InputError, SamplingParams
+from optimum_gen.devices.cpu.device import CpuDevice
 from support.checker import TOLERANCE, check_prompts, random_prompts
 from support.drafts import CONSTANT, record_drafts, save_with_head
 from support.plain import Generator
@@ -60,6 +61,19 @@ def test_drafts_are_those_of_transformers(tmp_path, model_type, options):
     stats, is_paged = generator.session.stats(), "page_size" in options
     assert 0 < stats.accepted < stats.drafted
     assert (cached, bool(stats.preempted)) == ([5, 8, 9] if is_paged else [0, 0, 0], is_paged)
+
+
+def test_its_pages_move_with_the_models_on_a_card(tmp_path, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    model, head = references(tmp_path, *save_with_head(tmp_path, "glm4_moe"))
+    options = TIGHT | {"cache_tokens": 400}
+    generator = Generator.from_pretrained(tmp_path, use_mtp=True, num_assistant_tokens=3, **CONSTANT, **options)
+    drafts, (first, other) = record_drafts(generator), random_prompts([14, 40], 6)
+    for prompts in ([first], [other], [first[:9], first, [4]]):
+        check_prompts(generator, model, prompts, 6)
+    assert generator.engine.runner.pools[0].placement.places(list(range(40))) != list(range(40))
+    for text, depth, logits in drafts()[::2]:
+        torch.testing.assert_close(logits, expected_logits(model, head, text, depth), atol=TOLERANCE, rtol=0)
 
 
 def test_mixed_traffic_gets_the_same_answers(tmp_path):

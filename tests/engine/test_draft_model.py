@@ -8,6 +8,7 @@ import torch
 
 from optimum_gen import InputError, SamplingParams
 from optimum_gen.cli.main import main
+from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics.tiny import ascii_tokenizer, tiny_model
 from optimum_gen.engine.engine_loop import EngineLoop
 from optimum_gen.server.metrics import Metrics
@@ -45,6 +46,12 @@ def test_mixed_traffic_gets_the_same_answers_and_leaks_no_page(options):
     assert mixed_traffic(generator) == (expected_tokens, pytest.approx(expected_numbers, abs=TOLERANCE))
     stats, pages = generator.session.stats(), generator.engine.proposer._pages
     assert stats.accepted and bool(stats.preempted) == ("page_size" in options) and pages.available == pages.count
+
+
+def test_its_pages_move_to_the_front_of_its_own_pool_on_a_card(monkeypatch):
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    test_both_models_logits_are_those_of_transformers(TIGHT | {"cache_tokens": 400})
+    test_mixed_traffic_gets_the_same_answers_and_leaks_no_page(TIGHT)
 
 
 def test_a_twin_is_always_right_whatever_the_settings(caplog):

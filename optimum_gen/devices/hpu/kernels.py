@@ -14,6 +14,7 @@ from optimum_gen.devices.kernels import Kernels
 from optimum_gen.options import Options
 
 NORM, ROTARY, ATTENTION = "FusedRMSNorm", "fused rotary embedding", "FusedSDPA"
+FLOAT32_PRODUCT, FLOAT32_SOFTMAX = "product with a float32 result", "FusedSDPA with a float32 softmax"
 
 
 class HpuKernels(Kernels):
@@ -24,6 +25,20 @@ class HpuKernels(Kernels):
         # Plain products would build a prompt's whole score matrix, and so would the kernel without recomputing.
         self.fuses_prompts = options.use_flash_attention is None and not options.attn_softmax_bf16
         self.recomputes = self.recomputes or self.fuses_prompts
+        self._would_round_scores = options.precision == "bfloat16" and self.softmax_in_float32
+
+    @property
+    def has_float32_product(self) -> bool:
+        return self._may_widen_scores and self.operators.allows(FLOAT32_PRODUCT)
+
+    @property
+    def has_float32_softmax(self) -> bool:
+        return self._may_widen_scores and not self.fast_softmax and self.operators.allows(FLOAT32_SOFTMAX)
+
+    @property
+    def _may_widen_scores(self) -> bool:
+        """Not under FP8, whose modules fix the dtypes of their results."""
+        return self._would_round_scores and not self.keeps_one_attention
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         if not self.operators.allows(NORM):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from optimum_gen.devices.hpu.kernels import ATTENTION, NORM, ROTARY, HpuKernels
+from optimum_gen.devices.hpu.kernels import ATTENTION, FLOAT32_PRODUCT, FLOAT32_SOFTMAX, NORM, ROTARY, HpuKernels
 from optimum_gen.devices.hpu.operators import FP8_TOLERANCE, Operators, Random
 from optimum_gen.devices.kernels import AttentionSize, Kernels, NormSize, RotarySize, normalize, rotate_heads
 from optimum_gen.devices.quantized import QuantizedWeight
@@ -15,6 +15,7 @@ from optimum_gen.devices.quantized import QuantizedWeight
 FP8_PRODUCT, FOUR_BIT_PRODUCT = "FP8 product", "4-bit product"
 ROWS, TOKENS = 2, 8
 QUERIES, KEYS = 64, 192  # of a prompt's second chunk
+KEY_BIAS = 100.0  # at which scores that are rounded to bfloat16 give a plainly wrong softmax
 EPSILON = 1e-5
 COMPARED_OUTPUTS = 128  # at each end of a quantized weight. Widening all of a large one on the host would take seconds
 
@@ -41,12 +42,40 @@ def prove_rotary(kernels: HpuKernels, size: RotarySize) -> None:
 
 def prove_attention(kernels: HpuKernels, size: AttentionSize) -> None:
     """In each form that steps call it: a prompt under a mask, a prompt in the causal mode, and one token."""
+    if size.has_large_scores:
+        _prove_float32_scores(kernels, size)
+    if not (kernels.fuses_prompts or kernels.fuses_attention):
+        return
     softmax_mode = "fast" if kernels.fast_softmax else "None"
     _prove_attention(kernels, size, QUERIES, KEYS, softmax_mode, kernels.recomputes)
     if kernels.uses_causal_mode:
         _prove_attention(kernels, size, QUERIES, QUERIES, softmax_mode, kernels.recomputes)
     if kernels.fuses_attention:
         _prove_attention(kernels, size, 1, KEYS, "None", False)
+
+
+def _prove_float32_scores(kernels: HpuKernels, size: AttentionSize) -> None:
+    """The forms that do not round their scores, on keys with a large common part."""
+    scale = size.width**-0.5
+
+    def make_inputs(random: Random) -> list[Tensor]:
+        query, key, value = (random(ROWS, size.kv_heads, QUERIES, size.width) for _ in range(3))
+        return [query, key + KEY_BIAS, value]
+
+    def plain(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return Kernels.attention(kernels, query, key, value, None, scale, "None", False)
+
+    def fused(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return kernels.attention(query, key, value, None, scale, "fp32", kernels.recomputes)
+
+    def weights(query: Tensor, key: Tensor, _: Tensor) -> Tensor:
+        scores = query.new_empty(ROWS, size.kv_heads, QUERIES, QUERIES, dtype=torch.float32)
+        return torch.softmax(torch.matmul(query, key.transpose(2, 3), out=scores) * scale, dim=-1)
+
+    if kernels.has_float32_product:
+        kernels.operators.prove(FLOAT32_PRODUCT, size, weights, weights, make_inputs)
+    if kernels.has_float32_softmax and (kernels.fuses_prompts or kernels.fuses_attention):
+        kernels.operators.prove(FLOAT32_SOFTMAX, size, fused, plain, make_inputs)
 
 
 def _prove_attention(

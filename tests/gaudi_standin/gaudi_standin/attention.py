@@ -93,7 +93,10 @@ def _attend(q, k, v, mask, is_causal, scale, softmax_mode, lengths, padding, win
     if q.dim() == 4 and q.shape[1] != k.shape[1]:
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
     bias = _bias(q, k, mask, is_causal, lengths, padding, window)
-    scores = q.float() @ k.float().transpose(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = q.float() @ k.float().transpose(-1, -2)
+    if softmax_mode != "fp32":  # the product is rounded, which is why vllm-gaudi asks for this mode for Qwen2
+        scores = scores.to(q.dtype).float()
+    scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
     probabilities = scores.add_(bias).softmax(-1)
     output = probabilities @ v.float()
     sees_nothing = bias.amax(-1, keepdim=True) <= _MASKED_BELOW

@@ -116,6 +116,8 @@ class DeviceOp:
             kernel = host_kernels.through_bytes(kernel, self.short_name, args[0].dtype)
         elif self.short_name in host_kernels.PRODUCTS and not targets and host_kernels.is_worth_widening(args):
             kernel = host_kernels.through_float32(kernel)
+        elif self.short_name in ("matmul", "bmm") and host_kernels.asks_for_float32(args, kwargs):
+            kernel = host_kernels.into_float32(kernel)
         result = kernel(*host_args, **host_kwargs)
         if settings.INTEGERS_ARE_32_BIT:
             kernel = self._hold_to_int32(kernel, args, result)

@@ -78,6 +78,16 @@ def through_float32(kernel):
     ).bfloat16()
 
 
+def asks_for_float32(args, kwargs):
+    """A product of bfloat16 operands may keep its float32 sums, by an `out` of that dtype (vllm-gaudi's `flat_pa`)."""
+    out = kwargs.get("out")
+    return out is not None and out.dtype == torch.float32 and all(each.dtype == torch.bfloat16 for each in args)
+
+
+def into_float32(kernel):
+    return lambda *args, out: kernel(*(each.float() for each in args), out=out)
+
+
 def refuse_beyond_int32(numbers, name):
     for number in numbers:
         if number not in _INT32:
