@@ -75,6 +75,9 @@ class Device(ABC):
     def tune(self, model: nn.Module) -> None:  # noqa: B027
         """Rearrange loaded weights for this device's kernels."""
 
+    def prove_untuned(self, model: nn.Module) -> None:  # noqa: B027
+        """In place of `tune`, while the linear layers wait for their weights: prove the kernels that they will use."""
+
     def prove_kernels(self, sizes: KernelSizes) -> None:  # noqa: B027
         """Compare the fused kernels with plain ops at a model's sizes, and turn off any that differs."""
 

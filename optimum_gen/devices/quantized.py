@@ -1,6 +1,7 @@
 """A quantized weight, in the one form that every format is read into and every device starts from."""
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -91,7 +92,7 @@ class DequantizingLinear(nn.Module):
                 setattr(self, name, value)
         self.bias = None if bias is None else nn.Parameter(bias.to(device), requires_grad=False)
 
-    def quantized(self, **instead: Tensor) -> QuantizedWeight:
+    def quantized(self, **instead: Any) -> QuantizedWeight:
         """Its weight, or one of the same layout with other tensors `instead` of its own."""
         return QuantizedWeight(**{name: instead[name] if name in instead else getattr(self, name) for name in _FIELDS})
 

@@ -12,12 +12,16 @@ from torch import Tensor
 from optimum_gen.diagnostics import quantized, trials
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_config, tiny_model
 from optimum_gen.errors import first_line
+from optimum_gen.layers.routers import Router
 from optimum_gen.model import registry
 
 # A card's float32 matrix units round more coarsely than a CPU's. The tiny models' logits have a spread of about 1.5,
 # and a wrong mask, position or cache row moves them by about as much.
 TOLERANCES = {"float32": 2e-3, "bfloat16": 0.35}
 FP8_TOLERANCE = 0.5  # in bfloat16, Gaudi rounds the activations to FP8 too
+MANY_EXPERTS: dict[str, Any] = {"num_local_experts": 10, "intermediate_size": 128}  # so that a decode step gathers
+# No rounding can then send a token to another expert, and that of one layer stays well within the tolerance.
+ALL_CHOSEN: dict[str, Any] = {"num_local_experts": 2, "num_experts_per_tok": 2, "num_hidden_layers": 1}
 PLAIN = {"use_flash_attention": False}  # unset, Gaudi fuses attention for prompts
 FLASH = {"use_flash_attention": True}
 BF16 = {"dtype": "bfloat16"}
@@ -97,6 +101,18 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
         yield Path(f"graphs, quantized, {layout}", model_type, graphs, trial)
         if layout.startswith("FP8"):
             yield Path(f"graphs, quantized, {layout}, bf16", model_type, BF16 | graphs, trial, FP8_TOLERANCE)
+    yield from _expert_paths(graphs)
+
+
+def _expert_paths(graphs: dict[str, bool]) -> Iterator[Path]:
+    """Quantized experts: gathered from their stacks, and in each form of Gaudi's operator that reads codes."""
+    model_type = next(filter(_has_plain_experts, registry.model_types()))
+    for layout in ("int8", "GPTQ", "GPTQ, reordered", "NF4"):
+        trial = functools.partial(trials.quantized_logits, layout, model_type, **MANY_EXPERTS)
+        yield Path(f"graphs, gathered experts, {layout}", model_type, graphs, trial)
+    for layout in ("FP8", "FP8 blocks", "MXFP4"):
+        trial = functools.partial(trials.quantized_logits, layout, model_type, **ALL_CHOSEN)
+        yield Path(f"graphs, fused experts, {layout}, bf16", model_type, BF16 | graphs, trial, FP8_TOLERANCE)
 
 
 def rank_paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
@@ -136,6 +152,16 @@ def _is_usual(model_type: str) -> bool:
 
 def _is_recurrent(model_type: str) -> bool:
     return registry.find_family(model_type).architecture(tiny_config(model_type)).is_recurrent
+
+
+def _has_plain_experts(model_type: str) -> bool:
+    """With the usual router and activation and no shared expert, and sized by the usual fields."""
+    config = tiny_config(model_type)
+    mixture = registry.find_family(model_type).architecture(config).mixture
+    if mixture is None or mixture.router != Router() or mixture.clamp or mixture.shared_width:
+        return False
+    damps_layers = hasattr(config, "residual_multiplier")  # which would hide a fault
+    return hasattr(config, "num_local_experts") and mixture.width == config.intermediate_size and not damps_layers
 
 
 def _is_made_for_mxfp4(model_type: str) -> bool:

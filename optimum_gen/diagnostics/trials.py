@@ -80,8 +80,8 @@ def logits(bench: Bench) -> Tensor:
     return _compare(bench, [run for call in CALLS for run in _record(bench, generator, *call)])
 
 
-def quantized_logits(layout: str, model_type: str, bench: Bench) -> Tensor:
-    config = tiny_config(model_type, **quantized.WIDTHS, head_dim=64, tie_word_embeddings=False)
+def quantized_logits(layout: str, model_type: str, bench: Bench, **fields: Any) -> Tensor:
+    config = tiny_config(model_type, **quantized.WIDTHS | fields, head_dim=64, tie_word_embeddings=False)
     with tempfile.TemporaryDirectory() as folder:
         quantized.write_random(Path(folder), layout, config)
         bench = Bench(Source.from_pretrained(folder).load_plain_model(), bench.options, folder=folder)

@@ -87,10 +87,12 @@ class Run:
             if not any(self.group.gather(bool(selection.chosen))):
                 raise InputError(f"The FP8 config {self.config.origin} leaves no module of this model to work on.")
             self._compressor.patch(model, selection.skipped, selection.measurements)
-        for block in selection.fused_blocks:
-            block.connect(self.device)
+        with self.device.explaining_memory("preparing for FP8", MEMORY_REMEDY):
+            for block in selection.blocks:
+                block.connect(self.device)
+        self.device.agree_on_operators(self.group)
         if self.device.compiles:
-            _unbind_methods(model, selection.fused_blocks)
+            _unbind_methods(model, selection.blocks)
         self.chosen = selection.chosen
         self.device.after_fp8(model)
         logger.info("FP8: %s %d modules.", "measuring" if self.measures else "quantized", len(self.chosen))

@@ -59,10 +59,13 @@ class Selection:
         self.chosen: list[str] = []
         self.skipped: list[str] = []
         self.measurements: Measurements = {}  # of the chosen modules, as Neural Compressor needs them
-        self.fused_blocks: list[experts.FusedBlock] = []
+        self.blocks: list[experts.FusedBlock | experts.GatheredBlock] = []  # to connect once they are patched
         self._left_out: dict[str, Counter[str]] = {}
         self._unfused_by = next((key for key in ("dynamic_quantization", "use_qdq") if settings.get(key)), None)
         self._runs_every_expert = False
+        self._gathers = not config.measures and not settings.get(
+            "use_qdq"
+        )  # observers and qdq need their layers called
 
         modules, dense = dict(model.named_modules()), dense_linears(model)
         for path, module in modules.items():
@@ -116,6 +119,7 @@ class Selection:
             if all(config.selects(name, "Linear") and name not in self._zeroed for name in experts.linears(path, index))
         ]
         chosen = [index for index in own if index in wanted]
+        largest_input = 1.0  # which is what a scale that needs no measurement is made for
         if self._given is not None:
             reached = experts.reached(path, block.num_experts, self._given)
             if unreached := len(set(wanted) - reached.keys()):
@@ -123,14 +127,17 @@ class Selection:
                 self._left_out.setdefault(cause, Counter())["expert"] += unreached
             chosen = [index for index in chosen if index in reached]
             self.measurements |= experts.as_measurements(path, block.num_experts, {i: reached[i] for i in chosen})
+            largest_input = min((reached[index][0] for index in chosen), default=largest_input)
 
         patched = chosen
         if chosen and self._fuses(block):
             patched = own if config.measures else chosen  # the measuring op takes all of a rank's experts
-            self.fused_blocks.append(experts.FusedBlock(block, patched, config.measures))
+            self.blocks.append(experts.FusedBlock(block, patched, None if config.measures else largest_input))
             self.chosen.append(path)
-        elif chosen and self._on_gaudi:
-            self._runs_every_expert = True
+        elif self._on_gaudi:
+            self._runs_every_expert = self._runs_every_expert or bool(chosen)
+            if self._gathers:
+                self.blocks.append(experts.GatheredBlock(block, chosen))
         self.chosen += [name for index in chosen for name in experts.linears(path, index)]
         self.skipped += [name for index in own if index not in patched for name in experts.linears(path, index)]
         self.skipped += [f"{path}.{name}" for name in experts.ROUTERS]
@@ -143,19 +150,14 @@ class Selection:
         return self._on_gaudi and not self._unfused_by and is_plain and (self._in_graphs or measures_whole_block)
 
     def _report(self, paths: list[str]) -> None:
+        slow = "every expert runs on every token" + (" of a large step" if self._gathers else "") + ", which is slow"
         if self._runs_every_expert and not self._in_graphs:
-            logger.warning("Without graphs, every expert runs on every token, which is slow. Add --use_hpu_graphs.")
+            logger.warning("Without graphs, %s. Add --use_hpu_graphs.", slow)
         elif self._runs_every_expert and not self._unfused_by:
-            logger.warning(
-                "Neural Compressor's fused op lacks these experts' activation or biases, so every expert runs on every "
-                "token, which is slow. With experts in the blocklist's names, only the chosen ones run."
-            )
+            logger.warning("Neural Compressor's fused op lacks these experts' activation or biases, so %s.", slow)
         elif self._runs_every_expert:
-            logger.warning(
-                "With %s, every expert runs on every token, which is slow. Static scales, as in maxabs_quant, "
-                "run only the chosen experts.",
-                self._unfused_by,
-            )
+            cure = "Static scales, as in maxabs_quant, run only the chosen experts."
+            logger.warning("With %s, %s. %s", self._unfused_by, slow, cure)
         for cause, counts in self._left_out.items():
             names = ", ".join(f"{name} x{count}" for name, count in counts.items())
             logger.warning("These stay in high precision, %s: %s.", cause, names)

@@ -86,6 +86,8 @@ def _load_once(
         device.flush()
         if waiting is None:
             device.tune(model)
+        else:
+            device.prove_untuned(model)
     decoder = Decoder(model, family, architecture, shard, device, group)
     model.forward = functools.partial(direct_call, decoder)
     return decoder

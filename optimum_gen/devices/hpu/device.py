@@ -30,7 +30,7 @@ try:
     from habana_frameworks.torch.utils.internal import is_lazy
 
     from optimum_gen.devices.hpu import proofs
-    from optimum_gen.devices.hpu.experts import arrange_experts
+    from optimum_gen.devices.hpu.experts import arrange_experts, prove_without_weights
     from optimum_gen.devices.hpu.graph import Graph
     from optimum_gen.devices.hpu.kernels import ATTENTION, HpuKernels
     from optimum_gen.devices.hpu.projections import join_projections
@@ -98,9 +98,18 @@ class HpuDevice(Device):
         for module in model.modules():
             if join_projections(module, self.operators):
                 self.flush()  # which frees the separate weights
-        for block in [module for module in model.modules() if hasattr(module, "experts_range")]:
-            arrange_experts(block, self.dtype, self.operators, self.is_lazy or self.compiles)
-            self.flush()  # which frees the weights that were paired or stacked
+        for block in _expert_blocks(model):
+            self.arrange_experts(block)
+
+    def arrange_experts(self, block: Any) -> None:
+        """Choose how a block's experts run, and lay their weights out for that."""
+        arrange_experts(block, self.dtype, self.operators, self.is_lazy or self.compiles, self._keeps_layers)
+        self.flush()  # which frees the weights that were paired or stacked
+
+    def prove_untuned(self, model: nn.Module) -> None:
+        if self.is_lazy or self.compiles:
+            for block in _expert_blocks(model)[:1]:  # all have the same widths
+                prove_without_weights(block, self.dtype, self.operators)
 
     def prove_kernels(self, sizes: KernelSizes) -> None:
         for norm in sizes.norms:
@@ -196,3 +205,7 @@ class HpuDevice(Device):
         if limit := self.options.cache_size_limit:
             config.cache_size_limit = limit
             config.accumulated_cache_size_limit = max(config.accumulated_cache_size_limit, limit)
+
+
+def _expert_blocks(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "experts_range")]

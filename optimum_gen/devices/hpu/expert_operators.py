@@ -255,7 +255,7 @@ class ClampedMxfp4(Mxfp4):
 
 
 FOR_CODES = (Fp8InBlocks(), Fp8ByOutput(), Mxfp4(), ClampedMxfp4())  # in the order of preference
-FOR_PLAIN_WEIGHTS = (Plain(), Clamped())
+PLAIN, CLAMPED = Plain(), Clamped()
 
 
 def has_quantized_layers(experts: Experts) -> bool:

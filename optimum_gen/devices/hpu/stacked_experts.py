@@ -3,7 +3,7 @@
 This needs no fused operator, and its shapes depend only on the number of tokens.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +17,14 @@ PROJECTIONS = ("w1", "w3", "w2")  # gate, up and down
 STACKED_TENSORS = ("weight", "codes", "scales", "zeros", "order", "bias")
 
 
-class _Stack:
+class LayerStack:
     """One linear layer of every expert. Each of its tensors has the experts along its first axis."""
 
     def __init__(self, layers: list[Any]) -> None:
-        self._first = layers[0]
+        self.first = layers[0]
         self.tensors: dict[str, Tensor] = {}
         for name in STACKED_TENSORS:
-            if isinstance(own := getattr(self._first, name, None), Tensor):
+            if isinstance(own := getattr(self.first, name, None), Tensor):
                 self.tensors[name] = stack_tensors(layers, name).view(len(layers), *own.shape)
 
     def multiply(self, hidden: Tensor, experts: Tensor | slice) -> Tensor:
@@ -33,12 +33,16 @@ class _Stack:
         bias, order = stored.pop("bias", None), stored.pop("order", None)
         if order is not None:
             hidden = hidden.gather(2, order[:, None].expand(-1, hidden.shape[1], -1))
-        product = hidden @ self._matrices(stored, hidden.dtype)
+        product = self.product(hidden, stored)
         return product if bias is None else product + bias[:, None]
+
+    def product(self, hidden: Tensor, stored: dict[str, Tensor]) -> Tensor:
+        """`stored` has the n experts' parts of `tensors`."""
+        return hidden @ self._matrices(stored, hidden.dtype)
 
     def _matrices(self, stored: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
         """[n, I, O]."""
-        layer = self._first
+        layer = self.first
         if isinstance(layer, GaudiLinear):
             widened = layer.widen_from(stored)
             return widened if layer.is_transposed else widened.transpose(1, 2)
@@ -54,9 +58,9 @@ def _select(stack: Tensor, experts: Tensor | slice) -> Tensor:
 class StackedExperts:
     """This rank's experts, whose ids start at `first`. Both ways to mix them do what `Kernels.experts` does."""
 
-    def __init__(self, experts: list[Any], first: int, dtype: torch.dtype) -> None:
+    def __init__(self, experts: list[Any], first: int, dtype: torch.dtype, kind: type[LayerStack] = LayerStack) -> None:
         self._first, self._count, self._any_expert = first, len(experts), experts[0]
-        self._gate, self._up, self._down = (_Stack([getattr(each, name) for each in experts]) for name in PROJECTIONS)
+        self._gate, self._up, self._down = (kind([getattr(each, name) for each in experts]) for name in PROJECTIONS)
 
         # Bytes that one expert moves. Widening writes a copy and reads it, and so does gathering.
         layer = experts[0].w1
@@ -101,6 +105,13 @@ class StackedExperts:
     def _run(self, hidden: Tensor, experts: Tensor | slice) -> Tensor:
         gate, up = self._gate.multiply(hidden, experts), self._up.multiply(hidden, experts)
         return self._down.multiply(self._any_expert.activate(gate, up), experts)
+
+
+class Arrangement(NamedTuple):
+    """How a block's experts run. With both, the operator takes the steps of many tokens."""
+
+    operator: Any  # an `ExpertOperator`, or None
+    stack: StackedExperts | None
 
 
 def _weighted(outputs: Tensor, weights: Tensor) -> Tensor:
