@@ -35,7 +35,7 @@ class Rotary:
 
     def __call__(self, positions: Tensor, lengths: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         # In float32 whatever the model's dtype: bfloat16 cannot count past 256.
-        angles = positions[:, :, None, None].float() * self._frequencies_for(lengths[:, None, None, None])
+        angles = positions[:, :, None, None] * self._frequencies_for(lengths[:, None, None, None])
         cos, sin = angles.cos(), angles.sin()
         if self.rope.amplitude != 1.0:
             cos, sin = cos * self.rope.amplitude, sin * self.rope.amplitude
