@@ -54,6 +54,9 @@ class Footprint:
     blocks_per_page: int  # a page's heads, for each count of heads that some layer has
     state_per_text: int  # of all recurrent layers
     scored_heads: int  # how many hold a prompt chunk's scores at once. A fused kernel holds only their mask
+    element_size: int  # of activations
+    expert_weights: int  # of all its routed experts
+    activations_per_token: float  # that linear layers read and write
 
     def cache(self, shapes: Shapes, capacity: int) -> int:
         pages, size = shapes.allocation(capacity)
@@ -139,8 +142,8 @@ class Layout:
         architecture, mixture = self.architecture, self.architecture.mixture
         shard = shard_for(architecture, self.format, rank, ranks)
         own_experts = mixture.own_experts(rank, ranks) if mixture and self._splits_by_expert else None
-        held = largest_in_fp8 = 0
-        read = layer_products = head_products = 0.0
+        held = largest_in_fp8 = expert_weights = 0
+        read = layer_products = head_products = features = 0.0
         for weight in self._weights:
             if weight.expert is not None and own_experts is not None and weight.expert not in own_experts:
                 continue
@@ -151,6 +154,10 @@ class Layout:
                 continue
             used = mixture.top_k / mixture.experts if mixture and weight.expert is not None else 1
             read += size * used
+            if weight.expert is not None:
+                expert_weights += size
+            elif len(weight.shape) == 2:  # a fused operator keeps its experts' activations to itself
+                features += weight.own_features(shard)
             if weight.is_head:
                 head_products += count
             elif len(weight.shape) == 2:
@@ -180,6 +187,9 @@ class Layout:
             blocks,
             state,
             scored_heads,
+            element_size=self._element_size,
+            expert_weights=expert_weights,
+            activations_per_token=features * self._element_size,
         )
 
     def _cached(self, layer: int, shard: Shard) -> list[tuple[int, int]]:

@@ -6,12 +6,14 @@ from collections.abc import Collection
 
 from optimum_gen.config import RunConfig
 from optimum_gen.devices.base import Device
+from optimum_gen.devices.hpu import FUSED_ACTIVATIONS
 from optimum_gen.engine.shapes import shapes_for
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.assistant import Assistant
+from optimum_gen.loading.formats.fp8 import Fp8
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family
 from optimum_gen.params import SamplingParams
@@ -20,6 +22,7 @@ from optimum_gen.planning.ceilings import Roofline, StepTime
 from optimum_gen.planning.drafts import shapes_of, with_drafts
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import list_programs
+from optimum_gen.planning.step_bytes import StepBytes, step_bytes
 from optimum_gen.request import Request
 from optimum_gen.text.vocabulary import Vocabulary
 
@@ -48,7 +51,7 @@ class Plan:
         assistant: Assistant | None = None,
     ) -> None:
         assert params.max_new_tokens is not None
-        self.is_server = server
+        self.is_server, self._architecture = server, architecture
         self.card, self.prompt_tokens, self.new_tokens = card, prompt_tokens, params.max_new_tokens
         self.fp8, self.pool = fp8, run_config.pool
         self.options = options = run_config.options
@@ -108,6 +111,20 @@ class Plan:
         """Of the mean step, on the slowest rank."""
         shortest, longest = self.prompt_tokens + 1, self.prompt_tokens + max(self.new_tokens - 1, 1)
         return max((each.decode(self.shapes.max_rows, shortest, longest) for each in self._rooflines), key=max)
+
+    def step_bytes(self) -> StepBytes:
+        """Of the decode step halfway through the new tokens, on the rank that moves the most."""
+        length = self.prompt_tokens + (self.new_tokens + 1) // 2
+        whole, step = self.layout.footprint(0, 1), (self.shapes, self.capacity, length)
+        return max(step_bytes(self._architecture, whole, own, *step) for own in self.footprints)
+
+    @property
+    def reads_as_stored(self) -> bool:
+        """Whether products read weights and cache as they are held, and only the chosen experts."""
+        form, mixture = self.layout.format, self._architecture.mixture
+        widens = form is not None and (form.name != Fp8.name or self.options.precision != "bfloat16")
+        is_fused = mixture is None or (mixture.clamp is None and mixture.activation in FUSED_ACTIVATIONS)
+        return is_fused and not widens and not self.layout.uses_fp8 and self.options.wants_graphs
 
     def tokens_per_second(self) -> float:
         """The ceiling on the throughput that run_generation.py reports: new tokens over the whole time."""

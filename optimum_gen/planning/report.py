@@ -11,7 +11,7 @@ COLUMNS = ("rank", "query heads", "KV heads", "weights", "cache", "logits", "gra
 
 
 def describe(plan: Plan) -> list[str]:
-    return [*_job(plan), "", *_memory(plan), "", *_graphs(plan), "", *_ceiling(plan)]
+    return [*_job(plan), "", *_memory(plan), "", *_graphs(plan), "", *_step_bytes(plan), "", *_ceiling(plan)]
 
 
 def _job(plan: Plan) -> list[str]:
@@ -89,6 +89,17 @@ def _graphs(plan: Plan) -> list[str]:
     lines = [f"Graphs that warm-up builds on each card: {len(graphs)}{hint}", *(f"  {name}" for name in graphs)]
     if plan.options.wants_graphs and (uncaptured := len(plan.programs) - len(graphs)):
         lines.append(f"Shapes that run uncaptured, to save memory: {uncaptured}")
+    return lines
+
+
+def _step_bytes(plan: Plan) -> list[str]:
+    step, bound = plan.step_bytes(), "about" if plan.reads_as_stored else "at least"
+    lines = [
+        f"A decode step moves {bound} {in_units(round(step.moved))} a card, which is {step.ratio:.2f} times the least "
+        "possible. This is a count, not a timing."
+    ]
+    if not plan.reads_as_stored:
+        lines.append("It leaves out values that are widened in each step, and experts that run although not chosen.")
     return lines
 
 

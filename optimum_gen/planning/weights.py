@@ -39,6 +39,11 @@ class Weight(NamedTuple):
         size = self.shape[split.axis]
         return whole // size * sum(map(len, split.runs(shard, size)))
 
+    def own_features(self, shard: Shard) -> int:
+        """Of a matrix: its inputs and outputs on this rank."""
+        outputs, inputs = self.shape
+        return sum(len(run) for runs in own_runs((outputs, inputs), self.split, shard) for run in runs)
+
     def own_bytes(self, shard: Shard, on_gaudi: bool) -> int:
         scheme = self.scheme
         if scheme is None:
