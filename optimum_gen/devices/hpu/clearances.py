@@ -4,6 +4,7 @@ A comparison at load cannot catch a hang, so such an operator is gated: it stays
 """
 
 import contextlib
+import importlib.metadata
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -50,5 +51,6 @@ def on_trial(name: str) -> Iterator[None]:
 
 def _record(name: str, card: Description) -> Path:
     mode = card["mode"].partition(",")[0]  # lazy or eager, with graphs or without
-    folder = re.sub(r"[^\w.]+", "-", f"{card['device']} {card['Gaudi software']} {mode}")
+    software = f"{card['Gaudi software']} torch {importlib.metadata.version('torch')}"
+    folder = re.sub(r"[^\w.]+", "-", f"{card['device']} {software} {mode}")
     return cache_folder() / "cleared_operators" / folder / name
