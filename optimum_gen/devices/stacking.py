@@ -21,10 +21,10 @@ def _layout(layer: Any) -> tuple[object, ...]:
     return type(layer), *((name, tensor.dtype, tensor.shape) for name, tensor in tensors), *sizes
 
 
-def stack_tensors(layers: Sequence[Any], name: str) -> Tensor:
+def stack_tensors(layers: Sequence[Any], name: str, axis: int = 0) -> Tensor:
     """Each layer keeps a view of the stack in place of its own tensor, so nothing is held twice."""
     tensors = [getattr(layer, name) for layer in layers]
-    stack = torch.cat(tensors).detach()
-    for tensor, part in zip(tensors, stack.split([len(each) for each in tensors]), strict=True):
+    stack = torch.cat(tensors, axis).detach()
+    for tensor, part in zip(tensors, stack.split([each.shape[axis] for each in tensors], axis), strict=True):
         tensor.data = part
     return stack

@@ -13,7 +13,8 @@ from optimum_gen import Generator
 from optimum_gen.devices.base import Device
 from optimum_gen.devices.cuda import compiling, experts, int4, kernels, matrices, pages
 from optimum_gen.devices.cuda.device import CudaDevice
-from optimum_gen.devices.cuda.linear import PROJECTIONS, QuantizedLinear, join_projections
+from optimum_gen.devices.cuda.linear import QuantizedLinear, join_projections
+from optimum_gen.devices.joining import QUERY_KEY_VALUE
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.devices.quantized import unpack_nibbles
 from optimum_gen.diagnostics import quantized, self_check
@@ -142,7 +143,7 @@ def test_stacking_holds_no_weight_twice(gpu_on_cpu):
 
 
 def test_joined_projections_follow_their_input():
-    attention = torch.nn.ModuleDict({name: torch.nn.Linear(4, 3) for name in PROJECTIONS})
+    attention = torch.nn.ModuleDict({name: torch.nn.Linear(4, 3) for name in QUERY_KEY_VALUE})
     plain, first, second = copy.deepcopy(attention), torch.randn(2, 4), torch.randn(2, 4)
     join_projections(attention)
     for name, hidden in [("k_proj", first), ("q_proj", second), ("v_proj", first), ("v_proj", first)]:

@@ -21,7 +21,7 @@ CEILINGS = {
     # Padding of prompts
     "prompt": {"worst FLOPs / least": 1.27, "mean FLOPs / least": 1.11},
     # Ops in a step
-    "ops": {"device ops": 95},
+    "ops": {"device ops": 94},
     # The sampler
     "top_p": {"unfused bytes / the logits'": 169.6, "ops": 183},
     # Recurrent states

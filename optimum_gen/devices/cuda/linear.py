@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optimum_gen.devices.cuda.matrices import Weight, is_worth_compiling, multiply_few, widen
+from optimum_gen.devices.joining import QUERY_KEY_VALUE, joinable, share_product
 from optimum_gen.devices.quantized import DequantizingLinear, QuantizedWeight
 from optimum_gen.devices.stacking import stack_tensors
 
 FEW_ROWS = {4: 2, 8: 3}  # by bits. Up to this many, reading the codes once for each row beats widening them
-PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
 def linear(hidden: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -39,27 +39,7 @@ def join_projections(attention: nn.Module) -> None:
 
     Does nothing unless the module has all three as plain layers, all with a bias or all without.
     """
-    layers = [layer for name in PROJECTIONS if type(layer := getattr(attention, name, None)) is nn.Linear]
-    if len(layers) < len(PROJECTIONS) or len({(layer.weight.shape[1], layer.bias is None) for layer in layers}) > 1:
-        return
-    joined = _Joined(layers)
-    for index, layer in enumerate(layers):
-        layer.forward = partial(joined.output, index)  # type: ignore[method-assign]
-
-
-class _Joined:
-    """The layers stay in place for families and adapters to call. The first that gets an input computes for all."""
-
-    def __init__(self, layers: list[nn.Linear]) -> None:
-        self._sizes = [len(layer.weight) for layer in layers]
-        self._weight = stack_tensors(layers, "weight")
-        self._bias = None if layers[0].bias is None else stack_tensors(layers, "bias")
-        self._input: Tensor | None = None
-        self._waiting: dict[int, Tensor] = {}  # outputs for that input that no layer has returned yet
-
-    def output(self, index: int, hidden: Tensor) -> Tensor:
-        if hidden is not self._input or index not in self._waiting:
-            self._waiting = dict(enumerate(linear(hidden, self._weight, self._bias).split(self._sizes, dim=-1)))
-        output = self._waiting.pop(index)
-        self._input = hidden if self._waiting else None
-        return output
+    if layers := joinable(attention, QUERY_KEY_VALUE, [nn.Linear]):
+        weight = stack_tensors(layers, "weight")
+        bias = None if layers[0].bias is None else stack_tensors(layers, "bias")
+        share_product(layers, partial(linear, weight=weight, bias=bias))

@@ -113,7 +113,7 @@ class Operators:
         try:
             return self._device.compile(proof)(*inputs)
         finally:
-            torch._dynamo.reset_code(proof.__code__)  # so that proofs never add up to dynamo's limit
+            torch._dynamo.eval_frame.remove_from_cache(proof)  # so that proofs never add up to dynamo's limit
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -3,13 +3,13 @@
 import copy
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from optimum_gen.devices.hpu.operators import Operators
 from optimum_gen.devices.hpu.proofs import prove_joined_product
 from optimum_gen.devices.hpu.quantized import BlockFp8Linear, Fp8Linear, Nf4Linear, Uint4Linear
 from optimum_gen.devices.joining import GATE_AND_UP, QUERY_KEY_VALUE, joinable, share_product
+from optimum_gen.devices.stacking import stack_tensors
 
 # For each class of layer that can be joined, the axis along which each of its tensors has the outputs.
 OUTPUT_AXES: dict[type, dict[str, int]] = {
@@ -64,12 +64,3 @@ def _joined(layers: list[Any]) -> nn.Module:
         stack = stack_tensors(layers, name, axis)
         setattr(joined, name, nn.Parameter(stack, requires_grad=False) if name in joined._parameters else stack)
     return joined
-
-
-def stack_tensors(layers: list[Any], name: str, axis: int) -> Tensor:
-    """Each layer keeps a view of the stack in place of its own tensor, so nothing is held twice."""
-    tensors = [getattr(layer, name) for layer in layers]
-    stack = torch.cat(tensors, axis).detach()
-    for tensor, part in zip(tensors, stack.split([each.shape[axis] for each in tensors], axis), strict=True):
-        tensor.data = part
-    return stack

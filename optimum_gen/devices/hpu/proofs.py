@@ -122,7 +122,7 @@ def prove_product(operators: Operators, layer: nn.Module, weight: QuantizedWeigh
         rows = torch.cat([weight.some_rows(start, block).widened(torch.float32) for start in starts])
         return F.linear(hidden, rows, None if bias is None else compared(bias.cpu().float()))
 
-    sizes = type(layer), weight.shape, weight.rows, weight.group
+    sizes = type(layer).__name__, weight.shape, weight.rows, weight.group
     tolerance = None if weight.bits == 4 else FP8_TOLERANCE
     return operators.prove(
         product_name(weight), sizes, fused, plain, lambda random: [random(ROWS, TOKENS, inputs)], tolerance
@@ -137,5 +137,5 @@ def prove_joined_product(operators: Operators, joined: Any, layers: list[Any]) -
         return torch.cat([layer(on_card) for layer in layers], dim=-1)
 
     name = FP8_PRODUCT if joined.codes.is_floating_point() else FOUR_BIT_PRODUCT
-    sizes = type(joined), joined.codes.shape, joined.scales.shape
+    sizes = type(joined).__name__, joined.codes.shape, joined.scales.shape
     operators.prove(name, sizes, joined, plain, lambda random: [random(ROWS, TOKENS, joined.in_features)])
