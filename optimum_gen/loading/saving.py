@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.devices.quantized import QuantizedWeight, pack_nibbles
 from optimum_gen.errors import InputError, first_line
-from optimum_gen.files.folders import new_folder
+from optimum_gen.files.folders import copy_permissions, new_folder
 from optimum_gen.loading.build import patched_skeleton
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.formats import COMPRESSED_TENSORS, weight_format
@@ -54,6 +54,8 @@ def write_checkpoint(
         index = {"metadata": {"total_size": size}, "weight_map": places}
         (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         (draft / "config.json").write_text(json.dumps(source.config_fields() | dict(changes), indent=2))
+        for file in set(places.values()):  # safetensors opens its files to their owner alone, whatever the umask
+            copy_permissions(draft / "config.json", draft / file)
         source.generation_config.to_json_file(draft / "generation_config.json")
         if source.tokenizer is not None:
             source.tokenizer.save_pretrained(draft)

@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import re
 
 import pytest
@@ -47,6 +48,16 @@ def test_what_is_saved_answers_as_quantizing_while_loading_does(tmp_path, monkey
     saved, plain = logits(tmp_path / "saved"), logits(tmp_path / "plain")
     torch.testing.assert_close(saved, logits(tmp_path / "plain", quantize=kind), rtol=0, atol=1e-5)
     assert 0 < (saved - plain).norm() / plain.norm() < {"int8": 0.1, "int4": 0.7}[kind]
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o027, 0o077])
+def test_whoever_can_read_the_config_can_read_the_weights(llama, tmp_path, umask):
+    usual = os.umask(umask)
+    try:
+        assert quantize(llama, tmp_path / "saved", "--no_perplexity") == 0
+    finally:
+        os.umask(usual)
+    assert {file.stat().st_mode & 0o777 for file in (tmp_path / "saved").iterdir()} == {0o666 & ~umask}
 
 
 def test_both_perplexities_are_those_of_the_given_text(llama, tmp_path, capsys):
