@@ -109,11 +109,14 @@ class Generator:
 
     def generate(self, prompts: abc.Iterable[Prompt], params: Params = None) -> list[Completion]:
         """Continue any number of prompts, with one `SamplingParams` for all or one each. Results come in order."""
-        return self.complete(self.processor.requests(prompts, params))
+        with self.session.refusing_together():
+            requests = self.processor.requests(prompts, params)
+        return self.complete(requests)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> abc.Generator[str, None, None]:
         """Pieces of text that join to what `generate` gives. No piece holds part of an end string that is cut."""
-        request = self.processor.single(prompt, params, streams=True)
+        with self.session.refusing_together():
+            request = self.processor.single(prompt, params, streams=True)
 
         def pieces() -> abc.Generator[str, None, None]:
             with contextlib.closing(self._outputs(request)) as outputs:
@@ -126,14 +129,16 @@ class Generator:
 
     def chat(self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any) -> Reply:
         """The assistant's next turn. The keywords are OpenAI's and vLLM's: `tools`, `response_format` and so on."""
-        chat, request = self.processor.single_chat(messages, params, False, keywords)
+        with self.session.refusing_together():
+            chat, request = self.processor.single_chat(messages, params, False, keywords)
         return chat.reply(*self.complete([request]))
 
     def stream_chat(
         self, messages: abc.Sequence[Message], params: SamplingParams | None = None, **keywords: Any
     ) -> abc.Generator[Delta, None, None]:
         """Parts that join to what `chat` gives. The last one has the `finish_reason`."""
-        chat, request = self.processor.single_chat(messages, params, True, keywords)
+        with self.session.refusing_together():
+            chat, request = self.processor.single_chat(messages, params, True, keywords)
 
         def deltas(parser: Parser) -> abc.Generator[Delta, None, None]:
             with contextlib.closing(self._outputs(request)) as outputs:
@@ -170,7 +175,9 @@ class Generator:
     ) -> None:
         """Build the graphs that this job can reach or, without one, that any prompt within `max_length` can."""
         if prompts is not None:
-            self.warm_up_for(self.processor.requests(prompts, params), scoring=scoring, progress=progress)
+            with self.session.refusing_together():
+                requests = self.processor.requests(prompts, params)
+            self.warm_up_for(requests, scoring=scoring, progress=progress)
         elif (length := self.options.max_length) is not None:
             workload = Workload.anything(length, self.options.batch_size, self.processor.vocab_size, scoring)
             self.session.warm_up(workload, progress)

@@ -139,6 +139,22 @@ class Session:
             self._save_measurements()
 
     @contextlib.contextmanager
+    def refusing_together(self) -> Iterator[None]:
+        """A block in which every rank checks the same input. If any of them refuses it, all do.
+
+        Their verdicts can differ, since a grammar's limit is on time.
+        """
+        group = self.group if self._orders is None else Group()  # a leader checks alone
+        try:
+            yield
+        except InputError as refusal:
+            group.gather(refusal)
+            raise
+        for other in group.gather(None):
+            if other is not None:
+                raise other
+
+    @contextlib.contextmanager
     def leading(self) -> Iterator[None]:
         """For rank 0. The others leave `follow` when this block ends, even with a refusal or a failed request."""
         self._orders = []

@@ -3,7 +3,9 @@
 import os
 from unittest import mock
 
-from optimum_gen import SamplingParams
+import pytest
+
+from optimum_gen import InputError, SamplingParams
 from optimum_gen.devices import open_device
 from optimum_gen.options import Options
 from support.plain import Generator
@@ -95,6 +97,22 @@ def case_a_follower_needs_no_grammar_and_agrees_on_a_failure():
     last = sorted((one for one in outputs if one.is_last), key=lambda one: one.id)
     assert first == second and [bool(one.error) for one in last] == [False, True, False]
     assert set(last[0].result[0].text) <= set("ab")
+
+
+def case_a_grammar_that_one_rank_refuses_is_refused_by_all():
+    generator = Generator(*model_and_tokenizer(), **FAST)
+
+    def too_slow(params):
+        raise InputError("It takes too long.")
+
+    for refusing_rank in range(generator.group.size):
+        with pytest.MonkeyPatch.context() as patch:
+            if generator.group.rank == refusing_rank:
+                patch.setattr(generator.processor.grammars, "compile", too_slow)
+            for call in (generator.generate, generator.stream, generator.warm_up):
+                with pytest.raises(InputError, match="too long"):
+                    call("Hi", SamplingParams(regex="ab"))
+    assert generator.generate([PROMPT], SamplingParams(regex="ab"))[0].text == "ab"
 
 
 def case_pages_match_transformers():
