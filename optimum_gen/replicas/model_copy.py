@@ -16,6 +16,7 @@ from optimum_gen.options import Options
 from optimum_gen.replicas import host, ranks
 from optimum_gen.replicas.loader import Loader
 from optimum_gen.request import Generate, Request
+from optimum_gen.sampling.trials import TRIALS
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +34,7 @@ class Opened(NamedTuple):
 def open_copy(loader: Loader, options: Options, worker_env: host.WorkerEnv, index: int, die: ranks.Die) -> ModelCopy:
     """Make this process replica `index`, start its other ranks, and open its run."""
     host.enter(worker_env, index)
+    TRIALS.relax()
     if options.recipe_cache is not None:
         options = dataclasses.replace(options, recipe_cache=os.path.join(options.recipe_cache, f"replica-{index}"))
     if worker_env.ranks > 1:

@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import contextvars
 import functools
+import hashlib
 import json
 import os
 import select
@@ -29,6 +30,8 @@ T = TypeVar("T")
 
 QUICK_SECONDS = 0.25  # a grammar that needs more starts again in the slow lane, so that quick ones never wait for it
 MAX_SECONDS = 5.0
+RETRIAL_FACTOR = 4  # how much more time a grammar gets that another process has accepted
+MAX_REMEMBERED = 100_000  # trials that passed
 QUICK_AT_ONCE, SLOW_AT_ONCE = 4, 2
 MEMORY_BYTES = 2**30
 STACK_BYTES = 2**28  # llguidance follows references by recursion. This is only address space, until it is used
@@ -108,10 +111,16 @@ class Trials:
 
     def reset(self) -> None:
         self._idle = deque[Worker]()
+        self._passed: set[bytes] = set()  # digests
         self._lanes = (
             (threading.Semaphore(QUICK_AT_ONCE), QUICK_SECONDS),
             (threading.Semaphore(SLOW_AT_ONCE), MAX_SECONDS),
         )
+
+    def relax(self) -> None:
+        """For a replica. Its driver has accepted each grammar, and a second timing must not overturn that."""
+        quick, (slow_lane, _) = self._lanes
+        self._lanes = quick, (slow_lane, RETRIAL_FACTOR * MAX_SECONDS)
 
     def prepare(self) -> None:
         """Starts a worker ahead of the first grammar, without waiting for it."""
@@ -128,17 +137,26 @@ class Trials:
             _wait_until(functools.partial(lane.acquire, timeout=POLL_SECONDS))
             with contextlib.ExitStack() as turn:
                 turn.callback(lane.release)
-                with self._worker() as worker:
-                    has_passed = worker.compile(request | {"seconds": seconds})
-                if has_passed:
+                if self._passes(request | {"seconds": seconds}):
                     built = _start_on_deep_stack(build)
                     release = turn.pop_all().close
                     break
         else:
-            raise InputError(f"compiling it takes more than {MAX_SECONDS:g} s of CPU time. Simplify it.")
+            raise InputError(f"compiling it takes more than {seconds:g} s of CPU time. Simplify it.")
         built.add_done_callback(lambda _: release())  # the build keeps its turn, even if the caller leaves
         _wait_until(lambda: wait([built], POLL_SECONDS).done)
         return built.result()
+
+    def _passes(self, request: dict[str, Any]) -> bool:
+        """A pass is remembered, or a job might accept a grammar in its plan and refuse it when its turn comes."""
+        digest = hashlib.sha256(json.dumps(request).encode()).digest()
+        if digest in self._passed:
+            return True
+        with self._worker() as worker:
+            has_passed = worker.compile(request)
+        if has_passed and len(self._passed) < MAX_REMEMBERED:
+            self._passed.add(digest)
+        return has_passed
 
     @contextlib.contextmanager
     def _worker(self) -> Iterator[Worker]:

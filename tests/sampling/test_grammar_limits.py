@@ -1,6 +1,7 @@
 """Compiling a grammar and computing its masks are bounded, and the limits lie above real schemas."""
 
 import asyncio
+import contextlib
 import itertools
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -104,7 +105,28 @@ def test_slow_schemas_hold_up_no_quick_one_and_stop_when_their_callers_leave(gra
     assert all(worker._process.returncode is not None for worker in slow_workers)
 
 
-def test_a_worker_that_was_killed_while_idle_is_replaced(grammars):
+def test_a_grammar_that_was_accepted_is_not_timed_again_after_it_was_evicted(grammars, monkeypatch):
+    monkeypatch.setattr("optimum_gen.sampling.grammars.KEPT", 1)
+    first = grammars.compile(SamplingParams(regex="first"))
+    grammars.compile(SamplingParams(regex="second"))
+    monkeypatch.setattr(trials.Worker, "compile", lambda *_: False)
+    again = grammars.compile(SamplingParams(regex="first"))
+    assert again is not first and writes(again, "first")
+    with pytest.raises(InputError, match="CPU time"):
+        grammars.compile(SamplingParams(regex="never tried"))
+
+
+def test_a_replica_allows_more_time_than_its_driver(monkeypatch):
+    monkeypatch.setattr(trials.Worker, "compile", lambda _, request: request["seconds"] > 1.5 * trials.MAX_SECONDS)
+    with contextlib.closing(trials.Trials()) as own:
+        with pytest.raises(InputError, match="more than 5 s"):
+            own.run({}, lambda: "built")
+        own.relax()
+        assert own.run({}, lambda: "built") == "built"
+
+
+def test_a_worker_that_was_killed_while_idle_is_replaced(grammars, lower):
+    lower("MAX_REMEMBERED", 0)
     grammars.compile(SamplingParams(regex="a"))
     for worker in trials.TRIALS._idle:
         worker._process.kill()
