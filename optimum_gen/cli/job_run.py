@@ -131,7 +131,8 @@ class _BatchRun:
         if args.dataset_name is not None:
             self.open()
         started = time.perf_counter()
-        self.planner = planner = self._planner(processor, Outline(startup.options.batch_size))
+        outline = Outline(startup.options.batch_size, has_slots=startup.options.page_size is None)
+        self.planner = planner = self._planner(processor, outline)
         self.planned = self.stack.enter_context(contextlib.closing(Spool(planner.plan(self.records, self.output))))
         self.totals.seconds += time.perf_counter() - started
         if len(self.output) and planner.outline.needs_model and startup.fp8 is not None and startup.fp8.measures:

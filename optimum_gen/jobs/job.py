@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from optimum_gen.engine.shapes import open_ended_length
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError
 from optimum_gen.inputs.processor import InputProcessor
@@ -48,6 +49,7 @@ class Outline:
     """What warm-up must know of a job. It grows with the number of different lengths, not of prompts."""
 
     batch_size: int
+    has_slots: bool = False
     lengths: Counter[tuple[int, int]] = field(default_factory=Counter)
     samplers: set[int] = field(default_factory=set)
     beam_candidates: set[int] = field(default_factory=set)
@@ -59,8 +61,12 @@ class Outline:
         if not isinstance(request.task, Generate):
             return
         own = Workload.of([request], processor.vocabulary, processor.vocab_size)
-        for length in own.lengths:  # beyond one batch, more of a length reach no new shape
-            self.lengths[length] = min(self.lengths[length] + 1, self.batch_size + 1)
+        [(prompt, budget)] = own.lengths
+        if self.has_slots and request.params.is_open_ended:
+            # Only its first slot, since a whole context for each row may not fit, and few chats would use it.
+            budget = min(budget, open_ended_length(prompt) - prompt)
+        # Beyond one batch, more of a length reach no new shape.
+        self.lengths[prompt, budget] = min(self.lengths[prompt, budget] + 1, self.batch_size + 1)
         self.samplers.update(own.samplers)
         self.beam_candidates.update(own.beam_candidates)
         self.beams = max(self.beams, own.beams)

@@ -16,7 +16,9 @@ from standin.child import stand_in_environment
 from optimum_gen import Generator, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.engine.core import EngineCore
+from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sequence import Sequence
+from optimum_gen.engine.shapes import slots
 from optimum_gen.generator import BATCHES_HELD
 from support.checker import plain_greedy, tiny_model
 from support.checkpoints import ROOT, byte_tokenizer, save_tiny
@@ -343,3 +345,21 @@ def test_two_gaudi_ranks_with_graphs_read_standard_input(job, checkpoint):
     assert shapes == [(each["id"], len(each.get("token_ids", ()))) for each in results()]
     assert "warm-up" in done.stderr
     assert "not covered by warm-up" not in done.stderr
+
+
+def test_short_chats_in_slots_do_not_warm_up_a_whole_long_context(tmp_path, monkeypatch):
+    save_tiny(tmp_path / "model", max_position_embeddings=8192)
+    (tmp_path / "template.jinja").write_text("{% for message in messages %}{{ message.content }}{% endfor %}")
+    record = {"messages": CHAT, "allowed_token_ids": [7], "stop_token_ids": [7]}
+    (tmp_path / "in.jsonl").write_text(json.dumps(record))
+    capacities, reserve = set(), Runner.reserve
+
+    def noting(runner, capacity):
+        capacities.add(capacity)
+        return reserve(runner, capacity)
+
+    monkeypatch.setattr(Runner, "reserve", noting)
+    monkeypatch.chdir(tmp_path)
+    flags = "--device cpu --bucket_internal --bucket_size 512 --chat_template template.jinja --prompt_file in.jsonl"
+    assert main(["generate", "model", *flags.split()]) == 0
+    assert capacities == {slots.SHORTEST_OPEN_SLOT}
