@@ -1,6 +1,7 @@
 """Who holds which page of the pool. Plain host code: the tensors are the runner's."""
 
 import heapq
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -47,22 +48,14 @@ def count_listed(tables: Iterable[list[int]]) -> int:
     return sum(len(pages) - pages.count(GONE) for pages in tables)
 
 
-class PageAllocator:
-    """A page that several sequences hold is copied before one of them writes to it.
+class CountedPages(ABC):
+    """How many sequences hold each page of a pool, and which pages are free or may be evicted."""
 
-    A published page that nobody holds keeps its contents, until it is the oldest such and no page is free.
-    """
-
-    reuse_unit = 1  # a reused prefix is a multiple of this many tokens
-
-    def __init__(self, size: int = WHOLE_SEQUENCE) -> None:
-        self.size, self.count = size, 0
-        self._holders = [] if size == WHOLE_SEQUENCE else [1]  # SCRATCH is never handed out
+    def __init__(self, has_scratch: bool) -> None:
+        self.count = 0
+        self._holders = [1] if has_scratch else []  # SCRATCH is never handed out
         self._free: list[int] = []  # a heap: low pages go first, so that a CPU never touches the others
         self._evictable: OrderedDict[int, None] = OrderedDict()  # oldest first
-        self._nodes: dict[int, Node] = {}
-        self._roots: list[Node] = []
-        self._copies: list[Copy] = []
 
     @property
     def available(self) -> int:
@@ -73,6 +66,42 @@ class PageAllocator:
             self._free.append(len(self._holders))
             self._holders.append(0)
             self.count += 1
+
+    def hold(self, page: int) -> None:
+        if page != GONE:
+            self._holders[page] += 1
+            self._evictable.pop(page, None)
+
+    def drop(self, page: int) -> None:
+        if page == GONE:
+            return
+        self._holders[page] -= 1
+        if self._holders[page]:
+            return
+        if self._is_findable(page):
+            self._evictable[page] = None
+        else:
+            heapq.heappush(self._free, page)
+
+    @abstractmethod
+    def _is_findable(self, page: int) -> bool:
+        """Whether a later sequence could reuse the page's contents."""
+
+
+class PageAllocator(CountedPages):
+    """A page that several sequences hold is copied before one of them writes to it.
+
+    A published page that nobody holds keeps its contents, until it is the oldest such and no page is free.
+    """
+
+    reuse_unit = 1  # a reused prefix is a multiple of this many tokens
+
+    def __init__(self, size: int = WHOLE_SEQUENCE) -> None:
+        super().__init__(has_scratch=size != WHOLE_SEQUENCE)
+        self.size = size
+        self._nodes: dict[int, Node] = {}
+        self._roots: list[Node] = []
+        self._copies: list[Copy] = []
 
     def lacking(self, table: PageTable, length: int) -> int:
         return max(-(-length // self.size) - len(table.pages), 0)
@@ -87,25 +116,25 @@ class PageAllocator:
                 return False
             table.pages[index : index + 1] = [self._take()]
             if old != GONE:
-                self._drop(old)
+                self.drop(old)
                 self._copies.append(Copy(old, table.pages[index], self.size))
         return True
 
     def fork(self, table: PageTable) -> PageTable:
         for page in table.pages:
-            self._hold(page)
+            self.hold(page)
         return PageTable(list(table.pages), table.length)
 
     def release(self, table: PageTable) -> None:
         for page in reversed(table.pages):  # so that a sequence's end is evicted before its beginning
-            self._drop(page)
+            self.drop(page)
         table.pages, table.length, table.depth, table.tip = [], 0, 0, None
 
     def release_before(self, table: PageTable, position: int) -> None:
         """Give back the pages that lie wholly before `position`."""
         index = max(position, 0) // self.size
         while index and table.pages[index := index - 1] != GONE:
-            self._drop(table.pages[index])
+            self.drop(table.pages[index])
             table.pages[index] = GONE
 
     def match(self, table: PageTable, tokens: list[int], salt: str) -> Copy:
@@ -114,7 +143,7 @@ class PageAllocator:
             node, count = closest(self._below(table), (salt, tuple(tokens[table.length : table.length + self.size])))
             if node is None or count < self.size:
                 return Copy(node.page if node else GONE, GONE, count)
-            self._hold(node.page)
+            self.hold(node.page)
             table.pages.append(node.page)
             table.length, table.depth, table.tip = table.length + count, table.depth + 1, node
 
@@ -162,19 +191,8 @@ class PageAllocator:
         self._holders[page] = 1
         return page
 
-    def _hold(self, page: int) -> None:
-        if page != GONE:
-            self._holders[page] += 1
-            self._evictable.pop(page, None)
-
-    def _drop(self, page: int) -> None:
-        if page == GONE:
-            return
-        self._holders[page] -= 1
-        if not self._holders[page] and page in self._nodes:
-            self._evictable[page] = None
-        elif not self._holders[page]:
-            heapq.heappush(self._free, page)
+    def _is_findable(self, page: int) -> bool:
+        return page in self._nodes
 
     def _unpublish(self, page: int) -> None:
         if node := self._nodes.pop(page, None):

@@ -1,12 +1,11 @@
 """The pages of a model with windowed layers beside global ones. They have a smaller pool of their own."""
 
 import heapq
-from collections import OrderedDict
 
-from optimum_gen.cache.pages import GONE, Copy, PageAllocator, PageTable
+from optimum_gen.cache.pages import GONE, Copy, CountedPages, PageAllocator, PageTable
 
 
-class WindowPages:
+class WindowPages(CountedPages):
     """Who holds which page of the windowed layers' pool.
 
     Each page is the twin of one in the main pool: it has the same tokens, in the other layers. A twin that nobody
@@ -14,22 +13,9 @@ class WindowPages:
     """
 
     def __init__(self) -> None:
-        self.count = 0
+        super().__init__(has_scratch=True)
         self.twins: dict[int, int] = {}  # by main page
         self._mains: dict[int, int] = {}  # by twin
-        self._holders = [1]  # SCRATCH is never handed out
-        self._free: list[int] = []  # a heap
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # oldest first
-
-    @property
-    def available(self) -> int:
-        return len(self._free) + len(self._evictable)
-
-    def grow(self, count: int) -> None:
-        while self.count < count:
-            self._free.append(len(self._holders))
-            self._holders.append(0)
-            self.count += 1
 
     def take(self, main: int) -> int:
         """A new twin for a main page."""
@@ -41,20 +27,6 @@ class WindowPages:
         self.twins[main], self._mains[twin] = twin, main
         return twin
 
-    def hold(self, twin: int) -> None:
-        if twin != GONE:
-            self._holders[twin] += 1
-            self._evictable.pop(twin, None)
-
-    def drop(self, twin: int) -> None:
-        if twin == GONE:
-            return
-        self._holders[twin] -= 1
-        if not self._holders[twin] and twin in self._mains:
-            self._evictable[twin] = None
-        elif not self._holders[twin]:
-            heapq.heappush(self._free, twin)
-
     def forget(self, main: int) -> None:
         """A main page's tokens are gone, so nobody can find its twin again."""
         twin = self.twins.pop(main, None)
@@ -64,6 +36,9 @@ class WindowPages:
         if not self._holders[twin]:
             del self._evictable[twin]
             heapq.heappush(self._free, twin)
+
+    def _is_findable(self, page: int) -> bool:
+        return page in self._mains
 
 
 class WindowedPageAllocator(PageAllocator):
@@ -149,9 +124,9 @@ class WindowedPageAllocator(PageAllocator):
             if node.page in self.windowed.twins or own not in self.windowed.twins:
                 continue
             replaced = node.page
-            self._hold(replaced)
+            self.hold(replaced)
             del self._nodes[replaced]
-            self._drop(replaced)
+            self.drop(replaced)
             self._unpublish(own)
             node.page, self._nodes[own] = own, node
 
@@ -164,7 +139,7 @@ class WindowedPageAllocator(PageAllocator):
         self.windowed.forget(page)
         return page
 
-    def _drop(self, page: int) -> None:
-        super()._drop(page)
+    def drop(self, page: int) -> None:
+        super().drop(page)
         if not self._holders[page] and page not in self._nodes:
             self.windowed.forget(page)
