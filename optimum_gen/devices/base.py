@@ -50,6 +50,7 @@ class Device(ABC):
     def configure(self, config: RunConfig) -> None:
         """Take the settled options, before any weight is loaded. Settling them needed an open device."""
         self.options = config.options
+        self.kernels.has_pages = self.options.page_size is not None
         if self.options.page_size is not None:  # with slots, it is the user's choice
             self.kernels.uses_causal_mode = True
         if config.streams_weights:  # a graph holds the addresses of its weights

@@ -43,6 +43,7 @@ class Kernels:
         self.fuses_attention = bool(options.use_flash_attention)
         self.fuses_prompts = False  # steps of several tokens are fused even without `fuses_attention`
         self.keeps_one_attention = False  # for prompts and decoding alike, where each form would round differently
+        self.has_pages = False  # so decode steps take plain products, whatever else is fused
         self.takes_sinks_and_latents = False  # `attention` does, with values inside the keys, and caps scores
         self.pick: Callable[..., Tensor] | None = None  # a sampler of the device's own
         self.advances_states = False  # it has `advance_states`, for one token of a recurrent layer

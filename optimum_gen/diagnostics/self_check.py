@@ -91,6 +91,9 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     yield Path("pages, plain attention", first, PLAIN | PAGES, trials.shared_pages)
     yield Path("pages, graphs", first, PAGES | graphs, trials.shared_pages)
     yield Path("pages, graphs, bf16", first, PAGES | BF16 | graphs, trials.shared_pages)
+    windowed = next(filter(_has_two_pools, registry.model_types()))
+    yield Path("pages, graphs, moved pages", first, PAGES | graphs, trials.moved_pages)
+    yield Path("pages, graphs, windowed layers", windowed, PAGES | graphs, trials.moved_pages)
     yield Path("pages, graphs, long prompt", first, {"prefix_caching": True} | graphs, trials.long_prompt)
     yield Path("pages, graphs, beams", first, PAGES | graphs, trials.beams)
     yield Path("pages, graphs, filters, bans, drafts, scores", first, PAGES | graphs, trials.every_setting)
@@ -152,6 +155,10 @@ def _is_usual(model_type: str) -> bool:
 
 def _is_recurrent(model_type: str) -> bool:
     return registry.find_family(model_type).architecture(tiny_config(model_type)).is_recurrent
+
+
+def _has_two_pools(model_type: str) -> bool:
+    return bool(registry.find_family(model_type).architecture(tiny_config(model_type)).windowed_layers)
 
 
 def _has_plain_experts(model_type: str) -> bool:

@@ -118,6 +118,14 @@ def shared_pages(bench: Bench) -> Tensor:
     return _compare(bench, runs)
 
 
+def moved_pages(bench: Bench) -> Tensor:
+    """A finished text's pages fill the front of the pool, so those of two later ones must be swapped there."""
+    size = bench.options["page_size"]
+    generator, (first, second) = bench.generator(cache_tokens=24 * size), bench.prompts((9 * size, 2 * size + 1))
+    runs = _runs(generator, [first], _params(2))
+    return _compare(bench, runs + _runs(generator, [second, second[:-1] + first[:3]], _params(size)))
+
+
 def dropped_graphs(bench: Bench) -> Tensor:
     """One generator's graphs die between another's replays. That one then outgrows its cache, and captures anew."""
     doomed, survivor = bench.generator(), bench.generator()

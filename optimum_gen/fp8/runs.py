@@ -20,6 +20,7 @@ from optimum_gen.errors import InputError, first_line
 from optimum_gen.files.folders import require_writable
 from optimum_gen.fp8 import provenance, saving, store
 from optimum_gen.fp8.adapt import compressor_settings
+from optimum_gen.fp8.attention import with_products
 from optimum_gen.fp8.compressor import Compressor
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.fp8.layerwise import ROUNDING, Feeder
@@ -128,7 +129,7 @@ class QuantizingRun(Run):
         # A rank's slice need not hold the largest weight.
         restored = (measured or {}) if self._was_rounded and self.group.size == 1 else {}
         feeder = Feeder(linears, self.device, {path: each.weight for path, each in restored.items() if each.weight})
-        self._patch(model, measured, feeder.zeroed())
+        self._patch(model, measured and with_products(measured, model, self.config), feeder.zeroed())
         if measured is not None:
             largest = largest_over(self.group.gather(own | feeder.largest))
             tolerance = provenance.TOLERANCE + (ROUNDING if self._was_rounded else 0)

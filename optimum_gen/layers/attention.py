@@ -80,7 +80,9 @@ def equip(
     attention.fuses_prompts = attention.is_fused if kernels.keeps_one_attention else may_fuse_prompts
     if attention.fuses_prompts:
         attention.fused_scaled_dot_product_attention = ModuleFusedSDPA(kernels)
-    if not attention.is_fused:
+    # Decoding over pages is never fused, and FP8 reaches its products only if they are modules.
+    attention.has_product_modules = not attention.is_fused or kernels.has_pages
+    if attention.has_product_modules:
         attention.matmul_qk, attention.matmul_av = Matmul(), Matmul()
 
 

@@ -45,7 +45,7 @@ def masked_scores(attention: Any, grouped: Tensor, keys: Tensor, mask: Tensor, s
 
 
 def _score_product(attention: Any, grouped: Tensor, keys: Tensor) -> Tensor:
-    product: Any = torch.matmul if attention.is_fused else attention.matmul_qk
+    product: Any = attention.matmul_qk if attention.has_product_modules else torch.matmul
     if not (attention.has_large_scores and attention.kernels.has_float32_product):
         return product(grouped, keys.transpose(-2, -1))
     scores = grouped.new_empty(*grouped.shape[:-1], keys.shape[-2], dtype=torch.float32)
@@ -53,7 +53,7 @@ def _score_product(attention: Any, grouped: Tensor, keys: Tensor) -> Tensor:
 
 
 def value_product(attention: Any, weights: Tensor, values: Tensor) -> Tensor:
-    return torch.matmul(weights, values) if attention.is_fused else attention.matmul_av(weights, values)
+    return attention.matmul_av(weights, values) if attention.has_product_modules else torch.matmul(weights, values)
 
 
 def fuse(attention: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step) -> Tensor:

@@ -100,6 +100,14 @@ def test_a_merge_of_pages_that_takes_the_wrong_totals_or_a_copy_that_is_lost(fai
     assert fails("pages, graphs", {})
 
 
+@pytest.mark.parametrize("name", ["pages, graphs, moved pages", "pages, graphs, windowed layers"])
+def test_a_swap_of_pages_that_is_lost(fails, monkeypatch, name):
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    assert not fails(name, {})
+    monkeypatch.setattr("optimum_gen.engine.page_pool.PagePool.swap", lambda *_: None)
+    assert fails(name, {})
+
+
 def test_nan_that_a_kernel_hides(fails):
     assert fails("graphs, NaN in one row", {aten.embedding.default: lambda table, ids, *_: table[ids].nan_to_num()})
 

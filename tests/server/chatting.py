@@ -33,7 +33,9 @@ def serving_chats(folder, **settings):
 @contextlib.contextmanager
 def replying(text):
     """In this block, the model writes `text` whatever it is asked."""
-    with mock.patch.object(Chat, "params", lambda _, params: params.updated(choices=[text], thinking_token_budget=None)):
+    with mock.patch.object(
+        Chat, "params", lambda _, params: params.updated(choices=[text], thinking_token_budget=None)
+    ):
         yield
 
 

@@ -98,6 +98,7 @@ def case_pages_hold_float8_and_are_shared_as_they_are():
     for options in (GRAPHS, FLASH):
         measure(model, **options, **pages)
         generator = check_quantized(model, **options, **pages)
+        assert quantized_parts(generator) >= PRODUCTS | (FUSED if options is FLASH else set())
         with stats.counting() as added:
             first, again = (generator.generate(PROMPTS, PARAMS) for _ in range(2))
         assert first == again and [each.cached_tokens for each in again] == [len(each) - 1 for each in PROMPTS]
