@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from optimum_gen.devices.hpu.quantized import FEWEST_PADDED_OUTPUTS, FP8_BLOCK
 from optimum_gen.loading.filling import own_runs
 from optimum_gen.loading.formats import mxfp4, nf4
 from optimum_gen.loading.formats.base import Scheme
@@ -54,7 +55,10 @@ class Weight(NamedTuple):
             return held_bytes(scheme, inputs, rows, columns)
         # Gaudi's operators take FP8's scales in float32, and those of 4 bits in the model's dtype.
         if scheme.bits == 8:
-            return held_bytes(scheme._replace(scale_size=4), inputs, rows, columns)
+            own_outputs, own_inputs = (sum(map(len, runs)) for runs in (rows, columns))
+            is_padded = scheme.rows == scheme.group == FP8_BLOCK and own_outputs >= FEWEST_PADDED_OUTPUTS
+            padding = -own_outputs % FP8_BLOCK * own_inputs if is_padded else 0
+            return held_bytes(scheme._replace(scale_size=4), inputs, rows, columns) + padding
         if scheme == mxfp4.SCHEME:  # its scales stay exponents, of a byte each
             return held_bytes(scheme._replace(scale_size=1, has_table=False), inputs, rows, columns)
         if scheme.has_table:

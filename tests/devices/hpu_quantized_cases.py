@@ -48,6 +48,8 @@ def layouts():
         (random_weight("fp8", 6, 40, 40, rows=4), plain, "Fp8Linear"),
         (random_weight("fp8", 256, 384, 128, rows=128), plain, "BlockFp8Linear"),
         (random_weight("fp8", 136, 256, 128, rows=128), plain, plain),
+        (random_weight("fp8", 576, 256, 128, rows=128), plain, plain),
+        (random_weight("fp8", 576, 256, 128, rows=128, rounds_inputs=True), plain, "PaddedBlockFp8Linear"),
     ]
 
 

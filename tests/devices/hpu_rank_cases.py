@@ -1,6 +1,8 @@
 """HPU graphs with collectives in them. Runs on the stand-in, in a child process for each of two ranks."""
 
 import os
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -21,9 +23,10 @@ from optimum_gen.devices.hpu import kernels, operators  # noqa: E402
 from optimum_gen.parallel.group import Group  # noqa: E402
 from optimum_gen.startup.local import open_run  # noqa: E402
 from support.adapters import check_mixed, with_adapters  # noqa: E402
-from support.checker import check_pages, plain_greedy, random_prompts, tiny_model  # noqa: E402
+from support.checker import check_pages, check_prompts, plain_greedy, random_prompts, tiny_model  # noqa: E402
 from support.constrained import PROMPT, hot, model_and_tokenizer  # noqa: E402
 from support.planned import check_server_memory  # noqa: E402
+from support.quantized import dequantized, write  # noqa: E402
 
 dist.init_process_group("hccl", os.environ["INIT_METHOD"], rank=int(os.environ["RANK"]), world_size=2)
 GREEDY = SamplingParams(max_new_tokens=3, ignore_eos=True)
@@ -132,3 +135,12 @@ def case_adapters_are_split_with_their_layers_and_add_no_collective():
             each.generate([[5, 6]], SamplingParams(max_new_tokens=3, ignore_eos=True, adapter=name))
         counts.append(added["collectives"])
     assert counts[0] == counts[1] > 0
+
+
+def case_quantized_experts_are_gathered_on_each_rank():
+    [prompt] = random_prompts([9])
+    for layout, model_type, strategy in (("MXFP4", "gpt_oss", "tp"), ("GPTQ", "mixtral", "ep")):
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder), layout, model_type, num_local_experts=8, intermediate_size=128, num_hidden_layers=1)
+            generator = Generator.from_pretrained(folder, dtype="float32", **FAST | {"parallel_strategy": strategy})
+            check_prompts(generator, dequantized(folder), [prompt], 3)

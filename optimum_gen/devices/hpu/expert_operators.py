@@ -16,6 +16,7 @@ from optimum_gen.devices.hpu.quantized import (
     E4M3,
     FP8_BLOCK,
     MXFP4_BLOCK,
+    BlockFp8Linear,
     Fp8Linear,
     Mxfp4Linear,
     is_quantized,
@@ -168,7 +169,7 @@ class Fp8InBlocks(ExpertOperator):
         if isinstance(layer, DequantizingLinear):
             is_fp8 = layer.codes.dtype == E4M3 and isinstance(layer.zeros, int) and layer.zeros == 0
         else:
-            is_fp8 = isinstance(layer, Fp8Linear)
+            is_fp8 = type(layer) in (Fp8Linear, BlockFp8Linear)
         return is_fp8 and dtype == torch.bfloat16
 
     def takes(self, experts: Experts, dtype: torch.dtype) -> bool:

@@ -13,6 +13,7 @@ from optimum_gen.devices.quantized import DequantizingLinear, QuantizedWeight, p
 E4M3 = torch.float8_e4m3fn
 LARGEST_FP8 = {"GAUDI2": 240.0, "GAUDI3": 448.0}  # the first Gaudi has neither FP8 nor 4-bit operators
 FP8_BLOCK, NF4_BLOCK, MXFP4_BLOCK = 128, 64, 32
+FEWEST_PADDED_OUTPUTS = 4 * FP8_BLOCK  # so that padding adds less than a quarter
 MXFP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 NF4_VALUES = (-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0.0,
               0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1.0)  # fmt: skip
@@ -152,9 +153,11 @@ class Fp8Linear(GaudiLinear):
         return torch.ops.hpu.cast_from_fp8(codes.flatten(0, -2), scales, self.card.dtype).view(codes.shape)
 
     def _multiply(self, hidden: Tensor) -> Tensor:
-        tokens, scales = self.round_tokens(hidden.reshape(-1, self.in_features))
-        product = torch.ops.hpu.fp8_gemm_v2(tokens, False, self.codes, True, None, hidden.dtype, scales, self.scales)
-        return product.view(*hidden.shape[:-1], self.out_features)
+        return self._product(hidden.reshape(-1, self.in_features)).view(*hidden.shape[:-1], self.out_features)
+
+    def _product(self, tokens: Tensor) -> Tensor:
+        rounded, scales = self.round_tokens(tokens)
+        return torch.ops.hpu.fp8_gemm_v2(rounded, False, self.codes, True, None, tokens.dtype, scales, self.scales)
 
     def round_tokens(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         scales = (tokens.abs().amax(-1, keepdim=True).float() + 1e-8) / LARGEST_FP8[self.card.name]
@@ -187,6 +190,29 @@ class BlockFp8Linear(Fp8Linear):
         return rounded, scales
 
 
+class PaddedBlockFp8Linear(BlockFp8Linear):
+    """Zeros fill its last block of outputs, as for the 576 of DeepSeek's `kv_a_proj_with_mqa`."""
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, card: Card) -> None:
+        outputs = weight.shape[0]
+        codes = F.pad(weight.codes.view(torch.uint8), (0, 0, 0, -outputs % FP8_BLOCK)).view(E4M3)
+        super().__init__(replace(weight, codes=codes), bias, card)
+        self.out_features = outputs
+
+    @staticmethod
+    def takes(weight: QuantizedWeight) -> bool:
+        """Widening would round no activation, so this is only for a checkpoint that asks for that."""
+        outputs, inputs = weight.shape
+        has_blocks = weight.rows == weight.group == FP8_BLOCK and inputs % FP8_BLOCK == 0
+        return has_blocks and outputs >= FEWEST_PADDED_OUTPUTS and weight.rounds_inputs
+
+    def widen_from(self, stored: dict[str, Tensor]) -> Tensor:
+        return super().widen_from(stored)[..., : self.out_features, :]
+
+    def _product(self, tokens: Tensor) -> Tensor:
+        return super()._product(tokens)[:, : self.out_features]
+
+
 def own_linear(weight: QuantizedWeight, bias: Tensor | None, card: Card) -> GaudiLinear | None:
     """None where no operator takes this weight."""
     if card.name not in LARGEST_FP8:
@@ -203,6 +229,8 @@ def own_linear(weight: QuantizedWeight, bias: Tensor | None, card: Card) -> Gaud
             return Fp8Linear(within_range(weight, card), bias, card)
         if _has("cast_to_fp8_just_in_time") and BlockFp8Linear.takes(weight):
             return BlockFp8Linear(within_range(weight, card), bias, card)
+        if _has("cast_to_fp8_just_in_time") and PaddedBlockFp8Linear.takes(weight):
+            return PaddedBlockFp8Linear(within_range(weight, card), bias, card)
     return None
 
 
