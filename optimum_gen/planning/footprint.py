@@ -17,6 +17,7 @@ from optimum_gen.fp8.selection import Selection
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.build import build_skeleton, shard_for, weight_splits
 from optimum_gen.loading.formats import weight_format
+from optimum_gen.loading.formats.fp8 import Fp8
 from optimum_gen.loading.matching import planned_schemes
 from optimum_gen.loading.unmerged import stacked_ranks
 from optimum_gen.model import registry
@@ -56,6 +57,7 @@ class Footprint:
     scored_heads: int  # how many hold a prompt chunk's scores at once. A fused kernel holds only their mask
     element_size: int  # of activations
     expert_weights: int  # of all its routed experts
+    widened_weights: int  # beside the experts: the wide form of those that each step dequantizes
     activations_per_token: float  # that linear layers read and write
 
     def cache(self, shapes: Shapes, capacity: int) -> int:
@@ -127,6 +129,8 @@ class Layout:
         splits, in_fp8 = weight_splits(model, family), _fp8_modules(model, options, fp8)
         self.uses_fp8 = bool(in_fp8)
         self.format = weight_format(config, options.quantize)
+        # Gaudi multiplies by codes only in FP8, and only beside bfloat16.
+        self.widens = self.format is not None and (self.format.name != Fp8.name or options.precision != "bfloat16")
         self._on_gaudi = cache_dtype is None or names_gaudi(options.device)
         schemes = planned_schemes(model, family, self.format) if fp8 is None else {}  # its runs start from plain ones
         self._weights = [
@@ -142,7 +146,7 @@ class Layout:
         architecture, mixture = self.architecture, self.architecture.mixture
         shard = shard_for(architecture, self.format, rank, ranks)
         own_experts = mixture.own_experts(rank, ranks) if mixture and self._splits_by_expert else None
-        held = largest_in_fp8 = expert_weights = 0
+        held = largest_in_fp8 = expert_weights = widened = 0
         read = layer_products = head_products = features = 0.0
         for weight in self._weights:
             if weight.expert is not None and own_experts is not None and weight.expert not in own_experts:
@@ -158,6 +162,7 @@ class Layout:
                 expert_weights += size
             elif len(weight.shape) == 2:  # a fused operator keeps its experts' activations to itself
                 features += weight.own_features(shard)
+                widened += count if weight.scheme is not None and self.widens else 0
             if weight.is_head:
                 head_products += count
             elif len(weight.shape) == 2:
@@ -189,6 +194,7 @@ class Layout:
             scored_heads,
             element_size=self._element_size,
             expert_weights=expert_weights,
+            widened_weights=widened * self._element_size,
             activations_per_token=features * self._element_size,
         )
 

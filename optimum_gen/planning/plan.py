@@ -13,7 +13,6 @@ from optimum_gen.errors import InputError
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.assistant import Assistant
-from optimum_gen.loading.formats.fp8 import Fp8
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family
 from optimum_gen.params import SamplingParams
@@ -121,10 +120,9 @@ class Plan:
     @property
     def reads_as_stored(self) -> bool:
         """Whether products read weights and cache as they are held, and only the chosen experts."""
-        form, mixture = self.layout.format, self._architecture.mixture
-        widens = form is not None and (form.name != Fp8.name or self.options.precision != "bfloat16")
+        mixture = self._architecture.mixture
         is_fused = mixture is None or (mixture.clamp is None and mixture.activation in FUSED_ACTIVATIONS)
-        return is_fused and not widens and not self.layout.uses_fp8 and self.options.wants_graphs
+        return is_fused and not self.layout.widens and not self.layout.uses_fp8 and self.options.wants_graphs
 
     def tokens_per_second(self) -> float:
         """The ceiling on the throughput that run_generation.py reports: new tokens over the whole time."""

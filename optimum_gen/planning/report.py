@@ -99,7 +99,7 @@ def _step_bytes(plan: Plan) -> list[str]:
         "possible. This is a count, not a timing."
     ]
     if not plan.reads_as_stored:
-        lines.append("It leaves out values that are widened in each step, and experts that run although not chosen.")
+        lines.append("It leaves out any widening of experts or of the cache, and experts that run although not chosen.")
     return lines
 
 

@@ -13,6 +13,7 @@ from optimum_gen.model.family import Architecture, AttentionKind
 from optimum_gen.planning.footprint import Footprint
 
 # How often a value crosses between the card's memory and its processors.
+WIDENED_PASSES = 2  # a dequantized weight is written, and a product reads it
 LEAST_STATE_PASSES = 2  # it is read and written
 STATE_PASSES = 3.3  # a product reads it too. The fraction is for the convolution and the token's own terms
 GATHERED_STATE_PASSES = STATE_PASSES + 4  # and it is copied there and back
@@ -36,10 +37,10 @@ def step_bytes(
 
     `whole` is the model on one rank. At the least a rank reads an even share of it, even of what all ranks hold.
     """
-    rows = shapes.max_rows
-    shape = _decode_shape(shapes, capacity, length)
+    tables = _page_tables(shapes, capacity, length)
+    rows, shape = len(tables), shapes.decode_shape(length, capacity, tables=tables)
     least = _weights(architecture, whole, rows) / own.shard.ranks + rows * LEAST_STATE_PASSES * own.state_per_text
-    moved = _weights(architecture, own, rows) + rows * own.activations_per_token
+    moved = _weights(architecture, own, rows) + WIDENED_PASSES * own.widened_weights + rows * own.activations_per_token
     if is_worth_advancing_all(shape.rows, shapes.states):
         moved += STATE_PASSES * own.states(shapes)
     else:
@@ -51,14 +52,13 @@ def step_bytes(
     return StepBytes(moved, least)
 
 
-def _decode_shape(shapes: Shapes, capacity: int, length: int) -> Shape:
+def _page_tables(shapes: Shapes, capacity: int, length: int) -> list[list[int]]:
     pages = shapes.pages_for(length)
     if shapes.window:
         pages -= max(length - shapes.window, 0) // shapes.page_size
     # Sequences that a pool cannot hold together would take turns.
     rows = max(min(shapes.max_rows, shapes.pool_pages(capacity) // pages), 1)
-    tables = [list(range(1 + row * pages, 1 + (row + 1) * pages)) for row in range(rows)]
-    return shapes.decode_shape(length, capacity, tables=tables)
+    return [list(range(1 + row * pages, 1 + (row + 1) * pages)) for row in range(rows)]
 
 
 def _weights(architecture: Architecture, own: Footprint, rows: int) -> float:

@@ -19,7 +19,7 @@ STEPS = {
 LAUNCH = Launch("weightless", Path(__file__).parent / "cases" / "planned_bytes.py", timeout=900, **CEILINGS.variables)
 
 
-@pytest.mark.parametrize(("launch", "case"), [LAUNCH.case("planned_bytes", name) for name in STEPS])
+@pytest.mark.parametrize(("launch", "case"), LAUNCH.cases() + [LAUNCH.case("planned_bytes", name) for name in STEPS])
 def test_plan_and_meter_agree(launch, case):
     if "states" in case and "qwen3_5_text" not in CONFIG_MAPPING:
         pytest.skip("transformers 4 has no Qwen3.5")
