@@ -77,7 +77,9 @@ def _check_flags(args: argparse.Namespace) -> None:
     if args.num_return_sequences > 1:
         raise InputError("A job gives one result for each prompt. Repeat prompts, and drop --num_return_sequences.")
 
-    flags = idle_flags.given(args, timed_run.add_run_flags) + ["--prompt"] * (args.prompt is not None)
+    flags = idle_flags.given(args, timed_run.add_run_flags)
+    if args.prompt is not None:
+        flags.append("--prompt")
     for flag in REFUSED_IN_JOBS.keys() & flags:
         raise InputError(f"{flag} does not go with --prompt_file or --dataset_name. {REFUSED_IN_JOBS[flag]}")
     acting = {"--show_graphs_count", "--show_expert_load"}

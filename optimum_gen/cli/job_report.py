@@ -41,7 +41,9 @@ class BatchPrinter:
             for prompt, each in zip(inputs, results, strict=True)
         ]
         lines = [f"Batch n°{self._number}", f"Input: {inputs}", f"Output: {outputs}", SEPARATOR]
-        print(*[SEPARATOR] * (self._number == 1), *lines, sep="\n", flush=True)
+        if self._number == 1:
+            print(SEPARATOR)
+        print(*lines, sep="\n", flush=True)
 
 
 @dataclass

@@ -1,5 +1,6 @@
-"""logit_bias, presence_penalty and frequency_penalty. They edit a step's logits ahead of the sampler, and outside its
-graph, so a batch without them pays nothing.
+"""Applies logit_bias, presence_penalty and frequency_penalty.
+
+They edit a step's logits ahead of the sampler, and outside its graph, so a batch without them pays nothing.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,13 +15,20 @@ from optimum_gen.sampling import functions
 
 
 class Penalties:
-    """`counts` and `biases` have a row for each of the sampler's, and a last one for the rows that want neither."""
+    """The tables of token counts and biases, and the programs that apply them.
+
+    Each table has a row for each of the sampler's, and a last one for the rows that want neither.
+    """
 
     def __init__(self, programs: Programs, logits: Mapping[int, Tensor], seen: Tensor, history: Tensor) -> None:
-        self._programs, self._logits, self._seen, self._history = programs, logits, seen, history
+        self._programs = programs
+        self._logits = logits  # by the number of rows
+        self._seen = seen
+        self._history = history
         self.counts = torch.zeros(seen.shape, dtype=torch.int32, device=seen.device)  # of generated tokens
         self.biases = torch.zeros(seen.shape, device=seen.device)
-        self.idle_row, self._vocab_size = seen.shape[0] - 1, seen.shape[1]
+        self.idle_row = seen.shape[0] - 1
+        self._vocab_size = seen.shape[1]
 
     def reset(self, sampler_row: int, generated: list[int], bias: Mapping[int, float]) -> None:
         counts = torch.tensor(generated, dtype=torch.long).bincount(minlength=self._vocab_size).int()
@@ -30,19 +38,21 @@ class Penalties:
 
     @contextmanager
     def applied(self, penalized: Mapping[int, Sequence], cells: list[int]) -> Iterator[None]:
-        """Tokens are picked inside this block. Then they are counted, and the logits are the model's own again."""
+        """Tokens are sampled inside this block. Then they are counted, and the logits are the model's own again."""
         rows = len(cells)
-        sampler_rows, numbers = [self.idle_row] * rows, [[1.0, 0.0, 0.0]] * rows
+        sampler_rows = [self.idle_row] * rows
+        numbers = [[1.0, 0.0, 0.0]] * rows  # the repetition, frequency and presence penalties that change nothing
         for row, sequence in penalized.items():
-            params, sampler_rows[row] = sequence.params, sequence.sampler_rows[0]
+            params = sequence.params
+            sampler_rows[row] = sequence.sampler_rows[0]
             repetition = functions.safe(params.repetition_penalty or 1.0)
             numbers[row] = [repetition, params.frequency_penalty, params.presence_penalty]
             if sequence.is_fresh:
                 self.reset(sampler_rows[row], sequence.token_ids, params.logit_bias or {})
         inputs = torch.tensor(sampler_rows), torch.tensor(numbers, dtype=torch.float32)
-        own = self._programs.run(f"penalties for {rows}", weakly(self._apply), *inputs)
+        unpenalized = self._programs.run(f"penalties for {rows}", weakly(self._apply), *inputs)
         yield
-        self._logits[rows].copy_(own)
+        self._logits[rows].copy_(unpenalized)
         self._programs.run(f"counts for {rows}", weakly(self._count), torch.tensor([cells, sampler_rows]))
 
     # What follows runs on the device.
@@ -53,12 +63,14 @@ class Penalties:
 
     def _apply(self, sampler_rows: Tensor, numbers: Tensor) -> Tensor:
         """In vLLM's order, which puts the repetition penalty between the others."""
-        logits, (repetition, frequency, presence) = self._logits[len(numbers)], numbers.split(1, dim=1)
+        logits = self._logits[len(numbers)]
+        repetition, frequency, presence = numbers.split(1, dim=1)
         seen, counts, biases = (each.index_select(0, sampler_rows) for each in (self._seen, self.counts, self.biases))
-        own, counts = logits.clone(), counts.float()
-        biased = functions.penalize(own + biases, seen, repetition)
+        unpenalized = logits.clone()
+        counts = counts.float()
+        biased = functions.penalize(unpenalized + biases, seen, repetition)
         logits.copy_(biased - counts * frequency - counts.clamp(max=1) * presence)
-        return own
+        return unpenalized
 
     def _count(self, places: Tensor) -> Tensor:
         cells, sampler_rows = places

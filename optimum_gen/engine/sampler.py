@@ -235,7 +235,7 @@ class Sampler:
 
 
 def token_result(token: int, details: list[float]) -> TokenResult:
-    """The host's side of `sampling.describe`."""
+    """The host's side of `functions.describe`."""
     logprob, is_greedy, *best = details
     ids, logprobs = best[: len(best) // 2], best[len(best) // 2 :]
     return TokenResult(token, logprob, tuple(zip(map(int, ids), logprobs, strict=True)), bool(is_greedy))

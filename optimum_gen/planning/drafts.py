@@ -69,7 +69,7 @@ def with_drafts(
     for own in footprints:
         draft = dataclasses.replace(layout.footprint(own.shard.rank, own.shard.ranks), vocab_size=own.vocab_size)
         weights = {name: getattr(own, name) + draft.weights for name in ("weights", "weights_while_loading")}
-        state = assistant.config.hidden_size * _dtype(options, device).itemsize * assistant.is_head
+        state = assistant.config.hidden_size * _dtype(options, device).itemsize if assistant.is_head else 0
         joined.append(Drafting(**vars(own) | weights, draft=draft, draft_shapes=shapes, per_kept_state=state))
     return joined
 
@@ -83,7 +83,7 @@ def cost_of(assistant: Assistant, source: Source, device: Device, ranks: int) ->
     assert source.family is not None
     model = Layout(source.config, source.family, source.architecture, device.options, None).footprint(0, ranks)
     own = _layout(assistant, device.options, device).footprint(0, ranks)
-    borrowed = model.head_products * assistant.is_head  # the output head
+    borrowed = model.head_products if assistant.is_head else 0  # the output head
     read = (own.weights_read + borrowed * device.weight_dtype.itemsize) / model.weights_read
     model_products = model.layer_products + model.head_products
     products = (own.layer_products + own.head_products + borrowed) / model_products

@@ -1,4 +1,4 @@
-"""Follows one text through its grammar, and says which tokens may come next."""
+"""Follows one sequence through its grammar, and says which tokens may come next."""
 
 import copy
 import time
@@ -17,10 +17,10 @@ MAX_CHARGE_TOKENS = 15  # for one mask, so that a pause of the garbage collector
 
 
 class Constraint:
-    """The state of one text under a grammar.
+    """The state of one sequence under a grammar.
 
-    It sees only tokens that are final: drafts are checked a column at a time, and a preempted text keeps its tokens.
-    So it never has to go back.
+    It sees only tokens that are final: drafts are checked a column at a time, and a preempted sequence keeps its
+    tokens. So it never has to go back.
     """
 
     def __init__(self, grammar: Grammar, ends: Collection[int], unwanted: Collection[int]) -> None:

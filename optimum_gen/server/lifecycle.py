@@ -80,8 +80,8 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
         with _handling_signals(drain), session.leading():
             sys.setswitchinterval(SWITCH_SECONDS)
             on_loop(admission.open)
-            slots, length = session.stats().rows, startup.processor.max_length
-            logger.info("Ready: %s, with %d slots of %d tokens.", settings.served_model_name, slots, length)
+            rows, length = session.stats().rows, startup.processor.max_length
+            logger.info("Ready: %s, for %d sequences of up to %d tokens.", settings.served_model_name, rows, length)
             engine_loop.run(HEARTBEAT_SECONDS)
             session.save_measurements()
 

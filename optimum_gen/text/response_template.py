@@ -37,7 +37,10 @@ class TemplateParser:
 
     def feed(self, text: str, last: bool = False, is_cut: bool = False) -> Delta:
         delta = Delta()
-        for piece in [*PIECES.findall(text), *[None] * last]:
+        pieces: list[str | None] = PIECES.findall(text)
+        if last:
+            pieces.append(None)
+        for piece in pieces:
             self._unsent.append(piece or "")
             for event in self._events(piece):
                 self._note(event, delta)

@@ -37,7 +37,7 @@ def test_every_family_equals_transformers_in_place(model_type, variant, monkeypa
 
 
 @pytest.mark.parametrize("drafts", [0, 3])
-def test_texts_that_are_set_aside_come_out_the_same(mode, drafts):
+def test_sequences_that_are_preempted_come_out_the_same(mode, drafts):
     model = tiny.tiny_model("llama", vocab_size=6)
     generator = Generator(model, batch_size=4, page_size=4, cache_tokens=72, prompt_lookup_num_tokens=drafts, **mode)
     (tokens, numbers), expected = mixed_traffic(generator), mixed_traffic(Generator(model))

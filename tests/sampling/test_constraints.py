@@ -34,7 +34,7 @@ def test_every_finished_text_is_valid(kind):
     valid_texts(Generator(*model_and_tokenizer(kind), batch_size=16), SCHEMAS * 2)
 
 
-def test_drafts_and_being_set_aside_change_no_token(generator):
+def test_drafts_and_preemption_change_no_token(generator):
     options = {"batch_size": 4, "page_size": 4, "cache_tokens": 136, "prompt_lookup_num_tokens": 3}
     tight = Generator(*model_and_tokenizer(), **options)
     assert valid_texts(tight) == valid_texts(generator)

@@ -28,7 +28,7 @@ def test_64_clients_each_get_what_they_would_alone(server, alone):
     check_together(server, mixed_cases(alone, 64, longest_prompt=180, most_tokens=60))
 
 
-def test_sequences_that_outgrow_the_pool_are_set_aside_and_end_the_same(server, alone):
+def test_sequences_that_outgrow_the_pool_are_preempted_and_end_the_same(server, alone):
     prompts, before = [[token, 5] for token in range(40, 56)], server.metrics()["set_aside"]
     answer = server.answer(COMPLETIONS, {"prompt": prompts, "max_tokens": 90, "ignore_eos": True, "temperature": 0})
     expected = alone.generate(prompts, params(90, ignore_eos=True))

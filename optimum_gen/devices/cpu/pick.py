@@ -19,7 +19,7 @@ def pick(
     not_finite: int,
     all_banned: int,
 ) -> Tensor:
-    """`sampling.pick`, from the tensors of `sampling.pack_settings`. The last two are what a faulty row gets."""
+    """`functions.pick`, from the tensors of `functions.pack_settings`. The last two are what a faulty row gets."""
     rows, size = logits.shape
     tensors = (logits, numbers, integers, seen, banned, is_eos, halves)
     dtypes = (torch.float32, torch.float32, torch.int32, torch.bool, torch.bool, torch.bool, torch.int32)

@@ -44,14 +44,15 @@ class _HeadRunner(Runner):
         """Where the state before each row is, and where its own go. Of a prompt, only the last is needed."""
         shape = batch.shape
         query_len = 1 if shape.kind == "prefill" else shape.query_len
-        before, kept = [self._spare_cell + 1] * shape.rows, [self._spare_cell] * (shape.rows * query_len)
+        before = [self._spare_cell + 1] * shape.rows
+        kept = [self._spare_cell] * (shape.rows * query_len)
         for row, work in batch.rows.items():
             first = work.request.sampler_rows[0] * self._turns
             if work.start:
                 before[row] = first + (work.start - 1) % self._turns
-            for column, position in enumerate(
-                range(work.start, work.stop)[-query_len:] if shape.kind != "score" else ()
-            ):
+            if shape.kind == "score":
+                continue
+            for column, position in enumerate(range(work.start, work.stop)[-query_len:]):
                 kept[row * query_len + column] = first + position % self._turns
         return {"state before": before, "states": kept}
 
@@ -116,7 +117,9 @@ class DraftHead(ModelProposer):
         self.runner.prepare_pages(batch)
         if batch.shape.kind == "draft":
             self._fill(batch, {sequence: sequence.table for sequence in batch.picks.values()})
-        for work in batch.rows.values() if batch.shape.kind == "prefill" else ():
+        if batch.shape.kind != "prefill":
+            return
+        for work in batch.rows.values():
             if work.start and work.request not in self._started:  # a reused prefix brings no state with it
                 self._model.recompute_token(work.request.work(Span(work.start - 1, work.start)))
             self._started.add(work.request)
@@ -125,7 +128,8 @@ class DraftHead(ModelProposer):
         self._warm_up(HeadShapes().programs(self.runner.shapes, workload, steps))
 
     def _step(self, drafts: list[DraftSequence], depth: int, batch: Batch) -> Batch:
-        shapes, works = self.runner.shapes, [draft.next_work([]) for draft in drafts]
+        shapes = self.runner.shapes
+        works = [draft.next_work([]) for draft in drafts]
         # By all of the model's rows, so that a few of them do not push the others' pages away.
         tables = attended_pages(batch.rows.values(), shapes.page_size)
         shape = shapes.decode_shape(max(work.stop for work in works), batch.shape.capacity, 1, tables)

@@ -29,7 +29,9 @@ class ModelProposer(Proposer):
     _model_sampler: Sampler
 
     def __init__(self, decoder: Decoder, eos_ids: Collection[int], cost: Cost) -> None:
-        self.decoder, self._eos_ids, device = decoder, eos_ids, decoder.device
+        self.decoder = decoder
+        self._eos_ids = eos_ids
+        device = decoder.device
         self._pacer = Pacer(cost, device.step_overhead, device.options.prefill_chunk or device.default_prefill_chunk)
         self.needs_tokens = self._is_constant = device.options.num_assistant_tokens_schedule == "constant"
 

@@ -56,7 +56,8 @@ class _Record:
     judged: float = 0.0
 
     def note(self, is_kept: bool, memory: float) -> None:
-        self.kept, self.judged = self.kept * memory + is_kept, self.judged * memory + 1
+        self.kept = self.kept * memory + (1 if is_kept else 0)
+        self.judged = self.judged * memory + 1
 
 
 class Pacer:
@@ -67,11 +68,15 @@ class Pacer:
     """
 
     def __init__(self, cost: Cost, step_overhead: int, chunk_size: int) -> None:
-        self._cost, self._overhead, self._chunk_size = cost, step_overhead * cost.bits / 16, chunk_size
+        self._cost = cost
+        self._overhead = step_overhead * cost.bits / 16
+        self._chunk_size = chunk_size
         self._balance = self._since_miss = 0.0
-        self._all, self._sequences = _Record(HOPE * PRIOR, PRIOR), dict[RequestState, _Record]()
+        self._all = _Record(HOPE * PRIOR, PRIOR)
+        self._sequences: dict[RequestState, _Record] = {}
         self._usual_answer = float(USUAL_ANSWER)
-        self._rows, self._token_worth = 1, 0.0  # of the step that was planned last, padded; of one of its tokens
+        self._rows = 1  # of the step that was planned last, padded
+        self._token_worth = 0.0  # of one of its tokens
 
     def earn(self, tokens: int) -> None:
         """The model has run a step that holds so many tokens apart from drafts."""
@@ -97,7 +102,8 @@ class Pacer:
 
     def plan(self, offers: list[Offer], query_lens: list[int], live: int, rows: int) -> Round:
         """For a step of `live` sequences, padded to `rows`."""
-        self._rows, self._token_worth = rows, self._step(rows) / live
+        self._rows = rows
+        self._token_worth = self._step(rows) / live
         offers = sorted(offers, key=lambda offer: offer.to_prefill)
         coming = sum(self._remaining(offer.sequence) for offer in offers)
         # However short the first answers are, the proposer gets its trial.
@@ -109,16 +115,17 @@ class Pacer:
             best = self._best(chosen, query_lens, self._chance)
         if best.offers or not offers:
             return best
-        if self._prefilling(offers[0].to_prefill) + self._drafting([1], query_lens[0]) > min(
-            self._since_miss, for_trial
-        ):
+        trial_cost = self._prefilling(offers[0].to_prefill) + self._drafting([1], query_lens[0])
+        if trial_cost > min(self._since_miss, for_trial):
             return Round([])
         return Round(self._worth_prefilling(self._best(offers, query_lens, lambda _: 1.0), for_trial)[:1], 1)
 
     def _best(self, offers: list[Offer], query_lens: list[int], chance: Callable[[Sequence], float]) -> Round:
         """The count that promises most tokens for their cost, if that beats plain steps."""
-        best, chances = Round([]), [(chance(offer.sequence), offer.room) for offer in offers]
-        plain, gained = self._step(self._rows), 0.0
+        best = Round([])
+        chances = [(chance(offer.sequence), offer.room) for offer in offers]
+        plain = self._step(self._rows)
+        gained = 0.0
         for count in range(1, max((offer.room for offer in offers), default=0) + 1):
             gained += sum(each**count for each, room in chances if room >= count)
             cost = self._drafting([min(room, count) for _, room in chances], query_len_for(count, query_lens))
@@ -131,12 +138,12 @@ class Pacer:
         """Those that should earn back what it costs to prefill them, as far as the funds go."""
         chosen, prefilled = [], 0
         for offer in planned.offers:
-            cost = self._prefilling(prefilled + offer.to_prefill) - self._prefilling(
-                prefilled
-            )  # short ones share a chunk
+            # A difference, since short prompts share a chunk.
+            cost = self._prefilling(prefilled + offer.to_prefill) - self._prefilling(prefilled)
             if cost <= min(planned.saving * self._remaining(offer.sequence), funds):
                 chosen.append(offer)
-                funds, prefilled = funds - cost, prefilled + offer.to_prefill
+                funds -= cost
+                prefilled += offer.to_prefill
         return chosen
 
     def _chance(self, sequence: Sequence) -> float:

@@ -33,7 +33,8 @@ class PromptLookup:
     """Finds where the end of a sequence occurred before, and proposes what followed it there."""
 
     def __init__(self, prompt: list[int]) -> None:
-        self._tokens, self._prompt_length = list(prompt), len(prompt)
+        self._tokens = list(prompt)
+        self._prompt_length = len(prompt)
         self._after_pair: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._indexed = 2
 

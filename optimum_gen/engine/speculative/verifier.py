@@ -18,7 +18,8 @@ class Verifier:
     """
 
     def __init__(self, sampler: Sampler, shapes: Shapes) -> None:
-        self._sampler, where = sampler, sampler.device.torch_device
+        self._sampler = sampler
+        where = sampler.device.torch_device
         size = max(shapes.draft_query_lens, default=0), sampler.vocab_size
         self.logits = {rows: torch.zeros(rows, *size, device=where) for rows in shapes.row_rungs}
         self._ahead: Results = {}  # every column of the last step

@@ -1,4 +1,4 @@
-// One token a row, as decoding/sampling.py picks it. Nothing is sorted, and few tokens get their noise in full.
+// Samples one token a row, as sampling/functions.py does. Nothing is sorted, and few tokens get their noise in full.
 #pragma once
 #include "rows.h"
 
