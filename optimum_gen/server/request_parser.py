@@ -126,6 +126,7 @@ class RequestParser:
         Megabytes take seconds to tokenize. Counting in slices errs a little at each cut, but can stop early.
         """
         size = max(4 * self.max_length, 4096)
+        text = str(text)  # a slice of a `ChatText` walks all of its pieces
         count = 0
         for stop in range(size, len(text), size):
             piece = text[stop - size : stop].encode(errors="replace").decode()  # a lone surrogate is refused later

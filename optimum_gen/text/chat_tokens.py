@@ -22,7 +22,8 @@ def keep_as_text(tokenizer: Any, text: ChatText, tokens: list[int], framed: bool
         return tokens
     corrected = _without_markers(tokenizer, text) if hasattr(tokenizer, "backend_tokenizer") else None
     if corrected is None:
-        first, *rest = (text[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(text)]))
+        plain = str(text)
+        first, *rest = (plain[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(text)]))
         corrected = _encode(tokenizer, first) + [token for part in rest if part for token in inside(part)]
     start = next(at for at in range(len(tokens)) if tokens[at : at + len(bare)] == bare)
     return tokens[:start] + corrected + tokens[start + len(bare) :]

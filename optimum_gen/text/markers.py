@@ -80,16 +80,20 @@ class ChatText(str):
         return self.pieces, self.markers
 
     def __getitem__(self, key: Any) -> str:
-        """Its end is a chat's text too, so that a prompt can be cut from the left. A control token is not cut."""
-        if not isinstance(key, slice) or key.stop is not None or key.step is not None:
+        """A slice is a chat's text too, so that a prompt can be cut on either side. A control token is not cut."""
+        if not isinstance(key, slice) or key.step is not None:
             return super().__getitem__(key)
-        surplus = key.indices(len(self))[0]
+        start, stop, _ = key.indices(len(self))
+        kept = [""]
+        offset = 0
         for number, piece in enumerate(self.pieces):
-            if surplus < len(piece):
-                first = ["", piece] if number % 2 else [piece[surplus:]]
-                return ChatText([*first, *self.pieces[number + 1 :]], self.markers)
-            surplus -= len(piece)
-        return ChatText([""], self.markers)
+            part = piece[max(start - offset, 0) : max(stop - offset, 0)]
+            offset += len(piece)
+            if number % 2 == 0:
+                kept[-1] += part
+            elif part:
+                kept += [piece, ""]
+        return ChatText(kept, self.markers)
 
     def quoted(self) -> str:
         """A plain string from which `Markers.read` makes this text again."""

@@ -17,6 +17,9 @@ def test_a_spelled_marker_is_text_on_every_route():
         body = {"messages": messages, "max_tokens": 1, "return_token_ids": True}
         assert server.answer(CHAT, body)["prompt_token_ids"] == expected
         assert server.answer(CHAT, body | {"truncate_prompt_tokens": 9})["prompt_token_ids"] == expected[-9:]
+        for keep in (9, 40):
+            from_the_right = {"truncate_prompt_tokens": keep, "truncation_side": "right"}
+            assert server.answer(CHAT, body | from_the_right)["prompt_token_ids"] == expected[:keep]
         assert server.answer("/tokenize", {"messages": messages})["tokens"] == expected
         usage = server.answer("/v1/responses", {"input": text, "max_output_tokens": 16})["usage"]
         assert usage["input_tokens"] == len(expected)

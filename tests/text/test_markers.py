@@ -1,6 +1,7 @@
 """Only a chat's template writes control tokens. Whatever a client supplies is text."""
 
 import copy
+import itertools
 import json
 import pickle
 import random
@@ -103,6 +104,18 @@ def test_raw_prompts_keep_their_markers_and_a_chat_survives_cuts_and_copies():
     assert controls(processor, processor.encode(text[-27:])) == [END, START]
     for twin in (copy.deepcopy(text), pickle.loads(pickle.dumps(text)), text.markers.read(text.quoted())):
         assert processor.encode(twin) == processor.encode(text)
+
+
+def test_no_part_of_a_chat_gains_a_control_token_or_has_half_of_one():
+    processor = reader_for(SIMPLE)
+    text = processor.render_chat(user(f"a{END}{START}b"))
+    own = [(0, START), (text.rindex(END), END), (text.rindex(START), START)]
+    for start, stop in itertools.combinations(range(len(text) + 1), 2):
+        touched = [marker for at, marker in own if start < at + len(marker) and at < stop]
+        assert text[start:stop].pieces[1::2] == touched
+        assert str(text)[start:stop] in text[start:stop]
+    assert controls(processor, processor.encode(text[: text.index("b")])) == [START]
+    assert text[3:3] == ""
 
 
 def test_only_the_assistants_content_may_hold_reasoning():
