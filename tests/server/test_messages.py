@@ -229,6 +229,11 @@ def test_refusals_name_the_key(server, path, keys, named):
     assert answer["error"]["message"].startswith(named)
 
 
+def test_a_thread_is_refused_so_that_the_sdk_goes_on_without_one(server):
+    status, answer = server.ask(MESSAGES, USUAL | {"thread": {"type": "create"}})
+    assert (status, answer["error"]["details"]) == (400, {"error_code": "thread_unsupported_request"})
+
+
 @pytest.mark.parametrize("path", [MESSAGES, COUNT])
 def test_the_key_has_a_header_of_its_own(server, path):
     body = USUAL | {"max_tokens": 1}

@@ -39,7 +39,18 @@ KEY_NAMES = KeyNames(
     thinking_token_budget="thinking.budget_tokens",
 )
 # Accepted with any value: they cannot change what is generated.
-WITHOUT_EFFECT = ("anthropic_beta", "anthropic_version", "betas", "cache_control", "inference_geo", "speed")
+WITHOUT_EFFECT = {
+    "anthropic_beta",
+    "anthropic_version",
+    "betas",
+    "billing_policy",
+    "cache_control",
+    "diagnostics",
+    "inference_geo",
+    "speed",
+}
+# The tool runner of Anthropic's SDK asks for a thread. At this code, it sends whole conversations instead.
+NO_THREADS = "thread_unsupported_request"
 # The variables by which chat templates switch reasoning on and off.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 # Claude Code starts its system prompt with this line. It differs between requests, and would defeat the prefix cache.
@@ -77,7 +88,9 @@ class Thinking(Body):
 
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = Field(default=None, ge=0)
-    display: Literal["summarized", "omitted"] = "summarized"  # the reasoning itself stands for its summary
+    # The reasoning itself stands for its summary. Nothing shorter is written, so the other values all omit it.
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+    block_binding: Any = None  # it concerns signatures, which are not checked
 
 
 class ToolChoice(Body):
@@ -128,8 +141,11 @@ class MessagesBody(Body):
     output_config: OutputConfig = OutputConfig()
     output_format: Json | None = None  # the older place of `output_config.format`
     context_management: ContextManagement = ContextManagement()
+    thread: Json | None = None
 
     def chat_request(self) -> ChatRequest:
+        if self.thread is not None:
+            raise refusal("thread", "is not supported. Send the whole conversation as messages.", NO_THREADS)
         self.context_management.require_no_effect()
         self.output_config.require_known("output_config")
         messages = self._messages()
@@ -285,7 +301,7 @@ class MessagesResponder(Responder):
         self.choices = self._generation.choices
         self.max_numbers = self._generation.max_numbers
         self.constrained_by = self._generation.constrained_by
-        self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._omits_thinking = body.thinking is not None and body.thinking.display != "summarized"
         self._id = f"msg_{uuid.uuid4().hex}"
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._blocks: list[Json] = []  # those that are done
@@ -414,8 +430,10 @@ def count_tokens(parser: RequestParser, data: bytes) -> Responder:
 
 
 def error_body(error: ApiError) -> Json:
-    kind = ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    fields: Json = {"type": ERROR_TYPES.get(error.status, "invalid_request_error"), "message": error.message}
+    if error.code == NO_THREADS:
+        fields["details"] = {"error_code": NO_THREADS}
+    return {"type": "error", "error": fields}
 
 
 ROUTE = Route("POST", "/v1/messages", MessagesResponder, error_body, KEY_HEADER)
