@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLD := .venv-4.55/bin
 OLD_TORCH := .venv-2.7/bin
+CLIENTS := .venv-clients/bin
 LLAMA := .venv/llama
 PIP := -m pip install --quiet --disable-pip-version-check
 # Files start in the order that tests/conftest.py gives them, the longest first.
@@ -12,13 +13,13 @@ TORCH := torch==2.13.0
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_OPTIMUM_HABANA := $(wildcard tests/*/with_optimum_habana)
 WITH_PACKAGES := tests/formats/with_packages
-IN_OTHER_LANES := $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) $(WITH_PACKAGES) tests/replicas)
+IN_OTHER_LANES := $(addprefix --ignore=,$(WITH_OPTIMUM_HABANA) $(WITH_PACKAGES) tests/replicas tests/clients)
 SOME_FAMILIES := llama or gpt2 or mixtral or deepseek_v3 or granitemoehybrid
 ON_STAND_IN := tests/devices/test_hpu.py tests/standin tests/fp8/test_gaudi.py tests/devices/test_compiled.py
 # Tests start Python hundreds of times, and each would compile the project again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-full test-replicas test-formats test-4.55 test-2.7 lint benchmark benchmark-avx2
+.PHONY: demo test test-slow test-full test-replicas test-formats test-clients test-4.55 test-2.7 lint benchmark benchmark-avx2
 
 demo: .venv/core
 	$(BIN)/optimum-gen generate $(MODEL) --use_chat_template --prompt "Why is the sky blue? Answer in two sentences."
@@ -41,6 +42,10 @@ test-replicas: .venv/ready
 # Quantized checkpoints that each format's own package writes.
 test-formats: .venv/formats/ready
 	$(BIN)/python -m pytest -q $(WITH_PACKAGES)
+
+# Real client libraries, against a server with real weights.
+test-clients: .venv-clients/ready
+	$(CLIENTS)/python -m pytest -q tests/clients
 
 # Every family on the CPU. Devices and ranks do not depend on transformers' version, so some stand for all there.
 test-4.55: .venv-4.55/ready
@@ -84,6 +89,13 @@ benchmark-avx2: .venv/benchmark
 .venv/formats/ready: .venv/ready requirements/formats.txt
 	rm -rf $(@D)
 	$(BIN)/python $(PIP) --no-deps --no-build-isolation --target $(@D) -r requirements/formats.txt
+	touch $@
+
+# The clients ask for other versions than .venv has. What they do not bring, such as torch, is read from there.
+.venv-clients/ready: .venv/ready requirements/clients.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(CLIENTS)/python $(PIP) --no-deps --no-compile -r requirements/clients.txt
+	echo "$(abspath .venv)"/lib/python*/site-packages > "$$(echo $(@D)/lib/python*/site-packages)/project.pth"
 	touch $@
 
 # llama.cpp is built from source with cmake, so that it uses this CPU's vector units: once, for its server and its package.
