@@ -20,7 +20,7 @@ def _job(plan: Plan) -> list[str]:
         precision = f"{precision}, with {plan.layout.format.name} weights"
     server = f"A server, warmed up for any prompt within {plan.options.max_length} tokens. Its ceiling is for:"
     return [
-        *[server] * plan.is_server,
+        *([server] if plan.is_server else []),
         f"Batch {plan.options.batch_size}, {plan.prompt_tokens} tokens in and {plan.new_tokens} out, in {precision}.",
         _cache(plan),
         *_kept(plan),
@@ -31,7 +31,7 @@ def _kept(plan: Plan) -> list[str]:
     own = max(plan.footprints, key=lambda each: each.cache(plan.shapes, plan.capacity))
     counts = Counter(filter(None, own.values_per_position))
     layers = " and ".join(f"{values} values in {count} layer{'s' * (count > 1)}" for values, count in counts.items())
-    lines = [f"On a card, a token keeps {layers}."] * bool(counts)
+    lines = [f"On a card, a token keeps {layers}."] if counts else []
     if own.state_per_text:
         each, count = in_units(own.state_per_text), own.states(plan.shapes) // own.state_per_text
         lines.append(f"Recurrent layers keep {each} for a text of any length, and the cache holds {count} such states.")
