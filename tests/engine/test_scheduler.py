@@ -1,5 +1,7 @@
 """The scheduler and the pages against a pretend device, without torch: a cell of the cache holds the text up to it."""
 
+import dataclasses
+import itertools
 import random
 import subprocess
 import sys
@@ -329,6 +331,30 @@ def test_decode_reads_little_beyond_the_live_tokens(rows, length, median, pool):
             scheduler.commit(batch, {each: [TokenResult(1)] * count for each, count in batch.reads.items()})
         read, live = read + batch.shape.context_len, live + sum(work.stop for work in batch.rows.values())
     assert 1 <= read / live < 1.3
+
+
+@pytest.mark.parametrize(("length", "most"), [(4096, 80), (32768, 130)])
+def test_a_server_of_16_rows_has_few_graphs(length, most):
+    shapes = CardPageShapes(max_rows=16, prefill_chunk=2048, max_length=length, page_size=128, shares_prefixes=True)
+    programs = dataclasses.replace(shapes, layer_window=1024).programs(Workload.anything(length, 16, 128256))
+    assert len(programs.page_work) + len(programs.steps) + len(programs.sampler_names()) <= most
+
+
+def test_any_rows_and_any_sharing_have_a_warm_shape_that_holds_them():
+    chance = random.Random(0)
+    shapes = CardPageShapes(max_rows=256, prefill_chunk=2048, max_length=8192, page_size=128, shares_prefixes=True)
+    warmed = set(shapes.programs(Workload.anything(8192, 256, 10)).steps)
+    for _ in range(200):
+        pages, tables = itertools.count(1), []
+        rows, group = int(2 ** chance.uniform(0, 8)), chance.choice([1, 2, 256])
+        for row in range(rows):
+            if row % group == 0:
+                prefix = list(itertools.islice(pages, chance.randint(0, 40)))
+            tables.append([*prefix, *itertools.islice(pages, chance.randint(1, 20))])
+        shape = shapes.decode_shape(0, 8192, 1, tables)
+        assert shape in warmed and shape.rows >= rows
+        assert shape.in_place or group == 2
+    assert shapes.decode_shape(0, 8192, 1, [list(range(8 * row + 1, 8 * row + 9)) for row in range(20)]).rows == 64
 
 
 def test_planning_needs_no_torch():

@@ -11,10 +11,10 @@ CEILINGS = {
     "llama": {"bytes / least": 1.2},
     "llama_shared": {"bytes / least": 1.29},
     # Quantized experts
-    "qwen_fp8_1": {"bytes / least": 1.15},
-    "qwen_fp8_64": {"bytes / least": 2.01},
-    "deepseek_fp8": {"bytes / least": 1.68},
-    "gpt_oss": {"bytes / least": 4.67},
+    "qwen_fp8_1": {"bytes / least": 1.06},
+    "qwen_fp8_64": {"bytes / least": 1.17},
+    "deepseek_fp8": {"bytes / least": 1.3},
+    "gpt_oss": {"bytes / least": 4.6},
     "gpt_oss_checked": {"bytes / least": 1.1},
     # Windows
     "gemma_cache": {"bytes / least": 1.24, "held / least": 1.06},

@@ -7,18 +7,28 @@ from optimum_gen.engine.shapes.shape import Shape, decode_kind
 
 SHORTEST_LIST = 8  # pages
 SHORT_LIST = 128  # pages. Steps of few rows go no further, since more rows then cost little beside the pages
-FEW_ROWS = 4
-MANY_ROWS = 32  # these mostly share a system prompt, so the shortest shared list gets the finest ladder too
+FEW_ROWS, MANY_ROWS = 4, 32
 WEIGHTS = 512  # what a model's weights cost, at the low end. Padding is judged against them and the pages together
 GATHERED_PAGE = 3  # it is read, written and read again
 ROWS_PER_PAGE = 20  # this many rows' scores for a shared page cost as much as one more page
 CLOSEST_RUNGS = 48  # pages
 FINEST_GROWTH = 1 / 32  # of a step's cost, from one rung to the next
 FEWEST_RUNGS, MOST_RUNGS = 20, 48  # bounds on the finest ladder's limit, which otherwise is one rung for each row
-# By the length of the list of shared pages, how many times further apart its rungs are than the finest.
-SHARED_LISTS = {0: 1, 16: 2, 64: 4, 256: 8}
 GATHERED_COARSENESS = 4
 DRAFT_COARSENESS = 4
+
+
+class Ladder(NamedTuple):
+    """The slices that go with one length of the list of shared pages."""
+
+    shared: int
+    coarseness: int  # how many times further apart its rungs are than the finest
+    most_per_row: int | None = None  # pages. Beside more, a longer shared list makes little difference
+
+
+LADDERS = (Ladder(0, 1), Ladder(16, 2), Ladder(64, 4), Ladder(256, 8))
+# Many rows mostly share one system prompt, and padding its list costs each of them scores.
+LADDERS_FOR_MANY_ROWS = (Ladder(0, 1), Ladder(16, 1), Ladder(24, 2, 12), Ladder(36, 2, 12), *LADDERS[2:])
 
 
 class Pool(NamedTuple):
@@ -60,13 +70,13 @@ def decode_shapes(pool: Pool, query_len: int) -> list[Shape]:
         is_few = rows < max_rows and rows <= FEW_ROWS
         if is_few:
             longest = min(longest, SHORT_LIST + 1)
-        for shared, coarseness in _shared_lists(pool, rows, query_len):
-            shortest = max(SHORTEST_LIST, 2 * rows, 4 * shared) * for_drafts
+        for shared, coarseness, most_per_row in _ladders(pool, rows, query_len):
+            shortest = max(SHORTEST_LIST, rows * (2 if rows >= MANY_ROWS else 4), 4 * shared) * for_drafts
             coarseness *= for_drafts * (1 if rows == max_rows else 2)
-            for pages in _rungs(shortest, longest, coarseness, max_rows):
-                in_place.append(
-                    plain._replace(rows=rows, context_len=pages * size, in_place=True, shared_len=shared * size)
-                )
+            most = longest if most_per_row is None else min(longest, rows * most_per_row)
+            shape = plain._replace(rows=rows, in_place=True, shared_len=shared * size)
+            rungs = _rungs(shortest, most, coarseness, max_rows)
+            in_place += [shape._replace(context_len=pages * size) for pages in rungs]
     in_place.sort(key=lambda shape: _cost(shape, size))
     if max_rows == 1:
         return in_place
@@ -74,20 +84,18 @@ def decode_shapes(pool: Pool, query_len: int) -> list[Shape]:
     return in_place + [plain._replace(context_len=pages * size) for pages in gathered]
 
 
-def _shared_lists(pool: Pool, rows: int, query_len: int) -> list[tuple[int, int]]:
-    """The lengths of the shared list for this count of rows, each with the coarseness of its ladder."""
+def _ladders(pool: Pool, rows: int, query_len: int) -> list[Ladder]:
+    """The ladders for this count of rows. Only plain steps of the most rows have them all."""
     is_most = rows == pool.row_rungs[-1]
     if rows == 1 or (rows <= FEW_ROWS and not is_most):
-        return [(0, 1)]
-    lists = list(SHARED_LISTS.items())
-    if not is_most or query_len > 1:
-        lists = lists[:2]
-    if rows >= MANY_ROWS:
-        lists[1] = (lists[1][0], 1)
+        return [LADDERS[0]]
+    ladders: tuple[Ladder, ...] = LADDERS[:2]
+    if is_most and query_len == 1:
+        ladders = LADDERS_FOR_MANY_ROWS if rows >= MANY_ROWS else LADDERS
     # Every row has scores for every shared page. Beyond two whole sequences, the sharing groups are many and small.
     most = min(2 * pool.capacity // pool.page_size, pool.pages)
-    shorter = [each for each in lists if each[0] < most]
-    longer = [(most, coarseness) for length, coarseness in lists if length >= most]
+    shorter = [ladder for ladder in ladders if ladder.shared < most]
+    longer = [Ladder(most, ladder.coarseness) for ladder in ladders if ladder.shared >= most]
     return shorter + longer[:1]
 
 
@@ -95,7 +103,7 @@ def _rungs(shortest: int, longest: int, coarseness: int, max_rows: int) -> list[
     """Counts of pages. They double while they are small, and then rise by a fixed share of a step's cost."""
     most_rungs = min(max(max_rows, FEWEST_RUNGS), MOST_RUNGS)
     growth = max(1 + FINEST_GROWTH, (1 + longest / WEIGHTS) ** (1 / most_rungs)) ** coarseness - 1
-    rungs = []
+    rungs: list[int] = []
     pages = shortest
     while True:
         gap = min(pages * max(coarseness // 4, 1), max(CLOSEST_RUNGS * coarseness, int((WEIGHTS + pages) * growth)))
