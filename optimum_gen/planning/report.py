@@ -42,7 +42,10 @@ def _cache(plan: Plan) -> str:
     if plan.pool is None:
         return f"The cache holds {plan.shapes.max_rows} x {plan.capacity} positions."
     pages, size = plan.shapes.pool_pages(plan.capacity), plan.shapes.page_size
-    return f"The cache is a pool of {pages} pages of {size} tokens: {_texts(plan, pages * size)}."
+    line = f"The cache is a pool of {pages} pages of {size} tokens: {_texts(plan, pages * size)}."
+    if plan.shapes.layer_window:
+        line += f" The windowed layers keep {plan.shapes.window_pool_pages(plan.capacity)} pages."
+    return line
 
 
 def _texts(plan: Plan, tokens: int) -> str:
