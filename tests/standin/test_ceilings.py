@@ -15,7 +15,7 @@ CEILINGS = {
     "qwen_fp8_64": {"bytes / least": 1.17},
     "deepseek_fp8": {"bytes / least": 1.3},
     "gpt_oss": {"bytes / least": 4.6},
-    "gpt_oss_checked": {"bytes / least": 1.1},
+    "gpt_oss_checked": {"bytes / least": 1.03},
     # Windows
     "gemma_cache": {"bytes / least": 1.24, "held / least": 1.06},
     # Padding of prompts
