@@ -47,6 +47,17 @@ def test_sequences_that_are_preempted_come_out_the_same(mode, drafts):
     assert (stats.preempted > 0, stats.accepted > 0, stats.pages_held) == (True, drafts > 0, 0)
 
 
+def test_windowed_layers_in_a_smaller_pool_change_no_answer(monkeypatch):
+    model = tiny.tiny_model("gemma2", vocab_size=6)
+    expected_tokens, expected_numbers = mixed_traffic(Generator(model))
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    generator = Generator(model, batch_size=4, page_size=2, max_length=48, prompt_lookup_num_tokens=2)
+    for _ in range(2):  # the second time with whatever prefixes are left
+        assert mixed_traffic(generator) == (expected_tokens, pytest.approx(expected_numbers, abs=1e-4))
+    main, windowed = (pool.cache.grid.pages for pool in generator.engine.runner.pools)
+    assert windowed < main and generator.session.stats().window_pages_held == 0
+
+
 def test_keys_that_depend_on_the_length_are_read_again_as_they_were(mode):
     rope = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 16}
     for model in (tiny.tiny_model("llama", **rope), tiny_model("phi3", "longrope")):
