@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from optimum_gen.aio import Asynchronous
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import InputError, require_integer
-from optimum_gen.inputs.processor import Params
+from optimum_gen.inputs.pooling import Truncate, able_to
+from optimum_gen.inputs.processor import Params, as_list
 from optimum_gen.options import Options
 from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
 from optimum_gen.request import Output, Request, completions_of
@@ -34,7 +35,7 @@ BATCHES_HELD = 4
 
 
 class Generator:
-    """Generates text from one model. Keywords carry the names of the command-line flags.
+    """Generates text from one model, or embeds or reranks with it. Keywords carry the names of the command-line flags.
 
     `model` is a loaded transformers model. Its weights are copied, so later changes to it have no effect here.
     """
@@ -165,6 +166,31 @@ class Generator:
             scores.update(zip(indices, output.unwrap(), strict=True))
         return [scores[index] for index in range(len(scores))]
 
+    def embed(
+        self,
+        texts: abc.Iterable[Prompt],
+        *,
+        truncate: Truncate = False,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+    ) -> list[list[float]]:
+        """One vector for each text. `prompt_name` chooses one of the checkpoint's prompts to put before each.
+
+        A text that is too long is refused, unless `truncate` is True or a number of tokens.
+        """
+        return self._pooled(able_to("embed", self.processor).embed_requests(texts, truncate, dimensions, prompt_name))
+
+    def rerank(self, query: str, documents: abc.Iterable[str], *, truncate: Truncate = False) -> list[float]:
+        """One score for each document, in their order. The higher it is, the better the document suits the query."""
+        processor = able_to("rerank", self.processor)
+        documents = [documents] if isinstance(documents, str) else as_list(documents, "documents")
+        requests = processor.pair_requests([(query, document) for document in documents], truncate)
+        return [score for [score] in self._pooled(requests)]
+
+    def classify(self, texts: abc.Iterable[Prompt], *, truncate: Truncate = False) -> list[list[float]]:
+        """For each text, a classifier's score of each label."""
+        return self._pooled(able_to("classify", self.processor).embed_requests(texts, truncate))
+
     def warm_up(
         self,
         prompts: abc.Iterable[Prompt] | None = None,
@@ -233,6 +259,9 @@ class Generator:
         with contextlib.closing(self.steps([request])) as steps:
             for _, output in itertools.chain.from_iterable(steps):
                 yield output
+
+    def _pooled(self, requests: list[Request]) -> list[list[float]]:
+        return [output.unwrap()[0] for output in self._last_outputs(requests)]
 
     def _last_outputs(self, requests: list[Request]) -> list[Output]:
         last = dict(itertools.chain.from_iterable(self.steps(requests)))

@@ -13,6 +13,7 @@ from optimum_gen.keywords.foreign import refuse_unknown
 DEVICES = ("hpu", "cpu", "cuda")
 DTYPES = ("float32", "bfloat16", "float16")
 PARALLEL_STRATEGIES = ("none", "tp", "ep")
+TASKS = ("generate", "embed", "rerank")
 QUANTIZED_KINDS = ("int8", "int4", "nf4")
 HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_code_tokenizer", "subfolder")
 GAUDI, GRAPHS, COMPILER, RANKS = "a Gaudi card", "graphs", "hpu_backend", "several ranks"
@@ -55,6 +56,8 @@ def _check_drafting(options: "Options") -> None:
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """The keywords of `Generator`. `startup/` settles those that are left unset."""
+
+    task: str | None = option(None, "what the model is loaded to do (default: what its files say)", choices=TASKS)
 
     # The device and the precision
     device: str | None = option(

@@ -48,11 +48,24 @@ class ScoreTask:
 
 
 @dataclass(frozen=True)
+class PoolTask:
+    """The task of pooling a prompt's last states into an embedding, or into a classifier's scores."""
+
+    token_types: list[int] | None = None  # for each token of a pair, which of the two texts it is in
+    first_pooled: int = 0  # the tokens before this one are read, but left out of the pooling
+    dimensions: int | None = None  # how many leading numbers of an embedding are kept
+
+    @property
+    def max_new_tokens(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
 class Request:
     """One prompt, and what to do with it."""
 
     prompt: TokenPrompt
-    task: Generate | ScoreTask
+    task: Generate | ScoreTask | PoolTask
     adapter: str | None = None  # the name of a LoRA adapter
     cache_salt: str | None = None  # only requests with the same salt share a prefix
     streams: bool = False  # each token is read from the device as soon as it is sampled, and comes with its text
@@ -98,7 +111,8 @@ class Output(NamedTuple):
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     finish_reason: FinishReason | None = None
     stop_string: str | None = None  # the end string that finished it
-    result: list[Any] | None = None  # a `Completion` for each returned beam, or a `Score` for each continuation
+    # A `Completion` for each returned beam, a `Score` for each continuation, or one pooled list of numbers.
+    result: list[Any] | None = None
     error: BaseException | None = None
     reasoning_tokens: int = 0  # among all of its tokens so far, and not only the new ones
 

@@ -51,6 +51,18 @@ class InputProcessor(PromptReader):
         if max_length < self.max_length:
             self.max_length, self._limit = max_length, cause or f"max_length is {max_length}"
 
+    @property
+    def abilities(self) -> tuple[str, ...]:
+        """The jobs that the model was loaded for."""
+        return ("generate",)
+
+    def cannot(self, job: str) -> InputError:
+        """The error for a job that is not among its `abilities`."""
+        return InputError(
+            f"This model is loaded to {' or '.join(self.abilities)}, and cannot {job}. "
+            "If its weights suit another task, name that with --task (in Python, task=)."
+        )
+
     def check_adapter(self, name: str | None) -> None:
         if name is not None and name not in self.adapters:
             loaded = ", ".join(self.adapters) or "none (give adapters=, or --lora_modules, at the start)"
@@ -58,9 +70,9 @@ class InputProcessor(PromptReader):
 
     def requests(self, prompts: abc.Iterable[Prompt], params: Params) -> list[Request]:
         """A request per prompt or, when sampling, per returned sequence. One string counts as one prompt."""
-        prompts = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts")
+        prompts = [prompts] if isinstance(prompts, str) else as_list(prompts, "prompts")
         shared = params is None or isinstance(params, SamplingParams)
-        each: list[Any] = [params] * len(prompts) if shared else _as_list(params, "params")
+        each: list[Any] = [params] * len(prompts) if shared else as_list(params, "params")
         if len(each) != len(prompts):
             raise InputError(f"There are {len(prompts)} prompts and {len(each)} SamplingParams. Give one, or one each.")
         labels = [f"Prompt {number + 1}" for number in range(len(prompts))]
@@ -164,7 +176,7 @@ class InputProcessor(PromptReader):
         if isinstance(words := params.bad_words, BadRuns):  # resolved before
             return words
         if words is not None:
-            words = [w if isinstance(w, str) else as_ids(w, "A bad word") for w in _as_list(words, "bad_words")]
+            words = [w if isinstance(w, str) else as_ids(w, "A bad word") for w in as_list(words, "bad_words")]
         known = self.vocabulary.size if params.known_tokens_only and self.tokenizer is not None else self.vocab_size
         key, runs = self._last_bad_words
         if key != (words, known):
@@ -195,7 +207,7 @@ class InputProcessor(PromptReader):
         """A request per distinct context, each with the indices of the pairs that it answers."""
         self.check_adapter(adapter)
         groups: dict[tuple[tuple[int, ...], int], list[tuple[int, list[int]]]] = {}
-        for index, pair in enumerate(_as_list(pairs, "pairs")):
+        for index, pair in enumerate(as_list(pairs, "pairs")):
             context, continuation = self._encode_pair(pair, f"pair {index + 1}")
             variant = 0 if self._shares_contexts else len(continuation)
             groups.setdefault((tuple(context), variant), []).append((index, continuation))
@@ -221,7 +233,7 @@ class InputProcessor(PromptReader):
         return context, continuation
 
 
-def _as_list(values: Any, name: str) -> list[Any]:
+def as_list(values: Any, name: str) -> list[Any]:
     if not isinstance(values, abc.Iterable) or isinstance(values, abc.Mapping):
         raise InputError(f"{name} must be a list; got {type(values).__name__}.")
     return list(values)

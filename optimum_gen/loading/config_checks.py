@@ -9,6 +9,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4, TRAINED_LENGTH, Config, context_length, rope_parameters
+from optimum_gen.model.encoder import ENCODER_TYPES
 from optimum_gen.model.family import Architecture
 
 logger = logging.getLogger(__name__)
@@ -45,7 +46,8 @@ def require_causal(config: Config) -> None:
         kind = "of another kind"
     else:
         return
-    raise InputError(f"Only causal language models can generate here, and this {model_type} model is {kind}.")
+    cure = " Loaded by its name, it can embed or rerank." if model_type in ENCODER_TYPES else ""
+    raise InputError(f"Only causal language models can generate here, and this {model_type} model is {kind}.{cure}")
 
 
 def plain_architecture(config: Config) -> Architecture:

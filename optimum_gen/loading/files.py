@@ -73,12 +73,12 @@ class ModelFiles(Repository):
         self.stored_fields = fields = read_json(path)
         own_fields = wrappers.text_fields(fields) or fields
         model_type = own_fields.get("model_type", fields.get("model_type"))
-        if self.trust_remote_code and self._probe("custom_generate/generate.py"):
+        if self.trust_remote_code and self.probe("custom_generate/generate.py"):
             raise InputError(
                 f"{self.name} picks its tokens in custom_generate/generate.py, which cannot run here. To pick them as "
                 "usual, leave out --trust_remote_code, or run a copy of the model without that folder."
             )
-        with self._explaining("config.json"):
+        with self.explaining("config.json"):
             self.runs_own_code = self.trust_remote_code and not MODEL_CODE.isdisjoint(fields.get("auto_map") or ())
             if model_type in registry.model_types() and self.runs_own_code:
                 logger.warning(
@@ -94,7 +94,7 @@ class ModelFiles(Repository):
             elif not (self.trust_remote_code and fields.get("auto_map")) and model_type not in CONFIG_MAPPING:
                 registry.require_recent_transformers(model_type)
                 raise InputError(self._why_unknown(model_type, has_code=bool(fields.get("auto_map"))))
-            config = self._build_config()
+            config = self.build_config()
             check_rope(fields, config, path)
             family, _ = find_architecture(config, self.runs_own_code)
             if stored_format(config) is None:
@@ -106,8 +106,8 @@ class ModelFiles(Repository):
         return config
 
     def read_generation_config(self, config: Config) -> Any:
-        path = self._find_optional("generation_config.json")
-        with self._explaining("config.json" if path is None else path.name):
+        path = self.find_optional("generation_config.json")
+        with self.explaining("config.json" if path is None else path.name):
             fields = settings_in_config(self.stored_fields) if path is None else read_json(path)
             check_forms(fields)
             if path is None:  # transformers 5 has dropped the settings from `config`
@@ -119,20 +119,20 @@ class ModelFiles(Repository):
 
     @functools.cached_property
     def holds_adapter(self) -> bool:
-        return self._probe(adapters.CONFIG_FILE) is not None
+        return self.probe(adapters.CONFIG_FILE) is not None
 
     @property
     def holds_vocabulary(self) -> bool:
         if any(map(self.find, VOCABULARY_FILES)):
             return True
-        self._find_optional(TOKENIZER_CONFIG)  # which refuses if the files may only be missing from the cache
+        self.find_optional(TOKENIZER_CONFIG)  # which refuses if the files may only be missing from the cache
         return False
 
     def read_tokenizer(self, trust_remote_code: bool) -> Any:
         # Without its files, transformers 5 would make up an empty tokenizer.
         if not self.holds_vocabulary and not self.find(TOKENIZER_CONFIG):
             return None
-        with self._explaining("the tokenizer"):
+        with self.explaining("the tokenizer"):
             tokenizer = AutoTokenizer.from_pretrained(
                 self.name, trust_remote_code=trust_remote_code, **self._hub_keywords()
             )
@@ -144,11 +144,11 @@ class ModelFiles(Repository):
 
     def read_chat_template(self) -> str | dict[str, str] | None:
         """Without loading a tokenizer: an adapter may hold only a template, and a processor keeps its own."""
-        with self._explaining("the chat template"):
-            if path := self._probe("chat_template.jinja"):
+        with self.explaining("the chat template"):
+            if path := self.probe("chat_template.jinja"):
                 return path.read_text(encoding="utf-8")
             for path in filter(
-                None, map(self._probe, (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json"))
+                None, map(self.probe, (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json"))
             ):
                 template = read_json(path).get("chat_template")
                 if isinstance(template, list):
@@ -158,7 +158,7 @@ class ModelFiles(Repository):
         return None
 
     def skeleton(self, config: Config) -> Module:
-        with self._explaining("the model that config.json describes"):
+        with self.explaining("the model that config.json describes"):
             return meta_model(config, self.trust_remote_code)
 
     def open_checkpoint(self) -> Checkpoint:
@@ -180,10 +180,10 @@ class ModelFiles(Repository):
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Module:
         checkpoint = self.open_checkpoint()  # which fetches the files, and refuses damaged or unsafe ones
-        with self._explaining("the model"), ExitStack() as afterwards:
+        with self.explaining("the model"), ExitStack() as afterwards:
             afterwards.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
             transformers.logging.set_verbosity_error()  # its own report advises training the weights that it made up
-            config = self._build_config()  # anew, since optimum-habana may have replaced its class
+            config = self.build_config()  # anew, since optimum-habana may have replaced its class
             restate_rope(config.get_text_config())
             loader, form = AutoModelForCausalLM, stored_format(config)
             if form is None:
@@ -226,13 +226,13 @@ class ModelFiles(Repository):
         stated = self.stored_fields.get("quantization_config")
         for file, method in SETTINGS_FILES.items():
             may_be = stated is None or (isinstance(stated, dict) and stated.get("quant_method") == method)
-            if may_be and (path := self._probe(file)) and (fields := read_json(path)).keys() & {"bits", "w_bit"}:
+            if may_be and (path := self.probe(file)) and (fields := read_json(path)).keys() & {"bits", "w_bit"}:
                 return {"quant_method": method} | fields | (stated or {})
         return {}
 
     def _refuse_modelopt(self) -> None:
         """Some checkpoints of NVIDIA's ModelOpt name their format only in a file that transformers never reads."""
-        if (path := self._probe(MODELOPT_FILE)) is None:
+        if (path := self.probe(MODELOPT_FILE)) is None:
             return
         fields = read_json(path)
         if algorithm := (fields.get("quantization") or fields).get("quant_algo"):
@@ -241,7 +241,7 @@ class ModelFiles(Repository):
                 "reader here. Use the original checkpoint, or delete that file if it lies beside plain weights."
             )
 
-    def _build_config(self) -> Config:
+    def build_config(self) -> Config:
         if self.trust_remote_code:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=True, **self._hub_keywords())
         else:

@@ -106,7 +106,7 @@ def match_weights(
             continue
         if match.quantized is None:
             shape = parameter.shape[::-1] if name in transposed else parameter.shape
-            _check_plain(checkpoint, match.place.name, match.place.shape or shape)
+            check_plain(checkpoint, match.place.name, match.place.shape or shape)
         found[name] = match
     if missing:
         raise InputError(f"{checkpoint.origin} lacks weights that its config calls for: {some(missing)}.")
@@ -132,7 +132,7 @@ def require_unquantized(checkpoint: Checkpoint, name: str) -> None:
         )
 
 
-def _check_plain(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
+def check_plain(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> None:
     require_unquantized(checkpoint, name)
     stored = checkpoint.stored(name)
     if stored.shape != shape:

@@ -44,7 +44,7 @@ class Repository:
             raise InputError("The Hub token holds spaces or other characters that no token has. Copy it again.")
 
     def find(self, file: str) -> Path | None:
-        with self._explaining(file):
+        with self.explaining(file):
             path = self._fetch(file) if self._folder is None else self._folder / self._within(file)
             if path is None or not path.is_file():
                 return None
@@ -80,6 +80,8 @@ class Repository:
         try:
             path = Path(hf_hub_download(self.name, file, **self._hub_keywords()))
         except hub_errors.LocalEntryNotFoundError as error:
+            if self._snapshot is not None and _hub_status(error) == 404:
+                return None  # a mirror may leave out the header by which the Hub's client knows a missing file
             if self._snapshot is None or _hub_status(error) in range(400, 500):
                 raise
             self._is_offline = True  # which spares every further file the client's retries
@@ -97,13 +99,13 @@ class Repository:
             return None
         return try_to_load_from_cache(self.name, self._within(file), revision=self._snapshot.name)
 
-    def _probe(self, file: str) -> Path | None:
+    def probe(self, file: str) -> Path | None:
         """For a file that few models have. A model that is in the cache must run while the Hub refuses to say."""
         with suppress(InputError):
             return self.find(file)
         return None
 
-    def _find_optional(self, file: str) -> Path | None:
+    def find_optional(self, file: str) -> Path | None:
         """For a file that a model may lack, but that changes the answer if it has one."""
         path = self.find(file)
         if path is None and self._is_offline and self._cached(file) is None:
@@ -114,7 +116,7 @@ class Repository:
         return path
 
     @contextmanager
-    def _explaining(self, what: str) -> Iterator[None]:
+    def explaining(self, what: str) -> Iterator[None]:
         try:
             yield
         except (InputError, MemoryError):

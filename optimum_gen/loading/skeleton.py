@@ -68,6 +68,12 @@ def untie(model: Module, embedding: Tensor, head: Tensor) -> None:
     model.config.tie_word_embeddings = False
 
 
+def tied(config: Config) -> Config:
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings = True
+    return config
+
+
 def untied(config: Config) -> Config:
     config = copy.deepcopy(config)
     config.tie_word_embeddings = False

@@ -20,7 +20,7 @@ from optimum_gen.loading.formats import stored_format
 from optimum_gen.loading.generation_config import check_forms, disputed_settings
 from optimum_gen.loading.skeleton import is_tied, stored_apart, untie, untied
 from optimum_gen.model.config_fields import Config, named_dtype
-from optimum_gen.model.family import Module
+from optimum_gen.model.family import Architecture, Family, Module
 from optimum_gen.options import Options
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Source:
 
     def __init__(self, config: Config, generation_config: Any, tokenizer: Any, weights: "ModelFiles | _Loaded") -> None:
         self.model_type: str = config.model_type
-        self.family, self.architecture = find_architecture(config, weights.runs_own_code)
+        self.family, self.architecture = self._find_architecture(config, weights.runs_own_code)
         self.config = config if self.family else config.get_text_config()
         self.stored_format = stored_format(config)
         self.generation_config, self.tokenizer = generation_config, tokenizer
@@ -49,6 +49,9 @@ class Source:
         check_forms(vars(generation_config))
         check_forms({"eos_token_id": getattr(self.config, "eos_token_id", None)}, "config")
         self.disputed_settings: dict[str, Any] = {}  # on which the config and the generation config disagree
+
+    def _find_architecture(self, config: Config, runs_own_code: bool) -> tuple[Family | None, Architecture]:
+        return find_architecture(config, runs_own_code)
 
     @classmethod
     def from_model(cls, model: Any, tokenizer: Any) -> "Source":
@@ -84,15 +87,19 @@ class Source:
         peft_model: str | None = None,
     ) -> "Source":
         files = ModelFiles(name, model_revision, token, trust_remote_code, subfolder)
+        return cls.from_files(files, tokenizer, trust_remote_code_tokenizer, peft_model)
+
+    @classmethod
+    def from_files(cls, files: ModelFiles, given: Any, trusts_tokenizer: bool, peft_model: str | None) -> "Source":
+        """`given` is a tokenizer, or its name, to use in place of the model's own."""
+        name, trusts = files.name, files.trust_remote_code or trusts_tokenizer
         config = files.read_config()
-        trusts = trust_remote_code or trust_remote_code_tokenizer
-        given = _given_tokenizer(tokenizer, model_revision if tokenizer == name else "main", token, trusts)
-        tokenizer = files.read_tokenizer(trusts) if given is None else given
+        tokenizer = choose_tokenizer(files, given, trusts)
         source = cls(config, files.read_generation_config(config), tokenizer, files)
         source.disputed_settings = disputed_settings(files.stored_fields, source.generation_config)
         source._keeps_tokenizer, source._trusts_tokenizers = given is not None, trusts
         if peft_model is None and files.holds_adapter:
-            folder = Path(name, subfolder) if Path(name).is_dir() else name
+            folder = Path(name, files.subfolder) if Path(name).is_dir() else name
             raise InputError(
                 f"{name} holds both weights and an adapter, and the weights may have it merged in already. "
                 f"Pass --peft_model {folder} to apply it, or --peft_model '' to run the weights as they are."
@@ -214,6 +221,13 @@ class Source:
         if self.adapter is not None:
             self.adapter.refitted(model).merge_into(model)
         return model
+
+
+def choose_tokenizer(files: ModelFiles, given: Any, trusts_code: bool) -> Any:
+    """The tokenizer that the caller has given or named, or else the model's own."""
+    if given is None:
+        return files.read_tokenizer(trusts_code)
+    return _given_tokenizer(given, files.revision if given == files.name else "main", files.token, trusts_code)
 
 
 def _given_tokenizer(given: Any, revision: str = "main", token: str | None = None, trusts_code: bool = False) -> Any:

@@ -65,6 +65,10 @@ class Decoder:
             tap(self._final_norm(hidden))
         return (self._compiled if compiled else self._plain)[-1](hidden, step.logit_index)
 
+    def last_states(self, step: Step, buffers: Sequence[Pair]) -> Tensor:
+        """Every position's state after the final norm, which is what a pooler reads."""
+        return self._final_norm(self.hidden(step, buffers))
+
     def hidden(self, step: Step, buffers: Sequence[Pair], compiled: bool = True) -> Tensor:
         """The last layer's output. The cache's flat `buffers` are written in place."""
         begin, run_layer, _ = self._compiled if compiled else self._plain

@@ -19,9 +19,14 @@ if TYPE_CHECKING:
 
 def build(startup: Startup, longest: int | None = None) -> Session:
     """Load the weights, here or in every replica. `longest` is the job's longest sequence, if that is known."""
+    from optimum_gen.loading.pooling_source import PoolingSource
+    from optimum_gen.startup.pooling import load_pooling_engine
+
     engine: Engine
     if startup.deployment is not None:
         engine = startup.deployment.load()
+    elif isinstance(startup.source, PoolingSource):
+        engine = load_pooling_engine(startup, startup.source)
     elif startup.source.family is None:
         engine = _plain_engine(startup)
     else:

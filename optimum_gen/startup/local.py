@@ -51,12 +51,16 @@ def open_run(options: Options, model: Any, tokenizer: Any = None, group: Group |
     from optimum_gen.fp8.runs import start_run
     from optimum_gen.loading.assistant import find_assistant
     from optimum_gen.loading.formats import weight_format
+    from optimum_gen.loading.pooling_source import PoolingSource
     from optimum_gen.parallel.join import join
     from optimum_gen.planning.fit import RunParts, must_stream
+    from optimum_gen.startup.pooling import open_pooling
     from optimum_gen.startup.resolve import Hardware, ModelFacts, resolve
 
     group = group or join(device.collective_backend, use_deepspeed=options.parallel_strategy != "tp")
     source = source or _read_source(options, model, tokenizer, hub)
+    if isinstance(source, PoolingSource):
+        return open_pooling(options, source, device, group, uses_fp8=quant_config is not None)
     if source.family is not None:
         source.architecture.shard(group.rank, group.size)  # refuses more ranks than heads
     weight_format(source.config, options.quantize)  # refuses what cannot be read or rounded
@@ -102,10 +106,13 @@ def _read_quant_config(options: Options, model: Any, subfolder: str) -> QuantCon
 
 
 def _read_source(options: Options, model: Any, tokenizer: Any, hub: dict[str, Any]) -> Source:
+    from optimum_gen.loading.pooling_source import open_source
     from optimum_gen.loading.source import Source
 
     if isinstance(model, str):
-        return Source.from_pretrained(model, tokenizer=tokenizer, peft_model=options.peft_model, **hub)
+        return open_source(model, options, tokenizer=tokenizer, **hub)
+    if options.task not in (None, "generate"):
+        raise InputError(f"To {options.task}, a model is read from its files. Use Generator.from_pretrained.")
     source = Source.from_model(model, tokenizer)
     if options.peft_model:
         source.add_adapter(options.peft_model)
@@ -113,7 +120,10 @@ def _read_source(options: Options, model: Any, tokenizer: Any, hub: dict[str, An
 
 
 def _with_model_defaults(options: Options, source: Source, fp8: QuantConfig | None, is_loaded: bool) -> Options:
-    options = defaults.without_unusable_fast_path(options, has_family=source.family is not None)
+    from optimum_gen.loading.pooling_source import PoolingSource
+
+    if not isinstance(source, PoolingSource):
+        options = defaults.without_unusable_fast_path(options, has_family=source.family is not None)
     if options.follows_checkpoint_dtype:
         stored = source.stored_dtype()
         options = defaults.with_checkpoint_dtype(options, stored, fp8, is_loaded)

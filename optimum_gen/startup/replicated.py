@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from optimum_gen.errors import InputError
 from optimum_gen.fp8.config import named_config, read_config
+from optimum_gen.inputs.pooling import PoolingProcessor
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
@@ -43,12 +44,16 @@ def open_replicated(
         if "torch" not in sys.modules:  # it is imported next, and must leave the cards alone
             os.environ.setdefault(AUTOLOAD, "0")
 
-        from optimum_gen.loading.source import Source
+        from optimum_gen.loading.pooling_source import PoolingSource, open_source
 
-        source = Source.from_pretrained(model, tokenizer=tokenizer, peft_model=options.peft_model, **hub)
+        source = open_source(model, options, tokenizer=tokenizer, **hub)
         config, dtype = deployment.open()
         source.add_unmerged(config.options)
-        processor = InputProcessor(source, None, config.options.ignore_generation_config)
+        processor: InputProcessor
+        if isinstance(source, PoolingSource):
+            processor = PoolingProcessor(source)
+        else:
+            processor = InputProcessor(source, None, config.options.ignore_generation_config)
         processor.limit_length(config.max_length, config.max_length_cause)
         processor.use_template(config.options.chat_template, config.options.tool_format)
     except BaseException:

@@ -77,16 +77,20 @@ class PromptReader:
     def _tokenize(self, text: str, label: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
             raise InputError("This model came without a tokenizer, so its prompts must be lists of token ids.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"{label} is not valid Unicode, at character {error.start + 1}.") from error
+        require_unicode(text, label)
         tokens = self.tokenize(text, add_special_tokens)
         if add_special_tokens and tokens[:2] == [self.tokenizer.bos_token_id] * 2:
             own = self._tokenize(text, label, add_special_tokens=False)
             if tokens[1 : len(own) + 1] == own:  # the text has a BOS of its own, as a rendered chat does
                 return tokens[1:]
         return tokens
+
+
+def require_unicode(text: str, label: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{label} is not valid Unicode, at character {error.start + 1}.") from error
 
 
 def as_ids(prompt: Any, label: str) -> list[int]:
