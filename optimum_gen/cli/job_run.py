@@ -27,8 +27,10 @@ from optimum_gen.cli import (
 )
 from optimum_gen.errors import InputError
 from optimum_gen.generator import Generator
+from optimum_gen.inputs.pooling import PoolingProcessor, able_to
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.dataset import read_dataset
+from optimum_gen.jobs.embedding import EmbeddingPlanner
 from optimum_gen.jobs.fields import Columns, listing, normal_name
 from optimum_gen.jobs.fingerprint import fingerprint, sampled_fingerprint
 from optimum_gen.jobs.job import Outline, Planner, Started
@@ -39,7 +41,7 @@ from optimum_gen.jobs.spool import Spool
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
-from optimum_gen.request import Output, Request
+from optimum_gen.request import Output, PoolTask, Request
 from optimum_gen.server.settings import Settings
 from optimum_gen.startup.state import Startup
 
@@ -159,6 +161,8 @@ class _BatchRun:
                 else:
                     generated = (output.unwrap()[0] for output in outputs if output.finish_reason)
                     self.totals.tokens += sum(len(completion.token_ids) for completion in generated)
+                    read = (request for request in each.requests if isinstance(request.task, PoolTask))
+                    self.totals.tokens += sum(request.max_length for request in read)
                 bar.update(len(self.output) - bar.n)
             bar.update(len(self.output) - bar.n)
         self.batches.flush()
@@ -187,21 +191,37 @@ class _BatchRun:
         if absent := [name for name in self.args.keep_columns or () if normal_name(name) not in {*columns, "id"}]:
             logger.warning("--keep_columns names what no record has beside its prompt: %s", listing(absent))
 
-    def _planner(self, processor: InputProcessor, outline: Outline) -> "Planner | CallPlanner":
+    def _planner(self, processor: InputProcessor, outline: Outline) -> "Planner | CallPlanner | EmbeddingPlanner":
         args = self.args
         if self.has_calls:
             from optimum_gen.server.batch import CallPlanner
 
             return CallPlanner(processor, Settings(served_model_name=self.model_name), args.seed, outline)
         source = "standard input" if args.prompt_file == "-" else args.prompt_file
+        where = f"{source}, line" if source else f"{args.dataset_name}, row"
+        if "embed" in processor.abilities:
+            return self._embedding_planner(able_to("embed", processor), outline, where)
         return Planner(
             processor,
             self.params,
             lambda text, label: prompt_flags.encode_and_cut(text, label, args, processor),
             args.max_input_tokens,
             outline,
-            where=f"{source}, line" if source else f"{args.dataset_name}, row",
+            where,
         )
+
+    def _embedding_planner(self, processor: PoolingProcessor, outline: Outline, where: str) -> EmbeddingPlanner:
+        args = self.args
+        if args.dataset_name is not None and args.output_file is None:
+            raise InputError("A dataset's embeddings need an --output_file.")
+        flags = idle_flags.given(args, sampling_flags.add_sampling_flags, prompt_flags.add_prompt_flags)
+        if unfit := [flag for flag in flags if flag not in ("--max_input_tokens", "--seed")]:
+            raise InputError(f"{unfit[0]} is for generating, and this model is loaded to embed. Drop it.")
+        if args.max_input_tokens > processor.max_length:
+            raise InputError(f"--max_input_tokens is beyond the {processor.max_length} tokens that this model reads.")
+        if self.batches.add in self.output.listeners:  # it prints generated texts
+            self.output.listeners.remove(self.batches.add)
+        return EmbeddingPlanner(processor, max(args.max_input_tokens, 0), outline, where)
 
     def _run(self, generator: Generator | None) -> Iterator[tuple[Started, list[Output]]]:
         if generator is None:

@@ -53,6 +53,8 @@ def main(argv: list[str] | None = None) -> int:
         sampling_flags.warn_of_idle(args)
         rows = options.batch_size * max(params.beams, params.num_return_sequences)
         require_integer("--batch_size times the beams or sequences of a prompt", rows, 1, MOST_ROWS)
+        if options.task not in (None, "generate"):
+            raise InputError(f"A plan is for generating, and does not count --task {options.task}.")
         if options.device not in (None, "hpu"):
             raise InputError(f"A plan is for the Gaudi card that --card names. Drop --device {options.device}.")
 

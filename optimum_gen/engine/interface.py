@@ -1,4 +1,4 @@
-"""What a session asks of an engine. `EngineCore`, `PlainEngine` and `Fleet` are the three engines."""
+"""What a session asks of an engine. `EngineCore`, `PlainEngine`, `PoolingEngine` and `Fleet` are the engines."""
 
 from __future__ import annotations
 

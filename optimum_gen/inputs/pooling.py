@@ -58,7 +58,7 @@ class PoolingProcessor(InputProcessor):
         if dimensions is not None:
             require_integer("dimensions", dimensions, 1, self.pooling.size)
         keep, prompt = self._tokens_to_keep(truncate), self._prompt(prompt_name)
-        labels = [f"Text {number + 1}" for number in range(len(texts))]
+        labels = [f"Text {number + 1}" for number in range(len(texts))] if len(texts) > 1 else ["The text"] * len(texts)
         strings = [prompt + _checked(text, label) for text, label in zip(texts, labels, strict=True) if _is_text(text)]
         encoded, prompt_length = self._tokenized(strings, keep), self._unpooled_length(prompt)
         requests = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Callable
@@ -33,6 +34,7 @@ def fingerprint(startup: Startup) -> dict[str, Any]:
         "the repository's code": digest_values({file.name: file.read_bytes() for file in source.code_files()}),
         "generation config": digest_values(_fields(source.generation_config)),
         "tokenizer": source.tokenizer and _digest_tokenizer(source.tokenizer),
+        "task or pooling": _digest_pooling(source),
         "FP8 config or measurements": _digest_fp8(startup),
         "--dtype": options.precision,
         "--quantize": options.quantize,
@@ -65,6 +67,16 @@ def _digest_tokenizer(tokenizer: Any) -> str:
     framing = tokenizer.encode("a")  # first, since a call resets the padding and truncation among the rules below
     rules = tokenizer.backend_tokenizer.to_str() if hasattr(tokenizer, "backend_tokenizer") else tokenizer.get_vocab()
     return digest_values(framing, rules, tokenizer.chat_template, tokenizer.special_tokens_map)
+
+
+def _digest_pooling(source: Source) -> str | None:
+    from optimum_gen.loading.pooling_source import PoolingSource
+    from optimum_gen.loading.pooling_weights import dense_checkpoint
+
+    if not isinstance(source, PoolingSource):
+        return None
+    dense = [digest_weights(dense_checkpoint(source, layer)) for layer in source.pooling.dense]
+    return digest_values(dataclasses.asdict(source.pooling), dense)
 
 
 def _digest_fp8(startup: Startup) -> str | None:

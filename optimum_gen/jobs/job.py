@@ -15,7 +15,7 @@ from optimum_gen.jobs.fields import Record
 from optimum_gen.jobs.openai_lines import ApiCall
 from optimum_gen.jobs.output import Result, ResultWriter, heading
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
-from optimum_gen.request import Generate, Output, Request
+from optimum_gen.request import Generate, Output, PoolTask, Request
 from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.tools import response_schema
 
@@ -25,7 +25,7 @@ CALL_ID_LENGTH = 9  # what Mistral's templates demand
 
 
 class Planned(NamedTuple):
-    """A record, ready to run. One that cannot has neither tokens nor a call, and an error in its result."""
+    """A record, ready to run. One that cannot has an error in its result."""
 
     position: int
     result: Result  # what is known of it before generation
@@ -34,6 +34,7 @@ class Planned(NamedTuple):
     chat: dict[str, Any] | None = None  # keywords of the reader's `chat`, if the answer is to be parsed
     columns: dict[str, Any] | None = None
     call: ApiCall | None = None
+    request: Request | None = None  # of a text to embed
 
 
 class Started(NamedTuple):
@@ -58,6 +59,8 @@ class Outline:
 
     def add(self, request: Request, processor: InputProcessor) -> None:
         self.needs_model = True
+        if isinstance(request.task, PoolTask):
+            self.lengths[request.max_length, 0] = 1
         if not isinstance(request.task, Generate):
             return
         own = Workload.of([request], processor.vocabulary, processor.vocab_size)
@@ -123,7 +126,7 @@ class Planner:
             tokens = self.processor.encode(text, "The chat", add_special_tokens=False)
             if 0 < self.max_input_tokens < len(tokens):
                 cause = f"The chat has {len(tokens)} tokens, more than --max_input_tokens, and chats are not truncated."
-                return Planned(index, result | {"error": cause} | _carried(record.columns))
+                return Planned(index, result | {"error": cause} | carried(record.columns))
         else:
             tokens, is_cut = self.encode_text(record.prompt or "", f"Prompt {index + 1}")
             if is_cut:
@@ -133,7 +136,7 @@ class Planner:
         except InputError as error:
             if len(tokens) + (params.max_new_tokens or 1) <= self.processor.max_length:
                 raise
-            return Planned(index, result | {"error": str(error)} | _carried(record.columns))
+            return Planned(index, result | {"error": str(error)} | carried(record.columns))
         self.outline.add(request, self.processor)
         return Planned(index, result, tokens, params, chat, record.columns)
 
@@ -149,7 +152,7 @@ class Planner:
 
     def _result(self, planned: Planned, last: Output) -> Result:
         if last.error:
-            return planned.result | {"error": str(last.error)} | _carried(planned.columns)
+            return planned.result | {"error": str(last.error)} | carried(planned.columns)
         completion = last.unwrap()[0]
         made: Result = {
             "text": completion.text,
@@ -165,8 +168,8 @@ class Planner:
             for number, call in enumerate(message.get("tool_calls", ())):  # a random id would differ after resuming
                 call["id"] = hashlib.sha256(f"{planned.position} {number}".encode()).hexdigest()[:CALL_ID_LENGTH]
         made = {name: value for name, value in made.items() if value is not None}
-        return planned.result | made | _carried(planned.columns)
+        return planned.result | made | carried(planned.columns)
 
 
-def _carried(columns: dict[str, Any] | None) -> Result:
+def carried(columns: dict[str, Any] | None) -> Result:
     return {} if columns is None else {"columns": columns}

@@ -259,7 +259,7 @@ def _is_cut(result: Result) -> bool:
 
 
 def _answers(result: Result, record: Record) -> bool:
-    is_result = "finish_reason" in result or "error" in result
+    is_result = not result.keys().isdisjoint(("finish_reason", "embedding", "error"))
     written = _parse(encode(heading(record))) if record.messages else heading(record)  # a chat may hold NaN
     is_same_id = str(result.get("id")) == str(written.pop("id"))  # a table's 7 is the same id as JSON's
     return is_result and is_same_id and all(result.get(name) == value for name, value in written.items())

@@ -58,7 +58,8 @@ class ModelCopy:
         self._run.group.share(None)
         self.session = self._build(self._run)
         self._leading.enter_context(self.session.leading())
-        self._run.processor.grammars.prepare()
+        if "generate" in self._run.processor.abilities:
+            self._run.processor.grammars.prepare()
         spare_what_is_loaded()
 
     def warm_up(self, workload: Workload) -> None:

@@ -15,11 +15,11 @@ from optimum_gen.server.choices import Collector
 from optimum_gen.server.errors import ApiError, generation_failed
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Responder
-from optimum_gen.server.routes import ROUTES
+from optimum_gen.server.routes import GENERATING_ROUTES, ROUTES
 from optimum_gen.server.settings import Settings
 from optimum_gen.text.spelling import Spelling
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank", "/v1/score")
 
 
 class CallPlanner:
@@ -72,7 +72,8 @@ class CallPlanner:
         if isinstance(body, dict):
             if body.get("stream"):
                 raise ApiError("A request in a batch file cannot stream.", "stream")
-            if body.get("seed") is None:  # so that batching and resuming cannot change a draw
+            generates = ROUTES[call.url] in GENERATING_ROUTES
+            if generates and body.get("seed") is None:  # so that batching and resuming cannot change a draw
                 body["seed"] = self._seed + position
         responder = ROUTES[call.url].parse(self._parser, json.dumps(body).encode())
         return responder, self._parser.collector(responder)

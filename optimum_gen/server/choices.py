@@ -61,6 +61,7 @@ class ChoiceOutput(NamedTuple):
     def size(self) -> int:
         """Roughly how many tokens and numbers it takes to write this out."""
         size = 1 + len(self.output.token_ids) + sum(map(len, self.output.top_logprobs))
+        size += sum(len(pooled) for pooled in self.output.result or () if isinstance(pooled, list))
         if (score := self.prompt_score) is not None:
             size += len(score.token_logprobs) + sum(map(len, score.top_logprobs or ()))
         return size if self.all_probs is None else size + self.all_probs.numel()

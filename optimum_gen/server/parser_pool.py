@@ -26,7 +26,8 @@ class ParserPool:
         self._small_parser = RequestParser(processor, spelling, settings)
         self._large_thread = ThreadPoolExecutor(1, "large-bodies")
         self._large_parser = RequestParser(processor, spelling, settings)
-        processor.grammars.prepare()  # it holds the interpreter for a while, which would pause every stream
+        if "generate" in processor.abilities:
+            processor.grammars.prepare()  # it holds the interpreter for a while, which would pause every stream
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
         self._responses = ResponseStore()
         self.models = self._small_parser.models

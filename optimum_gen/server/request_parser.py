@@ -120,6 +120,10 @@ class RequestParser:
         if asked > most:
             raise ApiError(f"{key} is {asked}, but the limit is {most}.", key)
 
+    def log_prompt(self, label: str, tokens: list[int]) -> None:
+        if self.settings.log_prompts:
+            logger.info("%s: %r", label, decode(self.tokenizer, tokens))
+
     def far_exceeds(self, text: str, tokens: int) -> bool:
         """Whether `text` has over twice so many tokens.
 
@@ -163,8 +167,7 @@ class RequestParser:
     def _checked(self, tokens: list[int], key: str, label: str) -> list[int]:
         if len(tokens) > self.max_length:
             raise self._too_long(len(tokens), key, label)
-        if self.settings.log_prompts:
-            logger.info("%s: %r", label, decode(self.tokenizer, tokens))
+        self.log_prompt(label, tokens)
         return tokens
 
 

@@ -8,6 +8,8 @@ from optimum_gen.keywords.declaring import option
 
 MAX_END_STRINGS = 32  # each is searched for after every token, on the thread that drives the device
 MAX_END_STRING_LENGTH = 128
+MAX_POOLED_TEXTS = 2048  # to embed or rerank in one request, as at OpenAI
+MAX_POOLED_TOKEN_IDS = 300_000  # that a request may give in place of texts to embed
 MAX_MESSAGES = 4096
 MAX_BAD_WORDS = 256  # of up to MAX_END_STRING_LENGTH characters
 MAX_TOKENIZED = 1 << 17  # tokens to and from /tokenize and /detokenize, unless --max_length is more

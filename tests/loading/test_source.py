@@ -116,7 +116,7 @@ FAULTS = {
     "no model type": ([write("config.json", "{}")], "names no model_type"),
     "unknown type": ([configure(model_type="nonesuch")], "'nonesuch' is unknown to transformers"),
     "adapter": ([remove("config.json"), write("adapter_config.json", "{}")], "--peft_model"),
-    "encoder": ([become("bert")], "is an encoder."),
+    "encoder": ([become("bert")], "loaded to embed, and cannot generate"),
     "encoder-decoder": ([become("t5")], "is an encoder-decoder"),
     "images": ([become("vit")], "of another kind"),
     "quantized": ([configure(quantization_config={"quant_method": "hqq"})], "quant_method='hqq'"),

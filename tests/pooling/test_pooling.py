@@ -85,7 +85,7 @@ def test_a_long_text_is_refused_unless_truncation_is_asked_for(bert):
         (lambda generator: generator.score([("w1", "w2")]), "loaded to embed"),
         (lambda generator: generator.rerank("w1", ["w2"]), "loaded to embed, and cannot rerank"),
         (lambda generator: generator.embed([[7, 8, 9]]), "check_embedding_ctx_length"),
-        (lambda generator: generator.embed([None]), "Text 1 must be a string"),
+        (lambda generator: generator.embed([None]), "The text must be a string"),
         (lambda generator: generator.embed("\ud800"), "not valid Unicode"),
         (lambda generator: generator.embed("w1", dimensions=49), "from 1 to 48"),
         (lambda generator: generator.embed("w1", truncate=2), "from 3 to 64"),
