@@ -188,7 +188,7 @@ def test_openais_batch_file_is_answered_in_order_and_resumes(model, capsys):
         call("bad", "chat/completions", messages=CHAT, temperature=-1),
         call("response", "responses", input="Hi", max_output_tokens=9, temperature=0),
         call("scored", "completions", prompt="abc", max_tokens=0, echo=True, logprobs=0),
-        call("url", "embeddings", input="a"),
+        call("url", "moderations", input="a"),
         call("model", "completions", prompt="a", model="other"),
         call("stream", "completions", prompt="a", stream=True),
     ]
