@@ -83,7 +83,7 @@ benchmark-avx2: .venv/benchmark
 	touch $@
 
 .venv/ready: .venv/core
-	$(BIN)/python $(PIP) -c requirements/dev.txt -e '.[dev,deepspeed,fp8,eval,serve,peft,ray]'
+	$(BIN)/python $(PIP) -c requirements/dev.txt -e '.[dev,deepspeed,fp8,eval,serve,peft,ray,vision]'
 	touch $@
 
 .venv/formats/ready: .venv/ready requirements/formats.txt

@@ -205,7 +205,8 @@ class Generator:
                 requests = self.processor.requests(prompts, params)
             self.warm_up_for(requests, scoring=scoring, progress=progress)
         elif (length := self.options.max_length) is not None:
-            workload = Workload.anything(length, self.options.batch_size, self.processor.vocab_size, scoring)
+            images = self.processor.vision.any_images(length) if self.processor.vision else None
+            workload = Workload.anything(length, self.options.batch_size, self.processor.vocab_size, scoring, images)
             self.session.warm_up(workload, progress)
         else:
             raise InputError("warm_up needs prompts, or a Generator with max_length.")

@@ -24,6 +24,7 @@ MAX_ADAPTERS, MAX_ADAPTER_RANK = 64, 256
 _shape = functools.partial(option, group="shapes and cache")
 _graph = functools.partial(option, group="graphs and compilation")
 _draft = functools.partial(option, group="drafts")
+_image = functools.partial(option, group="images")
 _attention = functools.partial(option, group="attention")
 _fused_mode = functools.partial(_attention, flag={"nargs": "?"})  # some releases of optimum-habana gave them a value
 
@@ -90,6 +91,12 @@ class Options:
     ignore_generation_config: str | None = option(
         None, "run without these of the checkpoint's settings, as in top_k,num_beams; or all", flag={"metavar": "NAMES"}
     )
+
+    # Images
+    skip_vision: bool = _image(False, "load only the text model of a checkpoint that reads images")
+    max_images: int = _image(32, "images in a chat", least=1)
+    max_image_bytes: int = _image(20 << 20, "bytes in an image's file", least=1)
+    max_image_pixels: int = _image(64_000_000, "pixels in an image, before it is resized", least=1, most=89_000_000)
 
     # The batch and the lengths
     batch_size: int = _shape(1, "rows that are decoded together", least=1, most=2**16)

@@ -9,11 +9,33 @@ from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion, FinishReason
 
 
+@dataclass(frozen=True, kw_only=True)
+class PromptImage:
+    """An image in a prompt. It travels as its file, which is far smaller than the encoder's input."""
+
+    file: bytes = field(repr=False, compare=False)
+    digest: bytes  # of the file
+    positions: tuple[int, ...] = ()  # of its tokens in the prompt
+    rows: int
+    columns: int
+    piece_tokens: int  # how many of its tokens the encoder gives at once
+    encoder_size: int  # what those are padded to, where each shape costs a graph
+    is_two_way: bool = False  # its tokens attend to each other, so no chunk may end among them
+
+
+class ImageLoad(NamedTuple):
+    """As much of a job's images as decides its graphs."""
+
+    encoder_sizes: list[int]
+    is_two_way: bool
+
+
 @dataclass(frozen=True)
 class TokenPrompt:
     """A prompt that has been tokenized and checked."""
 
     token_ids: list[int]
+    images: tuple[PromptImage, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,10 +94,15 @@ class Request:
 
     @classmethod
     def to_generate(
-        cls, token_ids: list[int], params: SamplingParams, streams: bool = False, grammar: Any = None
+        cls,
+        token_ids: list[int],
+        params: SamplingParams,
+        streams: bool = False,
+        grammar: Any = None,
+        images: tuple[PromptImage, ...] = (),
     ) -> "Request":
         task = Generate(params, grammar=grammar)
-        return cls(TokenPrompt(token_ids), task, params.adapter, params.cache_salt, streams)
+        return cls(TokenPrompt(token_ids, images), task, params.adapter, params.cache_salt, streams)
 
     @property
     def params(self) -> SamplingParams:
@@ -154,6 +181,19 @@ def completions_of(requests: abc.Sequence[Request], last_outputs: abc.Sequence[O
             expected = request.params.num_return_sequences if request.params.beams > 1 else 1
             error.completions += output.result or [None] * expected
         raise
+
+
+def prefix_key(token_ids: list[int], images: abc.Sequence[PromptImage]) -> list[int]:
+    """The start of a sequence as prefixes are compared: each token of an image is that image's whole digest."""
+    if not images:
+        return token_ids
+    key = list(token_ids)
+    for image in images:
+        number = -1 - int.from_bytes(image.digest, "big")  # no token id is negative
+        for position in image.positions:
+            if position < len(key):
+                key[position] = number
+    return key
 
 
 def outgrows(limit: int, prompt_length: int, new_tokens: int) -> bool:

@@ -76,9 +76,11 @@ def main(argv: list[str] | None = None) -> int:
             "server": args.server,
             "scoring": args.warm_up_scoring,
         }
-        if options.adapters or options.draft_tokens:
+        if options.adapters or options.draft_tokens or files.wrapper_config is not None:
             source = Source(config, files.read_generation_config(config), None, files)
             source.add_unmerged(options)
+            source.add_vision(options)
+            run["vision"] = source.vision
             run["adapters"] = source.adapters.values()
             run["assistant"] = find_assistant(options, source, args.world_size, args.token)
 

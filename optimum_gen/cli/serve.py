@@ -23,6 +23,7 @@ EXTRA_MODULES = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
 ORIGIN = re.compile(
     r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:_\[\]-]+"
 )  # as a browser sends it: anything else would never match
+IMAGE_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -55,6 +56,12 @@ def read_settings(args: argparse.Namespace) -> Settings:
     for origin in args.allowed_origins or ():
         if not ORIGIN.fullmatch(origin):
             raise InputError(f"--allowed_origins takes * or the likes of https://example.com:3000; got {origin!r}.")
+    for folder in args.allowed_image_folders or ():
+        if not os.path.isdir(folder):  # an empty name would mean the working directory
+            raise InputError(f"--allowed_image_folders takes folders that exist; got {folder!r}.")
+    for host in args.allowed_image_hosts or ():
+        if not IMAGE_HOST.fullmatch(host):
+            raise InputError(f"--allowed_image_hosts takes the likes of example.com or example.com:8080; got {host!r}.")
     given = {name: getattr(args, name) for name in declared(Settings)}
     given.update(api_key=key, served_model_name=args.served_model_name or model_flags.model_name(args))
     return Settings(**given)

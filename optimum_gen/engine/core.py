@@ -9,6 +9,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from optimum_gen.engine.batch import Batch
+from optimum_gen.engine.image_positions import require_whole_chunk
+from optimum_gen.engine.image_runner import ImageRunner
 from optimum_gen.engine.interface import Stats, TokenLogits
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.scheduler import Scheduler
@@ -18,7 +20,8 @@ from optimum_gen.engine.speculative.proposer import Proposer
 from optimum_gen.engine.state import RequestState, RopeLimits
 from optimum_gen.engine.tasks import new_state
 from optimum_gen.engine.warm_up import Workload
-from optimum_gen.errors import DroppedError
+from optimum_gen.errors import DroppedError, InputError
+from optimum_gen.loading.vision import VisionEncoder
 from optimum_gen.model.decoder import Decoder
 from optimum_gen.request import Output, Request
 from optimum_gen.text.vocabulary import Vocabulary
@@ -39,8 +42,13 @@ class EngineCore:
         vocabulary: Vocabulary,
         measuring: bool = False,
         proposer: Proposer | None = None,
+        vision: VisionEncoder | str = "This model reads no images.",
     ) -> None:
-        """While `measuring` for FP8, nothing but real tokens may run: no filler, no draft, no step past a stop."""
+        """While `measuring` for FP8, nothing but real tokens may run: no filler, no draft, no step past a stop.
+
+        `vision` is the model's encoder, or else what a request with images is refused with.
+        """
+        self._vision = vision
         self.decoder = decoder
         self.model = decoder.model
         self.device = decoder.device
@@ -57,7 +65,7 @@ class EngineCore:
         self._lost: dict[int, RequestState] = {}  # those of them that a failed step took with it
         self._last_batch: Batch | None = None
         with self._running():
-            self.runner = Runner(decoder, shapes, vocabulary.eos_ids)
+            self.runner = self._new_runner(shapes)
             self.proposer.start(self.runner)
 
     @property
@@ -96,6 +104,10 @@ class EngineCore:
         self.runner.programs.drop(cause)
 
     def submit(self, request_id: int, request: Request) -> None:
+        if request.prompt.images and isinstance(self._vision, str):
+            raise InputError(self._vision)
+        for image in request.prompt.images:
+            require_whole_chunk(image, self.scheduler.shapes.prefill_chunk)
         state = new_state(request_id, request, self._vocabulary, self._rope_limits)
         self.scheduler.submit(state)
         self._states[request_id] = state
@@ -125,6 +137,8 @@ class EngineCore:
         """A step here never waits for anything but the device."""
 
     def programs(self, workload: Workload) -> ProgramList:
+        if self.runner.images is None or not self.device.builds_per_shape:  # a CPU has nothing to prepare for them
+            workload = dataclasses.replace(workload, images=None)
         return self.scheduler.shapes.programs(workload, self.runner.capacity)
 
     def warm_up(self, workload: Workload, progress: bool = False) -> None:
@@ -149,6 +163,8 @@ class EngineCore:
                 runner.warm_up_page_work(programs.page_work)
                 runner.warm_up_step(shape)
             runner.warm_up_sampler(programs)
+            if runner.images:
+                runner.images.warm_up(programs.encoder_sizes)
             self.proposer.warm_up(workload, done)
             self.device.synchronize()
             runner.programs.cause = "not covered by warm-up"
@@ -176,6 +192,12 @@ class EngineCore:
             self.scheduler.reset(self.scheduler.shapes)
             raise
 
+    def _new_runner(self, shapes: Shapes) -> Runner:
+        runner = Runner(self.decoder, shapes, self._vocabulary.eos_ids)
+        if isinstance(self._vision, VisionEncoder):
+            runner.images = ImageRunner(self._vision, self.decoder.architecture, runner.programs)
+        return runner
+
     def _step(self) -> list[RequestState]:
         scheduler = self.scheduler
         if not scheduler.running:
@@ -200,7 +222,7 @@ class EngineCore:
             self.scheduler.reset(shapes)
             max_rows = self.device.options.batch_size * beams
             shapes = dataclasses.replace(shapes, max_rows=max_rows, beams=beams)
-            runner = Runner(self.decoder, shapes, self._vocabulary.eos_ids)  # first, since it may not fit
+            runner = self._new_runner(shapes)  # first, since it may not fit
             self.proposer.start(runner)
             runner.programs.graphs_built = self.runner.programs.graphs_built
             runner.programs.cause = f"the batch changed to {max_rows} rows"

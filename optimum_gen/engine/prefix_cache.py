@@ -5,6 +5,7 @@ import math
 from optimum_gen.cache.pages import PageAllocator
 from optimum_gen.engine.batch import Results
 from optimum_gen.engine.state import RequestState
+from optimum_gen.request import prefix_key
 
 WORTH_A_WAIT = 16  # tokens
 LONGEST_WAIT = 8  # times its own prefill, so that a common header does not hold a short chat behind a long one
@@ -23,7 +24,7 @@ class PrefixCache:
 
     def admit(self, request: RequestState) -> None:
         if self._is_on:
-            self._unpublished[request] = request.cacheable_tokens()
+            self._unpublished[request] = _key(request)
             self._unstarted.add(request)
             self._pages.match(request.table, self._unpublished[request], _scope(request))
 
@@ -61,7 +62,11 @@ class PrefixCache:
         """Call it while the request still holds its pages."""
         self._unstarted.discard(request)
         if self._unpublished.pop(request, None) is None and self._is_on and request.error is None:
-            self._pages.publish(request.table, request.cacheable_tokens(), _scope(request))
+            self._pages.publish(request.table, _key(request), _scope(request))
+
+
+def _key(request: RequestState) -> list[int]:
+    return prefix_key(request.cacheable_tokens(), request.images)
 
 
 def _scope(request: RequestState) -> str:

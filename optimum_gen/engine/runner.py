@@ -20,6 +20,7 @@ from optimum_gen.engine.columns import (
     state_owner_column,
     token_columns,
 )
+from optimum_gen.engine.image_runner import ImageRunner
 from optimum_gen.engine.page_pool import PagePool
 from optimum_gen.engine.programs import Programs, run_on_columns
 from optimum_gen.engine.sampler import Sampler, token_result
@@ -49,6 +50,7 @@ class Runner:
         self.programs = programs or Programs(self.device)
         self.sampler = Sampler(self.programs, decoder.group, shapes.row_rungs, decoder.vocab_size, eos_ids)
         self.hook: HiddenStateHook | None = None
+        self.images: ImageRunner | None = None  # in a model with a vision encoder
         self.pools = [PagePool(self.programs, shapes)]
         if shapes.layer_window and decoder.windowed_layers:
             self.pools.append(PagePool(self.programs, shapes, is_windowed=True))
@@ -114,6 +116,8 @@ class Runner:
             if before is not None:
                 before(batch)
             self.bring_forward(batch)
+        if self.images and shape.has_images:
+            self.images.send_features(batch)
         if shape.kind == "score":
             details = self._launch(shape, self._score, self._columns(batch)).cpu().view(shape.rows, shape.query_len, -1)
             scores: Results = {
@@ -189,6 +193,8 @@ class Runner:
     def _columns(self, batch: Batch) -> Columns:
         columns = token_columns(batch, self.sampler, self.shapes.row_rung(batch.shape.rows))
         columns |= adapter_columns(batch, self.decoder.adapter_choice.numbers)
+        if self.images:
+            columns |= self.images.columns(batch)
         if self.hook:
             columns |= self.hook.extra_columns(batch)
         if self.shapes.is_recurrent:
@@ -230,7 +236,9 @@ class Runner:
         """The step for the layers whose cache is in this pool."""
         positions, layout = inputs["positions"].view(tokens.shape), pool.layout(shape)
         own = {name.removeprefix(pool.prefix): each for name, each in inputs.items() if name.startswith(pool.prefix)}
-        attention, mask = BACKENDS[self.shapes.attention_backend(shape)].prepare(own, positions, layout)
+        of_images = self.images.step_fields(shape, inputs) if self.images else {}
+        last_keys = of_images.get("last_keys", positions)
+        attention, mask = BACKENDS[self.shapes.attention_backend(shape)].prepare(own, last_keys, layout)
         return Step(
             tokens=tokens,
             positions=positions,
@@ -239,7 +247,8 @@ class Runner:
             mask=mask,
             logit_index=inputs.get("last"),
             grid=layout.grid,
-            causal=shape.causal,
+            causal=shape.causal and "last_keys" not in of_images,
+            **of_images,
         )
 
     def _decode(self, step: Step, inputs: dict[str, Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ from optimum_gen.cache.hybrid import HybridPageAllocator
 from optimum_gen.cache.pages import PageAllocator
 from optimum_gen.cache.windows import WindowedPageAllocator
 from optimum_gen.engine.batch import Batch, Results, Work, attended_pages
+from optimum_gen.engine.image_positions import overlaps, with_whole_images
 from optimum_gen.engine.prefix_cache import PrefixCache
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.shapes import Shape, Shapes, Span
@@ -182,11 +183,14 @@ class Scheduler:
         elif self._overtaken < self.shapes.max_rows:
             order.sort(key=lambda request: (spans[request].scored, spans[request].length))
         chunks = [self.shapes.first_chunk(_to_next_cut(request, spans[request]), is_brief) for request in order]
+        chunks = [with_whole_images(chunk, request.images) for chunk, request in zip(chunks, order, strict=True)]
         shape, taken = self.shapes.prefill_batch(chunks, self.capacity, is_brief)
         works = [order[index].work(chunks[index]) for index in taken]
         if len(self._with_pages(works)) < len(works):
             return None
         self._overtaken = 0 if any(work.request is prefilling[0] for work in works) else self._overtaken + 1
+        if any(overlaps(work.request.images, work.start, work.stop) for work in works):
+            shape = shape._replace(has_images=True)
         return self._batch(shape, dict(enumerate(works)))
 
     def _plan_decode(self, decoding: list[RequestState]) -> Batch | None:

@@ -27,6 +27,7 @@ class RequestState(ABC):
     def __init__(self, request_id: int, request: Request) -> None:
         self.id = request_id
         self.prompt = request.prompt.token_ids
+        self.images = request.prompt.images
         self.max_length = request.max_length
         self.adapter = request.adapter
         self.salt = request.cache_salt or ""

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from optimum_gen.request import Request
+from optimum_gen.request import ImageLoad, PromptImage, Request
 from optimum_gen.sampling.candidates import all_candidate_counts, beam_candidates, candidates_needed
 from optimum_gen.text.vocabulary import Vocabulary
 
@@ -19,6 +19,7 @@ class Workload:
     stops_early: bool = True
     scoring: bool = False
     copies: int = 1  # of each of `lengths`
+    images: ImageLoad | None = None
 
     @classmethod
     def of(
@@ -34,10 +35,19 @@ class Workload:
             beams=max(beams),
             stops_early=any(any(vocabulary.ends(request.params)) for request in requests),
             scoring=scoring,
+            images=_image_load([image for request in requests for image in request.prompt.images]),
         )
 
     @classmethod
-    def anything(cls, max_length: int, batch_size: int, vocab_size: int, scoring: bool = False) -> "Workload":
+    def anything(
+        cls, max_length: int, batch_size: int, vocab_size: int, scoring: bool = False, images: ImageLoad | None = None
+    ) -> "Workload":
         """The workload of any prompts that fit, with any sampling settings."""
         lengths = [(prompt, max_length - prompt) for prompt in range(1, max_length)]
-        return cls(lengths, all_candidate_counts(vocab_size), scoring=scoring, copies=batch_size)
+        return cls(lengths, all_candidate_counts(vocab_size), scoring=scoring, copies=batch_size, images=images)
+
+
+def _image_load(images: list[PromptImage]) -> ImageLoad | None:
+    if not images:
+        return None
+    return ImageLoad(sorted({image.encoder_size for image in images}), images[0].is_two_way)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import random
 from collections import abc
@@ -9,12 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from optimum_gen.errors import InputError
 from optimum_gen.inputs.defaults import CheckpointDefaults
+from optimum_gen.inputs.image_access import ImageAccess
+from optimum_gen.inputs.images import TextWithImages, TokensWithImages, place_images, read_images, spell_out
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
 from optimum_gen.request import Request, ScoreTask, TokenPrompt, outgrows
 from optimum_gen.sampling.bans import BadRuns
 from optimum_gen.sampling.grammars import Grammars
 from optimum_gen.text.chat import Message
 from optimum_gen.text.conversation import Chat
+from optimum_gen.text.image_parts import take_images
 from optimum_gen.text.prompts import Prompt, PromptReader, as_ids
 from optimum_gen.text.stopping import EOS_ALIAS
 from optimum_gen.text.vocabulary import Vocabulary
@@ -44,6 +48,27 @@ class InputProcessor(PromptReader):
         self.grammars = Grammars(self.tokenizer, self.vocab_size, self.vocabulary.eos_ids)
         self._last_bad_words: tuple[object, BadRuns] = None, BadRuns()
         self._warned_of_greedy = False
+        self.vision, self._image_refusal = source.vision, source.image_refusal
+        self.image_access = ImageAccess()
+
+    def chat(self, messages: abc.Sequence[Message], **keywords: Any) -> Chat:
+        """The rendered chat. If it has images, its text holds them, and so do the tokens that `encode` makes of it."""
+        messages, parts = take_images(messages)
+        if not parts:
+            return super().chat(messages, **keywords)
+        if self.vision is None:
+            raise InputError(f"{parts[0].label} is an image. {self._image_refusal}")
+        chat = super().chat(messages, **keywords)
+        images = read_images(parts, self.vision, self.image_access, self.max_length)
+        return dataclasses.replace(chat, text=spell_out(chat.text, images, self.vision, self.tokenizer))
+
+    def encode(self, prompt: Prompt, label: str = "The prompt", add_special_tokens: bool = True) -> list[int]:
+        if isinstance(prompt, TokensWithImages):
+            return prompt
+        tokens = super().encode(prompt, label, add_special_tokens)
+        if isinstance(prompt, TextWithImages) and self.vision is not None:
+            return place_images(tokens, prompt.images, self.vision)
+        return tokens
 
     def limit_length(self, max_length: int, cause: str = "") -> None:
         if max_length > self.max_length:
@@ -131,6 +156,8 @@ class InputProcessor(PromptReader):
         if not isinstance(params, SamplingParams | None):
             raise InputError(f"params must be SamplingParams; got {type(params).__name__}.")
         tokens = self.encode(prompt, label)
+        images = tokens.images if isinstance(tokens, TokensWithImages) else ()
+        tokens = list(tokens) if images else tokens  # so that no completion holds the files
         params = self.resolve(params or SamplingParams(), room=self.max_length - len(tokens))
         if len(tokens) + (params.max_new_tokens or 0) > self.max_length:
             raise InputError(
@@ -140,7 +167,7 @@ class InputProcessor(PromptReader):
         if self.tokenizer is None and (streams or set(params.end_strings) - {EOS_ALIAS}):
             raise InputError("End strings and streaming need a tokenizer, and this model came without one.")
         if params.beams == 1:
-            return Request.to_generate(tokens, params, streams, self.grammars.compile(params))
+            return Request.to_generate(tokens, params, streams, self.grammars.compile(params), images)
         if streams:
             raise InputError("Beam search cannot stream: its text is not known until it ends. Set num_beams to 1.")
         if params.beams > self.vocab_size // 2:
@@ -150,7 +177,7 @@ class InputProcessor(PromptReader):
                 f"This model changes its positions at {self._reread_length} tokens, which beam search cannot cross. "
                 "Lower max_new_tokens, or set num_beams to 1."
             )
-        return Request.to_generate(tokens, params)
+        return Request.to_generate(tokens, params, images=images)
 
     def resolve(self, params: SamplingParams, room: int) -> SamplingParams:
         """Fill in what the user left unset. An unset token budget shrinks to the `room` that is left."""
@@ -221,6 +248,8 @@ class InputProcessor(PromptReader):
         if isinstance(pair, str) or not isinstance(pair, abc.Sequence) or len(pair) != 2:
             raise InputError(f"Give (context, continuation) pairs; {label} is not one.")
         context = self.encode(pair[0], f"The context of {label}")
+        if any(isinstance(each, TextWithImages | TokensWithImages) for each in pair):
+            raise InputError(f"Scoring is not implemented for a chat with images, as in {label}.")
         continuation = self.encode_inside(pair[1], f"The continuation of {label}")
         if isinstance(pair[0], str) and isinstance(pair[1], str):
             # Prefer the tokens that it has in this context, unless one of them would span both texts.

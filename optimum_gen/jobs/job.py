@@ -15,7 +15,7 @@ from optimum_gen.jobs.fields import Record
 from optimum_gen.jobs.openai_lines import ApiCall
 from optimum_gen.jobs.output import Result, ResultWriter, heading
 from optimum_gen.params import SAMPLING_ONLY, SamplingParams
-from optimum_gen.request import Generate, Output, PoolTask, Request
+from optimum_gen.request import Generate, ImageLoad, Output, PoolTask, Request
 from optimum_gen.text.detokenizer import decode
 from optimum_gen.text.tools import response_schema
 
@@ -56,6 +56,7 @@ class Outline:
     beam_candidates: set[int] = field(default_factory=set)
     beams: int = 1
     needs_model: bool = False
+    images: ImageLoad | None = None
 
     def add(self, request: Request, processor: InputProcessor) -> None:
         self.needs_model = True
@@ -73,10 +74,15 @@ class Outline:
         self.samplers.update(own.samplers)
         self.beam_candidates.update(own.beam_candidates)
         self.beams = max(self.beams, own.beams)
+        if own.images is not None:
+            known = self.images.encoder_sizes if self.images else []
+            self.images = own.images._replace(encoder_sizes=sorted({*known, *own.images.encoder_sizes}))
 
     def workload(self) -> Workload:
         """Warm-up also sizes the cache for the longest prompt, whose arrival would otherwise drop every graph."""
-        return Workload(list(self.lengths.elements()), self.samplers, self.beam_candidates, self.beams)
+        return Workload(
+            list(self.lengths.elements()), self.samplers, self.beam_candidates, self.beams, images=self.images
+        )
 
 
 @dataclass

@@ -34,8 +34,9 @@ class Rotary:
         self.stretch_exponents = per_feature([-index / max(count - 1, 1) for index in range(count)])
 
     def __call__(self, positions: Tensor, lengths: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        by_feature = positions[:, :, None] if positions.dim() == 3 else positions[:, :, None, None]
         # In float32 whatever the model's dtype: bfloat16 cannot count past 256.
-        angles = positions[:, :, None, None] * self._frequencies_for(lengths[:, None, None, None])
+        angles = by_feature * self._frequencies_for(lengths[:, None, None, None])
         cos, sin = angles.cos(), angles.sin()
         if self.rope.amplitude != 1.0:
             cos, sin = cos * self.rope.amplitude, sin * self.rope.amplitude

@@ -23,6 +23,13 @@ class StateRows(NamedTuple):
     owners: Tensor | None = None
 
 
+class ImageRows(NamedTuple):
+    """The vision encoder's features for a step's tokens. Those of text are zeros."""
+
+    is_image: Tensor  # [R, T, 1]
+    features: tuple[Tensor, ...]  # each [R, T, hidden]: the embeddings, then what is added behind the first layers
+
+
 class Step(NamedTuple):
     """R rows of T tokens. Prefill, prompt chunks, decode and scoring differ only in R and T."""
 
@@ -39,6 +46,10 @@ class Step(NamedTuple):
     states: StateRows | None = None  # in a model with recurrent layers
     layer_input: Tensor | None = None  # [R, T, features], in a model whose layers each have an embedding
     windowed: Step | None = None  # the same step for the windowed layers, where those have a pool of their own
+    images: ImageRows | None = None
+    # Under M-RoPE, what RoPE takes for `positions`: [R, T], or [R, T, rotary width] where the features differ.
+    rotary_positions: Tensor | None = None
+    last_keys: Tensor | None = None  # [R, T], the last position that each token sees, if that can be a later one
 
 
 def masked_value(dtype: torch.dtype) -> float:

@@ -62,7 +62,7 @@ def find_architecture(config: Config, runs_own_code: bool = False) -> tuple[Fami
 class ModelFiles(Repository):
     stored_fields: Mapping[str, Any] = {}  # of config.json, once it has been read
     runs_own_code = False  # known once config.json has been read
-    _is_wrapper = False  # a multimodal model, of which only the text model is read
+    wrapper_config: Config | None = None  # of a multimodal model, whose text model the other methods read
 
     def read_config(self) -> Config:
         path = self.find("config.json")
@@ -157,11 +157,27 @@ class ModelFiles(Repository):
                     return template
         return None
 
+    def read_image_settings(self) -> dict[str, Any]:
+        """Those of the image processor. transformers 5 saves them inside the whole processor's."""
+        if (path := self.probe("processor_config.json")) and (settings := read_json(path).get("image_processor")):
+            return dict(settings)
+        if path := self.probe("preprocessor_config.json"):
+            return read_json(path)
+        raise InputError("its files include no preprocessor_config.json.")
+
     def skeleton(self, config: Config) -> Module:
         with self.explaining("the model that config.json describes"):
             return meta_model(config, self.trust_remote_code)
 
     def open_checkpoint(self) -> Checkpoint:
+        checkpoint, wrapper = self.open_whole_checkpoint(), self.wrapper_config
+        if wrapper is None:
+            return checkpoint
+        if wrapper.model_type == "qwen3_vl_moe" and stored_format(wrapper) is None:
+            checkpoint = wrappers.with_upright_experts(checkpoint, wrapper.text_config)
+        return wrappers.text_tensors(checkpoint)
+
+    def open_whole_checkpoint(self) -> Checkpoint:
         base = self._older_settings.get("model_file_base_name")
         files = [*WEIGHT_FILES, *([f"{base}.safetensors", f"{base}.bin"] if is_inside_folder(base) else [])]
         names = [name + suffix for name in files for suffix in ("", INDEX_SUFFIX)]
@@ -172,8 +188,7 @@ class ModelFiles(Repository):
         for name in names:
             if path := self.find(name):
                 parts = shard_names(path) if name.endswith(INDEX_SUFFIX) else [name]
-                checkpoint = Checkpoint.from_files(self.find_all(parts), path.parent)
-                return wrappers.text_tensors(checkpoint) if self._is_wrapper else checkpoint
+                return Checkpoint.from_files(self.find_all(parts), path.parent)
         if self.holds_adapter:
             raise self._only_an_adapter()
         raise self.lacking(f"the weights ({named or ' or '.join(WEIGHT_FILES)}, whole or sharded)")
@@ -191,7 +206,7 @@ class ModelFiles(Repository):
             name: str | None = self.name
             keywords = {"config": config, "trust_remote_code": self.trust_remote_code, **self._hub_keywords()}
             # Given the name, transformers would apply an adapter wherever peft is installed, and load a whole wrapper.
-            if self.holds_adapter or self._is_wrapper or form:
+            if self.holds_adapter or self.wrapper_config is not None or form:
                 tensors = self._plain_tensors(checkpoint, config, dtype)
                 for each in (config, config.get_text_config()):
                     each.__dict__.pop("quantization_config", None)
@@ -248,8 +263,10 @@ class ModelFiles(Repository):
             config = AutoConfig.from_pretrained(self.find("config.json"), trust_remote_code=False)
         if self._older_settings:
             config.quantization_config = self._older_settings
-        self._is_wrapper = not self.runs_own_code and wrappers.is_wrapper(config)
-        return wrappers.text_config(config, self.stored_fields) if self._is_wrapper else config
+        if self.runs_own_code or not wrappers.is_wrapper(config):
+            return config
+        self.wrapper_config = config
+        return wrappers.text_config(config, self.stored_fields)
 
     def _only_an_adapter(self) -> InputError:
         return InputError(f"{self.name} is an adapter. Name its base model, and give the adapter to --peft_model.")

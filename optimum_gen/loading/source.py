@@ -11,6 +11,7 @@ import torch
 from transformers import GenerationConfig
 from transformers.dynamic_module_utils import get_relative_import_files
 
+from optimum_gen.devices.base import Device
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.loading import adapters, unmerged, wrappers
 from optimum_gen.loading.adapter_tokenizer import AdapterTokenizer
@@ -19,11 +20,14 @@ from optimum_gen.loading.files import ModelFiles, find_architecture
 from optimum_gen.loading.formats import stored_format
 from optimum_gen.loading.generation_config import check_forms, disputed_settings
 from optimum_gen.loading.skeleton import is_tied, stored_apart, untie, untied
+from optimum_gen.loading.vision import UnusableWeightsError, Vision, VisionEncoder, find_vision
 from optimum_gen.model.config_fields import Config, named_dtype
 from optimum_gen.model.family import Architecture, Family, Module
 from optimum_gen.options import Options
 
 logger = logging.getLogger(__name__)
+
+NO_IMAGES = "This model takes no images:"
 
 
 class Source:
@@ -42,6 +46,9 @@ class Source:
         self._whole_config, self._weights = config, weights
         self.adapter: adapters.Adapter | None = None  # merged into the weights
         self.adapters: dict[str, adapters.Adapter] = {}  # kept apart, for requests to choose by name
+        self.vision: Vision | None = None  # settled by `add_vision`
+        self.image_refusal = f"{NO_IMAGES} it has no vision encoder that is implemented here."
+        self._adapts_vision = False
         require_integer("The config's vocab_size", getattr(self.config, "vocab_size", None), least=1)
         self._keeps_tokenizer = False  # whether the caller chose it
         self._trusts_tokenizers = False
@@ -156,6 +163,31 @@ class Source:
             self._adapter_tokenizer(files).check_shared(self.tokenizer, options.chat_template is not None)
         unmerged.check_servable(self.adapters.values(), self.config, self.family, self.architecture, options)
 
+    def add_vision(self, options: Options) -> None:
+        """Find how the model reads images, or else why it cannot. Call it once the adapters are known."""
+        try:
+            if not isinstance(self._weights, ModelFiles):
+                raise InputError("they need a model with a vision encoder, loaded by Generator.from_pretrained.")
+            if self._adapts_vision:
+                raise InputError("an adapter changes its vision encoder. Merge that with peft, and save the model.")
+            vision = find_vision(self._weights, options)
+            if vision.family.rotary_axes and self.architecture.depends_on_length:
+                raise InputError("its RoPE scaling depends on the length, which is not implemented for M-RoPE.")
+            self.vision = vision
+        except InputError as error:
+            self.image_refusal = f"{NO_IMAGES} {error}"
+
+    def load_vision(self, device: Device) -> VisionEncoder | str:
+        """The vision encoder, or else what images are refused with. The text model runs either way."""
+        if self.vision is None or not isinstance(self._weights, ModelFiles):
+            return self.image_refusal
+        try:
+            with device.explaining_memory("loading the vision encoder", "Use --skip_vision, or --bf16."):
+                return self.vision.load(self._weights.open_whole_checkpoint(), device)
+        except UnusableWeightsError as error:
+            logger.warning("%s %s", NO_IMAGES, error)
+            return f"{NO_IMAGES} {error}"
+
     def _adapter_files(self, name: str) -> ModelFiles:
         """An adapter beside the model's weights comes from the same revision and subfolder as they do."""
         own = self._weights
@@ -175,6 +207,7 @@ class Source:
         skeleton = self._weights.skeleton(self._whole_config)
         tensors = Checkpoint.from_files([weights_file], weights_file)
         if self.family is not None:  # one that was trained on a wrapper may adapt its vision tower too
+            self._adapts_vision |= any(map(wrappers.OTHER_PART.match, tensors.names()))
             tensors = wrappers.text_tensors(tensors, rename=str)
         return adapters.Adapter(name, settings, tensors, skeleton)
 

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+from transformers import AutoConfig
+
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.skeleton import is_tied, meta_model
 from optimum_gen.model import registry
@@ -20,11 +23,14 @@ OUTER_FIELDS = (
     *(("torch_dtype", "dtype") if IS_TRANSFORMERS_4 else ("dtype",)),
 )
 OTHER_PART = re.compile(rf"(base_model\.model\.)?(model\.)?({'|'.join(KNOWN.OTHER_PARTS)})\.")  # or in peft
-TEXT_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
+TEXT_PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 
 
 def is_wrapper(config: Config) -> bool:
-    return config.model_type in KNOWN.MODEL_TYPES and config.text_config.model_type in registry.model_types()
+    if config.model_type not in KNOWN.MODEL_TYPES:
+        return False
+    text_type = config.text_config.model_type
+    return text_type in registry.model_types() or (text_type in KNOWN.SAME_AS and not IS_TRANSFORMERS_4)
 
 
 def text_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -36,6 +42,8 @@ def text_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
 def text_config(config: Config, fields: Mapping[str, Any]) -> Config:
     """`fields` are those of config.json, since a wrapper's defaults say nothing of its text model."""
     text = copy.deepcopy(config.text_config)
+    if text.model_type in KNOWN.SAME_AS:
+        text = _as_known_type(text, config.tie_word_embeddings)
     require(text, **KNOWN.IGNORED.get(config.model_type, {}))
     stated = {"dtype": fields.get("torch_dtype")} | dict(fields)
     for name in OUTER_FIELDS:
@@ -44,13 +52,23 @@ def text_config(config: Config, fields: Mapping[str, Any]) -> Config:
     return text
 
 
+def _as_known_type(text: Config, is_tied: bool) -> Config:
+    """M-RoPE's three axes have the same positions in a text, so its sections drop out."""
+    model_type, fixed = KNOWN.SAME_AS[text.model_type]
+    fields = {name: value for name, value in text.to_dict().items() if name != "model_type"}
+    rope = {name: value for name, value in text.rope_parameters.items() if not re.match("mrope|type$", name)}
+    return AutoConfig.for_model(
+        model_type, **fields | fixed | {"rope_parameters": rope, "tie_word_embeddings": is_tied}
+    )
+
+
 def text_model(wrapper: Module) -> Module:
     """transformers' own text-only class around the wrapper's modules, which are shared and not copied."""
     fields = wrapper.config.to_dict() | {"tie_word_embeddings": None}
     config = text_config(wrapper.config, fields)
     config.tie_word_embeddings = is_tied(wrapper)
     model = copy.deepcopy(meta_model(config))
-    model.model = next(module for module in wrapper.modules() if type(module).__name__ == type(model.model).__name__)
+    model.model = next(module for module in wrapper.modules() if hasattr(module, "embed_tokens"))
     model.lm_head, model.generation_config = wrapper.get_output_embeddings(), wrapper.generation_config
     model.training = wrapper.training
     return model
@@ -65,4 +83,17 @@ def text_name(name: str) -> str:
 def text_tensors(checkpoint: Checkpoint, rename: Callable[[str], str] = text_name) -> Checkpoint:
     names = [name for name in checkpoint.names() if not OTHER_PART.match(name)]
     tensors = {rename(name): partial(checkpoint.stored, name) for name in names}
+    return Checkpoint(tensors, checkpoint.origin, checkpoint.files, checkpoint.paths)
+
+
+def with_upright_experts(checkpoint: Checkpoint, config: Config) -> Checkpoint:
+    """Qwen3-VL's mixture was released with its stacks of experts transposed. As in transformers, the shape tells."""
+    width, size = config.moe_intermediate_size, config.hidden_size
+    shapes = {"gate_up_proj": (2 * width, size), "down_proj": (size, width)}
+
+    def upright(name: str) -> Tensor:
+        stored, shape = checkpoint.stored(name), shapes.get(name.rpartition(".experts.")[2])
+        return stored if shape is None or stored.shape[1:] == shape else stored.transpose(1, 2)
+
+    tensors = {name: partial(upright, name) for name in checkpoint.names()}
     return Checkpoint(tensors, checkpoint.origin, checkpoint.files, checkpoint.paths)

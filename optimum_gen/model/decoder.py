@@ -73,6 +73,10 @@ class Decoder:
         """The last layer's output. The cache's flat `buffers` are written in place."""
         begin, run_layer, _ = self._compiled if compiled else self._plain
         hidden, views, inputs = begin(step)
+        added: list[Tensor] = []
+        if step.images is not None:
+            embeddings, *added = step.images.features
+            hidden = torch.where(step.images.is_image, embeddings, hidden)
         steps = [
             _for_kind(_in_own_pool(step, kind), heads, *view)
             for (kind, _), heads, view in zip(self._kinds, self._cached_heads, views, strict=True)
@@ -83,6 +87,8 @@ class Decoder:
             kind, pair = self._kind_of_layer[index], buffers[self._cache_owners[index]]
             own = steps[kind]._replace(layer_input=inputs[index]) if inputs else steps[kind]
             hidden = run_layer(layer, hidden, self._with_states(own, kind, pair), pair)
+            if index < len(added):
+                hidden = hidden + added[index]
         return hidden
 
     def new_cache(self, pages: int, page_size: int, states: int | None = None, windowed: bool | None = None) -> Cache:
@@ -152,7 +158,8 @@ class Decoder:
         step = with_window(step, kind.window, kind.chunked)
         if kind.alibi is not None:
             step = with_alibi(step, kind.alibi, self._slopes)
-        rotation = rotary(step.positions, step.lengths, self.device.dtype) if rotary else None
+        positions = step.positions if step.rotary_positions is None else step.rotary_positions
+        rotation = rotary(positions, step.lengths, self.device.dtype) if rotary else None
         return {"mask": step.mask, "causal": step.causal, "rotation": rotation}
 
     def _finish(self, hidden: Tensor, logit_index: Tensor | None) -> Tensor:

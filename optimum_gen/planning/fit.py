@@ -16,6 +16,7 @@ from optimum_gen.planning.drafts import shapes_of, with_drafts
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import Program, list_programs
 from optimum_gen.planning.sizes import in_units
+from optimum_gen.planning.vision import with_vision
 
 logger = logging.getLogger(__name__)
 
@@ -91,4 +92,4 @@ def _footprint(run: RunParts) -> Footprint:
     model = (source.config, source.family, source.architecture)
     layout = Layout(*model, run.options, fp8, run.device.cache_dtype, source.adapters.values())
     own = layout.footprint(group.rank, group.size)
-    return with_drafts([own], run.assistant, run.options, run.device)[0]
+    return with_drafts(with_vision([own], source.vision, run.options), run.assistant, run.options, run.device)[0]

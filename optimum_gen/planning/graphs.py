@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from optimum_gen.devices.hpu.capture_rule import is_worth_a_graph
 from optimum_gen.engine.shapes import ProgramList, Shapes
-from optimum_gen.engine.shapes.program_list import DRAFT
+from optimum_gen.engine.shapes.program_list import DRAFT, encoder_name
 from optimum_gen.engine.speculative.shapes import AssistantShapes, HeadShapes
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.options import Options
@@ -58,4 +58,5 @@ def _sized(listed: ProgramList, shapes: Shapes, captures: bool) -> list[Program]
             pages *= shape.rows
         pages += shape.rows * shape.shared_len // shapes.page_size
         programs.append(Program(str(shape), shape.rows * shape.query_len, shape.decodes, pages))
-    return programs + [Program(name) for name in listed.sampler_names()]
+    programs += [Program(name) for name in listed.sampler_names()]
+    return programs + [Program(encoder_name(size), size, is_decode=False) for size in listed.encoder_sizes]

@@ -13,6 +13,7 @@ from optimum_gen.errors import InputError
 from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.assistant import Assistant
+from optimum_gen.loading.vision import Vision
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family
 from optimum_gen.params import SamplingParams
@@ -22,6 +23,7 @@ from optimum_gen.planning.drafts import shapes_of, with_drafts
 from optimum_gen.planning.footprint import Footprint, Layout
 from optimum_gen.planning.graphs import list_programs
 from optimum_gen.planning.step_bytes import StepBytes, step_bytes
+from optimum_gen.planning.vision import with_vision
 from optimum_gen.request import Request
 from optimum_gen.text.vocabulary import Vocabulary
 
@@ -48,6 +50,7 @@ class Plan:
         scoring: bool = False,
         adapters: Collection[Adapter] = (),
         assistant: Assistant | None = None,
+        vision: Vision | None = None,
     ) -> None:
         assert params.max_new_tokens is not None
         self.is_server, self._architecture = server, architecture
@@ -58,10 +61,13 @@ class Plan:
 
         self.layout = Layout(config, family, architecture, options, self.fp8, adapters=adapters)
         footprints = [self.layout.footprint(rank, ranks) for rank in range(ranks)]
-        self.footprints = with_drafts(footprints, assistant, options, Device)
+        self.footprints = with_drafts(with_vision(footprints, vision, options), assistant, options, Device)
 
         if server and options.max_length:
-            self.workload = Workload.anything(options.max_length, options.batch_size, config.vocab_size, scoring)
+            images = vision.any_images(options.max_length) if vision else None
+            self.workload = Workload.anything(
+                options.max_length, options.batch_size, config.vocab_size, scoring, images
+            )
         else:
             self.workload = _workload(prompt_tokens, params, options.batch_size, config.vocab_size)
         # A pool that cannot hold the text is shown at the size of one.

@@ -19,7 +19,7 @@ from optimum_gen.replicas.messages import Answer, Call, Cancel, Log, News, Submi
 from optimum_gen.replicas.prefixes import blocks_of
 from optimum_gen.replicas.routing import DEATHS_TO_ISOLATE, Item, Router
 from optimum_gen.replicas.state import Event, Link, ReplicaState, watch
-from optimum_gen.request import Output, Request
+from optimum_gen.request import Output, Request, prefix_key
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -93,7 +93,8 @@ class Fleet:
         blocks = []
         if self._page_size:
             scope = request.adapter, request.cache_salt or ""
-            blocks = blocks_of(request.prompt.token_ids[:-1], scope, max(self._page_size, SMALLEST_BLOCK))
+            key = prefix_key(request.prompt.token_ids[:-1], request.prompt.images)
+            blocks = blocks_of(key, scope, max(self._page_size, SMALLEST_BLOCK))
         flight = self._flights[request_id] = Flight(request, Item(request_id, blocks))
         self._router.add(flight.item)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
+from optimum_gen.inputs.images import TextWithImages
 from optimum_gen.params import MAX_TOP_LOGPROBS
 from optimum_gen.results import Delta
 from optimum_gen.server.choices import Choice, ChoiceOutput
@@ -98,6 +99,9 @@ class ChatGeneration(Generation):
         settings, names = request.settings, request.key_names
         prompt_key = names["messages"]
         cut = truncation(parser, settings, settings.asked_tokens)
+        if isinstance(chat.text, TextWithImages) and (cut is not None or settings.scores_prompt):
+            key = "prompt_logprobs" if cut is None else "truncate_prompt_tokens"
+            raise ApiError(f"{key} is not supported in a chat with images.", key, code="unsupported_parameter")
         prompt = parser.encode(chat.text, prompt_key, prompt_key, settings.add_special_tokens, cut)
         budget = parser.budget(prompt, prompt_key, settings.asked_tokens, _default_budget(settings))
         shared = shared_params(parser, settings, constraint, self.constrained_by)

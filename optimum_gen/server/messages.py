@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from optimum_gen.inputs.images import ImagesTooLongError
 from optimum_gen.server.bodies import Body, has_too_many_items
 from optimum_gen.server.errors import ApiError, KeyNames, blaming
+from optimum_gen.server.images import image_part, without_images_in_results
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.settings import MAX_JSON_ITEMS, MAX_MESSAGES
 from optimum_gen.text.conversation import Chat
@@ -52,19 +54,29 @@ class Message(Body):
         message = {"role": self.role, "content": self._content(label, key)}
         return message | {name: getattr(self, name) for name in PASSED_ON if getattr(self, name) is not None}
 
-    def _content(self, label: str, key: str) -> str | list[dict[str, str]]:
+    def _content(self, label: str, key: str) -> str | list[dict[str, Any]]:
         content = self.content
         if self.role == "assistant":
             content = content or self.refusal or ""
         if isinstance(content, str):
             return content
-        if isinstance(content, list) and all(map(self._is_text_part, content)):
-            return [{"type": "text", "text": part[part["type"]]} for part in content]
-        raise ApiError(f"{label}.content must be a string, or a list of parts of type text.", key)
+        if isinstance(content, list) and all(self._is_text_part(part) or _is_image_part(part) for part in content):
+            return [_read_part(part, f"{label}.content[{index}]") for index, part in enumerate(content)]
+        raise ApiError(f"{label}.content must be a string, or a list of parts of type text or image_url.", key)
 
     def _is_text_part(self, part: Any) -> bool:
         kinds = ("text", "refusal") if self.role == "assistant" else ("text",)
         return isinstance(part, dict) and part.get("type") in kinds and isinstance(part.get(part["type"]), str)
+
+
+def _is_image_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
+
+
+def _read_part(part: dict[str, Any], label: str) -> dict[str, Any]:
+    if _is_image_part(part):
+        return image_part(part.get("image_url"), part.get("label") or label)
+    return {"type": "text", "text": part[part["type"]]}
 
 
 def _arguments(messages: list[Message]) -> Iterator[str]:
@@ -98,9 +110,13 @@ def prepare_chat(
     """The rendered chat. `keywords` are those of `InputProcessor.chat`, such as the tools."""
     key = names["messages"]
     turns = [message.for_template(key, index) for index, message in enumerate(messages)]
+    turns = without_images_in_results(turns, reads_images=parser.processor.vision is not None)
     # Arguments are JSON inside strings, so the count of the body's items has missed them.
     if has_too_many_items(",".join(_arguments(messages)).encode()):
         raise ApiError(f"The calls in {key} have more than {MAX_JSON_ITEMS} JSON keys and values.", key)
     keywords |= {name: getattr(options, name) for name in TemplateOptions.model_fields}
     with blaming(key, names):
-        return parser.processor.chat(turns, label=key, **keywords)
+        try:
+            return parser.processor.chat(turns, label=key, **keywords)
+        except ImagesTooLongError as error:
+            raise ApiError(str(error), key, code="context_length_exceeded") from error

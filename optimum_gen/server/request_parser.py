@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from optimum_gen.errors import InputError
 from optimum_gen.inputs.defaults import cure
+from optimum_gen.inputs.image_access import ImageAccess
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.params import SamplingParams
 from optimum_gen.server.choices import Choice, Collector
@@ -48,6 +49,8 @@ class RequestParser:
         self.tokenizer = copy.deepcopy(processor.tokenizer)
         self.processor = copy.copy(processor)
         self.processor.tokenizer = self.tokenizer
+        folders, hosts = settings.allowed_image_folders, settings.allowed_image_hosts
+        self.processor.image_access = ImageAccess(folders or (), hosts or ())
         self.max_length = processor.max_length
         self.models = [settings.served_model_name, *processor.adapters]
         self.stored: ClientResponses | None = None  # a batch file keeps no responses

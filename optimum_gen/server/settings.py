@@ -54,6 +54,8 @@ class Settings:
 
     warm_up_scoring: bool = option(False, "also build the graphs that score prompts (echo, compute_logprob)")
     allowed_origins: Sequence[str] | None = option(None, "let pages from these origins call the server; * for all")
+    allowed_image_folders: Sequence[str] | None = option(None, "let requests name image files under these folders")
+    allowed_image_hosts: Sequence[str] | None = option(None, "fetch images from these, each as HOST or HOST:PORT")
 
     @property
     def is_local_only(self) -> bool:

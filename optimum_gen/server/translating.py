@@ -9,8 +9,6 @@ from optimum_gen.server.responder import Json
 
 # Of a chat's settings, these would change the answer's form.
 CHAT_ONLY = ("messages", "n", "logprobs", "prompt_logprobs", "return_token_ids", "echo")
-# A client replays a tool's result with every later turn, so to refuse an image in it would end the conversation.
-UNREADABLE_RESULT = "[The tool returned an image or a file, which you cannot read.]"
 
 
 def chat_settings(other_keys: Json, translated: Json, names: KeyNames) -> ChatSettings:
@@ -49,6 +47,13 @@ def labelled_objects(given: Any, label: str) -> list[tuple[str, Json]]:
         if not isinstance(each, dict):
             raise refusal(f"{label}[{index}]", "must be an object.")
     return [(f"{label}[{index}]", each) for index, each in enumerate(given)]
+
+
+def joined_content(pieces: list[str | Json]) -> str | list[Json]:
+    """A message's content from its texts and image parts: one string, unless there is an image."""
+    if all(isinstance(piece, str) for piece in pieces):
+        return "\n".join(map(str, pieces))
+    return [{"type": "text", "text": piece} if isinstance(piece, str) else piece for piece in pieces]
 
 
 def call_json(call_id: str, name: str, arguments: str) -> Json:

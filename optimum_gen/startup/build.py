@@ -57,10 +57,16 @@ def _engine_core(startup: Startup, longest: int | None) -> Engine:
     with torch.inference_mode(False):
         decoder = _load_decoder(startup)
         proposer = _load_proposer(startup, startup.assistant, decoder) if startup.assistant else None
+        vision = source.load_vision(device)
     pool_tokens = config.pool.tokens if config.pool else None
     shapes = shapes_for(config.options, source.architecture, device, pool_tokens)
     return EngineCore(
-        decoder, shapes, startup.processor.vocabulary, measuring=config.fp8_mode == "measure", proposer=proposer
+        decoder,
+        shapes,
+        startup.processor.vocabulary,
+        measuring=config.fp8_mode == "measure",
+        proposer=proposer,
+        vision=vision,
     )
 
 

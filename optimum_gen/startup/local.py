@@ -65,6 +65,7 @@ def open_run(options: Options, model: Any, tokenizer: Any = None, group: Group |
         source.architecture.shard(group.rank, group.size)  # refuses more ranks than heads
     weight_format(source.config, options.quantize)  # refuses what cannot be read or rounded
     source.add_unmerged(options)
+    source.add_vision(options)
     processor = InputProcessor(source, options.max_length, options.ignore_generation_config)
     processor.use_template(options.chat_template, options.tool_format)
     assistant = None
@@ -82,6 +83,7 @@ def open_run(options: Options, model: Any, tokenizer: Any = None, group: Group |
         adapters=source.adapters.values(),
         assistant=assistant,
         quant_config=fp8.config if fp8 else None,
+        vision=source.vision,
     )
     hardware = Hardware(device, group.size, lambda: _memory_of_a_rank(device, group), lacks_room)
     config = resolve(options, facts, hardware)

@@ -7,6 +7,7 @@ from optimum_gen.devices.base import Device
 from optimum_gen.fp8.config import QuantConfig, named_config, read_config
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.assistant import Assistant
+from optimum_gen.loading.vision import Vision
 from optimum_gen.model.config_fields import Config, named_dtype
 from optimum_gen.model.family import Architecture, Family
 from optimum_gen.options import Options
@@ -31,6 +32,7 @@ def plan_run(
     scoring: bool = False,
     adapters: Collection[Adapter] = (),
     assistant: Assistant | None = None,
+    vision: Vision | None = None,
 ) -> Plan:
     """The `Plan` of these options, as the user gave them."""
     assert params.max_new_tokens is not None
@@ -41,7 +43,7 @@ def plan_run(
     if quant_config is not None and quant_config.measures:
         assistant = None
     options = _as_on_gaudi(options, config, quant_config)
-    model = ModelFacts(config, family, architecture, adapters, assistant, quant_config)
+    model = ModelFacts(config, family, architecture, adapters, assistant, quant_config, vision)
     hardware = Hardware(Device, ranks, lambda: card.memory)
     run_config = resolve(options, model, hardware)
     if server and options.max_length is None:
@@ -64,6 +66,7 @@ def plan_run(
         scoring=scoring,
         adapters=adapters,
         assistant=assistant,
+        vision=vision,
     )
 
 

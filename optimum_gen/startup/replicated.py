@@ -53,6 +53,7 @@ def open_replicated(
         if isinstance(source, PoolingSource):
             processor = PoolingProcessor(source)
         else:
+            source.add_vision(config.options)
             processor = InputProcessor(source, None, config.options.ignore_generation_config)
         processor.limit_length(config.max_length, config.max_length_cause)
         processor.use_template(config.options.chat_template, config.options.tool_format)

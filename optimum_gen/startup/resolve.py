@@ -12,12 +12,14 @@ from optimum_gen.fp8.config import QuantConfig
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.loading.adapters import Adapter
 from optimum_gen.loading.assistant import Assistant
+from optimum_gen.loading.vision import Vision
 from optimum_gen.model.config_fields import Config
 from optimum_gen.model.family import Architecture, Family
 from optimum_gen.options import Options
 from optimum_gen.planning.drafts import with_drafts
 from optimum_gen.planning.footprint import Layout
 from optimum_gen.planning.pool import Pool
+from optimum_gen.planning.vision import with_vision
 
 SET_BY_JOBS_AND_SERVERS = ("pages_by_default", "batch_size", "reuse_cache")  # without being asked
 
@@ -31,6 +33,7 @@ class ModelFacts(NamedTuple):
     adapters: Collection[Adapter]
     assistant: Assistant | None
     quant_config: QuantConfig | None
+    vision: Vision | None = None
 
 
 class Hardware(NamedTuple):
@@ -109,6 +112,7 @@ def _size_pool(options: Options, model: ModelFacts, hardware: Hardware) -> PoolS
             quant_config = None
     layout = Layout(model.config, model.family, model.architecture, options, quant_config, cache_dtype, model.adapters)
     footprints = [layout.footprint(rank, hardware.ranks) for rank in range(hardware.ranks)]
+    footprints = with_vision(footprints, model.vision, options)
     footprints = with_drafts(footprints, model.assistant, options, device)
     return Pool(options, model.architecture, device, footprints, hardware.memory()).size()
 

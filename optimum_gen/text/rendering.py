@@ -9,6 +9,7 @@ from typing import Any
 from optimum_gen.text import turns
 from optimum_gen.text.chat import Message, as_string, try_forms
 from optimum_gen.text.formats import FORMATS, atoms
+from optimum_gen.text.image_parts import with_image_parts
 from optimum_gen.text.markers import ChatText, Markers, each_string, markers_of
 from optimum_gen.text.reasoning import THINKING
 from optimum_gen.text.template_probe import TemplateProbe
@@ -78,7 +79,7 @@ def render(
 
 def _apply(tokenizer: Any, template: str, messages: Sequence[Message], tools: list[Json] | None, keywords: Json) -> str:
     settings = {"tools": tools, "chat_template": template, "tokenize": False, **keywords}
-    return str(tokenizer.apply_chat_template(messages, **settings))
+    return str(tokenizer.apply_chat_template(list(map(with_image_parts, messages)), **settings))
 
 
 def _quote(message: Message, markers: Markers, reasoning: frozenset[str]) -> Json:

@@ -20,6 +20,7 @@ from optimum_gen.loading.wrappers import KNOWN
 from optimum_gen.model import registry
 from support.adapters import check_mixed, write_adapter
 from support.checker import check_generator
+from support.images import VISION_TYPES
 from support.plain import Generator
 
 CALLS = (((9,), 3),)
@@ -74,7 +75,7 @@ def respell(folder, layers, head):
 
 
 def test_every_wrapper_is_tested():
-    assert {model_type for model_type, *_ in WRAPPERS.values()} == set(KNOWN.MODEL_TYPES)
+    assert {model_type for model_type, *_ in WRAPPERS.values()} | set(VISION_TYPES) == set(KNOWN.MODEL_TYPES)
 
 
 @each_wrapper

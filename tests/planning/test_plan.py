@@ -210,7 +210,7 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
             ),
             device=device,
             group=SimpleNamespace(rank=0, size=4),
-            source=SimpleNamespace(config=config, family=family, architecture=architecture, adapters={}),
+            source=SimpleNamespace(config=config, family=family, architecture=architecture, adapters={}, vision=None),
             fp8=None,
             assistant=None,
         )

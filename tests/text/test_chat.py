@@ -55,7 +55,8 @@ def test_parts_are_joined_only_for_a_template_that_reads_strings(render):
     ("template", "content", "message"),
     [
         ("{{ m.value }}", "b", "leaves out a message of the role 'user'"),
-        (PARTS, [{"type": "image_url"}], "list of text parts"),
+        (PARTS, [{"type": "input_audio"}], "list of text parts"),
+        (PARTS, [{"type": "image_url"}], "takes no images"),
         ("{{ raise_exception('No system role') }}", "b", "No system role"),
     ],
 )

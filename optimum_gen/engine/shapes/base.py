@@ -227,6 +227,10 @@ class Shapes(ABC):
     def scoring_shapes(self, capacity: int) -> set[Shape]:
         """The shapes to warm up for scoring continuations."""
 
+    def recut_shapes(self, capacity: int) -> set[Shape]:
+        """The prefill steps that `job_shapes` lacks if a chunk may end anywhere, as it does before an image."""
+        return set()
+
     def programs(self, workload: Workload, capacity: int = 0) -> ProgramList:
         """The programs that a workload can reach, in a cache that may hold `capacity` already."""
         steps = self._reachable_steps(workload, capacity)
@@ -236,6 +240,7 @@ class Shapes(ABC):
             sampler_rows=self._sampler_rows(shape for shape in steps if shape.kind != "score"),
             samplers=sorted(workload.samplers),
             beam_candidates=sorted(workload.beam_candidates),
+            encoder_sizes=workload.images.encoder_sizes if workload.images and steps else (),
         )
 
     def proposer_programs(self, workload: Workload, steps: Sequence[Shape]) -> ProgramList:
@@ -262,6 +267,10 @@ class Shapes(ABC):
         if workload.scoring:
             for reached in {shape.capacity for shape in steps}:
                 steps |= self.scoring_shapes(reached)
+        if workload.images is not None:
+            for reached in {shape.capacity for shape in steps} if workload.images.is_two_way else ():
+                steps |= self.recut_shapes(reached)
+            steps |= {shape._replace(has_images=True) for shape in steps if shape.kind == "prefill"}
         return in_warm_up_order(steps)
 
     def _page_work(self, workload: Workload) -> list[str]:

@@ -20,6 +20,7 @@ class ProgramList(NamedTuple):
     sampler_rows: Sequence[int] = ()  # the counts of rows at which each sampler and each ranker runs
     samplers: Sequence[int] = ()  # each by how many candidates it ranks
     beam_candidates: Sequence[int] = ()
+    encoder_sizes: Sequence[int] = ()  # of the vision encoder, in tokens
 
     def sampler_names(self) -> list[str]:
         names = []
@@ -35,3 +36,7 @@ def sampler_name(rows: int, candidates: int) -> str:
 
 def ranker_name(rows: int, count: int) -> str:
     return f"best {count} for beams, for {rows}"
+
+
+def encoder_name(tokens: int) -> str:
+    return f"vision encoder for {tokens} tokens"

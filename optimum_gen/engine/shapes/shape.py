@@ -20,6 +20,7 @@ class Shape(NamedTuple):
     causal: bool = False  # the rows start at position 0 and attend to nothing else
     in_place: bool = False  # the list of pages is the first `context_len` positions of the pool
     shared_len: int = 0  # beside those, the positions in pages that several rows attend to
+    has_images: bool = False  # some of its tokens take the vision encoder's features
 
     @property
     def decodes(self) -> bool:
@@ -29,7 +30,7 @@ class Shape(NamedTuple):
         name = f"{self.kind} {self.rows} x {self.query_len}, attending {self.context_len} of {self.capacity}"
         if self.in_place:
             name += f" in place, {self.shared_len} shared" if self.shared_len else " in place"
-        return name
+        return f"{name}, with images" if self.has_images else name
 
 
 class Span(NamedTuple):

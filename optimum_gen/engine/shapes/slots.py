@@ -108,6 +108,16 @@ class SlotShapes(Shapes):
         }
         return {shape._replace(rows=rows) for shape in alone for rows in self._row_counts(shape, self.max_rows)}
 
+    def recut_shapes(self, capacity: int) -> set[Shape]:
+        stops = [*range(self.prefill_chunk, capacity, self.prefill_chunk), capacity]
+        alone = {
+            self._one_row(Span(stop - count, stop), capacity)
+            for count in range(1, self.prefill_chunk + 1)
+            for stop in {count, count + 1, *stops}
+            if count <= stop <= capacity
+        }
+        return {shape._replace(rows=rows) for shape in alone for rows in self._row_counts(shape, self.max_rows)}
+
     def _one_row(self, span: Span, capacity: int) -> Shape:
         query_len = min(self._laddered_query_len(span), capacity)
         reach = span.stop - self.first_key(span.start)

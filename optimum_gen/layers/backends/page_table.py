@@ -111,7 +111,8 @@ class WalkedPageTableAttention(_TableAttention):
         return buffer
 
     def attend(self, layer: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step, may_fuse: bool) -> Tensor:
-        walk = PageWalk(step.grid, self.page_table, step.positions, step.mask)
+        last_keys = step.positions if step.last_keys is None else step.last_keys
+        walk = PageWalk(step.grid, self.page_table, last_keys, step.mask)
         return layer.kernels.walk_pages(query, keys, values, walk, layer.score_scale, layer.sinks, layer.score_cap)
 
 

@@ -16,15 +16,16 @@ from optimum_gen.server.bodies import Body, parse
 from optimum_gen.server.chat_request import ChatGeneration, ChatRequest, ChatSettings
 from optimum_gen.server.choices import ChoiceOutput
 from optimum_gen.server.errors import ApiError, KeyNames, unsupported
+from optimum_gen.server.images import UNREADABLE_RESULT, image_part
 from optimum_gen.server.messages import Message, prepare_chat
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Json, Responder, Route, named_event
 from optimum_gen.server.settings import MAX_MESSAGES
 from optimum_gen.server.token_count import ReadyAnswer, all_tokens
 from optimum_gen.server.translating import (
-    UNREADABLE_RESULT,
     call_json,
     chat_settings,
+    joined_content,
     labelled_objects,
     refusal,
     string_in,
@@ -202,7 +203,7 @@ def _blocks(content: Any, label: str) -> Blocks:
 
 def _text(block: Json, label: str) -> str:
     if block.get("type") != "text":
-        advice = "Send text, an assistant's thinking and tool_use, and a user's tool_result."
+        advice = "Send text, an assistant's thinking and tool_use, and a user's image and tool_result."
         raise unsupported_type(label, block.get("type"), advice)
     return string_in(block, "text", label)
 
@@ -217,29 +218,43 @@ def _system_messages(blocks: Blocks) -> list[Json]:
 
 def _user_messages(blocks: Blocks) -> list[Json]:
     """A message for each tool result, and then one for the user's own words."""
-    results, texts = [], []
+    results, pieces = [], []
     for label, block in blocks:
         if block.get("type") == "tool_result":
             results.append(_tool_result(block, label))
         else:
-            texts.append(_text(block, label))
-    if results and not any(texts):
+            pieces.append(_text_or_image(block, label))
+    if results and not any(pieces):
         return results
-    return [*results, {"role": "user", "content": "\n".join(texts)}]
+    return [*results, {"role": "user", "content": joined_content(pieces)}]
+
+
+def _text_or_image(block: Json, label: str) -> str | Json:
+    if block.get("type") != "image":
+        return _text(block, label)
+    source, source_label = block.get("source"), f"{label}.source"
+    if not isinstance(source, dict):
+        raise refusal(source_label, "must be an object.")
+    if source.get("type") == "url":
+        return image_part(string_in(source, "url", source_label), label)
+    if source.get("type") != "base64":
+        raise unsupported_type(source_label, source.get("type"), "Send base64 or url.")
+    return image_part(f"data:;base64,{string_in(source, 'data', source_label)}", label)  # the bytes tell the format
 
 
 def _tool_result(result: Json, label: str) -> Json:
-    texts = []
+    pieces: list[str | Json] = []
     for inner_label, block in _blocks(result.get("content") or "", f"{label}.content"):
-        if block.get("type") in ("image", "document"):
-            texts.append(UNREADABLE_RESULT)
+        if block.get("type") == "document":
+            pieces.append(UNREADABLE_RESULT)
         elif block.get("type") == "tool_reference":  # the model has been shown every tool already
-            texts.append(string_in(block, "tool_name", inner_label))
+            pieces.append(string_in(block, "tool_name", inner_label))
         else:
-            texts.append(_text(block, inner_label))
-    content = "\n".join(texts)
+            pieces.append(_text_or_image(block, inner_label))
     if result.get("is_error"):  # templates have no place for the flag
-        content = f"Error: {content}"
+        has_words = pieces and isinstance(pieces[0], str)
+        pieces.insert(0, f"Error: {pieces.pop(0) if has_words else ''}")
+    content = joined_content(pieces)
     return {"role": "tool", "tool_call_id": string_in(result, "tool_use_id", label), "content": content}
 
 

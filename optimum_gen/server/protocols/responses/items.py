@@ -9,14 +9,15 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from optimum_gen.server.errors import ApiError
+from optimum_gen.server.images import UNREADABLE_RESULT, image_part
 from optimum_gen.server.messages import Message
 from optimum_gen.server.protocols.responses.tools import CUSTOM_INPUT, tool_name
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Json
 from optimum_gen.server.settings import MAX_MESSAGES
 from optimum_gen.server.translating import (
-    UNREADABLE_RESULT,
     call_json,
+    joined_content,
     labelled_objects,
     refusal,
     string_in,
@@ -75,10 +76,11 @@ def message_part(item: Json, label: str) -> bytes:
     if kind == "message":
         if item.get("role") not in ROLES:
             raise refusal(f"{label}.role", "must be system, developer, user or assistant.")
-        part = {"role": item["role"], "content": _text(item.get("content"), f"{label}.content")}
+        content = _content(item.get("content"), f"{label}.content", item["role"])
+        part = {"role": item["role"], "content": content}
     elif kind == "reasoning":
         key = "content" if item.get("content") else "summary"
-        part = {"role": "assistant", "reasoning_content": _text(item.get(key) or "", f"{label}.{key}")}
+        part = {"role": "assistant", "reasoning_content": _content(item.get(key) or "", f"{label}.{key}", "assistant")}
     elif kind in ("function_call", "custom_tool_call"):
         if kind == "function_call":
             arguments = string_in(item, "arguments", label)
@@ -87,26 +89,28 @@ def message_part(item: Json, label: str) -> bytes:
         call = call_json(string_in(item, "call_id", label), tool_name(item, label).for_model, arguments)
         part = {"role": "assistant", "tool_calls": [call]}
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        content = _text(item.get("output"), f"{label}.output", is_result=True)
+        content = _content(item.get("output"), f"{label}.output", "tool")
         part = {"role": "tool", "tool_call_id": string_in(item, "call_id", label), "content": content}
     else:
         raise unsupported_type(label, kind, "Send messages, reasoning, calls and their outputs.")
     return to_json(part)
 
 
-def _text(content: Any, label: str, is_result: bool = False) -> str:
+def _content(content: Any, label: str, role: str) -> str | list[Json]:
     if isinstance(content, str):
         return content
-    texts = []
+    pieces: list[str | Json] = []
     for part_label, part in labelled_objects(content, label):
         kind = string_in(part, "type", part_label)
         if kind in TEXT_KEYS:
-            texts.append(string_in(part, TEXT_KEYS[kind], part_label))
-        elif is_result and kind in ("input_image", "input_file"):
-            texts.append(UNREADABLE_RESULT)
+            pieces.append(string_in(part, TEXT_KEYS[kind], part_label))
+        elif role == "tool" and (kind == "input_file" or (kind == "input_image" and not part.get("image_url"))):
+            pieces.append(UNREADABLE_RESULT)
+        elif role in ("user", "tool") and kind == "input_image":
+            pieces.append(image_part(string_in(part, "image_url", part_label), part_label))
         else:
-            raise unsupported_type(part_label, kind, "Send input_text or output_text.")
-    return "\n".join(texts)
+            raise unsupported_type(part_label, kind, "Send input_text, output_text, or a user's input_image.")
+    return joined_content(pieces)
 
 
 def chat_messages(instructions: str | None, parts: list[bytes]) -> list[Message]:

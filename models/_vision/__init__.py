@@ -1,0 +1,1 @@
+"""How each multimodal model reads images: one file for each `model_type`."""
