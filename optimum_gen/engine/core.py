@@ -113,7 +113,9 @@ class EngineCore:
         self._states[request_id] = state
 
     def cancel(self, request_id: int) -> None:
-        state = self._states.pop(request_id)
+        state = self._states.pop(request_id, None)
+        if state is None:
+            return
         self._lost.pop(request_id, None)
         state.finished = True
         self.scheduler.release(state)

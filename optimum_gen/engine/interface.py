@@ -55,7 +55,10 @@ class Engine(Protocol):
         """Queue a request. Raises `InputError` for one that could never run."""
 
     def cancel(self, request_id: int) -> None:
-        """Free what a request holds, before its last output. It gives no more outputs."""
+        """Free what a request holds. It gives no more outputs.
+
+        It may have finished already, if an interrupt kept its last output from the session.
+        """
 
     def step(self) -> list[Output]:
         """Run the model at most once. If that raises, the next step reports each request that was lost with it."""

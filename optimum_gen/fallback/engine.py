@@ -54,7 +54,8 @@ class PlainEngine:
         self._queue[request_id] = new_state(request_id, request, self._vocabulary, RopeLimits())
 
     def cancel(self, request_id: int) -> None:
-        if self._queue.pop(request_id).sampler_rows:
+        state = self._queue.pop(request_id, None)
+        if state is not None and state.sampler_rows:
             self._close_steps()
 
     def step(self) -> list[Output]:

@@ -130,3 +130,18 @@ def test_a_smaller_job_runs_after_a_warm_up_that_did_not_fit(cache, monkeypatch)
             patch.setattr("optimum_gen.cache.pool.Cache._new_buffer", no_room)
             generator.warm_up(["a" * 200], params)
         assert generator.generate(["abcdef"], params) == expected
+
+
+def test_ctrl_c_just_as_a_request_finishes_stays_a_ctrl_c(monkeypatch):
+    generator = Generator(*text_model())
+    step = generator.engine.step
+
+    def interrupted_before_delivery():
+        if any(output.is_last for output in step()):
+            raise KeyboardInterrupt
+        return []
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(generator.engine, "step", interrupted_before_delivery)
+        generator.generate([[40, 41]], SamplingParams(max_new_tokens=1))
+    assert len(generator.generate([[40, 41]], SamplingParams(max_new_tokens=1))[0].token_ids) == 1
