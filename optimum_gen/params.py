@@ -108,6 +108,8 @@ class SamplingParams:
     is_open_ended: ClassVar[bool] = False
     # Nor is this: the tokens of `reasoning_end`, which the reader notes where there is a `thinking_token_budget`.
     closing_tokens: ClassVar[tuple[int, ...]] = ()
+    # Nor this: the markers that a chat's model writes around its answer, in which no end string may match.
+    framing: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         self._check(_READERS)

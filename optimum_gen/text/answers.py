@@ -31,7 +31,8 @@ class AnswerParser:
         self._tools, self._form, self._thinking, self._is_json = tools, form, thinking, is_json
         self._scanner = Scanner()
         self._calls = CallReader(self._scanner, tools, form, self.log)
-        self._framing = [marker for marker in (*form.text, *form.framing) if marker]
+        self._framing = form.answer_markers
+        self._framing_starts = {atoms(marker)[0] for marker in self._framing}
         self._triggers = [each.trigger for each in form.spellings if tools.callable and not each.is_bare]
         self._reasoning: list[str] = []
         self._content: list[str] = []
@@ -120,9 +121,9 @@ class AnswerParser:
                 self._content.append("" if follows_markup else gap)
                 return
             start, is_free = scanner.at, not (self._is_json and has_text)
-            if is_free and again and (yield from scanner.take(again.opener)):
+            if is_free and again and (yield from self._take_framing(again.opener)):
                 yield from self._read_reasoning(again)
-            elif (yield from scanner.take(*(self._framing if is_free else self._form.text[1:]))):
+            elif (yield from self._take_framing(*(self._framing if is_free else self._form.text[1:]))):
                 follows_markup = True
             elif is_free and self._tools.callable and (yield from self._calls.read(is_first=not has_text)):
                 gap, follows_markup = "", True
@@ -131,3 +132,9 @@ class AnswerParser:
                     scanner.at += 1
                 self._content += [gap if has_text or not follows_markup else "", scanner.since(start)]
                 gap, has_text, follows_markup = "", True, False
+
+    def _take_framing(self, *markers: str) -> Waiting[str]:
+        """A marker may be several tokens. If a limit cuts it behind the first, that part is no answer either."""
+        has_begun = bool((yield from self._scanner.ahead(*self._framing_starts)))
+        with self._scanner.needing_more(has_begun):
+            return (yield from self._scanner.take(*markers))

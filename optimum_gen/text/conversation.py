@@ -52,7 +52,8 @@ class Chat:
         return self.with_reasoning(params.updated(**self.constraint, is_chat=True, keep_tokens=kept))
 
     def with_reasoning(self, params: SamplingParams) -> SamplingParams:
-        """`params` with the markers of this answer's reasoning, unless they have their own."""
+        """`params` with the markers of this answer's reasoning, unless they have their own, and of its framing."""
+        params = params.updated(framing=self.form.answer_markers)
         if params.reasoning_end is not None:
             return params
         if self.thinking is None:
@@ -147,7 +148,7 @@ def prepare(
         kept = tokens_in([repr(described).replace("\\", "")], added)
         return Chat(text, offer, form, thinking, {}, tuple(kept), continues, own)
 
-    markers = [*form.text, *form.framing]
+    markers = list(form.answer_markers)
     markers += form.call_markup() if offer.callable else []
     markers += [thinking.opener, thinking.closer] if thinking else []
     constraint = _constraint(form, offer, schema, added) if is_enforced else {}

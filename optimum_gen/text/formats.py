@@ -83,6 +83,11 @@ class CallFormat:
         return self, *self.also
 
     @property
+    def answer_markers(self) -> tuple[str, ...]:
+        """All markers that may stand around an answer in words."""
+        return tuple(marker for marker in (*self.text, *self.framing) if marker)
+
+    @property
     def whole_call(self) -> str:
         return self.call.replace("$object", self.json_object)
 

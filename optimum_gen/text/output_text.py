@@ -4,6 +4,7 @@ import copy
 
 from optimum_gen.params import SamplingParams
 from optimum_gen.text.detokenizer import Detokenizer, text_before
+from optimum_gen.text.framing import FramingFilter
 from optimum_gen.text.reasoning_tracker import Piece, ReasoningTracker
 from optimum_gen.text.stopping import EndStrings
 from optimum_gen.text.vocabulary import Vocabulary
@@ -12,7 +13,7 @@ from optimum_gen.text.vocabulary import Vocabulary
 class OutputText:
     """A detokenizer joined to the search for end strings. It runs in the engine, so a match stops at its own token.
 
-    Only the answer is searched, and not the reasoning before it.
+    Only the answer is searched, and not the reasoning before it or the markers around it.
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: list[int], params: SamplingParams, end_strings: list[str]):
@@ -27,6 +28,9 @@ class OutputText:
             self._detokenizer = Detokenizer(vocabulary.tokenizer, before, shown.has_text, skips=shown is vocabulary)
         self._num_decoded = 0
         self.reasoning = ReasoningTracker(params.reasoning_start, params.reasoning_end)
+        # An end string that spells a whole marker means that marker.
+        unnamed = [marker for marker in params.framing if not any(marker in end for end in end_strings)]
+        self._framing = FramingFilter(unnamed if end_strings else ())
 
     @property
     def whole(self) -> str:
@@ -59,7 +63,8 @@ class OutputText:
                 self.reasoning.close()
         if is_last:
             self._add(Piece(self._detokenizer.flush()), may_end)
-            self._search(self.reasoning.release(), may_end)
+            self._search(self._framing.sort(self.reasoning.release()), may_end)
+            self._search(self._framing.release(), may_end)
 
     def take(self, is_finished: bool) -> str:
         """The text that has become final since the last call."""
@@ -70,10 +75,11 @@ class OutputText:
         twin._ends = self._ends.fork()
         twin._detokenizer = copy.copy(self._detokenizer)
         twin.reasoning = copy.copy(self.reasoning)
+        twin._framing = copy.copy(self._framing)
         return twin
 
     def _add(self, piece: Piece, may_end: bool) -> None:
-        self._search(self.reasoning.sort(piece, self._num_decoded), may_end)
+        self._search(self._framing.sort(self.reasoning.sort(piece, self._num_decoded)), may_end)
 
     def _search(self, pieces: list[Piece], may_end: bool) -> None:
         for piece in pieces:

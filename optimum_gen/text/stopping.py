@@ -46,8 +46,11 @@ class EndStrings:
         self._open = text[settled:]
 
     def add_unsearched(self, piece: str) -> None:
-        """Text that no end string may touch. All of it must come before the first call of `add`."""
-        self._settled.append(piece)
+        """Text that no end string may touch or span."""
+        self._settled.append(self._open + piece)
+        self._open = ""
+        for matcher in self._plain + self._spelled:
+            matcher.reset()
 
     def take(self, is_finished: bool) -> str:
         """The text that has become final since the last call."""
@@ -74,6 +77,9 @@ class _Matcher:
     @property
     def open_length(self) -> int:
         return self._visible.count(1)
+
+    def reset(self) -> None:
+        self._tail, self._visible = "", b""
 
     def add(self, character: str, is_visible: bool) -> tuple[int, str] | None:
         """The longest string that this character completes, behind the number of its visible characters."""
