@@ -31,7 +31,7 @@ class CallLog:
 
     def __init__(self, tools: Tools, form: CallFormat) -> None:
         self.calls: list[ToolCall] = []
-        self._form, self._parallel = form, tools.parallel
+        self._form, self._parallel, self._drops_all = form, tools.parallel, tools.drops_calls
         self._open: CallPiece | None = None  # the first piece of the call that is being written
         self._arguments: list[str] = []
         self._pieces: list[tuple[CallPiece, list[str]]] = []
@@ -42,8 +42,8 @@ class CallLog:
         return self._open is not None
 
     def begin(self, name: str) -> None:
-        """A call beyond the one that was asked for is read, and dropped."""
-        if self._parallel or not self.calls:
+        """A call beyond those that were asked for is read, and dropped."""
+        if not self._drops_all and (self._parallel or not self.calls):
             name = name.encode(errors="backslashreplace").decode()
             self._open, self._arguments = CallPiece(len(self.calls), self._form.new_id(), name), []
             self._pieces.append((self._open, []))

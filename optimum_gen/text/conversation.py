@@ -148,8 +148,10 @@ def prepare(
         kept = tokens_in([repr(described).replace("\\", "")], added)
         return Chat(text, offer, form, thinking, {}, tuple(kept), continues, own)
 
+    if offer.offered and not offer.callable and not (is_enforced or is_constrained):
+        offer = dataclasses.replace(offer, drops_calls=True)
     markers = list(form.answer_markers)
-    markers += form.call_markup() if offer.callable else []
+    markers += form.call_markup() if offer.callable or offer.drops_calls else []
     markers += [thinking.opener, thinking.closer] if thinking else []
     constraint = _constraint(form, offer, schema, added) if is_enforced else {}
     if offer.required or schema is not None:  # only what the grammar has checked counts as a call

@@ -51,11 +51,13 @@ class Tools:
     required: bool
     parallel: bool
     is_narrowed: bool = False  # the model is shown tools that it may not call
+    drops_calls: bool = False  # it may call none of them, so a call that it writes anyway is read and dropped
 
     @functools.cached_property
     def for_parsing(self) -> "Tools":
         """The same with the schemas packed as text, since a parser may wait long in a queue, and few are needed."""
-        return replace(self, offered=[], callable=_Packed(self.callable))
+        shown = {tool["function"]["name"]: tool["function"] for tool in self.offered}
+        return replace(self, offered=[], callable=_Packed(shown if self.drops_calls else self.callable))
 
     @property
     def constrained(self) -> bool:

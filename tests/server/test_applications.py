@@ -111,7 +111,7 @@ def test_several_calls_one_call_and_none(caller, streams):
 
     assert len({call.id for call in calls()}) == 2 and len(calls(parallel_tool_calls=False)) == 1
     text = ask(caller, streams, user("Sum?"), tools=TOOLS, tool_choice="none")
-    assert (text.finish_reason, text.message.content, text.message.tool_calls) == ("stop", CALL, None)
+    assert (text.finish_reason, text.message.content or "", text.message.tool_calls) == ("stop", "", None)
     cut = ask(caller, streams, user("Sum?"), tools=TOOLS, max_tokens=2)
     assert (cut.finish_reason, cut.message.content, cut.message.tool_calls) == ("length", CALL[:8], None)
 

@@ -70,8 +70,20 @@ def test_a_call_to_an_unknown_tool_is_delivered():
 
 def test_calls_are_read_only_as_far_as_they_were_asked_for():
     chat = functools.partial(processor("hermes").chat, ASK)
-    assert parsed(chat(), HERMES) == parsed(chat(tools=tools(), tool_choice="none"), HERMES) == ("", HERMES, [])
+    assert parsed(chat(), HERMES) == ("", HERMES, [])
     assert parsed(chat(tools=tools(), parallel_tool_calls=False), HERMES * 2) == ("", "", [("weather", ARGUMENTS)])
+
+
+@pytest.mark.parametrize("choice", ["none", {"type": "allowed_tools", "mode": "auto", "tools": []}])
+def test_a_call_that_was_forbidden_is_neither_a_call_nor_an_answer(choice):
+    keywords = {"tools": tools(), "tool_choice": choice}
+    chat, text = chat_reader("hermes", MARKERS).chat(ASK, **keywords), f"Let me see.\n{HERMES}"
+    assert parsed(chat, text) == parsed(chat, *text) == ("", "Let me see.", [])
+    assert "<tool_call>" in chat.params().keep_tokens
+    assert parsed(processor("thinks").chat(ASK, **keywords), text) == ("Let me see.", "", [])
+    assert parsed(processor("llama3").chat(ASK, **keywords), LLAMA) == ("", "", [])
+    as_json = processor("llama3").chat(ASK, response_format={"type": "json_object"}, **keywords)
+    assert parsed(as_json, LLAMA) == ("", LLAMA, [])
 
 
 @pytest.mark.parametrize("template", ["hermes", "llama3", "mistral", "granite", "may think", "thinks"])
