@@ -1,6 +1,7 @@
 """The threads that parse requests and write large answers, so that the event loop never does slow work."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from optimum_gen.server.choices import ChoiceOutput, Collector
 from optimum_gen.server.protocols.tokenizing import tokenizer_info
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Responder, Route
-from optimum_gen.server.response_store import ClientResponses, ResponseStore
+from optimum_gen.server.response_store import ClientResponses, LargeReferenceError, ResponseStore
 from optimum_gen.server.settings import GRAMMAR_THREADS, SMALL_BODY, Settings
 from optimum_gen.text.spelling import Spelling
 
@@ -37,10 +38,15 @@ class ParserPool:
     async def parse(self, route: Route, body: bytes, api_key: bytes) -> tuple[Responder, Collector]:
         """Check and tokenize a body, and make its engine requests."""
         if len(body) <= SMALL_BODY:
-            thread, parser = self._small_thread, self._small_parser
-        else:
-            thread, parser = self._large_thread, self._large_parser
-        parser = parser.for_client(ClientResponses(self._responses, api_key))
+            stored = ClientResponses(self._responses, api_key, max_read=SMALL_BODY - len(body))
+            with contextlib.suppress(LargeReferenceError):  # a body is as large as the conversation that it names
+                return await self._parse_on(self._small_thread, self._small_parser.for_client(stored), route, body)
+        stored = ClientResponses(self._responses, api_key)
+        return await self._parse_on(self._large_thread, self._large_parser.for_client(stored), route, body)
+
+    async def _parse_on(
+        self, thread: ThreadPoolExecutor, parser: RequestParser, route: Route, body: bytes
+    ) -> tuple[Responder, Collector]:
         responder = await asyncio.get_running_loop().run_in_executor(thread, route.parse, parser, body)
         if responder.constrained_by:
             thread = self._grammar_threads

@@ -1,6 +1,7 @@
 """The recent responses of `/v1/responses`, kept in memory so that a later request can refer to them."""
 
 import hashlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -73,18 +74,33 @@ class ResponseStore:
             del self._response_ids[owner, item_id]
 
 
-class ClientResponses:
-    """The part of a store that belongs to one API key. Only a digest of the key is kept."""
+class LargeReferenceError(Exception):
+    """A request refers to more than its thread should parse."""
 
-    def __init__(self, store: ResponseStore, api_key: bytes) -> None:
+
+class ClientResponses:
+    """The part of a store that belongs to one API key, for one request. Only a digest of the key is kept."""
+
+    def __init__(self, store: ResponseStore, api_key: bytes, max_read: float = math.inf) -> None:
+        """To read more than `max_read` bytes in all raises LargeReferenceError."""
         self._store = store
         self._owner = hashlib.sha256(api_key).digest()
+        self._unread = max_read
 
     def add(self, response_id: str, response: StoredResponse) -> None:
         self._store.add(self._owner, response_id, response)
 
     def response(self, response_id: str) -> StoredResponse | None:
-        return self._store.response(self._owner, response_id)
+        response = self._store.response(self._owner, response_id)
+        self._count(sum(map(len, response.items)) if response else 0)
+        return response
 
     def item(self, item_id: str) -> bytes | None:
-        return self._store.item(self._owner, item_id)
+        item = self._store.item(self._owner, item_id)
+        self._count(len(item or b""))
+        return item
+
+    def _count(self, size: int) -> None:
+        self._unread -= size
+        if self._unread < 0:
+            raise LargeReferenceError
