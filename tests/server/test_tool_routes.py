@@ -38,3 +38,22 @@ def test_a_small_body_that_refers_to_much_is_parsed_as_a_large_one(server, monke
         for count in (1, 5):
             server.answer(RESPONSES, {"input": [{"id": short["output"][0]["id"]}] * count})
     assert threads == ["small", "large"] * 3
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_allowed_tools_decide_the_call(server, allowed):
+    usual = {"temperature": 0, "parallel_tool_calls": False}
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CHAT_TOOLS[allowed]]}}
+    chat = {"messages": ASK, "tools": CHAT_TOOLS, "tool_choice": choice, "max_tokens": 200}
+    [call] = server.answer(CHAT, usual | chat)["choices"][0]["message"]["tool_calls"]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [FLAT_TOOLS[allowed]]}
+    responses = {"input": ASK, "tools": FLAT_TOOLS, "tool_choice": choice, "max_output_tokens": 200}
+    item = server.answer(RESPONSES, usual | responses)["output"][-1]
+    assert call["function"]["name"] == item["name"] == FUNCTIONS[allowed]["name"]
+
+
+def test_allowed_tools_must_be_on_offer(server):
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "third"}]}
+    for path, body in ((CHAT, {"messages": ASK, "tools": CHAT_TOOLS}), (RESPONSES, {"input": ASK, "tools": FLAT_TOOLS})):
+        status, answer = server.ask(path, body | {"tool_choice": choice})
+        assert (status, answer["error"]["param"]) == (400, "tool_choice")
