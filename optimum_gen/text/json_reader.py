@@ -20,6 +20,8 @@ BARE_VALUE = any_but(',}])<`"\n', spaces=False)
 IN_STRING = any_but("\"'\\", spaces=False)
 NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 HEX_DIGITS = re.compile(r"[0-9a-fA-F]*")
+SURROGATE = re.compile(r"(?i)d[89a-f][0-9a-f]{2}")
+SURROGATE_PAIR = re.compile(r"(?i)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}")
 LITERALS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 TYPE_BY_FIRST = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 AFTER_JSON = ("", "<", "`", ")")  # what can only follow it
@@ -137,8 +139,20 @@ class JsonReader:
             return letter if letter == "'" else "\\" + letter
         if (yield from scanner.take("u")):
             digits = yield from scanner.run(HEX_DIGITS)
+            if SURROGATE.match(digits):
+                return (yield from self._surrogate_pair(digits))
             return ("\\u" if len(digits) >= 4 else "\\\\u") + digits
         return "\\\\"
+
+    def _surrogate_pair(self, digits: str) -> Waiting[str]:
+        """Half of a pair becomes U+FFFD, since strict JSON parsers and tokenizers refuse it."""
+        scanner, start = self._scanner, self._scanner.at
+        if (yield from scanner.take("\\u")):
+            pair = f"\\u{digits}\\u" + (yield from scanner.run(HEX_DIGITS))
+            if SURROGATE_PAIR.match(pair):
+                return pair
+        scanner.at = start
+        return "\\ufffd" + digits[4:]
 
 
 def escaped(text: str) -> str:

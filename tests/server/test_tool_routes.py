@@ -1,10 +1,11 @@
 """What holds alike on the chat, Responses and Messages routes."""
 
+import json
 import threading
 from unittest import mock
 
 import pytest
-from server.chatting import call_text, replying, serving_chats
+from server.chatting import call_text, prompt_of, replying, serving_chats
 from server.running import CHAT
 
 from optimum_gen.server import parser_pool
@@ -57,3 +58,17 @@ def test_allowed_tools_must_be_on_offer(server):
     for path, body in ((CHAT, {"messages": ASK, "tools": CHAT_TOOLS}), (RESPONSES, {"input": ASK, "tools": FLAT_TOOLS})):
         status, answer = server.ask(path, body | {"tool_choice": choice})
         assert (status, answer["error"]["param"]) == (400, "tool_choice")
+
+
+@pytest.mark.parametrize(
+    ("written", "text"),
+    [(r"\ud83d\ude42a", "🙂a"), (r"\ud83da", "\ufffda"), (r"\uDE42\ud83d\ud83d\ude42", "\ufffd\ufffd🙂")],
+)
+def test_a_call_with_half_of_a_surrogate_pair_is_delivered_and_can_be_sent_back(server, written, text):
+    with replying(call_text("first", f'{{"a": "{written}"}}')):
+        message = server.answer(CHAT, {"messages": ASK, "tools": CHAT_TOOLS})["choices"][0]["message"]
+        [block] = server.answer(MESSAGES, {"messages": ASK, "tools": FUNCTIONS, "max_tokens": 200})["content"]
+    [call] = message["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == block["input"] == {"a": text}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "Done"}
+    assert text in prompt_of(server, CHAT, {"messages": [*ASK, message, result], "max_tokens": 1})
