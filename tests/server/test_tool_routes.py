@@ -55,7 +55,10 @@ def test_allowed_tools_decide_the_call(server, allowed):
 
 def test_allowed_tools_must_be_on_offer(server):
     choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "third"}]}
-    for path, body in ((CHAT, {"messages": ASK, "tools": CHAT_TOOLS}), (RESPONSES, {"input": ASK, "tools": FLAT_TOOLS})):
+    for path, body in (
+        (CHAT, {"messages": ASK, "tools": CHAT_TOOLS}),
+        (RESPONSES, {"input": ASK, "tools": FLAT_TOOLS}),
+    ):
         status, answer = server.ask(path, body | {"tool_choice": choice})
         assert (status, answer["error"]["param"]) == (400, "tool_choice")
 
