@@ -10,6 +10,7 @@ Schema = dict[str, Any]
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 ANNOTATIONS |= {"$schema", "$defs", "definitions"}
 JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+FEW_VALUES: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 
 
 def resolve(root: Schema, reference: Any) -> Any:
@@ -101,6 +102,17 @@ class SchemaView:
             values += [value for value in listed if _type_of(value) in _types(branch)]
         are_words = all(value is None or (isinstance(value, str) and not {"<", "\\"} & set(value)) for value in values)
         return values if self.is_exact and are_words else []
+
+    @functools.cached_property
+    def scalars(self) -> list[Any]:
+        """All values, each once, if it lists them and none is an array or an object."""
+        values = {}
+        for branch in self.branches:
+            listed = _listed(branch) or FEW_VALUES.get(str(branch.get("type")))
+            if not listed or any(isinstance(value, list | dict) for value in listed):
+                return []
+            values.update({(_type_of(value), value): value for value in listed})  # 1 is 1.0, but is not true
+        return list(values.values())
 
     def _branches_of(self, kind: str) -> list[Schema]:
         return [branch for branch in self.branches if kind in (_types(branch) or {kind})]

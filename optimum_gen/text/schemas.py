@@ -1,17 +1,19 @@
 """A JSON schema as llguidance must get it, so that it lets nothing invalid through."""
 
 import decimal
+import itertools
 import re
 from collections.abc import Callable
 from typing import Any
 
 from optimum_gen.errors import InputError
 from optimum_gen.text.patterns import PatternRewriter
-from optimum_gen.text.schema_view import Schema, properties, resolve
+from optimum_gen.text.schema_view import Schema, SchemaView, properties, resolve
 
 EXACT = 2**53  # llguidance holds numbers as floats
 DIGITS = decimal.Context(prec=15, rounding=decimal.ROUND_DOWN)  # so many survive a float
 MAX_OPTIONAL = 1_000  # properties of one object. The parser weighs all that may come next, at every key
+MAX_SETS, MAX_SET_VALUES = 32, 400  # arrays with uniqueItems in a schema, and the ways to write each
 NAMED = ("properties", "patternProperties", "$defs", "definitions")  # their keys are no keywords
 DATA = ("const", "enum", "default", "examples")
 # They bound whitespace, and override a schema's own wish to be enforced only in part.
@@ -96,6 +98,7 @@ def standalone(root: Schema, part: Any) -> Schema:
 def enforceable(schema: Schema, patterns: PatternRewriter | None = None) -> Schema:
     """Raises InputError for what llguidance would accept, but not enforce."""
     rewriter = patterns or PatternRewriter()
+    sets = itertools.count()
 
     def mend(part: Schema) -> None:
         for key in ("const", "enum"):
@@ -111,6 +114,8 @@ def enforceable(schema: Schema, patterns: PatternRewriter | None = None) -> Sche
         _reword_unions(part)
         if part.get("uniqueItems") is False or _numbers(part, "maxItems").get("maxItems", 2) <= 1:
             part.pop("uniqueItems", None)
+        if part.get("uniqueItems") is True and next(sets) < MAX_SETS:
+            _reword_set(part, schema)
 
     return dict(_each_schema(_each_schema(schema, reword), mend)) | {"x-guidance": OPTIONS}
 
@@ -164,6 +169,19 @@ def _reword_property_names(schema: Schema, root: Schema) -> None:
     elif rules:
         return
     del schema["propertyNames"]
+
+
+def _reword_set(schema: Schema, root: Schema) -> None:
+    """A set of a few listed values, as the list of all ways to write it. No grammar can hold any other set."""
+    values = SchemaView(root, [schema.get("items", True)]).scalars
+    if not values or schema.get("type") != "array" or schema.keys() & {"enum", "const", "prefixItems"}:
+        return
+    longest = min(len(values), _numbers(schema, "maxItems").get("maxItems", len(values)))
+    orders = (list(order) for size in range(int(longest) + 1) for order in itertools.permutations(values, size))
+    arrays = list(itertools.islice(orders, MAX_SET_VALUES + 1))
+    if len(arrays) <= MAX_SET_VALUES:
+        del schema["uniqueItems"]
+        schema["enum"] = arrays
 
 
 def _reword_unions(schema: Schema) -> None:
