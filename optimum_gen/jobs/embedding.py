@@ -1,34 +1,24 @@
 """A job that embeds: from records to texts, and from vectors to results."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from optimum_gen.errors import InputError
 from optimum_gen.inputs.pooling import PoolingProcessor, TooLongError
 from optimum_gen.jobs.fields import Record
-from optimum_gen.jobs.job import Outline, Planned, Started, carried
-from optimum_gen.jobs.output import Result, ResultWriter, heading
+from optimum_gen.jobs.job import Outline, Planned, RecordPlanner, Started, carried
+from optimum_gen.jobs.output import Result, heading
 from optimum_gen.request import Output
 from optimum_gen.text.detokenizer import decode
 
 
 @dataclass
-class EmbeddingPlanner:
-    """Tokenizes and checks records. It needs no weights."""
+class EmbeddingPlanner(RecordPlanner):
+    """Tokenizes and checks texts to embed. It needs no weights."""
 
     processor: PoolingProcessor
     max_input_tokens: int  # longer texts are truncated to this. With 0, one that is too long gets an error
     outline: Outline
     where: str  # such as "texts.csv, line"
-
-    def plan(self, records: Iterable[Record], output: ResultWriter) -> Iterator[Planned]:
-        """Each record that has no result yet."""
-        for index, record in enumerate(records):
-            if index not in output:
-                try:
-                    yield self._plan(index, record)
-                except InputError as error:
-                    raise InputError(f"{self.where} {record.line}: {error}") from error
 
     def start(self, planned: Planned) -> Started:
         assert planned.request is not None

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -85,16 +86,10 @@ class Outline:
         )
 
 
-@dataclass
-class Planner:
-    """Tokenizes and checks records. It needs no weights."""
+class RecordPlanner(ABC):
+    """Plans records one by one, and says where a bad one stands."""
 
-    processor: InputProcessor
-    defaults: SamplingParams
-    encode_text: Callable[[str, str], tuple[list[int], bool]]  # (text, label) to tokens, and whether they were cut
-    max_input_tokens: int
-    outline: Outline
-    where: str  # such as "prompts.csv, line"
+    where: str
 
     def plan(self, records: Iterable[Record], output: ResultWriter) -> Iterator[Planned]:
         """Each record that has no result yet."""
@@ -104,6 +99,21 @@ class Planner:
                     yield self._plan(index, record)
                 except InputError as error:
                     raise InputError(f"{self.where} {record.line}: {error}") from error
+
+    @abstractmethod
+    def _plan(self, index: int, record: Record) -> Planned: ...
+
+
+@dataclass
+class Planner(RecordPlanner):
+    """Tokenizes and checks records. It needs no weights."""
+
+    processor: InputProcessor
+    defaults: SamplingParams
+    encode_text: Callable[[str, str], tuple[list[int], bool]]  # (text, label) to tokens, and whether they were cut
+    max_input_tokens: int
+    outline: Outline
+    where: str  # such as "prompts.csv, line"
 
     def start(self, planned: Planned) -> Started:
         request = self.processor.request(planned.tokens or [], planned.params)

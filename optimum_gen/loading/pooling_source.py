@@ -16,6 +16,8 @@ from optimum_gen.model.encoder import ENCODER_TYPES, encoder_architecture
 from optimum_gen.model.family import Architecture, Family
 from optimum_gen.options import Options
 
+POOLING_CLASSES = {"AutoModel", "AutoModelForSequenceClassification"}  # as entries of auto_map
+
 
 class PoolingSource(Source):
     """An encoder, or a decoder family whose last states are pooled. Only the latter has a `family`."""
@@ -87,7 +89,8 @@ def _refuse_unfit(files: ModelFiles, fields: dict[str, Any], task: str) -> None:
             f"The encoders {', '.join(ENCODER_TYPES)} can, and so can the decoder families."
         )
     # Such code often makes a decoder's attention two-way, under the family's own model_type.
-    if "AutoModel" in str(fields.get("auto_map")):
+    own_classes = fields.get("auto_map") or ()
+    if own_classes and (files.trust_remote_code or not POOLING_CLASSES.isdisjoint(own_classes)):
         raise InputError(f"{files.name} is defined by its repository's own code, which cannot {task} here.")
     if files.holds_adapter:
         raise InputError(f"{files.name} holds an adapter. To {task} with it, merge it into the weights first.")

@@ -17,7 +17,7 @@ from optimum_gen.server.choices import Choice, ChoiceOutput
 from optimum_gen.server.errors import ApiError, blaming, unsupported
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Json, Responder
-from optimum_gen.server.settings import MAX_POOLED_TEXTS
+from optimum_gen.server.settings import MAX_POOLED_TEXTS, MAX_QUERY_CHARACTERS
 
 
 class PoolingBody(Body):
@@ -94,6 +94,9 @@ def pair_requests(
     require_within_limits(parser, queries, query_key, truncate=False)
     require_within_limits(parser, documents, document_key, body.truncate)
     if len(queries) == 1:
+        if len(queries[0]) * len(documents) > MAX_QUERY_CHARACTERS:
+            message = f"{query_key} times its documents is over the limit of {MAX_QUERY_CHARACTERS} characters."
+            raise ApiError(message, query_key)
         queries = queries * len(documents)
     if len(queries) != len(documents):
         raise ApiError(f"{query_key} must have one text, or as many as {document_key}.", query_key)

@@ -10,6 +10,7 @@ MAX_END_STRINGS = 32  # each is searched for after every token, on the thread th
 MAX_END_STRING_LENGTH = 128
 MAX_POOLED_TEXTS = 2048  # to embed or rerank in one request, as at OpenAI
 MAX_POOLED_TOKEN_IDS = 300_000  # that a request may give in place of texts to embed
+MAX_QUERY_CHARACTERS = 1 << 23  # of a query to rerank by, counted once for each document
 MAX_MESSAGES = 4096
 MAX_BAD_WORDS = 256  # of up to MAX_END_STRING_LENGTH characters
 MAX_TOKENIZED = 1 << 17  # tokens to and from /tokenize and /detokenize, unless --max_length is more

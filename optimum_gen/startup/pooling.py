@@ -33,7 +33,10 @@ def open_pooling(options: Options, source: PoolingSource, device: Device, group:
     task = source.pooling.task
     unfit = ["quant_config"] if uses_fp8 else [name for name in GENERATING_OPTIONS if getattr(options, name)]
     if unfit:
-        raise InputError(f"{unfit[0]} is only for models that generate, and this one is loaded to {task}. Drop it.")
+        raise InputError(
+            f"{unfit[0]} is only for models that generate, and this one is loaded to {task}. "
+            "Drop it or, for a decoder, give --task generate."
+        )
     if source.is_encoder and group.size > 1:
         raise InputError("An encoder cannot be split across ranks. Run it in one process, or use --replicas.")
     source.architecture.shard(group.rank, group.size)  # refuses more ranks than heads

@@ -13,6 +13,8 @@ os.environ |= {
     "NO_PROXY": "127.0.0.1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
     "LITELLM_MODE": "PRODUCTION",  # or it reads a .env file
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
     "LITELLM_LOCAL_AUTOROUTER_PRESETS": "True",

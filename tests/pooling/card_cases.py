@@ -3,6 +3,7 @@
 import random
 import tempfile
 
+import torch
 from gaudi_standin import stats
 
 from optimum_gen import Generator
@@ -43,6 +44,14 @@ def case_decoder():
 
 def case_hybrid():
     check_embeddings("granitemoehybrid", (5,), prefill_chunk=32)
+
+
+def case_bfloat16():
+    texts = texts_of([4, 30, 11])
+    with tempfile.TemporaryDirectory() as folder:
+        expected = plain_embeddings(save_model(folder, "bert"), texts)
+        actual = Generator.from_pretrained(folder, device="hpu", dtype="bfloat16").embed(texts)
+    assert torch.cosine_similarity(torch.tensor(actual), expected).min() > 0.99
 
 
 def case_scores():

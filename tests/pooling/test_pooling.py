@@ -46,7 +46,6 @@ def test_an_encoder_gives_each_text_what_it_gets_alone(tmp_path, model_type, tun
 @pytest.mark.parametrize("model_type", registry.model_types())
 def test_every_family_embeds(tmp_path, model_type):
     model, texts = save_model(tmp_path, model_type), texts_of([20, 3, 27, 9])
-    registry.mend_reference(model)
     generator = load(tmp_path, task="embed", tokenizer=word_tokenizer(False))
     assert_close(generator.embed(texts), plain_embeddings(model, texts))
 
@@ -55,6 +54,13 @@ def test_every_family_embeds(tmp_path, model_type):
 def test_a_classifier_reranks(tmp_path, model_type):
     model = save_model(tmp_path, model_type, labels=1)
     assert_close(load(tmp_path).rerank(QUERY, DOCUMENTS), plain_scores(model, QUERY, DOCUMENTS))
+
+
+@pytest.mark.parametrize("model_type", ["bert", "qwen3"])
+def test_bfloat16_keeps_the_direction(tmp_path, model_type):
+    expected = plain_embeddings(save_model(tmp_path, model_type), TEXTS)
+    actual = torch.tensor(load(tmp_path, task="embed", dtype="bfloat16").embed(TEXTS))
+    assert torch.cosine_similarity(actual, expected).min() > 0.99
 
 
 def test_several_labels_classify_and_do_not_rerank(tmp_path):

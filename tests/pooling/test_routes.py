@@ -83,6 +83,11 @@ def test_coheres_limit_asks_for_truncation(reranker):
     assert client.ask("/v2/rerank", body | {"max_tokens_per_doc": 9})[1]["error"]["param"] == "max_tokens_per_doc"
 
 
+def test_a_huge_query_is_not_tokenized_with_every_document(reranker):
+    status, answer = reranker[0].ask("/v1/rerank", {"query": " " * 100_000, "documents": ["w1"] * 100})
+    assert (status, answer["error"]["param"]) == (400, "query")
+
+
 def test_score_keeps_the_order(reranker):
     client, model = reranker
     for body in ({"text_1": QUERY, "text_2": TEXTS}, {"queries": [QUERY] * 4, "documents": TEXTS}):

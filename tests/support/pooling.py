@@ -56,7 +56,9 @@ def save_model(folder, model_type, labels=None):
                 parameter += 0.1 * torch.randn_like(parameter)
     model.eval().save_pretrained(folder)
     word_tokenizer(has_token_types=model_type == "bert").save_pretrained(folder)
-    return model.model if model_type == "llama4_text" else model  # whose base model still has the head
+    if labels or model_type in ENCODERS:
+        return model
+    return model.model if model is causal else model  # some base models still have the head
 
 
 def add_modules(folder, pooling, normalize=True):

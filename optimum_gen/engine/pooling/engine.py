@@ -69,8 +69,8 @@ class PoolingEngine:
             elif len(taken) > 1:
                 self._alone[request_id] = request
             else:
-                error = GenerationError("The model gave NaN or infinity for this text. Try --dtype float32.")
-                outputs.append(Output(request_id, error=error))
+                fault = GenerationError("The model gave NaN or infinity for this text. Try --dtype float32.")
+                outputs.append(Output(request_id, error=fault))
         return outputs
 
     def wake(self) -> None:
