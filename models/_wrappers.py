@@ -1,7 +1,7 @@
 """Multimodal model types whose text model, given no image or sound, computes what it would on its own."""
 
 MODEL_TYPES = (
-    *("gemma3", "gemma4", "idefics3", "llama4", "mistral3"),
+    *("gemma3", "gemma4", "idefics3", "kimi_k25", "llama4", "mistral3"),
     *("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
 )
 
@@ -15,7 +15,7 @@ SAME_AS: dict[str, tuple[str, dict[str, object]]] = {
 # Their modules for images and sound.
 OTHER_PARTS = (
     *("vision_tower", "vision_model", "visual", "multi_modal_projector", "embed_vision", "connector"),
-    *("audio_tower", "embed_audio"),
+    *("mm_projector", "audio_tower", "embed_audio"),
 )
 
 # Fields of the text model that a wrapper pays no heed to. They must have these values.

@@ -32,9 +32,9 @@ def mend_reference(model: Module) -> None:
         layer.self_attn.scaling = score_scale(model.config)
 
 
-def latent_architecture(config: Config, interleaved: bool) -> Architecture:
+def latent_architecture(config: Config, interleaved: bool, index_width: int = 0) -> Architecture:
     require(config, num_key_value_heads=config.num_attention_heads)
-    state = Latent(config.kv_lora_rank + config.qk_rope_head_dim)
+    state = Latent(config.kv_lora_rank + config.qk_rope_head_dim, index_width)
     kind = AttentionKind(read_rope(config, interleaved=interleaved), scale=score_scale(config), state=state)
     return replace(llama.architecture(config, kind=kind), kv_heads=1)
 
@@ -70,6 +70,10 @@ def architecture(config: Config) -> Architecture:
 
 def attention(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
     query = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(hidden))) if self.q_lora_rank else self.q_proj(hidden)
+    return attend_with(self, query, hidden, step, pair)
+
+
+def attend_with(self: Module, query: Tensor, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
     latent, shared = self.kv_a_proj_with_mqa(hidden).split((self.kv_lora_rank, self.qk_rope_head_dim), dim=-1)
     return self.o_proj(attend_latent(self, query, self.kv_a_layernorm(latent), shared, step, pair))
 

@@ -10,11 +10,15 @@ from optimum_gen.model.family import Architecture, require
 from . import deepseek_v2, llama
 
 
-def mixture(config: Config, layers: list[int] | None = None) -> Mixture | None:
+def router(config: Config) -> Router:
     require(config, scoring_func="sigmoid", topk_method="noaux_tc")  # transformers would ignore others
     is_whole = config.n_group == config.topk_group
     groups = None if is_whole else Groups(config.n_group or 0, config.topk_group or 0, judged_by=2)
-    return deepseek_v2.mixture(config, Router(sigmoid=True, corrected=True, groups=groups), layers)
+    return Router(sigmoid=True, corrected=True, groups=groups)
+
+
+def mixture(config: Config, layers: list[int] | None = None) -> Mixture | None:
+    return deepseek_v2.mixture(config, router(config), layers)
 
 
 def architecture(config: Config) -> Architecture:

@@ -11,12 +11,17 @@ from . import deepseek_v2, deepseek_v3
 NEEDS_TRANSFORMERS = "5.0"
 
 
-def architecture(config: Config) -> Architecture:
+def sparse_layers(config: Config) -> list[int]:
     if unknown := set(config.mlp_layer_types) - {"dense", "sparse"}:
-        raise InputError(f"This glm4_moe_lite config has mlp_layer_types {sorted(unknown)}, which are not implemented.")
-    sparse = [index for index in range(config.num_hidden_layers) if config.mlp_layer_types[index] == "sparse"]
+        raise InputError(
+            f"This {config.model_type} config has mlp_layer_types {sorted(unknown)}, which are not implemented."
+        )
+    return [index for index in range(config.num_hidden_layers) if config.mlp_layer_types[index] == "sparse"]
+
+
+def architecture(config: Config) -> Architecture:
     dense = deepseek_v2.latent_architecture(config, config.rope_interleave)
-    return replace(dense, mixture=deepseek_v3.mixture(config, sparse))
+    return replace(dense, mixture=deepseek_v3.mixture(config, sparse_layers(config)))
 
 
 FAMILY = replace(

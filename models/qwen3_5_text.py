@@ -1,5 +1,6 @@
 """Qwen3.5's text model: a gated delta net in three layers of four, and in the fourth Qwen3's attention with a gate."""
 
+import re
 from dataclasses import replace
 
 from torch import Tensor
@@ -53,6 +54,11 @@ def queries_and_gates(shard: Shard, _size: int) -> list[range]:
     return [range(2 * shard.head_dim * shard.own_heads.start, 2 * shard.head_dim * shard.own_heads.stop)]
 
 
+def stored_names(name: str) -> list[str]:
+    """When transformers saves the text model of a multimodal checkpoint, its tensors keep the names they had there."""
+    return [name, re.sub(r"^model\.", "model.language_model.", name)]
+
+
 ROPE = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [1, 1, 0], "mrope_interleaved": True}
 TINY = {
     "layer_types": ["linear_attention", "full_attention"],
@@ -80,6 +86,7 @@ FAMILY = replace(
         "linear_attn.out_proj": by_features(VALUES, axis=INPUT_AXIS),
     },
     offsets_rms_norm=True,
+    stored_names=stored_names,
     spare_tensors=r"^mtp\.",  # the head that predicts further tokens
     variants={"default": {**TINY, "rope_parameters": ROPE, "tie_word_embeddings": True}},
 )

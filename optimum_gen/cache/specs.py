@@ -48,6 +48,7 @@ class Latent:
     """One row of `width` values for each token, which all heads share, and so is whole on every rank."""
 
     width: int
+    index_width: int = 0  # under sparse attention, of the key by which the indexer scores the token
 
     def shard(self, whole: Shard) -> Shard:
         return whole
@@ -56,7 +57,8 @@ class Latent:
         return 1
 
     def buffers(self, whole: Shard) -> tuple[Buffer, ...]:
-        return (PerToken("k_cache", 1, self.width),)
+        latent = PerToken("k_cache", 1, self.width)
+        return (latent, PerToken("index_cache", 1, self.index_width)) if self.index_width else (latent,)
 
 
 @dataclass(frozen=True)
@@ -97,4 +99,18 @@ class Recurrent:
         )
 
 
-StateSpec = KeyValue | Latent | Recurrent
+@dataclass(frozen=True)
+class Stateless:
+    """A layer that is only an MLP or experts, and keeps nothing."""
+
+    def shard(self, whole: Shard) -> Shard:
+        return whole
+
+    def cached_heads(self, whole: Shard) -> int:
+        return 0
+
+    def buffers(self, whole: Shard) -> tuple[Buffer, ...]:
+        return ()
+
+
+StateSpec = KeyValue | Latent | Recurrent | Stateless

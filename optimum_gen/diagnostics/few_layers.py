@@ -15,7 +15,14 @@ from optimum_gen.model.family import AttentionKind, Family
 
 WINDOW = 8  # a real window is longer than the check's texts, and would never act
 WINDOW_FIELDS = ("sliding_window", "window_size", "attention_chunk_size")
-BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers", "attention_layers")
+BY_LAYER = (
+    "layer_types",
+    "mlp_layer_types",
+    "no_rope_layers",
+    "attention_layers",
+    "indexer_types",
+    "layers_block_type",
+)
 HOST_BYTES_PER_WEIGHT = 8  # the float32 reference, and a generator's copy
 
 
@@ -42,7 +49,7 @@ def few_layer_model(files: ModelFiles, ranks: int = 1) -> Any:
 def with_few_layers(config: Config, family: Family) -> Config:
     """The first layer of each kind, and at least two. Where the config cannot say that, all layers up to the last."""
     config = copy.deepcopy(config)
-    for name in WINDOW_FIELDS:
+    for name in (*WINDOW_FIELDS, "index_topk"):
         if getattr(config, name, None):
             setattr(config, name, min(getattr(config, name), WINDOW))
     kinds = layer_kinds(config, family)

@@ -27,9 +27,9 @@ FUSED_OP = "mixture_of_experts.fp8"
 PROOF_HEADROOM = 16  # from the spread of a proof's inputs to the largest measured one, so that no scale clips them
 
 
-def linears(block_path: str, index: int) -> list[str]:
-    """The paths of one expert's gate, down and up projections."""
-    return [f"{block_path}.experts.{index}.{name}" for name in ("w1", "w2", "w3")]
+def linears(block_path: str, index: int, names: Sequence[str] = ("w1", "w2", "w3")) -> list[str]:
+    """The paths of one expert's gate, down and up projections, or of those with these `names`."""
+    return [f"{block_path}.experts.{index}.{name}" for name in names]
 
 
 def reached(path: str, count: int, measurements: Measurements) -> dict[int, tuple[float, float]]:

@@ -1,5 +1,6 @@
 """Decides which modules of a loaded model are measured or quantized, and says what stays in high precision."""
 
+import functools
 import logging
 import re
 from collections import Counter
@@ -113,10 +114,11 @@ class Selection:
 
     def _choose_experts(self, path: str, block: MoeBlock) -> None:
         config, own = self._config, list(block.experts_range)
+        linears = functools.partial(experts.linears, path, names=block.mixture.expert_layers)
         wanted = [
             index
             for index in ([] if config.lists("blocklist", path, experts.BLOCK_CLASS) else range(block.num_experts))
-            if all(config.selects(name, "Linear") and name not in self._zeroed for name in experts.linears(path, index))
+            if all(config.selects(name, "Linear") and name not in self._zeroed for name in linears(index))
         ]
         chosen = [index for index in own if index in wanted]
         largest_input = 1.0  # which is what a scale that needs no measurement is made for
@@ -138,12 +140,13 @@ class Selection:
             self._runs_every_expert = self._runs_every_expert or bool(chosen)
             if self._gathers:
                 self.blocks.append(experts.GatheredBlock(block, chosen))
-        self.chosen += [name for index in chosen for name in experts.linears(path, index)]
-        self.skipped += [name for index in own if index not in patched for name in experts.linears(path, index)]
+        self.chosen += [name for index in chosen for name in linears(index)]
+        self.skipped += [name for index in own if index not in patched for name in linears(index)]
         self.skipped += [f"{path}.{name}" for name in experts.ROUTERS]
 
     def _fuses(self, block: MoeBlock) -> bool:
-        is_plain = block.activation in FUSED_ACTIVATIONS and block.mixture.clamp is None and not block.mixture.biased
+        mixture = block.mixture
+        is_plain = mixture.gated and block.activation in FUSED_ACTIVATIONS and not (mixture.clamp or mixture.biased)
         # In plain eager mode the bridge ignores which ids the op was given, and never undoes an expert's inner scale.
         # Neither matters to measuring a whole block.
         measures_whole_block = self._config.measures and len(block.experts_range) == block.num_experts

@@ -73,7 +73,7 @@ def equip(
     else:
         attention.sinks = None
     # Most fused kernels take sinks or a latent only through a copy of the cache, which no single token repays.
-    is_usual = attention.sinks is None and set(caches) != {"k_cache"}
+    is_usual = attention.sinks is None and ("k_cache" in caches) == ("v_cache" in caches)
     attention.calls_kernel = kernels.takes_sinks_and_latents and not (is_usual and softcap is None)
     attention.is_fused = kernels.fuses_attention and softcap is None and is_usual  # fused kernels cannot cap scores
     may_fuse_prompts = (kernels.fuses_attention or kernels.fuses_prompts) and softcap is None

@@ -30,6 +30,8 @@ def meta_linear(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
 
 
 class Expert(nn.Module):
+    inward = ("w1", "w3")  # the layers that take its input, and whose results go to `activate`
+
     def __init__(
         self, hidden_size: int, width: int, activation: str, biased: bool = False, clamp: Clamp | None = None
     ) -> None:
@@ -44,6 +46,35 @@ class Expert(nn.Module):
 
     def activate(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.act_fn(gate) * up if self.clamp is None else self.clamp.activate(gate, up)
+
+
+class UngatedExpert(nn.Module):
+    """Two layers with an activation between them. No fused operator has this form."""
+
+    inward = ("w1",)
+    clamp = None
+
+    def __init__(self, hidden_size: int, width: int, activation: str) -> None:
+        super().__init__()
+        self.w1 = meta_linear(hidden_size, width)  # up
+        self.w2 = meta_linear(width, hidden_size)  # down
+        self.act_fn = ACT2FN[activation]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.w2(self.activate(self.w1(hidden)))
+
+    def activate(self, up: Tensor) -> Tensor:
+        return self.act_fn(up)
+
+
+class UngatedSharedExpert(nn.Module):
+    def __init__(self, hidden_size: int, width: int, activation: str) -> None:
+        super().__init__()
+        self.up_proj, self.down_proj = meta_linear(hidden_size, width), meta_linear(width, hidden_size)
+        self.act_fn = ACT2FN[activation]
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.down_proj(self.act_fn(self.up_proj(hidden)))
 
 
 class SharedExpert(nn.Module):

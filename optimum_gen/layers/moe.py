@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
-from optimum_gen.layers.experts import Clamp, Expert, SharedExpert, meta_linear
+from optimum_gen.layers.experts import Clamp, Expert, SharedExpert, UngatedExpert, UngatedSharedExpert, meta_linear
 from optimum_gen.layers.routers import Router, Routing, route
 from optimum_gen.layers.step import Step, real_tokens
 from optimum_gen.parallel.plan import WIDTH, Split, Stored, by_input, by_output, share
@@ -38,12 +38,28 @@ class Mixture:
     clamp: Clamp | None = None  # takes the place of `activation`
     stacks_transposed: bool = False  # stacks are stored as [experts, in, out]
     stacks_alternate: bool = False  # gate and up take turns in their stack, instead of a half each
+    gated: bool = True  # otherwise every expert has only an up and a down layer
+    latent_size: int | None = None  # the routed experts work in a space of this size, between two projections
 
     def __post_init__(self) -> None:
         if not 0 < self.top_k <= self.experts:
             raise InputError(f"This config sends each token to {self.top_k} experts, and has {self.experts}.")
         if self.router.groups is not None:
             self.router.groups.check(self.experts, self.top_k)
+
+    @property
+    def expert_size(self) -> int:
+        """The features that enter and leave a routed expert."""
+        return self.latent_size or self.hidden_size
+
+    @property
+    def expert_layers(self) -> tuple[str, ...]:
+        return ("w1", "w2", "w3") if self.gated else ("w1", "w2")
+
+    def new_expert(self) -> nn.Module:
+        if self.gated:
+            return Expert(self.expert_size, self.width, self.activation, self.biased, self.clamp)
+        return UngatedExpert(self.expert_size, self.width, self.activation)
 
     def own_experts(self, rank: int, ranks: int) -> range:
         """The experts of one rank, when each holds whole ones."""
@@ -73,13 +89,14 @@ class MoeBlock(nn.Module):
         self.per_expert_scale = _vector(mixture.experts) if router.scales_experts else None
         self.router_scale = None if router.norm_eps is None else _vector(size)
         self.experts = nn.ModuleList(
-            Expert(size, mixture.width, mixture.activation, mixture.biased, mixture.clamp)
-            if index in self.experts_range
-            else nn.Module()
-            for index in range(mixture.experts)
+            mixture.new_expert() if index in self.experts_range else nn.Module() for index in range(mixture.experts)
         )
+        if mixture.latent_size:
+            self.fc1_latent_proj = meta_linear(size, mixture.latent_size)
+            self.fc2_latent_proj = meta_linear(mixture.latent_size, size)
         if mixture.shared_width:
-            self.add_module(mixture.shared_name, SharedExpert(size, mixture.shared_width, mixture.activation))
+            shared = SharedExpert if mixture.gated else UngatedSharedExpert
+            self.add_module(mixture.shared_name, shared(size, mixture.shared_width, mixture.activation))
             if mixture.gates_shared:
                 self.shared_expert_gate = meta_linear(size, 1)
         self.load: Tensor | None = None  # how many tokens chose each expert, if that is being counted
@@ -94,7 +111,10 @@ class MoeBlock(nn.Module):
             step.router_log.append(balance_loss(shares, real_tokens(step).flatten(), mixture.top_k, chosen))
         if self.load is not None:
             self.load.add_(count_choices(chosen, real_tokens(step).flatten(), self.num_experts))
-        mixed = self._mix(tokens, chosen, weights.to(tokens.dtype))
+        if mixture.latent_size:  # the second projection has no bias, so it can take a partial sum
+            mixed = self.fc2_latent_proj(self._mix(self.fc1_latent_proj(tokens), chosen, weights.to(tokens.dtype)))
+        else:
+            mixed = self._mix(tokens, chosen, weights.to(tokens.dtype))
         if mixture.shared_width:
             shared = getattr(self, mixture.shared_name)(tokens)
             mixed = mixed + (
@@ -137,14 +157,17 @@ class MoeBlock(nn.Module):
     def stored_experts(self, path: str) -> dict[str, list[Stored]]:
         """Where checkpoints keep every expert's weights: one by one under either of two names, or stacked."""
         mixture, places = self.mixture, {}
-        count, size, width, every = self.num_experts, mixture.hidden_size, mixture.width, slice(None)
+        count, size, width, every = self.num_experts, mixture.expert_size, mixture.width, slice(None)
         halves, turns = (slice(width), slice(width, None)), (slice(0, None, 2), slice(1, None, 2))
         gate, up = turns if mixture.stacks_alternate else halves
-        for name, other_name, stack, outputs, inputs, rows in (
-            ("w1", "gate_proj", "gate_up_proj", 2 * width, size, gate),
-            ("w3", "up_proj", "gate_up_proj", 2 * width, size, up),
-            ("w2", "down_proj", "down_proj", size, width, every),
-        ):
+        layers = [("w1", "up_proj", "up_proj", width, size, every)]
+        if mixture.gated:
+            layers = [
+                ("w1", "gate_proj", "gate_up_proj", 2 * width, size, gate),
+                ("w3", "up_proj", "gate_up_proj", 2 * width, size, up),
+            ]
+        layers.append(("w2", "down_proj", "down_proj", size, width, every))
+        for name, other_name, stack, outputs, inputs, rows in layers:
             stack = f"{path}.experts.{stack}"
             for index in range(count):
                 stacked = {"weight": Stored(stack, (count, outputs, inputs), (index, rows))}

@@ -11,7 +11,7 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from optimum_gen.errors import InputError, require_integer
-from optimum_gen.loading import adapters, dequantized, wrappers
+from optimum_gen.loading import adapters, dequantized, tekken, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names
 from optimum_gen.loading.config_checks import check_numbers, check_rope, plain_architecture, require_causal
 from optimum_gen.loading.formats import stored_format
@@ -30,7 +30,7 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # by preference; each
 INDEX_SUFFIX = ".index.json"
 SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of older quantized checkpoints
 MODELOPT_FILE = "hf_quant_config.json"
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MODEL_CODE = {"AutoConfig", "AutoModelForCausalLM"}  # the entries of auto_map that decide which model is built
 
@@ -80,6 +80,7 @@ class ModelFiles(Repository):
             )
         with self.explaining("config.json"):
             self.runs_own_code = self.trust_remote_code and not MODEL_CODE.isdisjoint(fields.get("auto_map") or ())
+            model_type = registry.family_type(model_type)
             if model_type in registry.model_types() and self.runs_own_code:
                 logger.warning(
                     "%s runs its own code, as --trust_remote_code asks, and so as a model without a family. For the %s "
@@ -123,7 +124,7 @@ class ModelFiles(Repository):
 
     @property
     def holds_vocabulary(self) -> bool:
-        if any(map(self.find, VOCABULARY_FILES)):
+        if any(map(self.find, (*VOCABULARY_FILES, tekken.FILE))):
             return True
         self.find_optional(TOKENIZER_CONFIG)  # which refuses if the files may only be missing from the cache
         return False
@@ -133,9 +134,12 @@ class ModelFiles(Repository):
         if not self.holds_vocabulary and not self.find(TOKENIZER_CONFIG):
             return None
         with self.explaining("the tokenizer"):
-            tokenizer = AutoTokenizer.from_pretrained(
-                self.name, trust_remote_code=trust_remote_code, **self._hub_keywords()
-            )
+            if not any(map(self.find, VOCABULARY_FILES)) and (path := self.find(tekken.FILE)):
+                tokenizer = tekken.read_tokenizer(path, self.read_chat_template())
+            else:
+                tokenizer = AutoTokenizer.from_pretrained(
+                    self.name, trust_remote_code=trust_remote_code, **self._hub_keywords()
+                )
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"The tokenizer of {self.name} has no vocabulary: its files are incomplete.")
         if not tokenizer.chat_template:
@@ -257,8 +261,13 @@ class ModelFiles(Repository):
             )
 
     def build_config(self) -> Config:
+        stated_type = self.stored_fields.get("model_type")
         if self.trust_remote_code:
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=True, **self._hub_keywords())
+        elif (model_type := registry.family_type(stated_type)) != stated_type:
+            config_class = CONFIG_MAPPING[model_type]
+            fields, _ = config_class.get_config_dict(self.find("config.json"))
+            config = config_class.from_dict(fields | {"model_type": model_type})
         else:
             config = AutoConfig.from_pretrained(self.find("config.json"), trust_remote_code=False)
         if self._older_settings:

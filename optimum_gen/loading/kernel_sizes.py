@@ -2,7 +2,7 @@
 
 import torch
 
-from optimum_gen.cache.specs import Latent, Recurrent
+from optimum_gen.cache.specs import Latent, Recurrent, Stateless
 from optimum_gen.devices.kernels import AttentionSize, KernelSizes, NormSize, RotarySize
 from optimum_gen.layers.dense_attention import SINK_FEATURES
 from optimum_gen.layers.norm import OffsetRMSNorm, WeightlessRMSNorm
@@ -18,6 +18,8 @@ def kernel_sizes(decoder: Decoder) -> KernelSizes:
             sizes.norms.add(NormSize(weight.shape[-1], torch.float32 if isinstance(module, OffsetRMSNorm) else dtype))
     norms_heads = any(isinstance(module, WeightlessRMSNorm) for module in modules)
     for layer, kind in zip(decoder.layers, decoder.architecture.layers, strict=True):
+        if isinstance(kind.state, Stateless):
+            continue
         if isinstance(kind.state, Recurrent):
             sizes.norms.add(NormSize(kind.state.key_dim, torch.float32))
             continue

@@ -24,10 +24,14 @@ CACHE_SCALES = re.compile(  # for quantized attention, which ours is not
 NOT_FOR_TEXT = re.compile(r"vision|visual|image|audio|projector|vqmodel|(^|\.)mtp[._]")
 
 
-def check_leftovers(names: Iterable[str], checkpoint: Checkpoint, model: Module) -> None:
-    """Refuses `names` that lie inside `model`, and warns of those beside it, such as a reward model's head."""
+def check_leftovers(names: Iterable[str], checkpoint: Checkpoint, model: Module, used: Iterable[str] = ()) -> None:
+    """Refuses `names` that lie inside `model`, and warns of those beside it, such as a reward model's head.
+
+    `used` are the stored names of the model's weights, which may call its parts otherwise than the model does.
+    """
     left = [name for name in sorted(names) if not _changes_nothing(name, checkpoint, model)]
     parts = {name for owner in (model, model.base_model) for name, _ in owner.named_children()}
+    parts |= {name.partition(".")[0] for name in used}
     if inside := [name for name in left if name.partition(".")[0] in parts and not NOT_FOR_TEXT.search(name)]:
         raise InputError(
             f"{checkpoint.origin} holds {_one_of_each_kind(inside)}, for which its config has no use. Without them the "

@@ -118,7 +118,7 @@ def match_weights(
             raise InputError(f"The config of {checkpoint.origin} says {form.name}, but no layer is stored that way.")
         elsewhere = [place.name for name in places.keys() - found.keys() for place in places[name]]
         unused = _unread_by_format(unused, found.values(), elsewhere)
-    check_leftovers(unused, checkpoint, model)
+    check_leftovers(unused, checkpoint, model, (match.place.name for match in found.values()))
     return found
 
 

@@ -77,6 +77,8 @@ def text_model(wrapper: Module) -> Module:
 def text_name(name: str) -> str:
     """Checkpoints keep the text model under `language_model.model.` or under `model.language_model.`."""
     own = TEXT_PREFIX.sub("", name)
+    if own != name:
+        own = re.sub(r"^blocks\.", "layers.", own)  # as transformers saves Kimi K2.5
     return own if own == name or own.startswith("lm_head.") else f"model.{own}"
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from optimum_gen.cache.specs import KeyValue, Recurrent, StateSpec
+from optimum_gen.cache.specs import KeyValue, Recurrent, Stateless, StateSpec
 from optimum_gen.errors import InputError
 from optimum_gen.layers.alibi import Alibi
 from optimum_gen.layers.moe import Mixture
@@ -135,8 +135,10 @@ def uniform(config: Config, kind: AttentionKind, context_length: int, kv_heads: 
     )
 
 
-def hybrid(config: Config, attention: AttentionKind, state: Recurrent) -> list[AttentionKind]:
-    """The layers of a model that mixes attention and recurrence, by `layer_types`."""
+def hybrid(
+    config: Config, attention: AttentionKind, state: Recurrent, stateless: tuple[str, ...] = ()
+) -> list[AttentionKind]:
+    """The layers of a model that mixes attention and recurrence, by `layer_types`. `stateless` types do neither."""
     if min(vars(state).values()) < 1 or state.taps < 2 or state.heads % state.groups:
         raise InputError(
             f"This {config.model_type} config's recurrent layers need sizes above 0, a convolution over several "
@@ -144,6 +146,7 @@ def hybrid(config: Config, attention: AttentionKind, state: Recurrent) -> list[A
         )
     kinds = dict.fromkeys(("attention", "full_attention"), attention)
     kinds |= dict.fromkeys(("mamba", "linear_attention"), AttentionKind(state=state))
+    kinds |= dict.fromkeys(stateless, AttentionKind(state=Stateless()))
     names = config.layer_types or ["mamba"] * config.num_hidden_layers
     if unknown := sorted(set(names) - kinds.keys()):
         raise InputError(f"This {config.model_type} config has layer_types {unknown}, which are not implemented.")

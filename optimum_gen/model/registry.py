@@ -6,14 +6,15 @@ import pkgutil
 import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
+from typing import Any
 
 import transformers
 from torch import Tensor, nn
 
-from optimum_gen.cache.specs import Latent, PerToken, RecurrentShard
+from optimum_gen.cache.specs import Latent, PerToken, RecurrentShard, Stateless
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.errors import InputError
-from optimum_gen.layers import attention, latent, recurrent
+from optimum_gen.layers import attention, latent, recurrent, sparse
 from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.layers.norm import OffsetRMSNorm, OwnHeads, RMSNorm, WeightlessRMSNorm
 from optimum_gen.layers.row_parallel import SumRanks
@@ -57,6 +58,12 @@ def model_types() -> list[str]:
     return sorted(_modules())
 
 
+def family_type(model_type: Any) -> Any:
+    """The type under which a config's `model_type` runs: itself, unless it is another name for a family's."""
+    aliases = importlib.import_module(f"{PACKAGE}._aliases").FAMILY_OF
+    return model_type if model_type in _modules() else aliases.get(model_type, model_type)
+
+
 def require_recent_transformers(model_type: object) -> None:
     """Refuse a family of ours whose module tree the installed transformers cannot build."""
     if model_type in built_in_types() and model_type not in model_types():
@@ -96,7 +103,7 @@ def patch(model: Module, family: Family, architecture: Architecture, kernels: Ke
         layer.sum_ranks, own = SumRanks(group), kind.state.shard(shard)
         if isinstance(own, RecurrentShard):
             recurrent.equip(layer.get_submodule(family.recurrent), kernels, own, group)
-        else:
+        elif not isinstance(kind.state, Stateless):
             layer.get_submodule(family.attention).own_heads = OwnHeads(own, group)
             attention.equip(
                 layer.get_submodule(family.attention),
@@ -111,6 +118,8 @@ def patch(model: Module, family: Family, architecture: Architecture, kernels: Ke
             )
             if isinstance(kind.state, Latent):
                 latent.equip(layer.get_submodule(family.attention))
+                if kind.state.index_width:
+                    sparse.equip(layer.get_submodule(family.attention))
         for path, forward in family.forwards.items():
             module = find_module(layer, path)
             if module is not None and not isinstance(module, MoeBlock):

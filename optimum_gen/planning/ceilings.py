@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from optimum_gen.cache.specs import KeyValue, Latent, Recurrent
+from optimum_gen.cache.specs import KeyValue, Latent, Recurrent, Stateless
 from optimum_gen.model.family import Architecture
 from optimum_gen.planning.footprint import Footprint
 
 # For each feature of a query head and each attended position. Latent values may be narrower, so only scores count.
-PRODUCTS = {KeyValue: 2, Latent: 1, Recurrent: 0}
+PRODUCTS = {KeyValue: 2, Latent: 1, Recurrent: 0, Stateless: 0}
 
 
 class StepTime(NamedTuple):

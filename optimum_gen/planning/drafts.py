@@ -90,7 +90,8 @@ def cost_of(assistant: Assistant, source: Source, device: Device, ranks: int) ->
     depth = len(own.cache_per_position) / len(model.cache_per_position)
     cost = Cost(read, products, depth, bits=min(8 * model.weights_read / model_products, 16))
     if mixture := source.architecture.mixture:
-        routed = len(mixture.layers) * mixture.top_k * 3 * mixture.hidden_size * mixture.width / ranks
+        per_expert = len(mixture.expert_layers) * mixture.expert_size * mixture.width
+        routed = len(mixture.layers) * mixture.top_k * per_expert / ranks
         cost = cost._replace(routed=min(routed / model_products, 1.0), chosen=mixture.top_k / mixture.experts)
     if read <= TOO_LARGE:
         return cost

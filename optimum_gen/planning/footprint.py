@@ -19,6 +19,7 @@ from optimum_gen.loading.build import build_skeleton, shard_for, weight_splits
 from optimum_gen.loading.formats import weight_format
 from optimum_gen.loading.formats.fp8 import Fp8
 from optimum_gen.loading.matching import planned_schemes
+from optimum_gen.loading.skeleton import meta_model
 from optimum_gen.loading.unmerged import stacked_ranks
 from optimum_gen.model import registry
 from optimum_gen.model.config_fields import Config
@@ -120,6 +121,7 @@ class Layout:
         self.architecture, self._vocab_size, self._width = architecture, config.vocab_size, config.hidden_size
         self._element_size: int = getattr(torch, options.precision).itemsize
         self._splits_by_expert = options.parallel_strategy == "ep"
+        self.parameters: int = meta_model(config).num_parameters()  # a tied head counts once
         model, _ = build_skeleton(config, family.buffers)
         kernels = _as_on_gaudi(options, fp8)
         registry.place_experts(model, family, architecture, kernels)

@@ -20,6 +20,7 @@ def _job(plan: Plan) -> list[str]:
         precision = f"{precision}, with {plan.layout.format.name} weights"
     server = f"A server, warmed up for any prompt within {plan.options.max_length} tokens. Its ceiling is for:"
     return [
+        f"The language model has {plan.layout.parameters:,} parameters.",
         *([server] if plan.is_server else []),
         f"Batch {plan.options.batch_size}, {plan.prompt_tokens} tokens in and {plan.new_tokens} out, in {precision}.",
         _cache(plan),
@@ -96,11 +97,14 @@ def _graphs(plan: Plan) -> list[str]:
 
 
 def _step_bytes(plan: Plan) -> list[str]:
-    step, bound = plan.step_bytes(), "about" if plan.reads_as_stored else "at least"
+    is_sparse = any(getattr(kind.state, "index_width", 0) for kind in plan.layout.architecture.layers)
+    step, bound = plan.step_bytes(), "about" if plan.reads_as_stored and not is_sparse else "at least"
     lines = [
         f"A decode step moves {bound} {in_units(round(step.moved))} a card, which is {step.ratio:.2f} times the least "
         "possible. This is a count, not a timing."
     ]
+    if is_sparse:
+        lines.append("It leaves out the scores of sparse attention's indexer.")
     if not plan.reads_as_stored:
         lines.append("It leaves out any widening of experts or of the cache, and experts that run although not chosen.")
     return lines

@@ -5,7 +5,7 @@ They follow the stand-in's meter for products and gathers, and leave out its sma
 
 from typing import NamedTuple
 
-from optimum_gen.cache.specs import Latent, Recurrent
+from optimum_gen.cache.specs import KeyValue, Latent
 from optimum_gen.cache.states import is_worth_advancing_all
 from optimum_gen.engine.shapes import Shape, Shapes
 from optimum_gen.engine.shapes.card_decode import GATHERED_PAGE
@@ -46,7 +46,7 @@ def step_bytes(
     else:
         moved += GATHERED_STATE_PASSES * shape.rows * own.state_per_text
     for kind, owner in zip(architecture.layers, architecture.cache_owners, strict=True):
-        if not isinstance(kind.state, Recurrent):
+        if isinstance(kind.state, KeyValue | Latent):
             least += rows * min(length, kind.window or length) * own.cache_per_position[owner]
             moved += _attention(kind, own, owner, shapes, shape)
     return StepBytes(moved, least)

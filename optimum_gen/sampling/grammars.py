@@ -18,6 +18,7 @@ from optimum_gen.errors import InputError, first_line
 from optimum_gen.params import SamplingParams
 from optimum_gen.sampling.escapes import TokenBytes
 from optimum_gen.sampling.trials import POLL_SECONDS, TRIALS, require_caller
+from optimum_gen.sampling.vocabulary import index_tokenizer
 from optimum_gen.text.call_grammar import OR_ELSE, TOOL_GRAMMAR, blame_tool
 from optimum_gen.text.schemas import enforceable
 
@@ -112,14 +113,11 @@ class Grammars:
 
     @functools.cached_property
     def _tokens(self) -> LLTokenizer:
-        if not hasattr(self._tokenizer, "backend_tokenizer") or not self._eos_ids:
-            raise InputError("that needs a model with a fast tokenizer and an EOS token.")
-        from llguidance.hf import from_tokenizer
-
+        if self._tokenizer is None or not self._eos_ids:
+            raise InputError("that needs a model with a tokenizer and an EOS token.")
         TRIALS.prepare()  # its worker starts while the tokenizer is indexed
-        size = max(self._vocab_size, 1 + max(self._tokenizer.get_vocab().values()))
         try:
-            return from_tokenizer(self._tokenizer, size, self._eos_ids)
+            return index_tokenizer(self._tokenizer, self._vocab_size, self._eos_ids)
         except ValueError as error:
             raise InputError(f"llguidance cannot read this model's tokenizer ({first_line(error)}).") from error
 

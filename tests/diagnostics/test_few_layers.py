@@ -23,11 +23,11 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 def test_a_full_size_config_keeps_its_widths_in_two_layers(model_type):
     config, family = default_config(model_type), registry.find_family(model_type)
     few = with_few_layers(config, family)
-    assert len(layer_kinds(few, family)) == 2
+    assert len(layer_kinds(few, family)) == (4 if model_type == "nemotron_h" else 2)  # whose layers do one thing each
     assert len(set(layer_kinds(few, family))) == len(set(layer_kinds(config, family)))
     changed = {name for name, value in few.to_dict().items() if value != config.to_dict()[name]}
     counts = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "first_k_dense_replace")
-    assert changed <= {*counts, "moe_layers", "per_layer_config", *BY_LAYER, *WINDOW_FIELDS}
+    assert changed <= {*counts, "moe_layers", "per_layer_config", "index_topk", *BY_LAYER, *WINDOW_FIELDS}
 
 
 @pytest.mark.parametrize(

@@ -120,10 +120,8 @@ def check_family(model_type, variant, **options):
     assert tokens[1] == plain_greedy(model, PROMPTS[1], len(tokens[1]))
     generator = check_quantized(model, **options)
     left = linear_dtypes(generator).keys() - quantized_linears(generator)
-    assert all(
-        path.endswith((".gate", ".shared_expert_gate", "_proj_a", "_proj_b", "_proj_ba")) or ".experts." in path
-        for path in left
-    ), left
+    precise = (".gate", ".shared_expert_gate", "_proj_a", "_proj_b", "_proj_ba", ".indexer.weights_proj")
+    assert all(path.endswith(precise) or ".experts." in path for path in left), left
     if generator.engine.decoder.architecture.mixture:
         assert any(".experts." in path for path in quantized_linears(generator))
         assert any(path.endswith(".gate") for path in left)

@@ -20,7 +20,7 @@ MIXTURES = {
     name: registry.find_family(name).architecture(tiny.tiny_config(name)).mixture for name in registry.model_types()
 }
 # Transposed stacks are the released layout, and the only one that transformers writes.
-MOE_TYPES = [name for name, mixture in MIXTURES.items() if mixture and not mixture.stacks_transposed]
+MOE_TYPES = [name for name, mixture in MIXTURES.items() if mixture and mixture.gated and not mixture.stacks_transposed]
 
 
 @pytest.fixture

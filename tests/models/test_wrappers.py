@@ -45,8 +45,10 @@ WRAPPERS = {
     ),
     "qwen3_5_text": ("qwen3_5", True, {"vision_config": QWEN_TOWER}),
     "qwen3_5_moe_text": ("qwen3_5_moe", False, {"vision_config": QWEN_TOWER}),
+    "deepseek_v3": ("kimi_k25", False, {"vision_config": TOWER, "projection_hidden_size": 16}),
 }
-each_wrapper = pytest.mark.parametrize("text_type", [name for name in WRAPPERS if name in registry.model_types()])
+INSTALLED = [name for name in WRAPPERS if name in registry.model_types() and WRAPPERS[name][0] in CONFIG_MAPPING]
+each_wrapper = pytest.mark.parametrize("text_type", INSTALLED)
 
 
 @functools.cache
@@ -98,7 +100,9 @@ def test_the_text_model_loads_under_either_prefix_without_a_warning(text_type, t
 @each_wrapper
 def test_a_loaded_wrapper_takes_adapters_that_also_adapt_its_vision(text_type, tmp_path):
     model = wrapper_of(text_type)
-    adapted = write_adapter(model, tmp_path / "lora", 2, lambda path: re.search(r"\.(o_proj|out_proj|qkv)\b", path))
+    adapted = write_adapter(
+        model, tmp_path / "lora", 2, lambda path: re.search(r"\.(o_proj|out_proj|qkv|attn\.proj)\b", path)
+    )
     assert any("vis" in name for name in load_file(tmp_path / "lora/adapter_model.safetensors"))
     check_generator(Generator(model, device="cpu", peft_model=str(tmp_path / "lora")), adapted, CALLS)
     generator = Generator(model, device="cpu", adapters={"lora": tmp_path / "lora"}, batch_size=2)

@@ -54,6 +54,8 @@ PUBLISHED = [
 def config_of(model, **fields):
     model_type, *sizes = SHAPES[model]
     fields |= dict(zip(FIELDS.split(), sizes, strict=True))
+    if model == "starcoder2-15b":
+        fields["tie_word_embeddings"] = False
     return AutoConfig.for_model(model_type, max_position_embeddings=4096, **fields)
 
 
@@ -104,6 +106,7 @@ def test_the_command_needs_only_the_config(tmp_path, capsys):
     flags = "--card gaudi2 --world_size 8 --bf16 --bucket_size 128 --bucket_internal --max_new_tokens 200"
     assert main(["plan", str(tmp_path), *flags.split()]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "The language model has 15,957,889,024 parameters." in lines
     assert "Batch 1, 128 tokens in and 200 out, in bfloat16." in lines
     assert any(line.startswith("7 42-47 3 ") and " 7.50 MiB " in line for line in lines)
     assert "Graphs that warm-up builds on each card: 3" in lines and "decode 1 x 1, attending 384 of 384" in lines

@@ -35,7 +35,9 @@ def as_tuples(pairs):
 
 def assign_zero_values(pairs):
     for pair in filter(None, pairs):  # a layer that reads another's cache has none
-        pair[-1] = torch.zeros_like(pair[-1])  # a latent layer has only the one
+        has_index_keys = pair[0].dim() == 4 and pair[0].shape != pair[-1].shape  # which a short text does not need
+        side = 0 if has_index_keys else -1  # a latent serves as the values
+        pair[side] = torch.zeros_like(pair[side])
     return pairs
 
 

@@ -1,4 +1,4 @@
-"""Experts on the tuned CPU path: each of their three layers is one product, in which a row goes to its own expert."""
+"""Experts on the tuned CPU path: each of their layers is one product, in which a row goes to its own expert."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from optimum_gen.devices.cpu.operations import by_rows, dense
 
 def linears_of(block: Any) -> list[Any]:
     experts = list(block.experts)[block.experts_min : block.experts_max + 1]
-    return [expert._modules[name] for expert in experts for name in ("w1", "w3", "w2")]
+    return [expert._modules[name] for expert in experts for name in (*expert.inward, "w2")]
 
 
 class PackedExperts:
@@ -19,17 +19,18 @@ class PackedExperts:
         self.linears, self._launcher = linears_of(block), launcher
         self.are_packed = all(type(linear) is PackedLinear for linear in self.linears)
         if self.are_packed:
-            self._activate = block.experts[block.experts_min].activate
-            self._gate, self._up, self._down = (
-                Matrices([linear.matrix for linear in self.linears[start::3]], launcher, block.experts_min)
-                for start in range(3)
+            expert = block.experts[block.experts_min]
+            self._activate, count = expert.activate, len(expert.inward) + 1
+            *self._inward, self._down = (
+                Matrices([linear.matrix for linear in self.linears[start::count]], launcher, block.experts_min)
+                for start in range(count)
             )
 
     def mix(self, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
         if weights.shape != routing.shape or len(routing) != len(hidden):
             raise ValueError(f"the routing does not fit {len(hidden)} tokens")
         routing = routing.long().contiguous()
-        inner = self._activate(self._gate.multiply(hidden, routing), self._up.multiply(hidden, routing))
+        inner = self._activate(*(layer.multiply(hidden, routing) for layer in self._inward))
         results, output = self._down.multiply(inner, routing), self._launcher.empty((len(hidden), self._down.outputs))
         self._launcher.run(
             by_rows("weighted_sum", output, results, dense(weights), output, routing.shape[1], output=output)

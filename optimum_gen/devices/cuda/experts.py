@@ -43,7 +43,7 @@ class StackedExperts:
     def __init__(self, block: Any, dtype: torch.dtype) -> None:
         experts = [block.experts[index] for index in block.experts_range]
         self._first, self._count, self._has_all = block.experts_min, len(experts), len(experts) == block.num_experts
-        self._activate = experts[0].activate
+        self._activate, self._inward_count = experts[0].activate, len(experts[0].inward)
         self._gate_up, self._down = (_Stack(layers, len(experts)) for layers in _layers(block))
         is_aligned = all(size % ALIGNMENT == 0 for size in (self._gate_up.weight.shape[1], self._down.weight.shape[1]))
         self._can_group = is_aligned and self._count <= MOST_GROUPS and has_grouped_product(dtype)
@@ -84,11 +84,12 @@ class StackedExperts:
     def _run(self, hidden: Tensor, chosen: Tensor, ends: Tensor | None) -> Tensor:
         if not self._has_all:
             chosen = chosen.clamp(max=self._count - 1)
-        gate, up = self._gate_up.multiply(hidden, chosen, ends).chunk(2, dim=-1)
-        return self._down.multiply(self._activate(gate, up), chosen, ends)
+        parts = self._gate_up.multiply(hidden, chosen, ends).chunk(self._inward_count, dim=-1)
+        return self._down.multiply(self._activate(*parts), chosen, ends)
 
 
 def _layers(block: Any) -> tuple[list[Any], list[Any]]:
     """Each expert's gate and up layers in turn, and each expert's down layer."""
     experts = [block.experts[index] for index in block.experts_range]
-    return [layer for expert in experts for layer in (expert.w1, expert.w3)], [expert.w2 for expert in experts]
+    inward = [getattr(expert, name) for expert in experts for name in expert.inward]
+    return inward, [expert.w2 for expert in experts]

@@ -88,6 +88,8 @@ class ExpertOperator(ABC):
         self.exists = hasattr(getattr(torch.ops.hpu, "mixture_of_experts", None), self.form)
 
     def takes(self, experts: Experts, dtype: torch.dtype) -> bool:
+        if not hasattr(experts.modules[0], "w3") and not self.is_clamped:  # every form has a gate
+            return False
         layers = experts.layers()
         if self.is_clamped != (experts.modules[0].clamp is not None):
             return False

@@ -60,18 +60,19 @@ class StackedExperts:
 
     def __init__(self, experts: list[Any], first: int, dtype: torch.dtype, kind: type[LayerStack] = LayerStack) -> None:
         self._first, self._count, self._any_expert = first, len(experts), experts[0]
-        self._gate, self._up, self._down = (kind([getattr(each, name) for each in experts]) for name in PROJECTIONS)
+        names = (*experts[0].inward, "w2")
+        *self._inward, self._down = (kind([getattr(each, name) for each in experts]) for name in names)
 
         # Bytes that one expert moves. Widening writes a copy and reads it, and so does gathering.
         layer = experts[0].w1
-        stored = sum(stack.nbytes for stack in self._gate.tensors.values()) // self._count
+        stored = sum(stack.nbytes for stack in self._inward[0].tensors.values()) // self._count
         widening = 2 * layer.in_features * layer.out_features * dtype.itemsize if is_quantized(layer) else 0
         in_place, gathered = stored + widening, 3 * stored + widening
         self._most_gathered = self._count * in_place // gathered
 
     @staticmethod
     def can_hold(experts: list[Any]) -> bool:
-        for name in PROJECTIONS:
+        for name in (*experts[0].inward, "w2"):
             layers = [getattr(expert, name) for expert in experts]
             if not (type(layers[0]) is nn.Linear or is_quantized(layers[0])) or not are_alike(layers):
                 return False
@@ -103,8 +104,8 @@ class StackedExperts:
         return total.to(hidden.dtype)
 
     def _run(self, hidden: Tensor, experts: Tensor | slice) -> Tensor:
-        gate, up = self._gate.multiply(hidden, experts), self._up.multiply(hidden, experts)
-        return self._down.multiply(self._any_expert.activate(gate, up), experts)
+        parts = [layer.multiply(hidden, experts) for layer in self._inward]
+        return self._down.multiply(self._any_expert.activate(*parts), experts)
 
 
 class Arrangement(NamedTuple):
