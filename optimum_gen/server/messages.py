@@ -15,7 +15,7 @@ from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.settings import MAX_JSON_ITEMS, MAX_MESSAGES
 from optimum_gen.text.conversation import Chat
 
-PASSED_ON = ("name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content")
+PASSED_ON = ("name", "tool_calls", "function_call", "tool_call_id", "reasoning", "reasoning_content")
 # What client libraries add to a message: their own records, hints for a cache, and copies of what other keys hold.
 IGNORED = {
     "annotations",
@@ -34,20 +34,25 @@ IGNORED = {
 class Message(Body):
     """One turn of a chat."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Any = None
     refusal: str | None = None
     name: str | None = None
     tool_calls: list[Any] | None = None
+    function_call: Any = None  # OpenAI's older form of one call, which the role `function` answers
     tool_call_id: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+
+    @property
+    def calls(self) -> list[Any]:
+        return self.tool_calls or ([self.function_call] if self.function_call else [])
 
     def for_template(self, key: str, index: int) -> dict[str, Any]:
         """The message as templates read it. An error names it as `key[index]`."""
         label = f"{key}[{index}]"
         self.require_known(label, IGNORED)
-        if self.tool_calls and self.role != "assistant":
+        if self.calls and self.role != "assistant":
             raise ApiError(f"{label} has tool_calls, which only the assistant makes.", key)
         if self.role == "tool" and self.tool_call_id is None:
             raise ApiError(f"{label} is a tool's result, and needs a tool_call_id.", key)
@@ -56,7 +61,7 @@ class Message(Body):
 
     def _content(self, label: str, key: str) -> str | list[dict[str, Any]]:
         content = self.content
-        if self.role == "assistant":
+        if self.role in ("assistant", "function"):
             content = content or self.refusal or ""
         if isinstance(content, str):
             return content
@@ -80,7 +85,7 @@ def _read_part(part: dict[str, Any], label: str) -> dict[str, Any]:
 
 
 def _arguments(messages: list[Message]) -> Iterator[str]:
-    for call in (call for message in messages for call in message.tool_calls or ()):
+    for call in (call for message in messages for call in message.calls):
         function = call.get("function", call) if isinstance(call, dict) else None
         if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
             yield text

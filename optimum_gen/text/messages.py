@@ -6,7 +6,7 @@ from typing import Any
 
 from optimum_gen.errors import InputError
 from optimum_gen.text.json_reader import mended
-from optimum_gen.text.tools import MAX_NAME, Json
+from optimum_gen.text.tools import CUSTOM_INPUT, MAX_NAME, Json
 
 REASONING_KEYS = ("reasoning_content", "reasoning")
 
@@ -60,6 +60,8 @@ def _read_parts(message: Json) -> None:
 
 def _read_call(call: Any, number: int) -> Json:
     function = call.get("function", call) if isinstance(call, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(custom := function.get("custom"), Mapping):
+        function = {"name": custom.get("name"), "arguments": {CUSTOM_INPUT: custom.get("input", "")}}
     if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
         raise InputError(f"each of tool_calls needs a function with a name; got {call!r:.60}.")
     if len(name) > MAX_NAME:  # each of its results repeats it

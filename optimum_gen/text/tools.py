@@ -10,6 +10,8 @@ from optimum_gen.errors import InputError, first_line
 from optimum_gen.keywords import values
 
 MAX_TOOLS, MAX_TOOLS_SIZE, MAX_NAME = 128, 400_000, 128  # the size leaves room for their grammar
+# A custom tool takes one free text. The model sees a function with that one argument.
+CUSTOM_INPUT = "input"
 
 Json = dict[str, Any]
 

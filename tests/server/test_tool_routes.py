@@ -75,3 +75,17 @@ def test_a_call_with_half_of_a_surrogate_pair_is_delivered_and_can_be_sent_back(
     assert json.loads(call["function"]["arguments"]) == block["input"] == {"a": text}
     result = {"role": "tool", "tool_call_id": call["id"], "content": "Done"}
     assert text in prompt_of(server, CHAT, {"messages": [*ASK, message, result], "max_tokens": 1})
+
+
+def test_a_history_may_hold_openais_older_calls_and_calls_of_custom_tools(server):
+    def prompt(turn, result):
+        messages = [*ASK, {"role": "assistant", "content": None, **turn}, result]
+        return prompt_of(server, CHAT, {"messages": messages, "max_tokens": 1})
+
+    function = {"name": "first", "arguments": '{"input": "xyz"}'}
+    result = {"role": "tool", "tool_call_id": "1", "content": "Done"}
+    usual = prompt({"tool_calls": [{"id": "1", "type": "function", "function": function}]}, result)
+    assert "xyz" in usual and "Done" in usual
+    assert prompt({"function_call": function}, {"role": "function", "name": "first", "content": "Done"}) == usual
+    custom = {"id": "1", "type": "custom", "custom": {"name": "first", "input": "xyz"}}
+    assert prompt({"tool_calls": [custom]}, result) == usual

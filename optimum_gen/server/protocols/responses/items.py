@@ -11,7 +11,7 @@ from pydantic_core import from_json, to_json
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.images import UNREADABLE_RESULT, image_part
 from optimum_gen.server.messages import Message
-from optimum_gen.server.protocols.responses.tools import CUSTOM_INPUT, tool_name
+from optimum_gen.server.protocols.responses.tools import tool_name
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Json
 from optimum_gen.server.settings import MAX_MESSAGES
@@ -23,6 +23,7 @@ from optimum_gen.server.translating import (
     string_in,
     unsupported_type,
 )
+from optimum_gen.text.tools import CUSTOM_INPUT
 
 ROLES = ("system", "developer", "user", "assistant")
 # By the type of a part of content: the key of its text.

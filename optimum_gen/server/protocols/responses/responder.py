@@ -17,11 +17,12 @@ from optimum_gen.server.errors import ApiError
 from optimum_gen.server.openai_format import logprob_entries
 from optimum_gen.server.protocols.responses.body import ResponsesBody
 from optimum_gen.server.protocols.responses.items import conversation, message_part
-from optimum_gen.server.protocols.responses.tools import CUSTOM_INPUT, OfferedTools, ToolName
+from optimum_gen.server.protocols.responses.tools import OfferedTools, ToolName
 from optimum_gen.server.protocols.responses.truncation import truncated_generation
 from optimum_gen.server.request_parser import RequestParser
 from optimum_gen.server.responder import Json, Responder, named_event
 from optimum_gen.server.response_store import StoredResponse
+from optimum_gen.text.tools import CUSTOM_INPUT
 
 # By an item's type: how its id starts, and the name of the events that carry its text.
 ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}

@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 from optimum_gen.server.responder import Json
 from optimum_gen.server.translating import labelled_objects, refusal, string_in, unsupported_type
+from optimum_gen.text.tools import CUSTOM_INPUT
 
 NAMED_TYPES = ("function", "custom")
 FUNCTION_KEYS = ("description", "parameters", "strict")
-# A custom tool takes one free text. The model sees a function with that one argument.
-CUSTOM_INPUT = "input"
 CUSTOM_PARAMETERS = {"type": "object", "properties": {CUSTOM_INPUT: {"type": "string"}}, "required": [CUSTOM_INPUT]}
 
 
