@@ -271,6 +271,8 @@ class MockHub(BaseHTTPRequestHandler):
             return self.reply(418, {}, reason=f"Bad header {credentials}")
         if revision not in ("main", commit):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if behaviour == "mirror" and not path.is_file():
+            return self.reply(404, {})
         if not path.is_file() or (behaviour == "partial" and file == "part-1.safetensors"):
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         body = path.read_bytes()
@@ -357,6 +359,10 @@ def case_the_hubs_own_refusal():
     for file in ("config.json", "generation_config.json", "part-1.safetensors"):
         assert f"answered 403 (No such permission) for {file}" in refusal(f"test/forbids-{file}")
     assert generate("test/forbids-adapter_config.json")[0] == 0
+
+
+def case_a_mirror_says_only_404_of_an_optional_file():
+    assert Generator.from_pretrained("test/mirror", task="embed", device="cpu").embed("a")
 
 
 def case_subfolder():
