@@ -123,7 +123,7 @@ class Planner(RecordPlanner):
         params, result = self._params(index, record), heading(record)
         chat: dict[str, Any] | None = None
         messages = record.messages or [{"role": "user", "content": record.prompt}]
-        if params.is_chat and (record.chat_options or params.constraint):
+        if params.is_chat and (record.chat_options or params.constraint or self.processor.frames_answers):
             chat = {"messages": messages, **record.chat_options}
             chat["is_constrained"] = bool(params.constraint)
         elif unfit := sorted(record.chat_options.keys() - {"response_format"}):

@@ -12,6 +12,7 @@ from optimum_gen.text.chat_tokens import keep_as_text
 from optimum_gen.text.conversation import Chat, prepare, read_template
 from optimum_gen.text.formats import FORMATS
 from optimum_gen.text.markers import ChatText
+from optimum_gen.text.template_probe import framing_format
 
 Prompt = str | abc.Sequence[int]
 
@@ -49,6 +50,13 @@ class PromptReader:
     def chat(self, messages: abc.Sequence[abc.Mapping[str, Any]], **keywords: Any) -> Chat:
         """The keywords are those of `prepare`."""
         return prepare(self.tokenizer, self.chat_template, self.tool_format, messages, **keywords)
+
+    @property
+    def frames_answers(self) -> bool:
+        """Whether the model puts markers around each answer, so that a chat's text needs its parser."""
+        source = str(self.chat_template or getattr(self.tokenizer, "chat_template", ""))
+        form = FORMATS[self.tool_format] if self.tool_format else framing_format(source)
+        return form is not None and bool(form.answer_markers)
 
     def use_template(self, chat_template: str | None, tool_format: str | None) -> None:
         """The tokenizer may be the caller's, so it is left as it is."""

@@ -19,6 +19,7 @@ from optimum_gen.errors import InputError
 from optimum_gen.jobs.fields import Columns
 from optimum_gen.jobs.records import read_records
 from optimum_gen.jobs.spool import Spool
+from optimum_gen.text.conversation import Chat
 from support.checker import plain_greedy
 from support.checkpoints import byte_tokenizer, save_tiny
 
@@ -214,3 +215,12 @@ def test_openais_batch_file_is_answered_in_order_and_resumes(model, capsys):
 
     assert run([call("chat", "chat/completions", messages=CHAT), *rows[1:]], flags) == 2
     assert "belongs to other input" in capsys.readouterr().err
+
+
+def test_a_plain_chat_gets_a_message_if_the_model_frames_its_answers():
+    answer = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Noon."
+    Path("channels.jinja").write_text("{# <|channel|>final #}{{ messages[0].content }}")
+    with mock.patch.object(Chat, "params", lambda _, params: params.updated(choices=[answer])):
+        assert run([{"messages": CHAT}], "--chat_template channels.jinja --max_new_tokens 200") == 0
+    [result] = lines()
+    assert (result["text"], result["message"]["content"]) == (answer, "Noon.")
