@@ -115,6 +115,7 @@ class WindowedPageAllocator(PageAllocator):
         super().copy_in(table, rest)
         table.window_pages.append(self.windowed.take(table.pages[-1]))
         self._copies.append(Copy(source, table.window_pages[-1], rest.length, is_windowed=True))
+        self.slide(table, table.length - 1)
 
     def publish(self, table: PageTable, tokens: list[int], salt: str) -> None:
         """Where the tree has the same tokens in a page that has lost its twin, this sequence's page replaces it."""

@@ -76,6 +76,19 @@ def test_its_pages_move_with_the_models_on_a_card(tmp_path, monkeypatch):
         torch.testing.assert_close(logits, expected_logits(model, head, text, depth), atol=TOLERANCE, rtol=0)
 
 
+@pytest.mark.parametrize("window", [4, 5])
+def test_a_model_with_a_pool_for_windowed_layers_drafts_and_reuses_prefixes(tmp_path, monkeypatch, window):
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    save_with_head(tmp_path, "qwen2", sliding_window=window)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    options = TIGHT | {"cache_tokens": 400}
+    generator = Generator.from_pretrained(tmp_path, use_mtp=True, num_assistant_tokens=3, **CONSTANT, **options)
+    [prompt] = random_prompts([15], 6)
+    check_prompts(generator, model, [prompt], 1)
+    [branch] = check_prompts(generator, model, [[*prompt[:14], (prompt[14] + 1) % 6]], 12)
+    assert branch.cached_tokens == 14 and len(generator.engine.runner.pools) == 2
+
+
 def test_mixed_traffic_gets_the_same_answers(tmp_path):
     save_with_head(tmp_path, "glm4_moe")
     expected_tokens, expected_numbers = mixed_traffic(Generator.from_pretrained(tmp_path, batch_size=4))

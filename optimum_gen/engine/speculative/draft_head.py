@@ -57,8 +57,9 @@ class _HeadRunner(Runner):
         return {"state before": before, "states": kept}
 
     def bring_forward(self, batch: Batch) -> None:
-        """Its entries lie where the model's do, so the two caches move together."""
-        self._model.bring_forward(batch)
+        """Its entries lie where the model's do, so the two caches move together. It reads no windowed layers' pool."""
+        if batch.shape.in_place:
+            self.swap_places(self._model.pools[0].bring_forward(batch))
 
     def swap_places(self, pairs: list[tuple[int, int]]) -> None:
         self.pools[0].swap(pairs)
@@ -73,7 +74,8 @@ class _HeadRunner(Runner):
         assert self.cache is not None
         before = self._before(inputs)
         self.decoder.model.states_before = torch.cat((before, states[:, :-1]), dim=1) if states.shape[1] > 1 else before
-        self.decoder.hidden(_without_first(step), self.cache.buffers)
+        in_main_pool = step._replace(windowed=None)  # even if the head's layer has a window
+        self.decoder.hidden(_without_first(in_main_pool), self.cache.buffers)
         self._keep(step, inputs, states)
 
     def _decode(self, step: Step, inputs: dict[str, Tensor]) -> Tensor:
