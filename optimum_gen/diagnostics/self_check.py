@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from optimum_gen.cache.specs import Latent
 from optimum_gen.diagnostics import quantized, trials
 from optimum_gen.diagnostics.tiny import DIMENSIONS, tiny_config, tiny_model
 from optimum_gen.errors import first_line
@@ -94,6 +95,10 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     windowed = next(filter(_has_two_pools, registry.model_types()))
     yield Path("pages, graphs, moved pages", first, PAGES | graphs, trials.moved_pages)
     yield Path("pages, graphs, windowed layers", windowed, PAGES | graphs, trials.moved_pages)
+    for kind, has_it in (("latent", _has_latent), ("sinks", _has_sinks), ("recurrent states", _is_recurrent)):
+        if model_type := next(filter(has_it, model_types[1:]), None):  # the first has had this trial
+            yield Path(f"pages, graphs, {kind}", model_type, PAGES | graphs, trials.moved_pages)
+    yield Path("pages, graphs, gathered pages", first, PAGES | graphs, trials.gathered_pages)
     yield Path("pages, graphs, long prompt", first, {"prefix_caching": True} | graphs, trials.long_prompt)
     yield Path("pages, graphs, beams", first, PAGES | graphs, trials.beams)
     yield Path("pages, graphs, filters, bans, drafts, scores", first, PAGES | graphs, trials.every_setting)
@@ -159,6 +164,15 @@ def _is_recurrent(model_type: str) -> bool:
 
 def _has_two_pools(model_type: str) -> bool:
     return bool(registry.find_family(model_type).architecture(tiny_config(model_type)).windowed_layers)
+
+
+def _has_latent(model_type: str) -> bool:
+    architecture = registry.find_family(model_type).architecture(tiny_config(model_type))
+    return any(isinstance(kind.state, Latent) for kind in architecture.layers)
+
+
+def _has_sinks(model_type: str) -> bool:
+    return any(name.endswith(".sinks") for name in registry.find_family(model_type).splits)
 
 
 def _has_plain_experts(model_type: str) -> bool:

@@ -126,6 +126,14 @@ def moved_pages(bench: Bench) -> Tensor:
     return _compare(bench, runs + _runs(generator, [second, second[:-1] + first[:3]], _params(size)))
 
 
+def gathered_pages(bench: Bench) -> Tensor:
+    """The beams of four prompts share more than two whole sequences' pages, so each row's are gathered."""
+    size = bench.options["page_size"]
+    prompts = bench.prompts(range(7 * size, 7 * size + 4))
+    generator = bench.generator(batch_size=4, max_length=9 * size)
+    return _same_as_cpu(bench, generator, prompts, [_params(size + 4, num_beams=2, logprobs=True)] * 4)
+
+
 def dropped_graphs(bench: Bench) -> Tensor:
     """One generator's graphs die between another's replays. That one then outgrows its cache, and captures anew."""
     doomed, survivor = bench.generator(), bench.generator()

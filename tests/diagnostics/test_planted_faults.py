@@ -10,10 +10,12 @@ from optimum_gen.devices import open_device
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import self_check, trials
 from optimum_gen.engine.sampler import Sampler
+from optimum_gen.layers.backends.page_list import PageListAttention
 from optimum_gen.options import Options
 
 aten = torch.ops.aten
-PATHS = {path.name: path for path in self_check.paths("use_hpu_graphs", ["llama"])}
+FAMILIES = ["llama", "deepseek_v3", "gpt_oss", "granitemoehybrid"]
+PATHS = {path.name: path for path in self_check.paths("use_hpu_graphs", FAMILIES)}
 
 
 class WrongOps(TorchDispatchMode):
@@ -100,12 +102,24 @@ def test_a_merge_of_pages_that_takes_the_wrong_totals_or_a_copy_that_is_lost(fai
     assert fails("pages, graphs", {})
 
 
-@pytest.mark.parametrize("name", ["pages, graphs, moved pages", "pages, graphs, windowed layers"])
-def test_a_swap_of_pages_that_is_lost(fails, monkeypatch, name):
+@pytest.mark.parametrize("kind", ["moved pages", "windowed layers", "latent", "sinks", "recurrent states"])
+def test_a_swap_of_pages_that_is_lost(fails, monkeypatch, kind):
+    name = f"pages, graphs, {kind}"
     monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
     assert not fails(name, {})
     monkeypatch.setattr("optimum_gen.engine.page_pool.PagePool.swap", lambda *_: None)
     assert fails(name, {})
+
+
+def test_a_wrong_gather_of_a_decode_steps_pages(fails, monkeypatch):
+    def context(backend, buffer, step, rightly=PageListAttention.context):
+        return rightly(backend, buffer, step).roll(1, dims=0)
+
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    assert not fails("pages, graphs, gathered pages", {})
+    monkeypatch.setattr(PageListAttention, "context", context)
+    assert fails("pages, graphs, gathered pages", {})
+    assert not fails("pages, graphs, beams", {})
 
 
 def test_nan_that_a_kernel_hides(fails):
