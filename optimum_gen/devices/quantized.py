@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 WIDENED_ON_HOST, WIDENED_ON_CARD = 2**19, 2**26  # weights at a time. Each takes some 16 bytes meanwhile
+E4M3_NAN = 127  # its bits. All patterns above it are negative
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,12 +19,13 @@ class QuantizedWeight:
     """
 
     codes: Tensor  # [O, I] in int8 or float8_e4m3fn; or [O, I / 2] in uint8, two 4-bit codes a byte, the low half first
-    scales: Tensor  # [O / rows, I / group], in any floating type
+    scales: Tensor  # [O / rows, I / group], in any floating type; or in uint8, the bits of positive e4m3 numbers
     group: int
     rows: int = 1
     zeros: Tensor | int = 0  # one for all blocks, or int8 in the shape of `scales`
     table: Tensor | None = None  # the value of each bit pattern, in float32; without it a code is its own value
     order: Tensor | None = None  # [I]: column i multiplies input order[i]. A repeated input pads a group with zeros
+    row_scales: Tensor | None = None  # [O, 1] in float32: a second scale, which multiplies `scales`
     rounds_inputs: bool = False  # the checkpoint was made to run with this layer's inputs rounded to FP8
 
     @property
@@ -45,7 +47,17 @@ class QuantizedWeight:
             values = values - self._spread(self.zeros)
         elif self.zeros:
             values = values - self.zeros
-        return (values * self._spread(self.scales)).to(dtype)
+        return (values * self._spread(self.scale_values())).to(dtype)
+
+    def scale_values(self) -> Tensor:
+        """Each block's whole scale, as a floating-point number."""
+        scales = _e4m3_values(self.scales) if self.scales.dtype == torch.uint8 else self.scales
+        return scales if self.row_scales is None else scales * self.row_scales
+
+    def has_valid_scales(self) -> bool:
+        if self.scales.dtype == torch.uint8 and bool((self.scales >= E4M3_NAN).any()):
+            return False
+        return bool(self.scale_values().isfinite().all())
 
     def widened(self, dtype: torch.dtype) -> Tensor:
         """The plain weight, with a column for each input."""
@@ -58,7 +70,9 @@ class QuantizedWeight:
         """Both are multiples of `rows`."""
         blocks = slice(start // self.rows, (start + count) // self.rows)
         zeros = self.zeros if isinstance(self.zeros, int) else self.zeros[blocks]
-        return replace(self, codes=self.codes[start : start + count], scales=self.scales[blocks], zeros=zeros)
+        row_scales = None if self.row_scales is None else self.row_scales[blocks]
+        codes = self.codes[start : start + count]
+        return replace(self, codes=codes, scales=self.scales[blocks], zeros=zeros, row_scales=row_scales)
 
     def _spread(self, blocks: Tensor) -> Tensor:
         outputs, inputs = self.shape
@@ -68,6 +82,13 @@ class QuantizedWeight:
 
 
 _FIELDS = tuple(field.name for field in fields(QuantizedWeight))
+
+
+def _e4m3_values(bits: Tensor) -> Tensor:
+    """By arithmetic, since Gaudi 2's own e4m3 ends at 240, and some devices have none."""
+    exponents, mantissas = (bits >> 3).float(), (bits & 7).float()
+    leading_ones = exponents.clamp(max=1)  # subnormal numbers have none
+    return (8 * leading_ones + mantissas) * (exponents.clamp(min=1) - 10).exp2()
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

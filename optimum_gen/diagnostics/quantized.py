@@ -74,6 +74,13 @@ def _mxfp4(outputs: int, inputs: int, scheme: Scheme) -> Tensors:
     return {"blocks": _bytes(outputs, inputs // 32, 16), "scales": exponents.to(torch.uint8)}
 
 
+def _nvfp4(outputs: int, inputs: int, scheme: Scheme) -> Tensors:
+    scales = _scales(outputs, inputs, scheme, 2.9)
+    tensor_scale = scales.max() / 448  # so that the groups' scales pass Gaudi 2's range
+    group_scales = (scales / tensor_scale).to(torch.float8_e4m3fn)
+    return {"weight": _bytes(outputs, inputs // 2), "weight_scale": group_scales, "weight_scale_2": tensor_scale}
+
+
 def _nf4(outputs: int, inputs: int, scheme: Scheme) -> Tensors:
     state = json.dumps({"blocksize": nf4.BLOCK, "shape": [outputs, inputs]})
     return {
@@ -100,6 +107,7 @@ LAYOUTS: dict[str, tuple[dict[str, Any], Callable[[int, int, Scheme], Tensors]]]
     "GPTQ, reordered": (GPTQ | {"desc_act": True}, _gptq),
     "AWQ": ({"quant_method": "awq", "bits": 4, "group_size": 64}, _awq),
     "MXFP4": ({"quant_method": "mxfp4"}, _mxfp4),
+    "NVFP4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, _nvfp4),
     "NF4": ({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}, _nf4),
 }
 # For a tiny model whose every width is whole blocks.

@@ -14,7 +14,7 @@ from optimum_gen.errors import InputError, require_integer
 from optimum_gen.loading import adapters, dequantized, tekken, wrappers
 from optimum_gen.loading.checkpoint import Checkpoint, is_inside_folder, read_json, shard_names
 from optimum_gen.loading.config_checks import check_numbers, check_rope, plain_architecture, require_causal
-from optimum_gen.loading.formats import stored_format
+from optimum_gen.loading.formats import modelopt, stored_format
 from optimum_gen.loading.generation_config import check_forms, settings_in_config
 from optimum_gen.loading.leftovers import COMPUTED, check_leftovers
 from optimum_gen.loading.matching import require_unquantized
@@ -29,7 +29,6 @@ logger = logging.getLogger(__name__)
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # by preference; each may be sharded, with an index
 INDEX_SUFFIX = ".index.json"
 SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of older quantized checkpoints
-MODELOPT_FILE = "hf_quant_config.json"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MODEL_CODE = {"AutoConfig", "AutoModelForCausalLM"}  # the entries of auto_map that decide which model is built
@@ -69,6 +68,7 @@ class ModelFiles(Repository):
         if path is None and self.holds_adapter:
             raise self._only_an_adapter()
         if path is None:
+            self._refuse_gguf()
             raise InputError(f"{self.name} has no {self._within('config.json')}. Is the model in another --subfolder?")
         self.stored_fields = fields = read_json(path)
         own_fields = wrappers.text_fields(fields) or fields
@@ -98,8 +98,6 @@ class ModelFiles(Repository):
             config = self.build_config()
             check_rope(fields, config, path)
             family, _ = find_architecture(config, self.runs_own_code)
-            if stored_format(config) is None:
-                self._refuse_modelopt()
             if family is None:
                 restate_rope(config.get_text_config())
         if family is not None:
@@ -195,6 +193,7 @@ class ModelFiles(Repository):
                 return Checkpoint.from_files(self.find_all(parts), path.parent)
         if self.holds_adapter:
             raise self._only_an_adapter()
+        self._refuse_gguf()
         raise self.lacking(f"the weights ({named or ' or '.join(WEIGHT_FILES)}, whole or sharded)")
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Module:
@@ -247,18 +246,11 @@ class ModelFiles(Repository):
             may_be = stated is None or (isinstance(stated, dict) and stated.get("quant_method") == method)
             if may_be and (path := self.probe(file)) and (fields := read_json(path)).keys() & {"bits", "w_bit"}:
                 return {"quant_method": method} | fields | (stated or {})
+        stated = stated or (wrappers.text_fields(self.stored_fields) or {}).get("quantization_config") or {}
+        may_be = isinstance(stated, dict) and stated.get("quant_method", "modelopt") == "modelopt"
+        if may_be and (path := self.probe(modelopt.SETTINGS_FILE)):
+            return modelopt.settings_in_file(read_json(path)) | stated
         return {}
-
-    def _refuse_modelopt(self) -> None:
-        """Some checkpoints of NVIDIA's ModelOpt name their format only in a file that transformers never reads."""
-        if (path := self.probe(MODELOPT_FILE)) is None:
-            return
-        fields = read_json(path)
-        if algorithm := (fields.get("quantization") or fields).get("quant_algo"):
-            raise InputError(
-                f"{MODELOPT_FILE} of {self.name} says that ModelOpt quantized it ({algorithm}), and that format has no "
-                "reader here. Use the original checkpoint, or delete that file if it lies beside plain weights."
-            )
 
     def build_config(self) -> Config:
         stated_type = self.stored_fields.get("model_type")

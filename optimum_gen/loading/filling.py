@@ -82,7 +82,7 @@ class Filler:
     ) -> nn.Module | None:
         """None for a layer that must hold a plain weight."""
         role, device = self._layers[path].role, self._device
-        if role is Role.EMBEDDING and weight.rows == 1 and weight.order is None:
+        if role is Role.EMBEDDING and weight.rows == 1 and weight.order is None and weight.row_scales is None:
             return QuantizedEmbedding(weight, device.dtype, device.torch_device)
         if role in (Role.EMBEDDING, Role.PLAIN):
             return None
@@ -168,8 +168,8 @@ def read_quantized(
     form: StoredFormat, tensors: LayerTensors, rows: list[range], columns: list[range]
 ) -> QuantizedWeight:
     weight = cut(form.open(tensors), [tensors.rows[run.start : run.stop] for run in rows], columns)
-    if not weight.scales.isfinite().all():
-        raise tensors.fault("weight", "has scales that are not finite")
+    if not weight.has_valid_scales():
+        raise tensors.fault("weight", "has scales that are not finite, or out of their format's range")
     return replace(weight, rounds_inputs=form.rounds_inputs(tensors.layer))
 
 

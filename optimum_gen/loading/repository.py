@@ -1,6 +1,7 @@
 """Finds files in a folder or on the Hub, and says why one cannot be had."""
 
 import glob
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +15,10 @@ from huggingface_hub import get_token, hf_hub_download, snapshot_download, try_t
 from optimum_gen.errors import InputError, first_line
 from optimum_gen.loading.checkpoint import is_inside_folder, refuse_lfs_pointer
 
+NO_GGUF = (
+    "That format is not supported. Use the checkpoint that it was converted from, which its model card names as the "
+    "base model, and add --quantize int4 or int8 to shrink it."
+)
 HUB_REFUSALS = {
     403: "The token may lack the permission, or the repository may be disabled.",
     429: "That is its rate limit: wait, or pass --token or set HF_TOKEN.",
@@ -36,6 +41,8 @@ class Repository:
         self.subfolder = "/".join(Path(self.subfolder or "").parts)
         self.token = (self.token or "").strip() or None
         self._folder = Path(self.name) if self.name and Path(self.name).is_dir() else None
+        if self._folder is None:
+            self._refuse_single_file()
         self._snapshot: Path | None = None  # in the cache; every file must come from the same commit
         self._is_offline = False
         secret = self._secret = self.token or (None if self._folder else get_token())
@@ -66,6 +73,20 @@ class Repository:
         if self._is_offline:
             return InputError(f"The cache lacks {what} of {self.name}, and the Hub cannot be reached to fetch it.")
         return InputError(f"{self.name} lacks {what}. If its download was cut short, run that again.")
+
+    def _refuse_single_file(self) -> None:
+        """llama.cpp names a model by its file, or as REPOSITORY-GGUF:SIZE."""
+        if re.search(r"\.gguf$|gguf:\w+$", self.name, re.IGNORECASE):
+            raise InputError(f"{self.name} names a GGUF file. {NO_GGUF}")
+        if Path(self.name).is_file():
+            raise InputError(f"{self.name} is a file. Name the folder that holds it and its config.")
+
+    def _refuse_gguf(self) -> None:
+        """For a repository that lacks transformers' own files. One on the Hub is told by its name."""
+        if self._folder is None and "gguf" in self.name.lower() and not self._is_offline:
+            raise InputError(f"{self.name} lacks transformers' files, and by its name it holds GGUF files. {NO_GGUF}")
+        if self._folder is not None and any((self._folder / self.subfolder).glob("*.gguf")):
+            raise InputError(f"{self.name} holds its weights as GGUF files. {NO_GGUF}")
 
     def _hub_keywords(self) -> dict[str, Any]:
         access = {"token": self.token, "local_files_only": self._is_offline}

@@ -1,5 +1,6 @@
 """A quantized checkpoint that cannot be read as its config says gets one error, which names the fault."""
 
+import json
 import shutil
 
 import pytest
@@ -78,6 +79,13 @@ FAULTS = {
     "GPTQ as AWQ": ("GPTQ", configure(quant_method="awq"), r"qweight .* shape \[32, 256\]"),
     "GEMV": ("AWQ", configure(version="GEMV"), "version='gemv'"),
     "list of names": ("AWQ", configure(modules_to_not_convert="gate"), "must be a list of names"),
+    "ModelOpt's AWQ": ("NVFP4", configure(quant_algo="NVFP4_AWQ"), "quant_algo='nvfp4_awq'"),
+    "wider groups": ("NVFP4", configure(group_size=32), "group_size=32"),
+    "NVFP4 as FP8": ("NVFP4", configure(quant_algo="FP8"), "weight .* is torch.uint8"),
+    "mixed, unlisted": ("NVFP4", configure(quant_algo="MIXED_PRECISION"), "quantized_layers .* must be a JSON"),
+    "no second scale": ("NVFP4", drop("weight_scale_2"), f"lacks {UP}.weight_scale_2"),
+    "NaN group": ("NVFP4", change("weight_scale", lambda each: torch.full_like(each, torch.nan)), "not finite"),
+    "smoothed inputs": ("NVFP4", store("pre_quant_scale", torch.ones(256)), f"holds {UP}.pre_quant_scale"),
     "LLM.int8": ("NF4", configure(load_in_8bit=True), "sets load_in_8bit"),
     "short absmax": ("NF4", change("weight.absmax", lambda each: each[1:]), r"absmax .* shape \[1535\]"),
     "state": ("NF4", change("weight.quant_state.bitsandbytes__nf4", lambda each: each[1:]), "must hold JSON"),
@@ -124,3 +132,27 @@ def test_what_changes_no_weight_is_taken_without_a_word(originals, tmp_path, cap
 def test_what_needs_plain_weights(originals, options, message):
     with pytest.raises(InputError, match=message):
         Generator.from_pretrained(originals["AWQ"], device="cpu", **options)
+
+
+def test_gguf_is_refused_as_a_file_a_folder_and_a_name(originals, tmp_path):
+    def refused(name):
+        with pytest.raises(InputError, match=r"GGUF file.* converted from.*--quantize"):
+            Generator.from_pretrained(name, device="cpu")
+
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    for name in (tmp_path / "model-Q4_K_M.gguf", tmp_path, "owner/model-GGUF:Q4_K_M"):
+        refused(name)
+    shutil.copy(f"{originals['AWQ']}/config.json", tmp_path)
+    refused(tmp_path)
+
+
+def test_a_file_is_not_taken_for_a_name_on_the_hub(originals):
+    with pytest.raises(InputError, match=r"is a file\. Name the folder"):
+        Generator.from_pretrained(f"{originals['AWQ']}/model.safetensors", device="cpu")
+
+
+def test_mlx_is_refused_without_any_weights(tmp_path):
+    config = {"model_type": "llama", "quantization": {"group_size": 64, "bits": 4}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"MLX's format.* Use the original"):
+        Generator.from_pretrained(tmp_path, device="cpu")

@@ -76,13 +76,15 @@ def test_codes_are_not_taken_for_weights(model_type, dtype, tmp_path):
 
 
 @WITH_AND_WITHOUT_FAMILY
-def test_a_format_that_only_modelopts_file_names_is_refused_without_any_weights(model_type, tmp_path, capsys):
+def test_a_format_in_modelopts_file_is_read_or_refused_without_any_weights(model_type, tmp_path, capsys):
     build(model_type).config.save_pretrained(tmp_path)
     file = tmp_path / "hf_quant_config.json"
     file.write_text(json.dumps({"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}))
     assert Source.from_pretrained(str(tmp_path)).stored_format is None
     file.write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
-    with pytest.raises(InputError, match=r"ModelOpt quantized it \(FP8\)"):
+    assert Source.from_pretrained(str(tmp_path)).stored_format.name == "ModelOpt"
+    file.write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
+    with pytest.raises(InputError, match=r"ModelOpt.* quant_algo='w4a8_awq'.* Use the original"):
         Source.from_pretrained(str(tmp_path))
     assert main(["plan", str(tmp_path)]) != 0
     assert "ModelOpt" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ class Packer:
         return Matrix(panels.view(dtype), bias, None, None, Codec.BFLOAT16 if is_half else Codec.FLOAT32, form, *sizes)
 
     def quantized(self, weight: QuantizedWeight, bias: Tensor | None) -> Matrix:
-        codec = _checked_codec(weight)
+        codec, weight = _checked_codec(weight), _with_one_scale(weight)
         (outputs, columns), groups = weight.shape, weight.scales.shape[1]
         group, form = min(weight.group, columns), self._form(weight, codec)
         padded_group, padded_last = (_round_up(size, STEPS[form]) for size in (group, columns - (groups - 1) * group))
@@ -149,6 +150,15 @@ def _checked_codec(weight: QuantizedWeight) -> Codec:
     ):
         raise ValueError(f"the parts of a quantized weight of {outputs} by {columns} do not fit each other")
     return codecs[weight.codes.dtype] if table is None else Codec.TABLE4
+
+
+def _with_one_scale(weight: QuantizedWeight) -> QuantizedWeight:
+    """The kernels take one scale a block. A second that all rows share goes into the table, to save memory."""
+    second = weight.row_scales
+    is_shared = second is not None and len(second.unique()) == 1 and not torch.as_tensor(weight.zeros).any()
+    if weight.table is not None and second is not None and is_shared:
+        weight = replace(weight, table=weight.table * second[0], row_scales=None)
+    return replace(weight, scales=weight.scale_values(), row_scales=None)
 
 
 def _pieces(panels: Tensor, columns: int) -> Iterator[tuple[Tensor, slice]]:

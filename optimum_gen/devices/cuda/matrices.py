@@ -64,7 +64,8 @@ def _gathered(stack: Weight, count: int, chosen: Tensor) -> Weight:
     if isinstance(stack, Tensor):
         return take(stack)
     zeros = stack.zeros if isinstance(stack.zeros, int) else take(stack.zeros)
-    return replace(stack, codes=take(stack.codes), scales=take(stack.scales), zeros=zeros)
+    row_scales = None if stack.row_scales is None else take(stack.row_scales)
+    return replace(stack, codes=take(stack.codes), scales=take(stack.scales), zeros=zeros, row_scales=row_scales)
 
 
 def _words(weight: Weight) -> Tensor | None:

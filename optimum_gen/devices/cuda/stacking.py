@@ -27,4 +27,6 @@ def stack_weights(layers: Sequence[Any]) -> Weight:
         return stack_tensors(layers, "weight")
     first = layers[0].quantized()
     zeros = first.zeros if isinstance(first.zeros, int) else stack_tensors(layers, "zeros")
-    return replace(first, codes=stack_tensors(layers, "codes"), scales=stack_tensors(layers, "scales"), zeros=zeros)
+    row_scales = None if first.row_scales is None else stack_tensors(layers, "row_scales")
+    codes, scales = stack_tensors(layers, "codes"), stack_tensors(layers, "scales")
+    return replace(first, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales)

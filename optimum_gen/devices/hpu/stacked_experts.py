@@ -14,7 +14,7 @@ from optimum_gen.devices.stacking import are_alike, stack_tensors
 
 WIDENED_AT_ONCE = 8  # experts
 PROJECTIONS = ("w1", "w3", "w2")  # gate, up and down
-STACKED_TENSORS = ("weight", "codes", "scales", "zeros", "order", "bias")
+STACKED_TENSORS = ("weight", "codes", "scales", "row_scales", "zeros", "order", "bias")
 
 
 class LayerStack:

@@ -18,6 +18,7 @@ from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.parallel.plan import Stored
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+USE_ORIGINAL = "Use the original checkpoint, which --quantize can shrink."
 
 
 class Role(Enum):
@@ -64,6 +65,7 @@ class Scheme(NamedTuple):
     has_zeros: bool = False
     has_table: bool = False
     is_reordered: bool = False
+    has_row_scales: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,11 +80,12 @@ class StoredWeight:
     rows: int = 1
     zeros: Tensor | int = 0
     table: Tensor | None = None
+    row_scales: Tensor | None = None
     groups: Tensor | None = None  # [I]: each input's group, if they are shuffled
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> "StoredWeight":
-        shared = {name: getattr(weight, name) for name in ("scales", "group", "rows", "zeros", "table")}
+        shared = {name: getattr(weight, name) for name in ("scales", "group", "rows", "zeros", "table", "row_scales")}
         return cls(shape=weight.shape, bits=weight.bits, codes=windows(weight.codes, weight.bits), **shared)
 
 
@@ -215,7 +218,9 @@ class Fields:
         value = value.lower() if isinstance(value, str) else value
         if not any(type(value) is type(each) and value == each for each in allowed):
             known = ", ".join(repr(each) for each in allowed if each is not None) or "none"
-            raise InputError(f"{self.where} has {name}={value!r:.60}, which is not supported. Supported: {known}.")
+            raise InputError(
+                f"{self.where} has {name}={value!r:.60}, which is not supported. Supported: {known}. {USE_ORIGINAL}"
+            )
         return value
 
     def flag(self, name: str, default: bool) -> bool:
@@ -252,4 +257,4 @@ class Fields:
     def refuse(self, *names: str) -> None:
         for name in names:
             if self.get(name):
-                raise InputError(f"{self.where} sets {name}, which is not supported. Use the original checkpoint.")
+                raise InputError(f"{self.where} sets {name}, which is not supported. {USE_ORIGINAL}")

@@ -53,6 +53,7 @@ def cut(stored: StoredWeight, rows: Sequence[range], columns: Sequence[range]) -
         zeros=zeros,
         table=None if stored.table is None else stored.table.clone(),
         order=layout.order,
+        row_scales=None if stored.row_scales is None else stored.row_scales[_all(rows)],
     )
 
 
@@ -73,7 +74,8 @@ def held_bytes(
     blocks = count(outputs, _fitting(scheme.rows, rows)) * count(width, group)
     table = 16 * torch.float32.itemsize if scheme.has_table else 0
     zeros = blocks * zero_bits // 8 if scheme.has_zeros else 0
-    return outputs * width * scheme.bits // 8 + blocks * scheme.scale_size + zeros + table + order
+    row_scales = outputs * torch.float32.itemsize if scheme.has_row_scales else 0
+    return outputs * width * scheme.bits // 8 + blocks * scheme.scale_size + row_scales + zeros + table + order
 
 
 def _fitting(block: int, runs: Sequence[range]) -> int:

@@ -1,4 +1,4 @@
-"""`quant_method` fp8: e4m3 weights, with a scale for the tensor, for each row, or for each block."""
+"""`quant_method` fp8 and fbgemm_fp8: e4m3 weights, with a scale for the tensor, for each row, or for each block."""
 
 import torch
 
@@ -46,15 +46,18 @@ class Fp8(StoredFormat):
         return tensors.dtype("weight") not in (None, *FLOATS)
 
     def open(self, tensors: LayerTensors) -> StoredWeight:
-        scheme, dtypes = self._scheme, FLOATS + EXPONENTS if self._allows_exponents else FLOATS
-        codes = tensors.take("weight", (torch.float8_e4m3fn,), tensors.shape)
-        scales = take_grid(tensors, tensors.first(*SCALES), scheme, dtypes, single=scheme.group is None)
-        tensors.pass_over("input_scale", "activation_scale", "output_scale")
-        return StoredWeight(
-            shape=tensors.shape,
-            bits=8,
-            codes=windows(codes, 8),
-            scales=powers_of_two(scales) if scales.dtype in EXPONENTS else scales.float(),
-            group=scheme.group or tensors.shape[1],
-            rows=scheme.rows,
-        )
+        return open_fp8(tensors, self._scheme, FLOATS + EXPONENTS if self._allows_exponents else FLOATS)
+
+
+def open_fp8(tensors: LayerTensors, scheme: Scheme, scale_dtypes: tuple[torch.dtype, ...]) -> StoredWeight:
+    codes = tensors.take("weight", (torch.float8_e4m3fn,), tensors.shape)
+    scales = take_grid(tensors, tensors.first(*SCALES), scheme, scale_dtypes, single=scheme.group is None)
+    tensors.pass_over("input_scale", "input_scale_ub", "activation_scale", "output_scale")
+    return StoredWeight(
+        shape=tensors.shape,
+        bits=8,
+        codes=windows(codes, 8),
+        scales=powers_of_two(scales) if scales.dtype in EXPONENTS else scales.float(),
+        group=scheme.group or tensors.shape[1],
+        rows=scheme.rows,
+    )

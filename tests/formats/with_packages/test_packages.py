@@ -21,10 +21,11 @@ PACKAGES = ROOT / ".venv/formats"
 NAMES = list(runpy.run_path(HERE / "write.py")["WRITERS"])
 LAZY = {"PT_HPU_LAZY_MODE": 1, "PT_HPU_ENABLE_LAZY_COLLECTIVES": "true", "GLOO_SOCKET_IFNAME": "lo"}
 DEEPSEEK = "fp8-blocks-deepseek_v3"
+ON_TWO_CARDS = [DEEPSEEK, "mxfp4-gpt_oss", "gptq-shuffled", "modelopt-nvfp4-qwen2_moe"]
 LAUNCHES = {
     **{Launch(f"cpu{n}", HERE / "compare.py", ranks=n, timeout=900, **WITHOUT_STAND_IN): NAMES for n in (1, 2, 3)},
     Launch("gaudi", HERE / "compare.py", timeout=900, **LAZY): NAMES,
-    Launch("gaudi2", HERE / "compare.py", ranks=2, timeout=900, **LAZY): [DEEPSEEK, "mxfp4-gpt_oss", "gptq-shuffled"],
+    Launch("gaudi2", HERE / "compare.py", ranks=2, timeout=900, **LAZY): ON_TWO_CARDS,
 }
 
 

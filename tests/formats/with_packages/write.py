@@ -224,6 +224,59 @@ def autoawq(folder, model_type, group, **sizes):
     save(folder / "plain", plain)
 
 
+def modelopt_layer(algorithm, linear, _name):
+    """By the tensor classes that ModelOpt packs and unpacks weights with."""
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+
+    weight, extra = linear.weight.clone(), {"input_scale": torch.tensor(0.02)}
+    if "NVFP4" in algorithm:
+        weight[::7] *= 1e-5  # whose groups get subnormal scales
+        packed, scale, second = NVFP4QTensor.quantize(weight, 16)
+        plain = packed.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16})
+        extra["weight_scale_2"] = second
+    else:
+        packed, scale = FP8QTensor.quantize(weight, axis=None if algorithm == "FP8" else 0)
+        plain, scale = packed.dequantize(scale=scale), scale.squeeze()
+    return {"weight": packed._quantized_data, "weight_scale": scale, **extra}, plain
+
+
+def modelopt(folder, algorithm, model_type="llama", *, in_config=False, **sizes):
+    from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
+
+    layers = {}
+
+    def quantize(linear, name):
+        own = algorithm if algorithm != "MIXED_PRECISION" else "FP8" if "attn" in name else "W4A16_NVFP4"
+        layers[name.removesuffix(".weight")] = {"quant_algo": own}
+        return modelopt_layer(own, linear, name)
+
+    def chosen(name):
+        return ".layers." in name and "gate." not in name and ".0.self_attn" not in name
+
+    stored, _ = by_layer(folder, model_of(model_type, **sizes), None, quantize, chosen)
+    stored["model.layers.1.self_attn.k_proj.k_scale"] = torch.tensor(0.1)
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": ["*.0.self_attn*", "lm_head"]}
+    fields = {"quantization": settings | ({"quantized_layers": layers} if algorithm == "MIXED_PRECISION" else {})}
+    config = json.loads((folder / "plain/config.json").read_text())
+    if in_config:
+        config["quantization_config"] = convert_hf_quant_config_format(fields)
+    else:
+        (folder / "hf_quant_config.json").write_text(json.dumps(fields))
+    save(folder, stored, config)
+
+
+def fbgemm(folder):
+    """FBGEMM's kernels need a GPU. ModelOpt rounds the rows, and transformers' layer gives their names and shapes."""
+    from transformers.integrations.fbgemm_fp8 import FbgemmFp8Linear
+
+    def quantize(linear, name):
+        tensors, plain = modelopt_layer("FP8_PER_CHANNEL_PER_TOKEN", linear, name)
+        expected = FbgemmFp8Linear(*linear.weight.shape[::-1], bias=False).state_dict()
+        return {field: tensors[field].view(each.shape).to(each.dtype) for field, each in expected.items()}, plain
+
+    by_layer(folder, model_of(), json.loads(transformers.FbgemmFp8Config().to_json_string(use_diff=False)), quantize)
+
+
 def bitsandbytes(folder, model_type="llama", sizes=None, **settings):
     from bitsandbytes.functional import dequantize_4bit
 
@@ -270,6 +323,12 @@ WRITERS = {
     "fp4-gpt2": partial(bitsandbytes, model_type="gpt2", bnb_4bit_quant_type="fp4"),
     "inc": partial(neural_compressor, sym=True),
     "inc-asymmetric": partial(neural_compressor, sym=False),
+    "modelopt-fp8": partial(modelopt, algorithm="FP8"),
+    "modelopt-fp8-rows-mixtral": partial(modelopt, algorithm="FP8_PER_CHANNEL_PER_TOKEN", model_type="mixtral"),
+    "modelopt-nvfp4-phi3": partial(modelopt, algorithm="NVFP4", model_type="phi3", in_config=True),
+    "modelopt-nvfp4-qwen2_moe": partial(modelopt, algorithm="NVFP4", model_type="qwen2_moe", **EXPERTS),
+    "modelopt-mixed": partial(modelopt, algorithm="MIXED_PRECISION", in_config=True),
+    "fbgemm": fbgemm,
     # These come last, since importing their package patches transformers.
     "gptq-v1": partial(gptqmodel, bits=4, group=64),
     "gptq-v2-8-bits": partial(gptqmodel, bits=8, group=32, v2=True, model_type="phi3"),
