@@ -13,7 +13,9 @@ from transformers.pytorch_utils import Conv1D
 
 from optimum_gen.errors import InputError
 from optimum_gen.loading.checkpoint import Checkpoint
+from optimum_gen.loading.parameter_lora import EXPERT_LAYERS, NESTING, Factors, by_expert, targeted
 from optimum_gen.loading.skeleton import is_tied
+from optimum_gen.model.config_fields import IS_TRANSFORMERS_4
 from optimum_gen.model.family import Module
 
 CONFIG_FILE = "adapter_config.json"
@@ -25,7 +27,6 @@ NOT_MERGED = (
     "kasa_config",
     "layer_replication",
     "monteclora_config",
-    "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_qalora",
@@ -34,7 +35,7 @@ NOT_MERGED = (
 MERGED = (
     *("peft_type", "task_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
-    *("bias", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "init_lora_weights"),
+    *("bias", "lora_bias", "fan_in_fan_out", "ensure_weight_tying", "init_lora_weights", "target_parameters"),
 )
 # Settings that only steer or describe the training. The last three are written by ms-swift.
 NO_EFFECT = (
@@ -65,10 +66,14 @@ class Change:
     tied_to: list[str] = field(default_factory=list)  # other names under which a checkpoint may keep it
     replacement: Tensor | None = None
     updates: list[Callable[[Tensor], object]] = field(default_factory=list)  # each works in place
+    factors: Factors | None = None  # of a LoRA on the parameter itself, and not on its module
 
-    def apply(self, stored: Tensor) -> Tensor:
+    def apply(self, stored: Tensor, expert: int | None = None) -> Tensor:
+        """The changed parameter, or one expert's matrix of a stack."""
         start = stored if self.replacement is None else self.replacement
-        merged = start.to("cpu", torch.float32, copy=True)
+        merged = (start if expert is None else start[expert]).to("cpu", torch.float32, copy=True)
+        if self.factors is not None:
+            (self.factors if expert is None else self.factors.of_expert(expert)).add_to(merged)
         for update in self.updates:
             update(merged)
         return merged
@@ -85,6 +90,11 @@ def check_settings(settings: dict[str, Any], name: str) -> None:
         refused.append(f"init_lora_weights={settings['init_lora_weights']!r}")
     if refused:
         raise InputError(f"{name} sets {refused[0]}, which is not supported. Merge it with peft, and run the result.")
+    if targets := settings.get("target_parameters"):
+        if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
+            raise InputError(f"target_parameters of {name} must be a list of names; got {targets!r:.60}.")
+        if IS_TRANSFORMERS_4:
+            raise InputError(f"{name} sets target_parameters, which needs transformers 5. Upgrade, or merge with peft.")
     if unknown := [key for key, value in settings.items() if value and key not in (*MERGED, *NO_EFFECT)]:
         raise InputError(
             f"{name} sets {unknown[0]}, which is unknown here and may change its answers. Merge it with the package "
@@ -112,6 +122,7 @@ class Adapter:
         self.whole = replaced  # the parameters that it stores whole
         for path, parts in loras.items():
             self._add_lora(path, parts)
+        self._require_target_parameters()
         self._require_targets(set(map(self._path_here, loras)), replaced)
         for parameter, tensor in replaced.items():
             self._change(parameter.replace(".base_layer.", "."), tensor.shape).replacement = tensor
@@ -124,14 +135,38 @@ class Adapter:
     def change_checkpoint(self, base: Checkpoint, stored_names: Callable[[str], list[str]]) -> None:
         """Each weight is merged when it is read, so only one at a time is whole in memory."""
         for parameter, change in self.changes.items():
-            base.change(*self.find_stored(parameter, base, stored_names), change.apply)
+            if change.factors is not None and self._is_stored_by_expert(parameter, base, stored_names):
+                self._change_experts(parameter, change.factors, base, stored_names)
+            else:
+                base.change(*self.find_stored(parameter, base, stored_names), change.apply)
+
+    def _is_stored_by_expert(self, parameter: str, base: Checkpoint, stored_names: Callable[[str], list[str]]) -> bool:
+        change, (path, _, stack) = self.changes[parameter], parameter.rpartition(".")
+        if stack not in EXPERT_LAYERS or len(change.shape) != 3 or change.replacement is not None:
+            return False
+        is_transposed = getattr(self._modules[path], "is_transposed", False)
+        return not is_transposed and self._find([parameter], base, stored_names) is None
+
+    def _change_experts(
+        self, parameter: str, factors: Factors, base: Checkpoint, stored_names: Callable[[str], list[str]]
+    ) -> None:
+        for names, own in by_expert(parameter, factors):
+            stored, shape = self._find(names, base, stored_names), (len(own.left), own.right.shape[1])
+            if stored is None or base.stored(stored).shape != shape:
+                raise InputError(f"{self.name} changes {parameter}, and {base.origin} holds no {names[-1]} to fit it.")
+            base.change(stored, stored, Change(shape, factors=own).apply)
+
+    def _find(self, parameters: list[str], base: Checkpoint, stored_names: Callable[[str], list[str]]) -> str | None:
+        names = [stored for name in parameters for stored in stored_names(name)]
+        # transformers 5 has renamed the block of Mixtral's experts, and checkpoints keep the old name.
+        return base.find(names + [name.replace(".mlp.", ".block_sparse_moe.") for name in names], self._prefix)
 
     def find_stored(
         self, parameter: str, base: Checkpoint, stored_names: Callable[[str], list[str]]
     ) -> tuple[str, str]:
         """A changed parameter's own name in `base`, and that of the tensor which holds it, perhaps through a tie."""
-        change, own = self.changes[parameter], base.find(stored_names(parameter), self._prefix)
-        stored = own or base.find([each for name in change.tied_to for each in stored_names(name)], self._prefix)
+        change, own = self.changes[parameter], self._find([parameter], base, stored_names)
+        stored = own or self._find(change.tied_to, base, stored_names)
         if stored is None or base.stored(stored).shape != change.shape:
             raise InputError(
                 f"{self.name} changes {parameter} of shape {list(change.shape)}, which {base.origin} does not hold."
@@ -177,7 +212,13 @@ class Adapter:
             raise InputError(f"{self.name} is damaged: {path} needs lora_A and lora_B, as matrices of one rank.")
         if (None if magnitude is None else len(magnitude)) != (len(up) if self.settings.get("use_dora") else None):
             raise InputError(f"{self.name} is damaged: the magnitudes of {path} do not agree with use_dora.")
-        scale = self._alpha(path) / (math.sqrt(len(down)) if self.settings.get("use_rslora") else len(down))
+        owner = path.replace(NESTING, "")
+        module = self._modules.get(self._path_here(owner))
+        parameters = targeted(module, owner, self.settings.get("target_parameters") or [])
+        if path.count(NESTING) < len(parameters):
+            self._add_parameter_lora(owner, parameters[path.count(NESTING)], down, up)
+            return
+        scale = self._scale(path, len(down))
         path = self._path_here(path)  # alpha_pattern goes by the adapter's own names
         self.loras[path] = Lora(down, up, scale)
         # PEFT too goes by the module's class, whatever fan_in_fan_out says.
@@ -193,6 +234,28 @@ class Adapter:
         self._change(f"{path}.weight", shape[::-1] if transposed else shape).updates.append(update)
         if (bias := parts.get("B.bias")) is not None:
             self._change(f"{path}.bias", bias.shape).updates.append(lambda stored: stored.add_(bias, alpha=scale))
+
+    def _add_parameter_lora(self, owner: str, attribute: str, down: Tensor, up: Tensor) -> None:
+        path = self._path_here(owner)
+        name = f"{path}.{attribute}"
+        shape = tuple(self._parameters[name].shape)
+        factors = Factors.fitted(down, up, shape, getattr(self._modules[path], "is_transposed", False))
+        if factors is None:
+            raise InputError(
+                f"{self.name} was made for another model, or by a peft that lays out experts otherwise: its LoRA does "
+                f"not fit {name} of shape {list(shape)}. Merge it with the peft that trained it, and run the result."
+            )
+        self._change(name, shape).factors = factors._replace(scale=self._scale(f"{owner}.{attribute}", factors.rank))
+
+    def _require_target_parameters(self) -> None:
+        targets = self.settings.get("target_parameters") or []
+        for path, module in self._modules.items() if targets else ():
+            for name in (f"{path}.{attribute}" for attribute in targeted(module, path, targets)):
+                if name not in self.changes or self.changes[name].factors is None:
+                    raise InputError(f"{self.name} is incomplete or was made for another model: it has no {name}.")
+
+    def _scale(self, path: str, rank: int) -> float:
+        return self._alpha(path) / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
 
     def _alpha(self, path: str) -> float:
         try:

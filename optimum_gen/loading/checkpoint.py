@@ -31,7 +31,7 @@ class Checkpoint:
         self._tensors, self.origin, self.files = dict(tensors), origin, list(files)
         self.paths = list(paths)  # of all its files, mapped or not
         self.is_borrowed = False  # the tensors are those of a loaded model, whose owner may go on to change them
-        self._changes: dict[str, Callable[[Tensor], Tensor]] = {}
+        self._changes: dict[str, Callable[..., Tensor]] = {}
 
     @classmethod
     def from_files(cls, files: Iterable[Path], origin: Path) -> "Checkpoint":
@@ -65,7 +65,14 @@ class Checkpoint:
         """The weight to use: the stored one, with any change to it computed now."""
         return self._changes[name](self.stored(name)) if name in self._changes else self.stored(name)
 
-    def change(self, name: str, stored_name: str, change: Callable[[Tensor], Tensor]) -> None:
+    def part(self, name: str, part: tuple[int | slice, ...]) -> Tensor:
+        """`tensor(name)[part]`. Of a stack of experts, only the one that is asked for is changed."""
+        if name in self._changes and part and isinstance(part[0], int):
+            return self._changes[name](self.stored(name), part[0])[part[1:]]
+        return self.tensor(name)[part]
+
+    def change(self, name: str, stored_name: str, change: Callable[..., Tensor]) -> None:
+        """`change` takes the stored tensor and, for one matrix of a stack, its index."""
         self._tensors[name], self._changes[name] = self._tensors[stored_name], change
 
     def let_go(self) -> None:

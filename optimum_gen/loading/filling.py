@@ -134,7 +134,7 @@ class Filler:
 
     def _stored(self, name: str, match: Match) -> Tensor:
         place = match.place
-        stored = self._checkpoint.tensor(place.name)[place.part]
+        stored = self._checkpoint.part(place.name, place.part)
         return stored.T if place.transposed or name in self._transposed else stored
 
     def _split(self, name: str) -> Split | None:

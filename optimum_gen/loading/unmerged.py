@@ -38,6 +38,7 @@ def check_servable(
     for adapter in adapters:
         obstacles = [name for name in ("use_dora", "lora_bias", "modules_to_save") if adapter.settings.get(name)]
         obstacles += [f"its own {name}" for name in adapter.whole if not name.endswith(COPY)]
+        obstacles += [f"a LoRA on the parameter {name}" for name, change in adapter.changes.items() if change.factors]
         for path, lora in adapter.loras.items():
             if path not in layers or ".experts." in path:
                 obstacles.append(f"a LoRA on the experts or their router ({path})")

@@ -184,7 +184,7 @@ def test_each_weight_is_merged_once_and_not_for_its_shape(llama, tmp_path, monke
         ({"task_type": "SEQ_CLS"}, "SEQ_CLS"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, "target_parameters"),
+        ({"target_parameters": "down_proj"}, "target_parameters .* must be a list"),
         ({"use_next_years_lora": True}, "use_next_years_lora, which is unknown"),
         ({"use_dora": True}, "use_dora"),
         ({"alpha_pattern": {"(": 1}}, "alpha_pattern"),
