@@ -54,6 +54,8 @@ def start_run(config: QuantConfig, source: Source, device: Device, group: Group)
             f"QUANT_CONFIG needs plain weights or quant_method fp8, and these are {form.name}. "
             "Unset it and leave out --quant_config, or use the original weights."
         )
+    if source.adapter_over_quantized is not None:
+        raise InputError("QUANT_CONFIG cannot take --peft_model over FP8 weights. Use the original checkpoint.")
     return MeasuringRun(config, device, group) if config.measures else QuantizingRun(config, source, device, group)
 
 

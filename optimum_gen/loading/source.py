@@ -136,17 +136,24 @@ class Source:
         return {name: value for name, value in fields.items() if name not in ("auto_map", "transformers_weights")}
 
     def add_adapter(self, name: str) -> None:
-        """Check a LoRA adapter against the config. Weights that are read afterwards have it merged in."""
-        if self.stored_format is not None:
-            raise InputError(
-                f"peft_model cannot be merged into quantized weights ({self.stored_format.name}). Keep it apart with "
-                "--lora_modules NAME=PATH, or merge it into the original checkpoint and add --quantize."
-            )
+        """Check a LoRA adapter against the config. Weights that are read afterwards have it merged in, if plain."""
         files = self._adapter_files(str(name))
         self.adapter = self._read_adapter(name, files)
+        if self.family is not None and self.stored_format is not None:
+            unmerged.check_over_quantized(self.adapter, self.config, self.family, self.architecture)
         if self.adapter.unties or not is_tied(self._weights.skeleton(self._whole_config)):
             self.config = untied(self.config)
         self.tokenizer = self._adapter_tokenizer(files).for_merging(self.tokenizer)
+
+    @property
+    def adapter_over_quantized(self) -> adapters.Adapter | None:
+        """`adapter`, if a family runs its LoRAs beside quantized weights, which a merge would round again."""
+        return self.adapter if self.family is not None and self.stored_format is not None else None
+
+    @property
+    def held_adapters(self) -> list[adapters.Adapter]:
+        """Those that take memory of their own."""
+        return [*self.adapters.values(), *filter(None, [self.adapter_over_quantized])]
 
     def add_unmerged(self, options: Options) -> None:
         """Read and check `options.adapters`. They apply on top of a merged one."""
@@ -233,7 +240,9 @@ class Source:
         if stored_apart(skeleton(self._whole_config), checkpoint, self._stored_names):
             self.config, self._whole_config = untied(self.config), untied(self._whole_config)
             self.adapter = self.adapter and self.adapter.refitted(skeleton(self._whole_config))
-        if self.adapter is not None:
+        if self.adapter_over_quantized is not None:
+            unmerged.change_plain_tensors(self.adapter_over_quantized, checkpoint, self._stored_names)
+        elif self.adapter is not None:
             self.adapter.change_checkpoint(checkpoint, self._stored_names)
         for adapter in self.adapters.values():
             unmerged.check_copies(adapter, checkpoint, self._stored_names)

@@ -90,6 +90,6 @@ def _footprint(run: RunParts) -> Footprint:
     source, group = run.source, run.group
     assert source.family is not None
     model = (source.config, source.family, source.architecture)
-    layout = Layout(*model, run.options, fp8, run.device.cache_dtype, source.adapters.values())
+    layout = Layout(*model, run.options, fp8, run.device.cache_dtype, source.held_adapters)
     own = layout.footprint(group.rank, group.size)
     return with_drafts(with_vision([own], source.vision, run.options), run.assistant, run.options, run.device)[0]

@@ -72,7 +72,7 @@ def _engine_core(startup: Startup, longest: int | None) -> Engine:
 
 def _load_decoder(startup: Startup) -> Decoder:
     from optimum_gen.loading.build import load_decoder
-    from optimum_gen.loading.unmerged import attach
+    from optimum_gen.loading.unmerged import attach, attach_for_all
     from optimum_gen.loading.waiting import Waiting, load_or_stream
 
     config, source, device, fp8 = startup.config, startup.source, startup.device, startup.fp8
@@ -93,6 +93,8 @@ def _load_decoder(startup: Startup) -> Decoder:
             load_or_stream(waiting, decoder.layers if config.streams_weights else (), device)
     if fp8 is not None:
         fp8.apply(decoder.model, waiting, checkpoint)
+    if source.adapter_over_quantized is not None:
+        attach_for_all(source.adapter_over_quantized, decoder)
     if source.adapters:
         attach(source.adapters, decoder)
     return decoder

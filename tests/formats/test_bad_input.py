@@ -125,7 +125,6 @@ def test_what_changes_no_weight_is_taken_without_a_word(originals, tmp_path, cap
     ("options", "message"),
     [
         ({"quantize": "int8"}, r"quantized already \(AWQ\)"),
-        ({"peft_model": "adapter"}, r"peft_model cannot be merged into quantized weights \(AWQ\).*--lora_modules"),
         ({"quant_config": "maxabs_measure"}, "AWQ"),
     ],
 )

@@ -16,6 +16,7 @@ from optimum_gen.options import Options
 from optimum_gen.startup.build import build
 from optimum_gen.startup.local import open_run
 from support.adapters import check_mixed, write_adapter
+from support.checker import check_generator
 from support.plain import Generator
 from support.quantized import dequantized, held_bytes, planned_bytes, write
 
@@ -42,6 +43,19 @@ def case_adapters_and_pages_meet_no_new_shape_after_warm_up():
         generator.generate([[5, 6, 7], [8]], SamplingParams(max_new_tokens=3, adapter="own"))
     assert added["replays"] > 0 == added["graphs"] == added["cpu_fallbacks"], added
     check_mixed(generator, references)
+
+
+def case_peft_model_meets_no_new_shape_after_warm_up():
+    with tempfile.TemporaryDirectory() as root:
+        model, adapter = Path(root, "model"), Path(root, "own")
+        expected = write_adapter(dequantized(write(model, "NVFP4")), adapter, 3, size=0.03)
+        options = {"peft_model": str(adapter), "batch_size": 2, "max_length": 16}
+        generator = Generator.from_pretrained(model, device="hpu", use_hpu_graphs=True, **options)
+    generator.warm_up()
+    with stats.counting() as added:
+        generator.generate([[5, 6, 7], [8]], SamplingParams(max_new_tokens=3))
+    assert added["replays"] > 0 == added["graphs"] == added["cpu_fallbacks"], added
+    check_generator(generator, expected, (((7, 3), 2),))
 
 
 def case_the_check_sees_scales_that_the_card_misreads():
