@@ -18,8 +18,7 @@ COMPUTED = re.compile(
 # What fairseq and Transformer Engine store about the training run.
 BOOKKEEPING = re.compile(r"(^|\.)(decoder\.version|_extra_state)$")
 CACHE_SCALES = re.compile(  # for quantized attention, which ours is not
-    r"\.(q|k|v|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.[kv]_bias$"
-    r"|\.([kv]_cache|matmul_(qk|av)|fused_scaled_dot_product_attention)\."
+    r"\.(q|k|v|kv|prob)_(scale|zero_point)$|\.([kv]_cache|matmul_(qk|av)|fused_scaled_dot_product_attention)\."
 )
 # Modules that may lie inside the base model, and that a step over text never reaches. MTP is multi-token prediction.
 NOT_FOR_TEXT = re.compile(r"vision|visual|image|audio|projector|vqmodel|(^|\.)mtp[._]")

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from optimum_gen import InputError, SamplingParams
+from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.diagnostics.quantized import LAYOUTS
 from optimum_gen.diagnostics.tiny import DIMENSIONS, random_model
 from optimum_gen.loading.build import load_decoder
@@ -54,6 +55,33 @@ def test_adapters_share_a_batch_over_quantized_weights(tmp_path, layout, is_tune
     references = {None: base, "own": write_adapter(base, tmp_path / "own", 3, size=0.03)}
     options = {"adapters": {"own": tmp_path / "own"}, "batch_size": 3, "use_hpu_graphs": is_tuned}
     check_mixed(Generator.from_pretrained(tmp_path / "model", device="cpu", **options), references)
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_modelopts_own_file_says_which_layers_are_quantized(tmp_path, is_mixed):
+    def leave_first_attention_plain(tensors, _config):
+        for name in [name for name in tensors if ".0.self_attn." in name]:
+            del tensors[name]
+        tensors |= {name: each for name, each in reference.state_dict().items() if ".0.self_attn." in name}
+        tensors["model.layers.1.self_attn.k_proj.k_bias"] = torch.ones(1)
+
+    reference = dequantized(write(tmp_path, "NVFP4"))
+    rewrite(tmp_path, leave_first_attention_plain)
+    config = json.loads((tmp_path / "config.json").read_text())
+    settings = config.pop("quantization_config") | {"exclude_modules": ["model.layers.0.self_attn*"]}
+    if is_mixed:
+        layers = {path: {"quant_algo": "NVFP4"} for path in ("model.layers.0.mlp", "model.layers.1")}
+        settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    check_generator(Generator.from_pretrained(tmp_path, device="cpu"), reference, CALLS)
+    check_plan(str(tmp_path), [(0, 1), (1, 2)])
+
+
+def test_nvfp4_has_the_value_of_every_fp8_scale():
+    bits = torch.arange(127, dtype=torch.uint8)[None]
+    weight = QuantizedWeight(codes=bits, scales=bits, group=2, row_scales=torch.tensor([[0.3]]))
+    assert torch.equal(weight.scale_values(), bits.view(torch.float8_e4m3fn).float() * 0.3)
 
 
 def test_pages_and_drafts_change_no_answer(tmp_path):

@@ -73,6 +73,7 @@ class ModelOpt(StoredFormat):
         return tensors.dtype("weight") not in (None, *FLOATS)
 
     def open(self, tensors: LayerTensors) -> StoredWeight:
+        tensors.pass_over("k_bias", "v_bias")  # the offsets of a quantized KV cache
         is_packed = tensors.dtype("weight") == torch.uint8
         if (self._usual or (NVFP4 if is_packed else FP8)) == NVFP4:
             return _open_nvfp4(tensors)

@@ -10,6 +10,7 @@ from gaudi_standin import stats
 
 from optimum_gen import SamplingParams
 from optimum_gen.devices.hpu.device import HpuDevice
+from optimum_gen.devices.hpu.quantized import Fp8Linear
 from optimum_gen.diagnostics import self_check
 from optimum_gen.diagnostics.quantized import LAYOUTS
 from optimum_gen.options import Options
@@ -18,7 +19,7 @@ from optimum_gen.startup.local import open_run
 from support.adapters import check_mixed, write_adapter
 from support.checker import check_generator
 from support.plain import Generator
-from support.quantized import dequantized, held_bytes, planned_bytes, write
+from support.quantized import dequantized, held_bytes, planned_bytes, rewrite, write
 
 
 def case_the_card_holds_what_the_plan_says():
@@ -56,6 +57,20 @@ def case_peft_model_meets_no_new_shape_after_warm_up():
         generator.generate([[5, 6, 7], [8]], SamplingParams(max_new_tokens=3))
     assert added["replays"] > 0 == added["graphs"] == added["cpu_fallbacks"], added
     check_generator(generator, expected, (((7, 3), 2),))
+
+
+def case_modelopt_and_fbgemm_take_the_fp8_operators():
+    for fields in ({"quant_method": "modelopt", "quant_algo": "FP8"}, {"quant_method": "fbgemm_fp8"}):
+        with tempfile.TemporaryDirectory() as folder:
+            write(Path(folder), "FP8", "mixtral")
+            rewrite(Path(folder), lambda _tensors, config, fields=fields: config.update(fields))
+            generator = Generator.from_pretrained(folder, device="hpu", dtype="bfloat16", use_hpu_graphs=True)
+        layer = generator.model.model.layers[0]
+        assert isinstance(layer.self_attn.o_proj, Fp8Linear)
+        assert layer.block_sparse_moe.arrangement.operator.rounds_inputs
+        with stats.counting() as added:
+            generator.generate([[5, 6, 7]], SamplingParams(max_new_tokens=3, ignore_eos=True))
+        assert added["replays"] > 0 == added["cpu_fallbacks"], added
 
 
 def case_the_check_sees_scales_that_the_card_misreads():
