@@ -176,5 +176,5 @@ def test_common_code_names_no_family():
         for match in quoted.findall(path.read_text())
     }
     # Formats of tool calls bear vLLM's names for them. A template chooses one, never a model's type.
-    places = ("options.py", "text/formats.py")
-    assert found == {f'optimum_gen/{file}: "{name}"' for file in places for name in ("granite", "mistral")}
+    call_formats = ("granite", "mistral", "glm", "deepseek_v3", "deepseek_v32")
+    assert found == {f'optimum_gen/text/formats.py: "{name}"' for name in call_formats}

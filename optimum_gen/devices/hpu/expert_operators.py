@@ -88,11 +88,12 @@ class ExpertOperator(ABC):
         self.exists = hasattr(getattr(torch.ops.hpu, "mixture_of_experts", None), self.form)
 
     def takes(self, experts: Experts, dtype: torch.dtype) -> bool:
-        if not hasattr(experts.modules[0], "w3") and not self.is_clamped:  # every form has a gate
+        expert = experts.modules[0]
+        if self.is_clamped != (expert.clamp is not None):
+            return False
+        if not self.is_clamped and not hasattr(expert, "w3"):  # every form has a gate
             return False
         layers = experts.layers()
-        if self.is_clamped != (experts.modules[0].clamp is not None):
-            return False
         if not all(self._takes_layer(layer, dtype) and getattr(layer, "order", None) is None for layer in layers):
             return False
         if self.is_clamped:

@@ -71,6 +71,12 @@ def case_experts_take_one_fused_op():
     assert ops_per_call(few) == ops_per_call(many)
 
 
+@clearances.on_trial(clearances.CLAMPED_EXPERTS)
+def case_no_fused_op_takes_experts_without_a_gate():
+    if "nemotron_h" in registry.model_types():
+        check_family("nemotron_h", "latent_experts", CALLS[2:], **GRAPHS)
+
+
 def case_gpt_oss_keeps_off_the_op_that_is_reported_broken():
     model = tiny_model("gpt_oss")
     with mock.patch.object(torch.ops.hpu.mixture_of_experts, "bias_fused_weights", side_effect=AssertionError):
