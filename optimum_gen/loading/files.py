@@ -135,14 +135,23 @@ class ModelFiles(Repository):
             if not any(map(self.find, VOCABULARY_FILES)) and (path := self.find(tekken.FILE)):
                 tokenizer = tekken.read_tokenizer(path, self.read_chat_template())
             else:
-                tokenizer = AutoTokenizer.from_pretrained(
-                    self.name, trust_remote_code=trust_remote_code, **self._hub_keywords()
-                )
+                tokenizer = self._auto_tokenizer(trust_remote_code)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"The tokenizer of {self.name} has no vocabulary: its files are incomplete.")
         if not tokenizer.chat_template:
             tokenizer.chat_template = self.read_chat_template()
         return tokenizer
+
+    def _auto_tokenizer(self, trust_remote_code: bool) -> Any:
+        try:
+            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust_remote_code, **self._hub_keywords())
+        except ValueError as error:
+            if trust_remote_code or "trust_remote_code" not in str(error):
+                raise
+            raise InputError(
+                f"The tokenizer of {self.name} is custom code from its own repository. Read that code, then pass "
+                "--trust_remote_code_tokenizer, which trusts none of the model's."
+            ) from error
 
     def read_chat_template(self) -> str | dict[str, str] | None:
         """Without loading a tokenizer: an adapter may hold only a template, and a processor keeps its own."""

@@ -20,6 +20,7 @@ from optimum_gen.devices.quantized import unpack_nibbles
 from optimum_gen.diagnostics import quantized, self_check
 from optimum_gen.layers.moe import Mixture, MoeBlock
 from optimum_gen.loading.rounding import round_weight
+from optimum_gen.model import registry
 from optimum_gen.options import Options
 from support.checker import check_family, check_prompts, random_prompts, tiny_model
 
@@ -69,6 +70,12 @@ def gpu_on_cpu(monkeypatch):
 @pytest.mark.parametrize("options", [ON_GPU, WALKED], ids=["slots", "walked"])
 def test_the_kernels_match_transformers(gpu_on_cpu, model_type, options):
     check_family(model_type, calls=[((37, 3, 14), 4)], **options)
+
+
+@pytest.mark.parametrize("model_type", sorted({"deepseek_v32", "nemotron_h"} & {*registry.model_types()}))
+@pytest.mark.parametrize("options", [ON_GPU, WALKED], ids=["slots", "walked"])
+def test_masks_with_holes_and_experts_without_a_gate(gpu_on_cpu, model_type, options):
+    check_family(model_type, calls=[((150, 3), 4)], **options)
 
 
 @pytest.mark.parametrize("window", [None, 20])

@@ -45,6 +45,16 @@ def test_kimi_k2_runs_as_deepseek_v3_without_its_own_code(tmp_path):
     check_folder(tmp_path, model)
 
 
+def test_a_tokenizer_that_is_code_names_the_flag_that_keeps_the_family(tmp_path):
+    tiny_model("deepseek_v3").save_pretrained(tmp_path)
+    fields = {"auto_map": {"AutoTokenizer": ["absent.OwnTokenizer", None]}, "tokenizer_class": "OwnTokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(fields))
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "kimi_k2"}))
+    with pytest.raises(InputError, match="--trust_remote_code_tokenizer"):
+        Generator.from_pretrained(tmp_path, device="cpu")
+
+
 def write_tekken(folder):
     pieces = [bytes([byte]) for byte in range(256)] + [b"hi"]
     fields = {
@@ -68,6 +78,8 @@ def test_a_tekken_file_is_the_tokenizer(tmp_path):
     assert answer.prompt_token_ids == [1, 8 + 256, 8 + ord("!")] and answer.text in ("yes", "no")
     reply = generator.chat([{"role": "user", "content": "hi"}], SamplingParams(max_new_tokens=1))
     assert reply.completion.prompt_token_ids == [1, 3, 8 + 256, 4]
+    generator.tokenizer.save_pretrained(tmp_path / "copy")  # as `optimum-gen quantize` does
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "copy").encode("hi!") == answer.prompt_token_ids
 
 
 class SlowTokenizer(transformers.PreTrainedTokenizer):

@@ -41,8 +41,8 @@ def save_with_head(folder, model_type, layers=2, **fields):
         tensors[f"model.layers.{layers}.{name}"] = tensor
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((folder / "config.json").read_text())
-    if "layer_types" in config:
-        del config["layer_types"][layers:]
+    for name in config.keys() & {"layer_types", "mlp_layer_types", "indexer_types"}:
+        del config[name][layers:]
     (folder / "config.json").write_text(
         json.dumps(config | {"num_hidden_layers": layers, "num_nextn_predict_layers": 1})
     )
