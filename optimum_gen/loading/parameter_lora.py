@@ -10,7 +10,11 @@ from torch import Tensor, nn
 
 NESTING = ".base_layer"  # peft wraps a module once for each parameter that it adapts
 # For each stack, the layers that lie one below another in an expert's matrix, under each name that checkpoints use.
-EXPERT_LAYERS = {"gate_up_proj": (("w1", "gate_proj"), ("w3", "up_proj")), "down_proj": (("w2", "down_proj"),)}
+EXPERT_LAYERS = {
+    "gate_up_proj": (("w1", "gate_proj"), ("w3", "up_proj")),
+    "up_proj": (("up_proj",),),
+    "down_proj": (("w2", "down_proj"),),
+}
 
 
 class Factors(NamedTuple):

@@ -26,6 +26,7 @@ ADAPTERS = {
     "router, under an older name": ("mixtral", {"target_modules": "all-linear"}),
     "transposed stacks": ("gpt_oss", STACKS | {"use_rslora": True, "alpha_pattern": {"down_proj": 3}}),
     "one stack": ("qwen2_moe", DOWN),
+    "ungated experts": ("nemotron_h", STACKS | {"target_parameters": ["experts.up_proj", "experts.down_proj"]}),
     "llama 4": ("llama4_text", STACKS),
     "renamed stacks": ("granitemoe", STACKS),
 }
