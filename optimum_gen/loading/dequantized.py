@@ -12,6 +12,8 @@ from optimum_gen.loading.build import build_skeleton
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.filling import read_quantized
 from optimum_gen.loading.formats.base import Layer, LayerTensors, Role, StoredFormat
+from optimum_gen.loading.formats.fp8 import Fp8
+from optimum_gen.loading.formats.modelopt import ModelOpt
 from optimum_gen.loading.leftovers import CACHE_SCALES
 from optimum_gen.loading.matching import match_weights, places_of
 from optimum_gen.loading.skeleton import meta_model, stored_apart, untie
@@ -49,6 +51,20 @@ def of_family(
         else:
             plain.setdefault(place.name, torch.empty(place.shape, dtype=dtype))[place.part] = weight
     return plain
+
+
+def refuse_quantized_experts(form: StoredFormat, skeleton: Module, name: str) -> None:
+    """What `of_any_model` would refuse, from the config alone. Other formats may leave stacked experts plain."""
+    if not isinstance(form, Fp8 | ModelOpt):
+        return
+    for parameter, stack in skeleton.named_parameters():
+        path, _, layer = parameter.rpartition(".")
+        is_stack = path.endswith(".experts") and stack.dim() == 3
+        if is_stack and form.scheme(Layer((parameter, f"{path}.0.{layer}"), stack.shape[1:], Role.EXPERT)):
+            raise InputError(
+                f"{name} has {form.name} experts, which only a built-in family can read, and "
+                f"{skeleton.config.model_type!r} has none. Use an unquantized checkpoint of it."
+            )
 
 
 def of_any_model(checkpoint: Checkpoint, form: StoredFormat, skeleton: Module, dtype: torch.dtype) -> dict[str, Tensor]:

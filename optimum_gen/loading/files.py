@@ -102,6 +102,8 @@ class ModelFiles(Repository):
                 restate_rope(config.get_text_config())
         if family is not None:
             self.skeleton(config)  # whatever else is wrong with the config shows now, before weights are fetched
+        elif (form := stored_format(config)) is not None:
+            dequantized.refuse_quantized_experts(form, self.skeleton(config), self.name)
         return config
 
     def read_generation_config(self, config: Config) -> Any:

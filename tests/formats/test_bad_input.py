@@ -155,3 +155,16 @@ def test_mlx_is_refused_without_any_weights(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=r"MLX's format.* Use the original"):
         Generator.from_pretrained(tmp_path, device="cpu")
+
+
+def test_fp8_experts_without_a_family_are_refused_without_any_weights(tmp_path):
+    def load(**fields):
+        config = {"model_type": "flex_olmo", "num_hidden_layers": 1}
+        stated = {"quant_method": "fp8", **fields}
+        (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": stated}))
+        Generator.from_pretrained(tmp_path, device="cpu")
+
+    with pytest.raises(InputError, match=r"FP8 experts, which only a built-in family .* unquantized checkpoint"):
+        load()
+    with pytest.raises(InputError, match="lacks the weights"):
+        load(modules_to_not_convert=["mlp.experts"])
