@@ -155,7 +155,9 @@ def _check(args: argparse.Namespace) -> Report:
     graph_flag = "torch_compile" if device.compiles else "use_hpu_graphs"
     if args.gated:
         paths = self_check.gated_paths
-    names = [path.name for each in (self_check.paths, self_check.rank_paths) for path in each(graph_flag, [""])]
+    families = families or self_check.default_model_types()
+    all_paths = [*self_check.paths(graph_flag, families), *self_check.rank_paths(graph_flag, families)]
+    names = list(dict.fromkeys(path.name for path in all_paths))
     if device.name == "hpu":
         names.append(GATED_PATHS)
     for text in args.paths or []:
@@ -166,7 +168,7 @@ def _check(args: argparse.Namespace) -> Report:
     print(f"\n{'path':<50}{'family':<18}{'difference':<12}{'limit':<8}result")
 
     outcomes = []
-    for path in paths(graph_flag, families or self_check.default_model_types()):
+    for path in paths(graph_flag, families):
         if not _selects(args, path.name):
             continue
         if args.gated:
