@@ -1,6 +1,9 @@
 """The paged cache on real models: it changes what is read, and no answer."""
 
 import contextlib
+import dataclasses
+import functools
+import random
 
 import pytest
 
@@ -8,7 +11,8 @@ from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import tiny
 from optimum_gen.engine.shapes import Shape
-from support.checker import check_pages, random_prompts, tiny_model
+from optimum_gen.model import registry
+from support.checker import check_drafts_and_beams, check_pages, random_prompts, tiny_model
 from support.plain import Generator
 from support.traffic import mixed_traffic
 
@@ -36,6 +40,13 @@ def test_every_family_equals_transformers_in_place(model_type, variant, monkeypa
     assert all(key.in_place for key in built if isinstance(key, Shape) and key.decodes)
 
 
+@pytest.mark.parametrize("model_type", registry.model_types())
+def test_every_family_drafts_and_searches_in_place(model_type, monkeypatch):
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    built = check_drafts_and_beams(model_type).engine.runner.programs.built
+    assert any(key.in_place and key.shared_len for key in built if isinstance(key, Shape))
+
+
 @pytest.mark.parametrize("drafts", [0, 3])
 def test_sequences_that_are_preempted_come_out_the_same(mode, drafts):
     model = tiny.tiny_model("llama", vocab_size=6)
@@ -56,6 +67,41 @@ def test_windowed_layers_in_a_smaller_pool_change_no_answer(monkeypatch):
         assert mixed_traffic(generator) == (expected_tokens, pytest.approx(expected_numbers, abs=1e-4))
     main, windowed = (pool.cache.grid.pages for pool in generator.engine.runner.pools)
     assert windowed < main and generator.session.stats().window_pages_held == 0
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "granitemoehybrid"])
+def test_streams_that_stop_late_or_are_cancelled_leave_sound_pages(model_type, monkeypatch):
+    model, chance = tiny_model(model_type, vocab_size=6), random.Random(0)
+    alone = Generator(model)
+    monkeypatch.setattr(CpuDevice, "builds_per_shape", True)
+    monkeypatch.setattr(CpuDevice, "read_interval", 8)
+    generator = Generator(model, batch_size=4, page_size=2, max_length=64, cache_tokens=80)
+    session, texts, finished = generator.session, random_prompts([9], vocab_size=6), []
+
+    def receive(params, output):
+        if output.is_last:
+            [completion] = output.result
+            finished.append((params, completion))
+            texts.append(completion.prompt_token_ids + completion.token_ids)
+
+    for seed in range(30):
+        prompt = [*chance.choice(texts)[: chance.randint(0, 30)], chance.randrange(6)]
+        params = SamplingParams(max_new_tokens=20, do_sample=True, temperature=3.0, seed=seed, logprobs=True)
+        request = generator.processor.request(prompt, params)
+        request = dataclasses.replace(request, streams=chance.random() < 0.5)  # there is no tokenizer to stream with
+        session.submit(request, functools.partial(receive, params))
+        for _ in range(chance.randint(0, 6)):
+            session.step()
+        if (running := generator.engine.scheduler.running) and chance.random() < 0.2:
+            session.cancel(chance.choice(running).id)
+    while not generator.engine.scheduler.idle:
+        session.step()
+    assert any(completion.finish_reason == "eos" and completion.cached_tokens for _, completion in finished)
+    assert session.stats().pages_held == session.stats().window_pages_held == 0
+    for params, completion in finished:
+        [expected] = alone.generate([completion.prompt_token_ids], params)
+        assert completion.token_ids == expected.token_ids
+        assert completion.logprobs == pytest.approx(expected.logprobs, abs=1e-4)
 
 
 def test_keys_that_depend_on_the_length_are_read_again_as_they_were(mode):

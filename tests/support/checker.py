@@ -9,6 +9,7 @@ import torch
 from optimum_gen import SamplingParams
 from optimum_gen.diagnostics import tiny
 from optimum_gen.diagnostics.verify import record_logits, reference_logits
+from optimum_gen.model import registry
 from support.plain import Generator
 
 TOLERANCE = 1e-4
@@ -88,4 +89,25 @@ def check_pages(model_type, variant=None, **options):
     stats = generator.session.stats()
     assert stats.preempted or generator.engine.scheduler.shapes.window
     assert stats.pages_held == 0
+    return generator
+
+
+def check_drafts_and_beams(model_type, variant=None, **options):
+    """Both behind a shared prefix, on a tight pool. With six tokens, prompt lookup always finds drafts."""
+    model = tiny_model(model_type, variant, vocab_size=6)
+    is_recurrent = registry.find_family(model_type).architecture(model.config.get_text_config()).is_recurrent
+    pool = {"batch_size": 2, "page_size": 4, "cache_tokens": 32, "prefill_chunk": 16}
+    generator = Generator(model, prompt_lookup_num_tokens=0 if is_recurrent else 2, **pool, **options)
+    [shared] = random_prompts([10], vocab_size=6)
+    prompts = [[*shared, 0, 1, 2], [*shared, 3, 4]]
+    check_prompts(generator, model, prompts, 12)
+    assert generator.session.stats().drafted or is_recurrent
+
+    beams = SamplingParams(max_new_tokens=6, num_beams=2, num_return_sequences=2, ignore_eos=True, logprobs=True)
+    reference = cached_logits if generator.engine.decoder.architecture.depends_on_length else plain_logits
+    for beam in generator.generate(prompts, beams):
+        logprobs = reference(model, beam.prompt_token_ids, beam.token_ids).log_softmax(-1)
+        expected = logprobs[range(6), beam.token_ids]
+        torch.testing.assert_close(torch.tensor(beam.logprobs), expected, atol=TOLERANCE, rtol=0)
+    assert generator.session.stats().pages_held == 0
     return generator

@@ -8,7 +8,7 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.utils import counters
 
 from optimum_gen.model import decoder, registry
-from support.checker import check_family
+from support.checker import check_drafts_and_beams, check_family
 
 CALLS = (((7,), 4), ((3,), 6), ((8,), 2))
 SHAPES = 2  # one prefill and one decode
@@ -36,9 +36,19 @@ def matches_transformers(model_type):
         assert layer_graphs() >= SHAPES
 
 
+def pages_match_transformers(model_type):
+    torch._dynamo.reset()
+    counters.clear()
+    with stats.counting() as added:
+        check_drafts_and_beams(model_type, device="hpu", torch_compile=True)
+    assert added["cpu_fallbacks"] == added["graph_view_writes"] == 0, added
+    assert not counters["graph_break"], counters["graph_break"]
+
+
 def layer_graphs():
     return len(_debug_get_cache_entry_list(decoder._run_layer.__code__))
 
 
 for name in registry.model_types():
     globals()[f"case_{name}"] = partial(matches_transformers, name)
+    globals()[f"case_pages-{name}"] = partial(pages_match_transformers, name)

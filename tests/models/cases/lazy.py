@@ -11,7 +11,15 @@ from optimum_gen.devices.hpu import clearances
 from optimum_gen.diagnostics.tiny import tiny_variants
 from optimum_gen.model import registry
 from support.assignments import CACHE_MODES, check_assignments, direct_logits, engine_logits
-from support.checker import check_family, check_generator, check_pages, check_prompts, random_prompts, tiny_model
+from support.checker import (
+    check_drafts_and_beams,
+    check_family,
+    check_generator,
+    check_pages,
+    check_prompts,
+    random_prompts,
+    tiny_model,
+)
 from support.plain import Generator
 
 GRAPHS = {"device": "hpu", "use_hpu_graphs": True}
@@ -37,6 +45,7 @@ def matches_transformers(model_type, variant):
 def pages_match_transformers(model_type):
     with stats.counting() as added:
         check_pages(model_type, **GRAPHS)
+        check_drafts_and_beams(model_type, **GRAPHS)
     assert added["replays"] > 0 == added["cpu_fallbacks"] == added["graph_view_writes"], added
 
 

@@ -14,10 +14,12 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum_gen import InputError, SamplingParams
+from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import tiny
+from optimum_gen.model import registry
 from optimum_gen.model.config_fields import IS_TRANSFORMERS_4
 from optimum_gen.models import olmo2
-from support.checker import check_generator, check_pages, tiny_model
+from support.checker import check_drafts_and_beams, check_generator, check_pages, tiny_model
 from support.hybrids import long_memory
 from support.plain import Generator
 
@@ -78,8 +80,15 @@ def matches_one_process(model_type, variant):
         assert widths == [mixture.width] * len(decoder.shard.share(mixture.experts))
 
 
+def decodes_in_place(model_type):
+    with mock.patch.object(CpuDevice, "builds_per_shape", True):  # which gives it a card's shapes
+        assert check_drafts_and_beams(model_type).group.size == RANKS
+
+
 for name, variant in tiny.tiny_variants():
     globals()[f"case_{name}-{variant}"] = partial(matches_one_process, name, variant)
+for name in registry.model_types():
+    globals()[f"case_in_place-{name}"] = partial(decodes_in_place, name)
 
 
 def case_recurrent_states_in_pages_and_in_groups_that_ranks_share():
