@@ -120,7 +120,7 @@ def _measure(
     Run(config, startup.device, startup.group)  # refuses now what the last step would refuse
     if options.save_quantized_model_with_inc:
         check_savable(config, startup.source, startup.group.size, options.saved_model_path)
-    windows = comparing.windows(records, startup.processor, args)
+    windows = comparing.windows(records, startup.processor, args.prompt_file, args.use_chat_template)
     measured, held_out = on_first_rank(startup.group, lambda: _split(list(windows), args.prompt_file))
     generator = Generator.from_startup(startup)
     comparing.score(generator, measured, "Measuring")

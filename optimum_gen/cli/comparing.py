@@ -41,14 +41,14 @@ def free_last_model() -> None:
     gc.collect()  # the first pass only ran the finalizers that held it
 
 
-def windows(records: list[Record], processor: InputProcessor, args: argparse.Namespace) -> Iterator[Text]:
+def windows(records: list[Record], processor: InputProcessor, file: str, as_chats: bool) -> Iterator[Text]:
     """Each begins with BOS if its text does."""
     size = min(WINDOW, processor.max_length)
     for record in records:
-        label = f"Line {record.line} of {args.prompt_file}"
+        label = f"Line {record.line} of {file}"
         if record.call is not None:
-            raise InputError(f"{args.prompt_file} is in OpenAI's batch format. Give records with a prompt or messages.")
-        if record.prompt is not None and not args.use_chat_template:
+            raise InputError(f"{file} is in OpenAI's batch format. Give records with a prompt or messages.")
+        if record.prompt is not None and not as_chats:
             tokens = processor.encode(record.prompt, label)
         else:
             tokens = processor.encode_chat(record.messages or [{"role": "user", "content": record.prompt}], label)

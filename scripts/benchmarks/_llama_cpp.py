@@ -14,6 +14,7 @@ import numpy as np
 from ._timing import best_seconds
 
 THREADS = len(os.sched_getaffinity(0))
+QUANTIZE_PROGRAM = str(Path(llama_cpp.__file__).with_name("lib") / "llama-quantize")
 TRIAL_TOKENS = 8  # new tokens of the runs that choose its attention
 
 _silence = llama_cpp.llama_log_callback(lambda *_: None)

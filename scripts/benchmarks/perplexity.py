@@ -1,8 +1,8 @@
 """What each weight size costs in perplexity, beside llama.cpp's Q8_0 and Q4_0 on the same tokens.
 
-Neither side calibrates, so all text is held out. It is WINDOWS pieces of WINDOW tokens, spread evenly over Python's
+In those rows neither side calibrates. The text is WINDOWS pieces of WINDOW tokens, spread evenly over Python's
 reference prose. Each side's change is against its own bfloat16. The float32 rows have the same weights and never round
-an activation.
+an activation. The last rows compare calibrated int4 with IQ4_NL, on prose and code that neither was calibrated on.
 """
 
 import math
@@ -15,6 +15,7 @@ from optimum_gen.diagnostics.prose import reference_prose
 from optimum_gen.loading.source import Source
 
 from . import _llama_cpp
+from ._calibrated import measure_calibrated
 from ._gguf import write_gguf
 from ._timing import TUNED
 
@@ -31,7 +32,7 @@ def measure(model: str) -> dict[str, float]:
             figures[f"{runner}, {size}: perplexity"] = perplexity
             if size != "bf16":
                 figures[f"{runner}, {size}: change (%)"] = 100 * (perplexity / perplexities["bf16"] - 1)
-    return figures
+    return figures | measure_calibrated(model, _llama_cpp.QUANTIZE_PROGRAM)
 
 
 def _ours(model: str, texts: list[list[int]]) -> dict[str, float]:

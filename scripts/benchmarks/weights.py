@@ -17,7 +17,8 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
-from optimum_gen.loading.saving import save_quantized
+from optimum_gen.loading.quantizing import save_quantized
+from optimum_gen.loading.recipe import Recipe
 from optimum_gen.loading.skeleton import meta_model
 from optimum_gen.loading.source import Source
 
@@ -53,7 +54,7 @@ def measure(model: str) -> dict[str, float]:
         for size, peer_size in PEERS.items():
             checkpoint, file = model, original
             if size != "bf16":
-                save_quantized(Source.from_pretrained(model), size, folder / size)
+                save_quantized(Source.from_pretrained(model), Recipe(size), folder / size)
                 checkpoint, file = str(folder / size), _llama_cpp.quantized(original, peer_size)
             for rows in (1, 8):
                 label, rates = f"{size}, batch {rows}", _rates(checkpoint, file, random_prompts(rows, tokens), rounds)

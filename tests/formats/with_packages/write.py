@@ -139,16 +139,21 @@ def compressed(folder, *groups, model_type="llama", ignore=("lm_head",), **sizes
     save_plain(folder, model_of(model_type, **sizes), {path: module.weight for path, module in layers.items()})
 
 
-def ours(folder, kind, **sizes):
+def ours(folder, kind, calibrates=False, portable=False, **sizes):
     """The other way round: what `optimum-gen quantize` saves, as transformers and compressed-tensors read it."""
-    from optimum_gen.loading.saving import save_quantized
+    from optimum_gen.loading.quantizing import save_quantized
+    from optimum_gen.loading.recipe import Recipe
     from optimum_gen.loading.source import Source
 
-    save_quantized(Source.from_model(model_of(**sizes), None), kind, folder)
+    rows = torch.randint(WIDTHS["vocab_size"], (4, 32), generator=torch.Generator().manual_seed(0)).tolist()
+    recipe = Recipe(kind, calibration=rows if calibrates else (), portable=portable)
+    saved = save_quantized(Source.from_model(model_of(**sizes), None), recipe, folder)
+    assert saved.obstacles["transformers"] is None
     loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     loaded(torch.tensor([[1]]))  # which unpacks its weights
-    weights = {path: module.weight for path, module in loaded.named_modules() if isinstance(module, nn.Linear)}
-    save_plain(folder, model_of(**sizes), weights)
+    plain, unpacked = model_of(**sizes), loaded.state_dict()
+    plain.load_state_dict({name: unpacked[name] for name in plain.state_dict()})
+    plain.save_pretrained(folder / "plain")
 
 
 def gptqmodel(folder, bits, group, *, model_type="llama", sym=False, shuffled=False, v2=False, extra=None, **sizes):
@@ -314,6 +319,10 @@ WRITERS = {
         ignore=["re:.*0.self_attn.k_proj"],
     ),
     "saved-int4": partial(ours, kind="int4", intermediate_size=300),
+    "saved-calibrated": partial(ours, kind="int4", calibrates=True),
+    "saved-portable-tied": partial(ours, kind="int4", calibrates=True, portable=True, tie_word_embeddings=True),
+    "saved-calibrated-mixtral": partial(ours, kind="int4", calibrates=True, model_type="mixtral"),
+    "saved-portable-qwen2_moe": partial(ours, kind="int4", portable=True, model_type="qwen2_moe", **EXPERTS),
     "saved-int8": partial(ours, kind="int8", model_type="qwen2"),
     "awq": partial(autoawq, model_type="qwen2", group=64),
     "awq-gpt_neox": partial(autoawq, model_type="gpt_neox", group=32),
