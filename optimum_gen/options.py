@@ -101,7 +101,8 @@ class Options:
     # The batch and the lengths
     batch_size: int = _shape(1, "rows that are decoded together", least=1, most=2**16)
     max_length: int | None = _shape(None, "fix the cache at this many tokens a row", least=2)
-    max_length_cap: int | None = _shape(None)  # max_length becomes what the pool holds or, with slots, at most this
+    max_length_cap: int | None = _shape(None)  # stands in for max_length, but gives way to a shorter context or pool
+    slot_length_cap: int | None = _shape(None)  # the same, but a pool of pages may hold the whole context
     prefill_chunk: int | None = _shape(None, "the most prompt tokens a step (default: 2048; 256 on a CPU)", least=1)
     trim_logits: bool = _shape(True)  # always in effect
 

@@ -17,7 +17,7 @@ from optimum_gen.parallel.placement import read_placement
 from optimum_gen.server import address
 from optimum_gen.server.settings import KEY_VARIABLE, Settings
 
-MAX_LENGTH_CAP = 4096  # without a pool of pages, every row takes memory for the whole length
+SLOT_LENGTH_CAP = 4096  # without a pool of pages, every row takes memory for the whole length
 DEFAULTS = {"batch_size": 8, "bucket_size": 128}
 EXTRA_MODULES = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
 ORIGIN = re.compile(
@@ -40,7 +40,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def as_served(options: Options) -> Options:
-    options = dataclasses.replace(options.for_many_requests(), reuse_cache=True, max_length_cap=MAX_LENGTH_CAP)
+    options = dataclasses.replace(options.for_many_requests(), reuse_cache=True, slot_length_cap=SLOT_LENGTH_CAP)
     is_idle = not options.bucket_internal and (options.pages_by_default or options.page_size or options.cache_tokens)
     is_own = options.bucket_size != DEFAULTS["bucket_size"]
     return dataclasses.replace(options, bucket_size=-1) if is_idle and not is_own else options

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 # The options that act without the engine. Any other that is not at its default is named.
 APPLIED = {"device", "dtype", "peft_model", "max_length", "recipe_cache", "sdp_on_bf16", "verbose"}
-APPLIED |= {"use_kv_cache", "trim_logits", "allow_optimum_habana", "max_length_cap", "quant_config"}
+APPLIED |= {"use_kv_cache", "trim_logits", "allow_optimum_habana", "max_length_cap", "slot_length_cap", "quant_config"}
 APPLIED |= {"chat_template", "tool_format", "habana_defaults"}
 FLAG_NAMES = {"count_expert_load": "show_expert_load"}
 GRAPH_OPTIONS = {"use_hpu_graphs", "limit_hpu_graphs", "max_graphs"}

@@ -30,7 +30,7 @@ class Pool:
         assert options.page_size is not None
         self._options, self._architecture, self._device, self._footprints = options, architecture, device, footprints
         self._memory, size, context = memory, options.page_size, architecture.context_length
-        self._longest = options.max_length or context
+        self._longest = options.max_length or min(options.max_length_cap or context, context)
         in_main_pool = sum(footprints[0].cache_per_position) - footprints[0].windowed_per_position
         too_many = memory // (size * max(in_main_pool, 1)) + 1
         self.most_tokens = size * bisect.bisect_right(

@@ -47,7 +47,7 @@ def plan_run(
     hardware = Hardware(Device, ranks, lambda: card.memory)
     run_config = resolve(options, model, hardware)
     if server and options.max_length is None:
-        usual = min(options.max_length_cap or context, context)
+        usual = min(options.slot_length_cap or context, context)
         is_short = run_config.max_length < usual or (run_config.pool is not None and run_config.pool.refusal)
         if is_short or run_config.options.max_length is None:  # show what a usual length would need
             run_config = resolve(dataclasses.replace(options, max_length=usual), model, hardware)

@@ -62,7 +62,7 @@ def resolve(options: Options, model: ModelFacts, hardware: Hardware) -> RunConfi
             pool = _size_pool(options, model, hardware)
 
     max_length, cause = _longest_sequence(options, model.architecture, pool)
-    if options.max_length is None and options.max_length_cap:
+    if options.max_length is None and (options.max_length_cap or options.slot_length_cap):
         options = dataclasses.replace(options, max_length=max_length)
     return RunConfig(
         options=options,
@@ -120,8 +120,8 @@ def _size_pool(options: Options, model: ModelFacts, hardware: Hardware) -> PoolS
 def _longest_sequence(options: Options, architecture: Architecture, pool: PoolSize | None) -> tuple[int, str]:
     """Its length, and the cause of that limit where it is the pool."""
     context = architecture.context_length
-    cap = options.max_length_cap if pool is None else None  # nothing sizes slots to memory, as a pool is sized
-    length = options.max_length or min(cap or context, context)
+    slot_cap = options.slot_length_cap if pool is None else None  # a pool is sized to memory, and slots are not
+    length = options.max_length or min(options.max_length_cap or context, slot_cap or context, context)
     if pool is None or pool.refusal or pool.tokens > length:
         return length, ""
     if pool.tokens == (options.max_length or context):
