@@ -75,7 +75,7 @@ class _Quantizer:
     """Reads each tensor of a layout, rounds it if it has a scheme, and writes it."""
 
     def __init__(
-        self, checkpoint: Checkpoint, layout: Layout, writer: ShardWriter, scale_type: torch.dtype, bar: tqdm
+        self, checkpoint: Checkpoint, layout: Layout, writer: ShardWriter, scale_type: torch.dtype, bar: "tqdm[Any]"
     ) -> None:
         self._checkpoint, self._layout, self._writer = checkpoint, layout, writer
         self._scale_type, self._bar = scale_type, bar

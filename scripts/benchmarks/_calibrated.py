@@ -32,13 +32,12 @@ def compare(model: str, saved: Path, llama_quantize: str, folder: Path) -> dict[
     saved_bits = 8 * sum(file.stat().st_size for file in saved.glob("*.safetensors")) / peer.num_parameters()
     figures = {"int4, calibrated: bits a weight": saved_bits, "IQ4_NL, imatrix: bits a weight": peer_bits}
 
-    options = TUNED | {"dtype": "bfloat16"}
-    original = _perplexities(Generator.from_pretrained(model, **options), texts)
+    original = _perplexities(Generator.from_pretrained(model, **TUNED), texts)
     figures |= {f"bf16, {kind}: perplexity": value for kind, value in original.items()}
     for label, perplexities in {
-        "int4, not calibrated": _perplexities(Generator.from_pretrained(model, quantize="int4", **options), texts),
-        "int4, calibrated": _perplexities(Generator.from_pretrained(str(saved), **options), texts),
-        "IQ4_NL, imatrix": _perplexities(Generator(peer, tokenizer, **options), texts),
+        "int4, not calibrated": _perplexities(Generator.from_pretrained(model, quantize="int4", **TUNED), texts),
+        "int4, calibrated": _perplexities(Generator.from_pretrained(str(saved), **TUNED), texts),
+        "IQ4_NL, imatrix": _perplexities(Generator(peer, tokenizer, **TUNED), texts),
     }.items():
         figures |= {f"{label}, {kind}: change (%)": 100 * (perplexities[kind] / original[kind] - 1) for kind in texts}
     return figures

@@ -9,10 +9,11 @@ from optimum_gen.loading.quantizing import save_quantized
 from optimum_gen.loading.recipe import Recipe
 from optimum_gen.loading.rounding import round_weight
 from optimum_gen.loading.source import Source
-from optimum_gen.model.registry import built_in_types
+from optimum_gen.model.registry import built_in_types, model_types
 from support.checker import check_generator
 from support.plain import Generator
 
+BUILT_IN = [name for name in built_in_types() if name in model_types()]  # those that this transformers has
 ROWS = torch.randint(3, 100, (8, 32), generator=torch.Generator().manual_seed(0))
 
 
@@ -48,7 +49,7 @@ def test_degenerate_inputs_and_weights_are_safe():
     assert relative_error(rounded, weight) < 0.15
 
 
-@pytest.mark.parametrize("model_type", built_in_types())
+@pytest.mark.parametrize("model_type", BUILT_IN)
 def test_every_family_is_calibrated(model_type, tmp_path):
     model, recipe = tiny_model(model_type), Recipe("int4", calibration=ROWS.tolist())
     if model_type == "gpt2":
