@@ -139,11 +139,14 @@ def _describe(layout: Layout) -> dict[str, Any]:
     # transformers gives all experts the scheme of the first group.
     experts = [path for path in linear if layout.roles[path] is Role.EXPERT]
     usual = [scheme for scheme, _ in Counter(layout.schemes[path] for path in experts or linear).most_common(1)]
+    renamed = {written: path for path, written in layout.names.items() if written != path}
     groups = {}
     for index, scheme in enumerate(dict.fromkeys([*usual, *layout.schemes.values()])):
         # A layer's own name counts before its class. Some runners do not class the output head as Linear.
         own = (path for path, each in layout.schemes.items() if each == scheme)
         named = [path for path in own if index or layout.roles[path] in (Role.HEAD, Role.EMBEDDING)]
+        # transformers looks a layer up under its path in the model, which a checkpoint may spell otherwise.
+        named += [renamed[path] for path in named if path in renamed]
         # vLLM joins these two layers, and looks the result up under its own name.
         named += [path.removesuffix("up_proj") + "gate_up_proj" for path in named if path.endswith(".up_proj")]
         weights = {"num_bits": scheme.bits, "type": "int", "symmetric": not scheme.has_zeros}

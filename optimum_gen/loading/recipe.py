@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from optimum_gen.errors import InputError
+from optimum_gen.layers.moe import MoeBlock
 from optimum_gen.loading.checkpoint import Checkpoint
 from optimum_gen.loading.formats.base import Layer, Role, Scheme
 from optimum_gen.loading.formats.integers import INT4, INT8, RoundedIntegers
@@ -14,7 +15,6 @@ from optimum_gen.parallel.plan import Stored
 WIDE_GROUP = 64
 # An MLP's first layers hold half of a model's weights. Their wider groups pay for the head's 8 bits.
 MLP_INPUTS = ("gate_proj", "up_proj", "gate_up_proj", "c_fc", "fc1", "fc_in", "dense_h_to_4h")
-EXPERT_LAYERS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,14 @@ class Layout:
             each.numel() for name, each in model.named_parameters() if not tie or name != f"{tie[1]}.weight"
         )
 
+        expert_names = _expert_names(model, family)
         used = {match.place.name for match in matches.values()}
         self.tensors = {name: Stored(name) for name in checkpoint.names() if name not in used}  # by the name to write
         self.names: dict[str, str] = {}  # from a layer's path in the model to the one that is written
         for name, (place, _) in matches.items():
             path = name.removesuffix(".weight")
             if place.shape:
-                written = _expert_name(name, family)
+                written = expert_names[name]
             elif path in tie or name == f"{model.base_model_prefix}.{place.name}":
                 written = name  # a tied weight is stored under either name, and a model without its head has no prefix
             else:
@@ -86,9 +87,12 @@ class Layout:
         return {self.schemes.get(path) for path, role in self.roles.items() if role in roles}
 
 
-def _expert_name(name: str, family: Family) -> str:
-    """What a checkpoint that keeps experts one by one calls this weight or bias. Those like Mixtral's say w1 to w3."""
-    expert, layer, field = name.rsplit(".", 2)
-    if family.moe != "block_sparse_moe":
-        layer = EXPERT_LAYERS[layer]
-    return family.stored_names(f"{expert}.{layer}.{field}")[0]
+def _expert_names(model: Module, family: Family) -> dict[str, str]:
+    """What a checkpoint that keeps experts one by one calls their tensors. Those like Mixtral's say w1 to w3."""
+    spelling = 0 if family.moe == "block_sparse_moe" else 1
+    return {
+        name: family.stored_names(places[spelling].name)[0]
+        for path, module in model.named_modules()
+        if isinstance(module, MoeBlock)
+        for name, places in module.stored_experts(path).items()
+    }
