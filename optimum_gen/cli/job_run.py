@@ -265,6 +265,7 @@ class _BatchRun:
         settings["quant_config"] = args.quant_config or os.environ.get("QUANT_CONFIG", "")
         settings |= dataclasses.asdict(self.params) | {name: getattr(args, name) for name in TEXT_FLAGS}
         settings |= {"dtype": self.options.dtype, "ignore_generation_config": self.options.ignore_generation_config}
+        settings["max_length"] = self.options.max_length  # it cuts an answer that has no budget
         del settings["is_chat"]  # it follows from --use_chat_template
         output = OutputFile(path, self.records, settings, args.resume)
         return self.stack.enter_context(contextlib.closing(output))

@@ -1,5 +1,6 @@
 """What began a file of results, and whether this run may continue it."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -8,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from optimum_gen.errors import InputError
+from optimum_gen.inputs.image_access import ImageAccess
 from optimum_gen.jobs.fields import Record
 from optimum_gen.jobs.migration import FORMAT_VERSION, SAMPLED, migrate
+from optimum_gen.text.image_parts import take_images
 
 # These settings only name things. They are compared where there is no fingerprint of the things themselves.
 NAMES = ("model", "model_revision", "subfolder", "tokenizer", "chat_template", "peft_model", "quant_config", "dtype")
@@ -17,6 +20,7 @@ NAMES = ("model", "model_revision", "subfolder", "tokenizer", "chat_template", "
 READ_BY_TRANSFORMERS = ("config", "generation config", "tokenizer")
 SHOWN_PARTS = ("--dtype", "--quantize", "approximating flags")  # the others are digests
 DIGITS = 8
+MOST_IMAGE_BYTES = 1 << 30  # that are read for a checksum
 
 
 @dataclass
@@ -25,7 +29,7 @@ class Origin:
 
     settings: dict[str, Any] = field(default_factory=dict)
     fingerprint: dict[str, Any] = field(default_factory=dict)
-    own_settings: str | None = None  # a checksum of each record's, end to end
+    own_settings: str | None = None  # a checksum of each record's, with its image files, end to end
     # A job keeps the defaults that it began with. These are the ones that have changed since.
     default_options: dict[str, Any] = field(default_factory=dict)
     default_flags: dict[str, Any] = field(default_factory=dict)
@@ -55,10 +59,10 @@ class Origin:
 
 
 def checksums(records: Iterable[Record]) -> str:
-    """Those of records without settings are zero, and are left out at the end, so most jobs have none."""
+    """Those of records without settings or images are zero, and are left out at the end, so most jobs have none."""
     digits = bytearray()
     for count, record in enumerate(records):
-        if record.settings or record.chat_options:
+        if record.settings or record.chat_options or _image_paths(record):
             digits += b"0" * (count * DIGITS - len(digits)) + _checksum(record).encode()
     return digits.decode()
 
@@ -75,7 +79,8 @@ def check_own_settings(path: Path, before: Origin, records: Iterable[Record], is
     for index, record in enumerate(records):
         stored = before.own_settings[index * DIGITS : (index + 1) * DIGITS]
         if is_done(index) and _checksum(record) != stored.zfill(DIGITS):
-            raise _mismatch(path, f"other settings in the record of prompt {index + 1} (id {record.id!r})")
+            what = "image files or settings" if _image_paths(record) else "settings"
+            raise _mismatch(path, f"other {what} in the record of prompt {index + 1} (id {record.id!r})")
 
 
 def check_model(path: Path, before: Origin, now: Mapping[str, Any], is_vouched: bool) -> None:
@@ -105,7 +110,20 @@ def check_model(path: Path, before: Origin, now: Mapping[str, Any], is_vouched: 
 def _checksum(record: Record) -> str:
     own = record.settings | record.chat_options
     settings = json.dumps(own, sort_keys=True) if own else ""
-    return f"{zlib.crc32(settings.encode()):0{DIGITS}x}"
+    checksum = zlib.crc32(settings.encode())
+    for name in _image_paths(record):
+        with contextlib.suppress(InputError):  # the planner says why it cannot be read
+            checksum = zlib.crc32(ImageAccess().read(name, MOST_IMAGE_BYTES), checksum)
+    return f"{checksum:0{DIGITS}x}"
+
+
+def _image_paths(record: Record) -> list[str]:
+    """The files that a chat names. A data URL is compared as a part of its message."""
+    try:
+        _, parts = take_images(record.messages)
+    except InputError:  # the planner refuses it, and names its line
+        return []
+    return [part.source for part in parts if isinstance(part.source, str) and not part.source.startswith("data:")]
 
 
 def _unknown(cause: str, what: str) -> InputError:

@@ -224,3 +224,17 @@ def test_jobs_and_batch_files_take_images(answer, tmp_path):
         assert main(["generate", checkpoint(FAMILY).folder, *flags]) == 0
         results.append(json.loads(output.read_text()))
     assert results[0]["text"] == results[1]["response"]["body"]["choices"][0]["message"]["content"] == answer
+
+
+def test_a_job_does_not_resume_behind_a_changed_image(tmp_path, capsys):
+    path, prompts, output = tmp_path / "a.png", tmp_path / "job.jsonl", tmp_path / "results.jsonl"
+    path.write_bytes(file_of(picture(1)))
+    prompts.write_text(json.dumps({"messages": asking(str(path))["messages"]}))
+    command = ["generate", checkpoint(FAMILY).folder, "--device", "cpu", "--max_new_tokens", "2", "--resume"]
+    command += ["--prompt_file", str(prompts), "--output_file", str(output)]
+    assert main(command) == main(command) == 0
+    results = output.read_text()
+    path.write_bytes(file_of(picture(2)))
+    assert main(command) == 2
+    assert "other image files or settings in the record of prompt 1" in capsys.readouterr().err
+    assert output.read_text() == results

@@ -224,3 +224,10 @@ def test_a_plain_chat_gets_a_message_if_the_model_frames_its_answers():
         assert run([{"messages": CHAT}], "--chat_template channels.jinja --max_new_tokens 200") == 0
     [result] = lines()
     assert (result["text"], result["message"]["content"]) == (answer, "Noon.")
+
+
+def test_a_job_resumes_only_with_the_max_length_that_cut_its_chats(capsys):
+    rows = [{"messages": CHAT}]
+    assert run(rows, "--max_length 16") == run(rows, "--max_length 16") == 0
+    assert run(rows * 2, "--max_length 32") == 2
+    assert "begun with max_length 16, and this run has 32" in capsys.readouterr().err
