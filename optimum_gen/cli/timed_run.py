@@ -77,7 +77,8 @@ class TimedRows:
                 tokens = (tokens + tokens[-1:] * length)[:length]
             params = dataclasses.replace(self.params, seed=self.args.seed + row)
             messages = [{"role": "user", "content": text}]
-            if params.is_chat and params.constraint:  # the template says whether reasoning comes first
+            # The template says whether reasoning comes first, and which markers the text must keep.
+            if params.is_chat and (params.constraint or self.processor.frames_answers):
                 params = self.processor.chat(messages).params(params)
             elif params.is_chat:
                 params = self.processor.behind_reasoning(messages, params)

@@ -251,6 +251,8 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         if marker is None and completion.reasoning_tokens:
             text = self.tokenizer.decode(tokens[completion.reasoning_tokens :], skip_special_tokens=True)
             return postprocess_generated_text(text.lstrip(), until, None)
+        if marker is None:
+            tokens = self._without_header(tokens)
         if (
             marker in self.worker.startup.processor.vocabulary.special_tokens.values()
         ):  # the decoded text would not have it
@@ -260,6 +262,14 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
         start = max((at + 1 for at, token in enumerate(tokens) if token == marker), default=0)
         text = self.tokenizer.decode(tokens[start:], skip_special_tokens=True)
         return postprocess_generated_text(text.lstrip(), until, None)
+
+    def _without_header(self, tokens: list[int]) -> list[int]:
+        """The header of gpt-oss's answer holds the plain word `final`, which decoding would keep."""
+        chat = self._sample_chat
+        if chat is None or not chat.form.thinking:
+            return tokens
+        header = self.tokenizer.encode(chat.form.text[0], add_special_tokens=False)
+        return tokens[len(header) :] if tokens[: len(header)] == header else tokens
 
     def _generation_task(self, context: str, settings: Any, repeat: int) -> tuple[Generation, bool]:
         import torch  # the harness seeds it, and the device is open by now

@@ -279,6 +279,18 @@ def test_a_constraint_leaves_a_chats_reasoning_free(run):
     assert tokens_of(run(*flags)[0]) == free != [TOKENIZER.encode("aaaaaa")]
 
 
+def test_a_chat_keeps_the_markers_around_its_answer(run, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|channel|>", "<|message|>"]})
+    tokenizer.chat_template = "{# <|channel|>final #}{{ messages[0].content }}"
+    answer = "<|channel|>final<|message|>Noon."
+    script = tokenizer.encode(f"{answer}</s>", add_special_tokens=False)
+    scripted_model({1: script}, len(tokenizer)).save_pretrained(tmp_path / "framing")
+    tokenizer.save_pretrained(tmp_path / "framing")
+    flags = ["--prompt", "x", "--use_chat_template", "--max_new_tokens", str(len(script) - 1)]
+    assert answer in run(*flags, model="framing")[1]
+
+
 def test_older_spellings_and_harmless_defaults_are_accepted(run):
     flags = "--use_flash_attention true --flash_attention_fast_softmax N --attn_batch_split 1 --local_rank=0 --trim"
     assert tokens_of(run(*flags.split())[0]) == tokens_of(run()[0])

@@ -218,6 +218,17 @@ def test_stop_strings_act_behind_the_reasoning(special, arguments):
     assert lm.generate_until(requests(("x", {"until": ["\n\n"], "max_gen_toks": 30}))) == ["z"]
 
 
+@pytest.mark.parametrize("analysis", ["", "<|channel|>analysis<|message|>x<|end|><|start|>assistant"])
+def test_an_answer_loses_the_name_of_its_channel(analysis):
+    markers = ["<|channel|>", "<|message|>", "<|start|>", "<|end|>"]
+    tokenizer = chat_tokenizer("may think", markers, True)
+    tokenizer.chat_template = "{# <|channel|>final #}{{ messages[0].content }}"
+    script = tokenizer.encode(f"{analysis}<|channel|>final<|message|>z\n\nw", add_special_tokens=False)
+    model = scripted_model({len(tokenizer.encode("x")): script}, len(tokenizer))
+    lm = OptimumGenLM(model, tokenizer=tokenizer, device="cpu")
+    assert lm.generate_until(requests(("x", {"until": ["\n\n"], "max_gen_toks": len(script)}))) == ["z"]
+
+
 def test_a_named_model_takes_hfs_arguments(model, tmp_path):
     tokenizer = make_tokenizer("gemma", words=())
     tokenizer.chat_template = "{{ messages[0].content }}{{ enable_thinking }}"
