@@ -52,6 +52,7 @@ class PoolingConfig:
     includes_prompt: bool = True  # whether a prompt's tokens are pooled too
     dense: tuple[DenseConfig, ...] = ()
     normalizes: bool = False
+    truncate_dim: int | None = None  # how many leading numbers of an embedding are kept, after any normalizing
     activation: str = "Identity"  # of a score
     max_length: int | None = None
     lowercases: bool = False
@@ -80,7 +81,11 @@ def read_pooling_config(files: ModelFiles, config: Config, task: str, is_encoder
         return PoolingConfig(size=config.num_labels, activation=_score_activation(files, config, model), **shared)
     if not modules:
         return PoolingConfig(size=config.hidden_size, modes=("mean" if is_encoder else "lasttoken",), **shared)
-    return PoolingConfig(**_embedding_fields(files, config, modules[1:]), **shared)
+    fields = _embedding_fields(files, config, modules[1:])
+    if (truncate_dim := model.get("truncate_dim")) is not None:
+        require_integer(f"truncate_dim in {MODEL_FILE}", truncate_dim, least=1)
+        fields |= {"truncate_dim": truncate_dim, "size": min(fields["size"], truncate_dim)}
+    return PoolingConfig(**fields, **shared)
 
 
 def _read_modules(files: ModelFiles) -> list[tuple[str, str]]:

@@ -85,7 +85,8 @@ def load_headless_decoder(source: PoolingSource, device: Device, group: Group) -
 def load_pooler(source: PoolingSource) -> Pooler:
     pooling, config = source.pooling, source.config
     if pooling.task == "embed":
-        return Pooler(pooling.modes, [_load_dense(source, layer) for layer in pooling.dense], pooling.normalizes)
+        dense = [_load_dense(source, layer) for layer in pooling.dense]
+        return Pooler(pooling.modes, dense, pooling.normalizes, truncate_dim=pooling.truncate_dim)
     checkpoint, size = _with_plain_names(source.stored_checkpoint()), config.hidden_size
     if not source.is_encoder:
         shape = (pooling.size, getattr(config, "word_embed_proj_dim", size))

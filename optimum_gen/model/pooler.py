@@ -52,6 +52,7 @@ class Pooler:
     projections: Sequence[Projection] = ()
     normalizes: bool = False
     pad_token_id: int | None = None  # a decoder's classifier reads the last token that is not this one
+    truncate_dim: int | None = None  # the checkpoint's own cut, which sentence-transformers makes after normalizing
 
     def __call__(self, states: Tensor, token_ids: Sequence[int], first: int, dimensions: int | None) -> Tensor:
         """Pools `states` [tokens, features] from position `first` on, and keeps the leading `dimensions`."""
@@ -63,4 +64,6 @@ class Pooler:
         for weight, bias, activation in self.projections:
             vector = ACTIVATIONS[activation](F.linear(vector, weight, bias))
         vector = vector[:dimensions]
-        return F.normalize(vector, dim=0) if self.normalizes else vector
+        if self.normalizes:
+            vector = F.normalize(vector, dim=0)
+        return vector[: self.truncate_dim]

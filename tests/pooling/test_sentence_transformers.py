@@ -55,6 +55,16 @@ def test_saved_modules_with_prompts_and_a_dense_layer(tmp_path, model_type, size
     assert_close(generator.embed(TEXTS, truncate=True, prompt_name="query", dimensions=8), expected)
 
 
+def test_a_saved_truncate_dim(tmp_path):
+    save_model(tmp_path / "plain", "xlm-roberta")
+    modules = [Transformer(str(tmp_path / "plain")), Pooling(48, "mean"), Normalize()]
+    saved = str(tmp_path / "saved")
+    SentenceTransformer(modules=modules, truncate_dim=8, device="cpu").save(saved, create_model_card=False)
+    expected = SentenceTransformer(saved, device="cpu").encode(TEXTS)
+    assert expected.shape[1] == 8
+    assert_close(load(saved).embed(TEXTS, truncate=True), expected)
+
+
 @pytest.mark.parametrize(("model_type", "activation"), [("bert", None), ("roberta", torch.nn.Tanh()), ("llama", None)])
 def test_saved_cross_encoders(tmp_path, model_type, activation):
     save_model(tmp_path / "plain", model_type, labels=1)
