@@ -106,7 +106,7 @@ benchmark-avx2: .venv/benchmark
 	tar -xzf $(LLAMA)/*.tar.gz -C $(LLAMA) --strip-components=1
 	PATH="$(abspath $(BIN)):$$PATH" cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA)/build -G Ninja -DCMAKE_BUILD_TYPE=Release \
 		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
-	cmake --build $(LLAMA)/build --parallel $$(nproc) --target llama-server
+	cmake --build $(LLAMA)/build --parallel $$(nproc) --target llama-server llama-quantize
 	SKBUILD_WHEEL_CMAKE=false $(BIN)/python $(PIP) -c requirements/dev.txt -r requirements/benchmark.txt ./$(LLAMA)
 	ln -sfnT "$(abspath $(LLAMA))/build/bin" "$$(echo .venv/lib/python*/site-packages/llama_cpp)/lib"
 	touch $@
