@@ -31,13 +31,16 @@ class ParserPool:
             processor.grammars.prepare()  # it holds the interpreter for a while, which would pause every stream
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
         self._responses = ResponseStore()
+        self._reads_images = processor.vision is not None
         self.models = self._small_parser.models
         self.max_length = processor.max_length
         self.tokenizer_info = tokenizer_info(processor)
 
     async def parse(self, route: Route, body: bytes, api_key: bytes) -> tuple[Responder, Collector]:
         """Check and tokenize a body, and make its engine requests."""
-        if len(body) <= SMALL_BODY:
+        # A few bytes can name an image that takes long to fetch or to decode.
+        may_have_images = self._reads_images and b"image" in body
+        if len(body) <= SMALL_BODY and not may_have_images:
             stored = ClientResponses(self._responses, api_key, max_read=SMALL_BODY - len(body))
             with contextlib.suppress(LargeReferenceError):  # a body is as large as the conversation that it names
                 return await self._parse_on(self._small_thread, self._small_parser.for_client(stored), route, body)

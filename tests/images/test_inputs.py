@@ -238,3 +238,17 @@ def test_a_job_does_not_resume_behind_a_changed_image(tmp_path, capsys):
     assert main(command) == 2
     assert "other image files or settings in the record of prompt 1" in capsys.readouterr().err
     assert output.read_text() == results
+
+
+def test_an_image_is_not_decoded_on_the_thread_of_small_requests(generator, monkeypatch):
+    real_open, threads = Image.open, set()
+
+    def watched(*arguments, **keywords):
+        threads.add(threading.current_thread().name.partition("-")[0])
+        return real_open(*arguments, **keywords)
+
+    body = asking(data_url(file_of(picture(7))))
+    monkeypatch.setattr(Image, "open", watched)
+    with serving(generator) as server:
+        server.answer(CHAT, body)
+    assert threads == {"large"}
