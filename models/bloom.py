@@ -43,6 +43,7 @@ def mlp(self: Module, hidden: Tensor) -> Tensor:
 FAMILY = replace(
     falcon.FAMILY,
     architecture=architecture,
+    plain_elsewhere=("head",),
     embed=embed,
     forwards={**falcon.FAMILY.forwards, "": layer, "mlp": mlp},
     variants={

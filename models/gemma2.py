@@ -35,6 +35,7 @@ TINY = {"head_dim": 12, "query_pre_attn_scalar": 10, "sliding_window": 6}
 FAMILY = replace(
     gemma.FAMILY,
     architecture=architecture,
+    plain_elsewhere=("head",),
     forwards={**llama.FAMILY.forwards, "": layer},
     variants={"capped": {**TINY, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0}},
 )

@@ -22,6 +22,7 @@ def architecture(config: Config) -> Architecture:
 FAMILY = replace(
     gemma2.FAMILY,
     architecture=architecture,
+    plain_elsewhere=(),
     forwards={**gemma2.FAMILY.forwards, "self_attn": qwen3.attention},
     variants={
         "scaled_global_rope": {

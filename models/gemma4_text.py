@@ -122,6 +122,7 @@ KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "us
 FAMILY = replace(
     llama.FAMILY,
     architecture=architecture,
+    plain_elsewhere=("experts",),
     embed=gemma.embed,
     layer_inputs=layer_inputs,
     moe="moe",

@@ -39,6 +39,7 @@ TINY = {
 FAMILY = replace(
     llama.FAMILY,
     architecture=architecture,
+    plain_elsewhere=("experts",),
     forwards={"": qwen2_moe.layer, "self_attn": llama.attention},
     splits={**llama.ATTENTION_SPLITS, "self_attn.sinks": by_head(OUTPUT_AXIS)},
     stored_names=lambda name: [name.replace(".mlp.gate.", ".mlp.router.")],

@@ -38,6 +38,7 @@ def stored_names(name: str) -> list[str]:
 FAMILY = replace(
     mixtral.FAMILY,
     architecture=architecture,
+    plain_elsewhere=("experts",),
     embed=granite.embed,
     forwards={"": layer, "self_attn": llama.attention},
     stored_names=stored_names,

@@ -46,6 +46,7 @@ def finish(model: Module, hidden: Tensor) -> Tensor:
 
 FAMILY = Family(
     architecture=architecture,
+    plain_elsewhere=("head",),
     embed=embed,
     layers="model.decoder.layers",
     attention="self_attn",

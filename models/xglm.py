@@ -33,6 +33,7 @@ def embed(model: Module, step: Step) -> Tensor:
 FAMILY = replace(
     opt.FAMILY,
     architecture=architecture,
+    plain_elsewhere=(),
     embed=embed,
     layers="model.layers",
     final_norm="model.layer_norm",

@@ -48,7 +48,7 @@ def save_quantized(source: Source, recipe: Recipe, folder: Path, shows_progress:
     )
     layout = Layout(model, source.family, checkpoint, transposed, recipe)
     portable = Layout(model, source.family, checkpoint, transposed, replace(recipe, kind="int4", portable=True))
-    unportable = [f"for {runner}, {why}" for runner, why in obstacles(portable, source.model_type).items() if why]
+    unportable = [f"for {runner}, {why}" for runner, why in obstacles(portable, source.family).items() if why]
     if not portable.schemes:
         unportable.append(f"no layer's inputs are a multiple of {GROUP}")
     if recipe.portable and unportable:
@@ -68,7 +68,7 @@ def save_quantized(source: Source, recipe: Recipe, folder: Path, shows_progress:
             visit_layers(source, checkpoint, recipe.calibration, quantizer.write_calibrated)
         uncalibrated = quantizer.unwritten_int4() if recipe.calibration else []
         quantizer.write_the_rest()
-    return Saved(layout.parameters, uncalibrated, obstacles(layout, source.model_type), not unportable)
+    return Saved(layout.parameters, uncalibrated, obstacles(layout, source.family), not unportable)
 
 
 class _Quantizer:

@@ -100,6 +100,8 @@ class Family:
     recurrent: str = "mixer"  # what layers with a `Recurrent` state have instead of `attention`
     per_layer_fields: tuple[str, ...] = ()  # those that `architecture` reads from the config's `per_layer_config`
     spare_tensors: str | None = None  # a pattern for those that checkpoints hold, and transformers skips as well
+    # The parts that other runners read only unquantized: "experts" in transformers, "head" in vLLM.
+    plain_elsewhere: tuple[str, ...] = ()
     # Corrects a known fault in transformers' own model, before that serves as the reference.
     mend_reference: Callable[[Module], None] = field(default=lambda model: None)
     refit: Callable[[Module], None] = field(default=lambda model: None)  # changes the module tree before it loads

@@ -213,7 +213,9 @@ def test_graphs_that_cannot_fit_are_announced(caplog):
             ),
             device=device,
             group=SimpleNamespace(rank=0, size=4),
-            source=SimpleNamespace(config=config, family=family, architecture=architecture, adapters={}, vision=None),
+            source=SimpleNamespace(
+                config=config, family=family, architecture=architecture, held_adapters=(), vision=None
+            ),
             fp8=None,
             assistant=None,
         )
