@@ -57,7 +57,10 @@ def _have_one_layout(layers: list[Any]) -> bool:
 def _joined(layers: list[Any]) -> nn.Module:
     """A layer of the same class, with the outputs of all."""
     joined = copy.copy(layers[0])
-    joined._parameters, joined._buffers = dict(joined._parameters), dict(joined._buffers)
+    # A module keeps its tensors and its hooks in containers. If shared, the first layer's hooks would run twice.
+    for name, value in vars(layers[0]).items():
+        if isinstance(value, dict | set):
+            vars(joined)[name] = copy.copy(value)
     joined.out_features = sum(layer.out_features for layer in layers)
     axes = OUTPUT_AXES[type(joined)] | ({} if joined.bias is None else {"bias": 0})
     for name, axis in axes.items():
