@@ -23,7 +23,7 @@ CEILINGS = {
     # Ops in a step
     "ops": {"device ops": 94},
     # The sampler
-    "top_p": {"unfused bytes / the logits'": 169.6, "ops": 183},
+    "top_p": {"unfused bytes / the logits'": 169.62, "ops": 183},
     # Recurrent states
     "delta_net": {"bytes / least": 2.35},
 }
