@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from server.chatting import CONTEXT, call_text, failing, prompt_of, replying, serving_chats
 from server.running import CHAT, MODEL
 
-from optimum_gen.server.protocols.messages import MessagesResponder
+from optimum_gen.server.protocols.messages.responder import MessagesResponder
 
 MESSAGES, COUNT = "/v1/messages", "/v1/messages/count_tokens"
 ASKED = [{"role": "user", "content": "Hi"}]
