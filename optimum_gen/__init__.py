@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from optimum_gen.params import SamplingParams
     from optimum_gen.results import Completion, Delta, Reply, Score, ToolCall
 
+__version__ = "0.2.0"
+
 # In a clone, two subpackages lie beside this folder. This finds them even if the clone was never installed.
 _CLONE = os.path.dirname(__path__[0])
 if not os.path.isdir(os.path.join(__path__[0], "models")):

@@ -21,9 +21,9 @@ BF16, FUSED, UNFUSED = "bfloat16", "--use_flash_attention", "a separate softmax 
 SLOTS = "a slot for each text (the cache is in pages)"
 MAX_ADAPTERS, MAX_ADAPTER_RANK = 64, 256
 
-_shape = functools.partial(option, group="shapes and cache")
+_shape = functools.partial(option, group="batching and KV cache")
 _graph = functools.partial(option, group="graphs and compilation")
-_draft = functools.partial(option, group="drafts")
+_draft = functools.partial(option, group="speculative decoding")
 _image = functools.partial(option, group="images")
 _attention = functools.partial(option, group="attention")
 _fused_mode = functools.partial(_attention, flag={"nargs": "?"})  # some releases of optimum-habana gave them a value
@@ -58,100 +58,145 @@ def _check_drafting(options: "Options") -> None:
 class Options:
     """The keywords of `Generator`. `startup/` settles those that are left unset."""
 
-    task: str | None = option(None, "what the model is loaded to do (default: what its files say)", choices=TASKS)
+    task: str | None = option(None, "what to load the model for (default: what its files say)", choices=TASKS)
 
     # The device and the precision
     device: str | None = option(
-        None, "default: hpu if it is installed, else cuda, else cpu", choices=DEVICES, alias="-d"
+        None, "where the model runs (default: hpu if it is installed, else cuda, else cpu)", choices=DEVICES, alias="-d"
     )
     dtype: str | None = option(
         None, "the weights' precision (default: auto, the checkpoint's)", choices=(*DTYPES, "auto")
     )
     float32_activations: bool = option(
-        False, "on the tuned CPU path, round neither activations nor the cache", needs=(BF16,)
+        False, "with the CPU kernels, keep activations and the KV cache in float32", needs=(BF16,)
     )
     parallel_strategy: str = option(
-        "none", "none: DeepSpeed; tp: torch alone; ep: whole experts", choices=PARALLEL_STRATEGIES, needs=(RANKS,)
+        "none",
+        "on several cards, none is tensor parallel over DeepSpeed, tp is without it, and ep is expert parallel",
+        choices=PARALLEL_STRATEGIES,
+        needs=(RANKS,),
     )
 
     # The weights
-    peft_model: str | None = option(None, "a LoRA adapter, merged as the weights are loaded (empty for none)")
+    peft_model: str | None = option(None, "a LoRA adapter to merge into the weights while loading (empty for none)")
     adapters: Mapping[str, str] | None = option(None)  # LoRA folders by name; the flag is --lora_modules
-    quantize: str | None = option(None, "shrink a plain checkpoint's weights while loading", choices=QUANTIZED_KINDS)
-    disk_offload: bool = option(False, "if the weights do not fit, as while measuring, send each layer as it runs")
+    quantize: str | None = option(
+        None, "quantize an unquantized checkpoint's weights while loading", choices=QUANTIZED_KINDS
+    )
+    disk_offload: bool = option(False, "if the weights do not fit on the device, load each layer only while it runs")
 
     # FP8
-    quant_config: str | None = option(None, "FP8's config file or name (default: QUANT_CONFIG; empty for none)")
-    save_quantized_model_with_inc: bool = option(False, "save the model once QUANT_CONFIG has put it in FP8")
-    saved_model_path: str = option("inc_quantized_model", "the new folder for that")
+    quant_config: str | None = option(
+        None, "an FP8 config's file or built-in name (default: QUANT_CONFIG; empty for none)"
+    )
+    save_quantized_model_with_inc: bool = option(False, "save the model after QUANT_CONFIG has quantized it to FP8")
+    saved_model_path: str = option("inc_quantized_model", "the new folder in which the FP8 model is saved")
 
     # Prompts and chats
     chat_template: str | None = option(None, "a chat template, as a file or as text, in place of the model's own")
-    tool_format: str | None = option(None, "how the model writes tool calls (default: by its template)")
+    tool_format: str | None = option(None, "the format of the model's tool calls (default: detected from its template)")
     ignore_generation_config: str | None = option(
-        None, "run without these of the checkpoint's settings, as in top_k,num_beams; or all", flag={"metavar": "NAMES"}
+        None,
+        "ignore these settings of the checkpoint's generation config, as in top_k,num_beams; or all",
+        flag={"metavar": "NAMES"},
     )
 
     # Images
     skip_vision: bool = _image(False, "load only the text model of a checkpoint that reads images")
-    max_images: int = _image(32, "images in a chat", least=1)
-    max_image_bytes: int = _image(20 << 20, "bytes in an image's file", least=1)
-    max_image_pixels: int = _image(64_000_000, "pixels in an image, before it is resized", least=1, most=89_000_000)
+    max_images: int = _image(32, "the most images in a chat", least=1)
+    max_image_bytes: int = _image(20 << 20, "the most bytes in an image's file", least=1)
+    max_image_pixels: int = _image(
+        64_000_000, "the most pixels in an image, before it is resized", least=1, most=89_000_000
+    )
 
     # The batch and the lengths
-    batch_size: int = _shape(1, "rows that are decoded together", least=1, most=2**16)
-    max_length: int | None = _shape(None, "fix the cache at this many tokens a row", least=2)
+    batch_size: int = _shape(1, "the most sequences that are decoded together", least=1, most=2**16)
+    max_length: int | None = _shape(
+        None, "the most tokens in a sequence, prompt included; the KV cache is sized for it", least=2
+    )
     max_length_cap: int | None = _shape(None)  # stands in for max_length, but gives way to a shorter context or pool
     slot_length_cap: int | None = _shape(None)  # the same, but a pool of pages may hold the whole context
-    prefill_chunk: int | None = _shape(None, "the most prompt tokens a step (default: 2048; 256 on a CPU)", least=1)
+    prefill_chunk: int | None = _shape(
+        None, "chunked prefill: the most prompt tokens in one step (default: 2048; 256 on a CPU)", least=1
+    )
     trim_logits: bool = _shape(True)  # always in effect
 
     # The KV cache in slots
     use_kv_cache: bool = _shape(True)  # always in effect
-    bucket_size: int = _shape(-1, "grow the cache N positions at a time", least=-1, most=2**24, needs=(SLOTS,))
-    bucket_internal: bool = _shape(False, "allocate the cache whole, and attend to a whole number of buckets")
-    reuse_cache: bool = _shape(False, "keep the cache between calls")
+    bucket_size: int = _shape(
+        -1, "grow an unpaged KV cache N positions at a time", least=-1, most=2**24, needs=(SLOTS,)
+    )
+    bucket_internal: bool = _shape(
+        False, "allocate an unpaged KV cache at full length, and attend only to the buckets in use"
+    )
+    reuse_cache: bool = _shape(False, "keep an unpaged KV cache allocated between calls")
 
     # The KV cache in pages
-    page_size: int | None = _shape(None, "keep the cache in pages of N tokens", least=1, most=2**16)
-    cache_tokens: int | None = _shape(None, "a pool of pages for N tokens (default: what fits)", least=1, most=2**40)
-    prefix_caching: bool | None = _shape(None, "reuse prefixes (default: with pages)", flag=ON_OR_OFF)
+    page_size: int | None = _shape(None, "paged attention: keep the KV cache in pages of N tokens", least=1, most=2**16)
+    cache_tokens: int | None = _shape(
+        None, "the size of the paged KV cache, in tokens (default: what fits in memory)", least=1, most=2**40
+    )
+    prefix_caching: bool | None = _shape(
+        None, "reuse the KV cache of shared prompt prefixes (default: on with paged attention)", flag=ON_OR_OFF
+    )
     pages_by_default: bool = _shape(False)
 
     # Graphs and compilation
     use_hpu_graphs: bool | None = _graph(
-        None, "the fast path: graphs, or on a CPU the tuned kernels (default: on where it works)", flag=ON_OR_OFF
+        None, "use HPU or CUDA graphs, or on a CPU the C++ kernels (default: on where it works)", flag=ON_OR_OFF
     )
     limit_hpu_graphs: bool = _graph(False, "capture decode steps only, which saves memory", needs=(GRAPHS,))
-    max_graphs: int | None = _graph(None, "hold N graphs, and run further shapes uncaptured", least=0, needs=(GRAPHS,))
+    max_graphs: int | None = _graph(
+        None, "capture at most N graphs, and run further shapes without one", least=0, needs=(GRAPHS,)
+    )
     torch_compile: bool = _graph(False, "compile with hpu_backend; elsewhere, the same as --use_hpu_graphs")
-    force_static_compile: bool = _graph(False, "hpu_backend's option of this name", needs=(COMPILER,))
-    cache_size_limit: int | None = _graph(None, "dynamo's (default: shapes times layers)", least=1, needs=(COMPILER,))
-    dynamo_specialize_float: bool = _graph(False, "dynamo's specialize_float", needs=(COMPILER,))
+    force_static_compile: bool = _graph(False, "set hpu_backend's option of this name", needs=(COMPILER,))
+    cache_size_limit: int | None = _graph(
+        None, "torch._dynamo's limit on recompilations (default: shapes times layers)", least=1, needs=(COMPILER,)
+    )
+    dynamo_specialize_float: bool = _graph(False, "set torch._dynamo's specialize_float", needs=(COMPILER,))
     recipe_cache: str | None = _graph(None, "a folder that keeps Gaudi's compiled graphs between runs", needs=(GAUDI,))
 
     # Attention
-    use_flash_attention: bool | None = _fused_mode(None, "fuse attention in every step (default: prompts, on Gaudi)")
-    flash_attention_recompute: bool = _fused_mode(False, "the low-memory mode, for prompts", needs=(FUSED, GAUDI))
-    flash_attention_causal_mask: bool = _fused_mode(False, "the causal mode, for prompts", needs=(FUSED, SLOTS))
-    flash_attention_fast_softmax: bool = _fused_mode(False, "approximate, for prompts", needs=(FUSED, GAUDI, BF16))
+    use_flash_attention: bool | None = _fused_mode(
+        None, "use fused (flash) attention in every step (default: only in prefill, on Gaudi)"
+    )
+    flash_attention_recompute: bool = _fused_mode(
+        False, "use flash attention's low-memory mode in prefill", needs=(FUSED, GAUDI)
+    )
+    flash_attention_causal_mask: bool = _fused_mode(
+        False, "use flash attention's causal mode in prefill, in place of a mask", needs=(FUSED, SLOTS)
+    )
+    flash_attention_fast_softmax: bool = _fused_mode(
+        False, "use flash attention's approximate softmax in prefill", needs=(FUSED, GAUDI, BF16)
+    )
     attn_softmax_bf16: bool = _attention(False, "keep unfused attention's softmax in bfloat16", needs=(BF16, UNFUSED))
     sdp_on_bf16: bool = _attention(False, "allow reduced precision in torch's plain attention")
 
     # Speculative decoding
-    prompt_lookup_num_tokens: int = _draft(0, "speculate: draft up to N tokens", least=0, most=64)
-    assistant_model: Any = _draft(  # noqa: RUF009  (in Python, also a loaded model)
-        None, "a smaller model with the same tokenizer", flag={"nargs": None, "action": "store", "metavar": "MODEL"}
+    prompt_lookup_num_tokens: int = _draft(
+        0, "draft up to N tokens by n-gram lookup in the text so far", least=0, most=64
     )
-    assistant_quantize: str | None = _draft(None, "shrink its weights while loading", choices=QUANTIZED_KINDS)
+    assistant_model: Any = _draft(  # noqa: RUF009  (in Python, also a loaded model)
+        None,
+        "a smaller draft model with the same tokenizer",
+        flag={"nargs": None, "action": "store", "metavar": "MODEL"},
+    )
+    assistant_quantize: str | None = _draft(
+        None, "quantize the draft model's weights while loading", choices=QUANTIZED_KINDS
+    )
     use_mtp: bool = _draft(False, "draft with the checkpoint's own multi-token-prediction head")
-    num_assistant_tokens: int | None = _draft(None, "draft up to N (default: 5; 2 with --use_mtp)", least=1, most=64)
+    num_assistant_tokens: int | None = _draft(
+        None, "the most tokens in a draft (default: 5; 2 with --use_mtp)", least=1, most=64
+    )
     num_assistant_tokens_schedule: str = _draft(
-        "heuristic", "heuristic: as many as promise to pay; constant: always N", choices=("heuristic", "constant")
+        "heuristic",
+        "heuristic shortens drafts while few tokens are accepted; constant never does",
+        choices=("heuristic", "constant"),
     )
 
     # Reports
-    verbose: bool = option(False, "show the settings, libraries' notes, and each capture or compilation")
+    verbose: bool = option(False, "log the settings, the libraries' messages, and each graph that is built")
     count_expert_load: bool = option(False)
 
     # For optimum-habana's scripts

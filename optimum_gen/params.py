@@ -25,7 +25,7 @@ Class = TypeVar("Class", bound=type[Any])
 _sampling = functools.partial(option, needs=(SAMPLING,))
 _beams = functools.partial(option, needs=(BEAMS,))
 _penalty = functools.partial(option, 0.0, least=-2, most=2, served=True)
-_constraint = functools.partial(option, None, group="constrained output")
+_constraint = functools.partial(option, None, group="structured output")
 _READERS: dict[str, Callable[[Any], Any]] = {
     "logit_bias": values.biases,
     "stop_token_ids": functools.partial(values.token_ids, "stop_token_ids"),
@@ -60,45 +60,61 @@ class SamplingParams:
     """Greedy unless `do_sample`. A field left as None takes the checkpoint's generation config, as in transformers."""
 
     max_new_tokens: int | None = option(
-        None, "tokens to generate (default: the checkpoint's, else 100, or for a chat all that fit)", least=1
+        None, "the most tokens to generate (default: the checkpoint's, else 100, or for a chat all that fit)", least=1
     )
-    min_new_tokens: int | None = option(None, "forbid EOS until this many tokens are made", least=0, fallback=0)
+    min_new_tokens: int | None = option(None, "forbid EOS until this many tokens are generated", least=0, fallback=0)
     do_sample: bool = option(False, "sample, in place of taking the likeliest token")
-    temperature: float | None = _sampling(None, "divides the logits", least=0, fallback=1.0)
-    top_k: int | None = _sampling(None, "keep the N likeliest tokens, or all for 0", least=0, fallback=50)
-    top_p: float | None = _sampling(None, "keep this much of the probability", above=0, most=1, fallback=1.0)
-    min_p: float | None = _sampling(None, "a floor, as a share of the best", least=0, most=1, fallback=0.0, served=True)
-    repetition_penalty: float | None = option(None, "above 1 discourages repeats", above=0, fallback=1.0, served=True)
+    temperature: float | None = _sampling(None, "divide the logits by this when sampling", least=0, fallback=1.0)
+    top_k: int | None = _sampling(None, "sample from the N likeliest tokens, or from all for 0", least=0, fallback=50)
+    top_p: float | None = _sampling(
+        None, "sample from the likeliest tokens that hold this much probability", above=0, most=1, fallback=1.0
+    )
+    min_p: float | None = _sampling(
+        None, "drop tokens below this share of the top token's probability", least=0, most=1, fallback=0.0, served=True
+    )
+    repetition_penalty: float | None = option(
+        None, "a value above 1 discourages repeated tokens", above=0, fallback=1.0, served=True
+    )
     seed: int | None = option(None, "the first prompt's seed; each next one adds 1", least=0, flag={"default": 27})
-    end_strings: Sequence[str] = option((), "stop at any of these, and cut it off")
+    end_strings: Sequence[str] = option((), "stop at any of these strings, and leave it out of the text")
     include_end_string: bool = option(False, "keep the end string in the text", needs=(END_STRINGS,))
     ignore_eos: bool = option(False, "go on past EOS (default: in timed runs only)", served=True, flag=ON_OR_OFF)
     logprobs: bool = option(False)
     top_logprobs: int = option(0, least=0, most=MAX_TOP_LOGPROBS)
     num_return_sequences: int = option(1, "outputs per prompt, with sampling or beams", least=1, most=100_000)
-    num_beams: int | None = option(None, "search with this many beams", least=1, fallback=1)
-    length_penalty: float | None = _beams(None, "an exponent; above 0 favours length", least=-20, most=20, fallback=1.0)
-    early_stopping: bool | Literal["never"] | None = _beams(
-        None, "when the beams stop", choices=(True, False, "never"), fallback=False, flag={"nargs": "?"}
+    num_beams: int | None = option(None, "run beam search with this many beams", least=1, fallback=1)
+    length_penalty: float | None = _beams(
+        None, "beam search's exponent of length; above 0 favours long texts", least=-20, most=20, fallback=1.0
     )
-    no_repeat_ngram_size: int | None = option(None, "never repeat a run of this many tokens", least=0, fallback=0)
-    bad_words: Sequence[str | Sequence[int]] | None = option(None, "never produce these")  # texts, or runs of ids
+    early_stopping: bool | Literal["never"] | None = _beams(
+        None,
+        "when beam search stops, as in transformers",
+        choices=(True, False, "never"),
+        fallback=False,
+        flag={"nargs": "?"},
+    )
+    no_repeat_ngram_size: int | None = option(None, "never repeat an n-gram of this many tokens", least=0, fallback=0)
+    bad_words: Sequence[str | Sequence[int]] | None = option(
+        None, "never generate these words"
+    )  # texts, or runs of ids
     eos_alias: bool = option(True)  # whether the end string <|endoftext|> also means the tokenizer's EOS
     hold_end_strings: bool = option(False)  # until min_new_tokens are made
     is_chat: bool = option(False)  # a turn also ends at the tokenizer's EOS
     known_tokens_only: bool = option(False)  # bans the ids that the model has beyond its tokenizer's
     cache_salt: str | None = option(None, served=True)  # only requests with the same one share a prefix
-    presence_penalty: float = _penalty("taken from the logit of each token that was generated before")
-    frequency_penalty: float = _penalty("the same, once for each time that it was")
+    presence_penalty: float = _penalty("subtract this from the logit of each token that was already generated")
+    frequency_penalty: float = _penalty("subtract this from a token's logit for each time that it was generated")
     logit_bias: Mapping[int, float] | None = option(None, 'added to logits, as in {"13": -100}', flag=ONE_VALUE)
     stop_token_ids: Sequence[int] | None = option(())  # no flag, for which vLLM's --stop would be short
     allowed_token_ids: Sequence[int] | None = option(None)  # no other token is generated, not even EOS
     json_schema: Mapping[str, Any] | str | None = _constraint("write JSON that fits this schema", flag=FILE_OR_TEXT)
-    regex: str | None = _constraint("write a text that matches this")
-    choices: Sequence[str] | None = _constraint("write one of these")
+    regex: str | None = _constraint("write a text that matches this regular expression")
+    choices: Sequence[str] | None = _constraint("write exactly one of these texts")
     grammar: str | None = _constraint("write a text of this Lark or GBNF grammar", flag=FILE_OR_TEXT)
-    reasoning_end: str | None = _constraint("constraints and end strings act only behind this marker")
-    reasoning_start: str | None = _constraint("with it, only a text that starts with this marker reasons first")
+    reasoning_end: str | None = _constraint(
+        "the marker that ends reasoning; constraints and end strings apply after it"
+    )
+    reasoning_start: str | None = _constraint("the marker that starts reasoning; a text that begins otherwise has none")
     thinking_token_budget: int | None = option(None, "close the reasoning by force after this many tokens", least=0)
     adapter: str | None = option(None)
     skip_special_tokens: bool = option(True)

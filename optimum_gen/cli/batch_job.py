@@ -32,12 +32,17 @@ REFUSED_IN_JOBS = {
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompt files and results").add_argument
-    add("--prompt_file", metavar="FILE", help="run each prompt of a .txt, .jsonl, .json, .csv or .tsv file, or of -")
+    add("--prompt_file", metavar="FILE", help="run each prompt of a .txt, .jsonl, .json, .csv or .tsv file; - is stdin")
     add("--output_file", metavar="FILE", help="write a JSON line for each prompt here, in input order")
     add("--resume", **SWITCH, help="continue --output_file where an earlier run stopped")
-    add("--same_model", **SWITCH, help="vouch that this model began the results, where nothing records that")
+    add("--same_model", **SWITCH, help="with --resume, confirm that this model began a file that records no model")
     add("--encoding", help="the prompts' encoding (default: UTF-8, or what its byte-order mark says)")
-    add("--keep_columns", nargs="*", metavar="NAME", help="copy these to the results, as data (default: all data)")
+    add(
+        "--keep_columns",
+        nargs="*",
+        metavar="NAME",
+        help="copy only these columns to the results (default: all that are not settings)",
+    )
     add("--served_model_name", metavar="NAME", help="the `model` of records and requests (default: MODEL as given)")
     add_dataset_flags(parser)
 

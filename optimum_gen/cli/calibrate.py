@@ -38,19 +38,24 @@ HOLD_OUT_EVERY = 5
 WORST_MODULES = 8
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> Parser:
     parser = Parser(
         prog="optimum-gen calibrate",
         usage="%(prog)s MODEL --prompt_file FILE [flags]",
         description="Measure a model for FP8, choose what to leave in high precision unless --quant_config says, and "
         f"compare the result with the original, on one text in {HOLD_OUT_EVERY}, which is not measured.",
+        examples=[
+            "optimum-gen calibrate MODEL --prompt_file texts.txt",
+            "QUANT_CONFIG=hqt_output/calibrated.json optimum-gen serve MODEL",
+        ],
+        common=["--prompt_file", "--use_chat_template", "--max_divergence", "--quant_config", "--disk_offload"],
     )
     comparing.add_text_flags(parser, required=True)
     parser.add_argument(
         "--max_divergence",
         type=float,
         metavar="PERCENT",
-        help=f"leave parts out until FP8 costs about this much perplexity (default: {MAX_DIVERGENCE})",
+        help=f"keep modules out of FP8 until it adds about this much perplexity (default: {MAX_DIVERGENCE})",
     )
     model_flags.add_model_flags(parser, positional=True)
     return parser

@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from optimum_gen import __version__
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import Parser, at_least
 from optimum_gen.devices import names_gaudi, open_device
@@ -33,27 +34,38 @@ GATED_SECONDS = 900  # enough to start, and to compile a few small models
 Report = dict[str, Any]
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> Parser:
     parser = Parser(
         prog="optimum-gen check",
+        usage="%(prog)s [MODEL] [flags]",
+        examples=[
+            "optimum-gen check",
+            "optimum-gen check MODEL --json check.json",
+            "optimum-gen check --families llama",
+        ],
         description="Run small models through every kernel, cache mode and graph mode, and compare each with the CPU.",
     )
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="use a few random layers of its widths; reads only config.json")
-    add("--device", "-d", choices=DEVICES, help="default: the one that generation would use")
-    add("--families", nargs="+", metavar="MODEL_TYPE", help="default: all")
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="test a few random layers with this model's sizes; reads only config.json",
+    )
+    add("--device", "-d", choices=DEVICES, help="the device to test (default: the one that generation would use)")
+    add("--families", nargs="+", metavar="MODEL_TYPE", help="test only these model types (default: all)")
     add("--json", "--output_file", type=Path, metavar="FILE", help="also write the results here")
     add("--world_size", type=at_least(1), metavar="N", help="also check N ranks (default: 2, if there are two cards)")
-    add("--paths", nargs="+", metavar="TEXT", help="only the paths with one of these in their name")
+    add("--paths", nargs="+", metavar="TEXT", help="run only the tests with one of these in their name")
     add("--model_revision", default="main", help="a branch, tag or commit of MODEL")
     add("--subfolder", default="", metavar="PATH", help="where MODEL lies inside its repository or folder")
-    add("--token", help="for a private or gated MODEL (default: HF_TOKEN)")
+    add("--token", help="a Hub access token, for a private or gated MODEL (default: HF_TOKEN)")
     add(
         "--time_limit",
         type=at_least(1),
         default=GATED_SECONDS,
         metavar="SECONDS",
-        help=f"for trying an operator that is reported to hang (default: {GATED_SECONDS})",
+        help=f"the time allowed to an operator that is reported to hang (default: {GATED_SECONDS})",
     )
     add("--gated", choices=clearances.GATED, help=argparse.SUPPRESS)  # the operator that this child tries
     add("--is_part", action="store_true", help=argparse.SUPPRESS)  # of a check whose other parts may have the paths
@@ -137,7 +149,7 @@ def _check(args: argparse.Namespace) -> Report:
 
     logging.getLogger("transformers").setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()
-    versions = {name: _version(name) for name in ("optimum-gen", "torch", "transformers")}
+    versions = {"optimum-gen": __version__} | {name: _version(name) for name in ("torch", "transformers")}
     environment = device.describe() | {"Python": platform.python_version()} | versions
     model, families, placement = None, args.families, read_placement()
     for name in families or []:

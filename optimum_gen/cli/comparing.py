@@ -28,7 +28,7 @@ def add_text_flags(parser: argparse.ArgumentParser, required: bool) -> None:
         "--prompt_file",
         required=required,
         metavar="FILE",
-        help="text like yours in use: .txt, .jsonl, .json, .csv, .tsv",
+        help="sample text like your own: a .txt, .jsonl, .json, .csv or .tsv file",
     )
     add("--column_name", help="the column or field that holds the text")
     add("--encoding", help="the file's encoding (default: UTF-8, or what its byte-order mark says)")

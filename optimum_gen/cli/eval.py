@@ -17,9 +17,26 @@ MODEL = "optimum-gen"
 COMMANDS = ("run", "ls", "validate")
 MODEL_SETTINGS = ("batch_size", "max_batch_size", "device", "trust_remote_code", *declared(ReplicaOptions))
 DESCRIPTION = "Score a model with lm-eval. These are the harness's own flags, and --model is always optimum-gen."
+EXAMPLES = (
+    "optimum-gen eval --model_args pretrained=MODEL --tasks piqa --limit 100",
+    "optimum-gen eval ls tasks",
+)
+COMMON_FLAGS = (
+    *("--model_args", "--tasks", "--limit", "--num_fewshot", "--apply_chat_template", "--batch_size", "--device"),
+    *("--output_path", "--log_samples", "--replicas"),
+)
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> Parser:
+    return _build_parsers()[0]
+
+
+def build_run_parser() -> Parser:
+    """The parser of `eval run`, which is what `eval` alone means."""
+    return _build_parsers()[1]
+
+
+def _build_parsers() -> tuple[Parser, Parser]:
     if importlib.util.find_spec("lm_eval") is None:
         raise InputError("optimum-gen eval needs lm-eval: pip install 'optimum-gen[eval]'.")
     from lm_eval._cli import ls, run, validate
@@ -33,7 +50,8 @@ def build_parser() -> argparse.ArgumentParser:
     runner.set_defaults(**dict.fromkeys(declared(ReplicaOptions)))  # so that one not given leaves --model_args alone
     runner.usage = "optimum-gen eval --model_args pretrained=MODEL --tasks TASK [TASK ...] [flags]"
     runner.description, runner.epilog = DESCRIPTION, "`optimum-gen eval ls tasks` lists the tasks."
-    return parser
+    runner.examples, runner.common = EXAMPLES, COMMON_FLAGS
+    return parser, runner
 
 
 def main(argv: list[str]) -> int:

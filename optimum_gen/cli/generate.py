@@ -11,13 +11,45 @@ from optimum_gen.errors import InputError
 logger = logging.getLogger(__name__)
 
 JOB_BATCH_SIZE = 8
+EXAMPLES = (
+    'optimum-gen generate MODEL --prompt "Once upon a time"',
+    'optimum-gen generate MODEL --prompt "Why is the sky blue?" --use_chat_template',
+    "optimum-gen generate MODEL --prompt_file prompts.txt --output_file out.jsonl",
+    "optimum-gen generate MODEL --batch_size 8 --n_iterations 3",
+)
+COMMON_FLAGS = (
+    *("--prompt", "--use_chat_template", "--max_new_tokens", "--do_sample", "--temperature", "--end_strings"),
+    *("--json_schema", "--prompt_file", "--output_file", "--resume", "--batch_size", "--n_iterations"),
+    *("--device", "--dtype", "--quantize"),
+)
+SCRIPT_EXAMPLES = (
+    "python run_generation.py --model_name_or_path MODEL --use_hpu_graphs --bf16",
+    'python run_generation.py --model_name_or_path MODEL --prompt "Once" --stream',
+)
+SCRIPT_COMMON_FLAGS = (
+    *("--model_name_or_path", "--prompt", "--max_new_tokens", "--max_input_tokens", "--batch_size", "--do_sample"),
+    *("--bf16", "--use_hpu_graphs", "--torch_compile", "--bucket_size", "--bucket_internal", "--use_flash_attention"),
+    *("--warmup", "--n_iterations", "--stream", "--output_dir"),
+)
 
 
-def build_parser(habana_defaults: bool = False) -> argparse.ArgumentParser:
-    parser = Parser(
-        usage="%(prog)s --model_name_or_path MODEL [flags]",
-        description="Generate text and report its speed. Takes the flags of optimum-habana's run_generation.py.",
-    )
+def build_parser(habana_defaults: bool = False) -> Parser:
+    if habana_defaults:
+        parser = Parser(
+            prog="run_generation.py",
+            usage="%(prog)s --model_name_or_path MODEL [flags]",
+            description="Time text generation, with the flags, defaults and output of optimum-habana's script.",
+            examples=SCRIPT_EXAMPLES,
+            common=SCRIPT_COMMON_FLAGS,
+        )
+    else:
+        parser = Parser(
+            prog="optimum-gen generate",
+            usage="%(prog)s MODEL [--prompt TEXT | --prompt_file FILE] [flags]",
+            description="Continue a prompt, run a file of prompts, or time a model with --n_iterations.",
+            examples=EXAMPLES,
+            common=COMMON_FLAGS,
+        )
     prompt_flags.add_prompt_flags(parser)
     sampling_flags.add_sampling_flags(parser)
     parser.add_argument("--adapter", metavar="NAME", help="generate with this one of --lora_modules")
@@ -31,7 +63,7 @@ def build_parser(habana_defaults: bool = False) -> argparse.ArgumentParser:
     else:
         batch_size = model_flags.action_of(parser, "batch_size")
         batch_size.default = None
-        batch_size.help = f"rows that are decoded together (default: 1; {JOB_BATCH_SIZE} for a file or a dataset)"
+        batch_size.help = f"the most sequences that are decoded together (default: 1; {JOB_BATCH_SIZE} in a batch job)"
     return parser
 
 

@@ -1,6 +1,7 @@
 """`optimum-gen`: picks a command, and turns what goes wrong into one message and an exit status."""
 
 import contextlib
+import difflib
 import errno
 import importlib
 import itertools
@@ -8,25 +9,24 @@ import os
 import signal
 import sys
 
+from optimum_gen import __version__
+from optimum_gen.cli.commands import COMMANDS
 from optimum_gen.cli.interrupts import insistent_interrupts
 from optimum_gen.engine.collector import collecting_seldom
 from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
 
-COMMANDS = {
-    "generate": "generate text, with the flags of run_generation.py",
-    "spawn": "run a script on several cards, with the flags of gaudi_spawn.py",
-    "eval": "score a model with lm-eval",
-    "serve": "serve a model over HTTP",
-    "calibrate": "measure a model for FP8, and report what quantizing costs",
-    "quantize": "save a model in int8 or int4, and report what that costs",
-    "plan": "work out memory, graphs and speed ceilings from config.json alone",
-    "check": "compare this machine's device with the CPU on tiny models",
-}
+EXAMPLES = (
+    'optimum-gen generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Once upon"',
+    "optimum-gen serve HuggingFaceTB/SmolLM2-135M-Instruct",
+)
 
 
 def usage() -> str:
-    rows = [f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items()]
-    return "\n".join(["usage: optimum-gen COMMAND [--help] ...", "", "commands:", *rows])
+    lines = ["usage: optimum-gen COMMAND [flags]", "", "Run Hugging Face language models on Intel Gaudi or a CPU."]
+    lines += ["", "commands:", *(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items())]
+    lines += ["", "examples:", *(f"  {example}" for example in EXAMPLES)]
+    lines += ["", "`optimum-gen COMMAND --help` explains a command. --version prints the version."]
+    return "\n".join(lines)
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -34,13 +34,16 @@ def main(argv: list[str] | None = None) -> int:
     # Launchers put this flag before the user's arguments. They set LOCAL_RANK too.
     own = itertools.dropwhile(lambda argument: argument.startswith(("--local_rank=", "--local-rank=")), given)
     command, *arguments = list(own) or [""]
-    if command in ("-h", "--help"):
-        print(usage())
-        return 0
+    if command == "help" and arguments:
+        command, arguments = arguments[0], ["--help"]
+    if command in ("help", "-h", "--help", "--help_all", "--help-all"):
+        return _end(0, out=f"{usage()}\n")
+    if command in ("-V", "--version"):
+        return _end(0, out=f"optimum-gen {__version__}\n")
     if command not in COMMANDS:
         problem = f"unknown command {command!r}" if command else "a command is needed"
-        print(f"{usage()}\n\nerror: {problem}", file=sys.stderr)
-        return 2
+        guesses = "".join(f". Did you mean {near}?" for near in difflib.get_close_matches(command, COMMANDS, n=1))
+        return _end(2, f"{usage()}\n\nerror: {problem}{guesses}\n")
     return run(command, arguments)
 
 
@@ -48,25 +51,30 @@ def run(module: str, arguments: list[str]) -> int:
     """Run the `main` of a module of this package."""
     try:
         with insistent_interrupts(), collecting_seldom():
-            status: int = importlib.import_module(f"optimum_gen.cli.{module}").main(arguments)
+            try:
+                status: int = importlib.import_module(f"optimum_gen.cli.{module}").main(arguments)
+            except SystemExit:  # after --help
+                print(end="", flush=True)
+                raise
             print(end="", flush=True)  # what is still buffered may not fit
             return status
     except (InputError, DeviceMemoryError, GenerationError) as error:
-        return _end(f"error: {error}\n", 2 if isinstance(error, InputError) else 1)
+        return _end(2 if isinstance(error, InputError) else 1, f"error: {error}\n")
     except MemoryError:
-        return _end("error: This machine ran out of memory.\n", 1)
+        return _end(1, "error: This machine ran out of memory.\n")
     except KeyboardInterrupt:
-        return _end("\nInterrupted.\n", 128 + signal.SIGINT)
+        return _end(128 + signal.SIGINT, "\nInterrupted.\n")
     except BrokenPipeError:  # the reader, such as `head`, has left
-        return _end("", 128 + signal.SIGPIPE)
+        return _end(128 + signal.SIGPIPE)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        return _end(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}.\n", 2)
+        return _end(2, f"error: Cannot write {error.filename or 'the output'}: {error.strerror}.\n")
 
 
-def _end(message: str, status: int) -> int:
-    for stream, text in ((sys.stdout, ""), (sys.stderr, message)):
+def _end(status: int, message: str = "", out: str = "") -> int:
+    """Write the last words to stderr and stdout, either of which may be closed or full."""
+    for stream, text in ((sys.stdout, out), (sys.stderr, message)):
         try:
             print(text, end="", file=stream, flush=True)
         except OSError:  # Python would fail again when it flushes at exit

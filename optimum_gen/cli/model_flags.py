@@ -13,7 +13,7 @@ from optimum_gen.startup.state import Startup
 
 FUSED_ATTENTION = ("sdpa", "flash_attention_2", "flash_attention_3")
 ALWAYS_IN_EFFECT = {
-    "--use_kv_cache": "the cache is always used",
+    "--use_kv_cache": "the KV cache is always used",
     "--trim_logits": "only the positions that are needed reach the output head",
     "--reduce_recompile": "inputs are padded on the host",
     "--regional_compile": "Gaudi compiles a layer at a time",
@@ -25,18 +25,30 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     """With `positional`, the model may be named without its flag."""
     add = group(parser, "model")
     if positional:
-        add("model", nargs="?", metavar="MODEL", help="the same as --model_name_or_path")
-    add("--model_name_or_path", metavar="MODEL", help="a Hub id or a local folder (required)")
+        add("model", nargs="?", metavar="MODEL", help="a Hub id or a local folder (or give --model_name_or_path)")
+    add("--model_name_or_path", metavar="MODEL", help="the model's Hub id or local folder")
     add("--model_revision", default="main", help="the Hub revision (default: main)")
     add("--subfolder", default="", metavar="PATH", help="where the model lies inside its repository or folder")
-    add("--tokenizer", metavar="NAME", help="a Hub id or a local folder (default: the adapter's, or the model's)")
+    add(
+        "--tokenizer",
+        metavar="NAME",
+        help="another tokenizer's Hub id or folder (default: the adapter's, or the model's)",
+    )
     add("--token", help="a Hub access token; it is never printed")
-    add("--trust_remote_code", **SWITCH, help="allow the repository's code; a built-in family is still preferred")
-    add("--trust_remote_code_tokenizer", **SWITCH, help="allow it for the tokenizer alone")
+    add("--trust_remote_code", **SWITCH, help="run the repository's own model and tokenizer code")
+    add("--trust_remote_code_tokenizer", **SWITCH, help="run the repository's code for the tokenizer alone")
     add("--bf16", **SWITCH, help="the same as --dtype bfloat16")
     add_declared(parser, Options, "model")
-    add("--lora_modules", nargs="+", action="extend", metavar="NAME=PATH", help="LoRA adapters that requests choose")
-    group(parser, "attention")("--attn_implementation", metavar="NAME", help="eager for plain, or sdpa for fused")
+    add(
+        "--lora_modules",
+        nargs="+",
+        action="extend",
+        metavar="NAME=PATH",
+        help="LoRA adapters that requests choose by name",
+    )
+    group(parser, "attention")(
+        "--attn_implementation", metavar="NAME", help="eager for unfused attention, or sdpa for fused"
+    )
 
     add = group(parser, "several cards")
     add("--verbose_workers", **SWITCH, help="let every rank print")
@@ -57,7 +69,7 @@ def use_habana_defaults(parser: argparse.ArgumentParser) -> None:
     """Make the flags and their help say what optimum-habana's scripts do by default."""
     parser.set_defaults(use_hpu_graphs=False)
     action_of(parser, "dtype").help = "the weights' precision; auto is the checkpoint's (default: float32)"
-    action_of(parser, "use_hpu_graphs").help = "the fast path: graphs, or on a CPU the tuned kernels (default: off)"
+    action_of(parser, "use_hpu_graphs").help = "use HPU or CUDA graphs, or on a CPU the C++ kernels (default: off)"
 
 
 def read_options(args: argparse.Namespace, **overrides: Any) -> Options:

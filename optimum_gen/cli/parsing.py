@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from optimum_gen.cli.help_screens import HELP_FLAGS, HelpScreens
 from optimum_gen.errors import InputError
 from optimum_gen.keywords import foreign
 from optimum_gen.keywords.declaring import BOOLEANS, Option, declared
@@ -15,7 +16,7 @@ def with_underscores(flag: str) -> str:
     return flag[:2] + flag[2:].replace("-", "_")
 
 
-class Parser(argparse.ArgumentParser):
+class Parser(HelpScreens):
     """In a flag's name, hyphens and underscores are the same."""
 
     def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
@@ -40,6 +41,8 @@ class Parser(argparse.ArgumentParser):
             alike = [name for name in known if with_underscores(name).startswith(with_underscores(flag))]
             if exact := [name for name in alike if len(name) == len(flag)]:
                 arg_string = exact[0] + equals + value
+            elif set(alike) == set(HELP_FLAGS) and "--help".startswith(flag):
+                arg_string = "--help"
             elif alike:
                 arg_string = min(alike, key=len)[: len(flag)] + equals + value
         return super()._parse_optional(arg_string)

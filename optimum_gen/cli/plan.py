@@ -1,7 +1,5 @@
 """`optimum-gen plan`: memory, graphs and speed ceilings, from config.json alone."""
 
-import argparse
-
 from optimum_gen.cli import generate, model_flags, sampling_flags, serve
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import SWITCH, Parser, at_least
@@ -12,18 +10,42 @@ from optimum_gen.replicas.settings import MOST
 MOST_ROWS = 2**16
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> Parser:
     parser = Parser(
-        usage="%(prog)s MODEL [--card CARD] [--world_size N] [flags]",
+        prog="optimum-gen plan",
+        usage="%(prog)s MODEL [--card CARD] [--world_size N | --cards N] [flags]",
         description="Work out what a timed `optimum-gen generate`, or a server, needs on Gaudi, from config.json.",
+        examples=[
+            "optimum-gen plan MODEL --batch_size 64 --max_input_tokens 1024",
+            "optimum-gen plan MODEL --server --card gaudi3 --cards 8",
+        ],
+        common=[
+            *("--card", "--world_size", "--cards", "--server", "--batch_size", "--max_input_tokens"),
+            *("--max_new_tokens", "--max_length", "--dtype", "--quantize", "--quant_config"),
+        ],
     )
     add = parser.add_argument_group("cards and prompts").add_argument
-    add("--card", type=str.lower, choices=list(CARDS), default="gaudi2", help="default: gaudi2")
-    add("--world_size", type=at_least(1, most=2**16), default=1, help="the number of cards (default: 1)")
+    add("--card", type=str.lower, choices=list(CARDS), default="gaudi2", help="the kind of card (default: gaudi2)")
     add(
-        "--cards", type=at_least(1, most=MOST), metavar="N", help="recommend a split of N cards into replicas and ranks"
+        "--world_size",
+        type=at_least(1, most=2**16),
+        default=1,
+        metavar="N",
+        help="the cards that the model is split over (default: 1)",
     )
-    add("--max_input_tokens", type=at_least(1), default=128, help="the length of every prompt (default: 128)")
+    add(
+        "--cards",
+        type=at_least(1, most=MOST),
+        metavar="N",
+        help="recommend how to divide N cards into replicas and tensor-parallel ranks",
+    )
+    add(
+        "--max_input_tokens",
+        type=at_least(1),
+        default=128,
+        metavar="N",
+        help="the length of every prompt (default: 128)",
+    )
     add("--server", **SWITCH, help="plan `optimum-gen serve`, with its defaults and its warm-up for every length")
     add("--warm_up_scoring", **SWITCH, help="with --server, count the graphs that score prompts too")
     sampling_flags.add_sampling_flags(parser)

@@ -25,10 +25,27 @@ DEFAULT_PROMPTS = (
 
 def add_prompt_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("prompts").add_argument
-    add("--prompt", nargs="*", action="extend", help="all are run; too few are repeated to fill the batch")
+    add(
+        "--prompt",
+        nargs="*",
+        action="extend",
+        metavar="TEXT",
+        help="one or more prompts; a timed run repeats them to fill --batch_size",
+    )
     add("--use_chat_template", **SWITCH, help="make each prompt the user's turn in a chat of its own")
-    add("--max_input_tokens", type=int, default=0, help="truncate longer prompts to this many tokens, and say so")
-    add("--truncation_side", choices=("left", "right"), default="right", help="the end to cut (default: right)")
+    add(
+        "--max_input_tokens",
+        type=int,
+        default=0,
+        metavar="N",
+        help="truncate longer prompts to this many tokens, and say so",
+    )
+    add(
+        "--truncation_side",
+        choices=("left", "right"),
+        default="right",
+        help="the end of a prompt that --max_input_tokens cuts (default: right)",
+    )
 
 
 def encode_prompt(text: str, label: str, args: argparse.Namespace, processor: PromptReader) -> list[int]:

@@ -32,28 +32,45 @@ SCORED_WINDOWS = 8
 CALIBRATION_TOKENS = 16384
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> Parser:
     parser = Parser(
         prog="optimum-gen quantize",
         usage="%(prog)s MODEL --quantize {int8,int4} --output_dir FOLDER [flags]",
-        description="Round a model's weights, and save them as a compressed-tensors checkpoint. int4 is calibrated on "
-        "sample text. Then score it beside the original, on --prompt_file or else on other built-in prose and code.",
+        description="Quantize a model's weights, and save them as a compressed-tensors checkpoint, with int4 "
+        "calibrated on sample text. Then compare perplexity with the original's, on --prompt_file or built-in text.",
+        examples=[
+            "optimum-gen quantize MODEL --quantize int8 --output_dir model-int8",
+            "optimum-gen quantize MODEL --quantize int4 --output_dir model-int4 --portable",
+        ],
+        common=["--quantize", "--output_dir", "--calibration_file", "--prompt_file", "--portable", "--no_perplexity"],
     )
     add = parser.add_argument_group("output").add_argument
-    add("--output_dir", required=True, type=Path, metavar="FOLDER", help="a new or empty folder")
+    add(
+        "--output_dir",
+        required=True,
+        type=Path,
+        metavar="FOLDER",
+        help="a new or empty folder for the quantized checkpoint",
+    )
     add("--portable", **SWITCH, help="save an int4 form that transformers, vLLM and vllm-gaudi all read")
-    add("--keep_head", **SWITCH, help="leave the output head as it is, for runners that need that")
-    add("--no_perplexity", **SWITCH, help="only save, as for an original that this machine cannot hold")
+    add("--keep_head", **SWITCH, help="leave the output head (lm_head) unquantized, as some runners need")
+    add("--no_perplexity", **SWITCH, help="skip the comparison, as for an original that this machine cannot hold")
     add = parser.add_argument_group("calibration, for int4").add_argument
     add(
         "--calibration_file",
         metavar="FILE",
-        help="text like yours in use, read as --prompt_file is (default: built in)",
+        help="sample text like your own, in a format of --prompt_file (default: built-in text)",
     )
-    add("--calibration_tokens", type=int, metavar="N", help=f"the most to use (default: {CALIBRATION_TOKENS})")
-    add("--no_calibration", **SWITCH, help="round each weight alone, as --quantize does while loading")
+    add(
+        "--calibration_tokens",
+        type=int,
+        metavar="N",
+        help=f"the most tokens to calibrate on (default: {CALIBRATION_TOKENS})",
+    )
+    add("--no_calibration", **SWITCH, help="round to nearest, as --quantize does while loading")
     comparing.add_text_flags(parser, required=False)
     model_flags.add_model_flags(parser, positional=True)
+    model_flags.action_of(parser, "quantize").help = "what to save: int8 or int4 (required)"
     return parser
 
 

@@ -35,15 +35,27 @@ GENERATION_FLAGS = (
 )
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> Parser:
     parser = Parser(
+        prog="run_lm_eval.py",
         usage="%(prog)s --model_name_or_path MODEL --output_file FILE [flags]",
         description="Score a model with lm-eval. Takes the flags of optimum-habana's run_lm_eval.py.",
+        examples=["python run_lm_eval.py --model_name_or_path MODEL --tasks piqa -o piqa.json"],
+        common=[
+            *("--model_name_or_path", "--output_file", "--tasks", "--limit", "--num_fewshot", "--apply_chat_template"),
+            *("--batch_size", "--bf16", "--use_hpu_graphs"),
+        ],
         epilog="The other flags of run_generation.py are accepted, with a notice that they have no effect here.",
     )
     add = parser.add_argument_group("evaluation").add_argument
     add("--output_file", "-o", required=True, metavar="FILE", help="write the results here, as JSON (required)")
-    add("--tasks", nargs="+", default=DEFAULT_TASKS, metavar="TASK", help=f"default: {' '.join(DEFAULT_TASKS)}")
+    add(
+        "--tasks",
+        nargs="+",
+        default=DEFAULT_TASKS,
+        metavar="TASK",
+        help=f"the tasks to run (default: {' '.join(DEFAULT_TASKS)})",
+    )
     add("--include_path", metavar="DIR", help="a folder of further task files")
     add("--metadata", type=_json_object, metavar="JSON", help="for the tasks; its max_length limits the context")
     add("--show_config", **SWITCH, help="print the results as JSON too")

@@ -28,7 +28,13 @@ IMAGE_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?")
 
 def build_parser() -> argparse.ArgumentParser:
     parser = Parser(
+        prog="optimum-gen serve",
         usage="%(prog)s MODEL [flags]",
+        examples=["optimum-gen serve MODEL", "optimum-gen serve MODEL --port 8080 --batch_size 32 --max_length 8192"],
+        common=[
+            *("--host", "--port", "--api_key", "--served_model_name", "--batch_size", "--max_length", "--cache_tokens"),
+            *("--device", "--dtype", "--quantize", "--lora_modules", "--replicas", "--skip_warm_up"),
+        ],
         description="Serve a model over HTTP, with NeMo's PUT /generate and OpenAI's completion routes.",
         epilog="The cache is a pool of pages. --max_length defaults to the context, as far as the pool holds it.",
     )

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from optimum_gen.cli.main import COMMANDS
+from optimum_gen.cli.commands import COMMANDS
 from optimum_gen.cli.parsing import SWITCH, Parser, with_underscores
 from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch import commands, environment
@@ -16,15 +16,20 @@ from optimum_gen.parallel.launch.supervisor import supervise
 from optimum_gen.parallel.placement import other_launchers
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> Parser:
     parser = Parser(
         prog="optimum-gen spawn",
-        usage="%(prog)s [options] (SCRIPT | COMMAND | -m MODULE) [ARGUMENT ...]",
+        usage="%(prog)s [flags] (COMMAND | SCRIPT | -m MODULE) [ARGUMENT ...]",
         description="Run a script, or a command of optimum-gen such as `generate`, once for each card. "
         "Without --use_deepspeed or --use_mpi, torchrun starts the ranks.",
+        examples=[
+            "optimum-gen spawn --world_size 8 serve MODEL",
+            'optimum-gen spawn --world_size 2 generate MODEL --prompt "Once upon"',
+            "optimum-gen spawn --world_size 8 --use_deepspeed my_script.py",
+        ],
     )
     add = parser.add_argument
-    add("--world_size", type=int, default=1, metavar="N", help="number of ranks (default: 1)")
+    add("--world_size", type=int, default=1, metavar="N", help="the number of ranks, one for each card (default: 1)")
     add("--use_deepspeed", **SWITCH, help="start the ranks with DeepSpeed's launcher")
     add("--use_mpi", **SWITCH, help="start the ranks with Open MPI's mpirun")
     add("--hostfile", metavar="FILE", help="lines of `HOST slots=N`; needs --use_deepspeed and replaces --world_size")
@@ -53,7 +58,7 @@ def parse_job(argv: list[str]) -> Job:
 def _parse_up_to_program(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """argparse never sees the script's arguments: it would drop `--`, and reject `--use` as ambiguous."""
     parser = build_parser()
-    switches = ("--use_deepspeed", "--use_mpi", "--module", "--help", "-m", "-h")
+    switches = ("--use_deepspeed", "--use_mpi", "--module", "--help_all", "-m", "-h")
     start = 0
     while start < len(argv) and argv[start].startswith("-"):
         flag = with_underscores(argv[start])

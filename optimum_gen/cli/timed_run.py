@@ -32,12 +32,28 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
     when = "A run is timed under run_generation.py, or with --warmup, --n_iterations, --simulate_dyn_prompt or "
     when += "--profiling_steps. Otherwise it makes one pass, as with --stream."
     add = parser.add_argument_group("timing and output", when).add_argument
-    add("--warmup", type=at_least(0), help=f"untimed calls; 0 also skips building graphs (default: {DEFAULT_WARMUP})")
-    add("--n_iterations", type=at_least(1), help=f"timed calls (default: {DEFAULT_ITERATIONS})")
+    add(
+        "--warmup",
+        type=at_least(0),
+        metavar="N",
+        help=f"untimed calls before the timed ones; 0 also skips building graphs (default: {DEFAULT_WARMUP})",
+    )
+    add(
+        "--n_iterations",
+        type=at_least(1),
+        metavar="N",
+        help=f"time this many calls (default in a timed run: {DEFAULT_ITERATIONS})",
+    )
     add("--stream", **SWITCH, help="print the text as it is made: one pass, stopping at EOS")
     add("--output_dir", metavar="DIR", help="write results.json here")
     length = at_least(1, most=2**24)  # beyond any context, and still a list that memory holds
-    add("--simulate_dyn_prompt", type=length, nargs="*", metavar="N", help="prompt lengths, one per call in turn")
+    add(
+        "--simulate_dyn_prompt",
+        type=length,
+        nargs="*",
+        metavar="N",
+        help="time prompts of these lengths, one length per call in turn",
+    )
     add("--show_graphs_count", **SWITCH, help="print the number of graphs")
     add("--show_expert_load", **SWITCH, dest="count_expert_load", help="print how evenly each MoE layer is used")
     add("--clear_hpu_graphs_cache", **SWITCH, help="drop the captured graphs after each call")
@@ -45,7 +61,7 @@ def add_run_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("profiling").add_argument
     add("--profiling_steps", type=at_least(0), default=0, help="trace this many steps into hpu_profile/generate")
-    add("--profiling_warmup_steps", type=at_least(0), default=0, help="steps to let pass first")
+    add("--profiling_warmup_steps", type=at_least(0), default=0, help="steps to run before the trace begins")
     add("--profiling_record_shapes", **SWITCH_OR_VALUE, help="record tensor shapes")
     add("--profile_whole_sequences", **SWITCH, help="count whole calls as steps, in place of tokens")
 

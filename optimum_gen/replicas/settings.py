@@ -13,12 +13,14 @@ TIMEOUT_SECONDS = 60
 class ReplicaOptions:
     """The options of a run with replicas. Each field has the name of its command-line flag."""
 
-    replicas: int | None = option(None, "run N copies of the model, on Ray", least=1, most=MOST)
-    ranks_per_replica: int = option(1, "split each copy over N cards of one host (default: one)", least=1, most=MOST)
-    cores_per_replica: int | None = option(None, "CPU cores for each (default: an equal share)", least=1, most=MOST)
-    ray_address: str | None = option(None, "join the cluster at HOST:PORT, or auto (default: start a private one)")
+    replicas: int | None = option(None, "data parallel: run N copies of the model, on Ray", least=1, most=MOST)
+    ranks_per_replica: int = option(1, "split each replica over N cards of one host (default: one)", least=1, most=MOST)
+    cores_per_replica: int | None = option(
+        None, "CPU cores for each replica (default: an equal share)", least=1, most=MOST
+    )
+    ray_address: str | None = option(None, "join the Ray cluster at HOST:PORT, or auto (default: start a private one)")
     hang_timeout: int = option(
-        TIMEOUT_SECONDS, "restart a replica that gets no further and does no work for this many seconds", least=5
+        TIMEOUT_SECONDS, "restart a replica that makes no progress for this many seconds", least=5
     )
 
     def __post_init__(self) -> None:

@@ -38,25 +38,27 @@ class Settings:
 
     served_model_name: str = option(MISSING, "the model's name in requests (default: MODEL as given)")
     host: str = option("127.0.0.1", "the address to listen on")
-    port: int = option(8000, "0 takes a free one", least=0, most=65535)
+    port: int = option(8000, "the port to listen on; 0 takes a free one", least=0, most=65535)
     api_key: str | None = option(None, f"for all but /health (default: {KEY_VARIABLE})", secret=True, alias="--api-key")
     allow_unauthenticated: bool = option(False, "with no key, serve beyond loopback and under any host name")
     report_cached_tokens: bool = option(
-        False, "also count them without a cache_salt, which lets a client confirm what others have sent"
+        False, "report cached prompt tokens even without a cache_salt, which lets a client confirm what others sent"
     )
     log_prompts: bool = option(False, "write each prompt to the log")
     skip_warm_up: bool = option(False, "be ready sooner, and build each graph when a request first needs it")
 
-    max_body_size: int = _limit(4 << 20, "bytes in a request's body", least=1)
-    max_prompts: int = _limit(128, "prompts in a request, times n", least=1)
-    max_new_tokens: int | None = _limit(None, "new tokens a choice (default: all that fit)", least=1)
-    max_queue: int = _limit(1024, "choices beyond the batch that may be open before requests get 429", least=0)
-    max_all_probs: int = _limit(1 << 23, "numbers in NeMo's full_logprob", least=0)
+    max_body_size: int = _limit(4 << 20, "the most bytes in a request's body", least=1)
+    max_prompts: int = _limit(128, "the most prompts in a request, times n", least=1)
+    max_new_tokens: int | None = _limit(None, "the most new tokens in a sequence (default: all that fit)", least=1)
+    max_queue: int = _limit(1024, "the most sequences that may wait beyond the batch, before requests get 429", least=0)
+    max_all_probs: int = _limit(1 << 23, "the most numbers in NeMo's full_logprob", least=0)
 
     warm_up_scoring: bool = option(False, "also build the graphs that score prompts (echo, compute_logprob)")
     allowed_origins: Sequence[str] | None = option(None, "let pages from these origins call the server; * for all")
     allowed_image_folders: Sequence[str] | None = option(None, "let requests name image files under these folders")
-    allowed_image_hosts: Sequence[str] | None = option(None, "fetch images from these, each as HOST or HOST:PORT")
+    allowed_image_hosts: Sequence[str] | None = option(
+        None, "fetch image URLs from these hosts, each as HOST or HOST:PORT"
+    )
 
     @property
     def is_local_only(self) -> bool:

@@ -51,7 +51,7 @@ ways = {
     "record": lambda value: maker.make(1, 1, {"prompt": "a", "Zest": str(value)}).params(request()),
     "task": lambda value: sampling_params({"do_sample": True, "zest": value}, [], 1, 0),
 }
-found = {"unset": [request().zest, params.FALLBACKS["zest"]], "help": generate.build_parser().format_help()}
+found = {"unset": [request().zest, params.FALLBACKS["zest"]], "help": generate.build_parser().format_help_all()}
 for name, way in ways.items():
     try:
         way(2.5)

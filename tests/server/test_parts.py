@@ -26,7 +26,7 @@ def without_a_key(monkeypatch):
 
 def test_help_imports_nothing_heavy():
     code = (
-        "import sys; from optimum_gen.cli.serve import build_parser; print(build_parser().format_help()); "
+        "import sys; from optimum_gen.cli.serve import build_parser; print(build_parser().format_help_all()); "
         "assert not {'torch', 'transformers', 'fastapi', 'uvicorn', 'pydantic'} & sys.modules.keys()"
     )
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
