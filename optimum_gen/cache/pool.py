@@ -48,6 +48,11 @@ class Cache:
         self._publish()
         return self
 
+    def free(self) -> None:
+        """Let go of every buffer, and keep the sizes for the next `allocate`."""
+        self.buffers = [[] for _ in self._layouts]
+        self._publish()
+
     def take_over(self, pairs: Sequence[Sequence[Tensor]]) -> Cache:
         """Continue from `pairs`: in place if they are views that a cache gave out, otherwise on a copy."""
         self._check_shapes(pairs)

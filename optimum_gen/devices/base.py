@@ -38,6 +38,7 @@ class Device(ABC):
     walks_pages = False  # whether its kernels have `walk_pages`
     captures = False  # whether `capture` does anything
     compiles = False  # whether `compile` does
+    discards = False  # whether `discard` does
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -116,6 +117,12 @@ class Device(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the device."""
+
+    def discard(self, tensor: Tensor) -> None:  # noqa: B027
+        """Free a tensor's memory, and so lose its values, while it keeps the address that graphs hold."""
+
+    def trim_memory(self) -> None:  # noqa: B027
+        """Let other processes have the memory of tensors that were freed."""
 
     @abstractmethod
     def memory(self) -> Memory: ...

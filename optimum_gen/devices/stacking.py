@@ -25,6 +25,9 @@ def stack_tensors(layers: Sequence[Any], name: str, axis: int = 0) -> Tensor:
     """Each layer keeps a view of the stack in place of its own tensor, so nothing is held twice."""
     tensors = [getattr(layer, name) for layer in layers]
     stack = torch.cat(tensors, axis).detach()
+    start = 0
     for tensor, part in zip(tensors, stack.split([each.shape[axis] for each in tensors], axis), strict=True):
         tensor.data = part
+        vars(tensor)["place_in_stack"] = stack, axis, range(start, start + part.shape[axis])  # for `overwrite`
+        start += part.shape[axis]
     return stack

@@ -31,7 +31,7 @@ class ImageRunner:
     """
 
     def __init__(self, encoder: VisionEncoder, architecture: Architecture, programs: Programs) -> None:
-        self._vision, self._encode = encoder
+        self._vision, self._encode = encoder.vision, encoder.encode
         self._programs, self._device = programs, programs.device
         self._features = RecentValues[Tensor](KEPT_FEATURES, lambda features: features.nbytes)
         self._buffers: dict[int, Tensor] = {}  # by a step's count of tokens. Graphs of equal size share one
@@ -44,6 +44,9 @@ class ImageRunner:
     def warm_up(self, sizes: Iterable[int]) -> None:
         for size in sizes:
             self._run_encoder(self._vision.filler(size), 0, size)
+
+    def forget_features(self) -> None:
+        self._features.clear()
 
     def send_features(self, batch: Batch) -> None:
         """Fill the step's buffer with the features of its image tokens, and with zeros for its text."""

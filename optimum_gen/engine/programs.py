@@ -29,6 +29,7 @@ class _Program:
     function: Callable[..., Tensor]
     inputs: list[Tensor]
     is_graph: bool
+    uncaptured: Callable[..., Tensor] | None  # what a graph that holds the KV cache was made of
 
 
 class _Key(NamedTuple):
@@ -54,7 +55,12 @@ class Programs:
         return key in self._programs
 
     def run(
-        self, key: Hashable, function: Callable[..., Tensor], *host_inputs: Tensor, capture: bool | None = None
+        self,
+        key: Hashable,
+        function: Callable[..., Tensor],
+        *host_inputs: Tensor,
+        capture: bool | None = None,
+        uses_cache: bool = False,
     ) -> Tensor:
         """`function(*inputs)`. The result is valid until the same key runs again.
 
@@ -62,7 +68,7 @@ class Programs:
         """
         program = self._programs.get(key)
         if program is None:
-            return self._build(key, function, host_inputs, capture)
+            return self._build(key, function, host_inputs, capture, uses_cache)
         return self._launch(program, host_inputs)
 
     def drop(self, cause: str) -> None:
@@ -73,6 +79,22 @@ class Programs:
         self._programs = {key: program for key, program in self._programs.items() if not program.is_graph}
         self.graphs = 0
 
+    def release_cache_graphs(self) -> None:
+        """Free the graphs that hold the KV cache, and keep what it takes to capture them again."""
+        self.device.synchronize()  # a graph may still be running
+        for program in self._programs.values():
+            if program.uncaptured is not None:
+                program.function = program.uncaptured
+
+    def capture_cache_graphs(self) -> None:
+        """Capture them on the new cache, in their first order. Each runs once, with its last inputs as filler."""
+        for program in self._programs.values():
+            if program.function is program.uncaptured:
+                program.function = self.device.capture(program.function)
+                program.function(*program.inputs)
+                self.device.flush()
+                self.graphs_built += 1
+
     def _launch(self, program: _Program, host_inputs: tuple[Tensor, ...]) -> Tensor:
         for target, values in zip(program.inputs, host_inputs, strict=True):
             target.copy_(values, non_blocking=True)  # so no caller may change `values` afterwards
@@ -81,12 +103,18 @@ class Programs:
         return result
 
     def _build(
-        self, key: Hashable, function: Callable[..., Tensor], host_inputs: tuple[Tensor, ...], capture: bool | None
+        self,
+        key: Hashable,
+        function: Callable[..., Tensor],
+        host_inputs: tuple[Tensor, ...],
+        capture: bool | None,
+        uses_cache: bool,
     ) -> Tensor:
         device, limit = self.device, self.device.options.max_graphs
         is_step, capture = capture is not None, bool(capture) and (limit is None or self.graphs < limit)
         inputs = [torch.empty_like(values, device=device.torch_device) for values in host_inputs]
-        program = _Program(device.capture(function) if capture else function, inputs, capture)
+        uncaptured = function if capture and uses_cache else None
+        program = _Program(device.capture(function) if capture else function, inputs, capture, uncaptured)
         started = time.perf_counter()
         result = self._launch(program, host_inputs)
         self._programs[key] = program
@@ -106,14 +134,17 @@ def run_on_columns(
     columns: Mapping[str, list[int]],
     capture: bool | None,
 ) -> Tensor:
-    """Run `method(key, inputs)`, where the inputs are the columns by name. They travel as one tensor."""
+    """Run `method(key, inputs)`, where the inputs are the columns by name. They travel as one tensor.
+
+    This is how every program that uses the KV cache runs.
+    """
     packed = torch.frombuffer(array.array("q", itertools.chain(*columns.values())), dtype=torch.long)
     function, sizes = weakly(method, key), {name: len(values) for name, values in columns.items()}
 
     def unpacking(inputs: Tensor) -> Tensor:
         return function(dict(zip(sizes, inputs.split(list(sizes.values())), strict=True)))
 
-    return programs.run(key, unpacking, packed, capture=capture)
+    return programs.run(key, unpacking, packed, capture=capture, uses_cache=True)
 
 
 class Named(Programs):
@@ -126,9 +157,14 @@ class Named(Programs):
         return _Key(self._name, key) in self._shared
 
     def run(
-        self, key: Hashable, function: Callable[..., Tensor], *host_inputs: Tensor, capture: bool | None = None
+        self,
+        key: Hashable,
+        function: Callable[..., Tensor],
+        *host_inputs: Tensor,
+        capture: bool | None = None,
+        uses_cache: bool = False,
     ) -> Tensor:
-        return self._shared.run(_Key(self._name, key), function, *host_inputs, capture=capture)
+        return self._shared.run(_Key(self._name, key), function, *host_inputs, capture=capture, uses_cache=uses_cache)
 
     def drop(self, cause: str) -> None:
         self._shared.drop(cause)

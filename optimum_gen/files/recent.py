@@ -31,3 +31,8 @@ class RecentValues(Generic[T]):
             while self._size > self._capacity and len(self._values) > 1:
                 self._size -= self._size_of(self._values.popitem(last=False)[1])
         return value
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()
+            self._size = 0

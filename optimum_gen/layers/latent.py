@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optimum_gen.cache.pool import Pair
+from optimum_gen.devices.overwriting import Writer, overwrite
 from optimum_gen.layers.dense_attention import fuse, widened
 from optimum_gen.layers.step import Step
 
@@ -21,16 +22,31 @@ def equip(attention: Any) -> None:
     """Both forms read the expansion's weight, so once loaded it becomes two plain matrices."""
     getattr(attention, EXPANSION).stays_unquantized = True
     attention.after_load = partial(_cut_expansion, attention)
+    attention.weight_writer = partial(_expansion_writer, attention)
 
 
 def _cut_expansion(attention: Any) -> None:
-    by_head = getattr(attention, EXPANSION).weight.view(attention.qkv_heads[0], -1, attention.kv_lora_rank)
-    parts = by_head.split((attention.qk_nope_head_dim, attention.v_head_dim), dim=1)
+    parts = _keys_and_values(attention, getattr(attention, EXPANSION).weight)
     # Copies, since Gaudi would take a view afresh in every step.
     attention.to_keys, attention.to_values = (
         nn.Parameter(part.clone(memory_format=torch.contiguous_format), requires_grad=False) for part in parts
     )
     delattr(attention, EXPANSION)
+
+
+def _expansion_writer(attention: Any, name: str) -> Writer | None:
+    def write(weight: Tensor) -> None:
+        to_keys, to_values = _keys_and_values(attention, weight)
+        overwrite(attention.to_keys, to_keys)
+        overwrite(attention.to_values, to_values)
+
+    return write if name == f"{EXPANSION}.weight" else None
+
+
+def _keys_and_values(attention: Any, expansion: Tensor) -> tuple[Tensor, ...]:
+    """The expansion's two parts, each [heads, features, rank]."""
+    by_head = expansion.reshape(attention.qkv_heads[0], -1, attention.kv_lora_rank)
+    return by_head.split((attention.qk_nope_head_dim, attention.v_head_dim), dim=1)
 
 
 def attend_latent(attention: Any, query: Tensor, latent: Tensor, shared: Tensor, step: Step, pair: Pair) -> Tensor:

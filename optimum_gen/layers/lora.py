@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from optimum_gen.devices.kernels import Kernels, add_own_ranks
+from optimum_gen.devices.overwriting import Writer, find_writer
 
 
 class Choice:
@@ -38,6 +39,9 @@ class AdaptedLinear(nn.Module):
         if rows is None:
             return output
         return self.kernels.add_adapters(output, hidden, self.down, self.up, self.owners, rows)
+
+    def weight_writer(self, name: str) -> Writer | None:
+        return find_writer(self.base, name)
 
 
 class AdaptedEmbedding(AdaptedLinear):

@@ -1,6 +1,7 @@
 """A model's stored weights, read a slice at a time."""
 
 import json
+import mmap
 import pickle
 import zipfile
 from collections.abc import Callable, Iterable, Mapping
@@ -146,7 +147,9 @@ def _open(path: Path) -> _MappedFile | dict[str, Tensor]:
 
 def _unpickle(path: Path) -> dict[str, Tensor]:
     # torch's older format, which is no zip file, cannot be mapped.
-    stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    # The mapping is private whatever the program has chosen for its own, or an update would be written to the file.
+    with torch.serialization.set_default_mmap_options(mmap.MAP_PRIVATE):
+        stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     if not isinstance(stored, dict):
         raise InputError(f"{path} holds a {type(stored).__name__}, not tensors by name.")
     if strays := [name for name, value in stored.items() if not isinstance(name, str) or not isinstance(value, Tensor)]:

@@ -38,6 +38,7 @@ class Filler:
         self._checkpoint, self._form, self._layers, self._splits = checkpoint, form, layers, splits
         self._transposed, self._shard, self._device = transposed, shard, device
         self._whole: dict[str, Tensor] = {}  # a tied head shares the embedding's memory
+        self._names_by_address: dict[int, str] = {}  # the stored tensor that each plain weight's memory came from
 
     def fill(self, model: Module, matches: Mapping[str, Match], waiting: dict[str, Waiting] | None = None) -> None:
         matches = dict(matches)
@@ -114,6 +115,9 @@ class Filler:
         if own is None:
             return None
         own = own.to(self._device.torch_device)
+        # A pickle may keep two weights in one memory. An update of one must leave the other as it is.
+        if own.is_cpu and self._names_by_address.setdefault(own.data_ptr(), match.place.name) != match.place.name:
+            own = own.clone()
         if self._split(name) is None and name not in self._transposed and match.place.shape is None:
             self._whole[match.place.name] = own
         return own
@@ -138,12 +142,10 @@ class Filler:
         return stored.T if place.transposed or name in self._transposed else stored
 
     def _split(self, name: str) -> Split | None:
-        return self._splits.get(name) or self._splits.get(name.rpartition(".")[0])
+        return split_of(name, self._splits)
 
     def _dtype(self, model: Module, name: str) -> torch.dtype:
-        path, _, attribute = name.rpartition(".")
-        is_wide = attribute in getattr(model.get_submodule(path), "float32_names", ())
-        return torch.float32 if is_wide else self._device.weight_dtype
+        return loaded_dtype(model, name, self._device)
 
     def _put(self, model: Module, name: str, tensor: Tensor | None) -> None:
         path, _, attribute = name.rpartition(".")
@@ -162,6 +164,18 @@ class Filler:
                 if self._device.name == "cpu" and not self._device.options.wants_graphs
                 else "",
             )
+
+
+def loaded_dtype(model: Module, name: str, device: Device) -> torch.dtype:
+    """The dtype that a plain weight is rounded to as it is loaded."""
+    path, _, attribute = name.rpartition(".")
+    is_wide = attribute in getattr(model.get_submodule(path), "float32_names", ())
+    return torch.float32 if is_wide else device.weight_dtype
+
+
+def split_of(name: str, splits: Mapping[str, Split]) -> Split | None:
+    """How a parameter is cut across ranks: by its own entry, or by its module's."""
+    return splits.get(name) or splits.get(name.rpartition(".")[0])
 
 
 def read_quantized(

@@ -29,7 +29,7 @@ def check_leftovers(names: Iterable[str], checkpoint: Checkpoint, model: Module,
 
     `used` are the stored names of the model's weights, which may call its parts otherwise than the model does.
     """
-    left = [name for name in sorted(names) if not _changes_nothing(name, checkpoint, model)]
+    left = [name for name in sorted(names) if not changes_nothing(name, checkpoint, model)]
     parts = {name for owner in (model, model.base_model) for name, _ in owner.named_children()}
     parts |= {name.partition(".")[0] for name in used}
     if inside := [name for name in left if name.partition(".")[0] in parts and not NOT_FOR_TEXT.search(name)]:
@@ -46,7 +46,8 @@ def check_leftovers(names: Iterable[str], checkpoint: Checkpoint, model: Module,
         )
 
 
-def _changes_nothing(name: str, checkpoint: Checkpoint, model: Module) -> bool:
+def changes_nothing(name: str, checkpoint: Checkpoint, model: Module) -> bool:
+    """Whether a stored tensor that the model has no place for can be left out without harm."""
     if COMPUTED.search(name) or BOOKKEEPING.search(name) or CACHE_SCALES.search(name):
         return True
     if name.endswith(".bias") and name in checkpoint and not checkpoint.stored(name).any():

@@ -48,7 +48,7 @@ def load_encoder(source: PoolingSource, device: Device) -> Encoder:
     unused = {name for name in checkpoint.names() if name.startswith("encoder.")}
     for name, parameter in list(encoder.named_parameters()):
         path, _, attribute = name.rpartition(".")
-        stored = [f"{module}.{attribute}" for module in _stored_modules(path)]
+        stored = stored_encoder_names(name)
         shape = (len(parameter) // len(stored), *parameter.shape[1:])
         weight = torch.cat([_read(checkpoint, each, shape) for each in stored])
         weight = weight.to(device.weight_dtype).to(device.torch_device)
@@ -116,7 +116,7 @@ def _projection(
 ) -> Projection:
     weight = _read(checkpoint, f"{path}.weight", shape).to(torch.float32, copy=True)
     bias = _read(checkpoint, f"{path}.bias", shape[:1]).to(torch.float32, copy=True) if has_bias else None
-    return Projection(weight, bias, activation)
+    return Projection(weight, bias, activation, path)
 
 
 def _read(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -126,17 +126,20 @@ def _read(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> Tensor:
     return checkpoint.tensor(name)
 
 
-def _stored_modules(path: str) -> list[str]:
+def stored_encoder_names(name: str) -> list[str]:
+    """The stored tensors that, one below another, make a parameter of an `Encoder`."""
+    path, _, attribute = name.rpartition(".")
     if path in EMBEDDING_MODULES:
-        return EMBEDDING_MODULES[path]
+        return [f"{stored}.{attribute}" for stored in EMBEDDING_MODULES[path]]
     _, index, module = path.split(".")
-    return [f"encoder.layer.{index}.{stored}" for stored in LAYER_MODULES[module]]
+    return [f"encoder.layer.{index}.{stored}.{attribute}" for stored in LAYER_MODULES[module]]
+
+
+def plain_name(name: str) -> str:
+    """Without the prefix of an encoder that has a head, and without TensorFlow's names for a norm's weights."""
+    return ENCODER_PREFIX.sub("", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _with_plain_names(checkpoint: Checkpoint) -> Checkpoint:
-    """Without the prefix of an encoder that has a head, and without TensorFlow's names for a norm's weights."""
-    tensors = {}
-    for name in checkpoint.names():
-        plain = ENCODER_PREFIX.sub("", name).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-        tensors[plain] = functools.partial(checkpoint.stored, name)
+    tensors = {plain_name(name): functools.partial(checkpoint.stored, name) for name in checkpoint.names()}
     return Checkpoint(tensors, checkpoint.origin)

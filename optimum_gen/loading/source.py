@@ -49,6 +49,7 @@ class Source:
         self.vision: Vision | None = None  # settled by `add_vision`
         self.image_refusal = f"{NO_IMAGES} it has no vision encoder that is implemented here."
         self._adapts_vision = False
+        self.wrapper_type: str | None = None  # the model type of the multimodal model that this is the text model of
         require_integer("The config's vocab_size", getattr(self.config, "vocab_size", None), least=1)
         self._keeps_tokenizer = False  # whether the caller chose it
         self._trusts_tokenizers = False
@@ -68,16 +69,17 @@ class Source:
             raise InputError("This model holds an adapter. Call its merge_and_unload() first, or use peft_model.")
         generation_config = getattr(model, "generation_config", None) or GenerationConfig()
         disputed = disputed_settings(model.config.to_dict(), generation_config)
+        wrapper_type = None
         if _has_own_code(model):
             logger.warning(
                 "This model has forward hooks or code of its own, so it runs as a model without a family. "
                 "A family takes only transformers' own class, without hooks."
             )
         elif wrappers.is_wrapper(model.config):
-            model = wrappers.text_model(model)
+            wrapper_type, model = model.config.model_type, wrappers.text_model(model)
         source = cls(model.config, generation_config, _given_tokenizer(tokenizer), _Loaded(model))
         source._keeps_tokenizer = tokenizer is not None
-        source.disputed_settings = disputed
+        source.disputed_settings, source.wrapper_type = disputed, wrapper_type
         return source
 
     @classmethod
@@ -105,6 +107,7 @@ class Source:
         source = cls(config, files.read_generation_config(config), tokenizer, files)
         source.disputed_settings = disputed_settings(files.stored_fields, source.generation_config)
         source._keeps_tokenizer, source._trusts_tokenizers = given is not None, trusts
+        source.wrapper_type = files.wrapper_config.model_type if files.wrapper_config else None
         if peft_model is None and files.holds_adapter:
             folder = Path(name, files.subfolder) if Path(name).is_dir() else name
             raise InputError(

@@ -132,7 +132,7 @@ class Vision:
                 checkpoint.let_go()
         device.flush()
         device.tune(model)
-        return VisionEncoder(self, lambda inputs: self.family.encode(model, self.config, inputs, device.kernels))
+        return VisionEncoder(self, lambda inputs: self.family.encode(model, self.config, inputs, device.kernels), model)
 
     def _cut(self, file: bytes) -> Patches:
         image = decode(file, self.options.max_image_pixels)
@@ -159,6 +159,7 @@ class VisionEncoder(NamedTuple):
 
     vision: Vision
     encode: Callable[[Tables], Tensor]
+    model: Module
 
 
 def find_vision(files: ModelFiles, options: Options) -> Vision:

@@ -42,6 +42,7 @@ class Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     activation: str
+    path: str = ""  # of its module in the checkpoint
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class Pooler:
             stop -= 1
         pooled = states[first:stop].float()
         vector = torch.cat([POOLING_MODES[mode](pooled, first) for mode in self.modes])
-        for weight, bias, activation in self.projections:
-            vector = ACTIVATIONS[activation](F.linear(vector, weight, bias))
+        for layer in self.projections:
+            vector = ACTIVATIONS[layer.activation](F.linear(vector, layer.weight, layer.bias))
         vector = vector[:dimensions]
         if self.normalizes:
             vector = F.normalize(vector, dim=0)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from optimum_gen.devices.base import Device, Function, Memory
 from optimum_gen.devices.cpu import build, cpuinfo
+from optimum_gen.devices.cpu.discarding import discard
 from optimum_gen.devices.cpu.graph import CpuGraph
 from optimum_gen.devices.cpu.native import NativeKernels
 from optimum_gen.devices.cpu.tuning import pack_weights
@@ -30,6 +31,7 @@ class CpuDevice(Device):
     default_prefill_chunk = 256
     default_page_size = 32
     builds_per_shape = False
+    discards = True
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
@@ -69,6 +71,9 @@ class CpuDevice(Device):
     def capture(self, function: Function) -> Function:
         assert isinstance(self.kernels, NativeKernels)
         return cast(Function, CpuGraph(function, self.kernels.launcher))
+
+    def discard(self, tensor: Tensor) -> None:
+        discard(tensor)
 
     def memory(self) -> Memory:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

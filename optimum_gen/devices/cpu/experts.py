@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from optimum_gen.devices.cpu.launcher import Launcher
-from optimum_gen.devices.cpu.linear import Matrices, PackedLinear
+from optimum_gen.devices.cpu.linear import PackedLinear, matrices_of
 from optimum_gen.devices.cpu.operations import by_rows, dense
 
 
@@ -22,8 +22,7 @@ class PackedExperts:
             expert = block.experts[block.experts_min]
             self._activate, count = expert.activate, len(expert.inward) + 1
             *self._inward, self._down = (
-                Matrices([linear.matrix for linear in self.linears[start::count]], launcher, block.experts_min)
-                for start in range(count)
+                matrices_of(self.linears[start::count], launcher, block.experts_min) for start in range(count)
             )
 
     def mix(self, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:

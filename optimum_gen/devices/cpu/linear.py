@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from optimum_gen.devices.cpu.discarding import discard
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.operations import Operation, dense, encode
-from optimum_gen.devices.cpu.packing import BLOCK, LINE, Form, Matrix
+from optimum_gen.devices.cpu.packing import BLOCK, LINE, Form, Matrix, Packer
+from optimum_gen.devices.overwriting import Writer
 
 BLOCK_BYTES = BLOCK + 16
 
@@ -16,9 +18,10 @@ class Matrices:
     """One matrix, or several of one shape among which each row chooses. They are numbered from `first`."""
 
     def __init__(self, matrices: Sequence[Matrix], launcher: Launcher, first: int = 0) -> None:
-        self._matrices, self._launcher, self._first = matrices, launcher, first
+        self._matrices, self._launcher, self._first = list(matrices), launcher, first
         self.outputs, self._columns = matrices[0].outputs, max(each.padded_columns for each in matrices)
-        self._structs = torch.frombuffer(bytearray(b"".join(map(encode, matrices))), dtype=torch.long)
+        self._fields = bytearray(b"".join(map(encode, matrices)))
+        self._structs = torch.frombuffer(self._fields, dtype=torch.long)
         # Inputs that are gathered may be fewer than the columns, or more. A recording tape would refuse torch's max.
         orders = [each.order.numpy() for each in matrices if each.order is not None]
         self._least_inputs = max((int(order.max()) + 1 for order in orders), default=0)
@@ -27,6 +30,12 @@ class Matrices:
         self._row_bytes = (max(-(-_prepared_bytes(each) // LINE) for each in matrices) | 1) * LINE
         # Equal for those that can share prepared activations.
         self._preparation = (first, tuple(map(_preparation, matrices)))
+
+    def replace(self, index: int, matrix: Matrix) -> None:
+        """Put a matrix of the same shape and form in one's place. Graphs follow, since they read `_structs` anew."""
+        fields = encode(matrix)
+        self._fields[index * len(fields) : (index + 1) * len(fields)] = fields
+        self._matrices[index] = matrix
 
     def multiply(self, hidden: Tensor, choices: Tensor | None = None) -> Tensor:
         """`choices` has a number for each row of the result, and the same count of them for each row of `hidden`."""
@@ -56,7 +65,7 @@ class Matrices:
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, matrix: Matrix, launcher: Launcher) -> None:
+    def __init__(self, matrix: Matrix, launcher: Launcher, packer: Packer) -> None:
         super().__init__()
         self.out_features, self.in_features = matrix.outputs, matrix.columns
         if matrix.bias is not None and matrix.bias.shape != (matrix.outputs,):
@@ -64,10 +73,32 @@ class PackedLinear(nn.Module):
         self.packed = nn.Parameter(matrix.panels, requires_grad=False)
         self.bias = None if matrix.bias is None else nn.Parameter(dense(matrix.bias), requires_grad=False)
         self.matrix = matrix._replace(bias=self.bias)
-        self._alone = Matrices([self.matrix], launcher)
+        self._packer = packer
+        self.places: list[tuple[Matrices, int]] = []  # every set that holds its matrix, and its index there
+        self._alone = matrices_of([self], launcher)
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self._alone.multiply(hidden)
+
+    def weight_writer(self, name: str) -> Writer | None:
+        return self._pack_again if name == "weight" else None
+
+    def _pack_again(self, weight: Tensor) -> None:
+        """Into new memory, since the size of a packed weight may depend on its values."""
+        old = self.matrix
+        self.matrix = self._packer.plain(weight.cpu(), self.bias)
+        self.packed = nn.Parameter(self.matrix.panels, requires_grad=False)
+        for matrices, index in self.places:
+            matrices.replace(index, self.matrix)
+        discard(old.panels)  # its arena stays mapped for as long as it holds any other weight
+
+
+def matrices_of(linears: Sequence[PackedLinear], launcher: Launcher, first: int = 0) -> Matrices:
+    """The layers' matrices as one set, which follows a layer when that is packed again."""
+    matrices = Matrices([linear.matrix for linear in linears], launcher, first)
+    for index, linear in enumerate(linears):
+        linear.places.append((matrices, index))
+    return matrices
 
 
 def _prepared_bytes(matrix: Matrix) -> int:

@@ -38,7 +38,7 @@ class NativeKernels(Kernels):
         matrix = (
             self._packer.plain(weight, bias) if isinstance(weight, Tensor) else self._packer.quantized(weight, bias)
         )
-        return PackedLinear(matrix, self.launcher)
+        return PackedLinear(matrix, self.launcher, self._packer)
 
     def experts(self, block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
         packed = getattr(block, "packed_experts", None)

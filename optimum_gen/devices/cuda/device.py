@@ -88,6 +88,9 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize()
 
+    def trim_memory(self) -> None:
+        torch.cuda.empty_cache()
+
     def memory(self) -> Memory:
         """The total leaves out what other processes hold."""
         free, _ = torch.cuda.mem_get_info()

@@ -6,6 +6,7 @@ It takes lists of weights, not layers. Its w1, w2 and w3 are gate, up and down, 
 import copy
 import math
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from optimum_gen.devices.hpu.quantized import (
     plain_weight,
 )
 from optimum_gen.devices.hpu.stacked_experts import PROJECTIONS, WIDENED_AT_ONCE
+from optimum_gen.devices.overwriting import Writer, overwrite_part
 from optimum_gen.devices.quantized import DequantizingLinear
 
 SMALLEST_FP8_BLOCK = 32  # Intel tests none much smaller
@@ -70,6 +72,13 @@ class PairedExpert(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         both = self.gate_up(hidden)
         return self.w2(self.clamp.activate(both[..., ::2], both[..., 1::2]))
+
+    def weight_writer(self, name: str) -> Writer | None:
+        layer, _, attribute = name.partition(".")
+        if layer == "w2":
+            return None
+        both = getattr(self.gate_up, attribute)
+        return partial(overwrite_part, both, 0, range(0 if layer == "w1" else 1, len(both), 2))
 
 
 def _in_turns(gate: Tensor, up: Tensor) -> Tensor:

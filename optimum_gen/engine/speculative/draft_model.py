@@ -54,8 +54,7 @@ class DraftModel(ModelProposer):
         self.runner = Runner(decoder, shapes, self._eos_ids, Named(runner.programs, DRAFT))
         self._pages = PageAllocator(shapes.page_size)
 
-    def release(self) -> None:
-        super().release()
+    def forget_prefixes(self) -> None:
         self._pages, self._states, self._to_prefill = PageAllocator(self._pages.size), {}, {}
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:

@@ -58,8 +58,12 @@ class ModelProposer(Proposer):
     def after(self, batch: Batch) -> None:
         self._pacer.earn(batch.shape.rows * (1 if batch.shape.decodes else batch.shape.query_len))
 
+    def runners(self) -> list[Runner]:
+        return [self.runner]
+
     def release(self) -> None:
         self.runner.release()
+        self.forget_prefixes()
 
     def _offers(self, offers: list[Offer], capacity: int) -> list[Offer]:
         """Those that it can take up, each with what it would have to prefill first."""

@@ -56,5 +56,12 @@ class Proposer(ABC):
     def warm_up(self, workload: Workload, steps: list[Shape]) -> None:
         """The model has just run these, which all have one capacity."""
 
+    def runners(self) -> list[Runner]:
+        """Those that hold its own caches."""
+        return []
+
+    def forget_prefixes(self) -> None:
+        """What its caches hold is no longer valid. No request is running."""
+
     def release(self) -> None:
         """The model's cache is gone."""
