@@ -12,6 +12,7 @@ from optimum_gen.keywords.declaring import ON_OR_OFF, check_values, declared, op
 from optimum_gen.keywords.foreign import refuse_unknown
 
 MAX_TOP_LOGPROBS, MAX_SALT = 20, 1024
+MIN_PRIORITY, MAX_PRIORITY = -(2**63), 2**63 - 1
 DEFAULT_NEW_TOKENS = 100  # for a text that is no chat, if the checkpoint sets no budget either
 SAMPLING, BEAMS, END_STRINGS = "--do_sample", "--num_beams", "--end_strings"
 CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
@@ -102,6 +103,7 @@ class SamplingParams:
     is_chat: bool = option(False)  # a turn also ends at the tokenizer's EOS
     known_tokens_only: bool = option(False)  # bans the ids that the model has beyond its tokenizer's
     cache_salt: str | None = option(None, served=True)  # only requests with the same one share a prefix
+    priority: int = option(0, least=MIN_PRIORITY, most=MAX_PRIORITY)  # lower goes first, and may preempt
     presence_penalty: float = _penalty("subtract this from the logit of each token that was already generated")
     frequency_penalty: float = _penalty("subtract this from a token's logit for each time that it was generated")
     logit_bias: Mapping[int, float] | None = option(None, 'added to logits, as in {"13": -100}', flag=ONE_VALUE)

@@ -1,12 +1,16 @@
 """The engine's messages: a `Request` goes down, and `Output`s come up. Both are plain data, and both pickle."""
 
+import itertools
 from collections import abc
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from optimum_gen.errors import GenerationError, InputError
+from optimum_gen.fair_queue import Ticket
 from optimum_gen.params import SamplingParams
 from optimum_gen.results import Completion, FinishReason
+
+_call_numbers = itertools.count()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +95,7 @@ class Request:
     adapter: str | None = None  # the name of a LoRA adapter
     cache_salt: str | None = None  # only requests with the same salt share a prefix
     streams: bool = False  # each token is read from the device as soon as it is sampled, and comes with its text
+    ticket: Ticket = field(default_factory=Ticket)  # it decides when the request runs, and never its answer
 
     @classmethod
     def to_generate(
@@ -102,7 +107,8 @@ class Request:
         images: tuple[PromptImage, ...] = (),
     ) -> "Request":
         task = Generate(params, grammar=grammar)
-        return cls(TokenPrompt(token_ids, images), task, params.adapter, params.cache_salt, streams)
+        ticket = Ticket(priority=params.priority)
+        return cls(TokenPrompt(token_ids, images), task, params.adapter, params.cache_salt, streams, ticket)
 
     @property
     def params(self) -> SamplingParams:
@@ -114,6 +120,11 @@ class Request:
     def max_length(self) -> int:
         """The most tokens that one of its sequences can reach, prompt included."""
         return len(self.prompt.token_ids) + self.task.max_new_tokens
+
+    @property
+    def cache_scope(self) -> str:
+        """Nothing that was computed for a request is reused outside its scope: its API key and its salt."""
+        return repr((self.ticket.tenant, self.cache_salt or ""))
 
     @property
     def needs_seed(self) -> bool:
@@ -170,6 +181,14 @@ class Output(NamedTuple):
 
 
 Sink = abc.Callable[[Output], object]  # it is called on the thread that steps the engine, and must not block
+
+
+def as_one_call(requests: abc.Iterable[Request]) -> abc.Iterator[Request]:
+    """The requests, marked to take their turns as one. A replica's requests keep the marks of their driver."""
+    call = next(_call_numbers)
+    for request in requests:
+        is_marked = request.ticket.call is not None
+        yield request if is_marked else replace(request, ticket=request.ticket._replace(call=call))
 
 
 def completions_of(requests: abc.Sequence[Request], last_outputs: abc.Sequence[Output]) -> list[Completion]:

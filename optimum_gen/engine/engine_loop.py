@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 
 from optimum_gen.engine.session import Session
 from optimum_gen.errors import DroppedError
-from optimum_gen.request import Output, Request, Sink
+from optimum_gen.request import Output, Request, Sink, as_one_call
 
 
 class EngineLoop:
@@ -30,14 +30,14 @@ class EngineLoop:
         return len(self._sinks)
 
     def submit(self, requests: Sequence[Request], sink: Callable[[int, Output], object]) -> list[int]:
-        """Queue requests, all before the same step, and return their ids.
+        """Queue requests, all before the same step, and return their ids. They take their turns as one call.
 
         `sink` gets each output behind its request's index, on the loop's thread. A refusal is an output too.
         """
         request_ids = [self.session.new_id() for _ in requests]
 
         def order() -> None:
-            for index, (request_id, request) in enumerate(zip(request_ids, requests, strict=True)):
+            for index, (request_id, request) in enumerate(zip(request_ids, as_one_call(requests), strict=True)):
                 self._sinks[request_id] = functools.partial(sink, index)
                 self.session.submit(request, self._deliver, request_id)
 

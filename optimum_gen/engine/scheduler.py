@@ -1,6 +1,6 @@
 """The scheduler: plans each step, and commits what came of it. Plain host code that knows no tensor."""
 
-from collections import OrderedDict
+from collections.abc import Collection
 
 from optimum_gen.cache.hybrid import HybridPageAllocator
 from optimum_gen.cache.pages import PageAllocator
@@ -12,10 +12,11 @@ from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.shapes import Shape, Shapes, Span
 from optimum_gen.engine.speculative.drafter import Drafter
 from optimum_gen.engine.state import RequestState
+from optimum_gen.fair_queue import FairQueue
 
 
 class Scheduler:
-    """First come, first served. When pages run out the newest request is preempted, so the oldest always ends.
+    """Admits requests in the order of a `FairQueue`, which also says whom to preempt when rows or pages run out.
 
     With a slot for each sequence, every step costs the same however few rows decode, so prefill goes first. With
     pages, a prefill chunk and a decode step alternate.
@@ -23,14 +24,19 @@ class Scheduler:
 
     def __init__(self, shapes: Shapes, drafter: Drafter, read_interval: int) -> None:
         self.drafter, self.read_interval = drafter, read_interval
-        self.waiting: OrderedDict[RequestState, None] = OrderedDict()  # a queue that a cancelled request can leave
-        self.running: list[RequestState] = []  # oldest first
+        self._queue = FairQueue[RequestState]()
+        self.running: list[RequestState] = []  # in the order of admission
         self.capacity = 0  # the longest sequence that the cache holds
         self.longest = self.most_beams = 0  # of the requests submitted since it was last idle
         self.preempted = 0  # requests, ever
         self._last: Batch | None = None
         self._overtaken = 0  # prefill steps since the oldest prompt had one
+        self._admitted = 0  # requests, since the last decode step
         self.reset(shapes)
+
+    @property
+    def waiting(self) -> Collection[RequestState]:
+        return self._queue.waiting
 
     @property
     def idle(self) -> bool:
@@ -59,11 +65,11 @@ class Scheduler:
         self.shapes.require_room(request.max_length, len(request.prompt), request.num_beams)
         self.longest = max(self.longest, self._length_to_hold(request))
         self.most_beams = max(self.most_beams, request.num_beams)
-        self.waiting[request] = None
+        self._queue.add(request, request.ticket)
 
     def release(self, request: RequestState) -> None:
         """Forget a request, whether it has finished, is running or still waits."""
-        self.waiting.pop(request, None)
+        self._queue.discard(request)
         if request.sampler_rows:
             self._vacate(request)
         if self.idle:
@@ -94,6 +100,8 @@ class Scheduler:
     def commit(self, batch: Batch, results: Results) -> list[RequestState]:
         """Book a step's results. Returns the requests that have an output: tokens on the host, or their end."""
         self._last = batch
+        if batch.shape.decodes:
+            self._admitted = 0
         for work in batch.rows.values():
             work.request.table.length = work.start + batch.column + 1 if batch.shape.decodes else work.stop
             if isinstance(self.pages, WindowedPageAllocator):
@@ -118,23 +126,55 @@ class Scheduler:
         return request.slot_length if self.shapes.has_slots else request.max_length
 
     def _admit(self) -> None:
-        while self.waiting and self._has_rows(request := next(iter(self.waiting))):
-            self._prefix_cache.admit(request)
-            if self.shapes.has_slots:
-                self.pages.reserve(request.table, 1)
-            elif self.running and not self._has_room(request):
-                self._prefix_cache.release(request)
-                self.pages.release(request.table)
+        while self.waiting:
+            request = self._queue.first()
+            if self._would_starve_decoding(request):
                 return
-            del self.waiting[request]
-            request.sampler_rows = [self._sampler_rows.pop() for _ in range(request.num_beams)]
-            self.running.append(request)
+            if not self._try_to_start(request) and not self._displace():
+                return
 
-    def _has_rows(self, request: RequestState) -> bool:
-        """Beams that no step of this batch could list wait for its end, when the engine makes room for them."""
+    def _try_to_start(self, request: RequestState) -> bool:
+        if not self._fits_batch(request) or request.num_beams > len(self._sampler_rows):
+            return False
+        self._prefix_cache.admit(request)
+        if self.shapes.has_slots:
+            self.pages.reserve(request.table, 1)
+        elif self.running and not self._has_room(request):
+            self._prefix_cache.release(request)
+            self.pages.release(request.table)
+            return False
+        self._queue.start(request)
+        request.sampler_rows = [self._sampler_rows.pop() for _ in range(request.num_beams)]
+        self.running.append(request)
+        self._admitted += 1
+        return True
+
+    def _displace(self) -> bool:
+        """Preempt a request for a waiting one that is more urgent, or has less than its share. False if none is.
+
+        Never with slots: the whole sequence would be prefilled again, in shapes that a job's warm-up does not cover.
+        """
+        if self.shapes.has_slots or (displacement := self._queue.displacement()) is None:
+            return False
+        claimant, displaced = displacement
+        if not self._fits_batch(claimant):
+            return False
+        self._preempt(displaced, claimant)
+        self.preempted += 1
+        self._try_to_start(claimant)
+        return True
+
+    def _would_starve_decoding(self, newcomer: RequestState) -> bool:
+        """Where prefill goes first, a run of requests that end with their prefill would keep all others waiting."""
+        if not self.shapes.prefill_goes_first or self._admitted < self.shapes.max_rows:
+            return False
+        return any(each.ticket != newcomer.ticket and not each.prefill_span() for each in self.running)
+
+    def _fits_batch(self, request: RequestState) -> bool:
+        """Beams that no step of this batch could hold wait for its end, when the engine makes room for them."""
         most = self.shapes.most_listed(max(self.capacity, self.shapes.capacity(self.longest)))
         listed = request.num_beams * self.shapes.pages_for(request.max_length - 1)
-        return request.num_beams <= len(self._sampler_rows) and listed <= most
+        return request.num_beams <= self.shapes.max_rows and listed <= most
 
     def _has_room(self, newcomer: RequestState) -> bool:
         """For every prompt that is still to be prefilled, and for one more page for each row that can grow."""
@@ -153,16 +193,15 @@ class Scheduler:
         self._sampler_rows += request.sampler_rows
         request.leave()
 
-    def _preempt(self, request: RequestState) -> None:
+    def _preempt(self, request: RequestState, displaced_by: RequestState | None = None) -> None:
         self._vacate(request)
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+        self._queue.requeue(request, displaced_by)
 
     def _with_pages(self, works: list[Work]) -> list[Work]:
         """Those rows whose requests still run, once all of them have their pages."""
         for work in works:
             while work.request.sampler_rows and not self.pages.reserve(work.request.table, work.stop):
-                self._preempt(self.running[-1])
+                self._preempt(self._queue.least_entitled())
                 self.preempted += 1
         return [work for work in works if work.request.sampler_rows]
 
@@ -176,12 +215,8 @@ class Scheduler:
 
     def _plan_prefill(self, prefilling: list[RequestState], decoding: list[RequestState]) -> Batch | None:
         spans = {request: span for request in prefilling if (span := request.prefill_span())}
-        order = list(spans)
+        order = self._prefill_order(spans)
         is_brief = any(sequence.streams for request in decoding for sequence in request.sequences())
-        if self.shapes.prefill_goes_first:
-            order.sort(key=lambda request: spans[request].scored)  # contexts first, so that continuations share steps
-        elif self._overtaken < self.shapes.max_rows:
-            order.sort(key=lambda request: (spans[request].scored, spans[request].length))
         chunks = [self.shapes.first_chunk(_to_next_cut(request, spans[request]), is_brief) for request in order]
         chunks = [with_whole_images(chunk, request.images) for chunk, request in zip(chunks, order, strict=True)]
         shape, taken = self.shapes.prefill_batch(chunks, self.capacity, is_brief)
@@ -192,6 +227,15 @@ class Scheduler:
         if any(overlaps(work.request.images, work.start, work.stop) for work in works):
             shape = shape._replace(has_images=True)
         return self._batch(shape, dict(enumerate(works)))
+
+    def _prefill_order(self, spans: dict[RequestState, Span]) -> list[RequestState]:
+        """By whose turn it is. Then contexts go first, so that continuations share steps, and with pages short ones."""
+        if self._overtaken >= self.shapes.max_rows:
+            return list(spans)
+        precedence = self._queue.precedence(list(spans))
+        if self.shapes.prefill_goes_first:
+            return sorted(spans, key=lambda request: (precedence[request], spans[request].scored))
+        return sorted(spans, key=lambda request: (precedence[request], spans[request].scored, spans[request].length))
 
     def _plan_decode(self, decoding: list[RequestState]) -> Batch | None:
         sequences: list[Sequence] = []

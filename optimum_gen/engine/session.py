@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from optimum_gen.engine.interface import Engine, Stats, TokenLogits
 from optimum_gen.errors import GenerationError, InputError
 from optimum_gen.parallel.group import Group
-from optimum_gen.request import Output, Request, Sink
+from optimum_gen.request import Output, Request, Sink, as_one_call
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -90,7 +90,7 @@ class Session:
 
         With `ahead`, only so many requests are unfinished at a time. Leaving early cancels the rest.
         """
-        waiting = enumerate(requests)
+        waiting = enumerate(as_one_call(requests))
         unfinished: set[int] = set()  # ids
         arrived: deque[tuple[int, Output]] = deque()
 

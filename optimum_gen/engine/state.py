@@ -30,7 +30,8 @@ class RequestState(ABC):
         self.images = request.prompt.images
         self.max_length = request.max_length
         self.adapter = request.adapter
-        self.salt = request.cache_salt or ""
+        self.salt = request.cache_scope
+        self.ticket = request.ticket
         self.num_beams = 1  # how many rows it needs
         self.table = PageTable()
         self.sampler_rows: list[int] = []  # empty unless it is running

@@ -1,7 +1,5 @@
 """The engine's interface over a plain transformers model: one request at a time, a token a step."""
 
-from collections import OrderedDict
-
 import torch
 from torch import Tensor
 
@@ -19,6 +17,7 @@ from optimum_gen.engine.state import RequestState, RopeLimits
 from optimum_gen.engine.tasks import new_state
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import DroppedError
+from optimum_gen.fair_queue import FairQueue
 from optimum_gen.fallback.drivers import Driver, Steps, forward
 from optimum_gen.model.family import Module
 from optimum_gen.options import Options
@@ -45,23 +44,33 @@ class PlainEngine:
         self._driver = driver
         self._vocab_size = vocab_size
         self._vocabulary = vocabulary
-        self._queue: OrderedDict[int, RequestState] = OrderedDict()  # by id. The first is running
+        self._states: dict[int, RequestState] = {}  # by id, until their last output
+        self._queue = FairQueue[RequestState]()
+        self._running: RequestState | None = None
         self._sampler: Sampler | None = None
         self._logits: dict[Sequence, Tensor] = {}
         self._steps: Steps | None = None  # of the running sequence
 
     def submit(self, request_id: int, request: Request) -> None:
-        self._queue[request_id] = new_state(request_id, request, self._vocabulary, RopeLimits())
+        state = self._states[request_id] = new_state(request_id, request, self._vocabulary, RopeLimits())
+        self._queue.add(state, request.ticket)
 
     def cancel(self, request_id: int) -> None:
-        state = self._queue.pop(request_id, None)
-        if state is not None and state.sampler_rows:
+        state = self._states.pop(request_id, None)
+        if state is None:
+            return
+        self._queue.discard(state)
+        if state is self._running:
+            self._running = None
             self._close_steps()
 
     def step(self) -> list[Output]:
-        if not self._queue:
+        if not self._states:
             return []
-        state = next(iter(self._queue.values()))
+        if self._running is None:
+            self._running = self._queue.first()
+            self._queue.start(self._running)
+        state = self._running
         state.sampler_rows = list(range(state.num_beams))
         self._logits = {}
         try:
@@ -79,7 +88,7 @@ class PlainEngine:
         """A step here never waits for anything but the device."""
 
     def stats(self) -> Stats:
-        count = len(self._queue)
+        count = len(self._states)
         return Stats(waiting=max(count - 1, 0), running=min(count, 1), rows=1, decode_steps=self.decode_steps)
 
     def prompt_logits(self, token_ids: list[int]) -> Tensor:

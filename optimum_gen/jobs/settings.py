@@ -27,7 +27,7 @@ CHAT_OPTIONS = (
     *("add_generation_prompt", "continue_final_message"),
 )
 # Datasets use these names for their own ends. The constraints among them are taken from `structured_outputs`.
-DATA_NAMES = ("choices", "regex", "grammar", "is_chat")
+DATA_NAMES = ("choices", "regex", "grammar", "is_chat", "priority")
 STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 ADAPTER_NAMES = ("model", "adapter")
 SETTING_NAMES = {*declared(SamplingParams), *SERVER_NAMES, *CHAT_OPTIONS, *ADAPTER_NAMES, "structured_outputs"}

@@ -92,10 +92,10 @@ class Fleet:
         self._is_open = True
         blocks = []
         if self._page_size:
-            scope = request.adapter, request.cache_salt or ""
+            scope = request.adapter, request.cache_scope
             key = prefix_key(request.prompt.token_ids[:-1], request.prompt.images)
             blocks = blocks_of(key, scope, max(self._page_size, SMALLEST_BLOCK))
-        flight = self._flights[request_id] = Flight(request, Item(request_id, blocks))
+        flight = self._flights[request_id] = Flight(request, Item(request_id, blocks, request.ticket))
         self._router.add(flight.item)
 
     def cancel(self, request_id: int) -> None:

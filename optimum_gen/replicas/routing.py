@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Reversible
 from dataclasses import dataclass, field
 
+from optimum_gen.fair_queue import FairQueue, Ticket
 from optimum_gen.replicas.prefixes import PrefixIndex
 
 DEATHS_TO_ISOLATE = 2
@@ -15,6 +17,7 @@ LEAST_SLACK = 2  # requests
 class Item:
     key: int
     blocks: list[int]
+    ticket: Ticket = field(default_factory=Ticket)
     deaths: int = 0  # of replicas that were working on it
     lane: Lane | None = None
 
@@ -31,12 +34,12 @@ class Lane:
     room: int = 0  # for blocks in its cache
     is_paused: bool = False
     is_isolating: bool = False  # it runs one suspect and nothing else, or empties in order to
-    queue: Queue = field(default_factory=Queue)
+    queue: FairQueue[Item] = field(default_factory=FairQueue)  # it counts those that were sent as running
     sent: Queue = field(default_factory=Queue)
 
     @property
     def load(self) -> int:
-        return len(self.queue) + len(self.sent)
+        return len(self.queue.waiting) + len(self.sent)
 
 
 class Router:
@@ -57,10 +60,13 @@ class Router:
 
     def remove(self, item: Item) -> int | None:
         """Returns the replica that it was sent to, if it was."""
-        if (lane := item.lane) is not None and item in lane.sent:
-            del lane.sent[item]
-            return lane.index
-        del (lane.queue if lane else self._suspects if item in self._suspects else self._unrouted)[item]
+        if (lane := item.lane) is None:
+            del (self._suspects if item in self._suspects else self._unrouted)[item]
+        else:
+            lane.queue.discard(item)
+            if item in lane.sent:
+                del lane.sent[item]
+                return lane.index
         self.unsent -= 1
         return None
 
@@ -75,7 +81,7 @@ class Router:
         lane = self.lanes[replica]
         self.lanes[replica] = Lane(replica)
         self._index.forget(replica)
-        self._reroute(lane.queue)
+        self._reroute_waiting(lane)
         for item in lane.sent:
             item.deaths, item.lane = item.deaths + 1, None
         suspects = [item for item in lane.sent if item.deaths >= DEATHS_TO_ISOLATE]
@@ -83,7 +89,7 @@ class Router:
             return suspects[0]
         self.unsent += len(lane.sent)
         self._suspects.update(dict.fromkeys(suspects))
-        self._reroute(Queue.fromkeys(item for item in lane.sent if item.deaths < DEATHS_TO_ISOLATE))
+        self._reroute([item for item in lane.sent if item.deaths < DEATHS_TO_ISOLATE])
         return None
 
     def assign(self) -> list[tuple[int, Item]]:
@@ -100,10 +106,9 @@ class Router:
             sending += self._take_own(lane, lane.rows)
         for lane in unpaused:
             while len(lane.sent) < lane.rows and self.unsent > len(self._suspects):
-                # In a job, the newest: it is the least likely to share a prefix with what that replica is running.
-                item, _ = max(lanes, key=lambda each: len(each.queue)).queue.popitem(last=not self._is_live)
-                self._index.note(lane.index, item.blocks, lane.room)
-                sending.append(self._send(lane, item))
+                sending.append(self._take_over(lane, max(lanes, key=lambda each: len(each.queue.waiting))))
+        for lane in unpaused:
+            sending += self._take_displacing(lane)
         # Near a job's end, what is left waits for whichever replica is free first.
         if not self._is_live and self.unsent >= sum(lane.rows for lane in lanes):
             for lane in unpaused:
@@ -114,7 +119,9 @@ class Router:
         sending = []
         for lane in ready:
             if self._suspects and not lane.sent and not lane.is_paused:
-                sending.append(self._send(lane, self._suspects.popitem(last=False)[0]))
+                item, _ = self._suspects.popitem(last=False)
+                lane.queue.add(item, item.ticket)
+                sending.append(self._send(lane, item))
                 self._set_apart(lane)
             elif lane.is_isolating and not self._suspects:
                 lane.is_isolating = any(item.deaths >= DEATHS_TO_ISOLATE for item in lane.sent)
@@ -124,12 +131,17 @@ class Router:
 
     def _set_apart(self, lane: Lane) -> None:
         lane.is_isolating = True
-        self._reroute(lane.queue)
+        self._reroute_waiting(lane)
 
-    def _reroute(self, items: Queue) -> None:
+    def _reroute_waiting(self, lane: Lane) -> None:
+        items = list(lane.queue.waiting)
+        for item in items:
+            lane.queue.discard(item)
+        self._reroute(items)
+
+    def _reroute(self, items: Reversible[Item]) -> None:
         """Ahead of newer ones."""
-        while items:
-            item, _ = items.popitem()
+        for item in reversed(items):
             item.lane, self._unrouted[item] = None, None
             self._unrouted.move_to_end(item, last=False)
 
@@ -144,17 +156,31 @@ class Router:
                 if self._is_live and loads[chosen] - loads[idlest] > max(LEAST_SLACK, self.lanes[chosen].rows // 4):
                     chosen = idlest
             item.lane = lane = self.lanes[chosen]
-            lane.queue[item] = None
-            if item.deaths:  # its stream has begun
-                lane.queue.move_to_end(item, last=False)
+            lane.queue.add(item, item.ticket, ahead=item.deaths > 0)  # after a death, its stream has begun
             loads[chosen] += 1
             self._index.note(chosen, item.blocks, lane.room)
 
     def _take_own(self, lane: Lane, up_to: int) -> list[tuple[int, Item]]:
-        count = min(up_to - len(lane.sent), len(lane.queue))
-        return [self._send(lane, lane.queue.popitem(last=False)[0]) for _ in range(count)]
+        count = min(up_to - len(lane.sent), len(lane.queue.waiting))
+        return [self._send(lane, lane.queue.first()) for _ in range(count)]
+
+    def _take_over(self, lane: Lane, busiest: Lane) -> tuple[int, Item]:
+        # In a job, the newest: it is the least likely to share a prefix with what that replica is running.
+        item = busiest.queue.first() if self._is_live else next(reversed(busiest.queue.waiting))
+        busiest.queue.discard(item)
+        lane.queue.add(item, item.ticket)
+        self._index.note(lane.index, item.blocks, lane.room)
+        return self._send(lane, item)
+
+    def _take_displacing(self, lane: Lane) -> list[tuple[int, Item]]:
+        """Requests for a full replica, whose own scheduler will put them ahead of others that it has."""
+        sending = []
+        while len(lane.sent) < 2 * lane.rows and (displacement := lane.queue.displacement()):
+            sending.append(self._send(lane, displacement[0]))
+        return sending
 
     def _send(self, lane: Lane, item: Item) -> tuple[int, Item]:
+        lane.queue.start(item)
         item.lane, lane.sent[item] = lane, None
         self.unsent -= 1
         return lane.index, item

@@ -14,15 +14,16 @@ from optimum_gen.engine.pooling.packing import Packing, PoolingShape
 from optimum_gen.engine.programs import Programs, run_on_columns
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import DroppedError, GenerationError, InputError
+from optimum_gen.fair_queue import FairQueue
 from optimum_gen.model.pooler import Pooler
 from optimum_gen.request import Output, PoolTask, Request
 
 MEMORY_REMEDY = "Lower --prefill_chunk or --max_length, or add --bf16."
-LOOKAHEAD = 256  # how many of the oldest texts a step chooses from
+LOOKAHEAD = 256  # how many of the next texts a step chooses from
 
 
 class PoolingEngine:
-    """Each step packs the oldest waiting text with others that fit, and answers them all."""
+    """Each step packs the text whose turn it is with others that fit, and answers them all."""
 
     decoder = past_key_values = None  # it generates nothing, and keeps no cache
 
@@ -31,7 +32,8 @@ class PoolingEngine:
         self.device = device
         self.programs = Programs(device)
         self._backbone, self._pooler, self._packing = backbone, pooler, packing
-        self._waiting: dict[int, Request] = {}  # by id, the oldest first
+        self._waiting: dict[int, Request] = {}  # by id
+        self._turns = FairQueue[int]()  # of those
         self._alone: dict[int, Request] = {}  # their step gave NaN, which may have come from another text
         self._lost: dict[int, Output] = {}  # with a step that raised
 
@@ -41,22 +43,30 @@ class PoolingEngine:
         if request.max_length > self._packing.max_length:
             raise InputError(f"A text has {request.max_length} tokens, and the limit is {self._packing.max_length}.")
         self._waiting[request_id] = request
+        self._turns.add(request_id, request.ticket)
 
     def cancel(self, request_id: int) -> None:
         for held in (self._waiting, self._alone, self._lost):
             held.pop(request_id, None)
+        self._turns.discard(request_id)
 
     def step(self) -> list[Output]:
         if self._lost:
             lost, self._lost = self._lost, {}
             return list(lost.values())
-        queue, lookahead = (self._alone, 1) if self._alone else (self._waiting, LOOKAHEAD)
-        ids = list(itertools.islice(queue, lookahead))
+        if self._alone:
+            queue, ids = self._alone, [next(iter(self._alone))]
+        else:
+            queue, ids = self._waiting, list(itertools.islice(self._turns.upcoming(), LOOKAHEAD))
         if not ids:
             return []
         shape, packed = self._packing.pack([queue[request_id].max_length for request_id in ids])
         rows = [[queue[ids[index]] for index in row] for row in packed]
         taken = {ids[index]: queue.pop(ids[index]) for row in packed for index in row}
+        if queue is self._waiting:
+            self._turns.start(ids[0])  # the others only fill its step, which costs their callers no turn
+        for request_id in taken:
+            self._turns.discard(request_id)
         try:
             vectors = list(self._pool(rows, self._run(shape, rows).cpu()))
         except BaseException as error:
