@@ -5,6 +5,7 @@ OLD := .venv-4.55/bin
 OLD_TORCH := .venv-2.7/bin
 CLIENTS := .venv-clients/bin
 LLAMA := .venv/llama
+PEERS := .benchmark/peers
 PIP := -m pip install --quiet --disable-pip-version-check
 # Files start in the order that tests/conftest.py gives them, the longest first.
 PYTEST := -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
@@ -65,16 +66,16 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/benchmark .venv-4.55/ready
+benchmark: .venv/benchmark $(PEERS)/ready .venv-4.55/ready
 	$(BIN)/python scripts/benchmark.py $(SECTIONS)
 
-# Both sides as on a processor with AVX2 alone. All of llama.cpp's vector code is in this one library.
-benchmark-avx2: .venv/benchmark
+# Every runner as on a processor with AVX2 alone. All of llama.cpp's vector code is in this one library.
+benchmark-avx2: .venv/benchmark $(PEERS)/ready
 	PATH="$(abspath $(BIN)):$$PATH" cmake -S $(LLAMA)/vendor/llama.cpp -B $(LLAMA)/avx2 -G Ninja -DCMAKE_BUILD_TYPE=Release \
 		-DGGML_NATIVE=OFF -DLLAMA_BUILD_COMMON=OFF
 	cmake --build $(LLAMA)/avx2 --target ggml-cpu
 	LD_LIBRARY_PATH="$(abspath $(LLAMA))/avx2/bin" OPTIMUM_GEN_CPU_ISA=avx2 ATEN_CPU_CAPABILITY=avx2 \
-		$(BIN)/python scripts/benchmark.py $(or $(SECTIONS),weights)
+		$(BIN)/python scripts/benchmark.py $(or $(SECTIONS),speed)
 
 .venv/core: pyproject.toml requirements/dev.txt
 	$(PYTHON) -m venv .venv
@@ -109,6 +110,13 @@ benchmark-avx2: .venv/benchmark
 	cmake --build $(LLAMA)/build --parallel $$(nproc) --target llama-server llama-quantize
 	SKBUILD_WHEEL_CMAKE=false $(BIN)/python $(PIP) -c requirements/dev.txt -r requirements/benchmark.txt ./$(LLAMA)
 	ln -sfnT "$(abspath $(LLAMA))/build/bin" "$$(echo .venv/lib/python*/site-packages/llama_cpp)/lib"
+	touch $@
+
+# OpenVINO GenAI and ONNX Runtime GenAI. The models that are exported for each runner are kept beside this folder.
+$(PEERS)/ready: requirements/benchmark-peers.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(PEERS)/bin/python $(PIP) $(TORCH)
+	$(PEERS)/bin/python $(PIP) --no-deps -r requirements/benchmark-peers.txt
 	touch $@
 
 .venv-4.55/ready: pyproject.toml requirements/transformers-4.55.txt

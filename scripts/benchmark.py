@@ -11,21 +11,30 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import _checkout  # noqa: F401
+import _checkout
 
 import optimum_gen  # noqa: F401  (it tells an old Python which version is needed)
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECTIONS = sorted(path.stem for path in Path(__file__).with_name("benchmarks").glob("[!_]*.py"))
-DEFAULT_SECTIONS = ["speed", "weights", "memory", "gaudi_counts"]
-PACKAGES = ("optimum-gen", "torch", "transformers", "llama-cpp-python", "lm-eval")
+DEFAULT_SECTIONS = ["speed", "memory", "gaudi_counts"]
+PACKAGES = (
+    "optimum-gen",
+    "torch",
+    "transformers",
+    "llama-cpp-python",
+    "lm-eval",
+    "openvino-genai",
+    "onnxruntime-genai",
+)
 FORMAT_VERSION = 1
 SECTION_OPTIONS = {
-    "speed": ("baseline", "no_peers", "no_transformers"),
+    "speed": ("models", "weights", "runners", "only", "rounds", "baseline", "export_only"),
     "serving": ("server", "flags", "workloads", "scale"),
     "gaudi_bytes": ("cases", "by_op", "sizes_of", "rows", "context", "shared"),
 }
-CHART_OPTIONS = {"speed": "chart", "weights": "weights_chart", "serving": "serving_chart"}
+SECTIONS_WITH_TABLES = ("speed",)
+CHART_OPTIONS = {"speed": "chart", "serving": "serving_chart"}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -38,11 +47,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
     add = parser.add_argument_group("speed").add_argument
     add("--chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
+    add("--models", nargs="+", metavar="NAME", help="any of 135M, 360M and 3B, or others as for --model")
+    add("--weights", nargs="+", choices=("bf16", "int8", "int4"), help="run only these sizes")
+    runners = "optimum_gen, llama.cpp, OpenVINO and ONNX-Runtime (the default), transformers and defaults"
+    add("--runners", nargs="+", metavar="NAME", help=f"any of {runners}. NAME=JSON tries other settings")
+    add("--only", nargs="+", choices=("batch1", "batch8", "prompt128", "prompt2048"), help="run only these workloads")
+    add("--rounds", type=int, choices=range(1, 100), metavar="N", help="the most turns that each runner takes")
     add("--baseline", type=Path, metavar="PATH", help="another checkout of this project, which takes turns with this")
-    add("--no_peers", action="store_true", default=None, help="leave out llama.cpp and transformers")
-    add("--no_transformers", action="store_true", default=None, help="leave out transformers, which takes longest")
-    add = parser.add_argument_group("weights").add_argument
-    add("--weights_chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
+    add("--export_only", action="store_true", default=None, help="export the models for the runners, and time nothing")
     add = parser.add_argument_group("serving").add_argument
     add("--serving_chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
     add("--server", choices=("optimum_gen", "llama-server"), help="run only this one")
@@ -87,16 +99,22 @@ def main() -> int:
     for section in args.sections:
         print(f"\n{section}", flush=True)
         figures = results["sections"][section] = run_section(section)
-        for name, value in (figures or {}).items():
-            print(f"  {name:<76}{value:>10.4g}", flush=True)
         if figures is None:
             print("  FAILED, for the reason above", flush=True)
+        elif figures:
+            print(as_text(section, figures), flush=True)
         if args.json:
             args.json.write_text(json.dumps(results, indent=2) + "\n")
         if figures and section in CHART_OPTIONS and vars(args)[CHART_OPTIONS[section]]:
             draw = getattr(importlib.import_module("benchmarks._chart"), f"draw_{section}")
             draw(figures, results["machine"], vars(args)[CHART_OPTIONS[section]])
     return 0 if None not in results["sections"].values() else 1
+
+
+def as_text(section: str, figures: dict[str, float]) -> str:
+    if section in SECTIONS_WITH_TABLES:
+        return importlib.import_module(f"benchmarks.{section}").table(figures)
+    return "\n".join(f"  {name:<76}{value:>10.4g}" for name, value in figures.items())
 
 
 def run_section(section: str) -> dict[str, float] | None:
@@ -116,7 +134,9 @@ def describe_machine() -> dict[str, str]:
         next((line.partition(":")[2] for line in lines if line.startswith(key)), "") for key in ("model name", "flags")
     )
     vectors = next((unit for unit in ("avx512_bf16", "avx512f", "avx2") if unit in flags.split()), "no AVX2")
-    installed = {package.name.replace("_", "-"): package.version for package in importlib.metadata.distributions()}
+    peers = [str(folder) for folder in _checkout.ROOT.glob(".benchmark/peers/lib/*/site-packages")]
+    packages = importlib.metadata.distributions(path=peers + sys.path)  # of two with one name, ours comes last
+    installed = {package.name.replace("_", "-"): package.version for package in packages}
     if os.environ.get("OPTIMUM_GEN_CPU_ISA"):
         vectors = f"held to {os.environ['OPTIMUM_GEN_CPU_ISA']}"
     processor = f"{name.strip()}, {len(os.sched_getaffinity(0))} cores, {vectors}"

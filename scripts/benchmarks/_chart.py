@@ -6,30 +6,24 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-WORKLOADS = ("batch 1, 128 in", "batch 8, 128 in", "batch 1, 2048 in")
-SIZES = {"bf16": "bfloat16", "int8": "int8 and Q8_0", "int4": "int4 and Q4_0"}
-RUNNERS = {"transformers": "#b0b0b0", "llama.cpp": "#707070", "optimum_gen": "#0068b5"}
+WORKLOADS = {"batch1": "batch 1", "batch8": "batch 8", "prompt128": "prompt of 128", "prompt2048": "prompt of 2,048"}
+SIZES = {"bf16": "16 bits", "int8": "8 bits", "int4": "4 bits"}
+RUNNERS = {"ONNX-Runtime": "#b0b0b0", "OpenVINO": "#909090", "llama.cpp": "#707070", "optimum_gen": "#0068b5"}
 SERVERS = {"llama-server": RUNNERS["llama.cpp"], "optimum_gen": RUNNERS["optimum_gen"]}
 
 
 def draw_speed(figures: dict[str, float], machine: dict[str, str], path: Path) -> None:
-    figure = Figure(figsize=(9, 2.1), layout="constrained")
-    for axes, workload in zip(figure.subplots(1, len(WORKLOADS), sharey=True), WORKLOADS, strict=True):
-        rates = {
-            name: [rate for key, rate in figures.items() if key.startswith(f"{workload}: {name}")] for name in RUNNERS
-        }
-        best = {name: max(values) for name, values in rates.items() if values}
-        _draw_bars(axes, f"{workload}, 128 out", best, "%.0f")
-    _save(figure, f"Tokens per second on a CPU ({machine['processor']})", path)
-
-
-def draw_weights(figures: dict[str, float], machine: dict[str, str], path: Path) -> None:
-    figure = Figure(figsize=(9, 2.6), layout="constrained")
-    for rows, row in zip((1, 8), figure.subplots(2, len(SIZES), sharey=True, sharex="row"), strict=True):
-        for axes, (size, title) in zip(row, SIZES.items(), strict=True):
-            rates = {name: figures[f"{size}, batch {rows}: {name}, tokens/s"] for name in ("llama.cpp", "optimum_gen")}
-            _draw_bars(axes, f"{title}, batch {rows}", rates, "%.0f")
-    _save(figure, f"Tokens per second on a CPU ({machine['processor']})", path)
+    """The first model of the run."""
+    model = next(key.partition(", ")[0] for key in figures if key.endswith("tokens/s"))
+    figure = Figure(figsize=(9, 4.4), layout="constrained")
+    grid = figure.subplots(len(SIZES), len(WORKLOADS), sharex="col")
+    for row, (size, size_title) in zip(grid, SIZES.items(), strict=True):
+        for axes, (workload, title) in zip(row, WORKLOADS.items(), strict=True):
+            keys = {name: f"{model}, {size}, {workload}: {name}, tokens/s" for name in RUNNERS}
+            rates = {name: figures[key] for name, key in keys.items() if key in figures}
+            _draw_bars(axes, f"{size_title}, {title}", rates, "%.0f")
+            axes.tick_params(labelleft=axes is row[0])
+    _save(figure, f"Tokens per second of the {model} model on a CPU ({machine['processor']})", path)
 
 
 def draw_serving(figures: dict[str, float], machine: dict[str, str], path: Path) -> None:
@@ -51,7 +45,7 @@ def _draw_bars(axes: Any, title: str, values: dict[str, float], number_format: s
     axes.bar_label(bars, fmt=number_format, padding=3)
     axes.set_title(title, fontsize=10)
     axes.set_xticks([])
-    axes.margins(x=0.15)
+    axes.margins(x=0.25)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
 

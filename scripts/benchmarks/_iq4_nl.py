@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from ._gguf import write_gguf
+from .runners.gguf_file import write_gguf
 
 
 def iq4_nl_model(name: str, texts: list[list[int]], program: str, folder: Path) -> tuple[Any, float]:

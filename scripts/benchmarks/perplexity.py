@@ -14,10 +14,10 @@ from optimum_gen import Generator
 from optimum_gen.diagnostics.prose import reference_prose
 from optimum_gen.loading.source import Source
 
-from . import _llama_cpp
 from ._calibrated import measure_calibrated
-from ._gguf import write_gguf
 from ._timing import TUNED
+from .runners import llama_cpp
+from .runners.gguf_file import write_gguf
 
 WINDOW, WINDOWS = 256, 24
 
@@ -32,7 +32,7 @@ def measure(model: str) -> dict[str, float]:
             figures[f"{runner}, {size}: perplexity"] = perplexity
             if size != "bf16":
                 figures[f"{runner}, {size}: change (%)"] = 100 * (perplexity / perplexities["bf16"] - 1)
-    return figures | measure_calibrated(model, _llama_cpp.QUANTIZE_PROGRAM)
+    return figures | measure_calibrated(model, llama_cpp.QUANTIZE_PROGRAM)
 
 
 def _ours(model: str, texts: list[list[int]]) -> dict[str, float]:
@@ -48,10 +48,13 @@ def _ours(model: str, texts: list[list[int]]) -> dict[str, float]:
 def _peer(model: str, texts: list[list[int]]) -> dict[str, float]:
     logprobs = {}
     with tempfile.TemporaryDirectory() as folder:
-        write_gguf(model, original := Path(folder, "original.gguf"))
+        write_gguf(model, original := Path(folder, "bf16.gguf"))
         for size in ("bf16", "Q8_0", "Q4_0"):
-            with _llama_cpp.loaded(original if size == "bf16" else _llama_cpp.quantized(original, size)) as peer:
-                context = _llama_cpp.Context(peer, rows=1, length=WINDOW, flash=True)
+            file = original.with_stem(size)
+            if size != "bf16":
+                llama_cpp.quantize(original, size, file)
+            with llama_cpp.loaded(file) as peer:
+                context = llama_cpp.Context(peer, rows=1, length=WINDOW, flash=True)
                 logprobs[size] = sum(map(context.logprob, texts))
                 context.close()
     return logprobs

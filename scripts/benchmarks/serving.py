@@ -81,7 +81,7 @@ def _peer_command(model: str, weights: Path) -> list[str] | None:
     if not (package and package.origin and (program := Path(package.origin).parent / "lib" / PEER).exists()):
         print(f"{PEER} is left out: `make benchmark` builds it.", file=sys.stderr)
         return None
-    from ._gguf import write_gguf
+    from .runners.gguf_file import write_gguf
 
     write_gguf(model, weights)
     settings = f"--parallel {SLOTS} --ctx-size {SLOTS * LENGTH} --threads {len(os.sched_getaffinity(0))}"
