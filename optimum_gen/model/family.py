@@ -1,4 +1,4 @@
-"""What a file in models/ declares. docs/adding-a-family.md walks through one."""
+"""What a file in models/ declares. docs/internals/extending.md walks through one."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace

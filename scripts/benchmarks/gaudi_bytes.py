@@ -1,7 +1,7 @@
 """The bytes and FLOPs of a step on the Gaudi stand-in, as multiples of the least possible. Counts, not timings.
 
 The product's own loader, scheduler and layers run under HPU graphs at real models' sizes, on tensors without values.
-docs/stand-in.md has the rules of charging.
+docs/internals/gaudi-stand-in.md has the rules of charging.
 """
 
 import dataclasses

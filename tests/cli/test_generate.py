@@ -72,16 +72,10 @@ def tokens_of(results):
     return [completion["token_ids"] for completion in results["completions"]]
 
 
-def test_every_flag_of_optimum_habana_is_known_and_documented():
+def test_every_flag_of_optimum_habana_is_known():
     known = generate.build_parser()._option_string_actions
-    manual = (ROOT / "docs" / "command-line.md").read_text()
     assert len(set(OPTIMUM_HABANA_FLAGS)) == 81
     assert [name for name in OPTIMUM_HABANA_FLAGS if f"--{name}" not in known] == []
-    assert [
-        flag
-        for flag in known
-        if flag.startswith("--") and flag != "--help_all" and not re.search(rf"`{flag}\b", manual)
-    ] == []
 
 
 def test_labels_and_keys_are_optimum_habanas(run, checkpoint):

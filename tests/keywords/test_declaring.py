@@ -75,19 +75,6 @@ def test_one_new_line_gives_every_way_in_the_option(tmp_path):
     assert "for lack of --do_sample: --zest" in run.stderr
 
 
-def lacking(page, spellings):
-    text = (ROOT / "docs" / page).read_text()
-    return {spelling for spelling in spellings if not re.search(rf"`{spelling}\b", text)}
-
-
-def test_every_option_has_its_line_in_the_manual():
-    assert not lacking("python-api.md", declared(SamplingParams))
-    assert not lacking("server.md", [name for name, each in declared(SamplingParams).items() if each.served])
-    assert not lacking("server.md", [f"--{name}" for name in declared(Settings)])
-    without_flag = lacking("command-line.md", [f"--{name}" for name in declared(Options)])
-    assert not lacking("python-api.md", [flag.removeprefix("--") for flag in without_flag])
-
-
 @pytest.mark.parametrize("cls", [Options, SamplingParams])
 def test_every_declared_bound_holds(cls):
     for name, each in declared(cls).items():

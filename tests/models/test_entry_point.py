@@ -1,4 +1,4 @@
-"""The package in docs/adding-a-family.md, built from that page's own code blocks."""
+"""The package in docs/internals/extending.md, built from that page's own code blocks."""
 
 import re
 import subprocess
@@ -16,7 +16,7 @@ WRITE_METADATA = "from setuptools import build_meta; build_meta.prepare_metadata
 @pytest.fixture
 def package(tmp_path):
     """A folder with the module and the metadata that installing it would leave."""
-    page = (ROOT / "docs" / "adding-a-family.md").read_text()
+    page = (ROOT / "docs" / "internals" / "extending.md").read_text()
     for name, text in re.findall(r"```\w+\n# (\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text)
     subprocess.run([sys.executable, "-c", WRITE_METADATA], cwd=tmp_path, check=True, capture_output=True)

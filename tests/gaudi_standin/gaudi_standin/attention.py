@@ -1,4 +1,8 @@
-"""FusedSDPA, and its FP8 form."""
+"""FusedSDPA, and its FP8 form.
+
+It rounds the product of bfloat16 queries and keys unless its softmax mode is `fp32`. The kernel is closed, so this is
+the cautious reading of `fp32_softmax` in vllm-gaudi's extension/features.py and extension/ops.py.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,8 @@
-"""`hpu_backend` for torch.compile, and the refusal of every other way to compile for the device."""
+"""`hpu_backend` for torch.compile, and the refusal of every other way to compile for the device.
+
+vllm-gaudi's ops/causal_conv1d_pytorch.py reports that `where` on integers is miscompiled. An op with a NaN constant
+runs outside the compiled graph, according to the bridge's compile_backend/shared_layer.py.
+"""
 
 import itertools
 import math

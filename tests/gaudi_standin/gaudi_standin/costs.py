@@ -1,6 +1,7 @@
-"""What one op must read, write and compute, judged from its operands. docs/stand-in.md gives the rules in words.
+"""What one op must read, write and compute, judged from its operands.
 
 A rule takes a `Call` and returns a `Cost`. A fused op names its rule in `define_op`; torch's ops are listed here.
+docs/internals/gaudi-stand-in.md gives the rules in words.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Runs one device op: checks its operands, counts it, runs a CPU kernel on aliases, and records it."""
+"""Runs one device op: checks its operands, counts it, runs a CPU kernel on aliases, and records it.
+
+How FP8 scales enter a graph is from Neural Compressor's scale_handler.py and vllm-gaudi's supported_features.md.
+"""
 
 import types
 

@@ -1,4 +1,8 @@
-"""The ops that widen 4-bit weights."""
+"""The ops that widen 4-bit weights.
+
+`convert_from_uint4` follows the bridge's int4_ops.cpp and test_hpu_convert_from_int4.py, and vllm-gaudi's calls.
+`dequantize_nf4`, from release 1.22, follows a later bridge's schema and bitsandbytes' HPU back end.
+"""
 
 import math
 

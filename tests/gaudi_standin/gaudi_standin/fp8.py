@@ -1,4 +1,10 @@
-"""The FP8 casts and matrix product in torch.ops.hpu."""
+"""The FP8 casts and matrix product in torch.ops.hpu.
+
+Casts saturate at the card's range (240 on Gaudi 2, 448 on Gaudi 3), a float8 operand beyond it is refused, and products
+sum in float32. `cast_to_fp8_just_in_time` and scales in blocks of 128 follow a later bridge's shape checks and
+optimum-habana's `GaudiFP8Linear`. That they start at release 1.22 is a guess, so the product asks whether the op
+exists.
+"""
 
 import torch
 

@@ -1,4 +1,9 @@
-"""`wrap_in_hpu_graph`: one graph per key, with the arguments and outputs of the call that captured it."""
+"""`wrap_in_hpu_graph`: one graph per key, with the arguments and outputs of the call that captured it.
+
+What a graph keeps with the tensor cache disabled is from `HPUGraph::mark_user_outputs`, and `wrapped_hpugraph_forward`
+in hpu/graphs.py. Using anything else that it made is refused. To be cautious, a tensor counts as a kept view if it
+crosses a cut and is then read through a view, even one made later.
+"""
 
 import functools
 import os

@@ -1,4 +1,9 @@
-"""An HPU graph is the list of kernel calls seen at capture, on the very buffers seen then."""
+"""An HPU graph is the list of kernel calls seen at capture, on the very buffers seen then.
+
+A graph keeps every tensor that is alive at one of its cuts, or at its end (`HPUGraph::mark_step` in HPUGraph.cpp).
+Freeing or resetting any graph during a capture makes `capture_end` raise here, where a card would stop recording and
+say nothing (`HPUGraph::destroy` and `~HPUGraph`; hpu/graphs.py).
+"""
 
 import contextlib
 import gc

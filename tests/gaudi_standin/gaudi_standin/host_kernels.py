@@ -1,4 +1,8 @@
-"""Adapters that make a CPU kernel behave as the card's. They are recorded with it, so they act on replay too."""
+"""Adapters that make a CPU kernel behave as the card's. They are recorded with it, so they act on replay too.
+
+The mixing of repeated targets in `index_copy_` is from vllm-gaudi's pull request 329. The `log1p` kernel is closed
+(hpu_op.yaml), and the bridge's tests/cpp/hpu_ops/log1p.cpp does not aim at small inputs.
+"""
 
 import torch
 

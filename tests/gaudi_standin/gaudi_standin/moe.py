@@ -1,4 +1,14 @@
-"""torch.ops.hpu.mixture_of_experts."""
+"""torch.ops.hpu.mixture_of_experts.
+
+- Its GELU is the tanh form. `bias_fused_weights` reads gate and up from alternating rows, and is absent from release
+  1.19 (vllm-gaudi's extension/ops.py; a later bridge's mixture_of_experts.cpp).
+- What plain eager mode gets wrong is from the loop over the experts in habana_eager/ops/mixture_of_experts.cpp.
+- `fp8_measurement`, `fp8` and `fp8_scalars` are modelled on how Neural Compressor calls them.
+- `fp8_blockwise`, `fp8_dynamic` and the two MXFP4 forms follow a later bridge's source and
+  test_hpu_mixture_of_experts.py. That they start at releases 1.22 and 1.24 is a guess. They are charged the stored
+  bytes of the chosen experts. Intel's tests say that the op widens MXFP4 weights before each product, and whether that
+  copy stays on the chip is unknown.
+"""
 
 from functools import partial
 

@@ -1,4 +1,7 @@
-"""Lets torch.profiler accept ProfilerActivity.HPU. The trace holds host activity only."""
+"""Lets torch.profiler accept ProfilerActivity.HPU. The trace holds host activity only.
+
+That `export_chrome_trace` takes only a path is from the bridge's issue 23, about release 1.24.2.
+"""
 
 import torch
 from torch.profiler import ProfilerActivity

@@ -1,4 +1,9 @@
-"""Counts the device graphs that a card would have to compile."""
+"""Counts the device graphs that a card would have to compile.
+
+A lazy collective is refused while compute ops wait for a `mark_step`. vLLM's hpu_communicator.py cuts before an
+all-reduce and an all-gather because of a bug in the bridge. A broadcast is queued in the same way, but whether the bug
+reaches it is unconfirmed.
+"""
 
 from gaudi_standin import settings, stats
 

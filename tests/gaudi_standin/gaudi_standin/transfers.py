@@ -1,4 +1,14 @@
-"""Copies between the host and the device."""
+"""Copies between the host and the device.
+
+- A blocking upload is a sync. After one that does not block, the next sync raises if the host tensor has changed
+  (`copy_data_to_device` in tensor_utils.cpp and synapse_helpers/device.cpp). That is cautious: the bridge stages small
+  uploads at once, so only a large one could really change on its way.
+- A download that does not block is junk until a later event, or the device, has been waited for. It is refused for
+  int64 where integers have 32 bits (`copy_hpu_lazy_D2H` in lazy_kernels.cpp; `_copy_from_d2h` in
+  habana_eager/ops/copy_from.cpp). Recording an event is a `mark_step` (`HPUEvent::record`).
+- With the tensor cache disabled, a graph may not cast or broadcast in a `copy_` into older state (`AddMemcpy` and
+  `copy_hpu_lazy_D2D` in lazy_kernels.cpp).
+"""
 
 import torch
 

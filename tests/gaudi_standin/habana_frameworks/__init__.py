@@ -1,1 +1,1 @@
-"""A strict CPU stand-in for the Gaudi PyTorch bridge, for tests. See docs/stand-in.md."""
+"""A strict CPU stand-in for the Gaudi PyTorch bridge, for tests. See docs/internals/gaudi-stand-in.md."""
