@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from optimum_gen.parallel.placement import read_placement
 
-SECRETS = ("token", "api_key")
+SECRETS = ("token", "api_key", "api_keys", "metrics_key")
 # The libraries read these as they are imported. A variable that the user has set stays as it is.
 QUIET = dict.fromkeys(("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"), "error")
 NO_BARS = dict.fromkeys(("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"), "1")

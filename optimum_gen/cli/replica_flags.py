@@ -25,7 +25,8 @@ def start(args: argparse.Namespace, options: Options, is_live: bool = False) -> 
         return model_flags.start(args, options)
     from optimum_gen.startup.replicated import open_replicated
 
-    start_one = functools.partial(model_flags.start, argparse.Namespace(**vars(args) | {"api_key": None}))
+    without_keys = vars(args) | dict.fromkeys(("api_key", "api_keys", "metrics_key"))
+    start_one = functools.partial(model_flags.start, argparse.Namespace(**without_keys))
     hub = {name: getattr(args, name) for name in HUB_KEYWORDS}
     return open_replicated(
         replica_options, start_one, options, model_flags.model_name(args), args.tokenizer, is_live, **hub

@@ -15,7 +15,7 @@ from optimum_gen.keywords.declaring import declared
 from optimum_gen.options import Options
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.server import address
-from optimum_gen.server.settings import KEY_VARIABLE, Settings
+from optimum_gen.server.settings import KEY_VARIABLE, KEYS_VARIABLE, METRICS_KEY_VARIABLE, Settings
 
 SLOT_LENGTH_CAP = 4096  # without a pool of pages, every row takes memory for the whole length
 DEFAULTS = {"batch_size": 8, "bucket_size": 128}
@@ -53,10 +53,6 @@ def as_served(options: Options) -> Options:
 
 
 def read_settings(args: argparse.Namespace) -> Settings:
-    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
-    # An empty key is usually an unset shell variable, and must not leave the server open.
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
-        raise InputError(f"The API key (--api_key or {KEY_VARIABLE}) must be printable ASCII, and not empty or padded.")
     if args.skip_warm_up and args.warm_up_scoring:
         raise InputError("--warm_up_scoring adds to the warm-up that --skip_warm_up leaves out. Give one of them.")
     for origin in args.allowed_origins or ():
@@ -69,8 +65,21 @@ def read_settings(args: argparse.Namespace) -> Settings:
         if not IMAGE_HOST.fullmatch(host):
             raise InputError(f"--allowed_image_hosts takes the likes of example.com or example.com:8080; got {host!r}.")
     given = {name: getattr(args, name) for name in declared(Settings)}
-    given.update(api_key=key, served_model_name=args.served_model_name or model_flags.model_name(args))
-    return Settings(**given)
+    given.update(_keys_from_environment(args), served_model_name=args.served_model_name or model_flags.model_name(args))
+    settings = Settings(**given)
+    if read_placement().rank == 0:  # the others answer no client, and their hosts need not have the file
+        _ = settings.keys  # a bad one stops the start here
+    return settings
+
+
+def _keys_from_environment(args: argparse.Namespace) -> dict[str, str | None]:
+    """Any flag for API keys replaces both variables, so that a forgotten one lets nobody in."""
+    variables = {}
+    if (args.api_key, args.api_keys, args.api_key_file) == (None, None, None):
+        variables = {"api_key": KEY_VARIABLE, "api_keys": KEYS_VARIABLE}
+    if args.metrics_key is None:
+        variables["metrics_key"] = METRICS_KEY_VARIABLE
+    return {name: os.environ.get(variable) for name, variable in variables.items()}
 
 
 def main(argv: list[str] | None = None) -> int:

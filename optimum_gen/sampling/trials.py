@@ -25,6 +25,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from optimum_gen.errors import InputError
+from optimum_gen.fair_queue import FairQueue, Ticket
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ MEMORY_BYTES = 2**30
 STACK_BYTES = 2**28  # llguidance follows references by recursion. This is only address space, until it is used
 POLL_SECONDS = 0.05
 
+TENANT = contextvars.ContextVar("tenant", default="")  # the API key for which a grammar is compiled
 _caller_left = contextvars.ContextVar[threading.Event | None]("caller_left", default=None)
 _stack_setting = threading.Lock()
 
@@ -103,6 +105,38 @@ class Worker:
         return json.loads(line) if line else None
 
 
+class Lane:
+    """Room for a few grammars at once, at which the API keys take turns."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._lock = threading.Lock()
+        self._turns = FairQueue[threading.Event]()
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        granted = threading.Event()
+        try:
+            with self._lock:
+                self._turns.add(granted, Ticket(TENANT.get()))
+                self._grant()
+            _wait_until(functools.partial(granted.wait, POLL_SECONDS))
+            yield
+        finally:
+            with self._lock:
+                self._turns.discard(granted)
+                if granted.is_set():
+                    self._room += 1
+                self._grant()
+
+    def _grant(self) -> None:
+        while self._room and self._turns.waiting:
+            granted = self._turns.first()
+            self._turns.start(granted)
+            self._room -= 1
+            granted.set()
+
+
 class Trials:
     """The workers of this process, and the two lanes in which grammars take turns."""
 
@@ -113,8 +147,8 @@ class Trials:
         self._idle = deque[Worker]()
         self._passed: set[bytes] = set()  # digests
         self._lanes = (
-            (threading.Semaphore(QUICK_AT_ONCE), QUICK_SECONDS),
-            (threading.Semaphore(SLOW_AT_ONCE), MAX_SECONDS),
+            (Lane(QUICK_AT_ONCE), QUICK_SECONDS),
+            (Lane(SLOW_AT_ONCE), MAX_SECONDS),
         )
 
     def relax(self) -> None:
@@ -134,9 +168,8 @@ class Trials:
     def run(self, request: dict[str, Any], build: Callable[[], T]) -> T:
         """Returns `build()` if the grammar of `request` compiles within the limits."""
         for lane, seconds in self._lanes:
-            _wait_until(functools.partial(lane.acquire, timeout=POLL_SECONDS))
             with contextlib.ExitStack() as turn:
-                turn.callback(lane.release)
+                turn.enter_context(lane.turn())
                 if self._passes(request | {"seconds": seconds}):
                     built = _start_on_deep_stack(build)
                     release = turn.pop_all().close

@@ -26,8 +26,8 @@ def listen(settings: Settings) -> socket.socket:
 def _refuse_exposure(address: str, settings: Settings) -> None:
     if settings.is_local_only and not is_loopback(address):
         raise InputError(
-            f"On {address}, anyone who can reach the port could use the model. Set {KEY_VARIABLE} or --api_key, "
-            "or pass --allow_unauthenticated if something else keeps strangers out."
+            f"On {address}, anyone who can reach the port could use the model. Set {KEY_VARIABLE}, --api_key or "
+            "--api_key_file, or pass --allow_unauthenticated if something else keeps strangers out."
         )
 
 

@@ -1,6 +1,5 @@
 """Who may call the server: the checks of a request's origin, host and API key."""
 
-import hmac
 import re
 from collections.abc import Mapping
 
@@ -8,21 +7,28 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from optimum_gen.parallel.placement import is_loopback
+from optimum_gen.server.api_keys import Keyring
+from optimum_gen.server.caller import bearer_key
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.responder import Route
 from optimum_gen.server.settings import Settings
 
 OPEN_PATH = "/health"
+METRICS_PATH = "/metrics"
 
 
 class AuthMiddleware:
-    """Refuses a request from the wrong origin or host, or without the API key, before its body is read."""
+    """Refuses a request from the wrong origin or host, or without an API key, before its body is read.
+
+    It notes the name of the key as `scope["key_name"]`, which is empty where none is needed.
+    """
 
     def __init__(self, app: ASGIApp, routes: Mapping[str, Route], settings: Settings) -> None:
         self._app = app
         self._routes = routes
         self._settings = settings
-        self._key = None if settings.api_key is None else settings.api_key.encode()
+        self._keyring = Keyring(settings.keys) if settings.keys else None
+        self._metrics_keyring = Keyring({"metrics": settings.metrics_key}) if settings.metrics_key else self._keyring
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = self._routes.get(scope["path"])
@@ -44,10 +50,13 @@ class AuthMiddleware:
                 "For another Host, start it with --api_key or --allow_unauthenticated."
             )
             return ApiError(message, status=403, code="host_not_allowed")
-        if scope["path"] != OPEN_PATH and not self._has_key(scope, route):
+        key_name = self._key_name(scope, route)
+        if key_name is None:
+            kind = "metrics" if scope["path"] == METRICS_PATH and self._settings.metrics_key else "API"
             other_way = f" or `{route.key_header}: KEY`" if route and route.key_header else ""
-            message = f"The API key is missing or wrong. Send it as `Authorization: Bearer KEY`{other_way}."
+            message = f"The {kind} key is missing or wrong. Send it as `Authorization: Bearer KEY`{other_way}."
             return ApiError(message, status=401, code="invalid_api_key")
+        scope["key_name"] = key_name
         return None
 
     def _allows_origin(self, origin: str) -> bool:
@@ -60,18 +69,13 @@ class AuthMiddleware:
         name = re.sub(r":\d*$", "", host).strip("[]").lower()
         return not self._settings.is_local_only or is_loopback(name) or name == self._settings.host.lower()
 
-    def _has_key(self, scope: Scope, route: Route | None) -> bool:
-        if self._key is None:
-            return True
+    def _key_name(self, scope: Scope, route: Route | None) -> str | None:
+        """None if the path needs a key, and the request has none that opens it."""
+        keyring = self._metrics_keyring if scope["path"] == METRICS_PATH else self._keyring
+        if keyring is None or scope["path"] == OPEN_PATH:
+            return ""
         if route is not None and route.key_header is not None:
             bare_key = dict(scope["headers"]).get(route.key_header.lower().encode(), b"")
-            if hmac.compare_digest(bare_key.strip(), self._key):
-                return True
-        key = bearer_key(scope)
-        return bool(key) and hmac.compare_digest(key, self._key)
-
-
-def bearer_key(scope: Scope) -> bytes:
-    """The API key in a request's `Authorization` header. It is empty if there is none."""
-    scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-    return key.strip() if scheme.lower() == b"bearer" else b""
+            if name := keyring.name_of(bare_key.strip()):
+                return name
+        return keyring.name_of(bearer_key(scope))

@@ -6,10 +6,12 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
+from optimum_gen.params import MAX_PRIORITY, MIN_PRIORITY
 from optimum_gen.server.errors import ApiError, KeyNames, unsupported
 from optimum_gen.server.settings import MAX_END_STRING_LENGTH, MAX_END_STRINGS, MAX_JSON_ITEMS
 
 EndStrings = Annotated[list[Annotated[str, Field(max_length=MAX_END_STRING_LENGTH)]], Field(max_length=MAX_END_STRINGS)]
+Priority = Annotated[int, Field(ge=MIN_PRIORITY, le=MAX_PRIORITY)]
 
 
 class Body(BaseModel):

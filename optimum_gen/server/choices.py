@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.params import SamplingParams
 from optimum_gen.request import Output, Request, ScoreTask
 from optimum_gen.results import Score
+from optimum_gen.server.caller import Caller
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,6 +29,7 @@ class Choice:
     prompt_alternatives: int | None = None  # how many to list for each token of the prompt; None leaves it unscored
     all_probs: bool = False
     adapter: str | None = None  # that scores the prompt
+    priority: int = 0
 
     def requests(self, processor: InputProcessor) -> list[Request]:
         """Its engine requests, with the grammar compiled: to score the prompt, to continue it, both or neither."""
@@ -83,7 +85,14 @@ class ChoiceOutput(NamedTuple):
 class Collector:
     """The engine requests of all choices of one answer. It turns their outputs into those of the choices."""
 
-    def __init__(self, choices: list[Choice], processor: InputProcessor, reports_cached_tokens: bool) -> None:
+    def __init__(
+        self,
+        choices: list[Choice],
+        processor: InputProcessor,
+        reports_cached_tokens: bool,
+        caller: Caller | None = None,
+    ) -> None:
+        """A batch file has no `caller`, and its requests run in the file's order."""
         self.choices = choices
         self.requests: list[Request] = []
         self._reports_cached_tokens = reports_cached_tokens
@@ -92,7 +101,7 @@ class Collector:
         self._scores: dict[int, Score] = {}  # by choice, until they go out
         for index, choice in enumerate(choices):
             for request in choice.requests(processor):
-                self.requests.append(request)
+                self.requests.append(replace(request, ticket=caller.ticket(choice.priority)) if caller else request)
                 self._owners.append(index)
                 if isinstance(request.task, ScoreTask):
                     self._held[index] = [] if choice.params else [NOTHING_GENERATED]

@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
 from optimum_gen.server.admission import Admission, Claim
-from optimum_gen.server.auth import bearer_key
+from optimum_gen.server.caller import Caller
 from optimum_gen.server.choices import ChoiceOutput, Collector
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.event_stream import EventStream, write_body
@@ -31,23 +31,23 @@ class Endpoint:
         self._max_body_size = max_body_size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._metrics.open_requests.track_inprogress(), self._admission.admit() as claim:
+        with self._metrics.open_requests.track_inprogress(), self._admission.admit(scope["key_name"]) as claim:
             arrived = time.monotonic()
             responder, collector = await self._parse(Request(scope, receive), claim)
             entries = max(len(responder.choices), responder.max_numbers // NUMBERS_PER_ENTRY)
             self._admission.resize(claim, entries, claim.body_size)
             if not responder.choices:
-                return await self._answer_whole(responder, [], send)
+                return await self._answer_whole(responder, [], claim, send)
             # Nothing is awaited from here until the submission is watched, so no drain or failure can come between.
             submission = self._submit(collector, arrived)
             watcher = asyncio.create_task(_abandon_when_left(submission, receive))
             try:
                 with self._admission.watching(submission):
                     if responder.choices[0].streams:
-                        await self._stream(responder, submission, send)
+                        await self._stream(responder, submission, claim, send)
                     else:
                         outputs = [each async for batch in submission.outputs() for each in batch]
-                        await self._answer_whole(responder, outputs, send)
+                        await self._answer_whole(responder, outputs, claim, send)
             finally:
                 watcher.cancel()
                 submission.abandon()
@@ -61,6 +61,7 @@ class Endpoint:
         return submission
 
     async def _parse(self, request: Request, claim: Claim) -> tuple[Responder, Collector]:
+        caller = Caller.of(request.scope)
         try:
             body = await asyncio.wait_for(self._upload(request, claim), UPLOAD_SECONDS)
         except asyncio.TimeoutError as error:
@@ -68,7 +69,7 @@ class Endpoint:
         except ClientDisconnect as error:
             raise ApiError("The client has left.", status=499) from error
         # Compiling a grammar can take seconds. It stops when nobody could get the answer any more.
-        parsing = asyncio.create_task(self._parsers.parse(self._route, body, bearer_key(request.scope)))
+        parsing = asyncio.create_task(self._parsers.parse(self._route, body, caller))
         leaving = asyncio.create_task(_until_left(request.receive))
         closing = asyncio.create_task(self._admission.closed.wait())
         try:
@@ -96,20 +97,20 @@ class Endpoint:
             message = f"The body is larger than the limit of {self._max_body_size} bytes."
             raise ApiError(message, status=413, code="body_too_large")
 
-    async def _answer_whole(self, responder: Responder, outputs: list[ChoiceOutput], send: Send) -> None:
+    async def _answer_whole(self, responder: Responder, outputs: list[ChoiceOutput], claim: Claim, send: Send) -> None:
         outputs.sort(key=lambda each: each.choice)
-        answer = await self._parsers.write(responder.answer, outputs)
+        answer = await self._parsers.write(responder.answer, outputs, claim.key_name)
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(answer))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write_body(answer, send)
         await send({"type": "http.response.body"})
 
-    async def _stream(self, responder: Responder, submission: Submission, send: Send) -> None:
+    async def _stream(self, responder: Responder, submission: Submission, claim: Claim, send: Send) -> None:
         stream = EventStream(send, responder.ping)
         try:
             async with stream:
                 async for outputs in submission.outputs():
-                    await stream.write(await self._parsers.write(responder.events, outputs))
+                    await stream.write(await self._parsers.write(responder.events, outputs, claim.key_name))
             last = responder.last_events()
         except ApiError as error:
             if not stream.has_started:

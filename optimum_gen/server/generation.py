@@ -1,6 +1,6 @@
 """The steps from a `SamplingBody` to choices, which completions and chats share, and the count of their tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from optimum_gen.params import SamplingParams
@@ -40,7 +40,7 @@ class Generation:
     def plan(self, body: SamplingBody, one_per_prompt: list[Choice]) -> None:
         """Give each prompt its `n` choices, and each choice its seed."""
         self.usage.prompt_tokens = sum(len(choice.prompt) for choice in one_per_prompt)
-        repeated = [choice for choice in one_per_prompt for _ in range(body.n)]
+        repeated = [replace(choice, priority=body.priority) for choice in one_per_prompt for _ in range(body.n)]
         self.choices = seeded(repeated, body.seed)
         key = "prompt_logprobs" if body.scores_prompt else "logprobs"
         self.max_numbers = require_few_logprobs(self.choices, key)

@@ -58,7 +58,9 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
     _allow_many_connections()
     metrics, threads = Metrics(), ParserPool(startup.processor, settings)
     fleet = startup.deployment.fleet if startup.deployment else None
-    admission = Admission(startup.max_rows + settings.max_queue, LARGEST_BODIES * settings.max_body_size)
+    admission = Admission(
+        startup.max_rows + settings.max_queue, LARGEST_BODIES * settings.max_body_size, len(settings.keys) or 1
+    )
     app = build_app(settings, admission, threads, metrics, fleet.replicas if fleet else [])
     with contextlib.closing(threads), _http_thread(app, listener, admission) as on_loop:
         logger.info("Listening on %s. /health turns ready after loading and warm-up.", url_of(listener))

@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from optimum_gen.inputs.pooling import PoolingProcessor, TooLongError, Truncate, able_to
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.request import Request
-from optimum_gen.server.bodies import Body
+from optimum_gen.server.bodies import Body, Priority
 from optimum_gen.server.choices import Choice, ChoiceOutput
 from optimum_gen.server.errors import ApiError, blaming, unsupported
 from optimum_gen.server.request_parser import RequestParser
@@ -25,6 +25,7 @@ class PoolingBody(Body):
 
     model: str | None = None
     user: str | None = None
+    priority: Priority = 0
     truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # -1 keeps all that fit
 
     @property
@@ -48,9 +49,12 @@ class PooledChoice(Choice):
 class PoolingResponder(Responder):
     """Waits for a list of numbers from each request, and writes them in one piece."""
 
-    def __init__(self, parser: RequestParser, requests: list[Request]) -> None:
+    def __init__(self, parser: RequestParser, body: PoolingBody, requests: list[Request]) -> None:
         self.model = parser.settings.served_model_name
-        self.choices = [PooledChoice(request.prompt.token_ids, None, request=request) for request in requests]
+        self.choices = [
+            PooledChoice(request.prompt.token_ids, None, priority=body.priority, request=request)
+            for request in requests
+        ]
         self.max_numbers = 0
         tokens = sum(request.max_length for request in requests)
         self.usage = {"prompt_tokens": tokens, "total_tokens": tokens}

@@ -13,6 +13,7 @@ from optimum_gen.inputs.defaults import cure
 from optimum_gen.inputs.image_access import ImageAccess
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.params import SamplingParams
+from optimum_gen.server.caller import Caller
 from optimum_gen.server.choices import Choice, Collector
 from optimum_gen.server.errors import ApiError, blaming
 from optimum_gen.server.responder import Responder
@@ -61,10 +62,10 @@ class RequestParser:
         parser.stored = stored
         return parser
 
-    def collector(self, responder: Responder) -> Collector:
+    def collector(self, responder: Responder, caller: Caller | None = None) -> Collector:
         """Makes the engine's requests and compiles their grammars. It tokenizes nothing, so any thread may call it."""
         with blaming(responder.constrained_by):
-            return Collector(responder.choices, self.processor, self.settings.report_cached_tokens)
+            return Collector(responder.choices, self.processor, self.settings.report_cached_tokens, caller)
 
     def adapter_for(self, model: str | None) -> str | None:
         require_model(model, self.models)

@@ -10,7 +10,7 @@ from optimum_gen.inputs.defaults import CheckpointDefaults
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.keywords.values import MAX_ENTRIES
 from optimum_gen.params import MAX_SALT, MAX_TOP_LOGPROBS, SamplingParams
-from optimum_gen.server.bodies import Body, EndStrings
+from optimum_gen.server.bodies import Body, EndStrings, Priority
 from optimum_gen.server.errors import ApiError, unsupported
 from optimum_gen.server.formats import Formatted
 from optimum_gen.server.settings import MAX_BAD_WORDS, MAX_END_STRING_LENGTH
@@ -24,7 +24,6 @@ WITHOUT_EFFECT = {
     "metadata",
     "parallel_tool_calls",
     "prediction",
-    "priority",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -96,6 +95,7 @@ class SamplingBody(create_model("Served", __base__=Formatted, **SERVED)):  # typ
     # Beyond OpenAI's own parameters, under the names that other open servers use.
     top_k: int | None = Field(default=None, ge=-1)
     cache_salt: str | None = Field(default=None, max_length=MAX_SALT)
+    priority: Priority = 0
     min_tokens: int | None = Field(default=None, ge=0)
     max_new_tokens: int | None = Field(default=None, ge=1)  # lm-eval sends a task's own beside its default max_tokens
     stop_token_ids: list[int] = Field(default=[], max_length=MAX_ENTRIES)

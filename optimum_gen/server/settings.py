@@ -4,7 +4,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
 
+from optimum_gen.errors import InputError
 from optimum_gen.keywords.declaring import option
+from optimum_gen.server.api_keys import by_name, keys_in_file, keys_in_text, single_key
 
 MAX_END_STRINGS = 32  # each is searched for after every token, on the thread that drives the device
 MAX_END_STRING_LENGTH = 128
@@ -18,8 +20,8 @@ GRAMMAR_THREADS = 1024  # started as needed. Most only wait for their turn, and 
 MAX_JSON_ITEMS = 1 << 17  # in a body, besides token ids. Each takes up to 100 bytes once it is parsed
 MAX_LOGPROBS = 1 << 20  # in one answer, alternatives included
 NUMBERS_PER_ENTRY = 1 << 14  # an answer takes an entry of the queue for each so many log-probabilities
-MAX_STORED_RESPONSES = 4096  # that a later request to /v1/responses can refer to
-MAX_STORED_BYTES = 256 << 20  # of those together
+MAX_STORED_RESPONSES = 4096  # of one API key, that a later request to /v1/responses can refer to
+MAX_STORED_BYTES = 256 << 20  # of those together. Each API key has an equal part
 SMALL_BODY = 32 << 10  # bytes
 LARGEST_BODIES = 32  # the bodies of all open requests share the memory of this many of the largest
 SPARE_CONNECTIONS = 1024  # beyond one for each entry of the queue
@@ -28,6 +30,8 @@ PING_SECONDS = 3.0  # the longest silence in a stream, so that no client or prox
 KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep a connection, so that they close it first
 LINGER_SECONDS = 10  # for clients to read their answers, once the engine has stopped
 KEY_VARIABLE = "OPTIMUM_GEN_API_KEY"
+KEYS_VARIABLE = "OPTIMUM_GEN_API_KEYS"
+METRICS_KEY_VARIABLE = "OPTIMUM_GEN_METRICS_KEY"
 
 _limit = functools.partial(option, group="limits")
 
@@ -40,6 +44,15 @@ class Settings:
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "the port to listen on; 0 takes a free one", least=0, most=65535)
     api_key: str | None = option(None, f"for all but /health (default: {KEY_VARIABLE})", secret=True, alias="--api-key")
+    api_key_file: str | None = option(
+        None, "a file of API keys, one on each line as KEY or NAME: KEY. Each has its own share of the server"
+    )
+    api_keys: str | None = option(
+        None, f"several API keys between commas, each as KEY or NAME=KEY (default: {KEYS_VARIABLE})", secret=True
+    )
+    metrics_key: str | None = option(
+        None, f"the only key for /metrics, which opens nothing else (default: {METRICS_KEY_VARIABLE})", secret=True
+    )
     allow_unauthenticated: bool = option(False, "with no key, serve beyond loopback and under any host name")
     report_cached_tokens: bool = option(
         False, "report cached prompt tokens even without a cache_salt, which lets a client confirm what others sent"
@@ -60,7 +73,23 @@ class Settings:
         None, "fetch image URLs from these hosts, each as HOST or HOST:PORT"
     )
 
+    @functools.cached_property
+    def keys(self) -> dict[str, str]:
+        """All API keys, by name. The first use reads and checks them."""
+        listed = []
+        if self.api_key is not None:
+            listed.append(single_key(self.api_key, f"The API key (--api_key or {KEY_VARIABLE})"))
+        if self.api_keys is not None:
+            listed += keys_in_text(self.api_keys, f"--api_keys or {KEYS_VARIABLE}")
+        if self.api_key_file is not None:
+            listed += keys_in_file(self.api_key_file)
+        if self.metrics_key is not None:
+            own = single_key(self.metrics_key, f"The metrics key (--metrics_key or {METRICS_KEY_VARIABLE})")
+            if any(each.key == own.key for each in listed):
+                raise InputError(f"{own.place} is also an API key. Give /metrics a key of its own, or none.")
+        return by_name(listed)
+
     @property
     def is_local_only(self) -> bool:
         """Whether being on this host is all that lets a client in."""
-        return self.api_key is None and not self.allow_unauthenticated
+        return not self.keys and not self.allow_unauthenticated

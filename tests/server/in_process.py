@@ -19,7 +19,7 @@ from optimum_gen.server.settings import Settings
 def serving(generator, room=64, body_room=1 << 26, **settings):
     """Yields a client. Until the block ends, nothing else may use the generator's engine or tokenizer."""
     settings, metrics = Settings(served_model_name=MODEL, **settings), Metrics()
-    threads, admission = ParserPool(generator.processor, settings), Admission(room, body_room)
+    threads, admission = ParserPool(generator.processor, settings), Admission(room, body_room, len(settings.keys) or 1)
     app, listener = build_app(settings, admission, threads, metrics), socket.create_server(("127.0.0.1", 0))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)  # so that a short answer waits for its reader

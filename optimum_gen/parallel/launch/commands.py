@@ -13,7 +13,7 @@ from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch.hardware import all_cores, usable_cores
 from optimum_gen.parallel.launch.job import Job
 
-_SECRET_FLAGS = ("--token", "--api_key", "--hf_token", "--hub_token")
+_SECRET_FLAGS = ("--token", "--api_key", "--api_keys", "--metrics_key", "--hf_token", "--hub_token")
 # lm-eval's flags hold theirs among other settings, as `a=b,token=SECRET` or as JSON.
 _SECRET_SETTING = re.compile(r"""((?:^|[\s,={"'])(?:token|api_key|auth_token)["']?\s*[=:]\s*["']?)[^\s,"'}]+""")
 

@@ -40,7 +40,7 @@ class Embeddings(PoolingResponder):
                 require_integer("dimensions", body.dimensions, 1, processor.pooling.size)
         with blaming_texts("input"):
             requests = processor.embed_requests(texts, body.truncate, body.dimensions, body.prompt_name)
-        super().__init__(parser, requests)
+        super().__init__(parser, body, requests)
         self._is_base64 = body.encoding_format == "base64"
 
     def body(self, vectors: list[list[float]]) -> Json:

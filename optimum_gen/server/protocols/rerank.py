@@ -34,7 +34,9 @@ class Ranking(PoolingResponder):
         if body.max_tokens_per_doc is not None and body.max_tokens_per_doc < parser.max_length:
             message = f"max_tokens_per_doc must be at least {parser.max_length}. Use truncate_prompt_tokens for less."
             raise ApiError(message, "max_tokens_per_doc")
-        super().__init__(parser, pair_requests(parser, body, [body.query], body.documents, ("query", "documents")))
+        super().__init__(
+            parser, body, pair_requests(parser, body, [body.query], body.documents, ("query", "documents"))
+        )
         self._documents = body.documents if body.return_documents else None
         self._top_n = body.top_n or None
 

@@ -30,7 +30,7 @@ class Scores(PoolingResponder):
 
     def __init__(self, parser: RequestParser, data: bytes) -> None:
         body = parse(ScoreBody, data)
-        super().__init__(parser, pair_requests(parser, body, body.text_1, body.text_2, ("text_1", "text_2")))
+        super().__init__(parser, body, pair_requests(parser, body, body.text_1, body.text_2, ("text_1", "text_2")))
 
     def body(self, vectors: list[list[float]]) -> Json:
         return {
