@@ -319,7 +319,10 @@ class Adapter:
                 self.unties = True
 
     def _have_one_lora(self, names: list[str]) -> bool:
-        """Whether an embedding and a head get the same update, as under ensure_weight_tying."""
+        """Whether an embedding and a head get the same update, as under ensure_weight_tying.
+
+        It is then added once, as in training. peft 0.22's own merge adds it twice.
+        """
         loras = [self.loras.get(name.removesuffix(".weight")) for name in names]
         first, second = loras[:2]
         if len(loras) > 2 or first is None or second is None or self.settings.get("use_dora"):

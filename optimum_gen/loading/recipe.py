@@ -14,6 +14,7 @@ from optimum_gen.parallel.plan import Stored
 
 WIDE_GROUP = 64
 # An MLP's first layers hold half of a model's weights. Their wider groups pay for the head's 8 bits.
+# No decoder layer is raised to 8 bits for accuracy, because Gaudi has no operator for those.
 MLP_INPUTS = ("gate_proj", "up_proj", "gate_up_proj", "c_fc", "fc1", "fc_in", "dense_h_to_4h")
 
 

@@ -1,4 +1,9 @@
-"""A JSON schema as llguidance must get it, so that it lets nothing invalid through."""
+"""A JSON schema as llguidance must get it, so that it lets nothing invalid through.
+
+Some valid texts are lost on the way. A run of whitespace has at most 20 characters, a bound beyond 2^53 is rounded into
+its range, and a discriminator's tag is always written. llguidance compares numbers as the decimals that they spell, so
+one that is a prefix of its upper bound needs a trailing zero: under `"maximum": 0.25`, the model must write 0.20.
+"""
 
 import decimal
 import itertools

@@ -14,6 +14,8 @@ from optimum_gen.parallel import meeting
 from optimum_gen.parallel.launch.events import Event, ending
 from optimum_gen.parallel.launch.job import Job, JobFolder
 
+# Seconds in one call that needs a rank which has left. HCCL and NCCL queue collectives on the device, so a rank may
+# instead wait in a later read such as .item(). Only the back end's own error or timeout ends that wait.
 PATIENCE = 4.0
 _INTERVAL = 0.5
 _WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed.rendezvous", meeting.__name__)

@@ -48,6 +48,7 @@ NO_THREADS = "thread_unsupported_request"
 # The variables by which chat templates switch reasoning on and off.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 # Claude Code starts its system prompt with this line. It differs between requests, and would defeat the prefix cache.
+# Claude Code starts its system prompt with this line. It differs between requests, and would defeat prefix caching.
 BILLING_LINE = "x-anthropic-billing-header:"
 # With `display: "omitted"`, the signature is this and the reasoning in base64, so that the next turn gets it back.
 CARRIED_REASONING = "reasoning:"
