@@ -219,12 +219,13 @@ def test_only_timing_flags_time_and_the_text_ends_at_eos(scripted, started, caps
     usual = ["-d", "cpu", "--prompt", "x", "--max_new_tokens", "5", "--output_dir", "."]
     assert main.run(command, [scripted, *usual, *flags.split()]) == 0
     out, err = capsys.readouterr()
-    assert err.count("End to end latency") == calls
+    assert err.count("End to end latency") == (calls if calls > 1 else 0)
     assert [completion["text"] for completion in completions()] == [text]
     assert ("hiyo" in out) == (text == "hiyo")
-    assert "hi" in out.partition("Stats:")[0].partition("input 1:")[2]
-    assert ("input 1: ('x',)\nhi" in out) == (calls == 1 and "--num_beams" not in flags)  # it was streamed
-    if calls > 1:  # a timed call makes its whole budget
+    if calls == 1:
+        assert out == f"{text}\n"
+    else:  # a timed call makes its whole budget
+        assert "hi" in out.partition("Stats:")[0].partition("input 1:")[2]
         results = json.loads(Path("results.json").read_text())
         assert results["throughput"] * results["avg_e2e_latency"] == pytest.approx(5)
 
@@ -233,7 +234,9 @@ def test_a_checkpoint_that_asks_for_beams_runs_without_flags(started, capsys):
     save_tiny("model")
     Path("model/generation_config.json").write_text('{"num_beams": 2}')
     assert main.run("generate", ["model", "-d", "cpu", "--prompt", "x", "--max_new_tokens", "2"]) == 0
-    assert "output 1.1:" in capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert out.strip()
+    assert "[2 tokens, " in err
 
 
 def test_an_empty_answer_points_to_the_chat_template(scripted, capsys):

@@ -25,6 +25,7 @@ from optimum_gen.files.folders import require_writable, write_atomically
 from optimum_gen.options import DEVICES, Options
 from optimum_gen.parallel.launch.hardware import choose_device
 from optimum_gen.parallel.placement import read_placement
+from optimum_gen.progress import Progress
 
 FORMAT_VERSION = 1
 MODE_VARIABLE = "PT_HPU_LAZY_MODE"
@@ -187,7 +188,10 @@ def _check(args: argparse.Namespace) -> Report:
             clearances.revoke(args.gated, environment)  # first, since this path may never end
         logging.disable(logging.WARNING)  # advice on settings, which are the check's and not the user's
         try:
-            with clearances.on_trial(args.gated) if args.gated else contextlib.nullcontext():
+            with (
+                clearances.on_trial(args.gated) if args.gated else contextlib.nullcontext(),
+                Progress(f"Checking {path.name}", shown=placement.rank == 0),
+            ):
                 outcome = self_check.run_path(path, device.name, model, goes_on)
         finally:
             logging.disable(logging.NOTSET)

@@ -5,6 +5,7 @@ import importlib
 from optimum_gen.cli.parsing import Parser
 
 COMMANDS = {
+    "chat": "chat with a model in the terminal",
     "generate": "continue a prompt, run a file of prompts, or time a model",
     "serve": "serve a model over HTTP, with OpenAI's and Anthropic's APIs",
     "eval": "score a model with lm-eval",

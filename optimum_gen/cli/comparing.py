@@ -7,12 +7,12 @@ import gc
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from optimum_gen.cli.console import shows_progress
 from optimum_gen.cli.parsing import SWITCH
 from optimum_gen.errors import InputError
 from optimum_gen.generator import Generator
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.jobs.records import Record
+from optimum_gen.progress import tracked
 from optimum_gen.results import Score
 
 if TYPE_CHECKING:
@@ -58,10 +58,8 @@ def windows(records: list[Record], processor: InputProcessor, file: str, as_chat
 
 
 def score(generator: Generator, texts: list[Text], doing: str) -> list[Score]:
-    from tqdm import tqdm
-
     size, scores = generator.options.batch_size, []
-    for first in tqdm(range(0, len(texts), size), desc=doing, disable=None if shows_progress() else True, leave=False):
+    for first in tracked(range(0, len(texts), size), doing, "batches"):
         scores += generator.score([(text[:1], text[1:]) for text in texts[first : first + size]], top_logprobs=1)
     return scores
 

@@ -14,6 +14,7 @@ JOB_BATCH_SIZE = 8
 EXAMPLES = (
     'optimum-gen generate MODEL --prompt "Once upon a time"',
     'optimum-gen generate MODEL --prompt "Why is the sky blue?" --use_chat_template',
+    "head -20 script.py | optimum-gen generate MODEL --max_new_tokens 200",
     "optimum-gen generate MODEL --prompt_file prompts.txt --output_file out.jsonl",
     "optimum-gen generate MODEL --batch_size 8 --n_iterations 3",
 )
@@ -46,7 +47,8 @@ def build_parser(habana_defaults: bool = False) -> Parser:
         parser = Parser(
             prog="optimum-gen generate",
             usage="%(prog)s MODEL [--prompt TEXT | --prompt_file FILE] [flags]",
-            description="Continue a prompt, run a file of prompts, or time a model with --n_iterations.",
+            description="Continue a prompt from --prompt or standard input, run a file of prompts, or time a model "
+            "with --n_iterations. The text goes to stdout, and one line of figures to stderr.",
             examples=EXAMPLES,
             common=COMMON_FLAGS,
         )
@@ -61,6 +63,8 @@ def build_parser(habana_defaults: bool = False) -> Parser:
         model_flags.use_habana_defaults(parser)
         sampling_flags.use_habana_defaults(parser)
     else:
+        prompt = model_flags.action_of(parser, "prompt")
+        prompt.help = "one or more prompts, or - for standard input (default: what is piped in, else built-in ones)"
         batch_size = model_flags.action_of(parser, "batch_size")
         batch_size.default = None
         batch_size.help = f"the most sequences that are decoded together (default: 1; {JOB_BATCH_SIZE} in a batch job)"

@@ -1,21 +1,24 @@
 """What a job prints. A dataset run keeps the labels that optimum-habana's users parse."""
 
 import argparse
+import functools
 import sys
 from dataclasses import dataclass
 
 from optimum_gen.cli import report
 from optimum_gen.generator import Generator
 from optimum_gen.jobs.output import Result, encode
+from optimum_gen.progress import bars_cleared
 
 SEPARATOR = "-" * 50
 
 
 def print_json_line(result: Result) -> None:
     """In UTF-8, whatever the terminal's encoding."""
-    sys.stdout.flush()
-    sys.stdout.buffer.write(encode(result))
-    sys.stdout.buffer.flush()
+    with bars_cleared():
+        sys.stdout.flush()
+        sys.stdout.buffer.write(encode(result))
+        sys.stdout.buffer.flush()
 
 
 class BatchPrinter:
@@ -41,9 +44,10 @@ class BatchPrinter:
             for prompt, each in zip(inputs, results, strict=True)
         ]
         lines = [f"Batch n°{self._number}", f"Input: {inputs}", f"Output: {outputs}", SEPARATOR]
-        if self._number == 1:
-            print(SEPARATOR)
-        print(*lines, sep="\n", flush=True)
+        with bars_cleared():
+            if self._number == 1:
+                print(SEPARATOR)
+            print(*lines, sep="\n", flush=True)
 
 
 @dataclass
@@ -55,14 +59,16 @@ class Totals:
     warmup_seconds: float = 0.0
 
     def print(self, generator: Generator, args: argparse.Namespace) -> None:
-        lines = [report.line("Throughput (including tokenization)", f"{self.tokens / self.seconds} tokens/second")]
+        show = functools.partial(report.figure, generator=generator)
+        throughput = show(self.tokens / self.seconds)
+        lines = [report.line("Throughput (including tokenization)", f"{throughput} tokens/second")]
         dashes = "-" * len(lines[0])
         if args.dataset_name is not None:
-            lines.append(f"Total runtime for dataset: {self.seconds}")
+            lines.append(f"Total runtime for dataset: {show(self.seconds)}")
         if args.show_graphs_count:
             lines.append(report.line("Number of HPU graphs", generator.graphs_built))
         lines += report.memory_lines(generator)
-        lines += [report.line("Graph compilation duration", f"{self.warmup_seconds} seconds"), dashes]
+        lines += [report.line("Graph compilation duration", f"{show(self.warmup_seconds)} seconds"), dashes]
         if args.count_expert_load and generator.engine.decoder is not None:
             lines += generator.engine.decoder.expert_load_report()
         print("\nStats:", dashes, *lines, sep="\n", file=sys.stderr if prints_json(args) else sys.stdout)

@@ -13,8 +13,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
 from optimum_gen.cli import (
     idle_flags,
     job_report,
@@ -41,6 +39,7 @@ from optimum_gen.jobs.spool import Spool
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import on_first_rank
 from optimum_gen.parallel.placement import read_placement
+from optimum_gen.progress import Progress
 from optimum_gen.request import Output, PoolTask, Request
 from optimum_gen.server.settings import Settings
 from optimum_gen.startup.state import Startup
@@ -153,7 +152,7 @@ class _BatchRun:
         """There is no generator when nothing is left that can run."""
         started = time.perf_counter()
         self.output.release()
-        with tqdm(total=len(self.records), initial=len(self.output), desc="Generating", unit="prompt") as bar:
+        with Progress("Generating", len(self.records), "prompts", done=len(self.output)) as progress:
             for each, outputs in self._run(generator):
                 self.output.add(each.position, each.finish(outputs))
                 if error := next((output.error for output in outputs if output.error), None):
@@ -163,8 +162,7 @@ class _BatchRun:
                     self.totals.tokens += sum(len(completion.token_ids) for completion in generated)
                     read = (request for request in each.requests if isinstance(request.task, PoolTask))
                     self.totals.tokens += sum(request.max_length for request in read)
-                bar.update(len(self.output) - bar.n)
-            bar.update(len(self.output) - bar.n)
+                progress.advance(len(self.output) - progress.done)
         self.batches.flush()
         self.output.finish()
         self.totals.seconds += time.perf_counter() - started

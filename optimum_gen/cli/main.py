@@ -16,6 +16,7 @@ from optimum_gen.engine.collector import collecting_seldom
 from optimum_gen.errors import DeviceMemoryError, GenerationError, InputError
 
 EXAMPLES = (
+    "optimum-gen chat HuggingFaceTB/SmolLM2-135M-Instruct",
     'optimum-gen generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Once upon"',
     "optimum-gen serve HuggingFaceTB/SmolLM2-135M-Instruct",
 )

@@ -1,12 +1,16 @@
 """What a run prints and stores, under the labels and keys that optimum-habana's users parse."""
 
+import functools
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from optimum_gen.cli.one_pass import PlainTexts
+from optimum_gen.cli.terminal import write_text
 from optimum_gen.cli.timing import Timing
 from optimum_gen.files.folders import write_atomically
 from optimum_gen.generator import Generator
@@ -16,10 +20,16 @@ from optimum_gen.text.detokenizer import decode
 
 FORMAT_VERSION = 1
 GIGABYTE = 1024**3
+RULE_WIDTH = 60
 
 
 def line(label: str, value: object) -> str:
     return f"{label:<35} = {value}"
+
+
+def figure(value: float, generator: Generator) -> str:
+    """optimum-habana's scripts print every digit."""
+    return str(value) if generator.options.habana_defaults else f"{value:.2f}"
 
 
 def to_json(value: Any, indent: int, default: Callable[[Any], Any] | None = None) -> str:
@@ -61,32 +71,34 @@ class Results:
             print()
 
     def print_stats(self, show_graphs: bool) -> None:
-        figures = self.figures()
+        figures, show = self.figures(), functools.partial(figure, generator=self.generator)
         lines = [
             "Input tokens",
-            line("Throughput (including tokenization)", f"{figures['throughput']} tokens/second"),
-            line("Average first token latency", f"{figures['avg_first_token_latency'] * 1000} ms"),
-            line("Average rest token latency", f"{figures['avg_rest_token_latency'] * 1000} ms"),
-            line("Average end to end latency", f"{figures['avg_e2e_latency'] * 1000} ms"),
+            line("Throughput (including tokenization)", f"{show(figures['throughput'])} tokens/second"),
+            line("Average first token latency", f"{show(figures['avg_first_token_latency'] * 1000)} ms"),
+            line("Average rest token latency", f"{show(figures['avg_rest_token_latency'] * 1000)} ms"),
+            line("Average end to end latency", f"{show(figures['avg_e2e_latency'] * 1000)} ms"),
         ]
         if show_graphs:
             lines.append(line("Number of HPU graphs", self.generator.graphs_built))
-        dashes = "-" * len("\n".join(lines))
-        compilation = line("Graph compilation duration", f"{self.warmup_seconds} seconds")
+        dashes = "-" * (len("\n".join(lines)) if self.generator.options.habana_defaults else RULE_WIDTH)
+        compilation = line("Graph compilation duration", f"{show(self.warmup_seconds)} seconds")
         print("\nStats:", dashes, *lines, *memory_lines(self.generator), compilation, dashes, sep="\n")
 
     def write(self, path: Path) -> None:
         results: dict[str, Any] = {"format_version": FORMAT_VERSION, **self.figures()}
         results["input"] = [[prompt] for prompt in self.prompts]
-        results["output"] = [[self._whole_text(completion)] for _, completion in self._rows()]
+        results["output"] = [[self._whole_text(completion)] for _, _, completion in self.rows()]
         results["completions"] = [
             {"prompt": prompt, "text": each.text, "token_ids": each.token_ids, "finish_reason": each.finish_reason}
-            for prompt, each in self._rows()
+            for _, prompt, each in self.rows()
         ]
         write_atomically(path, to_json(results, indent=4) + "\n")
 
-    def _rows(self) -> list[tuple[str, Completion]]:
-        return [(prompt, completion) for prompt, completions in self._by_prompt() for completion in completions]
+    def rows(self) -> list[tuple[int, str, Completion]]:
+        """Each completion, behind its prompt's number and text."""
+        numbered = enumerate(self._by_prompt(), start=1)
+        return [(number, prompt, each) for number, (prompt, completions) in numbered for each in completions]
 
     def _by_prompt(self) -> list[tuple[str, list[Completion]]]:
         completions = self.completions
@@ -103,10 +115,21 @@ class Results:
         return (prompt if whole.startswith(prompt) else prompt[:-1]) + completion.text
 
 
+class LabelledTexts:
+    """Streamed texts as run_generation.py prints them."""
+
+    def begin(self, number: int, prompt: str) -> None:
+        print(f"\ninput {number}: {(prompt,)}")
+
+    def write(self, text: str) -> None:
+        write_text(text, sys.stdout)
+
+
 class StreamPrinter:
     """Prints the rows one after another, each as far as it has got."""
 
-    def __init__(self, prompts: list[str], copies: int) -> None:
+    def __init__(self, prompts: list[str], copies: int, texts: LabelledTexts | PlainTexts) -> None:
+        self._texts = texts
         self._prompts = prompts
         self._copies = copies
         self._unprinted = [list[Output]() for _ in range(len(prompts) * copies)]
@@ -119,12 +142,12 @@ class StreamPrinter:
         while self._row < len(self._unprinted):
             if not self._has_heading:
                 prompt = self._row // self._copies
-                print(f"\ninput {prompt + 1}: {(self._prompts[prompt],)}")
+                self._texts.begin(prompt + 1, self._prompts[prompt])
                 self._has_heading = True
             own, self._unprinted[self._row] = self._unprinted[self._row], []
-            print("".join(output.text for output in own), end="", flush=True)
+            self._texts.write("".join(output.text for output in own))
             if not own or not own[-1].is_last:
                 return
-            print()
+            self._texts.write("\n")
             self._row += 1
             self._has_heading = False

@@ -8,18 +8,21 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from optimum_gen.cli import model_flags, report, sampling_flags
+from optimum_gen.cli import model_flags, one_pass, report, sampling_flags, standard_input
 from optimum_gen.cli.console import shows_progress
 from optimum_gen.cli.parsing import SWITCH, SWITCH_OR_VALUE, at_least
 from optimum_gen.cli.profiling import TRACE_FOLDER, profiler
 from optimum_gen.cli.prompt_flags import DEFAULT_PROMPTS, encode_prompt
+from optimum_gen.cli.terminal import note
 from optimum_gen.cli.timing import Timing, timed_call
 from optimum_gen.errors import InputError
 from optimum_gen.files.folders import require_writable
 from optimum_gen.generator import Generator
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.options import Options
+from optimum_gen.parallel.placement import read_placement
 from optimum_gen.params import SamplingParams
+from optimum_gen.progress import Progress
 from optimum_gen.request import Output, Request
 from optimum_gen.results import Completion
 
@@ -74,6 +77,7 @@ class TimedRows:
     processor: InputProcessor
     params: SamplingParams
     is_timed: bool
+    texts: report.LabelledTexts | one_pass.PlainTexts
 
     def __post_init__(self) -> None:
         given = self.args.prompt or DEFAULT_PROMPTS[: self.args.batch_size]
@@ -113,21 +117,28 @@ def run(args: argparse.Namespace, options: Options) -> int:
     if args.profiling_steps:
         require_writable(TRACE_FOLDER / "trace.json")
 
+    piped_prompt = _read_piped_prompt(args, options, is_timed)
+
     started = time.perf_counter()
     startup = model_flags.start(args, options)
+    if (piped_prompt := startup.group.share(piped_prompt)) is not None:
+        args.prompt = [piped_prompt]
     if args.clear_hpu_graphs_cache and not startup.device.captures:
         logger.warning("No effect here, for lack of graphs: --clear_hpu_graphs_cache")
-    rows = TimedRows(args, startup.processor, params, is_timed)
+    is_labelled = is_timed or options.habana_defaults  # with the output that optimum-habana's users parse
+    plain = one_pass.PlainTexts(has_headings=len(args.prompt or ()) != 1 or params.num_return_sequences > 1)
+    rows = TimedRows(args, startup.processor, params, is_timed, report.LabelledTexts() if is_labelled else plain)
     if rows.has_beams and args.verify:
         raise InputError("--verify follows one sequence, and the checkpoint asks for beams. Add --num_beams 1.")
     calls = [rows.requests(call) for call in range(len(rows.lengths))]
     # The memory check leaves out a budget that nobody chose, since its cache grows only as far as the text does.
     sized = [request.max_length for call in calls for request in call if not request.params.is_open_ended]
     generator = Generator.from_startup(startup, max(sized, default=None))
-    logger.info("Model initialization took %.3fs", time.perf_counter() - started)
+    level = logging.INFO if is_labelled or args.verbose else logging.DEBUG
+    logger.log(level, "Model initialization took %.3fs", time.perf_counter() - started)
 
     warmup_seconds = _warm_up(generator, rows, calls) if is_timed else 0.0
-    logger.info("Running generate...")
+    logger.log(level, "Running generate...")
     with profiler(args, generator) as (after_step, after_call):
         timings = []
         for call in range((args.n_iterations or DEFAULT_ITERATIONS) if is_timed else 1):
@@ -136,7 +147,7 @@ def run(args: argparse.Namespace, options: Options) -> int:
             timings.append(_call(generator, rows, call, after_step))
             after_call()
 
-    if any(completion.cached_tokens for timing in timings for completion in timing.completions):
+    if is_labelled and any(completion.cached_tokens for timing in timings for completion in timing.completions):
         logger.warning("The figures leave out prompt tokens that were cached. To time them, add --no-prefix_caching.")
     completions = timings[-1].completions
     if params.ignore_eos and args.ignore_eos is None and not options.habana_defaults:
@@ -145,16 +156,12 @@ def run(args: argparse.Namespace, options: Options) -> int:
     results = report.Results(rows.prompts, completions, timings, generator, warmup_seconds)
     if results_file is not None and generator.group.rank == 0:
         results.write(results_file)  # before printing, which a closed pipe would cut short
-    if not rows.streams:
-        results.print_texts()
+    if is_labelled:
+        _print_labelled(results, rows)
+    else:
+        _print_plain(results, rows, plain)
     if not options.habana_defaults:
         _explain_empty_answers(args, generator, completions)
-    results.print_stats(show_graphs=args.show_graphs_count)
-    if options.draft_tokens and startup.source.family is not None:
-        stats = generator.session.stats()
-        print(
-            report.line("Draft tokens accepted", f"{stats.accepted} of {stats.drafted} ({stats.acceptance_rate:.0%})")
-        )
     if args.count_expert_load and generator.engine.decoder is not None:
         print(*generator.engine.decoder.expert_load_report(), sep="\n")
     if args.verify:
@@ -162,6 +169,37 @@ def run(args: argparse.Namespace, options: Options) -> int:
 
         print(*verify(generator, startup.source, rows.requests(len(timings) - 1)), sep="\n")
     return 0
+
+
+def _read_piped_prompt(args: argparse.Namespace, options: Options, is_timed: bool) -> str | None:
+    """The prompt on standard input, on rank 0. A run that has a prompt leaves that input to whoever else reads it."""
+    if options.habana_defaults or read_placement().rank != 0:
+        return None
+    is_offered = args.prompt is None and standard_input.is_piped()
+    if is_offered and is_timed:  # benchmarks run in loops and under harnesses, whose input is not meant for them
+        logger.info("This timed run uses the built-in prompts. To read one from standard input, add `--prompt -`.")
+    elif is_offered or args.prompt == ["-"]:
+        return standard_input.read_prompt("Pipe one in, or give --prompt TEXT.")
+    return None
+
+
+def _print_labelled(results: report.Results, rows: TimedRows) -> None:
+    generator = results.generator
+    if not rows.streams:
+        results.print_texts()
+    results.print_stats(show_graphs=rows.args.show_graphs_count)
+    if generator.options.draft_tokens and generator.engine.decoder is not None:
+        stats = generator.session.stats()
+        accepted = f"{stats.accepted} of {stats.drafted} ({stats.acceptance_rate:.0%})"
+        print(report.line("Draft tokens accepted", accepted))
+
+
+def _print_plain(results: report.Results, rows: TimedRows, texts: one_pass.PlainTexts) -> None:
+    if not rows.streams:
+        texts.write_all(results.rows())
+    note(one_pass.figures(results.timings[0], results.generator))
+    if rows.args.show_graphs_count:
+        print(report.line("Number of HPU graphs", results.generator.graphs_built))
 
 
 def _is_timed(args: argparse.Namespace, options: Options) -> bool:
@@ -182,9 +220,10 @@ def _ending_at_eos(generator: Generator, rows: TimedRows, call: int, timed: list
 
 
 def _explain_empty_answers(args: argparse.Namespace, generator: Generator, completions: list[Completion]) -> None:
-    ended_at_once = all(each.finish_reason == "eos" and not each.text.strip() for each in completions)
-    if ended_at_once and generator.tokenizer.chat_template and not args.use_chat_template:
-        logger.info("The model ended the text at once. To ask it as a chat, add --use_chat_template.")
+    ended_at_once = any(each.finish_reason == "eos" and not each.text.strip() for each in completions)
+    has_template = generator.processor.chat_template or generator.tokenizer.chat_template
+    if ended_at_once and has_template and not args.use_chat_template:
+        note("This chat model ended the text at once. To ask it a question, add --use_chat_template.")
 
 
 def _check_flags(args: argparse.Namespace) -> None:
@@ -218,17 +257,19 @@ def _warm_up(generator: Generator, rows: TimedRows, calls: list[list[Request]]) 
 
 
 def _call(generator: Generator, rows: TimedRows, call: int, after_step: Callable[[], None]) -> Timing:
-    printer = report.StreamPrinter(rows.prompts, rows.params.num_return_sequences) if rows.streams else None
+    printer = report.StreamPrinter(rows.prompts, rows.params.num_return_sequences, rows.texts) if rows.streams else None
 
     def on_step(outputs: list[tuple[int, Output]]) -> None:
         after_step()
         if printer is not None:
             printer.show(outputs)
 
-    timing = timed_call(generator, lambda: rows.requests(call), on_step)
-    logger.info("Time to first token = %sms", timing.first_token * 1000)
-    logger.info("Time to rest of tokens = %sms", timing.rest_token * 1000)
-    logger.info("End to end latency = %sms", timing.total * 1000)
+    with Progress("Generating", shown=shows_progress() and not rows.streams):
+        timing = timed_call(generator, lambda: rows.requests(call), on_step)
+    if isinstance(rows.texts, report.LabelledTexts):
+        logger.info("Time to first token = %sms", report.figure(timing.first_token * 1000, generator))
+        logger.info("Time to rest of tokens = %sms", report.figure(timing.rest_token * 1000, generator))
+        logger.info("End to end latency = %sms", report.figure(timing.total * 1000, generator))
     if rows.args.clear_hpu_graphs_cache:
         generator.session.drop_graphs("--clear_hpu_graphs_cache")
     return timing

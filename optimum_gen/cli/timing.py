@@ -18,6 +18,7 @@ class Timing:
     first_token: float
     rest_token: float
     total: float
+    earliest_token: float  # when the first token of any row came
 
     @property
     def tokens(self) -> int:
@@ -46,4 +47,5 @@ def timed_call(
     later_tokens = sum(len(output.unwrap()[0].token_ids) - 1 for output in last.values())
     later_seconds = sum(last_at[index] - first_at[index] for index in last)
     rest_token = later_seconds / later_tokens if later_tokens else 0.0
-    return Timing(completions, fmean(first_at.values()) - started, rest_token, clock() - started)
+    first_token, earliest_token = fmean(first_at.values()) - started, min(first_at.values()) - started
+    return Timing(completions, first_token, rest_token, clock() - started, earliest_token)

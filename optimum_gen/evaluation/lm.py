@@ -17,7 +17,6 @@ from lm_eval.models.utils import (
     postprocess_generated_text,
     resolve_max_length,
 )
-from tqdm import tqdm
 
 from optimum_gen.errors import InputError, require_integer
 from optimum_gen.evaluation import arguments
@@ -25,6 +24,7 @@ from optimum_gen.evaluation.cache import use_own_table
 from optimum_gen.evaluation.harness import Generation, HarnessWorker, Pair
 from optimum_gen.jobs.fingerprint import digest_values
 from optimum_gen.params import SamplingParams
+from optimum_gen.progress import tracked
 from optimum_gen.results import Completion
 from optimum_gen.startup.state import Startup
 from optimum_gen.text.conversation import Chat, prepare
@@ -355,5 +355,5 @@ class OptimumGenLM(TemplateLM):  # type: ignore[misc]
 
     def _own(self, results: Iterator[tuple[int, T]], count: int, label: str, quiet: bool) -> Iterator[tuple[int, T]]:
         """Shows progress. Results answer rank 0's requests, and a rank that built fewer has no place for the rest."""
-        shown = tqdm(results, label, count, unit="request", disable=quiet or self.worker.group.rank != 0)
+        shown = tracked(results, label, "requests", count, shown=not quiet and self.worker.group.rank == 0)
         return (result for result in shown if result[0] < count)

@@ -30,9 +30,18 @@ def read_text(path: str | os.PathLike[str], *, name: str | None = None, most: in
     """
     name = name or os.fspath(path)
     with _explaining(name), open(path, "rb") as data:
-        encoding = _marked_encoding(data.peek()) or "utf-8"
-        with io.TextIOWrapper(data, encoding, BAD_BYTES_AS_ZERO) as file:
-            text = file.read(most)
+        return _decoded(data, data.peek(), name, most)
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """As `read_text`, for bytes that are already read."""
+    return _decoded(io.BytesIO(data), data, name, -1)
+
+
+def _decoded(data: IO[bytes], head: bytes, name: str, most: int) -> str:
+    encoding = _marked_encoding(head) or "utf-8"
+    with io.TextIOWrapper(data, encoding, BAD_BYTES_AS_ZERO) as file:
+        text = file.read(most)
     if line := _first_bad_line([text]):
         raise _not_text(name, line, encoding, "Save it as UTF-8.")
     return text

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from tqdm import tqdm
 
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.devices.quantized import QuantizedWeight, pack_nibbles
@@ -27,6 +26,7 @@ from optimum_gen.loading.saving import ShardWriter, new_checkpoint
 from optimum_gen.loading.source import Source
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
+from optimum_gen.progress import Progress
 
 
 class Saved(NamedTuple):
@@ -59,11 +59,9 @@ def save_quantized(source: Source, recipe: Recipe, folder: Path, shows_progress:
     total = sum(f"{path}.weight" in layout.tensors for path in layout.schemes)
     with (
         new_checkpoint(source, changes, folder) as writer,
-        tqdm(
-            total=total, desc="Quantizing", unit="layer", disable=None if shows_progress else True, leave=False
-        ) as bar,
+        Progress("Quantizing", total, "layers", shown=shows_progress) as progress,
     ):
-        quantizer = _Quantizer(checkpoint, layout, writer, scale_type, bar)
+        quantizer = _Quantizer(checkpoint, layout, writer, scale_type, progress)
         if recipe.calibration:
             visit_layers(source, checkpoint, recipe.calibration, quantizer.write_calibrated)
         uncalibrated = quantizer.unwritten_int4() if recipe.calibration else []
@@ -75,10 +73,10 @@ class _Quantizer:
     """Reads each tensor of a layout, rounds it if it has a scheme, and writes it."""
 
     def __init__(
-        self, checkpoint: Checkpoint, layout: Layout, writer: ShardWriter, scale_type: torch.dtype, bar: "tqdm[Any]"
+        self, checkpoint: Checkpoint, layout: Layout, writer: ShardWriter, scale_type: torch.dtype, progress: Progress
     ) -> None:
         self._checkpoint, self._layout, self._writer = checkpoint, layout, writer
-        self._scale_type, self._bar = scale_type, bar
+        self._scale_type, self._progress = scale_type, progress
         self._unwritten = dict(layout.tensors)
         self._inputs: Tensor | None = None  # the latest, which the next layers may share
         self._correlations: Correlations | None = None
@@ -117,7 +115,7 @@ class _Quantizer:
     def _write(self, name: str, weight: QuantizedWeight) -> None:
         for field, values in _packed(weight, self._scale_type).items():
             self._writer.add(f"{name}_{field}", values)
-        self._bar.update()
+        self._progress.advance()
 
 
 def _packed(weight: QuantizedWeight, scale_type: torch.dtype) -> dict[str, Tensor]:

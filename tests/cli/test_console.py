@@ -28,9 +28,9 @@ def test_a_stream_shows_only_our_own_log_beside_its_answer(tmp_path):
     tokenizer.save_pretrained(tmp_path)
     flags = ["-d", "cpu", "--stream", "--prompt", "hi", "--max_new_tokens", "2"]
     run = run_command("generate", str(tmp_path), *flags)
-    assert "input 1: ('hi',)" in run.stdout
+    assert "Stats" not in run.stdout
     assert "WARNING - optimum_gen.fallback.loading - Model type 'olmo' has no family" in run.stderr
-    assert [line for line in run.stderr.splitlines() if " - optimum_gen." not in line] == []
+    assert [line[:9] for line in run.stderr.splitlines() if " - optimum_gen." not in line] == ["[2 tokens"]
 
 
 def test_verbose_and_the_users_own_variables_let_libraries_speak(monkeypatch):
@@ -48,5 +48,6 @@ def test_two_ranks_in_fp8_print_once_and_without_their_libraries(tmp_path):
     save_tiny(tmp_path)
     flags = ["-d", "cpu", "--stream", "--prompt", "hi", "--max_new_tokens", "2", "--quant_config", "unit_scale_quant"]
     run = run_command("spawn", "--world_size", "2", "--use_deepspeed", "generate", str(tmp_path), *flags)
-    assert run.stdout.count("input 1: ('hi',)") == run.stderr.count("FP8: quantized") == 1
-    assert [line for line in run.stderr.splitlines() if " - optimum_gen." not in line] == []
+    assert run.stderr.count("[2 tokens, ") == run.stderr.count("FP8: quantized") == 1
+    others = [line.split()[0] for line in run.stderr.splitlines() if " - optimum_gen." not in line]
+    assert others == ["DistributedRunner", "[2"]

@@ -156,7 +156,7 @@ def case_verbose_verify_and_profiling_work_on_the_card():
         for shape in ("prefill 1 x 8, attending 8 of 64", "decode 1 x 1, attending 64 of 64")
     ]
     assert ("Compiling with hpu_backend instead" in err.getvalue()) != DEVICE.is_lazy
-    assert "Warming up: 100%" in err.getvalue()
+    assert "\r" not in err.getvalue()  # a log gets no bar
     assert re.search(r"Number of HPU graphs += 2\n.*\n.*\nTotal memory available += 0.25 GB", out.getvalue())
     assert "no token differs, of 4" in out.getvalue()
     assert len(list(Path("hpu_profile/generate").iterdir())) == 1

@@ -195,7 +195,7 @@ def test_openais_batch_file_is_answered_in_order_and_resumes(model, capsys):
     ]
     flags = "--served_model_name tiny"
     assert run(rows, f"{flags} --batch_size 4", "whole.jsonl") == 3
-    with mock.patch("tqdm.tqdm.update", side_effect=KeyboardInterrupt):
+    with mock.patch("optimum_gen.progress.Progress.advance", side_effect=KeyboardInterrupt):
         assert run(rows, f"{flags} --batch_size 2") == 130
     assert run(rows, flags) == run(rows, flags) == 3
     assert "4 of 8 prompts have an error" in capsys.readouterr().err

@@ -40,7 +40,7 @@ def run(flags="", rows=ROWS, model="model"):
 
 
 def interrupt(flags=""):
-    with mock.patch("tqdm.tqdm.update", side_effect=[None, KeyboardInterrupt]):
+    with mock.patch("optimum_gen.progress.Progress.advance", side_effect=[None, KeyboardInterrupt]):
         assert run(flags) == 130
 
 

@@ -1,6 +1,7 @@
 """Tells the first cause of a failed job from its consequences."""
 
 import math
+import signal
 from dataclasses import dataclass
 
 from optimum_gen.parallel.launch.events import Event
@@ -11,6 +12,7 @@ FAULT_GRACE = 3.0  # the same after a fault, when no request can finish anyway
 SETTLING_TIME = 3.0  # for the cause to be heard after its consequence, or for the other ranks to refuse too
 
 BAD_INPUT = 2
+CLOSED_PIPE = 128 + signal.SIGPIPE  # the reader of the output, such as `head`, has left
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Witness:
         settled = len(self.heard_from) == self._world_size or now - self._first_trouble >= SETTLING_TIME
         if self._failures:
             first = self._failures[0]
+            if first.rank == 0 and first.number == CLOSED_PIPE:
+                return Fault(CLOSED_PIPE, "")
             if first.number != BAD_INPUT:
                 return _blame(first)
             return self._refusal() if settled else None

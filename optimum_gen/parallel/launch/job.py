@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TextIO
 
 from optimum_gen.parallel.store import LOOPBACK
 
@@ -36,6 +37,11 @@ class Job:
     @property
     def on_one_host(self) -> bool:
         return len(self.slots) == 1
+
+    @property
+    def announcement_stream(self) -> TextIO:
+        """A script's command line goes to stdout, as under optimum-habana. Our own commands keep that for results."""
+        return sys.stderr if self.program[:2] == ["-m", "optimum_gen"] else sys.stdout
 
     @property
     def addresses(self) -> list[str]:

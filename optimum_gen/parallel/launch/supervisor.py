@@ -16,7 +16,7 @@ import time
 from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch import commands, environment
 from optimum_gen.parallel.launch.events import Event, write
-from optimum_gen.parallel.launch.faults import BAD_INPUT, FAULT_GRACE, SHUTDOWN_GRACE, Fault, Witness
+from optimum_gen.parallel.launch.faults import BAD_INPUT, CLOSED_PIPE, FAULT_GRACE, SHUTDOWN_GRACE, Fault, Witness
 from optimum_gen.parallel.launch.job import Job
 from optimum_gen.parallel.launch.processes import STOP_SIGNALS
 from optimum_gen.parallel.store import SECRET_VARIABLE
@@ -104,7 +104,7 @@ class Supervisor:
                 except queue.Empty:
                     pass
                 except BrokenPipeError:  # The reader, such as `head`, has left.
-                    self._stop(Fault(128 + signal.SIGPIPE, ""), FAULT_GRACE)
+                    self._stop(Fault(CLOSED_PIPE, ""), FAULT_GRACE)
                 if self._fault is None and (fault := self._witness.verdict(time.monotonic())):
                     self._stop(fault, FAULT_GRACE)
         return self._fault or self._witness.verdict(math.inf)
@@ -121,7 +121,7 @@ class Supervisor:
             host.ready = event
             first = self._hosts[0].ready
             if first is not None and self._fault is None and all(host.ready for host in self._hosts):
-                print(first.text, flush=True)
+                print(first.text, file=self._job.announcement_stream, flush=True)
                 self._order(str(first.number))
         elif event.kind == "refused":
             self._stop(Fault(BAD_INPUT, place + event.text, before_start=True), 0)
