@@ -11,12 +11,19 @@ import sys
 from collections.abc import Iterator
 
 from optimum_gen.parallel.placement import read_placement
+from optimum_gen.progress import bars_cleared
 
 SECRETS = ("token", "api_key", "api_keys", "metrics_key")
 # The libraries read these as they are imported. A variable that the user has set stays as it is.
 QUIET = dict.fromkeys(("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"), "error")
 NO_BARS = dict.fromkeys(("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"), "1")
 VERBOSE = {"LOGLEVEL": "INFO"}  # Neural Compressor's, which is otherwise held at ERROR
+
+
+class _HandlerAboveBars(logging.StreamHandler):  # type: ignore[type-arg]  # not generic before Python 3.11
+    def emit(self, record: logging.LogRecord) -> None:
+        with bars_cleared():
+            super().emit(record)
 
 
 @contextlib.contextmanager
@@ -26,7 +33,7 @@ def console(args: argparse.Namespace) -> Iterator[None]:
     variables = VERBOSE if speaks and getattr(args, "verbose", False) else quiet
     # Each timed call tokenizes again, and would repeat its warnings.
     repeats = functools.lru_cache(4096)(lambda message: itertools.count())
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _HandlerAboveBars(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s - %(levelname)s - %(name)s - %(message)s", "%m/%d/%Y %H:%M:%S"))
     handler.addFilter(lambda record: record.levelno != logging.WARNING or next(repeats(record.getMessage())) == 0)
     logger = logging.getLogger("optimum_gen")
