@@ -10,7 +10,7 @@ from support.checker import check_prompts, random_prompts, tiny_model
 from support.constrained import PROMPT, SCHEMAS, model_and_tokenizer, valid_texts
 from support.hybrids import HYBRIDS, long_memory
 from support.plain import Generator
-from support.traffic import mixed_traffic
+from support.traffic import interrupted, mixed_traffic
 
 PAGES = {"use_hpu_graphs": True, "page_size": 4}
 
@@ -29,6 +29,21 @@ def case_a_mixed_load_on_a_small_pool_builds_nothing_and_changes_no_answer():
         assert (tokens, numbers) == (expected_tokens, pytest.approx(expected_numbers, abs=1e-4))
         after = generator.session.stats()
         assert (after.preempted > 0, after.accepted > 0, after.pages_held) == (True, drafts > 0, 0)
+
+
+def case_preempting_for_urgent_work_builds_nothing_and_changes_no_answer():
+    model, prompts = tiny_model("llama"), random_prompts([9, 3, 14, 6])
+    params = SamplingParams(max_new_tokens=14, ignore_eos=True, do_sample=True, seed=1)
+    generator = Generator(model, batch_size=2, max_length=32, **PAGES)
+    generator.warm_up()
+    requests = generator.processor.requests(prompts, params)
+    with stats.counting() as added:
+        tokens = interrupted(
+            generator.session, requests, generator.processor.request([5], SamplingParams(max_new_tokens=2))
+        )
+    assert [added[name] for name in ("graphs", "compilations", "cpu_fallbacks", "view_writes")] == [0] * 4, added
+    assert tokens == [each.token_ids for each in Generator(model, device="cpu").generate(prompts, params)]
+    assert generator.session.stats().preempted > 3
 
 
 def case_hybrids_build_nothing_after_warm_up_with_slots_or_pages():

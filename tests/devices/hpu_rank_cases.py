@@ -27,6 +27,7 @@ from support.checker import check_pages, check_prompts, plain_greedy, random_pro
 from support.constrained import PROMPT, hot, model_and_tokenizer  # noqa: E402
 from support.planned import check_server_memory  # noqa: E402
 from support.quantized import dequantized, write  # noqa: E402
+from support.traffic import interrupted  # noqa: E402
 
 dist.init_process_group("hccl", os.environ["INIT_METHOD"], rank=int(os.environ["RANK"]), world_size=2)
 GREEDY = SamplingParams(max_new_tokens=3, ignore_eos=True)
@@ -100,6 +101,21 @@ def case_a_follower_needs_no_grammar_and_agrees_on_a_failure():
     last = sorted((one for one in outputs if one.is_last), key=lambda one: one.id)
     assert first == second and [bool(one.error) for one in last] == [False, True, False]
     assert set(last[0].result[0].text) <= set("ab")
+
+
+def case_a_follower_preempts_as_its_leader_does():
+    model, prompts = tiny_model("llama"), random_prompts([9, 3, 6])
+    generator = Generator(model, batch_size=2, page_size=32, max_length=32, **FAST)
+    session, processor = generator.session, generator.processor
+    if generator.group.rank == 0:
+        requests = processor.requests(prompts, GREEDY.updated(max_new_tokens=10))
+        with session.leading():
+            tokens = interrupted(session, requests, processor.request([5], GREEDY))
+        assert tokens == [plain_greedy(model, prompt, 10) for prompt in prompts]
+    else:
+        session.follow()
+    first, second = generator.group.gather(session.stats())
+    assert first == second and first.preempted
 
 
 def case_a_grammar_that_one_rank_refuses_is_refused_by_all():

@@ -10,6 +10,7 @@ import pytest
 
 from optimum_gen import GenerationError, InputError, SamplingParams
 from optimum_gen.engine.session import Session
+from optimum_gen.fair_queue import Ticket
 from optimum_gen.inputs.processor import InputProcessor
 from optimum_gen.model import registry
 from optimum_gen.options import Options
@@ -243,3 +244,25 @@ def test_waiting_for_a_place_is_said_and_has_an_end(monkeypatch, caplog):
     with pytest.raises(GenerationError, match="Ray found no place"):
         Fleet([Link(0, None, None, True)], Events(), True).wait_for_places()
     assert "for Ray to place it" in caplog.text
+
+
+def test_a_short_request_passes_a_large_call_on_full_replicas():
+    driver, finished = Driver(small()), []
+    long = driver.processor.request("A text.", SAMPLED.updated(ignore_eos=True))
+    short = dataclasses.replace(
+        driver.processor.request("Hi", SAMPLED.updated(max_new_tokens=1)), ticket=Ticket(call=-1)
+    )
+    for step, outputs in enumerate(driver.session.run([long] * 8)):
+        finished += ["long" for _, output in outputs if output.is_last]
+        if step == 4:
+            driver.session.submit(short, lambda output: finished.append("short"))
+    assert finished == ["short"] + ["long"] * 8
+
+
+def test_routing_finds_no_common_prefix_between_keys():
+    driver = Driver(small())
+    request = driver.processor.request("A long text. " * 5, SAMPLED)
+    for number, key in enumerate(["ours", "ours", "theirs"]):
+        driver.fleet.submit(number, dataclasses.replace(request, ticket=Ticket(key)))
+    first, second, third = (set(flight.item.blocks) for flight in driver.fleet._flights.values())
+    assert first and first == second and not first & third

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from optimum_gen.errors import InputError
+from optimum_gen.fair_queue import Ticket
 from optimum_gen.replicas.placement import Share, share_of
 from optimum_gen.replicas.prefixes import PrefixIndex, blocks_of
 from optimum_gen.replicas.routing import Item, Router
@@ -31,6 +32,9 @@ def test_whatever_dies_each_request_ends_once_and_only_poison_fails(seed, is_liv
     rng = random.Random(seed)
     count, rows = rng.randint(1, 5), rng.randint(1, 6)
     routes, waiting = router(count, rows, is_live), [Item(key, [rng.randrange(4), key % 7]) for key in range(80)]
+    if has_rivals := seed % 2:
+        for item in waiting:
+            item.ticket = Ticket(rng.choice("ab"), rng.randrange(2), item.key // 10)
     poison, cancelled = set(rng.sample(waiting, rng.randrange(4))), set()
     unfinished, running, down, blamed = set(), [[] for _ in range(count)], set(), []
     for _ in range(20_000):
@@ -47,7 +51,7 @@ def test_whatever_dies_each_request_ends_once_and_only_poison_fails(seed, is_liv
             assert index not in down and not any(item in each for each in running)
             running[index].append(item)
         for own in running:
-            assert len(own) <= rows * (1 if is_live else 2)
+            assert len(own) <= rows * (1 if is_live and not has_rivals else 2)
             assert len(own) == 1 or all(item.deaths < 2 for item in own)
         assert routes.unsent == len(unfinished) - sum(map(len, running))
         index = rng.randrange(count)
