@@ -253,7 +253,7 @@ def test_a_short_request_passes_a_large_call_on_full_replicas():
         driver.processor.request("Hi", SAMPLED.updated(max_new_tokens=1)), ticket=Ticket(call=-1)
     )
     for step, outputs in enumerate(driver.session.run([long] * 8)):
-        finished += ["long" for _, output in outputs if output.is_last]
+        finished.extend("long" for _, output in outputs if output.is_last)
         if step == 4:
             driver.session.submit(short, lambda output: finished.append("short"))
     assert finished == ["short"] + ["long"] * 8
