@@ -30,10 +30,11 @@ PACKAGES = (
 FORMAT_VERSION = 1
 SECTION_OPTIONS = {
     "speed": ("models", "weights", "runners", "only", "rounds", "baseline", "export_only"),
+    "features": ("groups",),
     "serving": ("server", "flags", "workloads", "scale"),
     "gaudi_bytes": ("cases", "by_op", "sizes_of", "rows", "context", "shared"),
 }
-SECTIONS_WITH_TABLES = ("speed",)
+SECTIONS_WITH_TABLES = ("speed", "features")
 CHART_OPTIONS = {"speed": "chart", "serving": "serving_chart"}
 
 
@@ -55,6 +56,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, choices=range(1, 100), metavar="N", help="the most turns that each runner takes")
     add("--baseline", type=Path, metavar="PATH", help="another checkout of this project, which takes turns with this")
     add("--export_only", action="store_true", default=None, help="export the models for the runners, and time nothing")
+    add = parser.add_argument_group("features").add_argument
+    add("--groups", nargs="+", metavar="NAME", help="run only these, such as sampling, beams, formats or server")
     add = parser.add_argument_group("serving").add_argument
     add("--serving_chart", type=Path, metavar="FILE", help="draw the section here, as .svg or .png")
     add("--server", choices=("optimum_gen", "llama-server"), help="run only this one")

@@ -5,6 +5,8 @@ import itertools
 import os
 import subprocess
 import tempfile
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,13 +16,12 @@ import numpy as np
 
 from optimum_gen.devices.cpu import instruction_sets
 
-from ._timing import seconds
-
 CORES = sorted(os.sched_getaffinity(0))
 BYTES_PER_CORE = 512 << 20  # far more than a core's share of any cache
 STREAMS, PREFETCH_BYTES = (1, 2, 4, 8), (0, 1024)
 LINE = 64
-PRODUCT_ROUNDS, PRODUCT_TRIES = 2_000_000, 20
+KINDS = ("float32", "bfloat16", "int8")
+PRODUCT_ROUNDS, PRODUCT_TRIES = 10_000_000, 20
 
 
 class Limits:
@@ -43,13 +44,12 @@ class Limits:
 
     def peaks(self) -> dict[str, float]:
         """Operations a second on all cores, for each type that has its own instruction. A product and its sum are 2."""
-        peaks = {}
-        for kind in ("float32", "bfloat16", "int8"):
-            if loop := getattr(self._library, f"multiply_{kind}", None):
-                loop.argtypes, loop.restype = (ctypes.c_long,), ctypes.c_double
-                run = partial(_multiply, loop)
-                best = min(_seconds_on_all_cores(run) for _ in range(PRODUCT_TRIES))
-                peaks[kind] = 2 * loop(1) * PRODUCT_ROUNDS * len(CORES) / best
+        loops = {kind: loop for kind in KINDS if (loop := getattr(self._library, f"multiply_{kind}", None))}
+        peaks = dict.fromkeys(loops, 0.0)
+        for _, (kind, loop) in itertools.product(range(PRODUCT_TRIES), loops.items()):
+            loop.argtypes, loop.restype = (ctypes.c_long,), ctypes.c_double
+            operations = 2 * loop(1) * PRODUCT_ROUNDS * len(CORES)
+            peaks[kind] = max(peaks[kind], operations / _seconds_on_all_cores(partial(_multiply, loop)))
         return peaks
 
     def _read(self, streams: int, ahead: int, core: int) -> None:
@@ -62,9 +62,16 @@ def _multiply(loop: Callable[[int], float], core: int) -> None:
 
 
 def _seconds_on_all_cores(work: Callable[[int], None]) -> float:
-    def pinned(core: int) -> None:
+    """From the first thread's start to the last one's end, once each is on its own core."""
+    on_their_cores = threading.Barrier(len(CORES))
+
+    def pinned(core: int) -> tuple[float, float]:
         os.sched_setaffinity(0, {core})
+        on_their_cores.wait()
+        started = time.perf_counter()
         work(core)
+        return started, time.perf_counter()
 
     with ThreadPoolExecutor(len(CORES)) as pool:
-        return seconds(lambda: list(pool.map(pinned, CORES)))
+        starts, ends = zip(*pool.map(pinned, CORES), strict=True)
+    return max(ends) - min(starts)

@@ -14,7 +14,8 @@ KEPT = (ROOT / ".benchmark").resolve()
 STAMP = "finished"  # a file that a kept folder gets last
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-RANDOM_3B = "random-3b"
+RANDOM_3B, RANDOM_MAMBA = "random-3b", "random-mamba"
+RANDOM_DELTA_NET, RANDOM_LATENT = "random-delta-net", "random-latent"
 RANDOM_CONFIGS: dict[str, dict[str, Any]] = {
     # Llama 3.2 3B, which no processor's cache holds.
     RANDOM_3B: {
@@ -30,6 +31,58 @@ RANDOM_CONFIGS: dict[str, dict[str, Any]] = {
         "rms_norm_eps": 1e-5,
         "rope_theta": 500000.0,
         "tie_word_embeddings": True,
+    },
+    # A dense Granite 4 hybrid of about 200 M weights.
+    RANDOM_MAMBA: {
+        "model_type": "granitemoehybrid",
+        "hidden_size": 768,
+        "intermediate_size": 2048,
+        "shared_intermediate_size": 2048,
+        "num_hidden_layers": 16,
+        "layer_types": (["mamba"] * 7 + ["attention"]) * 2,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 4,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "mamba_n_heads": 48,
+        "mamba_d_head": 32,
+        "mamba_d_state": 128,
+        "position_embedding_type": "nope",
+        "vocab_size": 49152,
+        "tie_word_embeddings": True,
+    },
+    # Eight layers like those of a small Qwen3.5.
+    RANDOM_DELTA_NET: {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 8,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 16,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "vocab_size": 49152,
+        "tie_word_embeddings": True,
+    },
+    # Six layers of DeepSeek-V2-Lite's attention, with a small MLP in place of its experts.
+    RANDOM_LATENT: {
+        "model_type": "deepseek_v3",
+        "hidden_size": 2048,
+        "intermediate_size": 2816,
+        "num_hidden_layers": 6,
+        "first_k_dense_replace": 6,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "q_lora_rank": None,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "vocab_size": 16384,
     },
 }
 WEIGHT_SPREAD = 0.02

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ._models import KEPT, ROOT, checkpoint, kept_folder
-from ._timing import TUNED
+from ._timing import PLAIN
 from .runners import IS_HELD_TO_AVX2, has_bfloat16_products
 
 PEERS_PYTHON = KEPT / "peers" / "bin" / "python"
@@ -114,7 +114,7 @@ class Worker:
 
 OURS = "optimum_gen"
 PROGRAMS = {
-    OURS: Program("ours", TUNED | {"prompt_lookup_num_tokens": 0}),
+    OURS: Program("ours", PLAIN),
     "llama.cpp": Program("llama_cpp"),
     "OpenVINO": Program("openvino", python=PEERS_PYTHON),
     "ONNX-Runtime": Program("onnx_runtime", python=PEERS_PYTHON),

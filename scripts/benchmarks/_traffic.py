@@ -32,10 +32,12 @@ class Client:
     def prompt(self, tokens: int) -> list[int]:
         return [self._rng.randrange(100, 40_000) for _ in range(self.scaled(tokens))]
 
-    def stream(self, prompt: list[int], new: int, begun: threading.Event | None = None) -> list[float]:
+    def stream(
+        self, prompt: list[int], new: int, begun: threading.Event | None = None, **fields: object
+    ) -> list[float]:
         """The seconds from sending the request to each event that has text, and to the last event."""
         body = {"prompt": prompt, "max_tokens": self.scaled(new), "temperature": 0, "ignore_eos": True}
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        body |= {"stream": True, "stream_options": {"include_usage": True}} | fields
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
         lines, started = [], time.perf_counter()
         with contextlib.closing(HTTPConnection(HOST, self.port, timeout=PATIENCE)) as connection:

@@ -28,6 +28,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ._costs import least_prompt_seconds
 from ._limits import Limits
 from ._models import MEDIUM, RANDOM_3B, SMALL, checkpoint
 from ._programs import OURS, PROGRAMS, Program, Worker
@@ -91,8 +92,9 @@ def measure(
         present = able[each][size]
         for group in [{name: program} for name, program in present.items()] if is_large else [present]:
             contest.run(group)
-        figures |= contest.figures()
-        print(table(contest.figures()), file=sys.stderr, flush=True)  # a long run shows its progress
+        latest = contest.figures()
+        figures |= latest
+        print(table(latest), file=sys.stderr, flush=True)  # a long run shows its progress
     return figures
 
 
@@ -132,7 +134,6 @@ class Contest:
     ) -> None:
         self._model, self._size, self._workloads, self._rounds = model, size, workloads, rounds
         self._limits, self._peaks = limits, peaks
-        self._config = json.loads((checkpoint(model) / "config.json").read_text())
         self._seeds = itertools.count()
         self._best: dict[Workload, dict[str, float]] = {}  # seconds, by runner
         self._bandwidth = self._weight_bytes = 0.0
@@ -184,17 +185,20 @@ class Contest:
         figures: dict[str, float] = {}
         for name, work in self._workloads.items():
             rates = {runner: work.tokens / seconds for runner, seconds in self._best.get(work, {}).items()}
-            limit = work.tokens / self._least_prompt_seconds(work.prompt) if work.new == 1 else None
-            figures |= self._row(name, rates, limit)
+            figures |= self._row(name, rates, self._prompt_limit(work.prompt) if work.new == 1 else None)
             if work.rows == 1 and work.new > 1:
                 figures |= self._decode_row(work)
         return figures
 
+    def _prompt_limit(self, tokens: int) -> float:
+        return tokens / least_prompt_seconds(checkpoint(self._model), tokens, self._peaks, self._size != "bf16")
+
     def _decode_row(self, work: Workload) -> dict[str, float]:
         prompt = self._best.get(replace(work, new=1), {})
         rates = {runner: (work.new - 1) / (self._best[work][runner] - seconds) for runner, seconds in prompt.items()}
-        config = self._config
-        position_bytes = 2 * config["num_hidden_layers"] * self._key_width * CACHE_ITEM_BYTES
+        config = json.loads((checkpoint(self._model) / "config.json").read_text())
+        key_width = config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
+        position_bytes = 2 * config["num_hidden_layers"] * key_width * CACHE_ITEM_BYTES
         step_bytes = self._weight_bytes + position_bytes * (work.prompt + work.new / 2)
         figures = self._row(DECODE, rates, self._bandwidth / step_bytes)
         if OURS in rates:
@@ -214,21 +218,6 @@ class Contest:
     def _label(self, workload: str) -> str:
         short_names = {model: name for name, model in MODELS.items()}
         return f"{short_names.get(self._model, Path(self._model).name)}, {self._size}, {workload}"
-
-    @property
-    def _key_width(self) -> int:
-        return self._config["hidden_size"] // self._config["num_attention_heads"] * self._config["num_key_value_heads"]
-
-    def _least_prompt_seconds(self, tokens: int) -> float:
-        """The time of a Llama's products alone, at the peak. Only the last token goes through the head."""
-        config = self._config
-        width, layers = config["hidden_size"], config["num_hidden_layers"]
-        layer_weights = width * (2 * width + 2 * self._key_width + 3 * config["intermediate_size"])
-        linear = 2 * (layers * layer_weights * tokens + width * config["vocab_size"])
-        attention = 2 * layers * width * tokens * (tokens + 1)
-        float_peak = self._peaks.get("bfloat16", self._peaks["float32"])
-        linear_peak = float_peak if self._size == "bf16" else self._peaks.get("int8", float_peak)
-        return linear / linear_peak + attention / float_peak
 
 
 def table(figures: dict[str, float]) -> str:

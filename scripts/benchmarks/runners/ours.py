@@ -6,7 +6,7 @@ from typing import Any
 
 from optimum_gen import Generator, SamplingParams
 
-from .._timing import weight_bytes
+from .._costs import weight_bytes
 from . import Rows
 
 
