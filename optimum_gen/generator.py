@@ -100,7 +100,7 @@ class Generator:
     @property
     def past_key_values(self) -> list[list[Tensor]] | None:
         """The engine's cache, while it has one. A tensor assigned into a pair is used from the next step on."""
-        return self.engine.past_key_values
+        return None if self.is_asleep else self.engine.past_key_values
 
     @past_key_values.setter
     def past_key_values(self, pairs: abc.Sequence[abc.Sequence[Tensor]]) -> None:
@@ -215,6 +215,26 @@ class Generator:
         if requests:
             workload = Workload.of(requests, self.processor.vocabulary, self.processor.vocab_size, scoring)
             self.session.warm_up(workload, progress)
+
+    def update_weights(self, named_tensors: abc.Mapping[str, Tensor] | abc.Iterable[tuple[str, Tensor]]) -> None:
+        """Give some or all weights new values, by transformers' names. Every graph is kept.
+
+        The tensors are whole, and are copied. On several ranks, every rank passes the same ones. Unfinished requests
+        first run to their end on the old weights, and the prefix cache is cleared. A refused update changes nothing.
+        """
+        self.session.update_weights(named_tensors)
+
+    def sleep(self) -> None:
+        """Let unfinished requests end, and free the KV cache's memory until `wake`. Updates still work."""
+        self.session.sleep()
+
+    def wake(self) -> None:
+        """Take back the memory that `sleep` has freed, and capture again any graph that had to go with it."""
+        self.session.wake()
+
+    @property
+    def is_asleep(self) -> bool:
+        return self.session.is_asleep
 
     def save_measurements(self) -> None:
         """Write what an FP8 measuring run has seen so far. Every rank calls it. In other runs it does nothing."""

@@ -86,6 +86,7 @@ def paths(graph_flag: str, model_types: list[str]) -> Iterator[Path]:
     hybrid = next(filter(_is_recurrent, registry.model_types()))
     yield Path("graphs, recurrent states in place", hybrid, {"batch_size": 3} | graphs, trials.beams)
     yield Path("graphs, dropped between captures", first, graphs, trials.dropped_graphs)
+    yield Path("graphs, updated weights, sleep", first, graphs, trials.updated_weights)
     yield Path("graphs, sampling a large vocabulary", usual, graphs, large_vocabulary)
     yield Path("graphs, NaN in one row", usual, PLAIN | graphs, nan_in_one_row)
     yield Path("fused attention, NaN in one row", usual, FLASH, nan_in_one_row)

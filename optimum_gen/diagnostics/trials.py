@@ -143,6 +143,18 @@ def dropped_graphs(bench: Bench) -> Tensor:
     return _compare(bench, runs + _record(bench, survivor, (7,), 3) + _record(bench, survivor, (62,), 4))
 
 
+def updated_weights(bench: Bench) -> Tensor:
+    """Graphs that were captured on other weights must read the new ones, and work again after a sleep."""
+    generator = bench.generator()
+    generator.update_weights({name: weight.flip(-1) for name, weight in bench.model.named_parameters()})
+    _record(bench, generator, (5, 7), 3)
+    generator.update_weights(dict(bench.model.named_parameters()))
+    runs = _record(bench, generator, (5, 7), 3)
+    generator.sleep()
+    generator.wake()
+    return _compare(bench, runs + _record(bench, generator, (6, 7), 3))
+
+
 def unread_steps(bench: Bench) -> Tensor:
     """Nothing reads the logits here, so the host sends several steps' inputs ahead of the device."""
     generator, prompts = bench.generator(), bench.prompts((5, 7))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from optimum_gen.cache.pool import Cache
 from optimum_gen.engine.batch import Batch
 from optimum_gen.engine.image_positions import require_whole_chunk
 from optimum_gen.engine.image_runner import ImageRunner
@@ -15,12 +16,16 @@ from optimum_gen.engine.interface import Stats, TokenLogits
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.scheduler import Scheduler
 from optimum_gen.engine.shapes import ProgramList, Shape, Shapes
+from optimum_gen.engine.sleeping import free_caches, restore_caches
+from optimum_gen.engine.speculative.draft_head import DraftHead
 from optimum_gen.engine.speculative.drafter import Drafter
 from optimum_gen.engine.speculative.proposer import Proposer
 from optimum_gen.engine.state import RequestState, RopeLimits
 from optimum_gen.engine.tasks import new_state
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import DroppedError, InputError
+from optimum_gen.loading.updating.catalog import Catalog
+from optimum_gen.loading.updating.decoders import decoder_catalog, prediction_head_catalog, vision_catalog
 from optimum_gen.loading.vision import VisionEncoder
 from optimum_gen.model.decoder import Decoder
 from optimum_gen.request import Output, Request
@@ -171,6 +176,39 @@ class EngineCore:
             self.device.synchronize()
             runner.programs.cause = "not covered by warm-up"
         self._rest_if_idle()
+
+    def weight_catalogs(self) -> list[Catalog]:
+        """A draft model is not among them. It keeps its weights, and can still change no answer."""
+        catalogs = []
+        if isinstance(self._vision, VisionEncoder):
+            catalogs.append(vision_catalog(self._vision))
+        if isinstance(self.proposer, DraftHead):
+            catalogs.append(prediction_head_catalog(self.proposer.decoder, self.decoder))
+        return [*catalogs, decoder_catalog(self.decoder)]
+
+    def forget_results(self) -> None:
+        self._forget_prefixes()
+        if self.runner.images:
+            self.runner.images.forget_features()
+
+    def free_cache(self) -> None:
+        with self._running():
+            self.runner.adopt()
+            self._forget_prefixes()
+            free_caches(self._caches(), self.runner.programs)
+
+    def restore_cache(self) -> None:
+        with self._running(), self.decoder.uncounted():
+            restore_caches(self._caches(), self.runner.programs, self.decoder.group)
+
+    def _forget_prefixes(self) -> None:
+        """Snapshots of recurrent states go with them. The tensors stay, and a page is cleared before its next use."""
+        self.scheduler.reset(self.scheduler.shapes)
+        self.proposer.forget_prefixes()
+
+    def _caches(self) -> list[Cache]:
+        runners = [self.runner, *self.proposer.runners()]
+        return [pool.cache for runner in runners for pool in runner.pools if pool.cache is not None]
 
     @contextmanager
     def _running(self) -> Iterator[None]:

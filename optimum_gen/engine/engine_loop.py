@@ -37,9 +37,10 @@ class EngineLoop:
         request_ids = [self.session.new_id() for _ in requests]
 
         def order() -> None:
-            for index, (request_id, request) in enumerate(zip(request_ids, as_one_call(requests), strict=True)):
-                self._sinks[request_id] = functools.partial(sink, index)
-                self.session.submit(request, self._deliver, request_id)
+            with self.session.uninterrupted():
+                for index, (request_id, request) in enumerate(zip(request_ids, as_one_call(requests), strict=True)):
+                    self._sinks[request_id] = functools.partial(sink, index)
+                    self.session.submit(request, self._deliver, request_id)
 
         self.post(order)
         return request_ids

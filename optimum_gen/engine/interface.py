@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from optimum_gen.engine.warm_up import Workload
+    from optimum_gen.loading.updating.catalog import Catalog
     from optimum_gen.model.decoder import Decoder
 
 
@@ -78,3 +79,17 @@ class Engine(Protocol):
         """By id, for each request that got a token in the last step."""
 
     def stats(self) -> Stats: ...
+
+    def weight_catalogs(self) -> list[Catalog]:
+        """The weights of each part of the model. Raises `InputError` if they cannot be updated."""
+
+    # The rest is called only while no request is unfinished.
+
+    def forget_results(self) -> None:
+        """Forget all that was computed with the weights and kept for later requests, such as the prefix cache."""
+
+    def free_cache(self) -> None:
+        """Give up the KV cache's memory. No request may come until `restore_cache`."""
+
+    def restore_cache(self) -> None:
+        """Take that memory back. If it is not to be had, this raises and may be called again."""

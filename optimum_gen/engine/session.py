@@ -8,6 +8,7 @@ import itertools
 import random
 import secrets
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from optimum_gen.engine.warm_up import Workload
+    from optimum_gen.loading.updating.weights import Weights
 
 Order = tuple[Any, ...]  # the name of a call that rank 0 has made, and its arguments
+ASLEEP = "The generator is asleep, and has no KV cache. Call wake() first."
+HANDOVER_SECONDS = 0.001
 
 
 class Session:
@@ -31,11 +35,21 @@ class Session:
     On several ranks, either all make the same calls, or rank 0 makes them while `leading` and the rest `follow`.
     """
 
-    def __init__(self, engine: Engine, group: Group, save_measurements: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        group: Group,
+        save_measurements: Callable[[], None] = lambda: None,
+        weights: Weights | str = "This engine's weights cannot be updated.",
+    ) -> None:
+        """`weights` are the engine's, or else what an update is refused with."""
         self.engine = engine
         self.group = group
         self._save_measurements = save_measurements
+        self._weights = weights
+        self.is_asleep = False
         self._lock = threading.RLock()
+        self._waiting_to_pause: set[int] = set()  # threads
         self._ids = itertools.count()
         self._sinks: dict[int, Sink] = {}  # of the unfinished requests
         self._seeds = random.Random(group.share(secrets.randbits(128)))
@@ -60,6 +74,7 @@ class Session:
             request_id = self.new_id()
         with self._using_engine():
             try:
+                self._require_ready()
                 self.engine.submit(request_id, request.with_seed(self._next_seed) if request.needs_seed else request)
             except InputError as refusal:
                 sink(Output(request_id, error=refusal))
@@ -78,6 +93,7 @@ class Session:
 
     def step(self) -> None:
         """Run the model at most once, and hand each output to its sink."""
+        self._give_way()
         with self._together("step"):
             for output in self.engine.step():
                 sink = self._sinks.pop(output.id) if output.is_last else self._sinks[output.id]
@@ -99,6 +115,7 @@ class Session:
 
         try:
             while True:
+                self._give_way()
                 with self._lock:
                     for index, request in itertools.islice(waiting, ahead and ahead - len(unfinished)):
                         unfinished.add(self.submit(request, functools.partial(receive, index)))
@@ -114,6 +131,7 @@ class Session:
 
     def warm_up(self, workload: Workload, progress: bool = False) -> None:
         with self._lock:
+            self._require_ready()
             stats = self.stats()
             if stats.waiting or stats.running:
                 raise InputError("warm_up cannot run while a stream is open.")
@@ -137,6 +155,42 @@ class Session:
     def save_measurements(self) -> None:
         with self._together("save_measurements"):
             self._save_measurements()
+
+    def update_weights(self, named_tensors: Any) -> None:
+        """Check the update, finish the unfinished requests on the old weights, and write it. All ranks call it."""
+        if isinstance(self._weights, str):
+            raise InputError(self._weights)
+        with self._between_steps("update_weights"):
+            with self.refusing_together():
+                update = self._weights.check(named_tensors, reads_to_end=self.group.size > 1)
+            if len(set(self.group.gather(update.digest()))) > 1:
+                raise InputError("The ranks gave update_weights different names. Give every rank the same tensors.")
+            self._finish_requests()
+            with self._using_engine():
+                self.engine.forget_results()
+                self._weights.write(update)
+
+    def sleep(self) -> None:
+        """Finish the unfinished requests, and free the KV cache. All ranks call it."""
+        with self._between_steps("sleep"):
+            if not self.is_asleep:
+                self._finish_requests()
+                with self._using_engine():
+                    self.engine.free_cache()
+                self.is_asleep = True
+
+    def wake(self) -> None:
+        """Take the KV cache's memory back. All ranks call it."""
+        with self._between_steps("wake"), self._using_engine():
+            if self.is_asleep:
+                self.engine.restore_cache()
+                self.is_asleep = False
+
+    @contextlib.contextmanager
+    def uninterrupted(self) -> Iterator[None]:
+        """A block whose requests all meet the same weights, since no other thread uses the engine meanwhile."""
+        with self._lock:
+            yield
 
     @contextlib.contextmanager
     def refusing_together(self) -> Iterator[None]:
@@ -187,6 +241,36 @@ class Session:
                     self.cancel(own_ids.pop(arguments[0]))
                 else:
                     getattr(self, name)(*arguments)
+
+    def _require_ready(self) -> None:
+        if self.is_asleep:
+            raise InputError(ASLEEP)
+        if not isinstance(self._weights, str) and self._weights.refusal is not None:
+            raise InputError(self._weights.refusal)
+
+    @contextlib.contextmanager
+    def _between_steps(self, call: str) -> Iterator[None]:
+        """Holds the lock for a whole call that changes the engine, so that no request comes in meanwhile."""
+        thread = threading.get_ident()
+        self._waiting_to_pause.add(thread)
+        try:
+            with self._lock:
+                self._waiting_to_pause.discard(thread)
+                if self._is_busy:
+                    raise InputError(f"{call} cannot be called from within a step.")
+                yield
+        finally:
+            self._waiting_to_pause.discard(thread)
+
+    def _give_way(self) -> None:
+        """Let a thread that waits to update have the lock. One that steps without a break could keep it for ever."""
+        if self._waiting_to_pause:
+            time.sleep(HANDOVER_SECONDS)
+
+    def _finish_requests(self) -> None:
+        """Step every request to its end here, since an open stream may be this thread's. Sinks keep the outputs."""
+        while self._sinks:
+            self.step()
 
     def _order(self, *order: Any) -> None:
         if self._orders is not None and self.group.size > 1:

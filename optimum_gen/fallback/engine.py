@@ -19,6 +19,8 @@ from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import DroppedError
 from optimum_gen.fair_queue import FairQueue
 from optimum_gen.fallback.drivers import Driver, Steps, forward
+from optimum_gen.loading.updating.catalog import Catalog
+from optimum_gen.loading.updating.plain import plain_catalog
 from optimum_gen.model.family import Module
 from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
@@ -102,6 +104,19 @@ class PlainEngine:
 
     def drop_graphs(self, cause: str) -> None:
         """It holds none of its own."""
+
+    def weight_catalogs(self) -> list[Catalog]:
+        return [plain_catalog(self.model)]
+
+    def forget_results(self) -> None:
+        """Nothing is kept from one request to the next."""
+
+    def free_cache(self) -> None:
+        """Each request's cache has gone with it, but the allocator may still hold the memory."""
+        self.device.trim_memory()
+
+    def restore_cache(self) -> None:
+        """Each request makes its own."""
 
     def _run(self, state: RequestState) -> Results:
         if isinstance(state, Scoring):

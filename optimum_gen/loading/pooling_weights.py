@@ -108,7 +108,8 @@ def dense_checkpoint(source: PoolingSource, layer: DenseConfig) -> Checkpoint:
 
 def _load_dense(source: PoolingSource, layer: DenseConfig) -> Projection:
     shape = (layer.outputs, layer.inputs)
-    return _projection(dense_checkpoint(source, layer), "linear", shape, layer.activation, layer.has_bias)
+    projection = _projection(dense_checkpoint(source, layer), "linear", shape, layer.activation, layer.has_bias)
+    return projection._replace(path="")
 
 
 def _projection(

@@ -23,6 +23,7 @@ OUTER_FIELDS = (
     *(("torch_dtype", "dtype") if IS_TRANSFORMERS_4 else ("dtype",)),
 )
 OTHER_PART = re.compile(rf"(base_model\.model\.)?(model\.)?({'|'.join(KNOWN.OTHER_PARTS)})\.")  # or in peft
+RELEASED_TRANSPOSED = "qwen3_vl_moe"  # the wrapper whose experts need `upright`
 TEXT_PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 
 
@@ -89,13 +90,17 @@ def text_tensors(checkpoint: Checkpoint, rename: Callable[[str], str] = text_nam
 
 
 def with_upright_experts(checkpoint: Checkpoint, config: Config) -> Checkpoint:
-    """Qwen3-VL's mixture was released with its stacks of experts transposed. As in transformers, the shape tells."""
-    width, size = config.moe_intermediate_size, config.hidden_size
-    shapes = {"gate_up_proj": (2 * width, size), "down_proj": (size, width)}
+    def read(name: str) -> Tensor:
+        return upright(config, name, checkpoint.stored(name))
 
-    def upright(name: str) -> Tensor:
-        stored, shape = checkpoint.stored(name), shapes.get(name.rpartition(".experts.")[2])
-        return stored if shape is None or stored.shape[1:] == shape else stored.transpose(1, 2)
-
-    tensors = {name: partial(upright, name) for name in checkpoint.names()}
+    tensors = {name: partial(read, name) for name in checkpoint.names()}
     return Checkpoint(tensors, checkpoint.origin, checkpoint.files, checkpoint.paths)
+
+
+def upright(config: Config, name: str, stored: Tensor) -> Tensor:
+    """Qwen3-VL's mixture was released with its stacks of experts transposed. As in transformers, the shape tells."""
+    if stored.dim() != 3:
+        return stored
+    width, size = config.moe_intermediate_size, config.hidden_size
+    shape = {"gate_up_proj": (2 * width, size), "down_proj": (size, width)}.get(name.rpartition(".experts.")[2])
+    return stored if shape is None or stored.shape[1:] == shape else stored.transpose(1, 2)

@@ -42,7 +42,7 @@ class Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     activation: str
-    path: str = ""  # of its module in the checkpoint
+    path: str = ""  # of its module in the model's checkpoint. Empty if it has a file of its own
 
 
 @dataclass(frozen=True)

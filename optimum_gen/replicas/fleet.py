@@ -24,6 +24,8 @@ from optimum_gen.request import Output, Request, prefix_key
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from optimum_gen.loading.updating.catalog import Catalog
+
 logger = logging.getLogger(__name__)
 
 WAIT_SECONDS = 0.5
@@ -129,6 +131,18 @@ class Fleet:
 
     def last_logits(self) -> dict[int, TokenLogits]:
         raise InputError("A step's logits stay in the replicas.")
+
+    def weight_catalogs(self) -> list[Catalog]:
+        raise InputError("The weights are in the replicas, and cannot be updated from here.")
+
+    def forget_results(self) -> None:
+        raise InputError("The prefix caches are in the replicas, and cannot be cleared from here.")
+
+    def free_cache(self) -> None:
+        raise InputError("Replicas cannot sleep: each has its cards to itself. Close them to free the cards.")
+
+    def restore_cache(self) -> None:
+        """Replicas never sleep."""
 
     def _pump(self, wait: bool) -> None:
         """Sends what is due and takes in what has come. With `wait`, it waits a while if nothing has."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from optimum_gen.engine.interface import Engine
 from optimum_gen.engine.session import Session
 from optimum_gen.startup.state import Startup
+from optimum_gen.startup.updating import updatable_weights
 
 if TYPE_CHECKING:
     from optimum_gen.engine.speculative.proposer import Proposer
@@ -31,9 +32,10 @@ def build(startup: Startup, longest: int | None = None) -> Session:
         engine = _plain_engine(startup)
     else:
         engine = _engine_core(startup, longest)
+    weights = updatable_weights(startup, engine)
     if startup.fp8 is None:
-        return Session(engine, startup.group)
-    return Session(engine, startup.group, startup.fp8.save)
+        return Session(engine, startup.group, weights=weights)
+    return Session(engine, startup.group, startup.fp8.save, weights)
 
 
 def _plain_engine(startup: Startup) -> Engine:

@@ -23,6 +23,7 @@ from optimum_gen.loading.rounding import round_weight
 from optimum_gen.model import registry
 from optimum_gen.options import Options
 from support.checker import check_family, check_prompts, random_prompts, tiny_model
+from support.updating import answers, check_update, old_and_new
 
 ON_GPU = {"device": "cuda", "use_hpu_graphs": True, "batch_size": 2}
 WALKED = {"page_size": 16, "cache_tokens": 256, **ON_GPU}
@@ -76,6 +77,17 @@ def test_the_kernels_match_transformers(gpu_on_cpu, model_type, options):
 @pytest.mark.parametrize("options", [ON_GPU, WALKED], ids=["slots", "walked"])
 def test_masks_with_holes_and_experts_without_a_gate(gpu_on_cpu, model_type, options):
     check_family(model_type, calls=[((150, 3), 4)], **options)
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "gpt_oss", "deepseek_v3"])
+def test_joined_and_stacked_weights_are_updated_and_sleep_empties_the_allocator(gpu_on_cpu, monkeypatch, model_type):
+    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache := mock.Mock())
+    generator = check_update(*old_and_new(model_type), **WALKED)
+    generator.sleep()
+    assert empty_cache.called
+    assert not any(generator.engine.runner.buffers)
+    generator.wake()
+    assert answers(generator) == answers(Generator(old_and_new(model_type)[1], **WALKED))
 
 
 @pytest.mark.parametrize("window", [None, 20])

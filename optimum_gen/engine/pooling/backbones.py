@@ -6,14 +6,20 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from optimum_gen.cache.pool import Cache
 from optimum_gen.cache.states import idle_move
+from optimum_gen.devices.base import Device
 from optimum_gen.engine.pooling.packing import LEAST_WIDTH, PoolingShape, power_of_two
 from optimum_gen.layers.backends import Columns, Layout, SlotAttention
 from optimum_gen.layers.backends.base import padded_rows
 from optimum_gen.layers.step import StateRows, Step
+from optimum_gen.loading.updating.catalog import Catalog
+from optimum_gen.loading.updating.decoders import decoder_catalog
+from optimum_gen.loading.updating.pooling import encoder_catalog
 from optimum_gen.model.decoder import Decoder
 from optimum_gen.model.encoder import Encoder
 from optimum_gen.model.family import Module
+from optimum_gen.parallel.group import Group
 from optimum_gen.request import PoolTask, Request
 
 Rows = Sequence[Sequence[Request]]  # the texts of each row of a step. A row of filler has none
@@ -24,6 +30,11 @@ class Backbone(Protocol):
 
     model: Module
     num_layers: int
+    group: Group
+    caches: list[Cache]
+
+    def catalog(self, device: Device) -> Catalog:
+        """Its weights, for an update."""
 
     def columns(self, shape: PoolingShape, rows: Rows) -> Columns:
         """A step's inputs, on the host."""
@@ -38,6 +49,11 @@ class EncoderBackbone:
     def __init__(self, encoder: Encoder) -> None:
         self.model = encoder
         self.num_layers = len(encoder.layers)
+        self.group = Group()
+        self.caches: list[Cache] = []
+
+    def catalog(self, device: Device) -> Catalog:
+        return encoder_catalog(self.model, device)
 
     def columns(self, shape: PoolingShape, rows: Rows) -> Columns:
         columns: dict[str, list[int]] = {"tokens": [], "positions": [], "token_types": [], "texts": []}
@@ -67,7 +83,11 @@ class DecoderBackbone:
         self._cache = decoder.new_cache(1, max_tokens, states=1)
         self._cache.is_lazy = decoder.device.name == "cpu"
         self._cache.allocate()
+        self.group, self.caches = decoder.group, [self._cache]
         decoder.device.flush()
+
+    def catalog(self, device: Device) -> Catalog:
+        return decoder_catalog(self._decoder)
 
     def columns(self, shape: PoolingShape, rows: Rows) -> Columns:
         texts = [row[0].prompt.token_ids if row else [0] for row in rows]

@@ -12,9 +12,12 @@ from optimum_gen.engine.interface import Stats, TokenLogits
 from optimum_gen.engine.pooling.backbones import Backbone, Rows
 from optimum_gen.engine.pooling.packing import Packing, PoolingShape
 from optimum_gen.engine.programs import Programs, run_on_columns
+from optimum_gen.engine.sleeping import free_caches, restore_caches
 from optimum_gen.engine.warm_up import Workload
 from optimum_gen.errors import DroppedError, GenerationError, InputError
 from optimum_gen.fair_queue import FairQueue
+from optimum_gen.loading.updating.catalog import Catalog
+from optimum_gen.loading.updating.pooling import classifier_catalog
 from optimum_gen.model.pooler import Pooler
 from optimum_gen.request import Output, PoolTask, Request
 
@@ -107,6 +110,18 @@ class PoolingEngine:
         waiting = len(self._waiting) + len(self._alone)
         rows = self.device.options.batch_size
         return Stats(waiting=waiting, running=0, rows=rows, graphs_built=self.programs.graphs_built)
+
+    def weight_catalogs(self) -> list[Catalog]:
+        return [classifier_catalog(self._pooler), self._backbone.catalog(self.device)]
+
+    def forget_results(self) -> None:
+        """Nothing is kept from one step to the next."""
+
+    def free_cache(self) -> None:
+        free_caches(self._backbone.caches, self.programs)
+
+    def restore_cache(self) -> None:
+        restore_caches(self._backbone.caches, self.programs, self._backbone.group)
 
     def _run(self, shape: PoolingShape, rows: Rows) -> Tensor:
         device, backbone = self.device, self._backbone

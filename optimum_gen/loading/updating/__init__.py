@@ -1,0 +1,1 @@
+"""Gives a running model new weights, in place."""
