@@ -65,7 +65,8 @@ class PairedExpert(nn.Module):
         self.gate_up._parameters, self.gate_up._buffers = dict(gate._parameters), dict(gate._buffers)
         self.gate_up.out_features *= 2
         for name, tensor in gate.named_parameters():
-            setattr(self.gate_up, name, nn.Parameter(_in_turns(tensor, getattr(up, name)), requires_grad=False))
+            both = _in_turns(tensor, getattr(up, name)).clone()  # an update can write in place only on a base tensor
+            setattr(self.gate_up, name, nn.Parameter(both, requires_grad=False))
         for name, tensor in gate.named_buffers():
             setattr(self.gate_up, name, _in_turns(tensor, getattr(up, name)))
 
