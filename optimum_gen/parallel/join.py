@@ -41,15 +41,15 @@ class DistributedGroup(Group):
         self,
         sum_in_place: Callable[[torch.Tensor], object],
         cleanup: contextlib.ExitStack,
-        backend: str = "gloo",
-        meeting: Meeting | None = None,
+        backend: str,
+        objects: Meeting | SignedObjects,
     ) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
         self._sum_in_place = sum_in_place
         self._cleanup = cleanup
         self._backend = backend
-        self._objects = meeting or SignedObjects(cleanup)
+        self._objects = objects
         self._is_open = True
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
@@ -120,7 +120,8 @@ def join(backend: str, use_deepspeed: bool = True) -> Group:
         if meeting is not None:
             meeting.connect()
         sum_in_place = _start_deepspeed(backend, placement) if use_deepspeed else _torch_all_reduce
-        _joined = DistributedGroup(sum_in_place, cleanup.pop_all(), backend, meeting)
+        objects = meeting or SignedObjects(cleanup)
+        _joined = DistributedGroup(sum_in_place, cleanup.pop_all(), backend, objects)
     atexit.register(_joined.close)
     return _joined
 

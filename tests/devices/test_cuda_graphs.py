@@ -107,7 +107,7 @@ def test_no_graph_is_alive_when_the_process_group_ends(fake, monkeypatch):
     monkeypatch.setattr(join, "THREAD_GRACE_SECONDS", 0)
     graph, cleanup, counts = captured(new_device()), contextlib.ExitStack(), []
     cleanup.callback(lambda: counts.append(len(fake.alive)))
-    join.DistributedGroup(mock.Mock(), cleanup, "nccl", meeting=mock.Mock()).close()
+    join.DistributedGroup(mock.Mock(), cleanup, "nccl", objects=mock.Mock()).close()
     assert counts == [0]
     graph()
     assert len(fake.captures) == 2

@@ -99,6 +99,7 @@ class Launch:
         variables = {**self.variables, _SELECTED: json.dumps(sorted(self.selected))}
         if self.ranks > 1:
             variables.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=self.ranks, INIT_METHOD=(folder / "meet").as_uri())
+            variables.setdefault("OPTIMUM_GEN_JOB_SECRET", folder.name)  # or one would be made in the user's home
         results = folder / f"{rank}.jsonl"
         results.touch()
         with (folder / f"{rank}.log").open("w") as log:
