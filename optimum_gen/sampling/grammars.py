@@ -20,6 +20,7 @@ from optimum_gen.sampling.escapes import TokenBytes
 from optimum_gen.sampling.trials import POLL_SECONDS, TRIALS, require_caller
 from optimum_gen.sampling.vocabulary import index_tokenizer
 from optimum_gen.text.call_grammar import OR_ELSE, TOOL_GRAMMAR, blame_tool
+from optimum_gen.text.lark_schemas import with_enforceable_schemas
 from optimum_gen.text.schemas import enforceable
 
 KEPT = 32  # compiled grammars
@@ -206,7 +207,8 @@ def _definition(kind: str, source: Any) -> dict[str, Any]:
     if kind == "choices":
         return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, source))}
     if IS_LARK.search(source):
-        return {"lark_grammar": source}
+        is_ours = source.startswith(TOOL_GRAMMAR)  # its schemas were repaired as it was written
+        return {"lark_grammar": source if is_ours else with_enforceable_schemas(source)}
     if len(source) > MAX_GBNF or source.count("::=") > MAX_GBNF_RULES:
         raise InputError(f"the limits for GBNF are {MAX_GBNF:,} characters and {MAX_GBNF_RULES} rules. Use Lark.")
     try:

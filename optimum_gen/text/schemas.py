@@ -7,6 +7,7 @@ one that is a prefix of its upper bound needs a trailing zero: under `"maximum":
 
 import decimal
 import itertools
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ from optimum_gen.text.schema_view import Schema, SchemaView, properties, resolve
 
 EXACT = 2**53  # llguidance holds numbers as floats
 DIGITS = decimal.Context(prec=15, rounding=decimal.ROUND_DOWN)  # so many survive a float
+NEAREST_TO_ZERO = 1e-30  # of the numbers beside an excluded 0. Each further digit makes the grammar larger
+SHORT_DECIMALS = 6  # a number with more nines before an excluded bound must end in another digit
 MAX_OPTIONAL = 1_000  # properties of one object. The parser weighs all that may come next, at every key
 MAX_SETS, MAX_SET_VALUES = 32, 400  # arrays with uniqueItems in a schema, and the ways to write each
 NAMED = ("properties", "patternProperties", "$defs", "definitions")  # their keys are no keywords
@@ -110,6 +113,7 @@ def enforceable(schema: Schema, patterns: PatternRewriter | None = None) -> Sche
             if _is_inexact(part.get(key)):
                 raise InputError(f"a whole number in {key} is beyond 2^53, and would be rounded. Use a string.")
         _mend_bounds(part)
+        _keep_off_excluded_bounds(part)
         _mend_string(part, rewriter)
         _mend_object(part, rewriter)
 
@@ -212,6 +216,24 @@ def _mend_bounds(schema: Schema) -> None:
             schema["minimum"] = low + margin
         if high == schema.get("exclusiveMaximum") == int(high):
             schema["maximum"] = high - margin
+
+
+def _keep_off_excluded_bounds(schema: Schema) -> None:
+    """llguidance compares decimals, but a reader rounds them: 0.99999999999999999999 is then the excluded 1.
+
+    Whole numbers and multiples have too few decimals for that.
+    """
+    if schema.get("type") == "integer" or "multipleOf" in schema or not isinstance(schema.get("allOf", []), list):
+        return
+    for exclusive, inclusive, direction in (("exclusiveMinimum", "minimum", 1), ("exclusiveMaximum", "maximum", -1)):
+        for bound in _numbers(schema, exclusive).values():
+            nearest = decimal.Decimal(repr(bound)).next_toward(decimal.Decimal(direction * math.inf), DIGITS)
+            rule: Schema = {inclusive: float(nearest) if bound else direction * NEAREST_TO_ZERO}
+            # llguidance lets no number end within its bound's digits, as 0.9 does in 0.999. So short ones go apart.
+            decimals = min(SHORT_DECIMALS, DIGITS.prec - 1 - nearest.adjusted())
+            if bound * direction < 0 and decimals >= 0:
+                rule = {"anyOf": [rule, {"multipleOf": float(f"1e-{decimals}")}]}
+            schema["allOf"] = [*schema.get("allOf", []), rule]
 
 
 def _mend_string(schema: Schema, patterns: PatternRewriter) -> None:

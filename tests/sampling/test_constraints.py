@@ -1,5 +1,6 @@
 """Constrained output, through the whole engine."""
 
+import decimal
 import json
 import re
 
@@ -82,6 +83,54 @@ def test_an_excluded_bound_stays_out(generator, low, high):
     for number in (low, high, "-0", (low + high) / 2):
         tokens = spell(f'{{"const":{number}}}')
         assert (start.validate_tokens(tokens) == len(tokens)) == (low < float(number) < high)
+
+
+def accepts(generator, text, **constraint):
+    matcher = generator.processor.request(PROMPT, SamplingParams(**constraint)).task.grammar.matcher
+    return matcher.validate_tokens(spell(text)) == len(spell(text))
+
+
+@pytest.mark.parametrize("bound", [1, 0, -1, 0.1, 100, -2.5, 1e-7, 123456.789, 10**12])
+@pytest.mark.parametrize(("keyword", "inward"), [("exclusiveMinimum", 1), ("exclusiveMaximum", -1)])
+def test_no_number_passes_that_is_read_as_the_excluded_bound(generator, keyword, inward, bound):
+    schema = closed(x={"type": "number", keyword: bound})
+    for places in [*range(-1, 35), 400]:
+        with decimal.localcontext(prec=500):
+            number = f"{decimal.Decimal(repr(bound)) + inward * decimal.Decimal(10) ** -places:f}"
+        is_accepted = accepts(generator, f'{{"x":{number}}}', json_schema=schema)
+        assert not is_accepted or float(number) != bound, number
+        assert is_accepted or places > (6 if abs(bound) < 10**8 else 2), number
+
+
+def test_a_schema_in_a_lark_grammar_is_repaired_like_any_other(generator):
+    schema = closed(x={"type": "number", "exclusiveMaximum": 1}, d={"type": "string", "format": "date"})
+    grammar = f'start: "%json {{" /%json\\/"/ rule "!" # %json "\nrule: %json {json.dumps(schema, indent=1)}'
+    cases = [("0.5", "2024", True), ("0.99999999999999999999", "2024", False), ("0.5", "2023", False)]
+    for number, year, is_valid in cases:
+        text = f'%json {{%json/"{{"x": {number}, "d": "{year}-02-29"}}!'
+        assert accepts(generator, text, grammar=grammar) == is_valid
+
+
+def test_a_schema_in_a_lark_grammar_keeps_its_own_layout(generator):
+    schema = closed(x={"const": 1}) | {"x-guidance": {"whitespace_flexible": False}}
+    grammar = f"start: %json {json.dumps(schema)}"
+    assert [accepts(generator, text, grammar=grammar) for text in ('{"x":1}', '{"x": 1}')] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "words"),
+    [
+        ('{"const": 9007199254740993}', r"%json of line 2: .*2\^53"),
+        ('{"not": {"type": "string"}, "x-guidance": {"lenient": true}}', "not"),
+        ('{"a": ', "%json of line 2"),
+        pytest.param('{"items":' * 70 + "{}" + "}" * 70, "64", id="deep"),
+        pytest.param("[" * 100_000, "too deeply", id="deeper"),
+        ("{\n\n}\nwrong: (", r"5\(\d+\)"),
+    ],
+)
+def test_a_schema_in_a_lark_grammar_is_refused_like_any_other(generator, schema, words):
+    with pytest.raises(InputError, match=words):
+        generator.generate([PROMPT], SamplingParams(grammar=f"start: rule\nrule: %json {schema}"))
 
 
 def test_whitespace_is_bounded_and_a_cut_text_says_length(generator):
