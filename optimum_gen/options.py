@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from optimum_gen.errors import InputError
-from optimum_gen.keywords.declaring import ON_OR_OFF, check_values, declared, option
+from optimum_gen.keywords.declaring import ON_OR_OFF, Vllm, check_values, declared, option
 from optimum_gen.keywords.foreign import refuse_unknown
 
 DEVICES = ("hpu", "cpu", "cuda")
@@ -19,6 +19,7 @@ HUB_KEYWORDS = ("model_revision", "token", "trust_remote_code", "trust_remote_co
 GAUDI, GRAPHS, COMPILER, RANKS = "a Gaudi card", "graphs", "hpu_backend", "several ranks"
 BF16, FUSED, UNFUSED = "bfloat16", "--use_flash_attention", "a separate softmax (attention is fused)"
 SLOTS = "a slot for each text (the cache is in pages)"
+PAGES = "a paged KV cache"
 MAX_ADAPTERS, MAX_ADAPTER_RANK = 64, 256
 
 _shape = functools.partial(option, group="batching and KV cache")
@@ -58,14 +59,26 @@ def _check_drafting(options: "Options") -> None:
 class Options:
     """The keywords of `Generator`. `startup/` settles those that are left unset."""
 
-    task: str | None = option(None, "what to load the model for (default: what its files say)", choices=TASKS)
+    task: str | None = option(
+        None,
+        "what to load the model for (default: what its files say)",
+        choices=TASKS,
+        vllm=Vllm("--task", {"auto": None, "embedding": "embed", "score": "rerank"}),
+    )
 
     # The device and the precision
     device: str | None = option(
-        None, "where the model runs (default: hpu if it is installed, else cuda, else cpu)", choices=DEVICES, alias="-d"
+        None,
+        "where the model runs (default: hpu if it is installed, else cuda, else cpu)",
+        choices=DEVICES,
+        alias="-d",
+        vllm=Vllm("--device", {"auto": None}),
     )
     dtype: str | None = option(
-        None, "the weights' precision (default: auto, the checkpoint's)", choices=(*DTYPES, "auto")
+        None,
+        "the weights' precision (default: auto, the checkpoint's)",
+        choices=(*DTYPES, "auto"),
+        vllm=Vllm("--dtype", {"half": "float16", "float": "float32"}),
     )
     float32_activations: bool = option(
         False, "with the CPU kernels, keep activations and the KV cache in float32", needs=(BF16,)
@@ -75,6 +88,7 @@ class Options:
         "on several cards, none is tensor parallel over DeepSpeed, tp is without it, and ep is expert parallel",
         choices=PARALLEL_STRATEGIES,
         needs=(RANKS,),
+        vllm=Vllm("--enable-expert-parallel", stands_for="ep"),
     )
 
     # The weights
@@ -99,10 +113,13 @@ class Options:
         None,
         "ignore these settings of the checkpoint's generation config, as in top_k,num_beams; or all",
         flag={"metavar": "NAMES"},
+        vllm=Vllm("--generation-config", {"auto": None, "vllm": "all"}),
     )
 
     # Images
-    skip_vision: bool = _image(False, "load only the text model of a checkpoint that reads images")
+    skip_vision: bool = _image(
+        False, "load only the text model of a checkpoint that reads images", vllm=Vllm("--language-model-only")
+    )
     max_images: int = _image(32, "the most images in a chat", least=1)
     max_image_bytes: int = _image(20 << 20, "the most bytes in an image's file", least=1)
     max_image_pixels: int = _image(
@@ -110,14 +127,22 @@ class Options:
     )
 
     # The batch and the lengths
-    batch_size: int = _shape(1, "the most sequences that are decoded together", least=1, most=2**16)
+    batch_size: int = _shape(
+        1, "the most sequences that are decoded together", least=1, most=2**16, vllm=Vllm("--max-num-seqs")
+    )
     max_length: int | None = _shape(
-        None, "the most tokens in a sequence, prompt included; the KV cache is sized for it", least=2
+        None,
+        "the most tokens in a sequence, prompt included; the KV cache is sized for it",
+        least=2,
+        vllm=Vllm("--max-model-len", {"auto": None, "-1": None}),
     )
     max_length_cap: int | None = _shape(None)  # stands in for max_length, but gives way to a shorter context or pool
     slot_length_cap: int | None = _shape(None)  # the same, but a pool of pages may hold the whole context
     prefill_chunk: int | None = _shape(
-        None, "chunked prefill: the most prompt tokens in one step (default: 2048; 256 on a CPU)", least=1
+        None,
+        "chunked prefill: the most prompt tokens in one step (default: 2048; 256 on a CPU)",
+        least=1,
+        vllm=Vllm("--max-num-batched-tokens"),
     )
     trim_logits: bool = _shape(True)  # always in effect
 
@@ -132,18 +157,34 @@ class Options:
     reuse_cache: bool = _shape(False, "keep an unpaged KV cache allocated between calls")
 
     # The KV cache in pages
-    page_size: int | None = _shape(None, "paged attention: keep the KV cache in pages of N tokens", least=1, most=2**16)
+    page_size: int | None = _shape(
+        None, "paged attention: keep the KV cache in pages of N tokens", least=1, most=2**16, vllm=Vllm("--block-size")
+    )
     cache_tokens: int | None = _shape(
         None, "the size of the paged KV cache, in tokens (default: what fits in memory)", least=1, most=2**40
     )
     prefix_caching: bool | None = _shape(
-        None, "reuse the KV cache of shared prompt prefixes (default: on with paged attention)", flag=ON_OR_OFF
+        None,
+        "reuse the KV cache of shared prompt prefixes (default: on with paged attention)",
+        flag=ON_OR_OFF,
+        vllm=Vllm("--enable-prefix-caching"),
+    )
+    memory_utilization: float = _shape(
+        1.0,
+        "size the paged KV cache as if the device had only this share of its memory",
+        above=0,
+        most=1,
+        needs=(PAGES,),
+        vllm=Vllm("--gpu-memory-utilization"),
     )
     pages_by_default: bool = _shape(False)
 
     # Graphs and compilation
     use_hpu_graphs: bool | None = _graph(
-        None, "use HPU or CUDA graphs, or on a CPU the C++ kernels (default: on where it works)", flag=ON_OR_OFF
+        None,
+        "use HPU or CUDA graphs, or on a CPU the C++ kernels (default: on where it works)",
+        flag=ON_OR_OFF,
+        vllm=Vllm("--enforce-eager", is_opposite=True),
     )
     limit_hpu_graphs: bool = _graph(False, "capture decode steps only, which saves memory", needs=(GRAPHS,))
     max_graphs: int | None = _graph(

@@ -1,13 +1,28 @@
 """The flags of every command that loads a model, and the `Options` that they give."""
 
 import argparse
+import contextlib
+import json
 from typing import Any
 
 from optimum_gen.cli import idle_flags, quantized_flags, refused_flags
 from optimum_gen.cli.parsing import SWITCH, add_declared, group
+from optimum_gen.cli.spellings import also_spelled
 from optimum_gen.errors import InputError
-from optimum_gen.keywords.declaring import declared
-from optimum_gen.options import BF16, COMPILER, FUSED, GAUDI, GRAPHS, HUB_KEYWORDS, RANKS, SLOTS, UNFUSED, Options
+from optimum_gen.keywords.declaring import Vllm, declared
+from optimum_gen.options import (
+    BF16,
+    COMPILER,
+    FUSED,
+    GAUDI,
+    GRAPHS,
+    HUB_KEYWORDS,
+    PAGES,
+    RANKS,
+    SLOTS,
+    UNFUSED,
+    Options,
+)
 from optimum_gen.startup.local import open_run
 from optimum_gen.startup.state import Startup
 
@@ -26,15 +41,17 @@ def add_model_flags(parser: argparse.ArgumentParser, positional: bool = False) -
     add = group(parser, "model")
     if positional:
         add("model", nargs="?", metavar="MODEL", help="a Hub id or a local folder (or give --model_name_or_path)")
-    add("--model_name_or_path", metavar="MODEL", help="the model's Hub id or local folder")
-    add("--model_revision", default="main", help="the Hub revision (default: main)")
+    also_spelled(
+        add("--model_name_or_path", metavar="MODEL", help="the model's Hub id or local folder"), Vllm("--model")
+    )
+    also_spelled(add("--model_revision", default="main", help="the Hub revision (default: main)"), Vllm("--revision"))
     add("--subfolder", default="", metavar="PATH", help="where the model lies inside its repository or folder")
     add(
         "--tokenizer",
         metavar="NAME",
         help="another tokenizer's Hub id or folder (default: the adapter's, or the model's)",
     )
-    add("--token", help="a Hub access token; it is never printed")
+    also_spelled(add("--token", help="a Hub access token; it is never printed"), Vllm("--hf-token"))
     add("--trust_remote_code", **SWITCH, help="run the repository's own model and tokenizer code")
     add("--trust_remote_code_tokenizer", **SWITCH, help="run the repository's code for the tokenizer alone")
     add("--bf16", **SWITCH, help="the same as --dtype bfloat16")
@@ -93,13 +110,23 @@ def read_options(args: argparse.Namespace, **overrides: Any) -> Options:
 def _named_adapters(pairs: list[str]) -> dict[str, str]:
     adapters: dict[str, str] = {}
     for pair in pairs:
-        name, _, folder = pair.partition("=")
+        name, folder = _name_and_folder(pair)
         if not name or not folder:
             raise InputError(f"--lora_modules takes NAME=PATH, as in sql=loras/sql; got {pair!r:.60}.")
         if name in adapters:
             raise InputError(f"--lora_modules gives the name {name!r} twice.")
         adapters[name] = folder
     return adapters
+
+
+def _name_and_folder(pair: str) -> tuple[str, str]:
+    """From NAME=PATH, or from the JSON object that vLLM also takes."""
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(pair):
+            case {"name": str(name), "path": str(folder)}:
+                return name, folder
+    name, _, folder = pair.partition("=")
+    return name, folder
 
 
 def model_name(args: argparse.Namespace) -> str:
@@ -122,6 +149,7 @@ def start(args: argparse.Namespace, options: Options) -> Startup:
         COMPILER: device.compiles,
         RANKS: startup.group.size > 1,
         SLOTS: startup.options.page_size is None,
+        PAGES: startup.options.page_size is not None,
         BF16: startup.options.dtype == "bfloat16",
         FUSED: kernels.fuses_attention or kernels.fuses_prompts,
         UNFUSED: not kernels.fuses_attention,

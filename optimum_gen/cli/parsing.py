@@ -3,28 +3,43 @@
 import argparse
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterator
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, NoReturn
 
 from optimum_gen.cli.help_screens import HELP_FLAGS, HelpScreens
+from optimum_gen.cli.spellings import FLAG, TranslatingParser, also_spelled, with_underscores
 from optimum_gen.errors import InputError
 from optimum_gen.keywords import foreign
 from optimum_gen.keywords.declaring import BOOLEANS, Option, declared
 
+# As in vLLM, a small letter is a power of 1,000 and a capital one of 1,024.
+MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+WHOLE_NUMBER = re.compile(r"([+-]?\d+(?:_\d+)*(?:\.\d+(?=[kmg]))?)([kmgKMG]?)")
 
-def with_underscores(flag: str) -> str:
-    return flag[:2] + flag[2:].replace("-", "_")
 
-
-class Parser(HelpScreens):
+class Parser(TranslatingParser, HelpScreens):
     """In a flag's name, hyphens and underscores are the same."""
 
     def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
         parsed, unknown = super().parse_known_args(*args, **kwargs)
-        for flag in (argument.partition("=")[0] for argument in unknown if argument.startswith("-")):
-            for advice in self._advice(with_underscores(flag).lstrip("-")):
-                raise InputError(f"There is no {flag} here. {advice}")
+        flags = dict.fromkeys(argument.partition("=")[0] for argument in unknown if FLAG.match(argument))
+        if any(self.advice(flag) or with_underscores(flag) in self.needless for flag in flags):
+            raise InputError("\n".join(self.refusal(flag, flag) for flag in flags))
         return parsed, unknown
+
+    def refusal(self, flag: str, as_written: str) -> str:
+        """Why an unknown flag cannot be used, and what to do about it."""
+        if allowed := self.needless.get(with_underscores(flag)):
+            return f"{as_written} can only be {' or '.join(allowed)} here. {self.advice(flag)}".rstrip()
+        return f"There is no {as_written} here. {self.advice(flag)}".rstrip()
+
+    def advice(self, flag: str) -> str:
+        """What to use in place of another runner's flag. It is empty if nothing is known."""
+        name = with_underscores(flag).lstrip("-").partition(".")[0]  # vLLM sets a key of a JSON flag after a dot
+        return next(self._advice(name), "")
 
     def _advice(self, name: str) -> Iterator[str]:
         known = [flag.lstrip("-") for flag in self._option_string_actions]
@@ -53,11 +68,13 @@ class Parser(HelpScreens):
 
 def at_least(least: int, most: float = math.inf) -> Callable[[str], int]:
     def whole_number(text: str) -> int:
-        if not text.strip().lstrip("+-").isdecimal() or int(text) < least:
+        match = WHOLE_NUMBER.fullmatch(text.strip())
+        number = int(Fraction(Decimal(match[1])) * MULTIPLES[match[2]]) if match else None
+        if number is None or number < least:
             raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, got {text!r}")
-        if int(text) > most:
+        if number > most:
             raise argparse.ArgumentTypeError(f"the limit is {most:,}")
-        return int(text)
+        return number
 
     return whole_number
 
@@ -81,10 +98,13 @@ def add_declared(parser: argparse.ArgumentParser, cls: type, title: str) -> None
             default = f"the checkpoint's, else {each.fallback}" if each.fallback is not None else "%(default)s"
             is_stated = each.fallback is not None or (keywords["default"] is not None and each.type is not bool)
             text = f"{each.help} (default: {default})" if is_stated and "default:" not in each.help else each.help
-            group(parser, each.group or title)(f"--{name}", *filter(None, [each.alias]), help=text, **keywords)
+            flags = filter(None, [f"--{name}", each.alias])
+            action = group(parser, each.group or title)(*flags, help=text, **keywords)
+            if each.vllm is not None:
+                also_spelled(action, each.vllm)
 
 
-def group(parser: argparse.ArgumentParser, title: str) -> Callable[..., object]:
+def group(parser: argparse.ArgumentParser, title: str) -> Callable[..., argparse.Action]:
     """What adds a flag under this heading of --help."""
     found = [each for each in parser._action_groups if each.title == title]
     return (found[0] if found else parser.add_argument_group(title)).add_argument

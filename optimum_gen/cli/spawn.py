@@ -7,7 +7,8 @@ import sys
 from typing import NoReturn
 
 from optimum_gen.cli.commands import COMMANDS
-from optimum_gen.cli.parsing import SWITCH, Parser, with_underscores
+from optimum_gen.cli.parsing import SWITCH, Parser
+from optimum_gen.cli.spellings import with_underscores
 from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch import commands, environment
 from optimum_gen.parallel.launch.hostfile import read_hostfile

@@ -16,6 +16,17 @@ ON_OR_OFF = {"action": argparse.BooleanOptionalAction, "default": None}  # as an
 
 
 @dataclasses.dataclass(frozen=True)
+class Vllm:
+    """vLLM's flag for an option that means the same there. The commands take it as another spelling."""
+
+    flag: str
+    values: dict[str, str | None] = dataclasses.field(default_factory=dict)  # ours for vLLM's; None is our default
+    short: str | None = None  # such as -tp
+    is_opposite: bool = False  # the switch turns our option off
+    stands_for: str | None = None  # the value of our option that vLLM's switch asks for
+
+
+@dataclasses.dataclass(frozen=True)
 class Option:
     default: Any
     help: str = ""  # without it there is no flag
@@ -28,6 +39,7 @@ class Option:
     served: bool = False  # a field of OpenAI's routes too, under this name
     group: str | None = None  # its heading in --help
     alias: str | None = None  # another flag for it
+    vllm: Vllm | None = None
     flag: dict[str, Any] = dataclasses.field(default_factory=dict)  # argparse's keywords, where the flag differs
     type: Any = None  # the field's annotation
 

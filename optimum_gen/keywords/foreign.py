@@ -1,4 +1,7 @@
-"""What vLLM, OpenAI and transformers call our options. They are not accepted, since few mean exactly the same."""
+"""What vLLM, OpenAI and transformers call our options, for the advice in a refusal.
+
+A flag of vLLM's that means exactly the same is declared with its option, and the commands accept it.
+"""
 
 import difflib
 import re
@@ -19,14 +22,21 @@ ADVICE = {
     "Use --world_size.": CARD_COUNTS,
     "Set --parallel_strategy to ep.": ("enable_expert_parallel",),
     "Use --use_flash_attention.": ("attn_implementation", "use_flash_attention_2"),
-    "Use --quant_config.": ("quantization", "quantization_config", "kv_cache_dtype", "load_in_8bit", "load_in_4bit"),
+    "A quantized checkpoint needs no option. For a plain one, use --quantize, or --quant_config for FP8.": (
+        *("quantization", "q", "quantization_config", "load_in_8bit", "load_in_4bit"),
+    ),
+    "Use --quant_config for an FP8 cache.": ("kv_cache_dtype", "calculate_kv_scales"),
     "Use --lora_modules NAME=PATH alone.": ("enable_lora", "max_loras", "max_lora_rank"),
     "Drop it: tools always work, in the template's format or in --tool_format.": (
         *("enable_auto_tool_choice", "tool_call_parser"),
     ),
     "Use --prefix_caching.": ("enable_prefix_caching",),
     "Use --page_size.": ("block_size",),
-    "Use --cache_tokens to size the cache.": ("gpu_memory_utilization", "swap_space"),
+    "Use --cache_tokens to size the cache.": ("num_gpu_blocks_override", "kv_cache_memory_bytes"),
+    "Use --memory_utilization.": ("gpu_memory_utilization",),
+    "Drop it: a preempted sequence is prefilled again.": ("swap_space", "preemption_mode"),
+    "Use --max_images.": ("limit_mm_per_prompt",),
+    "Use --disk_offload.": ("cpu_offload_gb",),
     "Use --peft_model.": ("adapter_name", "adapter_kwargs"),
     "Use --assistant_model, --use_mtp or --prompt_lookup_num_tokens.": (
         *("speculative_config", "speculative_model", "draft_model"),

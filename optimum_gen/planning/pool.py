@@ -29,6 +29,7 @@ class Pool:
     ) -> None:
         assert options.page_size is not None
         self._options, self._architecture, self._device, self._footprints = options, architecture, device, footprints
+        memory = int(memory * options.memory_utilization)
         self._memory, size, context = memory, options.page_size, architecture.context_length
         self._longest = options.max_length or min(options.max_length_cap or context, context)
         in_main_pool = sum(footprints[0].cache_per_position) - footprints[0].windowed_per_position
@@ -49,6 +50,8 @@ class Pool:
 
     def _refusal(self) -> str | None:
         options, memory = self._options, in_units(self._memory)
+        if options.memory_utilization < 1:
+            memory += f" (at memory_utilization {options.memory_utilization})"
         text = options.max_length or options.page_size or 0
         if options.cache_tokens and self.tokens < text:
             return f"cache_tokens is {options.cache_tokens}, too few for one text of max_length {text}. Raise it."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from optimum_gen.errors import InputError
-from optimum_gen.keywords.declaring import check_values, declared, option
+from optimum_gen.keywords.declaring import Vllm, check_values, declared, option
 
 MOST = 4096
 TIMEOUT_SECONDS = 60
@@ -13,7 +13,13 @@ TIMEOUT_SECONDS = 60
 class ReplicaOptions:
     """The options of a run with replicas. Each field has the name of its command-line flag."""
 
-    replicas: int | None = option(None, "data parallel: run N copies of the model, on Ray", least=1, most=MOST)
+    replicas: int | None = option(
+        None,
+        "data parallel: run N copies of the model, on Ray",
+        least=1,
+        most=MOST,
+        vllm=Vllm("--data-parallel-size", {"1": None}, short="-dp"),
+    )
     ranks_per_replica: int = option(1, "split each replica over N cards of one host (default: one)", least=1, most=MOST)
     cores_per_replica: int | None = option(
         None, "CPU cores for each replica (default: an equal share)", least=1, most=MOST

@@ -43,13 +43,10 @@ def test_abbreviations_and_values_survive():
 @pytest.mark.parametrize(
     ("arguments", "remedy"),
     [
-        ("serve m --max-model-len 9", "--max-model-len here. Use --max_length."),
-        ("serve m --tensor-parallel-size=2", "optimum-gen spawn --world_size N"),
-        ("serve m -tp 2", "optimum-gen spawn --world_size N"),
-        ("serve m --max-num-seqs 2", "Use --batch_size."),
-        ("serve m --enforce-eager", "Use --no-use_hpu_graphs."),
-        ("serve m --enable-auto-tool-choice", "--tool_format"),
-        ("serve m --block-size 16", "Use --page_size."),
+        ("serve m --max-seq-len 9", "--max-seq-len here. Use --max_length."),
+        ("generate m --tensor-parallel-size=2", "optimum-gen spawn --world_size N"),
+        ("generate m -tp 2", "optimum-gen spawn --world_size N"),
+        ("generate m --enable-auto-tool-choice", "--tool_format"),
         ("generate m --torch-dtype auto", "Use --dtype."),
         ("generate m --max-tokens 3", "Use --max_new_tokens."),
         ("eval --dtype bfloat16", "--model_args"),
