@@ -130,6 +130,7 @@ class Options:
     batch_size: int = _shape(
         1, "the most sequences that are decoded together", least=1, most=2**16, vllm=Vllm("--max-num-seqs")
     )
+    fits_batch_size: bool = _shape(False)  # on a card, batch_size is raised as far as the paged KV cache allows
     max_length: int | None = _shape(
         None,
         "the most tokens in a sequence, prompt included; the KV cache is sized for it",

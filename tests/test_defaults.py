@@ -147,7 +147,7 @@ def test_a_missing_compiler_or_fp8_is_a_warning_only_if_the_tuned_path_was_asked
 
 
 def test_a_model_without_a_family_is_not_blamed_for_our_defaults(without_family, caplog):
-    served = serve.as_served(Options(device="cpu", **serve.DEFAULTS))
+    served = serve.read_options(serve.parse(["m", "--device", "cpu"]))
     for options in (Options(device="cpu"), served):
         caplog.clear()
         assert path_of(Generator.from_startup(open_run(options, without_family))) == ("float32", "eager")

@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.progress import bars_cleared
@@ -27,26 +27,30 @@ class _HandlerAboveBars(logging.StreamHandler):  # type: ignore[type-arg]  # not
 
 
 @contextlib.contextmanager
-def console(args: argparse.Namespace) -> Iterator[None]:
+def console(
+    args: argparse.Namespace, formatter: type[logging.Formatter] = logging.Formatter, libraries: Iterable[str] = ()
+) -> Iterator[None]:
+    """The loggers that `libraries` names are written in the same form as ours."""
     speaks = read_placement().rank == 0 or getattr(args, "verbose_workers", False)
     quiet = QUIET if speaks and sys.stderr.isatty() else QUIET | NO_BARS  # on a terminal, a download shows its bar
     variables = VERBOSE if speaks and getattr(args, "verbose", False) else quiet
     # Each timed call tokenizes again, and would repeat its warnings.
     repeats = functools.lru_cache(4096)(lambda message: itertools.count())
     handler = _HandlerAboveBars(sys.stderr)
-    handler.setFormatter(logging.Formatter("%(asctime)s - %(levelname)s - %(name)s - %(message)s", "%m/%d/%Y %H:%M:%S"))
+    handler.setFormatter(formatter("%(asctime)s - %(levelname)s - %(name)s - %(message)s", "%m/%d/%Y %H:%M:%S"))
     handler.addFilter(lambda record: record.levelno != logging.WARNING or next(repeats(record.getMessage())) == 0)
     logger = logging.getLogger("optimum_gen")
     with contextlib.ExitStack() as stack:
         stack.callback(logger.setLevel, logger.level)
-        stack.callback(logger.removeHandler, handler)
-        stack.callback(setattr, logger, "propagate", logger.propagate)
         for name in variables.keys() - os.environ.keys():
             os.environ[name] = variables[name]
             stack.callback(os.environ.pop, name, None)
         logger.setLevel(logging.INFO if speaks else logging.ERROR)
-        logger.addHandler(handler)
-        logger.propagate = False  # libraries may give the root logger a handler of their own
+        for each in (logger, *map(logging.getLogger, libraries)):
+            stack.callback(each.removeHandler, handler)
+            stack.callback(setattr, each, "propagate", each.propagate)
+            each.addHandler(handler)
+            each.propagate = False  # libraries may give the root logger a handler of their own
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
         if not speaks:

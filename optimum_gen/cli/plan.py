@@ -64,9 +64,8 @@ def main(argv: list[str] | None = None) -> int:
     with console(args):
         if args.warm_up_scoring and not args.server:
             raise InputError("--warm_up_scoring is a server's flag. Add --server.")
-        name, options = model_flags.model_name(args), model_flags.read_options(args)
-        if args.server:
-            options = serve.as_served(options)
+        name = model_flags.model_name(args)
+        options = serve.read_options(args) if args.server else model_flags.read_options(args)
         if args.cards:
             if args.world_size > 1:
                 raise InputError("--cards chooses the ranks that --world_size would fix. Give one of them.")

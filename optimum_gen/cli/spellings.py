@@ -41,6 +41,12 @@ class TranslatingParser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         return super().parse_known_args(list(self._translated(sys.argv[1:] if args is None else args)), namespace)
 
+    def long_flags(self) -> list[str]:
+        """Every flag in both spellings, with underscores."""
+        ours = [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
+        vllms = [vars(action)["vllm"].flag for action in self._actions if "vllm" in vars(action)]
+        return [with_underscores(flag) for flag in (*ours, *vllms)]
+
     def takes_value(self, flag: str) -> bool | None:
         """False for a switch, and None for a flag that is unknown or abbreviated."""
         for name in (flag, NEGATION.sub("--", flag)):

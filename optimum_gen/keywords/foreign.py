@@ -65,6 +65,38 @@ ADVICE = {
     "Set the variable HF_HUB_OFFLINE=1.": ("local_files_only",),
     "Drop it: this is always so.": ("low_cpu_mem_usage", "use_cache", "use_safetensors", "weights_only"),
 }
+# vLLM's server flags that ask for what is always so here, with the values that do. None is any, and () a switch.
+NEEDLESS_IN_SERVER: dict[str, tuple[str, ...] | None] = {
+    # The chat template says how a model calls tools and reasons.
+    "--enable_auto_tool_choice": (),
+    "--tool_call_parser": None,
+    "--enable_reasoning": (),
+    "--reasoning_parser": None,
+    "--chat_template_content_format": ("auto",),
+    # The adapters that are given decide their number and rank.
+    "--enable_lora": (),
+    "--max_loras": None,
+    "--max_cpu_loras": None,
+    "--max_lora_rank": None,
+    # The engine
+    "--enable_chunked_prefill": (),
+    "--scheduling_policy": ("priority",),
+    "--kv_cache_dtype": ("auto",),
+    "--load_format": ("auto", "safetensors"),
+    "--tokenizer_mode": ("auto",),
+    "--runner": ("auto",),
+    "--pipeline_parallel_size": ("1",),
+    "-pp": ("1",),
+    "--distributed_executor_backend": ("mp",),
+    # HTTP and the log
+    "--enable_request_id_headers": (),
+    "--enable_tokenizer_info_endpoint": (),
+    "--disable_fastapi_docs": (),
+    "--enable_log_requests": (),
+    "--disable_log_requests": (),
+    "--disable_uvicorn_access_log": (),
+    "--uvicorn_log_level": None,
+}
 IN_PYTHON = {
     "Use use_hpu_graphs=False.": ("enforce_eager",),
     "Use model_revision, with from_pretrained.": ("revision", "model_revision"),

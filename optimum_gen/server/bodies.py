@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_core import PydanticCustomError, from_json
 
 from optimum_gen.params import MAX_PRIORITY, MIN_PRIORITY
-from optimum_gen.server.errors import ApiError, KeyNames, unsupported
+from optimum_gen.server.errors import ApiError, KeyNames, unsupported, without_client_text
 from optimum_gen.server.settings import MAX_END_STRING_LENGTH, MAX_END_STRINGS, MAX_JSON_ITEMS
 
 EndStrings = Annotated[list[Annotated[str, Field(max_length=MAX_END_STRING_LENGTH)]], Field(max_length=MAX_END_STRINGS)]
@@ -62,7 +62,7 @@ def parse(kind: type[AnyBody], data: bytes, token_ids: int = 0) -> AnyBody:
     try:
         given = from_json(data)  # unlike the json module, it refuses lone surrogates and deep nesting
     except ValueError as error:
-        raise ApiError(f"The body is not valid JSON: {error}.") from error
+        raise ApiError(f"The body is not valid JSON: {error}.", reason="The body is not valid JSON.") from error
     if not isinstance(given, dict):
         raise ApiError("The body must be a JSON object.")
     return validate(kind, given, KeyNames())
@@ -78,7 +78,7 @@ def validate(kind: type[AnyBody], given: dict[str, Any], names: KeyNames) -> Any
         key = names[str(outer)]
         path = key + "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in inner)
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-        raise ApiError(f"{path}: {problem}.", key) from error
+        raise ApiError(f"{path}: {problem}.", key, reason=without_client_text(f"{problem}.")) from error
 
 
 def has_too_many_items(data: bytes, token_ids: int = 0) -> bool:

@@ -96,19 +96,19 @@ class Collector:
         self.choices = choices
         self.requests: list[Request] = []
         self._reports_cached_tokens = reports_cached_tokens
-        self._owners: list[int] = []  # each request's choice
+        self.owners: list[int] = []  # each request's choice
         self._held: dict[int, list[Output]] = {}  # by choice: generated outputs that wait for the prompt's score
         self._scores: dict[int, Score] = {}  # by choice, until they go out
         for index, choice in enumerate(choices):
             for request in choice.requests(processor):
                 self.requests.append(replace(request, ticket=caller.ticket(choice.priority)) if caller else request)
-                self._owners.append(index)
+                self.owners.append(index)
                 if isinstance(request.task, ScoreTask):
                     self._held[index] = [] if choice.params else [NOTHING_GENERATED]
 
     def without_engine(self) -> list[ChoiceOutput]:
         """The outputs of the choices that have no request."""
-        busy = set(self._owners)
+        busy = set(self.owners)
         return [ChoiceOutput(index, NOTHING_GENERATED) for index in range(len(self.choices)) if index not in busy]
 
     def cached_tokens(self, request_index: int, output: Output) -> int:
@@ -120,7 +120,7 @@ class Collector:
 
     def add(self, request_index: int, output: Output) -> list[ChoiceOutput]:
         """What can be written now that one request has given this output, which is no error."""
-        index, request = self._owners[request_index], self.requests[request_index]
+        index, request = self.owners[request_index], self.requests[request_index]
         if isinstance(request.task, ScoreTask):
             [self._scores[index]] = output.unwrap()
             ready = self._held.pop(index)

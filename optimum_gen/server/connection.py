@@ -9,7 +9,12 @@ from __future__ import annotations
 import asyncio
 from typing import cast
 
+from starlette.types import Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from optimum_gen.server.access_log import log_unreadable
+from optimum_gen.server.errors import ApiError
+from optimum_gen.server.request_record import RequestRecord, record_of
 
 
 class Connection(H11Protocol):
@@ -24,6 +29,17 @@ class Connection(H11Protocol):
         if len(self.connections) > self.most:
             waiting = (each for each in cast(set[Connection], self.connections) if each._waits_for_client())
             min(waiting, key=lambda each: each._deadline.when()).drop()
+
+    def send_400_response(self, msg: str) -> None:
+        """uvicorn refuses this by itself, so the application either never sees it or takes the client for gone."""
+        error = ApiError("The request is not valid HTTP, or its headers are too large.", code="invalid_http")
+        if self.cycle is None or self.cycle.response_complete:
+            log_unreadable(RequestRecord(status=error.status, error=error))
+        else:
+            record = record_of(cast(Scope, self.cycle.scope))
+            record.status = record.status or error.status
+            record.note_error(error)
+        super().send_400_response(msg)
 
     def on_response_complete(self) -> None:
         self.cycle.body = bytearray()  # what was sent of a refused upload

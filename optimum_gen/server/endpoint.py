@@ -1,7 +1,6 @@
 """The course of one HTTP request: parse it, submit it, send what comes, and cancel it if the client leaves."""
 
 import asyncio
-import time
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -9,10 +8,11 @@ from starlette.types import Receive, Scope, Send
 from optimum_gen.server.admission import Admission, Claim
 from optimum_gen.server.caller import Caller
 from optimum_gen.server.choices import ChoiceOutput, Collector
-from optimum_gen.server.errors import ApiError
+from optimum_gen.server.errors import ApiError, client_left
 from optimum_gen.server.event_stream import EventStream, write_body
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.parser_pool import ParserPool
+from optimum_gen.server.request_record import RequestRecord, record_of
 from optimum_gen.server.responder import Responder, Route
 from optimum_gen.server.settings import NUMBERS_PER_ENTRY, UPLOAD_SECONDS
 from optimum_gen.server.submission import Submission
@@ -32,19 +32,19 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._metrics.open_requests.track_inprogress(), self._admission.admit(scope["key_name"]) as claim:
-            arrived = time.monotonic()
+            record = record_of(scope)
             responder, collector = await self._parse(Request(scope, receive), claim)
             entries = max(len(responder.choices), responder.max_numbers // NUMBERS_PER_ENTRY)
             self._admission.resize(claim, entries, claim.body_size)
             if not responder.choices:
                 return await self._answer_whole(responder, [], claim, send)
             # Nothing is awaited from here until the submission is watched, so no drain or failure can come between.
-            submission = self._submit(collector, arrived)
+            submission = self._submit(collector, record)
             watcher = asyncio.create_task(_abandon_when_left(submission, receive))
             try:
                 with self._admission.watching(submission):
                     if responder.choices[0].streams:
-                        await self._stream(responder, submission, claim, send)
+                        await self._stream(responder, submission, claim, record, send)
                     else:
                         outputs = [each async for batch in submission.outputs() for each in batch]
                         await self._answer_whole(responder, outputs, claim, send)
@@ -52,10 +52,10 @@ class Endpoint:
                 watcher.cancel()
                 submission.abandon()
 
-    def _submit(self, collector: Collector, arrived: float) -> Submission:
+    def _submit(self, collector: Collector, record: RequestRecord) -> Submission:
         self._admission.require_ready()
         engine_loop = self._admission.engine_loop.result()
-        submission = Submission(engine_loop, collector, self._metrics, arrived)
+        submission = Submission(engine_loop, collector, self._metrics, record)
         submission.set_request_ids(engine_loop.submit(collector.requests, submission.receive))
         engine_loop.post(submission.accept)
         return submission
@@ -67,7 +67,7 @@ class Endpoint:
         except asyncio.TimeoutError as error:
             raise ApiError(f"The body did not arrive within {UPLOAD_SECONDS} s.", status=408) from error
         except ClientDisconnect as error:
-            raise ApiError("The client has left.", status=499) from error
+            raise client_left() from error
         # Compiling a grammar can take seconds. It stops when nobody could get the answer any more.
         parsing = asyncio.create_task(self._parsers.parse(self._route, body, caller))
         leaving = asyncio.create_task(_until_left(request.receive))
@@ -81,7 +81,7 @@ class Endpoint:
             return parsing.result()
         self._admission.require_ready()
         self._metrics.abandoned.inc()
-        raise ApiError("The client has left.", status=499)
+        raise client_left()
 
     async def _upload(self, request: Request, claim: Claim) -> bytes:
         self._require_small(int(request.headers.get("content-length", 0)))
@@ -105,7 +105,9 @@ class Endpoint:
         await write_body(answer, send)
         await send({"type": "http.response.body"})
 
-    async def _stream(self, responder: Responder, submission: Submission, claim: Claim, send: Send) -> None:
+    async def _stream(
+        self, responder: Responder, submission: Submission, claim: Claim, record: RequestRecord, send: Send
+    ) -> None:
         stream = EventStream(send, responder.ping)
         try:
             async with stream:
@@ -115,6 +117,7 @@ class Endpoint:
         except ApiError as error:
             if not stream.has_started:
                 raise
+            record.note_error(error)
             last = responder.error_event(error)
         await send({"type": "http.response.body", "body": last})
 

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from starlette.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
 
 from optimum_gen.errors import InputError
+from optimum_gen.server.request_record import record_of
 from optimum_gen.text.tools import ChatError
 
 ENGINE_STOPPED = "The engine has stopped, and the server is shutting down. Its log has the cause."
+CLIENT_LEFT = 499  # nginx's status for that
+# A message gives a client's text only in quotes, after "got", or in what it passes on behind a colon or a bracket.
+CLIENT_TEXT = re.compile(r"""(?<![a-z])b?'|["{(\n]|(?<!\w)\[|[;,] got\b|: """)
+MAX_REASON_LENGTH = 200
 
 
 class KeyNames(dict[str, str]):
@@ -22,11 +29,23 @@ class KeyNames(dict[str, str]):
 
 
 class ApiError(Exception):
-    """A refusal or a failure, with its HTTP status. `param` is the key of the request that is at fault."""
+    """A refusal or a failure, with its HTTP status. `param` is the key of the request that is at fault.
 
-    def __init__(self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None) -> None:
+    The client gets `message`, and the log gets `reason`, which must not repeat any value that the client sent.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        status: int = 400,
+        code: str | None = None,
+        reason: str | None = None,
+    ) -> None:
         super().__init__(message)
         self.message = message
+        self.reason = without_client_text(message) if reason is None else reason
         self.param = param
         self.status = status
         self.code = code
@@ -40,7 +59,29 @@ class ApiError(Exception):
     def response(self, error_body: Callable[[ApiError], dict[str, Any]] | None = None) -> JSONResponse:
         body = error_body(self) if error_body else self.body
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
-        return JSONResponse(body, self.status, headers.get(self.status))
+        return _ErrorResponse(self, body, headers.get(self.status))
+
+
+class _ErrorResponse(JSONResponse):
+    """Notes its error for the log as it is sent."""
+
+    def __init__(self, error: ApiError, body: dict[str, Any], headers: dict[str, str] | None) -> None:
+        super().__init__(body, error.status, headers)
+        self._error = error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record_of(scope).note_error(self._error)
+        await super().__call__(scope, receive, send)
+
+
+def without_client_text(message: str) -> str:
+    """A message as far as it is certainly our own words."""
+    kept = CLIENT_TEXT.split(message, maxsplit=1)[0][:MAX_REASON_LENGTH]
+    return message if kept == message else f"{kept.rstrip()} ..."
+
+
+def client_left() -> ApiError:
+    return ApiError("The client has left.", status=CLIENT_LEFT)
 
 
 def generation_failed(error: BaseException) -> ApiError:
@@ -50,6 +91,10 @@ def generation_failed(error: BaseException) -> ApiError:
 
 def engine_failed() -> ApiError:
     return ApiError(ENGINE_STOPPED, status=500, code="engine_failed")
+
+
+def unexpected_failure() -> ApiError:
+    return ApiError("The server failed on this request. Its log has the cause.", status=500)
 
 
 def unsupported(name: str, key: str) -> ApiError:
@@ -69,4 +114,4 @@ def blaming(param: str | None, names: KeyNames | None = None) -> Iterator[None]:
         message = str(error)
         if param is not None and param not in message:
             message = f"{param}: {message}"
-        raise ApiError(message, param) from error
+        raise ApiError(message, param, reason=without_client_text(str(error))) from error

@@ -7,7 +7,6 @@ import contextlib
 import logging
 import resource
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -22,12 +21,13 @@ from optimum_gen.engine.session import Session
 from optimum_gen.errors import InputError
 from optimum_gen.generator import Generator
 from optimum_gen.params import SamplingParams
-from optimum_gen.server.address import BACKLOG, url_of
+from optimum_gen.server.address import BACKLOG, Listeners
 from optimum_gen.server.admission import Admission
 from optimum_gen.server.app import build_app
 from optimum_gen.server.connection import Connection
 from optimum_gen.server.metrics import Metrics
 from optimum_gen.server.parser_pool import ParserPool
+from optimum_gen.server.run_summary import describe_run
 from optimum_gen.server.settings import KEEP_ALIVE_SECONDS, LARGEST_BODIES, LINGER_SECONDS, SPARE_CONNECTIONS, Settings
 from optimum_gen.startup.state import Startup
 
@@ -39,38 +39,40 @@ LAST_WORDS_SECONDS = 0.5  # after a second Ctrl-C, for the errors to be sent
 SWITCH_SECONDS = 0.0005
 
 
-def serve(startup: Startup, settings: Settings, listener: socket.socket | None) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the accepted requests are answered. Only rank 0 has a `listener`."""
+def serve(startup: Startup, settings: Settings, listeners: Listeners | None) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the accepted requests are answered. Only rank 0 has `listeners`."""
     if startup.processor.tokenizer is None:
         raise InputError("The server needs a tokenizer, and this model came without one.")
     # A generation config that the engine refuses must stop the start, and not the first request.
     startup.processor.resolve(SamplingParams(), room=1)
-    if listener is None:
+    if listeners is None:
         session = _prepare(startup, settings)
         # A launcher signals every rank, but rank 0 needs the others until it has finished its requests.
         with _handling_signals(lambda *_: None):
             session.follow()
     else:
-        _lead(startup, settings, listener)
+        _lead(startup, settings, listeners)
 
 
-def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None:
+def _lead(startup: Startup, settings: Settings, listeners: Listeners) -> None:
     _allow_many_connections()
-    metrics, threads = Metrics(), ParserPool(startup.processor, settings)
+    metrics, threads = Metrics(settings.served_model_name), ParserPool(startup.processor, settings)
     fleet = startup.deployment.fleet if startup.deployment else None
     admission = Admission(
         startup.max_rows + settings.max_queue, LARGEST_BODIES * settings.max_body_size, len(settings.keys) or 1
     )
-    app = build_app(settings, admission, threads, metrics, fleet.replicas if fleet else [])
-    with contextlib.closing(threads), _http_thread(app, listener, admission) as on_loop:
-        logger.info("Listening on %s. /health turns ready after loading and warm-up.", url_of(listener))
+    replicas = fleet.replicas if fleet else []
+    app = build_app(settings, admission, threads, metrics, replicas, listeners.metrics_port)
+    with contextlib.closing(threads), _http_thread(app, listeners, admission) as on_loop:
+        logger.info("Listening on %s. /health turns ready after loading and warm-up.", listeners.url_of(listeners.api))
+        if listeners.metrics is not None:
+            logger.info("Metrics are also at %s/metrics.", listeners.url_of(listeners.metrics))
         session = _prepare(startup, settings)
         engine_loop = EngineLoop(session)
         admission.engine_loop.set_result(engine_loop)
-        metrics.watch(engine_loop)
-        metrics.speak_vllm(session, settings.served_model_name, startup.options.page_size)
+        metrics.watch(engine_loop, startup.options.page_size is not None, replicas)
+        summary = describe_run(startup, session.stats())
         if fleet:
-            metrics.watch_replicas(fleet.replicas)
             fleet.open()
 
         def drain(number: int, _: object) -> None:
@@ -82,8 +84,7 @@ def _lead(startup: Startup, settings: Settings, listener: socket.socket) -> None
         with _handling_signals(drain), session.leading():
             sys.setswitchinterval(SWITCH_SECONDS)
             on_loop(admission.open)
-            rows, length = session.stats().rows, startup.processor.max_length
-            logger.info("Ready: %s, for %d sequences of up to %d tokens.", settings.served_model_name, rows, length)
+            logger.info("Ready: %s %s.", ", ".join(settings.model_names), summary)
             engine_loop.run(HEARTBEAT_SECONDS)
             session.save_measurements()
 
@@ -117,7 +118,7 @@ def _handling_signals(handler: Callable[..., None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _http_thread(app: ASGIApp, listener: socket.socket, admission: Admission) -> Iterator[Callable[..., Any]]:
+def _http_thread(app: ASGIApp, listeners: Listeners, admission: Admission) -> Iterator[Callable[..., Any]]:
     """Yields the function that runs a call on the event loop. If the block fails, waiting clients are told."""
 
     class Limited(Connection):
@@ -129,7 +130,7 @@ def _http_thread(app: ASGIApp, listener: socket.socket, admission: Admission) ->
         lifespan="off",
         ws="none",
         log_config=None,
-        log_level="warning",
+        log_level="error",  # its warnings are of requests that get a line of ours
         access_log=False,
         proxy_headers=False,
         server_header=False,
@@ -137,11 +138,14 @@ def _http_thread(app: ASGIApp, listener: socket.socket, admission: Admission) ->
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=LINGER_SECONDS,
     )
+    config.load()
+    config.ssl = listeners.tls
+    sockets = [each for each in (listeners.api, listeners.metrics) if each is not None]
     server, loop = uvicorn.Server(config), asyncio.new_event_loop()
 
     def run() -> None:
         try:
-            loop.run_until_complete(server.serve([listener]))
+            loop.run_until_complete(server.serve(sockets))
         finally:
             admission.stop_engine()  # if this thread dies, the engine must not wait for ever
 

@@ -5,15 +5,16 @@ from typing import Any
 
 from optimum_gen.replicas.state import ReplicaState
 
-GAUGES: dict[str, tuple[str, Callable[[ReplicaState], float]]] = {
+# A name that ends in _total is a counter.
+REPLICA_SERIES: dict[str, tuple[str, Callable[[ReplicaState], float]]] = {
     "ready": ("1 while it takes requests.", lambda replica: replica.state == "ready"),
-    "deaths": ("Times that its process has ended.", lambda replica: replica.epoch),
+    "deaths_total": ("Times that its process has ended.", lambda replica: replica.epoch),
     "running": ("Sequences in its batch.", lambda replica: replica.stats.running),
     "waiting": ("Sequences that it was sent and has yet to admit.", lambda replica: replica.stats.waiting),
-    "requests": ("Sequences that it was sent, ever.", lambda replica: replica.requests),
+    "requests_total": ("Sequences that it was sent.", lambda replica: replica.requests),
     "cache_pages": ("Pages in its cache's pool.", lambda replica: replica.stats.pages),
     "cache_pages_held": ("Its pages that are neither free nor evictable.", lambda replica: replica.stats.pages_held),
-    "graphs_compiled": ("Graphs that its process has built.", lambda replica: replica.stats.graphs_built),
+    "graphs_compiled_total": ("Graphs that its process has built.", lambda replica: replica.stats.graphs_built),
 }
 
 

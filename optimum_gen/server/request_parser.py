@@ -24,6 +24,8 @@ from optimum_gen.text.spelling import Spelling
 
 logger = logging.getLogger(__name__)
 
+PLACEHOLDER_MODEL = "dummy"  # what Hugging Face's InferenceClient sends when its user has named no model
+
 
 class Truncation(NamedTuple):
     """How many tokens of a prompt are kept, and on which side the others are cut off."""
@@ -53,7 +55,7 @@ class RequestParser:
         folders, hosts = settings.allowed_image_folders, settings.allowed_image_hosts
         self.processor.image_access = ImageAccess(folders or (), hosts or ())
         self.max_length = processor.max_length
-        self.models = [settings.served_model_name, *processor.adapters]
+        self.models = [*settings.model_names, *processor.adapters]
         self.stored: ClientResponses | None = None  # a batch file keeps no responses
 
     def for_client(self, stored: ClientResponses) -> RequestParser:
@@ -68,8 +70,10 @@ class RequestParser:
             return Collector(responder.choices, self.processor, self.settings.report_cached_tokens, caller)
 
     def adapter_for(self, model: str | None) -> str | None:
+        if model == PLACEHOLDER_MODEL and model not in self.models:
+            return None
         require_model(model, self.models)
-        return None if model == self.settings.served_model_name else model
+        return None if model in self.settings.model_names else model
 
     def encode(
         self, prompt: Any, key: str, label: str, add_special_tokens: bool = True, truncation: Truncation | None = None
@@ -166,7 +170,8 @@ class RequestParser:
             f"The prompt is too long: {label} has {count} tokens. "
             f"This model's maximum context length is {self.max_length} tokens, for the prompt and the answer together."
         )
-        return ApiError(message, key, code="context_length_exceeded")
+        reason = f"{label} has {count} tokens, and the context is {self.max_length}."
+        return ApiError(message, key, code="context_length_exceeded", reason=reason)
 
     def _checked(self, tokens: list[int], key: str, label: str) -> list[int]:
         if len(tokens) > self.max_length:
@@ -178,7 +183,7 @@ class RequestParser:
 def require_model(asked: str | None, served: list[str]) -> None:
     if asked is not None and asked not in served:
         message = f"The model {asked!r:.100} is not served here. This server has {', '.join(map(repr, served))}."
-        raise ApiError(message, "model", status=404, code="model_not_found")
+        raise ApiError(message, "model", status=404, code="model_not_found", reason="The model is not served here.")
 
 
 def seeded(choices: list[Choice], seed: int | None) -> list[Choice]:

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, replace
 
 from optimum_gen.errors import InputError
-from optimum_gen.keywords.declaring import option
+from optimum_gen.keywords.declaring import Vllm, option
 from optimum_gen.server.api_keys import by_name, keys_in_file, keys_in_text, single_key
 
 MAX_END_STRINGS = 32  # each is searched for after every token, on the thread that drives the device
@@ -34,13 +34,20 @@ KEYS_VARIABLE = "OPTIMUM_GEN_API_KEYS"
 METRICS_KEY_VARIABLE = "OPTIMUM_GEN_METRICS_KEY"
 
 _limit = functools.partial(option, group="limits")
+_tls = functools.partial(option, group="TLS")
+_FILE = {"metavar": "FILE"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """What the operator decides. Each field has the name of its command-line flag."""
 
-    served_model_name: str = option(MISSING, "the model's name in requests (default: MODEL as given)")
+    served_model_name: str = option(
+        MISSING,
+        "the model's names in requests; answers carry the first (default: MODEL as given)",
+        flag={"nargs": "+", "metavar": "NAME"},
+    )
+    other_model_names: Sequence[str] = option(())  # the rest of that flag
     host: str = option("127.0.0.1", "the address to listen on")
     port: int = option(8000, "the port to listen on; 0 takes a free one", least=0, most=65535)
     api_key: str | None = option(None, f"for all but /health (default: {KEY_VARIABLE})", secret=True, alias="--api-key")
@@ -55,9 +62,16 @@ class Settings:
     )
     allow_unauthenticated: bool = option(False, "with no key, serve beyond loopback and under any host name")
     report_cached_tokens: bool = option(
-        False, "report cached prompt tokens even without a cache_salt, which lets a client confirm what others sent"
+        False,
+        "report cached prompt tokens even without a cache_salt, which lets a client confirm what others sent",
+        vllm=Vllm("--enable-prompt-tokens-details"),
     )
     log_prompts: bool = option(False, "write each prompt to the log")
+    log_format: str = option("text", "write the log as text, or as one JSON object a line", choices=("text", "json"))
+    metrics_port: int | None = option(
+        None, "also serve /metrics on this port, where it needs no API key", least=0, most=65535
+    )
+    metrics_host: str = option("127.0.0.1", "the address that --metrics_port listens on")
     skip_warm_up: bool = option(False, "be ready sooner, and build each graph when a request first needs it")
 
     max_body_size: int = _limit(4 << 20, "the most bytes in a request's body", least=1)
@@ -68,10 +82,35 @@ class Settings:
 
     warm_up_scoring: bool = option(False, "also build the graphs that score prompts (echo, compute_logprob)")
     allowed_origins: Sequence[str] | None = option(None, "let pages from these origins call the server; * for all")
-    allowed_image_folders: Sequence[str] | None = option(None, "let requests name image files under these folders")
-    allowed_image_hosts: Sequence[str] | None = option(
-        None, "fetch image URLs from these hosts, each as HOST or HOST:PORT"
+    allowed_image_folders: Sequence[str] | None = option(
+        None, "let requests name image files under these folders", vllm=Vllm("--allowed-local-media-path")
     )
+    allowed_image_hosts: Sequence[str] | None = option(
+        None, "fetch image URLs from these hosts, each as HOST or HOST:PORT", vllm=Vllm("--allowed-media-domains")
+    )
+
+    ssl_certfile: str | None = _tls(None, "serve HTTPS with this PEM certificate and its chain", flag=_FILE)
+    ssl_keyfile: str | None = _tls(None, "the certificate's private key (default: in --ssl_certfile)", flag=_FILE)
+    ssl_ca_certs: str | None = _tls(None, "the authorities that sign clients' certificates", flag=_FILE)
+    ssl_cert_reqs: int = _tls(0, "a client's certificate is ignored (0), optional (1) or required (2)", least=0, most=2)
+    ssl_ciphers: str | None = _tls(None, "the ciphers for TLS 1.2, in OpenSSL's form (default: Python's)")
+
+    @property
+    def model_names(self) -> list[str]:
+        return [self.served_model_name, *self.other_model_names]
+
+    def for_metrics_port(self) -> "Settings":
+        """The settings of that port as a server of its own, which only the metrics key guards."""
+        assert self.metrics_port is not None
+        return replace(
+            self,
+            host=self.metrics_host,
+            port=self.metrics_port,
+            api_key=None,
+            api_keys=None,
+            api_key_file=None,
+            allow_unauthenticated=self.allow_unauthenticated or self.metrics_key is not None,
+        )
 
     @functools.cached_property
     def keys(self) -> dict[str, str]:

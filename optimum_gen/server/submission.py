@@ -1,9 +1,7 @@
 """The way back from the engine's thread to the coroutine that answers one HTTP request."""
 
 import functools
-import logging
 import threading
-import time
 from collections.abc import AsyncIterator
 
 from optimum_gen.engine.engine_loop import EngineLoop
@@ -11,17 +9,16 @@ from optimum_gen.engine.mailbox import Mailbox
 from optimum_gen.errors import DroppedError, GenerationError
 from optimum_gen.request import Output
 from optimum_gen.server.choices import LOWEST_LOGPROB, ChoiceOutput, Collector
-from optimum_gen.server.errors import ApiError, engine_failed, generation_failed
+from optimum_gen.server.errors import CLIENT_LEFT, ApiError, client_left, engine_failed, generation_failed
+from optimum_gen.server.meter import Meter
 from optimum_gen.server.metrics import Metrics
-
-logger = logging.getLogger(__name__)
+from optimum_gen.server.request_record import RequestRecord
 
 
 class Submission:
     """The sink of one answer's requests. Outputs pile up here, so the engine never waits for a slow client."""
 
-    def __init__(self, loop: EngineLoop, collector: Collector, metrics: Metrics, arrived: float) -> None:
-        """`arrived` is the HTTP request's time, by `time.monotonic`."""
+    def __init__(self, loop: EngineLoop, collector: Collector, metrics: Metrics, record: RequestRecord) -> None:
         self._loop = loop
         self._collector = collector
         self._metrics = metrics
@@ -32,9 +29,8 @@ class Submission:
         self._is_over = False  # every choice has finished in the engine, or the answer has failed
         self._ids_to_cancel: list[int] = []
         # These belong to the engine's thread.
-        self._arrived = arrived
+        self._meter = Meter(collector, metrics, record)
         self._is_accepted = False
-        self._last_token_at: dict[int, float] = {}
         self._unposted = len(collector.choices)
 
     def set_request_ids(self, request_ids: list[int]) -> None:
@@ -59,7 +55,7 @@ class Submission:
 
     def abandon(self) -> None:
         """Free whatever the requests still hold, since nobody reads the answer any more."""
-        if self.fail(ApiError("The client has left.", status=499)):
+        if self.fail(client_left()):
             self._metrics.abandoned.inc()
 
     def fail(self, error: ApiError) -> bool:
@@ -68,6 +64,7 @@ class Submission:
             if self._is_over:
                 return False
             self._is_over = True
+            self._meter.end_early("abort" if error.status == CLIENT_LEFT else "error")
             self._mailbox.put(error)
         self._cancel()
         return True
@@ -85,7 +82,7 @@ class Submission:
         if self._is_accepted or self._is_over:
             return
         self._is_accepted = True
-        self._metrics.prompt_tokens.inc(sum(len(choice.prompt) for choice in self._collector.choices))
+        self._meter.accept()
         self._mailbox.put(None)
         for choice_output in self._collector.without_engine():
             self._post(choice_output)
@@ -96,11 +93,10 @@ class Submission:
             return
         if not output.is_refusal:
             self.accept()  # a step may run before the call that `Endpoint` has posted
-        if output.token_ids:
-            self._time_tokens(request_index, output)
         if output.error is not None:
             self._fail_with(output.error)
             return
+        self._meter.add(request_index, output)
         for choice_output in self._collector.add(request_index, output):
             if self._collector.choices[choice_output.choice].all_probs:
                 self._loop.post(functools.partial(self._post_with_all_probs, choice_output))  # it needs a pass apart
@@ -128,22 +124,4 @@ class Submission:
             self._post(choice_output._replace(all_probs=logits.log_softmax(-1).clamp(min=LOWEST_LOGPROB)))
 
     def _fail_with(self, error: BaseException) -> None:
-        if isinstance(error, DroppedError):
-            self.fail(engine_failed())
-        else:
-            logger.error("A request failed: %s", error)
-            self.fail(generation_failed(error))
-
-    def _time_tokens(self, request_index: int, output: Output) -> None:
-        """Update the metrics. Tokens that come in one output share the wait for it."""
-        now = time.monotonic()
-        count = len(output.token_ids)
-        metrics = self._metrics
-        metrics.generated_tokens.inc(count)
-        if (before := self._last_token_at.get(request_index)) is None:
-            metrics.first_token.observe(now - self._arrived)
-            metrics.cached_prompt_tokens.inc(self._collector.cached_tokens(request_index, output))
-        else:
-            for _ in range(count):
-                metrics.per_token.observe((now - before) / count)
-        self._last_token_at[request_index] = now
+        self.fail(engine_failed() if isinstance(error, DroppedError) else generation_failed(error))

@@ -21,7 +21,11 @@ from optimum_gen.planning.footprint import Layout
 from optimum_gen.planning.pool import Pool
 from optimum_gen.planning.vision import with_vision
 
-SET_BY_JOBS_AND_SERVERS = ("pages_by_default", "batch_size", "reuse_cache")  # without being asked
+SET_BY_JOBS_AND_SERVERS = ("pages_by_default", "batch_size", "fits_batch_size", "reuse_cache")  # without being asked
+# A card has decode graphs for 1, 4, 16 and 64 rows and for the whole batch, so more rows cost a longer warm-up.
+FITTED_BATCH_SIZES = (128, 64, 32, 16)
+USUAL_SEQUENCE = 2048  # tokens. A batch fits if the pool holds as many sequences of this length
+LEAST_LENGTH_KEPT = 0.9  # where the pool bounds a sequence, a larger batch's graphs may take a tenth of that
 
 
 class ModelFacts(NamedTuple):
@@ -60,6 +64,8 @@ def resolve(options: Options, model: ModelFacts, hardware: Hardware) -> RunConfi
         options = with_page_size(options, hardware.device.default_page_size, measures=fp8_mode == "measure")
         if options.page_size is not None:
             pool = _size_pool(options, model, hardware)
+            if options.fits_batch_size and not _is_cpu(hardware.device):
+                options, pool = _with_largest_batch(options, pool, model, hardware)
 
     max_length, cause = _longest_sequence(options, model.architecture, pool)
     if options.max_length is None and (options.max_length_cap or options.slot_length_cap):
@@ -115,6 +121,28 @@ def _size_pool(options: Options, model: ModelFacts, hardware: Hardware) -> PoolS
     footprints = with_vision(footprints, model.vision, options)
     footprints = with_drafts(footprints, model.assistant, options, device)
     return Pool(options, model.architecture, device, footprints, hardware.memory()).size()
+
+
+def _is_cpu(device: Device | type[Device]) -> bool:
+    return isinstance(device, Device) and device.name == "cpu"
+
+
+def _with_largest_batch(
+    options: Options, pool: PoolSize, model: ModelFacts, hardware: Hardware
+) -> tuple[Options, PoolSize]:
+    """The largest batch whose pool, beside that batch's own graphs, has room for a usual sequence in every row."""
+    length, cause = _longest_sequence(options, model.architecture, pool)
+    least_length = LEAST_LENGTH_KEPT * length if cause else length
+    for batch_size in FITTED_BATCH_SIZES:
+        needed = batch_size * min(length, USUAL_SEQUENCE)
+        if pool.refusal or batch_size <= options.batch_size or pool.tokens < needed:
+            continue
+        larger = dataclasses.replace(options, batch_size=batch_size)
+        its_pool = _size_pool(larger, model, hardware)
+        its_length, _ = _longest_sequence(larger, model.architecture, its_pool)
+        if not its_pool.refusal and its_pool.tokens >= needed and its_length >= least_length:
+            return larger, its_pool
+    return options, pool
 
 
 def _longest_sequence(options: Options, architecture: Architecture, pool: PoolSize | None) -> tuple[int, str]:

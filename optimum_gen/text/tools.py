@@ -146,9 +146,9 @@ def _function(tool: Any) -> Json:
         ("strict", bool, "a flag"),
     ):
         if not isinstance(function.get(key, kind()), kind):
-            raise ChatError("tools", f"has a function, {name}, whose {key!r} is not {word}.")
+            raise ChatError("tools", f"has a function, {name!r}, whose {key!r} is not {word}.")
     if function.get("parameters", {}).get("type", "object") != "object":
-        raise ChatError("tools", f"has a function, {name}, whose parameters are not of the type 'object'.")
+        raise ChatError("tools", f"has a function, {name!r}, whose parameters are not of the type 'object'.")
     return function
 
 

@@ -137,7 +137,6 @@ def families() -> str:
 def entry_point_defaults() -> str:
     command = generate.build_parser().parse_args([])
     script = generate.build_parser(habana_defaults=True).parse_args([])
-    server = serve.build_parser().parse_args([])
     budget = f"{DEFAULT_NEW_TOKENS}\\*"
     top_k = f"{FALLBACKS['top_k']}\\*"
     served_budget = f"completions {completions.DEFAULT_MAX_TOKENS}\\*; NeMo {nemo.DEFAULT_NEW_TOKENS}\\*"
@@ -148,7 +147,7 @@ def entry_point_defaults() -> str:
             "`batch_size`",
             Options().batch_size,
             f"{Options().batch_size}; {generate.JOB_BATCH_SIZE} in a paged job",
-            server.batch_size,
+            f"{serve.LEAST_BATCH_SIZE}; on a card, what fits",
             script.batch_size,
         ),
         ("KV cache", "slots", "slots; paged in a job", "paged", "slots; paged in a job"),

@@ -72,7 +72,7 @@ def test_a_twin_is_always_right_whatever_the_settings(caplog):
 def test_a_stream_goes_on_while_the_draft_model_reads_and_metrics_count_the_drafts():
     model, draft = pair(vocab_size=131)
     generator = Generator(model, ascii_tokenizer(), assistant_model=draft, page_size=4, prefill_chunk=8, **CONSTANT)
-    metrics, [prompt], steps = Metrics(), random_prompts([30]), []
+    metrics, [prompt], steps = Metrics("tiny"), random_prompts([30]), []
     metrics.watch(EngineLoop(generator.session))
     tokens = []
     for outputs in generator.steps([generator.processor.request(prompt, GREEDY, streams=True)]):
@@ -82,7 +82,7 @@ def test_a_stream_goes_on_while_the_draft_model_reads_and_metrics_count_the_draf
     assert tokens == Generator(model).generate([prompt], GREEDY)[0].token_ids
     assert steps.count(0) == 30 // 3, "it reads 4 tokens a step, while the text grows by one"
     rate = metrics.registry.get_sample_value("optimum_gen_draft_acceptance")
-    assert 0 < rate == metrics.registry.get_sample_value("optimum_gen_accepted_tokens") / steps[-1]
+    assert 0 < rate == metrics.registry.get_sample_value("optimum_gen_accepted_tokens_total") / steps[-1]
 
 
 def test_adapters_apply_to_the_model_alone():

@@ -134,7 +134,7 @@ def test_a_request_goes_to_its_prefix(server):
         busy.getresponse().readline()
         assert cached("a") == 0
     assert [cached("b"), cached("a"), cached("b")] == [0, 99, 99]
-    assert all(labelled(server, "optimum_gen_replica_requests").values())
+    assert all(labelled(server, "optimum_gen_replica_requests_total").values())
 
 
 def test_a_client_that_leaves_frees_its_replica(server):

@@ -1,5 +1,6 @@
 """Start, a full queue, shutdown and faults: on one rank, on two, and on the Gaudi stand-in."""
 
+import json
 import signal
 import time
 
@@ -186,8 +187,29 @@ def test_two_ranks_answer_as_one_idle_quietly_and_finish_on_sigterm(own_folder, 
         assert "Traceback" not in server.log
 
 
-def test_when_a_rank_dies_clients_are_told_and_the_launch_fails(own_folder):
-    with Server(own_folder, *SMALL, "--parallel_strategy", "tp", "--skip_warm_up", program=(*SPAWN, "serve")) as server:
+def test_a_config_with_tensor_parallel_size_serves_like_one_process(own_folder, alone):
+    config = own_folder / "server.yaml"
+    config.write_text(
+        "tensor-parallel-size: 2\nparallel_strategy: tp\ndevice: cpu\nmax-model-len: 64\nlog_format: json"
+    )
+    with Server(own_folder, "--config", config, key="a-secret") as server:
+        check_together(server.ready(), mixed_cases(alone, 3, longest_prompt=10, most_tokens=4))
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        waiting = server.send(COMPLETIONS, {"prompt": "a", "n": 16, "max_tokens": 40, "ignore_eos": True})
+        server.await_metrics(batch_occupancy=1)
+        server.process.send_signal(signal.SIGTERM)
+        status, answer = read_json(waiting)
+        assert (status, answer["usage"]["completion_tokens"]) == (200, 640)
+        assert server.process.wait(PATIENCE) == 0
+        assert not [process for process in processes if process.is_running() and process.status() != "zombie"]
+        records = [json.loads(line) for line in server.log.splitlines() if line.startswith("{")]
+        assert "x 2 ranks" in server.log and "a-secret" not in server.log
+        assert (records[-1]["generated_tokens"], records[-1]["outcome"]) == (640, "ok")
+
+
+@pytest.mark.parametrize("launch", [{"program": (*SPAWN, "serve")}, {}], ids=["spawn", "tensor_parallel_size"])
+def test_when_a_rank_dies_clients_are_told_and_the_launch_fails(own_folder, launch):
+    with Server(own_folder, *SMALL, "--parallel_strategy", "tp", "--skip_warm_up", "-tp", 2, **launch) as server:
         waiting = server.ready().send(COMPLETIONS, REQUEST | {"n": 128, "max_tokens": 50})
         server.await_metrics(batch_occupancy=1)
         rank_processes(server)[1].kill()
@@ -201,13 +223,13 @@ def test_on_the_stand_in_graphs_are_the_default_and_traffic_adds_none(own_folder
     environment = stand_in_environment(GAUDI_STANDIN_TRACE="graphs,compilations")
     shapes = ("--batch_size", 2, "--max_length", 48, "--bucket_size", 16, "--prefill_chunk", 16, "--warm_up_scoring")
     with Server(own_folder, *shapes, environment=environment) as server:
-        graphs = server.ready().metrics()["graphs_compiled"]
+        graphs = server.ready().metrics()["graphs_compiled_total"]
         check_together(server, mixed_cases(alone, 20, longest_prompt=30, most_tokens=14))
         prompts = ["a" * length for length in (1, 2, 9, 9, 17, 18, 33, 47, 48)]
         server.answer(COMPLETIONS, {"prompt": prompts, "echo": True, "logprobs": 2, "max_tokens": 0})
         server.answer(COMPLETIONS, {"prompt": prompts[:-1], "ignore_eos": True})
         warm_up, _, traffic = server.log.partition("Ready")
-        assert server.metrics()["graphs_compiled"] == warm_up.count("[stand-in] graphs") == graphs > 0
+        assert server.metrics()["graphs_compiled_total"] == warm_up.count("[stand-in] graphs") == graphs > 0
         assert "[stand-in] compilations" in warm_up and "[stand-in]" not in traffic
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(PATIENCE) == 0

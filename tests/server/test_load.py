@@ -29,11 +29,11 @@ def test_64_clients_each_get_what_they_would_alone(server, alone):
 
 
 def test_sequences_that_outgrow_the_pool_are_preempted_and_end_the_same(server, alone):
-    prompts, before = [[token, 5] for token in range(40, 56)], server.metrics()["set_aside"]
+    prompts, before = [[token, 5] for token in range(40, 56)], server.metrics()["preemptions_total"]
     answer = server.answer(COMPLETIONS, {"prompt": prompts, "max_tokens": 90, "ignore_eos": True, "temperature": 0})
     expected = alone.generate(prompts, params(90, ignore_eos=True))
     assert [choice["text"] for choice in answer["choices"]] == [each.text for each in expected]
-    assert server.metrics()["set_aside"] > before
+    assert server.metrics()["preemptions_total"] > before
 
 
 def test_a_prefix_is_read_once_for_each_salt_and_reported(server):

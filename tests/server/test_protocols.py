@@ -14,6 +14,7 @@ from optimum_gen.request import Output
 from optimum_gen.server.choices import Choice, Collector
 from optimum_gen.server.errors import ApiError
 from optimum_gen.server.metrics import Metrics
+from optimum_gen.server.request_record import RequestRecord
 from optimum_gen.server.routes import ROUTES
 from optimum_gen.server.submission import Submission
 
@@ -50,7 +51,7 @@ def test_an_error_names_the_key_as_its_protocol_spells_it(alone, keys, named):
 
 def two_choices(generator, loop):
     choices = [Choice([5], SamplingParams(max_new_tokens=2), streams=True)] * 2
-    return Submission(loop, Collector(choices, generator.processor, False), Metrics(), arrived=0.0)
+    return Submission(loop, Collector(choices, generator.processor, False), Metrics("tiny"), RequestRecord())
 
 
 def test_a_refusal_before_the_ids_are_known_cancels_the_other_choices(alone):

@@ -513,5 +513,5 @@ def test_the_log_holds_no_key_no_prompt_and_no_traceback(server):
     server.answer(f"{COMPLETIONS}?api_key={KEY}", {"prompt": "a private matter"})
     server.ask(f"/{KEY}")
     server.await_idle()
-    assert f"{COMPLETIONS} 200" in server.log
+    assert f"path={COMPLETIONS} client=key-1 status=200" in server.log
     assert not any(text in server.log for text in (KEY, "a private matter", PROMPT, "Traceback"))

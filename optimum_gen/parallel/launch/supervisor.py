@@ -24,6 +24,7 @@ from optimum_gen.parallel.store import SECRET_VARIABLE
 _HOST_PROGRAM = [sys.executable, "-m", "optimum_gen.parallel.launch.host"]
 _HOST_CLEANUP_TIME = 2.0
 _INTERVAL = 0.1
+_SERVICE_GRACE = 24 * 3600.0  # whoever stops a service decides how long to wait for it
 
 
 class HostLink:
@@ -78,8 +79,11 @@ class HostLink:
 
 
 class Supervisor:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, is_service: bool = False) -> None:
         self._job = job
+        self._is_service = is_service
+        self._ranks_started = 0
+        self._is_draining = False
         self._inbox: queue.SimpleQueue[tuple[HostLink, Event]] = queue.SimpleQueue()
         self._hosts: list[HostLink] = []
         self._witness = Witness(job.world_size)
@@ -111,7 +115,11 @@ class Supervisor:
 
     def _on_signal(self, received: signal.Signals) -> None:
         # Whoever presses Ctrl-C twice does not want to wait. `timeout` and others send SIGTERM twice unasked.
-        impatient = self._fault is not None and received == signal.SIGINT
+        impatient = (self._fault is not None or self._is_draining) and received == signal.SIGINT
+        if self._is_service and self._ranks_started == self._job.world_size and not impatient:
+            self._is_draining = True
+            self._order(f"stop {_SERVICE_GRACE}")
+            return
         fault = Fault(128 + received, f"error: the launcher received {received.name} and stopped every rank")
         self._stop(fault, 0 if impatient else SHUTDOWN_GRACE)
 
@@ -121,7 +129,8 @@ class Supervisor:
             host.ready = event
             first = self._hosts[0].ready
             if first is not None and self._fault is None and all(host.ready for host in self._hosts):
-                print(first.text, file=self._job.announcement_stream, flush=True)
+                if not self._is_service:
+                    print(first.text, file=self._job.announcement_stream, flush=True)
                 self._order(str(first.number))
         elif event.kind == "refused":
             self._stop(Fault(BAD_INPUT, place + event.text, before_start=True), 0)
@@ -132,6 +141,8 @@ class Supervisor:
             host.running = False
             if fault := self._fault_of_ended_host(host, event.number, place):
                 self._stop(fault, FAULT_GRACE)
+        elif event.kind == "started":
+            self._ranks_started += 1
         else:
             self._witness.hear(event, time.monotonic())
             if event.kind == "finished" and len(self._witness.finished) == 1:
@@ -160,12 +171,15 @@ class Supervisor:
             host.order(line)
 
 
-def supervise(job: Job) -> int:
-    """Run the job and return its exit status. Nothing of it is left running afterwards."""
+def supervise(job: Job, is_service: bool = False) -> int:
+    """Run the job and return its exit status. Nothing of it is left running afterwards.
+
+    A service behaves as its one process would: after a signal it takes its time, and the status is the ranks' own.
+    """
     if not job.on_one_host:
         variables = {SECRET_VARIABLE: secrets.token_hex(32)} | environment.carried_to_other_hosts()
         job = dataclasses.replace(job, variables=variables, to_expand=environment.names_to_expand())
-    fault = Supervisor(job).run()
+    fault = Supervisor(job, is_service).run()
     if fault is None:
         return 0
     if fault.before_start:
