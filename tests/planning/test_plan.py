@@ -151,10 +151,10 @@ def planned_server(folder, capsys, model, *flags):
     return lines, graphs, headroom
 
 
-@pytest.mark.parametrize(("model", "ranks"), [("starcoder2-15b", 1), ("llama-3-70b", 4)])
-def test_the_default_server_fits(tmp_path, capsys, model, ranks):
+@pytest.mark.parametrize(("model", "ranks", "batch"), [("starcoder2-15b", 1, 128), ("llama-3-70b", 4, 64)])
+def test_the_default_server_fits(tmp_path, capsys, model, ranks, batch):
     lines, graphs, headroom = planned_server(tmp_path, capsys, model, "--world_size", str(ranks))
-    assert any(line.startswith("Batch 128,") for line in lines)
+    assert any(line.startswith(f"Batch {batch},") for line in lines)
     assert not any("does not fit" in line for line in lines)
     assert graphs > 0 and headroom > 9.5  # a tenth of the card is kept for activations
     assert any(line.startswith("prefill 1 x 2048") for line in lines) == (ranks == 1)

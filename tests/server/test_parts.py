@@ -30,7 +30,11 @@ def test_help_imports_nothing_heavy():
         "assert not {'torch', 'transformers', 'fastapi', 'uvicorn', 'pydantic'} & sys.modules.keys()"
     )
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "--max_queue" in shown and "(default: 8; on a card, what fits" in " ".join(shown.split()) and "(default: 1)" not in shown
+    assert (
+        "--max_queue" in shown
+        and "(default: 8; on a card, what fits" in " ".join(shown.split())
+        and "(default: 1)" not in shown
+    )
 
 
 def test_the_http_side_leaves_torch_for_the_device_to_import():
