@@ -27,6 +27,9 @@ BUILT_IN = {
     "maxabs_quant_gemma": "maxabs_hw",
     "maxabs_quant_phi": "maxabs_hw",
     "maxabs_quant_mixtral": "maxabs_hw",
+    "maxabs_measure_deepseek_fp8": None,
+    "maxabs_quant_deepseek_fp8": "maxabs_hw",
+    "maxabs_quant_deepseek_bf16": "maxabs_hw",
 }
 
 
