@@ -1,6 +1,6 @@
 """`optimum-gen plan`: memory, graphs and speed ceilings, from config.json alone."""
 
-from optimum_gen.cli import generate, model_flags, sampling_flags, serve
+from optimum_gen.cli import generate, model_flags, planned_command, sampling_flags, serve
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import SWITCH, Parser, at_least
 from optimum_gen.errors import InputError, require_integer
@@ -84,7 +84,7 @@ def main(argv: list[str] | None = None) -> int:
         from optimum_gen.loading.source import Source
         from optimum_gen.planning.plan import Plan
         from optimum_gen.planning.report import describe
-        from optimum_gen.planning.split import recommend
+        from optimum_gen.planning.split import fits, recommend
         from optimum_gen.startup.plan import plan_run
 
         files = ModelFiles(name, args.model_revision, args.token, args.trust_remote_code, args.subfolder)
@@ -115,4 +115,8 @@ def main(argv: list[str] | None = None) -> int:
             print(f"{name} ({config.model_type}) on {len(plan.footprints)} x {args.card}", *describe(plan), sep="\n")
         if splits:
             print("", *splits, sep="\n")
+        if plan is not None and fits(plan):
+            typed = planned_command.given_values(parser, argv)
+            print(f"\n{'Recommended' if args.cards else 'To run it'}:")
+            print(f"  {planned_command.command_for(args, typed, len(plan.footprints))}")
     return 0

@@ -32,8 +32,7 @@ def recommend(cards: int, plan_for: Callable[[int], Plan]) -> tuple[Plan | None,
         lines.append(f"  {cards // ranks} x {ranks} {'card' if ranks == 1 else 'cards'}{idle}: {verdict}")
     if best is None:
         return None, [*lines, "No split fits. Lower --batch_size or the lengths, quantize, or span hosts with `spawn`."]
-    ranks = len(best.footprints)
-    return best, [*lines, f"Recommended: --replicas {cards // ranks} --ranks_per_replica {ranks}"]
+    return best, lines
 
 
 def fits(plan: Plan) -> bool:
