@@ -84,7 +84,7 @@ benchmark-avx2: .venv/benchmark $(PEERS)/ready
 	touch $@
 
 .venv/ready: .venv/core
-	$(BIN)/python $(PIP) -c requirements/dev.txt -e '.[dev,deepspeed,fp8,eval,serve,peft,ray,vision]'
+	$(BIN)/python $(PIP) -c requirements/dev.txt -e '.[dev,deepspeed,fp8,eval,serve,ray,vision]'
 	touch $@
 
 .venv/formats/ready: .venv/ready requirements/formats.txt

@@ -1,6 +1,9 @@
 """The product as users install it: from a wheel, away from the checkout."""
 
+import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -8,6 +11,7 @@ import zipfile
 
 import pytest
 
+from optimum_gen import __version__, extras
 from support.checkpoints import ROOT, save_tiny
 
 SOURCES = {
@@ -21,7 +25,9 @@ site = os.environ["PYTHONPATH"]
 [wheel] = importlib.metadata.distributions(path=[site])
 status = wheel.entry_points["optimum-gen"].load()()
 from optimum_gen.fp8.config import read_config
-assert read_config("maxabs_measure").measures
+assert read_config("maxabs_measure_deepseek_fp8").measures
+from optimum_gen.diagnostics import prose
+assert prose.calibration_windows(lambda text: list(text.encode()), 2, 64)
 files = {name: module.__file__ for name, module in sys.modules.items() if name.startswith("optimum_gen")}
 assert "optimum_gen.models.starcoder2" in files and all(file.startswith(site) for file in files.values()), files
 sys.exit(status)
@@ -50,7 +56,7 @@ def test_the_wheel_holds_every_file_and_generates(source, tmp_path):
     }
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source]
     subprocess.run(build, check=True, capture_output=True)
-    [wheel] = tmp_path.glob("*.whl")
+    [wheel] = tmp_path.glob(f"optimum_gen-{__version__}-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
         archive.extractall(tmp_path / "site")
@@ -63,6 +69,18 @@ def test_the_wheel_holds_every_file_and_generates(source, tmp_path):
     )
     assert result.returncode == 0, result.stderr
     assert "Number of HPU graphs                = 1" in result.stdout
+
+
+def test_messages_ask_for_the_packages_of_an_extra_and_never_for_this_project_by_name():
+    declared = (ROOT / "pyproject.toml").read_text()
+    for extra in extras.REQUIREMENTS:
+        pip, install, *packages = shlex.split(extras.install_command(extra))
+        assert (pip, install) == ("pip", "install")
+        assert f"\n{extra} = {json.dumps(packages)}\n" in declared
+    sources = {path: path.read_text() for path in (ROOT / "optimum_gen").rglob("*.py")}
+    assert [path for path, text in sources.items() if re.search(r"pip install \W?optimum.gen", text)] == []
+    named = {extra for text in sources.values() for extra in re.findall(r"install_command\(['\"]([\w-]+)", text)}
+    assert named == extras.REQUIREMENTS.keys()
 
 
 def test_importing_the_api_leaves_torch_for_the_device_to_import():

@@ -9,6 +9,7 @@ from optimum_gen.cli import replica_flags
 from optimum_gen.cli.console import SECRETS, console
 from optimum_gen.cli.parsing import Parser
 from optimum_gen.errors import InputError, first_line
+from optimum_gen.extras import install_command
 from optimum_gen.files.folders import as_private_as, require_writable
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.replicas.settings import ReplicaOptions
@@ -38,7 +39,7 @@ def build_run_parser() -> Parser:
 
 def _build_parsers() -> tuple[Parser, Parser]:
     if importlib.util.find_spec("lm_eval") is None:
-        raise InputError("optimum-gen eval needs lm-eval: pip install 'optimum-gen[eval]'.")
+        raise InputError(f"optimum-gen eval needs lm-eval. Run `{install_command('eval')}`.")
     from lm_eval._cli import ls, run, validate
 
     parser = Parser(prog="optimum-gen eval")

@@ -24,6 +24,7 @@ from optimum_gen.cli import (
     timed_run,
 )
 from optimum_gen.errors import InputError
+from optimum_gen.extras import install_command
 from optimum_gen.generator import Generator
 from optimum_gen.inputs.pooling import PoolingProcessor, able_to
 from optimum_gen.inputs.processor import InputProcessor
@@ -112,7 +113,7 @@ class _BatchRun:
         self.has_calls = next(iter(self.records)).call is not None
         if self.has_calls:
             if missing := ", ".join(name for name in serve.EXTRA_MODULES if not importlib.util.find_spec(name)):
-                raise InputError(f"OpenAI's batch format needs {missing}. Run `pip install 'optimum-gen[serve]'`.")
+                raise InputError(f"OpenAI's batch format needs {missing}. Run `{install_command('serve')}`.")
             flags = idle_flags.given(self.args, sampling_flags.add_sampling_flags, prompt_flags.add_prompt_flags)
             flags += [f"--{name}" for name in ("keep_columns", "adapter") if getattr(self.args, name) is not None]
             if idle := [flag for flag in flags if flag != "--seed"]:

@@ -16,6 +16,7 @@ from optimum_gen.cli.config_file import naming_config_lines, parse_with_config
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import Parser, add_declared, group
 from optimum_gen.errors import InputError
+from optimum_gen.extras import install_command
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.keywords.foreign import NEEDLESS_IN_SERVER
 from optimum_gen.options import Options
@@ -137,7 +138,7 @@ def main(argv: list[str] | None = None) -> int:
             for name in set(settings.model_names) & set(options.adapters or ()):
                 raise InputError(f"--lora_modules names an adapter {name!r}, which is the model's name.")
             if missing := [name for name in EXTRA_MODULES if importlib.util.find_spec(name) is None]:
-                raise InputError(f"The server needs {', '.join(missing)}. Run `pip install 'optimum-gen[serve]'`.")
+                raise InputError(f"The server needs {', '.join(missing)}. Run `{install_command('serve')}`.")
             if must_start_ranks:
                 return tensor_parallel.run_ranks(args, argv)
             listeners = stack.enter_context(address.listening(settings)) if read_placement().rank == 0 else None

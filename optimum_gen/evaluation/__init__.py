@@ -3,9 +3,10 @@
 import importlib.util
 
 from optimum_gen.errors import InputError
+from optimum_gen.extras import install_command
 
 if importlib.util.find_spec("lm_eval") is None:
-    raise InputError("Evaluation needs lm-eval: pip install 'optimum-gen[eval]'.")
+    raise InputError(f"Evaluation needs lm-eval. Run `{install_command('eval')}`.")
 
 from optimum_gen.evaluation.lm import OptimumGenLM
 

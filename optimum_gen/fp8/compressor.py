@@ -21,6 +21,7 @@ import transformers
 from torch import nn
 
 from optimum_gen.errors import InputError, first_line
+from optimum_gen.extras import install_command
 from optimum_gen.fp8 import measurements as formats
 from optimum_gen.fp8.measurements import Maxima, Measurements
 
@@ -105,7 +106,7 @@ def _import_for(device: str) -> Any:
     except ImportError as error:
         raise InputError(
             f"FP8 needs Intel Neural Compressor ({first_line(error)}). "
-            "Install it with `pip install 'optimum-gen[fp8]'`, or unset QUANT_CONFIG."
+            f"Install it with `{install_command('fp8')}`, or unset QUANT_CONFIG."
         ) from error
     except AttributeError as error:
         raise InputError(

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from optimum_gen.errors import InputError, first_line
+from optimum_gen.extras import install_command
 from optimum_gen.files.text import open_text
 from optimum_gen.jobs.fields import Columns, Record, listing, normal_name
 from optimum_gen.jobs.lines import Malformed
@@ -123,7 +124,7 @@ def _open_split(
     try:
         import datasets
     except ImportError as error:
-        raise InputError("--dataset_name needs `datasets`: pip install 'optimum-gen[eval]'.") from error
+        raise InputError(f"--dataset_name needs `datasets`. Run `{install_command('eval')}`.") from error
 
     with _explaining(name, token):
         if file_format is not None:

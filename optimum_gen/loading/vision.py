@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from optimum_gen.devices.base import Device
 from optimum_gen.errors import InputError, first_line
+from optimum_gen.extras import install_command
 from optimum_gen.files.images import decode
 from optimum_gen.files.recent import RecentValues
 from optimum_gen.layers.vision import Tables
@@ -173,7 +174,7 @@ def find_vision(files: ModelFiles, options: Options) -> Vision:
     if options.skip_vision:
         raise InputError("it was loaded with skip_vision.")
     if importlib.util.find_spec("PIL") is None:
-        raise InputError("Pillow is missing. Install the vision extra, as in pip install 'optimum-gen[vision]'.")
+        raise InputError(f"Pillow is missing. Run `{install_command('vision')}`.")
     if tuple(map(int, transformers.__version__.split(".")[:2])) < NEEDS_TRANSFORMERS:
         release = ".".join(map(str, NEEDS_TRANSFORMERS))
         raise InputError(f"that needs transformers {release} or later, and {transformers.__version__} is installed.")

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from optimum_gen.errors import InputError
+from optimum_gen.extras import install_command
 from optimum_gen.parallel.group import BEFORE_CLOSE, QUEUE_CUTS, Group
 from optimum_gen.parallel.meeting import JOB_VARIABLE, Meeting
 from optimum_gen.parallel.placement import LOOPBACK_INTERFACE, Placement, is_loopback, read_placement
@@ -100,7 +101,7 @@ def join(backend: str, use_deepspeed: bool = True) -> Group:
         return Group()
     if use_deepspeed and importlib.util.find_spec("deepspeed") is None:
         raise InputError(
-            "DeepSpeed is not installed. Install it with `pip install 'optimum-gen[deepspeed]'` "
+            f"DeepSpeed is not installed. Install it with `{install_command('deepspeed')}` "
             "(on Gaudi, Intel's fork), or pass --parallel_strategy tp to run on plain torch.distributed."
         )
     is_on_one_host = _is_on_one_host(placement)

@@ -14,6 +14,7 @@ from typing import Any
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
+from optimum_gen.extras import install_command
 from optimum_gen.parallel.launch.processes import STOP_SIGNALS, adopt_orphans, kill_descendants
 from optimum_gen.parallel.meeting import FOLDER_VARIABLE
 from optimum_gen.parallel.store import LOOPBACK
@@ -27,7 +28,7 @@ class _QuietNode(Node):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         for name in ("start_api_server", "start_raylet"):  # if Ray renamed one, its override below would do nothing
             if not hasattr(Node, name):
-                raise SystemExit(f"This Ray has no Node.{name}. Run `pip install 'optimum-gen[ray]'` for one that has.")
+                raise SystemExit(f"This Ray has no Node.{name}. Run `{install_command('ray')}` for one that has.")
         self._variables = dict(os.environ)
         super().__init__(*arguments, **keywords)
 

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Iterator
 
 from optimum_gen.errors import GenerationError, InputError
+from optimum_gen.extras import install_command
 from optimum_gen.parallel.launch.environment import inherited
 from optimum_gen.parallel.launch.hardware import usable_cores
 from optimum_gen.replicas.settings import ReplicaOptions
@@ -38,7 +39,7 @@ _TOKEN = secrets.token_hex(32)
 
 def prepare(is_private: bool) -> None:
     if importlib.util.find_spec("ray") is None:
-        raise InputError("--replicas needs Ray. Run `pip install 'optimum-gen[ray]'`.")
+        raise InputError(f"--replicas needs Ray. Run `{install_command('ray')}`.")
     os.environ.update(FOR_DRIVERS)
     if is_private:
         if "ray" in sys.modules and not FOR_PRIVATE_CLUSTERS.items() <= os.environ.items():

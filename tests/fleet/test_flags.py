@@ -32,7 +32,7 @@ JOB = ["generate", MODEL, "--device", "cpu", "--prompt_file", PROMPTS]
             [*JOB, "--replicas", "2", "--save_quantized_model_with_inc", "--quant_config", "unit_scale_quant"],
             "same folder",
         ),
-        ([*JOB, "--replicas", "2"], "pip install 'optimum-gen[ray]'"),
+        ([*JOB, "--replicas", "2"], "pip install 'ray>="),
         (["plan", MODEL, "--cards", "8", "--world_size", "2"], "Give one of them"),
     ],
 )

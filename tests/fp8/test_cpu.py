@@ -80,7 +80,7 @@ def test_every_family_is_measured_and_quantized(model_type, variant):
 @pytest.mark.parametrize("name", QUANTIZING)
 def test_every_built_in_config_quantizes(model, measured, name):
     quantized = quantized_linears(workflow.check_quantized(model, name))
-    assert ("lm_head" in quantized) == (not name.endswith(("gemma", "phi")))
+    assert ("lm_head" in quantized) == (not name.endswith(("gemma", "phi", "deepseek_fp8", "deepseek_bf16")))
     assert (Q_PROJ in quantized) == (not name.endswith("mixtral"))
 
 
@@ -280,7 +280,7 @@ def test_other_obstacles_are_found_before_the_model_loads(model, monkeypatch):
     unregistered = AutoModelForCausalLM.from_config(AutoConfig.for_model("olmo", **DIMENSIONS))
     assert "'olmo' has none" in refusal(unregistered, "maxabs_measure")
     monkeypatch.setitem(sys.modules, "neural_compressor.torch", None)
-    assert "optimum-gen[fp8]" in refusal(model, "maxabs_measure")
+    assert "pip install 'neural-compressor-pt>=" in refusal(model, "maxabs_measure")
 
 
 def test_calibrate_compares_on_text_that_it_did_not_measure(capsys):

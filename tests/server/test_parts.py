@@ -81,7 +81,7 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     find_spec = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "uvicorn" else find_spec(name))
     assert main(["serve", "no-such-folder"]) == 2
-    assert "needs uvicorn. Run `pip install 'optimum-gen[serve]'`" in capsys.readouterr().err
+    assert "needs uvicorn. Run `pip install 'fastapi>=" in capsys.readouterr().err
 
 
 def test_log_probabilities_fit_json():

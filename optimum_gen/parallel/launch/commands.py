@@ -10,6 +10,7 @@ import shutil
 import sys
 
 from optimum_gen.errors import InputError
+from optimum_gen.extras import install_command
 from optimum_gen.parallel.launch.hardware import all_cores, usable_cores
 from optimum_gen.parallel.launch.job import Job
 
@@ -21,7 +22,7 @@ _SECRET_SETTING = re.compile(r"""((?:^|[\s,={"'])(?:token|api_key|auth_token)["'
 def check_installed(job: Job) -> None:
     if job.launcher == "deepspeed" and importlib.util.find_spec("deepspeed") is None:
         raise InputError(
-            "--use_deepspeed needs DeepSpeed. Install it with `pip install 'optimum-gen[deepspeed]'` (on Gaudi, "
+            f"--use_deepspeed needs DeepSpeed. Install it with `{install_command('deepspeed')}` (on Gaudi, "
             "Intel's fork), or leave the flag out and give the script --parallel_strategy tp."
         )
     if job.launcher == "mpi" and shutil.which("mpirun") is None:
