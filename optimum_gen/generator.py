@@ -17,6 +17,7 @@ from optimum_gen.inputs.pooling import Truncate, able_to
 from optimum_gen.inputs.processor import Params, as_list
 from optimum_gen.options import Options
 from optimum_gen.params import MAX_TOP_LOGPROBS, SamplingParams
+from optimum_gen.progress import Progress
 from optimum_gen.request import Output, Request, completions_of
 from optimum_gen.results import Completion, Delta, Reply, Score
 from optimum_gen.startup.build import build
@@ -86,7 +87,8 @@ class Generator:
     def _start(self, startup: Startup, longest: int | None = None) -> None:
         self.options, self.device, self.group = startup.options, startup.device, startup.group
         self.tokenizer, self.processor = startup.source.tokenizer, startup.processor
-        self.session = build(startup, longest)
+        with Progress("Loading the model"):
+            self.session = build(startup, longest)
         self.engine = self.session.engine
         self.model = self.engine.model
         self.max_rows = startup.max_rows

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from optimum_gen.cache.pool import Cache
 from optimum_gen.engine.batch import Batch
@@ -28,6 +27,7 @@ from optimum_gen.loading.updating.catalog import Catalog
 from optimum_gen.loading.updating.decoders import decoder_catalog, prediction_head_catalog, vision_catalog
 from optimum_gen.loading.vision import VisionEncoder
 from optimum_gen.model.decoder import Decoder
+from optimum_gen.progress import tracked
 from optimum_gen.request import Output, Request
 from optimum_gen.text.vocabulary import Vocabulary
 
@@ -159,7 +159,7 @@ class EngineCore:
             programs = self.programs(workload)
             steps = programs.steps
             done: list[Shape] = []
-            for shape in tqdm(steps, desc="Warming up", unit="shape", disable=not (progress and steps)):
+            for shape in tracked(steps, "Warming up", "shapes", shown=progress):
                 if done and shape.capacity > done[0].capacity:  # before the caches grow
                     self.proposer.warm_up(workload, done)
                     done = []

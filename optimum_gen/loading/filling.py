@@ -18,6 +18,7 @@ from optimum_gen.loading.matching import Match
 from optimum_gen.loading.waiting import Waiting
 from optimum_gen.model.family import Module
 from optimum_gen.parallel.plan import INPUT_AXIS, OUTPUT_AXIS, Shard, Split
+from optimum_gen.progress import tracked
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Filler:
 
     def fill(self, model: Module, matches: Mapping[str, Match], waiting: dict[str, Waiting] | None = None) -> None:
         matches = dict(matches)
-        for name in list(matches):
+        for name in tracked(list(matches), "Reading weights", "tensors"):
             if name not in matches:  # a bias, which went with its weight
                 continue
             path, _, attribute = name.rpartition(".")

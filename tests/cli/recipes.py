@@ -40,7 +40,7 @@ RECIPES = {
         Recipe(
             "gpt2",
             f"{GPT2} --assistant_model model --batch_size 1 --num_return_sequences 1 --temperature 0 "
-"--prompt 'Alice and Bob'",
+            "--prompt 'Alice and Bob'",
         )
     ],
     "bloom": [Recipe("bloom", f"{GPT2} --batch_size 1", cards=8)],
@@ -48,7 +48,7 @@ RECIPES = {
         Recipe(
             "llama",
             f"{BF16} --max_new_tokens 2048 --batch_size 1 --do_sample --use_flash_attention "
-"--flash_attention_causal_mask",
+            "--flash_attention_causal_mask",
             cards=8,
         )
     ],
@@ -110,7 +110,7 @@ RECIPES = {
         Recipe(
             "llama",
             f"{LLAMA_70B} {BUCKETS} {FLASH} --max_new_tokens 2048 --max_input_tokens 2048 --batch_size 1 "
-"--disk_offload",
+            "--disk_offload",
             quant_config="maxabs_quant",
         ),
     ],
@@ -137,7 +137,7 @@ RECIPES = {
         Recipe(
             "llama",
             f"{LLAMA_70B} {BUCKETS} {CAUSAL} --batch_size 8 --max_input_tokens 40960 --max_new_tokens 5120 "
-"--book_source",
+            "--book_source",
             cards=8,
             instead="--simulate_dyn_prompt",
         )

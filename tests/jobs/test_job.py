@@ -14,7 +14,7 @@ import pytest
 from standin.child import stand_in_environment
 
 from optimum_gen import Generator, SamplingParams
-from optimum_gen.cli.main import main
+from optimum_gen.cli.main import main, run
 from optimum_gen.engine.core import EngineCore
 from optimum_gen.engine.runner import Runner
 from optimum_gen.engine.sequence import Sequence
@@ -30,7 +30,7 @@ SAMPLED = [{"prompt": "same", "max_new_tokens": count} for count in (40, 3, 9, 4
 # The command, sent SIGKILL in the middle of a step once six prompts have finished.
 KILLED = """
 import os, signal, sys
-from optimum_gen.cli.main import main
+from optimum_gen.cli.main import main, run
 from optimum_gen.engine.core import EngineCore
 
 def step(engine, real=EngineCore.step, finished=[]):
@@ -57,10 +57,10 @@ def job(checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
-    def job(flags, rows=None):
+    def job(flags, rows=None, command="generate"):
         if rows is not None:
             (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return main(["generate", str(checkpoint[0]), "--device", "cpu", *flags.split()])
+        return run(command, [str(checkpoint[0]), "--device", "cpu", *flags.split()])
 
     return job
 
@@ -243,7 +243,8 @@ def test_a_dataset_run_keeps_the_labels_and_counts_real_tokens(job, checkpoint, 
     texts = [f"a question of more than sixteen tokens, number {number}" for number in range(3)]
     test = datasets.Dataset.from_dict({"temperature": [-4] * 3, "question": texts, "answer": ["no"] * 3})
     datasets.DatasetDict(train=datasets.Dataset.from_dict({"question": ["no"]}), test=test).save_to_disk("data")
-    assert job("--dataset_name data --column_name question --batch_size 2 --max_new_tokens 3") == 0
+    flags = "--dataset_name data --column_name question --batch_size 2 --max_new_tokens 3"
+    assert job(flags, command="run_generation") == 0
     lines = capsys.readouterr().out.splitlines()
 
     def after(label):

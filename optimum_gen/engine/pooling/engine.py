@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from optimum_gen.devices.base import Device
 from optimum_gen.engine.interface import Stats, TokenLogits
@@ -19,6 +18,7 @@ from optimum_gen.fair_queue import FairQueue
 from optimum_gen.loading.updating.catalog import Catalog
 from optimum_gen.loading.updating.pooling import classifier_catalog
 from optimum_gen.model.pooler import Pooler
+from optimum_gen.progress import tracked
 from optimum_gen.request import Output, PoolTask, Request
 
 MEMORY_REMEDY = "Lower --prefill_chunk or --max_length, or add --bf16."
@@ -94,7 +94,7 @@ class PoolingEngine:
         if not self._packing.is_static:
             return
         shapes = [shape for shape in self._packing.shapes() if shape not in self.programs]
-        for shape in tqdm(shapes, desc="Warming up", unit="shape", disable=not progress):
+        for shape in tracked(shapes, "Warming up", "shapes", shown=progress):
             self._run(shape, []).cpu()
 
     def drop_graphs(self, cause: str) -> None:
