@@ -22,6 +22,7 @@ from optimum_gen.jobs.spool import Spool
 from optimum_gen.text.conversation import Chat
 from support.checker import plain_greedy
 from support.checkpoints import byte_tokenizer, save_tiny
+from support.interrupting import interrupted_job
 
 TOKENIZER = byte_tokenizer()
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -195,7 +196,7 @@ def test_openais_batch_file_is_answered_in_order_and_resumes(model, capsys):
     ]
     flags = "--served_model_name tiny"
     assert run(rows, f"{flags} --batch_size 4", "whole.jsonl") == 3
-    with mock.patch("optimum_gen.progress.Progress.advance", side_effect=KeyboardInterrupt):
+    with interrupted_job(after=1):
         assert run(rows, f"{flags} --batch_size 2") == 130
     assert run(rows, flags) == run(rows, flags) == 3
     assert "4 of 8 prompts have an error" in capsys.readouterr().err

@@ -14,6 +14,7 @@ from optimum_gen.cli.main import main
 from optimum_gen.fp8.config import read_config
 from optimum_gen.jobs import fingerprint
 from support.checkpoints import save_tiny
+from support.interrupting import interrupted_job
 
 ROWS = [{"prompt": "one"}, {"prompt": "two", "max_new_tokens": 2}, {"prompt": "three"}, {"prompt": "four"}]
 # As the first release wrote it, when it knew only these settings.
@@ -40,7 +41,7 @@ def run(flags="", rows=ROWS, model="model"):
 
 
 def interrupt(flags=""):
-    with mock.patch("optimum_gen.progress.Progress.advance", side_effect=[None, KeyboardInterrupt]):
+    with interrupted_job(after=2):
         assert run(flags) == 130
 
 

@@ -238,5 +238,5 @@ def test_the_plan_counts_every_byte_of_the_adapters(tmp_path, capsys):
     reports = []
     for flags in ([], ["--lora-modules", f"a={folders['all']}"]):
         assert main(["plan", str(tmp_path), *flags]) == 0
-        reports.append(capsys.readouterr().out)
+        reports.append(capsys.readouterr().out.partition("To run it:")[0])
     assert reports[0] != reports[1]
