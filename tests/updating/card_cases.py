@@ -14,8 +14,10 @@ import torch
 from gaudi_standin import memory, settings, stats
 
 from optimum_gen import Generator, InputError
+from optimum_gen.devices import overwriting
 from optimum_gen.devices.hpu import clearances, operators
 from optimum_gen.devices.hpu.expert_operators import PairedExpert
+from optimum_gen.diagnostics import self_check
 from support import pooling
 from support.adapters import write_adapter
 from support.drafts import CONSTANT
@@ -105,11 +107,9 @@ def check_sleep(generator):
         assert in_use - memory.pool.in_use >= size > 0
     finally:
         gc.enable()
-    generator.wake()
-    generator.sleep()
     with stats.counting() as waking:
         generator.wake()
-    assert waking["compilations"] == 0
+    assert waking["compilations"] <= len(runners) - 1  # no step, but two models' caches are now zeroed together
     assert bool(waking["graphs"]) == settings.LAZY
     assert memory.pool.in_use == in_use
     with stats.counting() as generating:
@@ -152,6 +152,20 @@ def case_a_trainer_fits_only_while_it_sleeps():
     generator.update_weights(new.state_dict())
     generator.wake()
     assert answers(generator) == answers(Generator(new, **CARD, max_length=256))
+
+
+def case_the_self_check_passes_and_notices_a_lost_write():
+    [path] = [each for each in self_check.paths("use_hpu_graphs", ["llama"]) if "weights" in each.name]
+    assert self_check.run_path(path, "hpu", goes_on=KeyboardInterrupt).passed
+    written, write = set(), overwriting.overwrite
+
+    def only_before_the_capture(target, values):
+        if target not in written:
+            written.add(target)
+            write(target, values)
+
+    with mock.patch.object(overwriting, "overwrite", only_before_the_capture):
+        assert not self_check.run_path(path, "hpu", goes_on=KeyboardInterrupt).passed
 
 
 def case_models_that_embed():

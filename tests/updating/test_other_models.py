@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from optimum_gen import Generator, InputError, SamplingParams
 from optimum_gen.diagnostics.tiny import DIMENSIONS, random_model, randomized
 from support import images, pooling
-from support.updating import PAGES, answers, changed, check_update
+from support.updating import PAGES, answers, changed, check_update, old_and_new
 
 
 def reply_to_an_image(generator):
@@ -70,6 +70,15 @@ def test_a_model_that_embeds_or_reranks(model_type, labels, tmp_path):
         pooling.assert_close(generator.rerank("w1", texts), pooling.plain_scores(new, "w1", texts))
     else:
         pooling.assert_close(generator.embed(texts), pooling.plain_embeddings(new, texts))
+
+
+def test_the_head_of_a_decoder_that_embeds_is_passed_over(tmp_path):
+    pooling.save_model(tmp_path, "llama")
+    new, texts = old_and_new("llama", tie_word_embeddings=False)[1], pooling.texts_of([5, 9])
+    generator = Generator.from_pretrained(tmp_path, device="cpu", task="embed")
+    generator.update_weights(new.state_dict())
+    generator.update_weights({"lm_head.weight": new.lm_head.weight})
+    pooling.assert_close(generator.embed(texts), pooling.plain_embeddings(new.model, texts))
 
 
 def test_an_encoder_s_joined_projections_come_together(tmp_path):

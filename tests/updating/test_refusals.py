@@ -1,13 +1,19 @@
 """A refused update says why, and changes nothing."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
 
 from optimum_gen import Generator, InputError
 from optimum_gen.devices.cpu.packing import Packer
 from optimum_gen.diagnostics import quantized
-from optimum_gen.diagnostics.tiny import tiny_config
+from optimum_gen.diagnostics.tiny import tiny_config, tiny_model
+from optimum_gen.options import Options
 from optimum_gen.planning import fit
+from optimum_gen.startup.local import open_run
+from optimum_gen.startup.updating import updatable_weights
 from support.adapters import write_adapter
 from support.updating import PAGES, answers, old_and_new
 
@@ -32,6 +38,7 @@ LAST_PAIRS = {
     ),
     "a layer too many": (("model.layers.2.input_layernorm.weight", ONES), "no weight named"),
     "a bias that it lacks": (("model.norm.bias", ONES), "no weight named"),
+    "zeros for no layer": (("model.layers.2.mlp.up_proj.bias", ONES * 0), "no weight named"),
     "a vision tower": (("vision_tower.norm.weight", ONES), "no weight named"),
     "a value head": (("v_head.weight", ONES), "no weight named"),
     "a wrapper's name": ((f"module.{NORM}", ONES), "names of model.module"),
@@ -150,3 +157,15 @@ def test_streamed_weights(monkeypatch):
     monkeypatch.setattr(fit, "must_stream", lambda parts: True)
     generator = Generator(old_and_new("llama")[0], device="cpu", disk_offload=True, use_hpu_graphs=False)
     check_refused(generator, "disk_offload")
+
+
+@pytest.mark.parametrize(("part", "message"), [("fp8", "a model under FP8"), ("deployment", "the weights of replicas")])
+def test_runs_that_need_other_packages(part, message):
+    startup = dataclasses.replace(open_run(Options(device="cpu"), old_and_new("llama")[0]), **{part: mock.Mock()})
+    assert updatable_weights(startup, mock.Mock()).startswith(f"update_weights cannot change {message}")
+
+
+def test_a_repository_s_own_code():
+    model = tiny_model("llama")
+    model.__class__ = type("Remote", (type(model),), {"__module__": "transformers_modules.remote"})
+    check_refused(Generator(model, device="cpu"), "its repository's own code")

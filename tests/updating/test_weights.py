@@ -178,7 +178,7 @@ def test_what_loading_passes_over_is_passed_over():
         "h.0.attn.bias": torch.ones(1, 1, 4, 4, dtype=torch.bool),
         "h.0.attn.masked_bias": torch.tensor(-torch.inf),
     }
-    check_update(old, new, tensors | masks, **TUNED)
+    check_update(old, new, tensors | masks | {"lm_head.bias": torch.zeros(131)}, **TUNED)
 
 
 @each_path

@@ -31,7 +31,8 @@ def decoder_catalog(decoder: Decoder) -> Catalog:
     )
     places, splits = places_of(skeleton, family), weight_splits(model, family)
     absent = _absent_modules(model)
-    tied = [f"{path}.weight" for path in tied_paths(skeleton)]
+    # A model that embeds is loaded as tied only so that its head need not be read.
+    tied = [f"{path}.weight" for path in tied_paths(skeleton)] if absent.isdisjoint(tied_paths(skeleton)) else []
     shares_memory = _head_is_in_embedding(model)
 
     targets: dict[str, list[Target]] = defaultdict(list)
@@ -49,7 +50,9 @@ def decoder_catalog(decoder: Decoder) -> Catalog:
     def is_spare(name: str, tensor: Tensor) -> bool:
         if family.spare_tensors and re.search(family.spare_tensors, name):
             return True
-        return changes_nothing(name, Checkpoint({name: tensor}, "the update"), skeleton)
+        # A bias of zeros is passed over only beside a weight of the model's, or any misspelt name could be.
+        has_layer = f"{name.rpartition('.')[0]}.weight" in targets
+        return changes_nothing(name, Checkpoint({name: tensor} if has_layer else {}, "the update"), skeleton)
 
     return Catalog(dict(targets), lambda name: not wrappers.OTHER_PART.match(name), is_spare)
 

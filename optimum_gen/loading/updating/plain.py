@@ -21,7 +21,7 @@ def plain_catalog(model: Module) -> Catalog:
         else:  # a table of positions or a mask, which training leaves alone
             spare.add(name)
 
-    targets = {}
+    targets: dict[str, list[Target]] = {}
     for tensor, names in names_of.items():
         is_buffer = not isinstance(tensor, nn.Parameter)
         target = Target(

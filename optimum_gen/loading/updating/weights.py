@@ -20,6 +20,7 @@ from optimum_gen.loading.updating import checks
 from optimum_gen.loading.updating.catalog import Catalog, Pieces, Target, whole
 from optimum_gen.model.config_fields import Config
 
+HELD_AT_ONCE = (dict, type({}.items()), list, tuple)  # containers whose tensors all exist side by side
 MEMORY_REMEDY = "Call sleep() first, or give the tensors on the CPU."
 
 
@@ -87,7 +88,7 @@ class Weights:
         """
         pairs = checks.pairs_of(named_tensors)
         # An iterator may refill or free a tensor's memory as soon as it is asked for the next.
-        is_held = isinstance(named_tensors, dict | list | tuple)
+        is_held = isinstance(named_tensors, HELD_AT_ONCE)
         update, is_empty = Update(), True
         try:
             own_memory = self._own_memory()
