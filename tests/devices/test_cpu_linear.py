@@ -92,18 +92,17 @@ def test_compact_weights_give_the_bits_of_plain_ones(rounding, seed, monkeypatch
     """Whatever their scale, and with any share of zeros, outliers and values that are no numbers."""
     monkeypatch.setattr(packing, "PIECE", 5000)
     torch.manual_seed(seed)
-    outputs, inputs = int(torch.randint(1, 200, ())), 8 * int(torch.randint(1, 600 if seed == 7 else 30, ()))
+    outputs, inputs = int(torch.randint(1, 200, ())), 16 * int(torch.randint(1, 300 if seed == 7 else 15, ()))
     weight = (torch.randn(outputs, inputs) * 2.0 ** (-125, -60, -6, 0, 5, 60, 124, -6)[seed]).bfloat16()
     is_odd = torch.rand(weight.shape) < (0, 0.001, 0.01, 1)[seed % 4] * (seed != 7)
     weight[is_odd] = torch.randint(-(2**15), 2**15, (int(is_odd.sum()),), dtype=torch.int16).view(torch.bfloat16)
     weight[outputs // 2, : inputs // 2] = 0
     compact = rounding.linear(weight, None)
-    monkeypatch.setattr(packing, "RUN", inputs + 1)
-    plain = rounding.linear(weight, None)
+    plain = rounding.linear(F.pad(weight, (0, 1)), None)  # a width that cannot be compact
     assert plain.matrix.starts is None
     assert (compact.matrix.starts is not None) == (rounding.instruction_set == "avx512_bf16")
     for hidden in (torch.eye(inputs)[:240], *(torch.randn(rows, inputs) for rows in (1, 2, 3, 4, 10, 24, 25))):
-        torch.testing.assert_close(compact(hidden), plain(hidden), atol=0, rtol=0, equal_nan=True)
+        torch.testing.assert_close(compact(hidden), plain(F.pad(hidden, (0, 1))), atol=0, rtol=0, equal_nan=True)
 
 
 def test_compact_weights_lie_end_to_end_in_about_twelve_bits(rounding):

@@ -57,7 +57,7 @@ class Matrices:
             arguments = (*which, dense(hidden), prepared, tokens, rows // tokens, inputs, self._row_bytes)
             operations.append(Operation("prepare", arguments, (prepared,), tokens, 0))
         work = rows * self._columns * self.outputs
-        product = Operation("multiply_matrix", (*which, prepared, output, rows, self._row_bytes), (output,), None, work)
+        product = Operation("multiply_matrix", (*which, None, 0.0, 0.0, prepared, output, rows, self._row_bytes), (output,), None, work)
         launcher.run(*operations, product)
         if recorder and choices is None:
             recorder.derived = hidden, key, prepared

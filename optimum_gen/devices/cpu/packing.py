@@ -21,7 +21,7 @@ ARENA, HUGE_PAGE = 64 << 20, 2 << 20
 
 Codec = IntEnum("Codec", "FLOAT32 BFLOAT16 INT8 FLOAT8 INT4 TABLE4", start=0)
 Form = IntEnum("Form", "FLOATS HALVES BLOCKS", start=0)
-STEPS = {Form.FLOATS: 8, Form.HALVES: 16, Form.BLOCKS: BLOCK}  # inputs, to which a quantized group is padded
+STEPS = {Form.FLOATS: 8, Form.HALVES: 16, Form.BLOCKS: BLOCK}  # inputs, to which a row or a group is padded
 
 
 class Matrix(NamedTuple):
@@ -57,13 +57,13 @@ class Packer:
     def plain(self, weight: Tensor, bias: Tensor | None) -> Matrix:
         outputs, columns = weight.shape
         is_half = weight.dtype == torch.bfloat16
-        if is_half and self.rounds_to_bfloat16 and weight.numel() and not columns % RUN:
+        if is_half and self.rounds_to_bfloat16 and weight.numel() and not columns % STEPS[Form.HALVES]:
             return self._compact(weight, bias)
-        dtype, padded = (torch.bfloat16, _round_up(columns, 2)) if is_half else (torch.float32, columns)
+        form = Form.HALVES if is_half and self.rounds_to_bfloat16 else Form.FLOATS
+        dtype, padded = torch.bfloat16 if is_half else torch.float32, _round_up(columns, STEPS[form])
         panels = self._allocate(outputs, padded * dtype.itemsize)
         for target, rows in _pieces(panels, columns):
             _interleave(target, _padded(weight[rows].to(dtype), padded).contiguous().view(torch.int32))
-        form = Form.HALVES if is_half and self.rounds_to_bfloat16 else Form.FLOATS
         sizes = (outputs, columns, columns, padded, padded, panels.shape[1])
         return Matrix(panels.view(dtype), bias, None, None, Codec.BFLOAT16 if is_half else Codec.FLOAT32, form, *sizes)
 
@@ -110,10 +110,13 @@ class Packer:
 
     def _form(self, weight: QuantizedWeight, codec: Codec) -> Form:
         """The fastest that this run and this processor allow, unless it would pad every group."""
-        if codec in (Codec.INT8, Codec.INT4):
+        zeros = torch.as_tensor(weight.zeros)
+        if codec == Codec.INT8:
             form, is_possible = Form.BLOCKS, self.rounds_to_int8
+        elif codec == Codec.INT4:  # the kernel takes the zeros out of the codes, which must stay unsigned bytes
+            form, is_possible = Form.BLOCKS, self.rounds_to_int8 and 0 <= int(zeros.min()) <= int(zeros.max()) <= 16
         else:
-            form, is_possible = Form.HALVES, self.rounds_to_bfloat16 and not torch.as_tensor(weight.zeros).any()
+            form, is_possible = Form.HALVES, self.rounds_to_bfloat16 and not zeros.any()
         return (
             form
             if is_possible and (weight.group >= weight.shape[1] or weight.group % STEPS[form] == 0)

@@ -1,16 +1,12 @@
 // Attention for any number of queries, over a cache in slots or in pages.
 //
-// Each span gives a query a part: its own softmax, not yet divided. Parts are joined in the order of their positions,
-// at once or, where threads share a query's spans, by `JoinParts`. What is hidden adds exact zeros, or is not read.
+// A query's parts are joined at once or, where threads share its spans, by `JoinParts`.
+// What is hidden adds exact zeros, or is not read.
 #pragma once
+#include "softmax.h"
 #include "span.h"
 
 constexpr float HIDDEN = -1e8f;  // and anything lower
-
-// A part is the weighted values in whole panels, then these two.
-struct Tally {
-    float sum, best;
-};
 
 struct Parts {
     const float* sinks;  // [heads] or null: a logit that joins each head's softmax
@@ -18,25 +14,18 @@ struct Parts {
     float* kept;         // [rows, width, heads, spans, stride], if threads share a query's spans
     Int heads, size, spans, stride;
 
-    Tally& tally(float* part) const { return *(Tally*)(part + round_up(size, PANEL)); }
+    // A kept part is the weighted values in whole panels, then its sum and its best score.
+    float* part(Int query, Int span) const { return kept + (query * spans + span) * stride; }
+    float* tally(Int query, Int span) const { return part(query, span) + round_up(size, PANEL); }
 
-    void start(float* whole, Int head) const {
-        std::fill_n(whole, round_up(size, PANEL), 0.f);
-        tally(whole) = sinks ? Tally{1, sinks[head]} : Tally{0, -FLT_MAX};
-    }
+    float first_sum() const { return sinks ? 1 : 0; }
+    float first_best(Int head) const { return sinks ? std::max(sinks[head] * LOG2_E, -FLT_MAX) : -FLT_MAX; }
 
-    APART void join(float* whole, float* part) const {
-        Tally &all = tally(whole), one = tally(part);
-        if (one.sum == 0) return;
-        Floats lesser = exponential(splat(-std::abs(one.best - all.best)));
-        Floats keep = one.best > all.best ? lesser : splat(1), share = one.best > all.best ? splat(1) : lesser;
-        for (Int d = 0; d < size; d += LANES) store(whole + d, fma(load(part + d), share, load(whole + d) * keep));
-        all = {fma(splat(one.sum), share, all.sum * keep)[0], std::max(all.best, one.best)};
-    }
-
-    void finish(float* whole, Int query) const {
-        float factor = tally(whole).sum == 0 ? 0 : 1 / tally(whole).sum;
-        for (Int d = 0; d < size; d += LANES) store(output + query * size + d, load(whole + d) * factor, size - d);
+    // `whole(d)` gives the weighted values from feature d on.
+    template <typename Whole>
+    INLINE void finish(Int query, float sum, Whole whole) const {
+        float factor = sum == 0 ? 0 : 1 / sum;
+        for (Int d = 0; d < size; d += LANES) store(output + query * size + d, whole(d) * factor, size - d);
     }
 };
 
@@ -45,42 +34,53 @@ struct Cached {
     Int page_bytes, head_bytes, position_bytes;
 };
 
+// What a token sees of a span, counted from the span's start.
+struct Seen {
+    Range range;
+    bool is_biased;  // the mask adds something within that range
+};
+
 struct Attend {
     Parts parts;
     const float* query;    // [rows, width, heads, key_size]
-    const float* mask;     // [rows, mask_heads, width, prefix], additive. Without it, token t sees positions 0 to t
+    const float* mask;     // [rows, mask_heads, width, prefix] or null, additive
     const Int* table;      // [rows, prefix / page_size]. Without it, each row has the page of its number
     const Int* positions;  // [rows, width] or null. Nothing after a token's own is read
     Cached keys, values;
     Int pages, page_size, kv_heads, rows, width, mask_heads, prefix, key_size, is_bfloat16, rounds, task_tokens;
     double scale, cap;  // scores stay within `cap`, unless it is 0
 
-    static constexpr Int PASS = 24;  // queries whose scores exist at once
-
+    // With neither positions nor a mask, token t sees positions 0 to t.
     Int end(Int token) const { return positions ? positions[token] + 1 : mask ? prefix : std::min(token % width + 1, prefix); }
 
     const float* bias(Int token, Int head) const {
         return mask + ((token / width * mask_heads + (mask_heads > 1 ? head : 0)) * width + token % width) * prefix;
     }
 
-    // What any head of `token` sees of the span at `start`, counted from there.
-    Range seen(Int token, Int start) const {
+    // By any of the token's heads.
+    Seen seen(Int token, Int start) const {
         Int stop = std::min(end(token) - start, SPAN);
-        Range range = {mask || stop <= 0 ? SPAN : 0, mask || stop <= 0 ? 0 : stop};
+        Seen seen = {{mask || stop <= 0 ? SPAN : 0, mask || stop <= 0 ? 0 : stop}, mask_heads > 1};
         for (Int head = 0; mask && head < mask_heads; head++) {
             const float* own = bias(token, head) + start;
             Int from = 0, to = stop;
             while (to >= LANES && own[to - 1] <= HIDDEN && largest(load(own + to - LANES)) <= HIDDEN) to -= LANES;
             while (to > 0 && own[to - 1] <= HIDDEN) to--;
+            while (from + LANES <= to && own[from] <= HIDDEN && largest(load(own + from)) <= HIDDEN) from += LANES;
             while (from < to && own[from] <= HIDDEN) from++;
-            if (from < to) range = {std::min(range.first, from), std::max(range.stop, to)};
+            if (from >= to) continue;
+            Floats is_set = {};
+            for (Int s = from; s < to; s += LANES) is_set = load(own + s, to - s) == 0 ? is_set : splat(1);
+            seen = {united(seen.range, {from, to}), seen.is_biased || largest(is_set) > 0};
         }
-        return range;
+        return seen;
     }
 
-    static Range united(const Range* ranges, Int count) {
+    static Range united(Range a, Range b) { return {std::min(a.first, b.first), std::max(a.stop, b.stop)}; }
+
+    static Range united(const Seen* seen, Int count) {
         Range all = {SPAN, 0};
-        for (Int n = 0; n < count; n++) all = {std::min(all.first, ranges[n].first), std::max(all.stop, ranges[n].stop)};
+        for (Int n = 0; n < count; n++) all = united(all, seen[n].range);
         return all;
     }
 
@@ -89,150 +89,244 @@ struct Attend {
     void run(Team& team) const {
         if (table && !team.checks(table, rows * (prefix / page_size), pages)) return;
         if (positions && !team.checks(positions, rows * width, prefix)) return;
-        !is_bfloat16 ? share<Float32>(team) : rounds ? share<RoundedHalves>(team) : share<WidenedHalves>(team);
+#if defined(__AVX512BF16__)
+        if (is_bfloat16 && rounds) return share<Plain<InHalves>>(team);
+#endif
+        is_bfloat16 ? share<Widened>(team) : share<Plain<InFloats>>(team);
     }
 
     template <typename Format>
     void share(Team& team) const;
 };
 
-// Some tokens of one row, with all the query heads of one KV head.
+// Some tokens of one row, with all the query heads of one KV head, and some of their spans.
+struct AttentionTask {
+    Int first_token, tokens, kv_head;
+    Range spans;
+};
+
 template <typename Format>
 class Attending {
     using Input = typename Format::Input;
-    using Item = typename Format::Weight;
-    static constexpr Int PASS = Attend::PASS;
+    using Item = typename Format::Item;
+    static constexpr Int PASS = 32, PASS_VECTORS = PASS / LANES;  // queries whose scores exist at once
 
-    struct Query {
-        Int token, head, end;
-        const float* bias;
+    // One span of a task, and where its keys and values are.
+    struct Visit {
+        Int first_token = -1, kv_head, span;
+        Seen* seen;
+        Places places;
     };
 
     const Attend& call;
     const Parts& parts = call.parts;
-    const Int group = parts.heads / call.kv_heads, most = call.task_tokens * group;
-    const Int query_size = round_up(call.key_size, PANEL), widest = std::max(call.key_size, parts.size);
-    Scratch scratch{Span<Format>::bytes(call.key_size, parts.size) + widest * 4 + call.task_tokens * (Int)sizeof(Range) +
-                    most * (query_size * 4 + (Int)sizeof(Query)) + (most + PASS) * parts.stride * 4};
+    const Int group = parts.heads / call.kv_heads, most = round_up(call.task_tokens * group, PASS);
+    const Int query_steps = round_up(call.key_size, std::max(LANES, Format::STEP)) / Format::STEP, widest = std::max(call.key_size, parts.size);
+    const Int value_vectors = round_up(parts.size, PANEL) / LANES;
+    Scratch scratch{Span<Format>::bytes(call.key_size, parts.size) + widest * 4 + 2 * call.task_tokens * (Int)sizeof(Seen) +
+                    most * (query_steps * STEP_BYTES + 12) + (most + PASS) * value_vectors * VECTOR_BYTES};
     Span<Format> span{call.key_size, parts.size, scratch};
     Item* zeros = scratch.take<Item>(widest);
-    Range* ranges = scratch.take<Range>(call.task_tokens);
-    Query* queries = scratch.take<Query>(most);
-    Input* features = scratch.take<Input>(most * query_size);
-    float *wholes = scratch.take<float>(most * parts.stride), *mixed = scratch.take<float>(PASS * parts.stride);
+    int32_t* token_of = scratch.take<int32_t>(most);
+    // These hold one pass after another, each laid out as Span has it.
+    char* queries = scratch.take<char>(most * query_steps * STEP_BYTES);
+    Floats* wholes = scratch.take<Floats>(most * value_vectors);
+    Tallies* tallies = scratch.take<Tallies>(most / LANES);
+    Floats* mixed = scratch.take<Floats>(PASS * value_vectors);
+    Visit visits[2], *current = visits, *next = visits + 1;
+    AttentionTask task;
 
   public:
-    explicit Attending(const Attend& call) : call(call) { std::fill_n(zeros, widest, 0); }
+    explicit Attending(const Attend& call) : call(call) {
+        std::fill_n(zeros, widest, 0);
+        for (Int n = 0; n < most; n++) token_of[n] = n / group;
+        for (Visit& visit : visits) visit.seen = scratch.take<Seen>(call.task_tokens);
+    }
 
-    void run(Int first_token, Int tokens, Int kv_head, Range spans) {
-        Int count = tokens * group;
-        for (Int n = 0; n < count; n++) {
-            Int token = first_token + n / group, head = kv_head * group + n % group, size = call.key_size;
-            queries[n] = {token, head, call.end(token), call.mask ? call.bias(token, head) : nullptr};
-            const float* from = call.query + number(n) * size;
-            for (Int d = 0; d < size; d += LANES) store(features + n * query_size + d, Format::keep(load(from + d, size - d)));
-            if (parts.kept) parts.tally(kept(n, spans.first)).sum = 0;
-            else parts.start(wholes + n * parts.stride, head);
+    // `following` is the task that will probably come next, if it has any tokens.
+    void run(const AttentionTask& own, const AttentionTask& following) {
+        task = own;
+        Int count = task.tokens * group;
+        for (Int first = 0; first < count; first += PASS) start_pass(first, std::min(PASS, count - first));
+        for (Int index = task.spans.first; index < task.spans.stop; index++) {
+            std::swap(current, next);
+            if (current->first_token != task.first_token || current->kv_head != task.kv_head || current->span != index)
+                locate(*current, task, index);
+            index + 1 < task.spans.stop ? locate(*next, task, index + 1) : locate(*next, following, following.spans.first);
+            span.lay_out(current->places, next->places);
+            for (Int first = 0; first < count; first += PASS) pass(first, std::min(PASS, count - first));
         }
-        for (Int start = spans.first * SPAN; start < spans.stop * SPAN; start += SPAN) {
-            for (Int t = 0; t < tokens; t++) ranges[t] = call.seen(first_token + t, start);
-            if (Range range = Attend::united(ranges, tokens); range.first < range.stop) {
-                locate(first_token / call.width, kv_head, start, range);
-                span.lay_out(Attend::in_panels(range));
-                for (Int first = 0; first < count; first += PASS) pass(first, std::min(PASS, count - first), start);
-            }
+        for (Int n = 0; n < count && !parts.kept; n++) {
+            Int first = n / PASS * PASS, in_pass = std::min(PASS, count - first);
+            auto whole = [&](Int d) { return wholes[first * value_vectors + place(n - first, in_pass, d)]; };
+            parts.finish(number(n), tallies[n / LANES].sum[n % LANES], whole);
         }
-        for (Int n = 0; n < count && !parts.kept; n++) parts.finish(wholes + n * parts.stride, number(n));
     }
 
   private:
-    Int number(Int n) const { return queries[n].token * parts.heads + queries[n].head; }
-    float* kept(Int n, Int index) const { return parts.kept + (number(n) * parts.spans + index) * parts.stride; }
+    Int head(Int n) const { return task.kv_head * group + n - token_of[n] * group; }
+    Int number(Int n) const { return (task.first_token + token_of[n]) * parts.heads + head(n); }
 
-    void locate(Int row, Int kv_head, Int start, Range range) {
-        Range padded = Attend::in_panels(range);
-        for (Int s = padded.first; s < range.first; s++) span.keys[s] = span.values[s] = zeros;
-        for (Int s = range.stop; s < padded.stop; s++) span.keys[s] = span.values[s] = zeros;
+    // Of query n's vector at column `at`, among the sums of `count` queries.
+    static INLINE Int place(Int n, Int count, size_t at) { return (at / PANEL * count + n) * PANEL_VECTORS + at % PANEL / LANES; }
+
+    // Puts query n's `values` at column `at` of activations in steps.
+    static INLINE void put(char* steps, Int n, Int count, size_t at, Floats values) {
+        auto kept = Format::keep(values);
+        char* to = steps + (at / Format::STEP * count + n) * STEP_BYTES + at % Format::STEP * sizeof(Input);
+        UNROLLED for (int done = 0; done < (int)sizeof kept; done += STEP_BYTES)
+            std::memcpy(to + done * count, (const char*)&kept + done, std::min<int>(sizeof kept, STEP_BYTES));
+    }
+
+    void start_pass(Int first, Int count) {
+        for (Int n = first, size = call.key_size; n < first + count; n++) {
+            const float* from = call.query + number(n) * size;
+            for (Int d = 0; d < round_up(size, Format::STEP); d += LANES)
+                put(queries + first * query_steps * STEP_BYTES, n - first, count, d, load(from + d, size - d));
+            if (n % LANES == 0) tallies[n / LANES] = {splat(parts.first_sum()), Floats{}};
+            tallies[n / LANES].best[n % LANES] = parts.first_best(head(n));
+            if (parts.kept) parts.tally(number(n), task.spans.first)[0] = 0;
+        }
+        std::fill_n(wholes + first * value_vectors, count * value_vectors, Floats{});
+    }
+
+    void locate(Visit& visit, const AttentionTask& of, Int index) const {
+        Int start = index * SPAN, row = of.first_token / call.width;
+        for (Int t = 0; t < of.tokens; t++) visit.seen[t] = call.seen(of.first_token + t, start);
+        visit.first_token = of.tokens ? of.first_token : -1, visit.kv_head = of.kv_head, visit.span = index;
+        Places& places = visit.places;
+        Range range = Attend::united(visit.seen, of.tokens);
+        places.range = Attend::in_panels(range);
+        if (range.first >= range.stop) return;
+        for (Int s = places.range.first; s < range.first; s++) places.keys[s] = places.values[s] = (const char*)zeros;
+        for (Int s = range.stop; s < places.range.stop; s++) places.keys[s] = places.values[s] = (const char*)zeros;
+        const Cached keys = call.keys, values = call.values;
         for (Int s = range.first, size = call.page_size; s < range.stop;) {
-            Int index = (start + s) / size, page = call.table ? call.table[row * (call.prefix / size) + index] : row;
+            Int listed = (start + s) / size, page = call.table ? call.table[row * (call.prefix / size) + listed] : row;
             auto at = [&](Cached side) {
-                return side.data + page * side.page_bytes + kv_head * side.head_bytes + (start + s - index * size) * side.position_bytes;
+                return side.data + page * side.page_bytes + of.kv_head * side.head_bytes + (start + s - listed * size) * side.position_bytes;
             };
-            const char *key = at(call.keys), *value = at(call.values);
-            for (Int stop = std::min(range.stop, (index + 1) * size - start); s < stop; s++) {
-                span.keys[s] = (const Item*)key, span.values[s] = (const Item*)value;
-                for (Int b = 0; b < call.key_size * (Int)sizeof(Item); b += LINE_BYTES) __builtin_prefetch(key + b, 0, 2);
-                for (Int b = 0; b < parts.size * (Int)sizeof(Item); b += LINE_BYTES) __builtin_prefetch(value + b, 0, 2);
-                key += call.keys.position_bytes, value += call.values.position_bytes;
+            const char *key = at(keys), *value = at(values);
+            for (Int stop = std::min(range.stop, (listed + 1) * size - start); s < stop; s++) {
+                places.keys[s] = key, places.values[s] = value;
+                key += keys.position_bytes, value += values.position_bytes;
             }
         }
     }
 
-    void pass(Int first, Int count, Int start) {
-        Range range = Attend::united(ranges + first / group, (first + count - 1) / group + 1 - first / group);
+    APART void pass(Int first, Int count) {
+        Range range = Attend::united(current->seen + token_of[first], token_of[first + count - 1] + 1 - token_of[first]);
         if (range.first >= range.stop) return;
         range = Attend::in_panels(range);
-        alignas(LINE_BYTES) float scores[PASS][SPAN];
-        alignas(LINE_BYTES) Input weights[PASS][SPAN];
-        const char* inputs[PASS];
-        float bests[PASS];
-        for (Int n = 0; n < count; n++) inputs[n] = (const char*)(features + (first + n) * query_size);
-        span.score(inputs, count, range, scores[0]);
-        for (Int n = 0; n < count; n++) bests[n] = apply_mask(queries[first + n], start, range, scores[n]);
-        for (Int n = 0; n < count; n++) {
-            Floats sum = {};
-            for (Int s = range.first; s < range.stop; s += LANES) {
-                Floats weight = exponential(load(scores[n] + s) - bests[n]);
-                sum += weight, store(weights[n] + s, Format::keep(weight));
+        Floats scores[PASS * SPAN / LANES];
+        alignas(LINE_BYTES) char weights[PASS * SPAN * sizeof(Input)];
+        Tallies own[PASS_VECTORS];
+        span.score(queries + first * query_steps * STEP_BYTES, count, range, scores);
+        for (Int n = 0; n < count; n++) apply_mask(first + n, range, count, scores + n * PANEL_VECTORS);
+        for (Int n = 0; n < count; n += LANES)
+            own[n / LANES] = weigh(scores + n * PANEL_VECTORS, std::min<Int>(LANES, count - n), count, range, weights + n * STEP_BYTES);
+        span.mix(weights, count, range, mixed);
+        parts.kept ? keep(first, count, own) : join(first, count, own);
+    }
+
+    // The scores stay unscaled, so that the many which a mask leaves alone need no work here.
+    INLINE void apply_mask(Int n, Range range, Int count, Floats* scores) const {
+        const Seen seen = current->seen[token_of[n]];
+        if (!seen.is_biased && !call.cap && seen.range.first <= range.first && seen.range.stop >= range.stop) return;
+        Int start = current->span * SPAN;
+        const float* biases = seen.is_biased ? call.bias(task.first_token + token_of[n], head(n)) + start : nullptr;
+        const float cap = call.cap / call.scale, unscale = 1 / call.scale;
+        for (Int s = range.first; s < range.stop; s += LANES) {
+            Floats score = scores[place(0, count, s)];
+            if (cap) score = cap - 2 * cap / (exponential(score * (2 / cap)) + 1);  // cap * tanh(score / cap)
+            if (biases) {
+                Floats bias = load(biases + s, call.prefix - start - s);
+                score = bias <= HIDDEN ? splat(-INFINITY) : fma(bias, splat(unscale), score);
             }
-            parts.tally(mixed + n * parts.stride) = {total(sum), bests[n]}, inputs[n] = (const char*)weights[n];
-        }
-        span.mix(inputs, count, range, mixed, parts.stride);
-        for (Int n = 0; n < count; n++) {
-            if (parts.kept) std::copy_n(mixed + n * parts.stride, parts.stride, kept(first + n, start / SPAN));
-            else parts.join(wholes + (first + n) * parts.stride, mixed + n * parts.stride);
+            Words offsets = (Words)(lane_numbers(EVERY_LANE) + int32_t(s - seen.range.first));
+            scores[place(0, count, s)] = offsets < (uint32_t)std::max<Int>(seen.range.stop - seen.range.first, 0) ? score : splat(-INFINITY);
         }
     }
 
-    // Returns the highest score.
-    INLINE float apply_mask(Query query, Int start, Range range, float* scores) const {
-        float cap = call.cap;
-        Floats best = splat(-FLT_MAX), scale = splat(call.scale), never = splat(-INFINITY);
-        for (Int s = range.first, left = query.end - start - s, inside = call.prefix - start; s < range.stop; s += LANES, left -= LANES) {
-            Floats bias = query.bias ? load(query.bias + start + s, inside - s) : Floats{};
-            if (left < LANES) bias = lane_numbers(EVERY_LANE) < (int32_t)left ? bias : never;
-            Floats score = load(scores + s) * scale;
-            if (cap) score = cap - 2 * cap / (exponential(score * (2 / cap)) + 1);  // cap * tanh(score / cap)
-            score = bias <= HIDDEN ? never : score + bias;
-            store(scores + s, score), best = larger(score, best);
+    // The softmax of `some` of a pass's `count` queries.
+    INLINE Tallies weigh(const Floats* scores, Int some, Int count, Range range, char* weights) const {
+        const Floats scale = splat(call.scale * LOG2_E);
+        Floats each[LANES] = {};
+        for (Int n = 0; n < some; n++) {
+            Floats best = splat(-INFINITY);
+            for (Int s = range.first; s < range.stop; s += PANEL)
+                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) best = larger(scores[place(n, count, s) + v], best);
+            each[n] = best;
         }
-        return largest(best);
+        Floats bests = larger(reduce_each(each, [](Floats a, Floats b) INLINED { return larger(a, b); }) * scale, splat(-FLT_MAX));
+        alignas(LINE_BYTES) float lowering[LANES];
+        store(lowering, -bests);
+        for (Int n = 0; n < some; n++) {
+            Floats sum = {}, lower = splat(lowering[n]);
+            for (Int s = range.first; s < range.stop; s += PANEL)
+                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+                    Floats weight = power_of_two<sizeof(Input) == 4>(fma(scores[place(n, count, s) + v], scale, lower));
+                    sum += weight, put(weights, n, count, s + v * LANES, weight);
+                }
+            each[n] = sum;
+        }
+        return {reduce_each(each, [](Floats a, Floats b) INLINED { return a + b; }), bests};
+    }
+
+    INLINE void join(Int first, Int count, const Tallies* own) {
+        Floats* whole = wholes + first * value_vectors;
+        for (Int done = 0; done < count; done += LANES) {
+            Tallies::Shares shares = tallies[(first + done) / LANES].join(own[done / LANES]);
+            for (Int n = done; n < std::min(done + LANES, count); n++) {
+                if (own[done / LANES].sum[n - done] == 0) continue;
+                float keep = shares.keep[n - done], add = shares.add[n - done];
+                for (Int at = n * PANEL_VECTORS; at < count * value_vectors; at += count * PANEL_VECTORS)
+                    UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) whole[at + v] = joined(whole[at + v], mixed[at + v], keep, add);
+            }
+        }
+    }
+
+    void keep(Int first, Int count, const Tallies* own) const {
+        for (Int n = 0; n < count; n++) {
+            float *part = parts.part(number(first + n), current->span), *tally = parts.tally(number(first + n), current->span);
+            for (Int d = 0; d < parts.size; d += LANES) store(part + d, mixed[place(n, count, d)]);
+            tally[0] = own[n / LANES].sum[n % LANES], tally[1] = own[n / LANES].best[n % LANES];
+        }
     }
 };
 
 template <typename Format>
 void Attend::share(Team& team) const {
     Int longest = 0, blocks = divide_up(width, task_tokens);
-    for (Int token = 0; token < rows * width; token++) longest = std::max(longest, end(token));
-    Int spans = divide_up(longest, SPAN), cuts = parts.kept ? spans : 1;
+    for (Int token = 0; token < rows * width && parts.kept; token++) longest = std::max(longest, end(token));
+    Int cuts = parts.kept ? divide_up(longest, SPAN) : 1, count = rows * kv_heads * blocks * cuts;
+    auto task = [&](Int number) -> AttentionTask {
+        if (number >= count) return {};
+        Int cut = number % cuts, first = number / cuts % blocks * task_tokens, head = number / cuts / blocks, stop = 0;
+        Int first_token = head / kv_heads * width + first, tokens = std::min(task_tokens, width - first);
+        for (Int t = 0; t < tokens; t++) stop = std::max(stop, end(first_token + t));
+        return {first_token, tokens, head % kv_heads, parts.kept ? Range{cut, cut + 1} : Range{0, divide_up(stop, SPAN)}};
+    };
     Attending<Format> attending(*this);
-    team.each(rows * kv_heads * blocks * cuts, [&](Int task) {
-        Int cut = task % cuts, first = task / cuts % blocks * task_tokens, head = task / cuts / blocks;
-        Range own = parts.kept ? Range{cut, cut + 1} : Range{0, spans};
-        attending.run(head / kv_heads * width + first, std::min(task_tokens, width - first), head % kv_heads, own);
-    });
+    team.each(count, [&](Int number) { attending.run(task(number), task(number + 1)); });
 }
 
 // Follows an `Attend` that kept its parts, and takes the same arguments.
 struct JoinParts : Attend {
     void run(Team& team) const {
-        float* whole = Scratch(parts.stride * sizeof(float)).take<float>(parts.stride);
+        Int vectors = divide_up(parts.size, LANES);
+        Floats* whole = Scratch(vectors * VECTOR_BYTES).take<Floats>(vectors);
         auto [first, stop] = team.share(rows * width);
         for (Int query = first * parts.heads; query < stop * parts.heads; query++) {
-            parts.start(whole, query % parts.heads);
-            for (Int index = 0; index < divide_up(end(query / parts.heads), SPAN); index++)
-                parts.join(whole, parts.kept + (query * parts.spans + index) * parts.stride);
-            parts.finish(whole, query);
+            Tallies all = {splat(parts.first_sum()), splat(parts.first_best(query % parts.heads))};
+            std::fill_n(whole, vectors, Floats{});
+            for (Int span = 0; span < divide_up(end(query / parts.heads), SPAN); span++) {
+                const float *part = parts.part(query, span), *tally = parts.tally(query, span);
+                if (tally[0] == 0) continue;
+                Tallies::Shares shares = all.join({splat(tally[0]), splat(tally[1])});
+                for (Int v = 0; v < vectors; v++) whole[v] = joined(whole[v], load(part + v * LANES), shares.keep[0], shares.add[0]);
+            }
+            parts.finish(query, all.sum[0], [&](Int d) { return whole[d / LANES]; });
         }
     }
 };

@@ -4,19 +4,16 @@
 // run. In a short run three rows keep their places, and the fourth is spread over the bits that those no longer need.
 // A run with any other exponent stays whole. A panel begins with its base and a bit for each run that does.
 #pragma once
-#include "dense.h"
-#include "team.h"
+#include "staging.h"
 
 #if defined(__AVX512BF16__)
-constexpr int RUN_ROWS = 4, RUN_BYTES = RUN_ROWS * WORD_ROW, WINDOW = 16, EXPONENTS = 256;
+constexpr int RUN_ROWS = 4, RUN_BYTES = RUN_ROWS * WORD_ROW, STEP_RUNS = STEP_WORDS / RUN_ROWS;
+constexpr int WINDOW = 16, EXPONENTS = 256;
 
 constexpr uint32_t in_both(uint32_t half) { return half * 0x10001; }
 constexpr Int head_bytes(Int runs) { return round_up(4 + divide_up(runs, 8), LINE_BYTES); }
 
 struct CompactPanel {
-    const char* panel;
-    Int runs;
-
     static INLINE void shorten(Words (&rows)[RUN_ROWS], uint32_t base) {
         for (Words& row : rows) row -= base;
         Words last = rows[3];
@@ -31,41 +28,32 @@ struct CompactPanel {
         UNROLLED for (Words& row : rows) row += base;
     }
 
-    // Calls `visit(row, vector, words)` as a plain panel would be read.
-    template <typename Visit>
-    INLINE void read(Visit visit) const {
+    // Its sums have the bits that the plain panel would give.
+    static APART void multiply(const Matrix& matrix, const char* panel, const Staged& staged, Floats* all_sums) {
+        Int runs = matrix.panel_bytes / RUN_BYTES;
         uint32_t base = load<uint32_t>(panel);
-        const char* at = panel + head_bytes(runs);
-        for (Int run = 0; run < runs; run++, at += 3 * WORD_ROW) {
-            Words words[PANEL_VECTORS][RUN_ROWS];
-            fetch_ahead<3 * WORD_ROW>(at);
-            UNROLLED for (int n = 0; n < 3 * PANEL_VECTORS; n++)
-                words[n % PANEL_VECTORS][n / PANEL_VECTORS] = load<Words>(at + n * VECTOR_BYTES);
-            if (__builtin_expect(panel[4 + (run >> 3)] >> (run & 7) & 1, 0)) {
-                fetch_ahead<WORD_ROW>(at + 3 * WORD_ROW);
-                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) words[v][3] = load<Words>(at + 3 * WORD_ROW + v * VECTOR_BYTES);
-                at += WORD_ROW;
-            } else {
-                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) restore(words[v], base);
+        with_sums(staged.rows, all_sums, [&](Int rows, Floats* sums) INLINED {
+            const char *at = panel + head_bytes(runs), *inputs = staged.inputs;
+            for (Int run = 0; run < runs; run += STEP_RUNS, inputs += rows * STEP_BYTES) {
+                Words words[STEP_RUNS][PANEL_VECTORS][RUN_ROWS];
+                UNROLLED for (int n = 0; n < STEP_RUNS; n++) read_run(at, panel[4 + (run >> 3)] >> ((run & 7) + n) & 1, base, words[n]);
+                auto weight = [&](int word, int v) INLINED { return words[word / RUN_ROWS][v][word % RUN_ROWS]; };
+                multiply_step<InHalves>(weight, inputs, rows, sums);
             }
-            UNROLLED for (int k = 0; k < RUN_ROWS; k++)
-                UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) visit(run * RUN_ROWS + k, v, words[v][k]);
-        }
-    }
-
-    APART void expand(char* plain) const {
-        read([=](Int row, int v, Words words) { store(plain + row * WORD_ROW + v * VECTOR_BYTES, words); });
-    }
-
-    // Its sums have the bits of DensePanel's.
-    template <typename Format, int ROWS>
-    INLINE void tile(const char* const* inputs, float* sums, Int stride) const {
-        Floats held[ROWS][PANEL_VECTORS] = {};
-        read([&](Int row, int v, Words words) __attribute__((always_inline)) {
-            UNROLLED for (int r = 0; r < ROWS; r++) held[r][v] = Format::add(held[r][v], (const Half*)inputs[r] + 2 * row, words, 0);
         });
-        UNROLLED for (int n = 0; n < ROWS * PANEL_VECTORS; n++)
-            *(Floats*)(sums + n / PANEL_VECTORS * stride + n % PANEL_VECTORS * LANES) = held[n / PANEL_VECTORS][n % PANEL_VECTORS];
+    }
+
+    static INLINE void read_run(const char*& at, bool is_whole, uint32_t base, Words (&words)[PANEL_VECTORS][RUN_ROWS]) {
+        fetch_ahead<3 * WORD_ROW>(at);
+        UNROLLED for (int n = 0; n < 3 * PANEL_VECTORS; n++) words[n % PANEL_VECTORS][n / PANEL_VECTORS] = load<Words>(at + n * VECTOR_BYTES);
+        at += 3 * WORD_ROW;
+        if (__builtin_expect(is_whole, 0)) {
+            fetch_ahead<WORD_ROW>(at);
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) words[v][3] = load<Words>(at + v * VECTOR_BYTES);
+            at += WORD_ROW;
+        } else {
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) restore(words[v], base);
+        }
     }
 };
 

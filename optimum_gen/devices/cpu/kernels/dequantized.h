@@ -1,9 +1,6 @@
-// Float32 activations times a quantized panel. A few weights at a time are widened in registers, and meet every row.
+// Floating-point activations times a quantized panel, whose weights are widened in registers.
 #pragma once
-#include "matrix.h"
-
-constexpr int HELD = LANES == 16 ? 2 : 1;  // vectors of outputs whose weights fit in the registers
-constexpr int STEP = 8;                    // inputs, to which groups are padded
+#include "staging.h"
 
 INLINE Floats from_table(const float* table, Words codes) {
 #if defined(__AVX512F__)
@@ -17,12 +14,15 @@ INLINE Floats from_table(const float* table, Words codes) {
 }
 
 template <Codec CODEC>
-struct Dequantizer {
-    static constexpr int PER_WORD = CODEC >= INT4 ? 8 : 4, STEP_BYTES = STEP / PER_WORD * WORD_ROW;
+struct ToFloats : InFloats {
+    static constexpr int PER_WORD = CODEC >= INT4 ? 8 : 4;
+    const float* table;
 
-    static INLINE Floats value(const Matrix& matrix, Words words, int place) {
+    explicit ToFloats(const Matrix& matrix) : table(matrix.table) {}
+
+    INLINE Floats value(Words words, int place) const {
         if constexpr (CODEC == INT4) return to_floats((Ints)(words >> 4 * place & 15));
-        if constexpr (CODEC == TABLE4) return from_table(matrix.table, words >> 4 * place);
+        if constexpr (CODEC == TABLE4) return from_table(table, words >> 4 * place);
         Words top = words << (24 - 8 * place);
         if constexpr (CODEC == INT8) return to_floats((Ints)top >> 24);
         // An exponent of zero has no hidden one, and only there is the second of these the smaller.
@@ -30,31 +30,25 @@ struct Dequantizer {
         return (Floats)((Words)smaller(normal, fma(normal, splat(2.f), splat(-0x1p-6f))) | (top & 0x80000000u));
     }
 
-    // Adds to `sums`, which is [rows, PANEL].
-    static APART void multiply(const Matrix& matrix, const char* at, const char* const* inputs, Int rows, Floats* sums) {
+    INLINE Words weight(const char* at, int word, Ints zeros) const {
+        return (Words)(value(load<Words>(at + word / PER_WORD * WORD_ROW), word % PER_WORD) - to_floats(zeros));
+    }
+};
+
+template <typename Widening>
+APART void multiply_dequantized(const Matrix& matrix, const char* at, const Staged& staged, Floats* all_sums) {
+    constexpr int CODE_BYTES = Widening::STEP / Widening::PER_WORD * WORD_ROW;
+    const Widening widening(matrix);
+    with_sums(staged.rows, all_sums, [&](Int rows, Floats* sums) INLINED {
+        const char* inputs = staged.inputs;
         for (Int column = 0; column < matrix.padded_columns;) {
             Group group(matrix, at);
             Int stop = std::min(column + matrix.padded_group, matrix.padded_columns);
-            for (; column < stop; column += STEP, at += STEP_BYTES) {
-                fetch_ahead<STEP_BYTES>(at);
-                for (int vector = 0; vector < PANEL_VECTORS; vector += HELD) {
-                    Floats weights[HELD][STEP];
-                    UNROLLED for (int n = 0; n < HELD * STEP; n++) {
-                        int k = n % STEP, v = vector + n / STEP;
-                        Words words = load<Words>(at + k / PER_WORD * WORD_ROW + v * VECTOR_BYTES);
-                        weights[n / STEP][k] = value(matrix, words, k % PER_WORD) - group.zeros[v];
-                    }
-                    for (Int r = 0; r < rows; r++) {
-                        const float* x = (const float*)inputs[r] + column;
-                        Floats parts[HELD], *own = sums + r * PANEL_VECTORS + vector;
-                        UNROLLED for (int v = 0; v < HELD; v++) {
-                            parts[v] = splat(x[0]) * weights[v][0];
-                            UNROLLED for (int k = 1; k < STEP; k++) parts[v] = fma(splat(x[k]), weights[v][k], parts[v]);
-                        }
-                        UNROLLED for (int v = 0; v < HELD; v++) own[v] = fma(parts[v], group.scales[vector + v], own[v]);
-                    }
-                }
+            for (; column < stop; column += Widening::STEP, at += CODE_BYTES, inputs += rows * STEP_BYTES) {
+                fetch_ahead<CODE_BYTES>(at);
+                auto weight = [&](int word, int v) INLINED { return widening.weight(at + v * VECTOR_BYTES, word, group.zeros[v]); };
+                multiply_step<Widening, Sums::ADD_SCALED>(weight, inputs, rows, sums, group.scales);
             }
         }
-    }
-};
+    });
+}

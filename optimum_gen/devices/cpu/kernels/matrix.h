@@ -27,7 +27,10 @@ struct Block {
     int8_t codes[BLOCK];
     float scale, sum;
     int32_t offset;  // takes out what unsigned weights add
-    int32_t next;    // how many blocks further on is what rounding left over, or 0
+    union {
+        int32_t next;  // in a prepared row: how many blocks further on is what rounding left over, or 0
+        int32_t row;   // once staged: whose sums it adds to
+    };
 };
 
 constexpr Int AHEAD = 4096;  // far enough to hide the memory's latency
@@ -39,7 +42,8 @@ INLINE void fetch_ahead(const char* weights, Int ahead = AHEAD) {
 }
 
 struct Group {
-    Floats scales[PANEL_VECTORS], zeros[PANEL_VECTORS];
+    Floats scales[PANEL_VECTORS];
+    Ints zeros[PANEL_VECTORS];
 
     INLINE Group(const Matrix& matrix, const char*& at) {
         fetch_ahead<LINE_BYTES>(at);
@@ -48,7 +52,7 @@ struct Group {
         at += PANEL * (matrix.has_wide_scales ? sizeof(float) : sizeof(Half));
         if (matrix.has_zeros) fetch_ahead<LINE_BYTES>(at);
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-            zeros[v] = matrix.has_zeros ? load_bytes(at + v * LANES) : splat(matrix.zero);
+            zeros[v] = matrix.has_zeros ? load_bytes(at + v * LANES) : (int32_t)matrix.zero + Ints{};
         at += matrix.has_zeros * PANEL;
     }
 };

@@ -5,9 +5,10 @@
 #pragma once
 #include "compact.h"
 #include "dense.h"
+#include "dequantized.h"
 #include "halves.h"
 #include "integer.h"
-#include "team.h"
+#include "rows.h"
 
 struct Matrices {
     const Matrix* all;
@@ -53,9 +54,9 @@ struct Prepare {
 #if defined(__AVX512BF16__)
         for (Int k = 0; k < size && matrix.form == HALVES; k += LANES) {
             Floats values = load(x + k, size - k);
-            if (matrix.codec == FLOAT8) values = HalfPanel<FLOAT8>::paired(values);
-            if (matrix.codec == TABLE4) values = HalfPanel<TABLE4>::paired(values);
-            store((Half*)to + k, RoundedHalves::keep(values));
+            if (matrix.codec == FLOAT8) values = ToHalves<FLOAT8>::paired(values);
+            if (matrix.codec == TABLE4) values = ToHalves<TABLE4>::paired(values);
+            store((Half*)to + k, InHalves::keep(values));
         }
 #endif
 #if defined(__AVX2__)
@@ -64,110 +65,114 @@ struct Prepare {
     }
 };
 
+// With `ups`, it is the first half of a gated MLP: activation(x @ matrices) * (x @ ups), with neither written out.
 struct Multiply {
     Matrices matrices;
+    const Matrix* ups;
+    Activation activation;
     const char* prepared;
     float* output;
     Int rows, row_bytes;
 
-    static constexpr Int PASS_ROWS = 24;
-    static constexpr Int NEAR_BYTES = 1 << 14, CACHED_BYTES = 1 << 19, FEWEST_CACHED = 4 * PASS_ROWS;
+    static constexpr Int FETCHED_BYTES = 1 << 17, SMALL_BYTES = 1 << 22, FEWEST_OWN_ROWS = 32;
 
     struct Job {
         Int matrix, first, count;  // of the rows, sorted by matrix
     };
 
-    struct Panel {
-        Int index;
-        const char* weights;
-        bool is_compact;
-        Int ahead = AHEAD;  // from there to the weights that come next
-    };
-
     // The start of a thread's share of the weights, where that does not depend on the rows.
     Range first_weights(const Team& team) const {
-        if (matrices.choices) return {};
+        if (matrices.choices || job_count(rows, team) > 1) return {};
         const Matrix& matrix = *matrices.all;
         auto [first, stop] = team.share(divide_up(matrix.outputs, PANEL));
         Int start = (Int)matrix.panel(first);
-        return {start, std::min((Int)matrix.panel(stop), start + CACHED_BYTES / 4)};
+        return {start, std::min((Int)matrix.panel(stop), start + FETCHED_BYTES)};
+    }
+
+    // Threads share out the rows of a small matrix, since its activations would cost more to pass between cores
+    // than its weights do, and it may have fewer panels than there are threads.
+    Int job_count(Int count, const Team& team) const {
+        const Matrix& matrix = *matrices.all;
+        bool is_small = !matrices.choices && matrix.panel_bytes * divide_up(matrix.outputs, PANEL) <= SMALL_BYTES;
+        Int fewest = divide_up(count, MOST_STAGED_ROWS);
+        return is_small ? std::max(fewest, std::min(round_up(fewest, team.size), count / FEWEST_OWN_ROWS)) : fewest;
     }
 
     // Each thread sorts the rows for itself, which is quicker than waiting for one that does.
     void run(Team& team) const {
-        for (Int at = 0; at < std::min(rows * row_bytes, NEAR_BYTES); at += LINE_BYTES) __builtin_prefetch(prepared + at);
-        Int kinds = matrices.count + 1, most = std::max(CACHED_BYTES / row_bytes / PASS_ROWS * PASS_ROWS, FEWEST_CACHED);
-        Int most_jobs = kinds + rows / most, job_count = 0;
-        Int plain_bytes = rows > PASS_ROWS ? matrices.all->panel_bytes : 0;
-        Scratch scratch((rows + kinds) * sizeof(Int) + most_jobs * sizeof(Job) + plain_bytes);
-        Int *sorted = scratch.take<Int>(rows), *places = scratch.take<Int>(kinds);
+        Int kinds = matrices.count + 1, most_jobs = kinds + rows / FEWEST_OWN_ROWS, most_rows = std::min(rows, MOST_STAGED_ROWS);
+        Scratch scratch((rows + kinds) * sizeof(Int) + most_jobs * sizeof(Job) + Staged::bytes(most_rows, row_bytes));
+        Int *sorted = scratch.take<Int>(rows), *places = scratch.take<Int>(kinds), jobs_made = 0;
         Job* jobs = scratch.take<Job>(most_jobs);
-        [[maybe_unused]] char* plain = scratch.take<char>(plain_bytes);
         std::fill_n(places, kinds, 0);
         for (Int row = 0; row < rows; row++) places[matrices.of_row(row)]++;
         for (Int matrix = 0, first = 0; matrix < kinds; matrix++) {
             Int count = std::exchange(places[matrix], first);
-            for (Int done = 0; done < count && matrix < matrices.count; done += most)
-                jobs[job_count++] = {matrix, first + done, std::min(most, count - done)};
+            for (Int n = 0, cuts = count && matrix < matrices.count ? job_count(count, team) : 0; n < cuts; n++) {
+                Range own = part(count, n, cuts);
+                jobs[jobs_made++] = {matrix, first + own.first, own.stop - own.first};
+            }
             first += count;
         }
         for (Int row = 0; row < rows; row++) sorted[places[matrices.of_row(row)]++] = row;
 
-        Int outputs = matrices.all->outputs, panels = divide_up(outputs, PANEL);
+        Int outputs = matrices.all->outputs, panels = divide_up(outputs, PANEL), staged_job = -1;
         for (Int index = places[matrices.count - 1] + team.rank; index < rows; index += team.size)
             std::fill_n(output + sorted[index] * outputs, outputs, 0.f);
-        team.each(job_count * panels, [&](Int task) {
-            auto [number, first, count] = jobs[task / panels];
-            const Matrix& matrix = matrices.all[number];
-            Panel panel = {task % panels, matrix.panel(task % panels), matrix.starts != nullptr};
-#if defined(__AVX512BF16__)
-            if (panel.is_compact && count > PASS_ROWS && matrix.panel_bytes <= plain_bytes) {  // once, for all of them
-                CompactPanel{panel.weights, matrix.panel_bytes / RUN_BYTES}.expand(plain);
-                panel = {panel.index, plain, false, matrix.panel(panel.index + 1) - plain};
-            }
-#endif
-            for (Int done = 0; done < count; done += PASS_ROWS)
-                pass(matrix, panel, sorted + first + done, std::min(PASS_ROWS, count - done));
+        Staged staged(most_rows, row_bytes, scratch);
+        team.each(jobs_made * panels, [&](Int task) {
+            const Job& job = jobs[task / panels];
+            if (std::exchange(staged_job, task / panels) != task / panels)
+                staged.fill(matrices.all[job.matrix], prepared, row_bytes, sorted + job.first, job.count);
+            write_panel(job.matrix, task % panels, staged, sorted + job.first);
         });
     }
 
-    void pass(const Matrix& matrix, Panel panel, const Int* own_rows, Int count) const {
-        const char* inputs[PASS_ROWS];
-        Int first = panel.index * PANEL, left = matrix.outputs - first;
-        Floats sums[PASS_ROWS * PANEL_VECTORS];
-        for (Int r = 0; r < count; r++) {
-            inputs[r] = prepared + own_rows[r] * row_bytes;
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) sums[r * PANEL_VECTORS + v] = Floats{};
+    APART void write_panel(Int number, Int panel, const Staged& staged, const Int* own_rows) const {
+        Floats sums[MOST_STAGED_ROWS * PANEL_VECTORS], up_sums[MOST_STAGED_ROWS * PANEL_VECTORS];
+        const Int outputs = matrices.all->outputs, left = outputs - panel * PANEL, count = staged.rows;
+        float* first = output + panel * PANEL;
+        sum(matrices.all[number], panel, staged, sums);
+        if (ups) {
+            sum(ups[number], panel, staged, up_sums);
+            const Activation activate = activation;
+            for (Int n = 0; n < count * PANEL_VECTORS; n++) sums[n] = activate(sums[n]) * up_sums[n];
         }
-        sum(matrix, panel, inputs, count, sums);
-        for (Int k = 0; k < std::min<Int>(PANEL, left); k += LANES) {
-            Floats bias = matrix.bias ? load(matrix.bias + first + k, left - k) : Floats{};
-            for (Int r = 0; r < count; r++)
-                store(output + own_rows[r] * matrix.outputs + first + k, sums[r * PANEL_VECTORS + k / LANES] + bias, left - k);
+        for (Int r = 0; r < count; r++)
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+                store(first + own_rows[r] * outputs + v * LANES, sums[r * PANEL_VECTORS + v], left - v * LANES);
+    }
+
+    // sums is [rows, PANEL].
+    static INLINE void sum(const Matrix& matrix, Int panel, const Staged& staged, Floats* sums) {
+        std::fill_n(sums, staged.rows * PANEL_VECTORS, Floats{});
+        kernel_for(matrix)(matrix, matrix.panel(panel), staged, sums);
+        for (Int v = 0, first = panel * PANEL; v < PANEL_VECTORS && matrix.bias; v++, first += LANES) {
+            Floats bias = load(matrix.bias + first, matrix.outputs - first);
+            for (Int r = 0; r < staged.rows; r++) sums[r * PANEL_VECTORS + v] += bias;
         }
     }
 
-    static void sum(const Matrix& matrix, Panel panel, const char* const* inputs, Int count, Floats* sums) {
-        const char* weights = panel.weights;
-        DensePanel dense{weights, 0, matrix.panel_bytes / WORD_ROW, panel.ahead};
+    using Kernel = void (*)(const Matrix&, const char* panel, const Staged&, Floats* sums);
+
+    static Kernel kernel_for(const Matrix& matrix) {
 #if defined(__AVX512BF16__)
-        CompactPanel compact{weights, matrix.panel_bytes / RUN_BYTES};
-        if (panel.is_compact) return multiply_in_tiles<RoundedHalves>(compact, inputs, count, (float*)sums, PANEL);
-        if (matrix.form == HALVES && matrix.codec == FLOAT8) return HalfPanel<FLOAT8>::multiply(matrix, weights, inputs, count, sums);
-        if (matrix.form == HALVES && matrix.codec == TABLE4) return HalfPanel<TABLE4>::multiply(matrix, weights, inputs, count, sums);
-        if (matrix.form == HALVES) return multiply_in_tiles<RoundedHalves>(dense, inputs, count, (float*)sums, PANEL);
+        if (matrix.starts) return CompactPanel::multiply;
+        if (matrix.form == HALVES && matrix.codec == FLOAT8) return multiply_dequantized<ToHalves<FLOAT8>>;
+        if (matrix.form == HALVES && matrix.codec == TABLE4) return multiply_dequantized<ToHalves<TABLE4>>;
+        if (matrix.form == HALVES) return multiply_dense<Plain<InHalves>>;
 #endif
 #if defined(__AVX2__)
-        if (matrix.form == BLOCKS && matrix.codec == INT8) return IntegerPanel<INT8>::multiply(matrix, weights, inputs, count, sums);
-        if (matrix.form == BLOCKS) return IntegerPanel<INT4>::multiply(matrix, weights, inputs, count, sums);
+        if (matrix.form == BLOCKS && matrix.codec == INT4) return IntegerPanel<INT4>::multiply;
+        if (matrix.form == BLOCKS) return matrix.has_zeros || matrix.zero ? IntegerPanel<INT8, true>::multiply : IntegerPanel<INT8>::multiply;
 #endif
         switch (matrix.codec) {
-            case FLOAT32: return multiply_in_tiles<Float32>(dense, inputs, count, (float*)sums, PANEL);
-            case BFLOAT16: return multiply_in_tiles<WidenedHalves>(dense, inputs, count, (float*)sums, PANEL);
-            case INT8: return Dequantizer<INT8>::multiply(matrix, weights, inputs, count, sums);
-            case FLOAT8: return Dequantizer<FLOAT8>::multiply(matrix, weights, inputs, count, sums);
-            case INT4: return Dequantizer<INT4>::multiply(matrix, weights, inputs, count, sums);
-            case TABLE4: return Dequantizer<TABLE4>::multiply(matrix, weights, inputs, count, sums);
+            case FLOAT32: return multiply_dense<Plain<InFloats>>;
+            case BFLOAT16: return multiply_dense<Widened>;
+            case INT8: return multiply_dequantized<ToFloats<INT8>>;
+            case FLOAT8: return multiply_dequantized<ToFloats<FLOAT8>>;
+            case INT4: return multiply_dequantized<ToFloats<INT4>>;
+            default: return multiply_dequantized<ToFloats<TABLE4>>;
         }
     }
 };

@@ -28,15 +28,20 @@ struct Pairwise : Rows {
 };
 
 // x * sigmoid(linear * x + cubic * x^3), which is SiLU, or GELU's approximation by tanh.
+struct Activation {
+    double linear, cubic;
+
+    INLINE Floats operator()(Floats x) const { return x / (1 + exponential(x * fma(splat(-cubic) * x, x, splat(-linear)))); }
+};
+
 struct Activate : Rows {
     const float* input;
     float* output;
-    double linear, cubic;
+    Activation activation;
 
     void run(Team& team) const {
-        each(team, [input = input, output = output, a = splat(-linear), b = splat(-cubic)](Int, Int at, Int left) {
-            Floats x = load(input + at, left);
-            store(output + at, x / (1 + exponential(x * fma(b * x, x, a))), left);
+        each(team, [input = input, output = output, activate = activation](Int, Int at, Int left) {
+            store(output + at, activate(load(input + at, left)), left);
         });
     }
 };

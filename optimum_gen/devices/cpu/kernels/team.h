@@ -14,6 +14,9 @@ struct Range {
     Int first, stop;
 };
 
+// One of `parts` nearly equal runs of `count` items.
+constexpr Range part(Int count, Int index, Int parts) { return {divide_up(count * index, parts), divide_up(count * (index + 1), parts)}; }
+
 // What the threads share, each on a cache line of its own.
 struct Meeting {
     struct alignas(LINE_BYTES) Counter {
@@ -33,7 +36,7 @@ class Team {
     Team(Int rank, Int size, Meeting& meeting) : rank(rank), size(size), meeting(meeting) {}
 
     // A thread's part depends on `count` alone, so operations on the same rows need not wait for each other.
-    Range share(Int count) const { return {divide_up(count * rank, size), divide_up(count * (rank + 1), size)}; }
+    Range share(Int count) const { return part(count, rank, size); }
 
     // Runs this thread's share from the front. Rather than wait, it then takes tasks from the back of the others'.
     template <typename Task>

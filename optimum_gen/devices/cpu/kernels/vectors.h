@@ -5,12 +5,14 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 #if defined(__AVX2__)
 #include <immintrin.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
 #define APART __attribute__((noinline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
@@ -101,14 +103,14 @@ INLINE Floats load_wide(const float* from, Int count) { return load(from, count)
 INLINE Floats load_wide(const Half* from, Int count) { return widen(load<Halves>(from, count)); }
 
 // Signed ones.
-INLINE Floats load_bytes(const char* from) {
+INLINE Ints load_bytes(const char* from) {
 #if defined(__AVX512F__)
-    return to_floats((Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)));
+    return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from));
 #elif defined(__AVX2__)
-    return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<Int>(from))));
+    return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<Int>(from)));
 #else
     typedef int8_t Small __attribute__((vector_size(LANES)));
-    return __builtin_convertvector(load<Small>(from), Floats);
+    return __builtin_convertvector(load<Small>(from), Ints);
 #endif
 }
 
@@ -148,6 +150,17 @@ INLINE float reduce(Floats value, Join join) {
     value = join(value, alternate<RUN, true>(value, value, EVERY_LANE));
     if constexpr (RUN > 1) return reduce<RUN / 2>(value, join);
     return value[0];
+}
+
+// Lane n of the result is the reduction of `rows[n]`, with the bits that `reduce` gives.
+template <int RUN = LANES / 2, typename Join>
+INLINE Floats reduce_each(Floats (&rows)[LANES], Join join) {
+    UNROLLED for (int row = 0; row < RUN; row++) {
+        Floats a = rows[row], b = rows[row + RUN];
+        rows[row] = join(alternate<RUN, false>(a, b, EVERY_LANE), alternate<RUN, true>(a, b, EVERY_LANE));
+    }
+    if constexpr (RUN > 1) return reduce_each<RUN / 2>(rows, join);
+    return rows[0];
 }
 
 INLINE float total(Floats value) { return reduce(value, [](Floats a, Floats b) { return a + b; }); }
