@@ -7,6 +7,7 @@ from torch import Tensor
 
 from optimum_gen.cache.pool import Pair
 from optimum_gen.layers.attention import attend
+from optimum_gen.layers.gating import gated
 from optimum_gen.layers.step import Step
 from optimum_gen.model.config_fields import Config, context_length, head_dim, read_rope
 from optimum_gen.model.family import Architecture, AttentionKind, Family, Module
@@ -41,7 +42,7 @@ def attention(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
 
 
 def mlp(self: Module, hidden: Tensor) -> Tensor:
-    return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
+    return self.down_proj(gated(self.gate_proj, self.up_proj, self.act_fn, hidden))
 
 
 def qkv_splits(path: str) -> dict[str, Split]:

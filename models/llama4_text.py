@@ -8,6 +8,7 @@ from torch import Tensor
 from optimum_gen.cache.pool import Pair
 from optimum_gen.errors import require_integer
 from optimum_gen.layers.attention import attend, rotated
+from optimum_gen.layers.gating import gated
 from optimum_gen.layers.moe import Mixture
 from optimum_gen.layers.routers import Router
 from optimum_gen.layers.step import Step
@@ -60,7 +61,7 @@ def attention(self: Module, hidden: Tensor, step: Step, pair: Pair) -> Tensor:
 
 
 def dense_mlp(self: Module, hidden: Tensor, step: Step) -> Tensor:
-    return self.down_proj(self.activation_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
+    return self.down_proj(gated(self.gate_proj, self.up_proj, self.activation_fn, hidden))
 
 
 def mend_reference(model: Module) -> None:

@@ -36,6 +36,7 @@ class Device(ABC):
     default_page_size = 128
     builds_per_shape = True  # so steps are padded to few shapes
     walks_pages = False  # whether its kernels have `walk_pages`
+    hides_later_keys = False  # whether that kernel stops at each token's position, whatever the mask says
     captures = False  # whether `capture` does anything
     compiles = False  # whether `compile` does
     discards = False  # whether `discard` does
@@ -103,6 +104,10 @@ class Device(ABC):
 
     def capture(self, function: Function) -> Function:
         """`function` as a graph. Every call passes the same tensors, and may return the same tensors refilled."""
+        return function
+
+    def capture_if_repeated(self, function: Function) -> Function:
+        """For a step that is not worth a graph at once. Anything but `function` itself may hold tensors as one does."""
         return function
 
     def compile(self, function: Function) -> Function:

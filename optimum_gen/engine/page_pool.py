@@ -36,7 +36,8 @@ class PagePool:
     def layout(self, shape: Shape) -> Layout:
         assert self.cache is not None
         own, dtype = self.own_shape(shape), self._programs.device.dtype
-        return Layout(self.cache.grid, own.query_len, own.context_len, own.capacity, own.decodes, dtype, own.shared_len)
+        sizes = own.query_len, own.context_len, own.capacity
+        return Layout(self.cache.grid, *sizes, own.decodes, dtype, own.shared_len, self._shapes.is_unmasked)
 
     def first_key(self, shape: Shape) -> Callable[[int], int] | None:
         """From a row's first new position, the first that it attends to. None if the rows attend from their start."""

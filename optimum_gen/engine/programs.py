@@ -114,7 +114,8 @@ class Programs:
         is_step, capture = capture is not None, bool(capture) and (limit is None or self.graphs < limit)
         inputs = [torch.empty_like(values, device=device.torch_device) for values in host_inputs]
         uncaptured = function if capture and uses_cache else None
-        program = _Program(device.capture(function) if capture else function, inputs, capture, uncaptured)
+        runs = device.capture(function) if capture else device.capture_if_repeated(function) if is_step else function
+        program = _Program(runs, inputs, capture or runs is not function, uncaptured)
         started = time.perf_counter()
         result = self._launch(program, host_inputs)
         self._programs[key] = program

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
+from optimum_gen.layers.gating import gated
+
 
 @dataclass(frozen=True)
 class Clamp:
@@ -84,4 +86,4 @@ class SharedExpert(nn.Module):
         self.down_proj, self.act_fn = meta_linear(width, hidden_size), ACT2FN[activation]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.down_proj(self.act_fn(self.gate_proj(hidden)) * self.up_proj(hidden))
+        return self.down_proj(gated(self.gate_proj, self.up_proj, self.act_fn, hidden))

@@ -57,7 +57,7 @@ def test_a_tape_gives_the_bits_of_a_plain_run_in_one_call_of_the_library(kernels
     tokens, places, tape = torch.tensor([0, 1, 2]), torch.tensor([4, 0, 2]), CpuGraph(step, kernels.launcher)
     tape(tokens, places)
     assert len(tape._recording.calls) == 1
-    assert len(tape._recording._buffers._all) < 15  # of 180 intermediates
+    assert len(tape._recording.buffers._all) < 15  # of 180 intermediates
     for _ in range(10):
         replayed = tape(tokens.random_(9), places)
         assert all(map(torch.equal, replayed, step(tokens, places)))
@@ -168,7 +168,7 @@ def test_a_tape_refuses_a_row_outside_its_tensor(kernels):
     state, index = torch.zeros(4, 6), torch.tensor([3])
     tape = CpuGraph(lambda index: state.index_copy_(0, index, torch.ones(1, 6)), kernels.launcher)
     tape(index)
-    with pytest.raises(IndexError, match="copy_rows"):
+    with pytest.raises(IndexError, match="put_rows"):
         tape(index.fill_(4))
 
 

@@ -10,7 +10,9 @@ from optimum_gen.devices.cpu import packing
 from optimum_gen.devices.cpu.graph import CpuGraph
 from optimum_gen.devices.cpu.linear import Matrices
 from optimum_gen.devices.cpu.packing import Form
+from optimum_gen.devices.cpu.tuning import pack_weights
 from optimum_gen.devices.quantized import QuantizedWeight
+from optimum_gen.layers.gating import gated
 from support.native import native_kernels, rounding_kernels  # noqa: F401
 
 KINDS = {
@@ -195,3 +197,34 @@ def test_what_does_not_fit_is_refused(kernels):
     for linear in (kernels.linear(weight, None), kernels.linear(torch.ones(4, 49), None)):
         with pytest.raises(ValueError, match="input features, got 50"):
             linear(torch.ones(1, 50))
+
+
+@pytest.mark.parametrize("name", ["plain", "int4 with zeros", "int8 with zeros", "table"])
+@pytest.mark.parametrize("rows", [1, 5, 300])
+def test_a_gated_product_has_the_bits_of_its_parts(rounding, name, rows):
+    weights = [torch.randn(101, 64).bfloat16() if name == "plain" else random_weight(**KINDS[name]) for _ in range(2)]
+    gate, up = (rounding.linear(weight, torch.randn(101)) for weight in weights)
+    pack_weights(activations := torch.nn.Sequential(torch.nn.SiLU(), torch.nn.Tanh()), rounding)
+    silu, tanh = activations
+    hidden = torch.randn(rows, gate.in_features)
+    assert gate.fuses_with(up, silu)
+    assert not gate.fuses_with(up, tanh)
+    assert not gate.fuses_with(rounding.linear(torch.randn(101, gate.in_features), None), silu)
+    assert torch.equal(gated(gate, up, silu, hidden), silu(gate(hidden)) * up(hidden))
+
+
+@pytest.mark.parametrize("name", ["int8 by row", "int4 with zeros", "fp8 in blocks"])
+def test_rows_keep_their_bits_however_threads_share_them_out(rounding, name):
+    linear = rounding.linear(random_weight(**KINDS[name]), None)
+    hidden = torch.randn(389, linear.in_features) ** 3  # with many outliers
+    alone = torch.cat([linear(row[None]) for row in hidden])
+    for rows in (63, 64, 128, 129, 257, 389):
+        assert torch.equal(linear(hidden[:rows]), alone[:rows])
+
+
+@pytest.mark.parametrize(("code", "zero"), [(0, 16), (15, 0), (0, -1), (15, 17)])
+def test_the_farthest_zeros_of_int4_do_not_saturate(rounding, code, zero):
+    codes = torch.full((1, 32), code * 17, dtype=torch.uint8)
+    weight = QuantizedWeight(codes=codes, scales=torch.ones(1, 1), group=64, zeros=zero)
+    hidden = torch.tensor([[1.0], [-1.0]]).expand(2, 64)
+    torch.testing.assert_close(rounding.linear(weight, None)(hidden), hidden.sum(1, keepdim=True) * (code - zero))

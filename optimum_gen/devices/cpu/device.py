@@ -14,6 +14,7 @@ from optimum_gen.devices.base import Device, Function, Memory
 from optimum_gen.devices.cpu import build, cpuinfo
 from optimum_gen.devices.cpu.discarding import discard
 from optimum_gen.devices.cpu.graph import CpuGraph
+from optimum_gen.devices.cpu.late_graph import LateGraph, LateMemory
 from optimum_gen.devices.cpu.native import NativeKernels
 from optimum_gen.devices.cpu.tuning import pack_weights
 from optimum_gen.devices.quantized import QuantizedWeight
@@ -35,6 +36,7 @@ class CpuDevice(Device):
 
     def __init__(self, options: Options) -> None:
         super().__init__(options)
+        self._late_memory = LateMemory()
         if options.wants_graphs:
             try:
                 self.kernels = NativeKernels(options, build.load_library())
@@ -42,7 +44,7 @@ class CpuDevice(Device):
                 level = logging.WARNING if options.asks_for_graphs else logging.INFO
                 logger.log(level, "%s Running eagerly, without the tuned CPU path.", error)
             else:
-                self.dtype, self.walks_pages = torch.float32, True
+                self.dtype, self.walks_pages, self.hides_later_keys = torch.float32, True, True
                 # A graph cannot replay collectives, and waiting for them outweighs what it saves.
                 self.captures = read_placement().size == 1 and not torch.distributed.is_initialized()
         self.kernels.keeps_shapes_static = False
@@ -65,12 +67,18 @@ class CpuDevice(Device):
             pack_weights(model, self.kernels)
 
     def should_capture(self, is_decode: bool, tokens: int = 0) -> bool:
-        # A graph keeps every intermediate, and a prompt's time goes to arithmetic rather than to Python.
+        # Prompts have many shapes, and recording one costs more than a single run saves.
         return self.captures and is_decode
 
     def capture(self, function: Function) -> Function:
         assert isinstance(self.kernels, NativeKernels)
         return cast(Function, CpuGraph(function, self.kernels.launcher))
+
+    def capture_if_repeated(self, function: Function) -> Function:
+        if not self.captures or self.options.max_graphs is not None or self.options.limit_hpu_graphs:
+            return function
+        assert isinstance(self.kernels, NativeKernels)
+        return cast(Function, LateGraph(function, self.kernels.launcher, self._late_memory))
 
     def discard(self, tensor: Tensor) -> None:
         discard(tensor)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from optimum_gen.devices.cpu.launcher import Launcher
-from optimum_gen.devices.cpu.linear import PackedLinear, matrices_of
+from optimum_gen.devices.cpu.linear import Gating, PackedLinear, matrices_of
 from optimum_gen.devices.cpu.operations import by_rows, dense
 
 
@@ -24,12 +24,18 @@ class PackedExperts:
             *self._inward, self._down = (
                 matrices_of(self.linears[start::count], launcher, block.experts_min) for start in range(count)
             )
+            terms = getattr(expert.act_fn, "sigmoid_terms", None)
+            is_gated = len(self._inward) == 2 and expert.clamp is None and self._inward[0].can_gate(self._inward[1])
+            self._gating = Gating(self._inward[1], terms) if is_gated and terms else None
 
     def mix(self, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
         if weights.shape != routing.shape or len(routing) != len(hidden):
             raise ValueError(f"the routing does not fit {len(hidden)} tokens")
         routing = routing.long().contiguous()
-        inner = self._activate(*(layer.multiply(hidden, routing) for layer in self._inward))
+        if self._gating:
+            inner = self._inward[0].multiply(hidden, routing, self._gating)
+        else:
+            inner = self._activate(*(layer.multiply(hidden, routing) for layer in self._inward))
         results, output = self._down.multiply(inner, routing), self._launcher.empty((len(hidden), self._down.outputs))
         self._launcher.run(
             by_rows("weighted_sum", output, results, dense(weights), output, routing.shape[1], output=output)

@@ -26,14 +26,16 @@ HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class CpuGraph:
-    def __init__(self, function: Callable[..., Any], launcher: Launcher) -> None:
-        self._function, self._launcher = function, launcher
-        self._recording: _Recording | None = None
+    def __init__(
+        self, function: Callable[..., Any], launcher: Launcher, start: Callable[[Launcher], "Recording"] | None = None
+    ) -> None:
+        self._function, self._launcher, self._start = function, launcher, start or Recording
+        self._recording: Recording | None = None
         self._outputs: Any = None
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self._recording is None:
-            recording = self._launcher.recorder = _Recording(self._launcher)
+            recording = self._launcher.recorder = self._start(self._launcher)
             try:
                 with recording:
                     self._outputs = self._function(*inputs)
@@ -47,28 +49,28 @@ class CpuGraph:
         return self._outputs
 
 
-class _Recording(TorchDispatchMode):
-    def __init__(self, launcher: Launcher) -> None:
+class Recording(TorchDispatchMode):
+    def __init__(self, launcher: Launcher, buffers: Buffers | None = None) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.derived: tuple[Tensor, Hashable, Tensor] | None = None
-        self._launcher, self._buffers = launcher, Buffers()
+        self._launcher, self.buffers = launcher, buffers or Buffers()
         self._kept: list[Tensor] = []
         self._operations: list[Operation] = []  # since the last call of Python
         self._waits: list[bool] = []
         self._unfinished: list[Access] = []  # since the threads last waited for each other
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self._buffers.empty(shape, dtype)
+        return self.buffers.empty(shape, dtype)
 
     def add(self, operation: Operation) -> None:
         touched = list(accesses(operation))
         waits = any(new.races_with(old) for old in self._unfinished for new in touched)
         self._unfinished = touched if waits else self._unfinished + touched
-        self._kept += [each for each in _tensors(operation.arguments) if not self._buffers.holds(each)]
+        self._kept += [each for each in tensors_in(operation.arguments) if not self.buffers.holds(each)]
         self._operations.append(operation._replace(arguments=addresses(operation.arguments), writes=None))
         self._waits.append(waits)
-        if self.derived and _share_memory(self.derived[0], operation.writes or _tensors(operation.arguments)):
+        if self.derived and _share_memory(self.derived[0], operation.writes or tensors_in(operation.arguments)):
             self.derived = None
 
     def add_call(self, call: Call) -> None:
@@ -93,12 +95,12 @@ class _Recording(TorchDispatchMode):
             self.add(copying(result, result.clone()))  # since the step may go on to change it
         elif operation := elementwise(op, args, kwargs, result):
             self.add(operation)
-        elif op.overloadpacket not in ALLOCATIONS and not _is_view(args, result):
+        elif op.overloadpacket not in ALLOCATIONS and not is_view(args, result):
             self.add_call(partial(_rerun, op, args, kwargs, result))
         return result
 
 
-def _tensors(value: Any) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     return [item for item in (value if isinstance(value, list | tuple) else [value]) if isinstance(item, Tensor)]
 
 
@@ -106,8 +108,8 @@ def _share_memory(tensor: Tensor, others: Sequence[Tensor]) -> bool:
     return any(tensor.untyped_storage().data_ptr() == other.untyped_storage().data_ptr() for other in others)
 
 
-def _is_view(args: Any, result: Any) -> bool:
-    return all(_share_memory(tensor, _tensors(args)) for tensor in _tensors(result))
+def is_view(args: Any, result: Any) -> bool:
+    return all(_share_memory(tensor, tensors_in(args)) for tensor in tensors_in(result))
 
 
 def _rerun(op: Any, args: Any, kwargs: Any, recorded: Any) -> None:
@@ -115,5 +117,5 @@ def _rerun(op: Any, args: Any, kwargs: Any, recorded: Any) -> None:
     if isinstance(recorded, Tensor):
         recorded.copy_(result)
     else:
-        for buffer, values in zip(_tensors(recorded), _tensors(result), strict=True):
+        for buffer, values in zip(tensors_in(recorded), tensors_in(result), strict=True):
             buffer.copy_(values)

@@ -1,6 +1,7 @@
 """Linear layers on packed weights: the Python side of kernels/product.h."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +38,10 @@ class Matrices:
         self._fields[index * len(fields) : (index + 1) * len(fields)] = fields
         self._matrices[index] = matrix
 
-    def multiply(self, hidden: Tensor, choices: Tensor | None = None) -> Tensor:
+    def can_gate(self, ups: "Matrices") -> bool:
+        return (self._preparation, self.outputs) == (ups._preparation, ups.outputs)
+
+    def multiply(self, hidden: Tensor, choices: Tensor | None = None, gating: "Gating | None" = None) -> Tensor:
         """`choices` has a number for each row of the result, and the same count of them for each row of `hidden`."""
         launcher, inputs, tokens = self._launcher, hidden.shape[-1], hidden.shape[:-1].numel()
         if inputs < self._least_inputs or self._exact_inputs - {inputs}:
@@ -57,11 +61,19 @@ class Matrices:
             arguments = (*which, dense(hidden), prepared, tokens, rows // tokens, inputs, self._row_bytes)
             operations.append(Operation("prepare", arguments, (prepared,), tokens, 0))
         work = rows * self._columns * self.outputs
-        product = Operation("multiply_matrix", (*which, None, 0.0, 0.0, prepared, output, rows, self._row_bytes), (output,), None, work)
-        launcher.run(*operations, product)
+        gates = (None, 0.0, 0.0) if gating is None else (gating.ups._structs, *gating.sigmoid_terms)
+        fields = (*which, *gates, prepared, output, rows, self._row_bytes)
+        launcher.run(*operations, Operation("multiply_matrix", fields, (output,), None, work))
         if recorder and choices is None:
             recorder.derived = hidden, key, prepared
         return output
+
+
+class Gating(NamedTuple):
+    """Makes a product the gate of a gated MLP: it is activated, and multiplies the product with `ups`."""
+
+    ups: Matrices
+    sigmoid_terms: tuple[float, float]  # of the activation, as tuning.py has them
 
 
 class PackedLinear(nn.Module):
@@ -79,6 +91,13 @@ class PackedLinear(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self._alone.multiply(hidden)
+
+    def fuses_with(self, up: nn.Module, activation: Any) -> bool:
+        return type(up) is PackedLinear and hasattr(activation, "sigmoid_terms") and self._alone.can_gate(up._alone)
+
+    def gated(self, up: "PackedLinear", activation: Any, hidden: Tensor) -> Tensor:
+        """`activation(self(hidden)) * up(hidden)`, with the same bits."""
+        return self._alone.multiply(hidden, gating=Gating(up._alone, activation.sigmoid_terms))
 
     def weight_writer(self, name: str) -> Writer | None:
         return self._pack_again if name == "weight" else None

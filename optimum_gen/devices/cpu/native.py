@@ -120,4 +120,5 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         """Attention over the flat pool, through each row's page table."""
         pool = Pool(keys.unflatten(0, step.grid), values.unflatten(0, step.grid), step.page_table, step.positions)
-        return attend(self.launcher, query, pool, step.mask, scale, sinks, cap, self.rounds)
+        mask = step.mask if step.mask.stride(-1) else None  # `empty_mask`
+        return attend(self.launcher, query, pool, mask, scale, sinks, cap, self.rounds)

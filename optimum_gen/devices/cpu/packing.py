@@ -1,7 +1,5 @@
 """Lays weights out as kernels/matrix.h reads them, a piece at a time, so that none is ever held twice."""
 
-import contextlib
-import mmap
 from collections.abc import Iterator
 from dataclasses import replace
 from enum import IntEnum
@@ -11,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from optimum_gen.devices.cpu.buffers import LINE, huge_pages
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.operations import Operation
 from optimum_gen.devices.quantized import QuantizedWeight, pack_nibbles, unpack_nibbles
 
-PANEL, BLOCK, RUN, LINE = 32, 32, 8, 64  # as in kernels/
+PANEL, BLOCK, RUN = 32, 32, 8  # as in kernels/
 PIECE = 1 << 20  # weights packed at a time
-ARENA, HUGE_PAGE = 64 << 20, 2 << 20
+ARENA = 64 << 20
 
 Codec = IntEnum("Codec", "FLOAT32 BFLOAT16 INT8 FLOAT8 INT4 TABLE4", start=0)
 Form = IntEnum("Form", "FLOATS HALVES BLOCKS", start=0)
@@ -46,7 +45,7 @@ class Matrix(NamedTuple):
 
 
 class Packer:
-    """Weights lie one behind another in huge pages, which are read much faster than pages of 4 KiB."""
+    """Weights lie one behind another in huge pages."""
 
     def __init__(self, launcher: Launcher, rounds_to_bfloat16: bool, rounds_to_int8: bool) -> None:
         self.rounds_to_bfloat16, self.rounds_to_int8 = rounds_to_bfloat16, rounds_to_int8
@@ -129,13 +128,7 @@ class Packer:
         if not size:
             return torch.empty(shape, dtype=torch.uint8)
         if self._used + size > len(self._arena):
-            try:
-                memory = mmap.mmap(-1, _round_up(max(size, ARENA), HUGE_PAGE), flags=mmap.MAP_PRIVATE)
-            except OSError as error:
-                raise MemoryError(f"{size} bytes for a weight: {error}") from error
-            with contextlib.suppress(AttributeError, OSError):  # the system has no huge pages
-                memory.madvise(mmap.MADV_HUGEPAGE, HUGE_PAGE, len(memory) - HUGE_PAGE)  # tiny models stay tiny
-            self._arena, self._used = memoryview(memory), 0
+            self._arena, self._used = huge_pages(max(size, ARENA)), 0
         start, self._used = self._used, self._used + _round_up(size, LINE)
         return torch.frombuffer(self._arena[start : start + size], dtype=torch.uint8).view(shape)
 

@@ -15,6 +15,8 @@ from optimum_gen.devices.cpu.operations import Operation, by_rows, is_dense
 
 aten = torch.ops.aten
 
+FEW_ITEMS = 2048  # one thread does these sooner than all could meet
+
 
 def _pairwise(name: str, launcher: Launcher, first: Any, second: Any, *others: Any, **settings: Any) -> Tensor | None:
     if others or settings or not (is_dense(first) and is_dense(second) and first.dim() and first.shape == second.shape):
@@ -37,7 +39,8 @@ def _convert(launcher: Launcher, values: Tensor, **settings: Any) -> Tensor | No
     if settings != {"dtype": torch.bfloat16} or not (is_dense(values) and values.dim()):
         return None
     output = launcher.empty(values.shape, torch.bfloat16)
-    launcher.run(by_rows("narrow_rows", output, values, output, output=output)._replace(work=0))
+    rows = 1 if values.numel() <= FEW_ITEMS else None
+    launcher.run(by_rows("narrow_rows", output, values, output, output=output, rows=rows)._replace(work=0))
     return output
 
 
@@ -45,8 +48,9 @@ def _put_rows(launcher: Launcher, target: Tensor, axis: int, index: Tensor, sour
     fits = source.dtype == target.dtype and source.shape == (index.numel(), *target.shape[1:])
     if axis != 0 or not (fits and _are_rows(target, index) and source.is_contiguous()):
         return None
-    arguments = (len(source), target[0].nbytes, source, None, target, index, len(target))
-    launcher.run(Operation("copy_rows", arguments, (target,), 1, 0))
+    is_few = source.numel() <= FEW_ITEMS
+    arguments = (len(source), target[0].nbytes, source, target, index, len(target), is_few)
+    launcher.run(Operation("put_rows", arguments, (target,), 1 if is_few else None, 0))
     return target
 
 
@@ -54,7 +58,7 @@ def _take_rows(launcher: Launcher, source: Tensor, axis: int, index: Tensor) -> 
     if axis != 0 or not (index.dim() and index.numel() and _are_rows(source, index)):
         return None
     output = launcher.empty((*index.shape, *source.shape[1:]), source.dtype)
-    arguments = (index.numel(), source[0].nbytes, source, index, output, None, len(source))
+    arguments = (index.numel(), source[0].nbytes, source, index, output, len(source))
     launcher.run(Operation("copy_rows", arguments, (output,), None if index.numel() > 1 else 1, output.numel()))
     return output
 
@@ -83,7 +87,7 @@ def _copy(launcher: Launcher, target: Tensor, source: Tensor, *_is_late: bool) -
 def copying(target: Tensor, source: Tensor) -> Operation:
     """Between contiguous tensors of one size."""
     rows = target.shape[:-1].numel()
-    return Operation("copy_rows", (rows, target.nbytes // rows, source, None, target, None, 0), (target,), rows, 0)
+    return Operation("copy_rows", (rows, target.nbytes // rows, source, None, target, 0), (target,), rows, 0)
 
 
 REPLACEMENTS: dict[Any, Callable[..., Tensor | None]] = {

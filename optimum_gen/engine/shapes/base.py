@@ -16,7 +16,7 @@ from optimum_gen.engine.shapes.shape import Shape, Span, in_warm_up_order, ladde
 if TYPE_CHECKING:
     from optimum_gen.engine.warm_up import Workload
 
-BackendName = Literal["slots", "in_place", "page_list", "page_table", "walked_page_table"]
+BackendName = Literal["slots", "walked_slots", "in_place", "page_list", "page_table", "walked_page_table"]
 
 CAPACITY_UNIT = 64  # without buckets, so that similar jobs share a cache and its graphs
 SHORTEST_QUERY = 8
@@ -51,6 +51,7 @@ class Shapes(ABC):
     shares_prefixes: bool = False
     captures_page_work: bool = False  # clearing and copying a page are graphs too, where steps are
     mask_itemsize: int = 4  # bytes
+    is_unmasked: bool = False  # every step attends in place and without a mask, so a long context pads for free
     is_recurrent: bool = False  # some layers keep a state for each sequence
 
     # The size of the cache.
@@ -146,6 +147,8 @@ class Shapes(ABC):
         """The counts of rows, rising, at which up to `available` chunks of this shape share a step."""
 
     def _mask_fits(self, chunk: Span) -> bool:
+        if self.is_unmasked:
+            return True
         shape = self._one_row(chunk, UNLIMITED)
         return shape.query_len * (shape.context_len + 1) * self.mask_itemsize < MASK_LIMIT  # sinks add a key
 

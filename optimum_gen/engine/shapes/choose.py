@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
+from optimum_gen.cache.specs import Latent
 from optimum_gen.engine.shapes.base import Shapes
 from optimum_gen.engine.shapes.card_pages import CardPageShapes
 from optimum_gen.engine.shapes.cpu_pages import CpuPageShapes
@@ -14,7 +15,7 @@ from optimum_gen.options import Options
 
 if TYPE_CHECKING:
     from optimum_gen.devices.base import Device
-    from optimum_gen.model.family import Architecture
+    from optimum_gen.model.family import Architecture, AttentionKind
 
 
 def refuse_rewinding(options: Options, architecture: Architecture) -> None:
@@ -38,6 +39,7 @@ def shapes_for(
         "mask_itemsize": 4 if options.precision == "float32" else 2,
         "is_recurrent": architecture.is_recurrent,
         "prompt_window": window if device.walks_pages else None,
+        "is_unmasked": device.hides_later_keys and all(map(_is_plainly_causal, architecture.layers)),
     }
     if options.page_size is None:
         return dataclasses.replace(SlotShapes.from_options(options, device.default_prefill_chunk), **fields)
@@ -61,6 +63,11 @@ def shapes_for(
         fields["layer_window"] = _layer_window(architecture, options.max_length)
         return CardPageShapes(**fields, captures_page_work=options.max_graphs is None)
     return CpuPageShapes(**fields, walks=device.walks_pages)
+
+
+def _is_plainly_causal(kind: AttentionKind) -> bool:
+    """Whether the layer needs no mask. Latent attention does, since it gathers a prompt's context to expand it."""
+    return kind.window is None and kind.alibi is None and not isinstance(kind.state, Latent)
 
 
 def _layer_window(architecture: Architecture, max_length: int | None) -> int | None:

@@ -8,7 +8,7 @@ from optimum_gen.engine.shapes.base import CAPACITY_UNIT, BackendName
 from optimum_gen.engine.shapes.paged import PagedShapes
 from optimum_gen.engine.shapes.shape import Shape, Span, decode_kind, ladder, power_of_two, round_up
 
-LONGEST_WALKED_QUERY = 16  # with more tokens a row, gathering the pages for a blocked attention is faster
+LONGEST_WALKED_QUERY = 16  # with more tokens a row, a mask as long as the page table would cost too much
 SHORTEST_WALKED_CONTEXT = 4096  # a kernel that walks the pages skips padding, so its masks need few lengths
 
 
@@ -51,7 +51,7 @@ class CpuPageShapes(PagedShapes):
         return max(self.prefill_chunk // 2, 1)
 
     def _is_walked(self, query_len: int) -> bool:
-        return self.walks and query_len <= max(LONGEST_WALKED_QUERY, self.draft_tokens + 1)
+        return self.is_unmasked or (self.walks and query_len <= max(LONGEST_WALKED_QUERY, self.draft_tokens + 1))
 
     def _whole_pages(self, length: int, capacity: int) -> int:
         return min(round_up(length, self.page_size), capacity)
@@ -63,7 +63,8 @@ class CpuPageShapes(PagedShapes):
         else:
             keys, shortest = span.stop - self.first_key(span.start), CAPACITY_UNIT
         # Rows share a step only if they attend equally far, so short ones are padded more.
-        reach = round_up(keys, CAPACITY_UNIT) if query_len > LONGEST_WALKED_QUERY else power_of_two(keys)
+        is_padded_finely = query_len > LONGEST_WALKED_QUERY and not self.is_unmasked
+        reach = round_up(keys, CAPACITY_UNIT) if is_padded_finely else power_of_two(keys)
         return Shape(span.kind, 1, query_len, self._whole_pages(max(reach, shortest), capacity), capacity)
 
     def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:

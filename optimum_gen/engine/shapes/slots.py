@@ -65,7 +65,7 @@ class SlotShapes(Shapes):
 
     def decode_shape(self, length: int, capacity: int, query_len: int = 1, tables: Sequence[list[int]] = ()) -> Shape:
         context_len = capacity
-        if self.bucket_size and not self.grows:
+        if self.bucket_size and not (self.grows or self.is_unmasked):
             context_len = min(ladder(length, self.bucket_size), capacity)
         return Shape(decode_kind(query_len), self.max_rows, query_len, context_len, capacity)
 
@@ -73,7 +73,7 @@ class SlotShapes(Shapes):
         return [table.pages[0] for table in tables]
 
     def attention_backend(self, shape: Shape) -> BackendName:
-        return "slots"
+        return "walked_slots" if self.is_unmasked else "slots"
 
     def job_shapes(self, requests: Iterable[tuple[int, int]], capacity: int, stops_early: bool = True) -> list[Shape]:
         """Every shape that the requests can reach. For one batch that cannot stop early, exactly those that run."""
@@ -120,6 +120,8 @@ class SlotShapes(Shapes):
 
     def _one_row(self, span: Span, capacity: int) -> Shape:
         query_len = min(self._laddered_query_len(span), capacity)
+        if self.is_unmasked:
+            return Shape(span.kind, 1, query_len, capacity, capacity)
         reach = span.stop - self.first_key(span.start)
         if span.scored:
             context_len = max(power_of_two(reach), SCORE_TOKENS)
@@ -130,7 +132,7 @@ class SlotShapes(Shapes):
 
     def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:
         """Powers of two, so that no row is padding. Later chunks of long prompts go alone, which saves graphs."""
-        if shape.kind == "prefill" and not shape.causal:
+        if shape.kind == "prefill" and not (shape.causal or self.is_unmasked):
             return [1]
         most = min(available, self.max_rows, self._budget(shape.kind == "score") // shape.query_len)
         return [1 << power for power in range(most.bit_length())]

@@ -4,10 +4,11 @@ from optimum_gen.layers.backends.base import AttentionBackend, Columns, Layout, 
 from optimum_gen.layers.backends.in_place import InPlaceAttention
 from optimum_gen.layers.backends.page_list import PageListAttention
 from optimum_gen.layers.backends.page_table import PageTableAttention, WalkedPageTableAttention
-from optimum_gen.layers.backends.slots import SlotAttention
+from optimum_gen.layers.backends.slots import SlotAttention, WalkedSlotAttention
 
 BACKENDS: dict[str, type[AttentionBackend]] = {
     "slots": SlotAttention,
+    "walked_slots": WalkedSlotAttention,
     "in_place": InPlaceAttention,
     "page_list": PageListAttention,
     "page_table": PageTableAttention,

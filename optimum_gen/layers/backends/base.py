@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     decodes: bool
     dtype: torch.dtype  # of the mask
     shared_len: int = 0  # positions in the list of shared pages
+    is_unmasked: bool = False  # the kernel stops at each token's own position, so the mask need hide nothing
 
 
 @dataclass(eq=False)
@@ -93,6 +94,11 @@ def key_positions(count: int, first_keys: Tensor | None, device: torch.device) -
 def causal_mask(queries: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
     """The additive mask that hides later keys from each query, given the positions of both."""
     return (keys > queries).to(dtype) * masked_value(dtype)
+
+
+def empty_mask(positions: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
+    """The mask that hides nothing. It is one zero, expanded, by which a kernel knows that it need not read it."""
+    return torch.zeros(1, dtype=dtype, device=positions.device).expand(len(positions), 1, positions.shape[1], keys)
 
 
 def padded_rows(rows: Iterable[Sequence[int]], length: int, padding: int | None = None) -> list[int]:

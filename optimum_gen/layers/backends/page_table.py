@@ -11,7 +11,15 @@ from torch import Tensor
 from optimum_gen.cache.grid import CacheGrid
 from optimum_gen.cache.pages import GONE
 from optimum_gen.layers.backends import pages
-from optimum_gen.layers.backends.base import AttentionBackend, Columns, Layout, causal_mask, key_positions, padded_rows
+from optimum_gen.layers.backends.base import (
+    AttentionBackend,
+    Columns,
+    Layout,
+    causal_mask,
+    empty_mask,
+    key_positions,
+    padded_rows,
+)
 from optimum_gen.layers.dense_attention import attend_dense
 from optimum_gen.layers.step import Step
 
@@ -51,9 +59,13 @@ class _TableAttention(pages.PagedAttention):
         grid, first_keys = layout.grid, inputs.get("first_keys")
         heads = torch.arange(grid.kv_heads, device=positions.device)
         table = inputs["pages"].view(len(positions), -1)
-        keys = key_positions(table.shape[1] * grid.page_size, first_keys, positions.device)
+        count = table.shape[1] * grid.page_size
         write_rows = pages.write_rows(inputs["writes"].view(positions.shape), heads, grid.page_size)
-        mask = causal_mask(positions[:, None, :, None], keys, layout.dtype)
+        if layout.is_unmasked:
+            mask = empty_mask(positions, count, layout.dtype)
+        else:
+            keys = key_positions(count, first_keys, positions.device)
+            mask = causal_mask(positions[:, None, :, None], keys, layout.dtype)
         return cls._from_table(write_rows, first_keys, table, heads), mask
 
     @classmethod
@@ -111,9 +123,14 @@ class WalkedPageTableAttention(_TableAttention):
         return buffer
 
     def attend(self, layer: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step, may_fuse: bool) -> Tensor:
-        last_keys = step.positions if step.last_keys is None else step.last_keys
-        walk = PageWalk(step.grid, self.page_table, last_keys, step.mask)
-        return layer.kernels.walk_pages(query, keys, values, walk, layer.score_scale, layer.sinks, layer.score_cap)
+        return walk_pages(layer, query, keys, values, step, self.page_table)
+
+
+def walk_pages(layer: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step, page_table: Tensor) -> Tensor:
+    """Attention by the device's kernel, over the flat buffers."""
+    last_keys = step.positions if step.last_keys is None else step.last_keys
+    walk = PageWalk(step.grid, page_table, last_keys, step.mask)
+    return layer.kernels.walk_pages(query, keys, values, walk, layer.score_scale, layer.sinks, layer.score_cap)
 
 
 def _without_gaps(table: list[int]) -> list[int]:

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optimum_gen.layers.backends.base import AttentionBackend, Columns, Layout, causal_mask, key_positions, padded_rows
+from optimum_gen.layers.backends.base import (
+    AttentionBackend,
+    Columns,
+    Layout,
+    causal_mask,
+    empty_mask,
+    key_positions,
+    padded_rows,
+)
+from optimum_gen.layers.backends.page_table import walk_pages
 from optimum_gen.layers.dense_attention import attend_dense
 from optimum_gen.layers.step import Step
 
@@ -41,6 +50,8 @@ class SlotAttention(AttentionBackend):
         heads = row_slots[:, None, None] * grid.kv_heads + torch.arange(grid.kv_heads, device=device)
         writes = inputs["writes"].view(positions.shape)
         write_rows = (heads * grid.page_size + writes[:, :, None]).flatten()
+        if layout.is_unmasked:
+            return cls(write_rows, row_slots, None), empty_mask(positions, grid.page_size, layout.dtype)
         keys = key_positions(layout.context_len, first_keys, device)
         return cls(write_rows, slots, first_keys), causal_mask(positions[:, None, :, None], keys, layout.dtype)
 
@@ -67,3 +78,17 @@ class SlotAttention(AttentionBackend):
 
     def is_real(self, written: Tensor, step: Step) -> Tensor:
         return written % step.grid.page_size == step.positions
+
+
+@dataclass(eq=False)
+class WalkedSlotAttention(SlotAttention):
+    """The back end for unmasked steps, in which the device's kernel takes each slot as one page, where it lies."""
+
+    is_dense = False
+
+    def context(self, buffer: Tensor, step: Step) -> Tensor:
+        return buffer
+
+    def attend(self, layer: Any, query: Tensor, keys: Tensor, values: Tensor, step: Step, may_fuse: bool) -> Tensor:
+        assert self.slots is not None
+        return walk_pages(layer, query, keys, values, step, self.slots[:, None])

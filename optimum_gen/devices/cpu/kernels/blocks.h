@@ -3,14 +3,6 @@
 #include "matrix.h"
 
 #if defined(__AVX2__)
-#if defined(__AVX512F__)
-#define X86(name) _mm512_##name
-using Bytes = __m512i;
-#else
-#define X86(name) _mm256_##name
-using Bytes = __m256i;
-#endif
-
 // The instructions want one side unsigned, so the weights are read this much too high.
 #if defined(__AVX512VNNI__)
 constexpr bool HAS_VNNI = true;

@@ -6,6 +6,8 @@
 #include "staging.h"
 
 #if defined(__AVX2__)
+using Bytes = decltype(X86(set1_epi8)(0));
+
 // int4's zeros are taken out of its codes. Those of int8 would not fit, so a SHIFTED panel takes them out of the sums.
 template <Codec CODEC, bool SHIFTED = false>
 struct IntegerPanel {
@@ -19,16 +21,17 @@ struct IntegerPanel {
 
     static INLINE Bytes add(Bytes sum, Bytes weights, Bytes x) {
 #if defined(__AVX512VNNI__)
-        return _mm512_dpbusd_epi32(sum, weights, x);
+        asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));  // as in step.h
+        return sum;
 #else
         // These sums may wrap on the way, but a whole block's fit in 16 bits.
-        if constexpr (CODEC == INT4) return X86(add_epi16)(sum, X86(maddubs_epi16)(weights, x));
+        if constexpr (CODEC == INT4) return pinned(X86(add_epi16)(sum, X86(maddubs_epi16)(weights, x)));
 #if defined(__AVX512F__)  // a pair fits only if the weights' signs move to the activations
         x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(weights), Bytes{}, x);
 #else
         x = _mm256_sign_epi8(x, weights);
 #endif
-        return X86(add_epi32)(sum, X86(madd_epi16)(X86(maddubs_epi16)(X86(abs_epi8)(weights), x), X86(set1_epi16)(1)));
+        return pinned(X86(add_epi32)(sum, X86(madd_epi16)(X86(maddubs_epi16)(X86(abs_epi8)(weights), x), X86(set1_epi16)(1))));
 #endif
     }
 
@@ -51,10 +54,8 @@ struct IntegerPanel {
                     UNROLLED for (int v = 0; v < WIDTH; v++) dots[r][v] = excess(CODEC) ? (Bytes)splat_word(&block[r].offset) : Bytes{};
                 UNROLLED for (int q = 0; q < QUADS; q++)
                     UNROLLED for (int r = 0; r < ROWS; r++)
-                        UNROLLED for (int v = 0; v < WIDTH; v++) {
+                        UNROLLED for (int v = 0; v < WIDTH; v++)
                             dots[r][v] = add(dots[r][v], held[q][v], (Bytes)splat_word(block[r].codes + 4 * q));
-                            if (!HAS_VNNI) asm("" : "+x"(dots[r][v]));  // or GCC puts off the additions, and spills
-                        }
                 UNROLLED for (int r = 0; r < ROWS; r++) {
                     Floats *own = sums + block[r].row * PANEL_VECTORS + vector, scale = splat(block[r].scale);
                     UNROLLED for (int v = 0; v < WIDTH; v++) {

@@ -142,18 +142,32 @@ struct Highest : Rows {
     }
 };
 
-// Rows of `size` bytes. Either side may go by indices, which must be below `limit`.
+// Rows of `size` bytes, in order or by indices, which must be below `limit`.
 struct CopyRows : Rows {
     const char* source;
     const Int* from;
     char* target;
-    const Int* to;
     Int limit;
 
     void run(Team& team) const {
-        auto [first, stop] = to ? Range{0, team.rank ? 0 : rows} : team.share(rows);  // targets may repeat
-        if ((from || to) && !team.checks((from ? from : to) + first, stop - first, limit)) return;
-        for (Int row = first; row < stop; row++)
-            std::memmove(target + (to ? to[row] : row) * size, source + (from ? from[row] : row) * size, size);
+        auto [first, stop] = team.share(rows);
+        if (from && !team.checks(from + first, stop - first, limit)) return;
+        for (Int row = first; row < stop; row++) std::memmove(target + row * size, source + (from ? from[row] : row) * size, size);
+    }
+};
+
+// The reverse. Indices may repeat, so a run of the target's rows belongs to one thread, and the last row to go there stays.
+struct PutRows : Rows {
+    const char* source;
+    char* target;
+    const Int* to;
+    Int limit, is_few;
+
+    static constexpr Int RUN = 32;
+
+    void run(Team& team) const {
+        if ((is_few && team.rank) || !team.checks(to, rows, limit)) return;
+        for (Int row = 0; row < rows; row++)
+            if (is_few || to[row] / RUN % team.size == team.rank) std::memmove(target + to[row] * size, source + row * size, size);
     }
 };

@@ -11,7 +11,7 @@ struct InFloats {
     using Input = float;
     static constexpr int STEP = STEP_WORDS;
     static INLINE Floats keep(Floats inputs) { return inputs; }
-    static INLINE Floats add(Floats sum, Words weights, Ints input) { return fma((Floats)input, (Floats)weights, sum); }
+    static INLINE Floats add(Floats sum, Words weights, Ints input) { return pinned(fma((Floats)input, (Floats)weights, sum)); }
 };
 
 #if defined(__AVX512BF16__)
@@ -19,7 +19,10 @@ struct InHalves {
     using Input = Half;
     static constexpr int STEP = 2 * STEP_WORDS;
     static INLINE Halves keep(Floats inputs) { return (Halves)_mm512_cvtneps_pbh(inputs); }
-    static INLINE Floats add(Floats sum, Words weights, Ints input) { return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)input); }
+    static INLINE Floats add(Floats sum, Words weights, Ints input) {
+        asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(input));  // GCC copies the intrinsic's operands
+        return sum;
+    }
 };
 #endif
 

@@ -21,8 +21,10 @@ using Half = uint16_t;  // a bfloat16
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16;
+#define X86(name) _mm512_##name
 #elif defined(__AVX2__)
 constexpr int LANES = 8;
+#define X86(name) _mm256_##name
 #else
 constexpr int LANES = 4;
 #endif
@@ -74,19 +76,25 @@ INLINE void store(Item* to, Vector value, Int count) {
 INLINE Floats splat(float value) { return value - Floats{}; }
 INLINE Ints splat_word(const void* from) { return load<int32_t>(from) + Ints{}; }
 INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }  // b, if either is NaN
-INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 
-// a * b + c. Spelled out, since a compiler may fuse one copy of a loop and not another.
-INLINE Floats fma(Floats a, Floats b, Floats c) {
-#if defined(__AVX512F__)
-    return _mm512_fmadd_ps(a, b, c);
-#elif defined(__AVX2__)
-    return _mm256_fmadd_ps(a, b, c);
-#else
-    return a * b + c;
-#endif
+// `larger` and `smaller` give b, if either is NaN.
+// `fma` is a * b + c. It is spelled out, since a compiler may fuse one copy of a loop and not another.
+// `pinned` has a value computed at that point. GCC would otherwise finish one sum before it starts the next.
+#if defined(__AVX2__)
+INLINE Floats larger(Floats a, Floats b) { return X86(max_ps)(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return X86(min_ps)(a, b); }
+INLINE Floats fma(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c); }
+template <typename Vector>
+INLINE Vector pinned(Vector value) {
+    asm volatile("" : "+v"(value));
+    return value;
 }
+#else
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats pinned(Floats value) { return value; }
+#endif
 
 INLINE Words extend(Halves halves) {
 #if defined(__AVX512F__)  // GCC makes four shuffles of the portable line
