@@ -153,7 +153,7 @@ class Output(NamedTuple):
     result: list[Any] | None = None
     error: BaseException | None = None
     reasoning_tokens: int = 0  # among all of its tokens so far, and not only the new ones
-    running_seconds: float = 0.0  # since its first step began. A duration, since a replica has another clock
+    running_seconds: float = 0.0  # since it first left the queue. A duration, since a replica has another clock
 
     @property
     def is_last(self) -> bool:

@@ -91,6 +91,9 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     text = read_text(path, most=MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{path} is too large for a config: the limit is {MAX_CHARACTERS:,} characters.")
+    if pasted := re.search(r"^ *(?:[\w.-]+:|-)?\xa0", text, re.MULTILINE):  # YAML would blame a later line
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise InputError(f"{path}, line {line}: this has a no-break space. Type an ordinary one.")
     # PyYAML's own messages quote the line, which may hold an API key.
     try:
         _require_modest(text, path)
@@ -103,8 +106,8 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{path}, line {line}: YAML allows no control character.") from None
-    if root is None:
-        return []
+    if root is None:  # as a failed export leaves it. The server would start without the keys that it was to hold
+        raise InputError(f"{path} holds no setting. Add one, or drop --config.")
     if not isinstance(root, yaml.MappingNode):
         raise InputError(f"{path}, line {root.start_mark.line + 1}: expected lines such as `port: 8000`.")
     return root.value

@@ -138,7 +138,7 @@ class EngineCore:
         for state in updated:
             if state.finished:
                 del self._states[state.id]
-        return [state.output() for state in updated]
+        return [state.timed_output() for state in updated]
 
     def wake(self) -> None:
         """A step here never waits for anything but the device."""

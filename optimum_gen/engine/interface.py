@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from optimum_gen.request import Output, Request
@@ -28,6 +29,15 @@ class Stats(NamedTuple):
     pages_held: int = 0  # the others are free, or hold a prefix that may be evicted
     window_pages_held: int = 0  # where windowed layers have a pool of their own
     preempted: int = 0  # requests that had to give up their pages, ever
+
+    def only_totals(self) -> Stats:
+        """The counts that only ever grow, and 0 for those that describe the present."""
+        totals = ("graphs_built", "decode_steps", "drafted", "accepted", "preempted")
+        return Stats(0, 0, 0, **{name: getattr(self, name) for name in totals})
+
+    @classmethod
+    def summed(cls, each: Iterable[Stats]) -> Stats:
+        return cls(*map(sum, zip(*each, strict=True)))
 
     @property
     def acceptance_rate(self) -> float:

@@ -144,6 +144,7 @@ class Scheduler:
             self.pages.release(request.table)
             return False
         self._queue.start(request)
+        request.note_admitted()
         request.sampler_rows = [self._sampler_rows.pop() for _ in range(request.num_beams)]
         self.running.append(request)
         self._admitted += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,6 +40,7 @@ class RequestState(ABC):
         self.finished = False
         self.error: BaseException | None = None
         self._has_started = False
+        self._admitted_at: float | None = None  # for the first time. It decides nothing, so ranks may differ in it
 
     @property
     def length(self) -> int:
@@ -74,6 +76,16 @@ class RequestState(ABC):
     @abstractmethod
     def output(self) -> Output:
         """What it has produced since the last call."""
+
+    def note_admitted(self) -> None:
+        if self._admitted_at is None:
+            self._admitted_at = time.monotonic()
+
+    def timed_output(self) -> Output:
+        """`output`, with the time since the request left the queue."""
+        if self._admitted_at is None:
+            return self.output()
+        return self.output()._replace(running_seconds=time.monotonic() - self._admitted_at)
 
     def sequences(self) -> list[Sequence]:
         """Its rows in a decode step."""

@@ -73,6 +73,7 @@ class PlainEngine:
             self._running = self._queue.first()
             self._queue.start(self._running)
         state = self._running
+        state.note_admitted()
         state.sampler_rows = list(range(state.num_beams))
         self._logits = {}
         try:
@@ -84,7 +85,7 @@ class PlainEngine:
             raise
         if state.finished:
             self.cancel(state.id)
-        return [state.output()] if has_output else []
+        return [state.timed_output()] if has_output else []
 
     def wake(self) -> None:
         """A step here never waits for anything but the device."""

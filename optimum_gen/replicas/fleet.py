@@ -120,7 +120,8 @@ class Fleet:
         self._is_open = True
 
     def stats(self) -> Stats:
-        total = Stats(*map(sum, zip(*(replica.stats for replica in self.replicas), strict=True)))
+        # A counter that fell when one replica died would look like a restart of all to Prometheus.
+        total = Stats.summed(stats for replica in self.replicas for stats in (replica.stats, replica.past_stats))
         return total._replace(waiting=max(len(self._flights) - total.running, 0))
 
     def drop_graphs(self, cause: str) -> None:

@@ -50,6 +50,7 @@ class ReplicaState:
     requests: int = 0  # that it was sent, ever
     answers: list[Any] = field(default_factory=list)  # one for each stage that it has been through
     stats: Stats = field(default_factory=lambda: Stats(0, 0, 0))
+    past_stats: Stats = field(default_factory=lambda: Stats(0, 0, 0))  # the totals of its processes that have died
     outbox: list[Order] = field(default_factory=list)
     is_posting: bool = False  # one post at a time keeps orders in order, and lets them gather
     last_words: BaseException | None = None
@@ -67,7 +68,9 @@ class ReplicaState:
     def restart(self, cause: BaseException) -> None:
         self.failed_starts = 0 if self.state == "ready" else self.failed_starts + 1
         self.epoch, self.answers, self.outbox, self.is_posting = self.epoch + 1, [], [], False
-        self.stats, self.last_words, self.pid = Stats(0, 0, self.stats.rows), cause, 0
+        past_stats = Stats.summed([self.past_stats, self.stats.only_totals()])
+        self.past_stats, self.stats = past_stats, Stats(0, 0, self.stats.rows)
+        self.last_words, self.pid = cause, 0
         self.since = self.noticed = time.monotonic()
         if self.failed_starts >= FAILED_STARTS:
             logger.error("Replica %d failed to start %d times, and is given up. %s", self.index, FAILED_STARTS, cause)

@@ -148,6 +148,7 @@ def test_the_command_line_wins_wherever_it_stands(config):
         ("api_key_file: []", 1, "is empty"),
         ("config: other.yaml", 1, "cannot be set"),
         ("help: true", 1, "cannot be set"),
+        ("port: 1\nhost:\xa0a\ndtype: auto", 2, "no-break space"),
         ("- port", 1, "expected lines"),
         ("port: 1\n<<: {host: a}", 2, "name of a flag"),
         ("port: 1\n? [a]\n: b", 2, "name of a flag"),
@@ -181,8 +182,9 @@ def test_all_faults_of_a_config_are_named_at_once(config):
         parsed("--config", config("a: 1\nhost: h\nswap-space: 4\nport: -1"))
 
 
-def test_a_config_may_be_empty_but_not_huge_or_missing(config):
-    assert values("m", "--config", config("# nothing yet\n")) == values("m")
+def test_a_config_may_not_be_empty_huge_or_missing(config):
+    with pytest.raises(InputError, match="holds no setting"):
+        parsed("m", "--config", config("# nothing yet\n"))
     with pytest.raises(InputError, match="too large"):
         parsed("--config", config("#" * (config_file.MAX_CHARACTERS + 1)))
     with pytest.raises(InputError, match="Cannot read"):

@@ -191,6 +191,16 @@ def test_a_cancellation_frees_the_replica_and_a_refusal_fails_alone():
     assert driver.session.stats()[:2] == (0, 0) and not any(link.replica._ids for link in driver.links)
 
 
+def test_totals_do_not_fall_when_a_replica_dies():
+    driver = Driver(small())
+    [output] = driver.finish(driver.processor.request("Hi", SAMPLED.updated(ignore_eos=True)))
+    before = driver.session.stats()
+    for replica in driver.fleet.replicas:
+        replica.restart(RuntimeError("It was killed."))
+    assert driver.session.stats().only_totals() == before.only_totals() and before.decode_steps > 0
+    assert output.running_seconds > 0
+
+
 def test_a_replica_goes_on_while_it_compiles_a_grammar(monkeypatch):
     driver, released, real = Driver(small(), count=1), threading.Event(), model_copy.ModelCopy.with_grammar
     monkeypatch.setattr(model_copy.ModelCopy, "with_grammar", lambda *given: released.wait(60) and real(*given))

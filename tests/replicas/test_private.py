@@ -135,6 +135,8 @@ def test_a_request_goes_to_its_prefix(server):
         assert cached("a") == 0
     assert [cached("b"), cached("a"), cached("b")] == [0, 99, 99]
     assert all(labelled(server, "optimum_gen_replica_requests_total").values())
+    for name in ("request_queue_time_seconds_count", "request_prefill_time_seconds_sum", "generation_tokens_total"):
+        assert labelled(server, f"vllm:{name}")[MODEL] > 0
 
 
 def test_a_client_that_leaves_frees_its_replica(server):

@@ -61,6 +61,7 @@ def test_the_dashboards_series_have_their_types_and_count_what_was_served(genera
         server.answer(COMPLETIONS, scored)  # two requests in the engine, but one choice
         with failing("NaN"):
             server.ask(COMPLETIONS, {"prompt": [5]})
+        server.await_idle()
         families = scrape(server)
     for kind, names in ON_THE_DASHBOARD.items():
         assert {families[f"vllm:{name}"].type for name in names.split()} == {kind}
@@ -78,6 +79,7 @@ def test_the_dashboards_series_have_their_types_and_count_what_was_served(genera
         "num_requests_running": 0,
     }
     assert {name: value(families, f"vllm:{name}") for name in expected} == expected
+    assert value(families, "vllm:request_prefill_time_seconds_sum") > 0
     ended = [
         value(families, "vllm:request_success_total", finished_reason=each) for each in ("stop", "length", "error")
     ]

@@ -1,6 +1,7 @@
 """`PoolingEngine`: the engine's interface over a model that embeds or reranks."""
 
 import itertools
+import time
 from collections.abc import Iterator
 
 import torch
@@ -70,15 +71,16 @@ class PoolingEngine:
             self._turns.start(ids[0])  # the others only fill its step, which costs their callers no turn
         for request_id in taken:
             self._turns.discard(request_id)
+        started = time.monotonic()
         try:
             vectors = list(self._pool(rows, self._run(shape, rows).cpu()))
         except BaseException as error:
             self._lost = {request_id: Output(request_id, error=DroppedError(error)) for request_id in taken}
             raise
-        outputs = []
+        outputs, seconds = [], time.monotonic() - started
         for (request_id, request), vector in zip(taken.items(), vectors, strict=True):
             if vector.isfinite().all():
-                outputs.append(Output(request_id, result=[vector.tolist()]))
+                outputs.append(Output(request_id, result=[vector.tolist()], running_seconds=seconds))
             elif len(taken) > 1:
                 self._alone[request_id] = request
             else:
