@@ -138,9 +138,9 @@ def model_name(args: argparse.Namespace) -> str:
 
 def start(args: argparse.Namespace, options: Options) -> Startup:
     """Open the device and read the model's config and tokenizer."""
-    startup = open_run(
-        options, model_name(args), args.tokenizer, **{name: getattr(args, name) for name in HUB_KEYWORDS}
-    )
+    hub = {name: getattr(args, name) for name in HUB_KEYWORDS}
+    runs_other_code = args.trust_remote_code or args.trust_remote_code_tokenizer
+    startup = open_run(options, model_name(args), args.tokenizer, owns_process=not runs_other_code, **hub)
     quantized_flags.check_expected(args, startup.source)
     device, kernels = startup.device, startup.device.kernels
     is_met = {

@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector from walking torch and transformers again and again, in a process that is ours."""
+"""Keeps Python's garbage collector from walking torch and transformers again and again."""
 
 import contextlib
 import gc
@@ -15,6 +15,26 @@ def collecting_seldom() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+@contextlib.contextmanager
+def importing(owns_process: bool) -> Iterator[None]:
+    """For a block whose objects last as long as the process. They join the oldest generation without being walked.
+
+    In a process that is ours they are never walked, which also spares it most of a second when it exits.
+    """
+    was_enabled, has_frozen = gc.isenabled(), gc.get_freeze_count() > 0
+    gc.disable()
+    try:
+        yield
+    finally:
+        if owns_process:
+            gc.freeze()
+        elif not has_frozen:  # what the program has frozen must stay so
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 def spare_what_is_loaded() -> None:

@@ -31,6 +31,11 @@ INDEX_SUFFIX = ".index.json"
 SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of older quantized checkpoints
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
 TOKENIZER_CONFIG = "tokenizer_config.json"
+# All that transformers may read beside a tokenizer.json.
+TOKENIZER_PATTERNS = (
+    *("config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*", "*vocab*", "merges.txt", "*.model", "*.codes"),
+)
 MODEL_CODE = {"AutoConfig", "AutoModelForCausalLM"}  # the entries of auto_map that decide which model is built
 
 
@@ -138,6 +143,7 @@ class ModelFiles(Repository):
                 tokenizer = tekken.read_tokenizer(path, self.read_chat_template())
             else:
                 tokenizer = self._auto_tokenizer(trust_remote_code)
+                self.keep_listing(TOKENIZER_CONFIG)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"The tokenizer of {self.name} has no vocabulary: its files are incomplete.")
         if not tokenizer.chat_template:
@@ -145,8 +151,13 @@ class ModelFiles(Repository):
         return tokenizer
 
     def _auto_tokenizer(self, trust_remote_code: bool) -> Any:
+        keywords = {"trust_remote_code": trust_remote_code, **self._hub_keywords()}
+        if self._snapshot is not None:  # then transformers does not ask the Hub whether a cached file has changed
+            keywords["revision"] = self._snapshot.name
         try:
-            return AutoTokenizer.from_pretrained(self.name, trust_remote_code=trust_remote_code, **self._hub_keywords())
+            if not trust_remote_code and self._has_cached_tokenizer():
+                keywords["local_files_only"] = True
+            return AutoTokenizer.from_pretrained(self.name, **keywords)
         except ValueError as error:
             if trust_remote_code or "trust_remote_code" not in str(error):
                 raise
@@ -154,6 +165,14 @@ class ModelFiles(Repository):
                 f"The tokenizer of {self.name} is custom code from its own repository. Read that code, then pass "
                 "--trust_remote_code_tokenizer, which trusts none of the model's."
             ) from error
+
+    def _has_cached_tokenizer(self) -> bool:
+        """Whether transformers would read the same tokenizer without the Hub, which saves it several requests."""
+        if not self.has_cached(TOKENIZER_PATTERNS) or self.find("tokenizer.json") is None:
+            return False
+        # It applies this setting by the tags that the Hub has for the model.
+        path = self.find(TOKENIZER_CONFIG)
+        return path is not None and "fix_mistral_regex" not in read_json(path)
 
     def read_chat_template(self) -> str | dict[str, str] | None:
         """Without loading a tokenizer: an adapter may hold only a template, and a processor keeps its own."""

@@ -1,14 +1,16 @@
 """Finds files in a folder or on the Hub, and says why one cannot be had."""
 
+import fnmatch
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import responses
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import get_token, hf_hub_download, snapshot_download, try_to_load_from_cache
 
@@ -23,6 +25,9 @@ HUB_REFUSALS = {
     403: "The token may lack the permission, or the repository may be disabled.",
     429: "That is its rate limit: wait, or pass --token or set HF_TOKEN.",
 }
+ABSENT = object()  # stands for a file that a commit is known to lack
+# Newer releases of the Hub's client keep the list of a commit's files, once they have downloaded a snapshot of it.
+KEEPS_LISTINGS = hasattr(huggingface_hub, "get_cached_repo_tree")
 
 
 @dataclass(repr=False, eq=False)  # a repr would show the token
@@ -44,6 +49,7 @@ class Repository:
         if self._folder is None:
             self._refuse_single_file()
         self._snapshot: Path | None = None  # in the cache; every file must come from the same commit
+        self._listing: set[str] | None = None  # that commit's files, where the cache knows them
         self._is_offline = False
         secret = self._secret = self.token or (None if self._folder else get_token())
         if secret and not (secret.isascii() and secret.isprintable() and " " not in secret):
@@ -61,9 +67,7 @@ class Repository:
     def find_all(self, files: list[str]) -> list[Path]:
         """Several are fetched side by side, from the commit of those found before."""
         if self._snapshot and not self._is_offline and sum(self._cached(file) is None for file in files) > 1:
-            wanted = [glob.escape(self._within(file)) for file in files]
-            with suppress(Exception):  # it does not say which file failed, and `find` will
-                snapshot_download(self.name, revision=self._snapshot.name, allow_patterns=wanted, token=self.token)
+            self._download_together(files, self._snapshot.name)
         paths = {file: self.find(file) for file in files}
         if missing := [file for file in files if paths[file] is None]:
             raise self.lacking(", ".join(missing))
@@ -109,7 +113,9 @@ class Repository:
             return None
         except hub_errors.EntryNotFoundError:
             return None
-        self._snapshot = self._snapshot or path.parents[self._within(file).count("/")]
+        if self._snapshot is None:
+            self._snapshot = path.parents[self._within(file).count("/")]
+            self._listing = self._read_listing(self._snapshot.name)
         if not path.is_relative_to(self._snapshot):
             raise InputError(f"{self.name} changed on the Hub while it was being fetched. Run this again.")
         return path
@@ -118,7 +124,35 @@ class Repository:
         """The file's path, a marker if the commit is known to lack it, or None if the cache cannot tell."""
         if self._snapshot is None:
             return None
-        return try_to_load_from_cache(self.name, self._within(file), revision=self._snapshot.name)
+        cached = try_to_load_from_cache(self.name, self._within(file), revision=self._snapshot.name)
+        if cached is None and self._listing is not None and self._within(file) not in self._listing:
+            return ABSENT
+        return cached
+
+    def _read_listing(self, commit: str) -> set[str] | None:
+        """The commit's files, if the cache has their list. It spares a request for each file that the commit lacks."""
+        if KEEPS_LISTINGS:
+            with suppress(hub_errors.CachedRepoTreeNotFoundError):
+                return {file.path for file in huggingface_hub.get_cached_repo_tree(self.name, revision=commit)}
+        return None
+
+    def keep_listing(self, cached_file: str) -> None:
+        """Have the Hub's client keep the list of the commit's files for later runs. It downloads nothing else."""
+        if KEEPS_LISTINGS and self._snapshot is not None and self._listing is None and not self._is_offline:
+            self._download_together([cached_file], self._snapshot.name)
+
+    def _download_together(self, files: list[str], commit: str) -> None:
+        wanted = [glob.escape(self._within(file)) for file in files]
+        with suppress(Exception):  # it does not say which file failed, and `find` will
+            snapshot_download(self.name, revision=commit, allow_patterns=wanted, token=self.token)
+
+    def has_cached(self, patterns: Iterable[str]) -> bool:
+        """Whether the cache is known to hold every file of the commit that matches one of these patterns."""
+        if self._snapshot is None or self._listing is None:
+            return False
+        folder = glob.escape(f"{self.subfolder}/") if self.subfolder else ""
+        matches = (path for pattern in patterns for path in fnmatch.filter(self._listing, folder + pattern))
+        return all((self._snapshot / path).is_file() for path in matches)
 
     def probe(self, file: str) -> Path | None:
         """For a file that few models have. A model that is in the cache must run while the Hub refuses to say."""

@@ -18,6 +18,7 @@ from optimum_gen.options import Options
 from optimum_gen.parallel.group import Group
 from optimum_gen.planning.sizes import in_units
 from optimum_gen.startup import defaults
+from optimum_gen.startup.imports import import_libraries
 from optimum_gen.startup.state import Startup
 
 if TYPE_CHECKING:
@@ -31,12 +32,21 @@ logging.getLogger("torchao").addFilter(lambda record: not record.getMessage().st
 logging.getLogger("torch.utils._pytree").addFilter(lambda record: "is an Enum subclass" not in record.getMessage())
 
 
-def open_run(options: Options, model: Any, tokenizer: Any = None, group: Group | None = None, **hub: Any) -> Startup:
+def open_run(
+    options: Options,
+    model: Any,
+    tokenizer: Any = None,
+    group: Group | None = None,
+    owns_process: bool = False,
+    **hub: Any,
+) -> Startup:
     """Open the device, join the other ranks, read the config and the tokenizer, and settle the options.
 
     `model` is a loaded model, or a name to which the keywords of `Source.from_pretrained` apply.
+    `owns_process` is for a command that runs nobody else's code.
     """
     quant_config = _read_quant_config(options, model, hub.get("subfolder", ""))
+    import_libraries(options, quant_config is not None, owns_process)
     source = None
     # The device needs the dtype and the fast path settled, and their defaults depend on the model's config.
     if options.follows_checkpoint_dtype or (options.wants_graphs and not options.asks_for_graphs):

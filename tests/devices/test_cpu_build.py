@@ -2,6 +2,7 @@
 
 import subprocess
 
+import psutil
 import pytest
 
 from optimum_gen.devices.cpu import build
@@ -36,5 +37,32 @@ def test_a_damaged_library_is_built_again_and_a_sound_one_is_not(cache, damage, 
     [library] = cache.iterdir()
     assert library.read_bytes() != damaged
 
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: pytest.fail("compiled again"))
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("compiled again"))
     assert build.load_library().answer() == 7
+
+
+def test_the_library_is_compiled_while_other_work_goes_on(cache, monkeypatch):
+    with build.building_meanwhile():
+        assert any(cache.iterdir()) and not any(cache.glob("*.so"))
+
+    monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("compiled again"))
+    with build.building_meanwhile():
+        assert build.load_library().answer() == 7
+
+
+def test_a_failure_of_that_work_ends_the_compiler(cache, monkeypatch):
+    monkeypatch.setenv("CXX", "sh -c 'sleep 600'")
+    before = set(psutil.Process().children())
+    with pytest.raises(KeyboardInterrupt), build.building_meanwhile():
+        [compiler] = set(psutil.Process().children()) - before
+        raise KeyboardInterrupt
+    assert not compiler.is_running() and not any(cache.iterdir())
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_failure_of_that_compiler_is_reported_by_the_load(cache, monkeypatch, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    with build.building_meanwhile():
+        pass
+    with pytest.raises(build.BuildError):
+        build.load_library()

@@ -25,6 +25,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from optimum_gen import InputError, SamplingParams
 from optimum_gen.cli.main import main
 from optimum_gen.loading.files import ModelFiles
+from optimum_gen.loading.repository import KEEPS_LISTINGS
 from optimum_gen.loading.source import Source
 from optimum_gen.options import Options
 from optimum_gen.startup.local import open_run
@@ -247,6 +248,8 @@ class MockHub(BaseHTTPRequestHandler):
             time.sleep(0.1 if "/slow/" in self.path else 0)  # so that downloads overlap
 
     def answer(self):
+        with (self.server.folder.parent / "requests").open("a") as log:
+            print(self.path, file=log)
         _, owner, behaviour, _, revision, file, *_ = [*self.path.split("/", 5), "", "", ""]
         path, credentials = self.server.folder / file, self.headers.get("Authorization", "")
         commit = ("b" if behaviour == "moving" and file != "config.json" else "a") * 40
@@ -363,6 +366,21 @@ def case_the_hubs_own_refusal():
 
 def case_a_mirror_says_only_404_of_an_optional_file():
     assert Generator.from_pretrained("test/mirror", task="embed", device="cpu").embed("a")
+
+
+def case_a_cached_model_asks_only_whether_it_has_changed():
+    log = Path(os.environ["HF_HOME"]) / "requests"
+    first = Generator.from_pretrained("test/again", device="cpu")
+    log.write_text("")
+    second = Generator.from_pretrained("test/again", device="cpu")
+    asked = [path for path in log.read_text().split() if "test/again" in path]
+    assert [path for path in asked if "/resolve/" in path] == ["/test/again/resolve/main/config.json"]
+    assert len(asked) == 1 or not KEEPS_LISTINGS, asked
+    assert second.tokenizer.backend_tokenizer.to_str() == first.tokenizer.backend_tokenizer.to_str()
+
+    settings = Path(huggingface_hub.try_to_load_from_cache("test/again", "tokenizer_config.json"))
+    settings.unlink()
+    assert Source.from_pretrained("test/again").tokenizer.eos_token == "</s>" and settings.is_file()
 
 
 def case_subfolder():
