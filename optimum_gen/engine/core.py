@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -213,7 +213,8 @@ class EngineCore:
     @contextmanager
     def _running(self) -> Iterator[None]:
         # The engine's tensors outlive the call, so they must not become inference tensors of the caller's.
-        with torch.inference_mode(False), torch.no_grad(), self.device.explaining_memory("generating", MEMORY_REMEDY):
+        normal_mode = torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+        with normal_mode, torch.no_grad(), self.device.explaining_memory("generating", MEMORY_REMEDY):
             yield
 
     @contextmanager

@@ -1,6 +1,7 @@
 """Runs fixed-shape functions on the device, as graphs where the device has them."""
 
 import array
+import functools
 import itertools
 import logging
 import time
@@ -31,6 +32,10 @@ class _Program:
     is_graph: bool
     uncaptured: Callable[..., Tensor] | None  # what a graph that holds the KV cache was made of
 
+    @functools.cached_property
+    def input_memory(self) -> memoryview:
+        return memoryview(self.inputs[0].numpy()).cast("B").cast("q")
+
 
 class _Key(NamedTuple):
     name: str
@@ -54,6 +59,10 @@ class Programs:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._programs
 
+    def is_batch_invariant(self, key: Hashable) -> bool:
+        """Whether this program's graph vouches that a row has the same bits in a step of any shape. Few can."""
+        return getattr(self._programs[key].function, "is_batch_invariant", False)
+
     def run(
         self,
         key: Hashable,
@@ -70,6 +79,17 @@ class Programs:
         if program is None:
             return self._build(key, function, host_inputs, capture, uses_cache)
         return self._launch(program, host_inputs)
+
+    def rerun_on_host(self, key: Hashable, numbers: "array.array[int]") -> Tensor | None:
+        """A shortcut for a CPU's program that has run before, and takes one vector of integers. Otherwise None.
+
+        A small model's step leaves the caches cold, and then each call into torch costs a hundredth of that step.
+        """
+        program = self._programs.get(key)
+        if program is None or self.device.name != "cpu":
+            return None
+        program.input_memory[:] = numbers
+        return program.function(*program.inputs)
 
     def drop(self, cause: str) -> None:
         """Forget the graphs, because tensors that they hold have been replaced."""
@@ -139,7 +159,10 @@ def run_on_columns(
 
     This is how every program that uses the KV cache runs.
     """
-    packed = torch.frombuffer(array.array("q", itertools.chain(*columns.values())), dtype=torch.long)
+    numbers = array.array("q", itertools.chain(*columns.values()))
+    if (result := programs.rerun_on_host(key, numbers)) is not None:
+        return result
+    packed = torch.frombuffer(numbers, dtype=torch.long)
     function, sizes = weakly(method, key), {name: len(values) for name, values in columns.items()}
 
     def unpacking(inputs: Tensor) -> Tensor:
@@ -166,6 +189,9 @@ class Named(Programs):
         uses_cache: bool = False,
     ) -> Tensor:
         return self._shared.run(_Key(self._name, key), function, *host_inputs, capture=capture, uses_cache=uses_cache)
+
+    def rerun_on_host(self, key: Hashable, numbers: "array.array[int]") -> Tensor | None:
+        return self._shared.rerun_on_host(_Key(self._name, key), numbers)
 
     def drop(self, cause: str) -> None:
         self._shared.drop(cause)

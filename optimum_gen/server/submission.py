@@ -32,6 +32,9 @@ class Submission:
         self._meter = Meter(collector, metrics, record)
         self._is_accepted = False
         self._unposted = len(collector.choices)
+        self._begun: set[int] = set()  # the choices that have had an output
+        decoder = loop.session.engine.decoder
+        self._shares_cores = decoder is not None and decoder.device.name == "cpu"  # the model with the HTTP thread
 
     def set_request_ids(self, request_ids: list[int]) -> None:
         """Note what to cancel on a failure. The engine's thread may have met one already."""
@@ -110,7 +113,10 @@ class Submission:
             if choice_output.output.is_last:
                 self._unposted -= 1
                 self._is_over = self._unposted == 0
-            self._mailbox.put(choice_output)
+            # A client waits for the first token and for the last. Those between can travel together.
+            is_between = choice_output.choice in self._begun and not choice_output.output.is_last
+            self._begun.add(choice_output.choice)
+            self._mailbox.put(choice_output, can_wait=is_between and self._shares_cores)
 
     def _post_with_all_probs(self, choice_output: ChoiceOutput) -> None:
         if self._is_over:

@@ -1,5 +1,6 @@
 """The shapes for a pool of pages on a CPU."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -24,7 +25,7 @@ class CpuPageShapes(PagedShapes):
     def gathered_positions(self, capacity: int) -> int:
         return 0 if self.walks else super().gathered_positions(capacity)
 
-    @property
+    @functools.cached_property
     def row_rungs(self) -> list[int]:
         rungs = {rows for power in range(self.max_rows.bit_length()) for rows in (1 << power, 3 << power)}
         return [*sorted(rows for rows in rungs if rows < self.max_rows), self.max_rows]
