@@ -216,8 +216,11 @@ class Options:
     sdp_on_bf16: bool = _attention(False, "allow reduced precision in torch's plain attention")
 
     # Speculative decoding
-    prompt_lookup_num_tokens: int = _draft(
-        0, "draft up to N tokens by n-gram lookup in the text so far", least=0, most=64
+    prompt_lookup_num_tokens: int | None = _draft(
+        None,
+        "draft up to N tokens by n-gram lookup in the text so far; 0 turns it off (default: on a CPU, while it pays)",
+        least=0,
+        most=64,
     )
     assistant_model: Any = _draft(  # noqa: RUF009  (in Python, also a loaded model)
         None,
@@ -286,9 +289,9 @@ class Options:
 
     @property
     def draft_tokens(self) -> int:
-        """The most that one step checks for a sequence, whatever drafts them."""
+        """The most that one step checks for a sequence, by the way of drafting that the user asked for."""
         usual = 2 if self.use_mtp else 5 if self.assistant_model is not None else self.prompt_lookup_num_tokens
-        return self.num_assistant_tokens or usual
+        return self.num_assistant_tokens or usual or 0
 
     @property
     def asks_for_graphs(self) -> bool:

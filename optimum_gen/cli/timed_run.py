@@ -188,8 +188,8 @@ def _print_labelled(results: report.Results, rows: TimedRows) -> None:
     if not rows.streams:
         results.print_texts()
     results.print_stats(show_graphs=rows.args.show_graphs_count)
-    if generator.options.draft_tokens and generator.engine.decoder is not None:
-        stats = generator.session.stats()
+    stats = generator.session.stats()
+    if stats.drafted or (generator.options.draft_tokens and generator.engine.decoder is not None):
         accepted = f"{stats.accepted} of {stats.drafted} ({stats.acceptance_rate:.0%})"
         print(report.line("Draft tokens accepted", accepted))
 

@@ -5,6 +5,7 @@ Some imports are inside the functions, because the device must set its environme
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from optimum_gen.engine.interface import Engine
@@ -50,6 +51,7 @@ def _engine_core(startup: Startup, longest: int | None) -> Engine:
 
     from optimum_gen.engine.core import EngineCore
     from optimum_gen.engine.shapes import shapes_for
+    from optimum_gen.engine.speculative.default_lookup import DRAFT_TOKENS, DefaultLookup, looks_up_by_default
     from optimum_gen.planning.fit import RunParts, warn_if_too_large
 
     config, source, device = startup.config, startup.source, startup.device
@@ -62,6 +64,8 @@ def _engine_core(startup: Startup, longest: int | None) -> Engine:
         vision = source.load_vision(device)
     pool_tokens = config.pool.tokens if config.pool else None
     shapes = shapes_for(config.options, source.architecture, device, pool_tokens)
+    if proposer is None and looks_up_by_default(device, shapes):
+        proposer, shapes = DefaultLookup(device.step_overhead), dataclasses.replace(shapes, draft_tokens=DRAFT_TOKENS)
     return EngineCore(
         decoder,
         shapes,

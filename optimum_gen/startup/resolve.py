@@ -101,7 +101,8 @@ def _given_options(options: Options) -> tuple[str, ...]:
     names = []
     for name, declaration in declared(Options).items():
         value = getattr(options, name)
-        if value is False or value == declaration.default:
+        is_off = value is False or (name == "prompt_lookup_num_tokens" and value == 0)
+        if is_off or value == declaration.default:
             continue
         if not (options.pages_by_default and name in SET_BY_JOBS_AND_SERVERS):
             names.append(name)

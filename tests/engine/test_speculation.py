@@ -24,6 +24,10 @@ def test_a_draft_continues_the_longest_earlier_match():
     assert lookup.draft([1, 2, 3, 6], most=3).tokens == []
 
 
+def test_a_draft_goes_round_a_loop():
+    assert PromptLookup([9, 1, 2, 1]).draft([2], most=5) == Draft([1, 2, 1, 2, 1], match=2)
+
+
 def test_wide_steps_are_for_long_matches_and_cheap_tokens():
     long, short, none = Draft([1] * 7, match=20), Draft([1] * 7, match=2), Draft([], 0)
     assert best_query_len([long], [2, 4, 8], max_rows=1, step_overhead=6) == 8

@@ -42,6 +42,10 @@ for name in ("generate", "plan", "run_lm_eval.py"):
     for flag in ("--max_new_tokens", "--num_beams"):
         FLAGS[name]["flags"][flag]["default"] = "None"
 FLAGS["generate"]["flags"]["--batch_size"]["default"] = "None"  # a job now batches
+# Unset, prompt lookup now runs on a CPU while it pays, except in optimum-habana's scripts. It changes no answer.
+for command in FLAGS.values():
+    if "--prompt_lookup_num_tokens" in command["flags"]:
+        command["flags"]["--prompt_lookup_num_tokens"]["default"] = "None"
 # A server still keeps its cache. Given, this flag now tells it to do so without pages.
 for command in FLAGS.values():
     if command["flags"].get("--reuse_cache", {}).get("default") == "True":

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optimum_gen.devices.cpu.buffers import Buffers
 from optimum_gen.devices.cpu.elements import elementwise
+from optimum_gen.devices.cpu.invariance import is_batch_invariant
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.operations import Access, Operation, accesses, addresses
 from optimum_gen.devices.cpu.replacements import REPLACEMENTS, copying
@@ -32,6 +33,11 @@ class CpuGraph:
         self._function, self._launcher, self._start = function, launcher, start or Recording
         self._recording: Recording | None = None
         self._outputs: Any = None
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        """Whether all that it has left to torch gives a row the same bits in a step of any shape."""
+        return self._recording is not None and self._recording.is_batch_invariant
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self._recording is None:
@@ -53,6 +59,7 @@ class Recording(TorchDispatchMode):
     def __init__(self, launcher: Launcher, buffers: Buffers | None = None) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self.is_batch_invariant = True
         self.derived: tuple[Tensor, Hashable, Tensor] | None = None
         self._launcher, self.buffers = launcher, buffers or Buffers()
         self._kept: list[Tensor] = []
@@ -73,7 +80,8 @@ class Recording(TorchDispatchMode):
         if self.derived and _share_memory(self.derived[0], operation.writes or tensors_in(operation.arguments)):
             self.derived = None
 
-    def add_call(self, call: Call) -> None:
+    def add_call(self, call: Call, is_invariant: bool = False) -> None:
+        self.is_batch_invariant &= is_invariant
         self.end_list()
         self.calls.append(call)
 
@@ -90,13 +98,13 @@ class Recording(TorchDispatchMode):
             return result
         result = op(*args, **kwargs)
         if op._schema.is_mutable:
-            self.add_call(partial(op, *args, **kwargs))
+            self.add_call(partial(op, *args, **kwargs), is_batch_invariant(op, args, result))
         elif op.overloadpacket in CONSTANTS and result.numel():
             self.add(copying(result, result.clone()))  # since the step may go on to change it
         elif operation := elementwise(op, args, kwargs, result):
             self.add(operation)
         elif op.overloadpacket not in ALLOCATIONS and not is_view(args, result):
-            self.add_call(partial(_rerun, op, args, kwargs, result))
+            self.add_call(partial(_rerun, op, args, kwargs, result), is_batch_invariant(op, args, result))
         return result
 
 

@@ -82,7 +82,7 @@ class _BoundedRecording(Recording):
 
     def add_call(self, call: Call, is_invariant: bool = False) -> None:
         if not self.has_given_up:
-            super().add_call(call)
+            super().add_call(call, is_invariant)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.has_given_up |= self.own_bytes > self._room or bool(HOST_READS.intersection(op.tags))

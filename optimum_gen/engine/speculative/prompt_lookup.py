@@ -6,7 +6,7 @@ and the token's index, so speculation changes no output, greedy or sampled.
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import accumulate
+from itertools import accumulate, cycle, islice
 from operator import mul
 from typing import NamedTuple
 
@@ -17,16 +17,22 @@ from optimum_gen.engine.state import RequestState
 
 RECENT_OCCURRENCES = 16
 LONGEST_MATCH = 32
+PRIOR_MISSES = 2.0  # a sequence starts as if it had missed this often, and as often as usual
 
 
 class Draft(NamedTuple):
     tokens: list[int]
     match: int  # how many tokens before it repeat earlier text
 
-    def expected_gain(self, count: int) -> float:
-        """How many of the first `count` tokens will likely be kept. A longer repeat is likelier to go on."""
+    def expected_gain(self, count: int, doubt: float = 1.0) -> float:
+        """How many of the first `count` tokens will likely be kept, if misses are `doubt` times as common as usual."""
         runs = range(self.match, self.match + min(count, len(self.tokens)))
-        return sum(accumulate((run / (run + 2) for run in runs), mul))
+        return sum(accumulate((max(1 - doubt * miss_chance(run), 0) for run in runs), mul))
+
+
+def miss_chance(match: int) -> float:
+    """The usual chance that a repeat of this many tokens ends here. A longer one is likelier to go on."""
+    return 2 / (match + 2)
 
 
 class PromptLookup:
@@ -37,16 +43,29 @@ class PromptLookup:
         self._prompt_length = len(prompt)
         self._after_pair: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._indexed = 2
+        self._last = Draft([], 0)
+        self._misses = self._usual_misses = PRIOR_MISSES
+
+    @property
+    def doubt(self) -> float:
+        """How many times as often as usual its drafts have begun with a wrong token, whether they were run or not."""
+        return self._misses / self._usual_misses
 
     def draft(self, generated: list[int], most: int) -> Draft:
         tokens = self._tokens
-        tokens += generated[len(tokens) - self._prompt_length :]
+        new = generated[len(tokens) - self._prompt_length :]
+        if new and self._last.tokens:
+            self._misses += new[0] != self._last.tokens[0]
+            self._usual_misses += miss_chance(self._last.match)
+        tokens += new
         for position in range(self._indexed, len(tokens)):
             self._after_pair[tokens[position - 2], tokens[position - 1]].append(position)
         self._indexed = max(self._indexed, len(tokens))
         starts = self._after_pair.get((tokens[-2], tokens[-1]), [])[-RECENT_OCCURRENCES:]
         match, start = max(((self._match_length(start), start) for start in starts), default=(0, len(tokens)))
-        return Draft(tokens[start : start + most], match)
+        # A repeat that runs into the end of the text is a loop, which goes round again.
+        self._last = Draft(list(islice(cycle(tokens[start : start + most]), most)), match)
+        return self._last
 
     def _match_length(self, start: int) -> int:
         length, limit = 2, min(start, LONGEST_MATCH)
@@ -61,17 +80,21 @@ class LookupProposer(Proposer):
         self._lookups: dict[RequestState, PromptLookup] = {}
 
     def propose(self, rooms: Mapping[Sequence, int], shapes: Shapes, capacity: int) -> tuple[int, Drafts]:
-        drafts = {}
-        for sequence, room in rooms.items():
-            if sequence not in self._lookups:
-                self._lookups[sequence] = PromptLookup(sequence.prompt)
-            drafts[sequence] = self._lookups[sequence].draft(sequence.token_ids, room)
+        drafts = self._drafts(rooms)
         rows = shapes.row_rung(len(drafts))
         query_len = best_query_len(list(drafts.values()), shapes.draft_query_lens, rows, self._step_overhead)
         return query_len, {sequence: draft.tokens[: query_len - 1] for sequence, draft in drafts.items()}
 
     def forget(self, request: RequestState) -> None:
         self._lookups.pop(request, None)
+
+    def _drafts(self, rooms: Mapping[Sequence, int]) -> dict[Sequence, Draft]:
+        drafts = {}
+        for sequence, room in rooms.items():
+            if sequence not in self._lookups:
+                self._lookups[sequence] = PromptLookup(sequence.prompt)
+            drafts[sequence] = self._lookups[sequence].draft(sequence.token_ids, room)
+        return drafts
 
 
 def best_query_len(drafts: list[Draft], query_lens: Iterable[int], max_rows: int, step_overhead: int) -> int:

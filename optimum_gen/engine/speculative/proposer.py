@@ -23,7 +23,7 @@ Drafts = dict[Sequence, list[int]]
 class Proposer(ABC):
     """A source of drafts. Any token is a sound draft, so a proposer can cost time but never change a text.
 
-    On several ranks each has its own, and all must decide alike: none may look at a clock.
+    On several ranks each has its own, and all must decide alike: there none may look at a clock.
     """
 
     needs_tokens = True  # whether the host must read each token as soon as it is picked

@@ -21,7 +21,9 @@ class Verifier:
         self._sampler = sampler
         where = sampler.device.torch_device
         size = max(shapes.draft_query_lens, default=0), sampler.vocab_size
-        self.logits = {rows: torch.zeros(rows, *size, device=where) for rows in shapes.row_rungs}
+        # Each column is written before it is read, so a CPU need not touch the memory of rungs that never draft.
+        new = torch.empty if sampler.device.name == "cpu" else torch.zeros
+        self.logits = {rows: new(rows, *size, device=where) for rows in shapes.row_rungs}
         self._ahead: Results = {}  # every column of the last step
 
     def pick(self, batch: Batch) -> Results:
