@@ -4,6 +4,7 @@ import hmac
 from unittest import mock
 
 import pytest
+from server.running import COMPLETIONS, Client, Server
 
 from optimum_gen.cli import serve
 from optimum_gen.cli.console import public_arguments
@@ -12,6 +13,7 @@ from optimum_gen.errors import InputError
 from optimum_gen.parallel.launch.commands import announcement
 from optimum_gen.server.api_keys import Keyring
 from optimum_gen.server.settings import KEY_VARIABLE, KEYS_VARIABLE, METRICS_KEY_VARIABLE
+from support.checkpoints import save_tiny
 
 A, B = "sk-secret-0123456789", "c2VjcmV0+3NlY3JldC/zZWNyZQ=="
 
@@ -106,3 +108,14 @@ def test_every_key_is_compared_at_one_length_whatever_was_sent(sent, name):
     with mock.patch.object(hmac, "compare_digest", wraps=hmac.compare_digest) as compare:
         assert Keyring({"first": A, "second": B}).name_of(sent.encode()) == name
     assert [[*map(len, call.args)] for call in compare.call_args_list] == [[32, 32]] * 2
+
+
+def test_the_command_serves_a_key_file_and_logs_names_but_no_key(tmp_path):
+    save_tiny(tmp_path)
+    (tmp_path / "keys.txt").write_text(f"research: {A}\n{B}\n")
+    flags = ("--device", "cpu", "--no-use_hpu_graphs", "--api_key_file", tmp_path / "keys.txt")
+    with Server(tmp_path, *flags) as server:
+        clients = [Client(server.ready().port, key) for key in (A, B, "research")]
+        assert [client.ask(COMPLETIONS, {"prompt": "a", "max_tokens": 1})[0] for client in clients] == [200, 200, 401]
+        server.await_log(r"(?s)research.*key-2")
+        assert A not in server.log and B not in server.log
