@@ -34,7 +34,7 @@ def small():
 
 @pytest.mark.parametrize("kind", ["plain", "late reads", "hybrid", "lookup", "draft model", "no prefix cache"])
 def test_a_request_that_is_preempted_for_another_keeps_its_text(kind, monkeypatch):
-    model = long_memory("qwen3_5_text", vocab_size=len(TOKENIZER)) if kind == "hybrid" else small()
+    model = long_memory("granitemoehybrid", vocab_size=len(TOKENIZER)) if kind == "hybrid" else small()
     options = {
         "lookup": {"prompt_lookup_num_tokens": 2},
         "draft model": {"assistant_model": model, "num_assistant_tokens": 1},
