@@ -60,7 +60,7 @@ def build_parser() -> Parser:
     parser.set_defaults(**DEFAULTS)
     batch_size = model_flags.action_of(parser, "batch_size")
     usual = f"{LEAST_BATCH_SIZE}; on a card, what fits, up to 128"
-    batch_size.help = re.sub(r"(?<=default: )[^)]*", usual, batch_size.help or "")
+    batch_size.help = (batch_size.help or "").replace("%(default)s", usual)
     return parser
 
 
