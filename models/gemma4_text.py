@@ -1,6 +1,8 @@
 """Gemma 4's text model. Its global layers have larger heads than its windowed ones.
 
 The small models' last layers read the cache of earlier ones, and each of their layers has an embedding of its own.
+
+Those embeddings are whole on every rank, and are not quantized. A cache that later layers read stays out of FP8.
 """
 
 from dataclasses import replace

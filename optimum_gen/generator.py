@@ -223,6 +223,9 @@ class Generator:
 
         The tensors are whole, and are copied. On several ranks, every rank passes the same ones. Unfinished requests
         first run to their end on the old weights, and the prefix cache is cleared. A refused update changes nothing.
+
+        A tied weight may come under either name, or under both with equal values. An encoder's query, key and value
+        must come together. Ranks compare the names that they were given, but not the values.
         """
         self.session.update_weights(named_tensors)
 

@@ -2,6 +2,9 @@
 
 Whether to sample is the exception, and is always the request's choice. A setting that would change the answer and
 cannot be applied refuses the requests that it would change. transformers' `generate` defines what each one means.
+
+Two differ: a match of `stop_strings` that begins in the prompt does not count, and a text that `forced_eos_token_id`
+cuts still ends with the reason `length`.
 """
 
 from __future__ import annotations

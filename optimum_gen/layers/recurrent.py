@@ -89,6 +89,7 @@ def mamba2(mixer: Any, projected: Tensor, step: Step, pair: Pair) -> Tensor:
     sizes = (mixer.value_channels, mixer.key_channels, mixer.key_channels)
     value, key, query = _convolve(mixer, xbc, step, pair).split(sizes, dim=2)
     delta = F.softplus(delta.float() + mixer.dt_bias.float())
+    # The limit applies to every token, although transformers 5 leaves it out of its cached steps.
     if mixer.time_step_limit not in (None, (0.0, math.inf)):
         delta = delta.clamp(*mixer.time_step_limit)
     mixed = _recur(mixer, (query, key, value, delta, -mixer.A_log.float().exp() * delta), step, pair, corrects=False)

@@ -1,4 +1,7 @@
-"""How a token's logits over the experts become a choice of experts, and their weights."""
+"""How a token's logits over the experts become a choice of experts, and their weights.
+
+Experts outside the chosen groups are never chosen, as in transformers 5. In 4.55 one can win over a negative score.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

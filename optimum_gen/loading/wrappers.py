@@ -1,4 +1,8 @@
-"""The text model inside a multimodal one. From here on it looks like a checkpoint of that text model alone."""
+"""The text model inside a multimodal one. From here on it looks like a checkpoint of that text model alone.
+
+In a plain prompt, the placeholder token of an image or a sound is read as any other token, although transformers' Gemma
+4 reads it as padding.
+"""
 
 import copy
 import importlib

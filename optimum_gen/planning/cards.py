@@ -13,6 +13,6 @@ class Card(NamedTuple):
 
 
 CARDS = {
-    "gaudi2": Card(96 * GIB, 2.46e12, 432e12, 865e12),
+    "gaudi2": Card(96 * GIB, 2.46e12, 432e12, 865e12),  # the FP8 peak is unconfirmed
     "gaudi3": Card(128 * GIB, 3.67e12, 1835e12, 1835e12),
 }

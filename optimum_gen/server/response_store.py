@@ -1,4 +1,8 @@
-"""The recent responses of `/v1/responses`, kept in memory so that a later request can refer to them."""
+"""The recent responses of `/v1/responses`, kept in memory so that a later request can refer to them.
+
+Nothing is written to disk, and no route reads or deletes a response. A stream that fails or is abandoned is not stored,
+and neither is a request of a batch file.
+"""
 
 import hashlib
 import math
