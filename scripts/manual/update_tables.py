@@ -14,6 +14,7 @@ from typing import Any
 
 from optimum_gen.cli import generate, serve
 from optimum_gen.cli.commands import COMMANDS, parser_of
+from optimum_gen.cli.spellings import negated, with_underscores
 from optimum_gen.devices.base import Device
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics.tiny import tiny_config
@@ -28,6 +29,9 @@ from optimum_gen.startup import pooling
 REFERENCE = Path(__file__).resolve().parents[2] / "docs" / "reference"
 # The flags of `eval` are lm-eval's own, and run_generation.py has those of `generate`.
 DOCUMENTED = [*(name for name in COMMANDS if name != "eval"), "run_lm_eval.py"]
+# Commands word these flags differently, but mean the same.
+ONE_MEANING = {"--adapter", "--column_name", "--device", "--encoding", "--model_revision", "--seed", "--skip_warm_up"}
+ONE_MEANING |= {"--subfolder", "--token", "--use_chat_template", "--warm_up_scoring"}
 PLACE = re.compile(r"(<!--table:(\w+)-->\n).*?(<!--end-->)", re.DOTALL)
 
 
@@ -65,7 +69,10 @@ def gather_flags() -> list[Flag]:
                 own, *others = action.option_strings
                 flag = flags.setdefault(own, Flag(str(group.title), [own + _value(action)]))
                 flag.spellings += [spelling for spelling in others if spelling not in flag.spellings]
-                flag.commands_by_help[(action.help or "") % vars(action)].append(command)
+                text = ((action.help or "") % vars(action)).partition("; in vLLM, ")[0]  # those have their own table
+                if own in ONE_MEANING:
+                    text = next(iter(flag.commands_by_help), text)
+                flag.commands_by_help[text].append(command)
     return list(flags.values())
 
 
@@ -79,13 +86,15 @@ def _value(action: argparse.Action) -> str:
 def _meaning(flag: Flag, usual: frozenset[str]) -> str:
     """The flag's help. It names commands only where they differ from the `usual` ones of its table."""
     [(first, first_commands), *others] = flag.commands_by_help.items()
-    is_usual = set(first_commands) <= usual <= flag.commands
-    parts = [first if is_usual else f"in {listed(first_commands)}: {first}"]
+    parts = [first if usual <= flag.commands else f"in {listed(first_commands)}: {first}"]
+    if usual <= flag.commands and (further := sorted(set(first_commands) - usual)):
+        parts.append(f"also in {listed(further)}")
     for text, commands in others:
         purpose, _, default = text.partition(" (default: ")
         differs_in_default = default and first.startswith(purpose)
         parts.append(f"in {listed(commands)}: " + (f"default {default[:-1]}" if differs_in_default else text))
-    return re.sub(r"(?<![`\w])(--[\w-]+)", r"`\1`", "; ".join(parts))
+    meaning = re.sub(r"\(default: the checkpoint's, else ([\w.]+)\)", r"(default: \1\\*)", "; ".join(parts))
+    return re.sub(r"(?<![`\w])(--[\w-]+)", r"`\1`", meaning)
 
 
 def flag_tables() -> str:
@@ -102,6 +111,19 @@ def flag_tables() -> str:
         sections[title, header] += [(listed(flag.spellings), _meaning(flag, usual)) for flag in flags]
     tables = [f"### {title}\n\n{table(['Flag', header], rows)}" for (title, header), rows in sections.items()]
     return "\n\n".join([f"A table that names no command applies to {listed(sorted(loaders))}.", *tables])
+
+
+def vllm_flags() -> str:
+    rows = []
+    for action in parser_of("serve")._actions:
+        spelling, ours = getattr(action, "vllm", None), next(iter(action.option_strings), "")
+        if spelling is None or with_underscores(spelling.flag) == ours:
+            continue
+        if spelling.is_opposite:
+            ours = negated(ours)
+        theirs = listed(filter(None, [spelling.flag, spelling.short]))
+        rows.append((theirs, f"`{ours} {spelling.stands_for}`" if spelling.stands_for else f"`{ours}`"))
+    return table(["vLLM", "Here"], rows)
 
 
 def keywords(cls: type) -> str:
@@ -150,7 +172,7 @@ def entry_point_defaults() -> str:
             f"{serve.LEAST_BATCH_SIZE}; on a card, what fits",
             script.batch_size,
         ),
-        ("KV cache", "slots", "slots; paged in a job", "paged", "slots; paged in a job"),
+        ("KV cache", "slots", "slots; paged in a job or `chat`", "paged", "slots; paged in a job"),
         ("Decoding", "greedy", "greedy", "sampling", "greedy"),
         ("New tokens", budget, budget, served_budget, script.max_new_tokens),
         ("New tokens in a chat", *["all that fit\\*"] * 3, script.max_new_tokens),
@@ -159,7 +181,7 @@ def entry_point_defaults() -> str:
         ("`num_beams`", "1\\*", "1\\*", 1, script.num_beams),
         ("`seed`", SamplingParams().seed or "random", command.seed, "random", script.seed),
     ]
-    return table(["Setting", "Python", "`generate`", "`serve`", "`run_generation.py`"], rows)
+    return table(["Setting", "Python", "`generate`, `chat`", "`serve`", "`run_generation.py`"], rows)
 
 
 def device_defaults() -> str:
@@ -178,6 +200,7 @@ def device_defaults() -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     "flags": flag_tables,
+    "vllm_flags": vllm_flags,
     "options": lambda: keywords(Options),
     "sampling_params": lambda: keywords(SamplingParams),
     "request_fields": request_fields,
