@@ -85,9 +85,9 @@ def _resolve_program(program: list[str], is_module: bool) -> list[str]:
     raise InputError(f"cannot find the script {name}")
 
 
-def _become_script(program: list[str]) -> NoReturn:
-    command = [sys.executable, *program]
-    print(commands.announcement(command), flush=True)
+def _become_script(job: Job) -> NoReturn:
+    command = [sys.executable, *job.program]
+    print(commands.announcement(command), file=job.announcement_stream, flush=True)
     alone = {"WORLD_SIZE": "1"} if other_launchers() else {}  # such as the srun that started us
     os.execve(sys.executable, command, environment.inherited() | alone)
 
@@ -95,5 +95,5 @@ def _become_script(program: list[str]) -> NoReturn:
 def main(argv: list[str] | None = None) -> int:
     job = parse_job(sys.argv[1:] if argv is None else argv)
     if job.world_size == 1 and job.launcher != "deepspeed":
-        _become_script(job.program)
+        _become_script(job)
     return supervise(job)
