@@ -69,7 +69,8 @@ def main(argv: list[str] | None = None) -> int:
         if args.cards:
             if args.world_size > 1:
                 raise InputError("--cards chooses the ranks that --world_size would fix. Give one of them.")
-            options = options.for_many_requests()  # replicas run jobs and servers, which use pages
+            if not args.server:
+                options = options.for_many_requests()  # a job uses pages, as a server does
         params = sampling_flags.read_params(args, ignore_eos_by_default=True)
         sampling_flags.warn_of_idle(args)
         rows = options.batch_size * max(params.beams, params.num_return_sequences)

@@ -63,6 +63,9 @@ def follow(recipe):
         contextlib.redirect_stderr(io.StringIO()) as err,
     ):
         status = run(recipe.script, arguments)
+    if recipe.needs_one_card:
+        assert status == 2 and "needs one card" in err.getvalue()
+        return
     assert status == 0, err.getvalue()
     if RANK == 0:
         assert ("local_choice" if recipe.script == EVAL else "Throughput (including tokenization)") in out.getvalue()

@@ -18,6 +18,10 @@ SMALL_FP8 = f"{BF16} --max_new_tokens 100 --batch_size 1 --reuse_cache"
 LOADING = f"{BF16} {BUCKETS} --trim_logits --batch_size 1 --attn_softmax_bf16"
 FOUR_BITS = f"{LOADING} --limit_hpu_graphs --max_new_tokens 128"
 LLAMA_70B = f"{BF16} --attn_softmax_bf16 --trim_logits --limit_hpu_graphs"
+SAVING = (
+    f"{LLAMA_70B} {FLASH} --reuse_cache --batch_size 1 --max_new_tokens 128 --max_input_tokens 128 "
+    "--save_quantized_model_with_inc --saved_model_path saved"
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Recipe:
     cards: int = 1
     quant_config: str = ""
     instead: str = ""
+    needs_one_card: bool = False  # so it is refused as it stands
 
 
 # Each list runs in one folder, since a later recipe reads what an earlier one has measured.
@@ -96,17 +101,12 @@ RECIPES = {
     "large_llama_fp8": [
         Recipe("llama", LARGE_MEASURE, EVAL, 8, "maxabs_measure_include_outputs"),
         Recipe("llama", f"{LARGE_FP8} --max_input_tokens 2048 --batch_size 2", cards=8, quant_config="maxabs_quant"),
-        Recipe(
-            "llama",
-            f"{LLAMA_70B} {FLASH} --reuse_cache --batch_size 1 --max_new_tokens 128 --max_input_tokens 128 "
-            "--save_quantized_model_with_inc --saved_model_path saved",
-            cards=2,
-            quant_config="maxabs_quant",
-        ),
+        Recipe("llama", SAVING, cards=2, quant_config="maxabs_quant", needs_one_card=True),
     ],
     "llama_fp8": [
         Recipe("llama", f"{SMALL_FP8} --trim_logits -o acc.json --trust_remote_code", EVAL, 1, "maxabs_measure"),
         Recipe("llama", f"{SMALL_FP8} --trim_logits", quant_config="maxabs_quant"),
+        Recipe("llama", SAVING, quant_config="maxabs_quant"),  # as the manual advises, on one card
         Recipe(
             "llama",
             f"{LLAMA_70B} {BUCKETS} {FLASH} --max_new_tokens 2048 --max_input_tokens 2048 --batch_size 1 "

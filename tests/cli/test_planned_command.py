@@ -77,6 +77,14 @@ def test_the_command_has_the_plans_options_and_no_secret(pasted, flags, command,
     assert model_flags.read_options(args) == model_flags.read_options(planned)
 
 
+@pytest.mark.parametrize("flags", ["", "--bucket_size 64 --bucket_internal"])
+def test_a_replica_is_planned_as_the_server_that_the_command_starts(home, flags):
+    alone, replicated = (
+        run("plan", str(home / MODEL), "--server", *flags.split(), *more)[1] for more in ([], ["--cards", "1"])
+    )
+    assert replicated.partition("Splits of")[0] == alone.partition("To run it")[0]
+
+
 def test_a_run_that_does_not_fit_gets_no_command(home):
     _, out, _ = run("plan", str(home / MODEL), "--cache_tokens", str(2**40))
     assert "does not fit" in out
