@@ -23,6 +23,7 @@ from optimum_gen.options import (
     UNFUSED,
     Options,
 )
+from optimum_gen.progress import Progress
 from optimum_gen.startup.local import open_run
 from optimum_gen.startup.state import Startup
 
@@ -140,7 +141,8 @@ def start(args: argparse.Namespace, options: Options) -> Startup:
     """Open the device and read the model's config and tokenizer."""
     hub = {name: getattr(args, name) for name in HUB_KEYWORDS}
     runs_other_code = args.trust_remote_code or args.trust_remote_code_tokenizer
-    startup = open_run(options, model_name(args), args.tokenizer, owns_process=not runs_other_code, **hub)
+    with Progress("Starting"):
+        startup = open_run(options, model_name(args), args.tokenizer, owns_process=not runs_other_code, **hub)
     quantized_flags.check_expected(args, startup.source)
     device, kernels = startup.device, startup.device.kernels
     is_met = {

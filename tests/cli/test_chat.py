@@ -90,6 +90,7 @@ def test_a_chat_on_a_terminal(tmp_path):
     messages = saved(tmp_path / "chat.jsonl")
     assert messages[::2] == [user("hello"), user("hello again"), user("two\nlines")]
     assert all(set(answer["content"]) <= set("\x1ba") for answer in messages[1::2])
+    assert b"Starting..." in terminal.screen and b"Loading the model..." in terminal.screen
     assert b"Traceback" not in terminal.screen
 
 
