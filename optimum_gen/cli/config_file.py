@@ -165,11 +165,14 @@ def _parse_switch(parser: Parser, key: str, node: yaml.Node) -> dict[str, Any]:
 
 
 def _parse_list(parser: Parser, key: str, node: yaml.SequenceNode) -> dict[str, Any]:
+    if len(node.value) == 1:
+        return _parse_value(parser, key, _text(key, node.value[0]))
     joined: dict[str, list[Any]] = {}
     for item in node.value:  # one at a time, since a value may begin with a dash
         for name, values in _parse_value(parser, key, _text(key, item)).items():
             if not isinstance(values, list):
-                raise InputError(f"{key} takes one value, and not a list.")
+                cure = " For several keys, use api_key_file or api_keys." if name == "api_key" else ""
+                raise InputError(f"{key} takes one value, and not a list.{cure}")
             joined.setdefault(name, []).extend(values)
     return joined
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import importlib.util
+import itertools
 import json
 import logging
 import os
@@ -15,6 +16,7 @@ from optimum_gen.cli import model_flags, replica_flags, tensor_parallel
 from optimum_gen.cli.config_file import naming_config_lines, parse_with_config
 from optimum_gen.cli.console import console
 from optimum_gen.cli.parsing import Parser, add_declared, group
+from optimum_gen.cli.spellings import with_underscores
 from optimum_gen.errors import InputError
 from optimum_gen.extras import install_command
 from optimum_gen.keywords.declaring import declared
@@ -66,10 +68,22 @@ def build_parser() -> Parser:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The flags of the command line and of its config file."""
+    _refuse_second_key(argv)
     parser = build_parser()
     args = parse_with_config(parser, argv)
     args.needless_flags = list(dict.fromkeys(parser.ignored))
     return args
+
+
+def _refuse_second_key(argv: Sequence[str]) -> None:
+    """vLLM's --api-key takes several. Here a second one would be printed as a stray word, or looked for on the Hub."""
+    for index, flag in enumerate(argv):
+        words = list(itertools.takewhile(lambda word: not word.startswith("-"), argv[index + 1 :]))
+        if with_underscores(flag) != "--api_key" or len(words) < 2:
+            continue
+        others = parse([*argv[:index], *argv[index + 1 + len(words) :]])
+        if len(words) > 2 or others.model or others.model_name_or_path:  # or else the second word is MODEL
+            raise InputError("--api_key takes one key. For several, use --api_key_file or --api_keys KEY,KEY.")
 
 
 def read_options(args: argparse.Namespace) -> Options:

@@ -88,6 +88,14 @@ def test_all_flags_without_a_counterpart_are_named_at_once(capsys):
     assert "only be auto" in lines[1] and "--quant_config" in lines[1] and "--assistant_model" in lines[4]
 
 
+def test_a_second_api_key_is_neither_printed_nor_taken_for_the_model(config, capsys):
+    for model in (["m"], ["--config", config("model: m")]):
+        assert main(["serve", *model, "--api-key", "one", "a-secret", "--port", "0"]) == 2
+        message = capsys.readouterr().err
+        assert "--api_key_file" in message and "secret" not in message
+    assert values("--api_key", "one", "m") == values("m", "--config", config("api-key: [one]"))
+
+
 def test_a_config_of_vllms_equals_its_command_line(config):
     path = config(
         """
@@ -144,6 +152,7 @@ def test_the_command_line_wins_wherever_it_stands(config):
         ("log_prompts: maybe", 1, "true or false"),
         ("kv-cache-dtype: fp8", 1, "can only be auto"),
         ("api_key:\nport: 1", 1, "has no value"),
+        ("api-key: [a, secret]", 1, "use api_key_file"),
         ("api_key: null", 1, "is empty"),
         ("api_key_file: []", 1, "is empty"),
         ("config: other.yaml", 1, "cannot be set"),

@@ -233,3 +233,18 @@ def test_on_the_stand_in_graphs_are_the_default_and_traffic_adds_none(own_folder
         assert "[stand-in] compilations" in warm_up and "[stand-in]" not in traffic
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(PATIENCE) == 0
+
+
+def test_on_the_stand_in_the_batch_is_what_the_pool_holds_and_its_graphs_are_warm(own_folder, alone):
+    shapes = ("--max-model-len", 32, "--block-size", 16, "--max-num-batched-tokens", 16, "--cache_tokens", 512)
+    with Server(own_folder, *shapes, "--warm_up_scoring", environment=stand_in_environment()) as server:
+        graphs = server.ready().metrics()["graphs_compiled_total"]
+        settled = (
+            "dtype float32, path .*(graphs|hpu_backend), batch size 16, context 32 tokens, KV cache pool 512 tokens"
+        )
+        server.await_log(f"Ready: tiny on hpu .*{settled}")
+        check_together(server, mixed_cases(alone, 6, longest_prompt=16, most_tokens=8))
+        server.answer(
+            COMPLETIONS, {"prompt": [[token] for token in range(5, 25)], "max_tokens": 24, "ignore_eos": True}
+        )
+        assert server.metrics()["graphs_compiled_total"] == graphs > 0
