@@ -56,6 +56,7 @@ class Bench:
     def generator(self, **options: Any) -> Generator:
         usual: dict[str, Any] = {"batch_size": 2, "quant_config": "", "parallel_strategy": parallel_strategy()}
         usual |= {"dtype": "float32", "use_hpu_graphs": False}  # each path names what it turns on
+        usual["prompt_lookup_num_tokens"] = 0
         if self.folder is not None:
             generator = Generator.from_pretrained(self.folder, **usual | self.options | options)
         else:

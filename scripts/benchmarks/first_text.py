@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from subprocess import DEVNULL, PIPE
 
 
 def measure(model: str) -> dict[str, float]:
@@ -18,9 +19,8 @@ def measure(model: str) -> dict[str, float]:
 def _first_text(model: str, cache: str) -> float:
     command = [sys.executable, "-m", "optimum_gen", "generate", model]
     environment, started = os.environ | {"OPTIMUM_GEN_CACHE": cache}, time.perf_counter()
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, env=environment, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL) as process:
         assert process.stdout is not None
-        next(line for line in process.stdout if line.startswith(b"input 1:"))
         process.stdout.read(1)
         elapsed = time.perf_counter() - started
         process.stdout.read()

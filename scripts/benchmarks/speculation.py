@@ -1,4 +1,4 @@
-"""Speed with --prompt_lookup_num_tokens 7 over speed without: batch 1, greedy, tuned, end to end, best of three.
+"""Speed with the default prompt lookup over speed without: batch 1, greedy, tuned, end to end, best of three.
 
 The prompts are fixed chat requests. Output that loops would flatter drafting, so each task also reports the share of
 its output's 8-grams that occur earlier in the same output.
@@ -8,7 +8,7 @@ from functools import partial
 
 from optimum_gen import Generator, SamplingParams
 
-from ._timing import TUNED, best_seconds
+from ._timing import PLAIN, TUNED, best_seconds
 
 CODE = '''def load_orders(path):
     """Read orders from a CSV file and return them grouped by customer."""
@@ -40,13 +40,13 @@ TASKS = {
         "Write a short story about a lighthouse keeper who finds a map.",
     ],
 }
-DRAFT_TOKENS, NGRAM = 7, 8
+NGRAM = 8
 PARAMS = SamplingParams(max_new_tokens=160)
 
 
 def measure(model: str) -> dict[str, float]:
-    plain = Generator.from_pretrained(model, **TUNED)
-    drafting = Generator.from_pretrained(model, prompt_lookup_num_tokens=DRAFT_TOKENS, **TUNED)
+    plain = Generator.from_pretrained(model, **PLAIN)
+    drafting = Generator.from_pretrained(model, **TUNED)
     figures = {}
     for task, texts in TASKS.items():
         prompts = [plain.processor.encode_chat([{"role": "user", "content": text}]) for text in texts]
