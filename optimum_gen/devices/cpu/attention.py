@@ -10,8 +10,8 @@ from optimum_gen.devices.cpu.operations import Argument, Operation, dense
 from optimum_gen.devices.cpu.packing import PANEL
 
 SPAN = 128  # as in span.h
-TASK_QUERIES = 192  # that share the work of laying a span out
-TASKS_PER_THREAD = 4  # with fewer, the threads share each query's spans
+FEWEST_TASK_QUERIES, MOST_TASK_QUERIES = 96, 384  # that share the work of laying a span out
+TASKS_PER_THREAD = 3  # with fewer, tasks are made smaller, and then the threads share each query's spans
 
 
 class Pool(NamedTuple):
@@ -52,10 +52,12 @@ def attend(
         raise ValueError(f"queries of {list(query.shape)} do not fit a cache of {list(keys.shape)}")
     mask = None if mask is None else dense(mask.expand(rows, mask_heads, width, prefix))
 
-    task_tokens = min(max(TASK_QUERIES // (heads // kv_heads), 1), width)
+    wanted_tasks = TASKS_PER_THREAD * torch.get_num_threads()
+    task_queries = min(max(rows * heads * width // wanted_tasks, FEWEST_TASK_QUERIES), MOST_TASK_QUERIES)
+    blocks = -(-width // max(task_queries // (heads // kv_heads), 1))
+    task_tokens = -(-width // blocks)
     spans, stride = -(-prefix // SPAN), -(-size // PANEL) * PANEL + 16
-    is_few = rows * kv_heads * -(-width // task_tokens) < TASKS_PER_THREAD * torch.get_num_threads()
-    is_cut = is_few and spans > 1 and width * heads <= TASK_QUERIES
+    is_cut = rows * kv_heads * blocks < wanted_tasks and spans > 1 and width * heads <= 2 * FEWEST_TASK_QUERIES
     kept = launcher.empty((rows, width, heads, spans, stride)) if is_cut else None
     output = launcher.empty((rows, width, heads, size))
     arguments = (

@@ -139,7 +139,7 @@ class Attending {
   public:
     explicit Attending(const Attend& call) : call(call) {
         std::fill_n(zeros, widest, 0);
-        for (Int n = 0; n < most; n++) token_of[n] = n / group;
+        for (Int token = 0; token < call.task_tokens; token++) std::fill_n(token_of + token * group, group, token);
         for (Visit& visit : visits) visit.seen = scratch.take<Seen>(call.task_tokens);
     }
 
@@ -159,6 +159,7 @@ class Attending {
         for (Int n = 0; n < count && !parts.kept; n++) {
             Int first = n / PASS * PASS, in_pass = std::min(PASS, count - first);
             auto whole = [&](Int d) { return wholes[first * value_vectors + place(n - first, in_pass, d)]; };
+            if (n + 2 * group < count) fetch_to_write(parts.output + number(n + 2 * group) * parts.size, parts.size * sizeof(float));
             parts.finish(number(n), tallies[n / LANES].sum[n % LANES], whole);
         }
     }
@@ -181,13 +182,14 @@ class Attending {
     void start_pass(Int first, Int count) {
         for (Int n = first, size = call.key_size; n < first + count; n++) {
             const float* from = call.query + number(n) * size;
+            if (n + 2 * group < task.tokens * group) fetch(from + 2 * parts.heads * size, size * sizeof(float));
             for (Int d = 0; d < round_up(size, Format::STEP); d += LANES)
                 put(queries + first * query_steps * STEP_BYTES, n - first, count, d, load(from + d, size - d));
             if (n % LANES == 0) tallies[n / LANES] = {splat(parts.first_sum()), Floats{}};
             tallies[n / LANES].best[n % LANES] = parts.first_best(head(n));
             if (parts.kept) parts.tally(number(n), task.spans.first)[0] = 0;
         }
-        std::fill_n(wholes + first * value_vectors, count * value_vectors, Floats{});
+        clear(wholes + first * value_vectors, count * value_vectors);
     }
 
     void locate(Visit& visit, const AttentionTask& of, Int index) const {
@@ -224,7 +226,9 @@ class Attending {
         span.score(queries + first * query_steps * STEP_BYTES, count, range, scores);
         for (Int n = 0; n < count; n++) apply_mask(first + n, range, count, scores + n * PANEL_VECTORS);
         for (Int n = 0; n < count; n += LANES)
-            own[n / LANES] = weigh(scores + n * PANEL_VECTORS, std::min<Int>(LANES, count - n), count, range, weights + n * STEP_BYTES);
+            own[n / LANES] = count == PASS && range.stop - range.first == SPAN  // the usual sizes get code of their own
+                                 ? weigh(scores + n * PANEL_VECTORS, LANES, PASS, {0, SPAN}, weights + n * STEP_BYTES)
+                                 : weigh(scores + n * PANEL_VECTORS, std::min<Int>(LANES, count - n), count, range, weights + n * STEP_BYTES);
         span.mix(weights, count, range, mixed);
         parts.kept ? keep(first, count, own) : join(first, count, own);
     }
@@ -251,10 +255,11 @@ class Attending {
     // The softmax of `some` of a pass's `count` queries.
     INLINE Tallies weigh(const Floats* scores, Int some, Int count, Range range, char* weights) const {
         const Floats scale = splat(call.scale * LOG2_E);
-        Floats each[LANES] = {};
+        Floats each[LANES];
+        clear(each + some, LANES - some);
         for (Int n = 0; n < some; n++) {
             Floats best = splat(-INFINITY);
-            for (Int s = range.first; s < range.stop; s += PANEL)
+            _Pragma("GCC unroll 4") for (Int s = range.first; s < range.stop; s += PANEL)
                 UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) best = larger(scores[place(n, count, s) + v], best);
             each[n] = best;
         }
@@ -263,7 +268,7 @@ class Attending {
         store(lowering, -bests);
         for (Int n = 0; n < some; n++) {
             Floats sum = {}, lower = splat(lowering[n]);
-            for (Int s = range.first; s < range.stop; s += PANEL)
+            _Pragma("GCC unroll 4") for (Int s = range.first; s < range.stop; s += PANEL)
                 UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
                     Floats weight = power_of_two<sizeof(Input) == 4>(fma(scores[place(n, count, s) + v], scale, lower));
                     sum += weight, put(weights, n, count, s + v * LANES, weight);
@@ -302,10 +307,11 @@ void Attend::share(Team& team) const {
     Int cuts = parts.kept ? divide_up(longest, SPAN) : 1, count = rows * kv_heads * blocks * cuts;
     auto task = [&](Int number) -> AttentionTask {
         if (number >= count) return {};
-        Int cut = number % cuts, first = number / cuts % blocks * task_tokens, head = number / cuts / blocks, stop = 0;
-        Int first_token = head / kv_heads * width + first, tokens = std::min(task_tokens, width - first);
+        // In the order of the tokens, so that a thread gets those whose queries it has just made.
+        Int cut = number % cuts, kv_head = number / cuts % kv_heads, block = number / cuts / kv_heads, first = block % blocks * task_tokens;
+        Int first_token = block / blocks * width + first, tokens = std::min(task_tokens, width - first), stop = 0;
         for (Int t = 0; t < tokens; t++) stop = std::max(stop, end(first_token + t));
-        return {first_token, tokens, head % kv_heads, parts.kept ? Range{cut, cut + 1} : Range{0, divide_up(stop, SPAN)}};
+        return {first_token, tokens, kv_head, parts.kept ? Range{cut, cut + 1} : Range{0, divide_up(stop, SPAN)}};
     };
     Attending<Format> attending(*this);
     team.each(count, [&](Int number) { attending.run(task(number), task(number + 1)); });
@@ -319,7 +325,7 @@ struct JoinParts : Attend {
         auto [first, stop] = team.share(rows * width);
         for (Int query = first * parts.heads; query < stop * parts.heads; query++) {
             Tallies all = {splat(parts.first_sum()), splat(parts.first_best(query % parts.heads))};
-            std::fill_n(whole, vectors, Floats{});
+            clear(whole, vectors);
             for (Int span = 0; span < divide_up(end(query / parts.heads), SPAN); span++) {
                 const float *part = parts.part(query, span), *tally = parts.tally(query, span);
                 if (tally[0] == 0) continue;

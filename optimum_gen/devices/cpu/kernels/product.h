@@ -33,6 +33,8 @@ struct Prepare {
             if (matrices.of_row(row) == matrices.count) continue;
             const Matrix& matrix = matrices.all[matrices.of_row(row)];
             const float* x = input + row / copies * inputs;
+            fetch(x, std::min<Int>(inputs * sizeof(float), NEAR_BYTES));
+            fetch_to_write(prepared + row * row_bytes, std::min(row_bytes, NEAR_BYTES));
             if (matrix.order || matrix.padded_columns != matrix.columns) x = arranged(matrix, x);
             convert(matrix, x, prepared + row * row_bytes);
         }
@@ -132,6 +134,7 @@ struct Multiply {
         Floats sums[MOST_STAGED_ROWS * PANEL_VECTORS], up_sums[MOST_STAGED_ROWS * PANEL_VECTORS];
         const Int outputs = matrices.all->outputs, left = outputs - panel * PANEL, count = staged.rows;
         float* first = output + panel * PANEL;
+        for (Int r = 0; r < count; r++) fetch_to_write(first + own_rows[r] * outputs, WORD_ROW);
         sum(matrices.all[number], panel, staged, sums);
         if (ups) {
             sum(ups[number], panel, staged, up_sums);
@@ -145,7 +148,7 @@ struct Multiply {
 
     // sums is [rows, PANEL].
     static INLINE void sum(const Matrix& matrix, Int panel, const Staged& staged, Floats* sums) {
-        std::fill_n(sums, staged.rows * PANEL_VECTORS, Floats{});
+        clear(sums, staged.rows * PANEL_VECTORS);
         kernel_for(matrix)(matrix, matrix.panel(panel), staged, sums);
         for (Int v = 0, first = panel * PANEL; v < PANEL_VECTORS && matrix.bias; v++, first += LANES) {
             Floats bias = load(matrix.bias + first, matrix.outputs - first);

@@ -31,19 +31,19 @@ struct Span {
     // Here and below, ranges are in whole panels of positions. Meanwhile it fetches the span that comes `next`.
     APART void lay_out(const Places& places, const Places& next) {
         Int fetched = next.range.first;
-        auto fetch = [&, key_bytes = key_size * (Int)sizeof(Item), value_bytes = value_size * (Int)sizeof(Item)](Int count) INLINED {
+        auto fetch_next = [&, key_bytes = key_size * (Int)sizeof(Item), value_bytes = value_size * (Int)sizeof(Item)](Int count) INLINED {
             for (Int stop = std::min(fetched + count, next.range.stop); fetched < stop; fetched++) {
                 for (Int b = 0; b < key_bytes; b += LINE_BYTES) __builtin_prefetch(next.keys[fetched] + b, 0, 2);
                 for (Int b = 0; b < value_bytes; b += LINE_BYTES) __builtin_prefetch(next.values[fetched] + b, 0, 2);
             }
         };
         for (Int s = places.range.first; s < places.range.stop; s += LANES) {
-            fetch(LANES / 2);
+            fetch_next(LANES / 2);
             lay_out_keys((const Item* const*)places.keys + s, key_panels + s / PANEL * key_words * WORD_ROW + s % PANEL * 4);
-            fetch(LANES / 2);
+            fetch_next(LANES / 2);
             lay_out_values((const Item* const*)places.values + s, value_panels + s / PER_WORD * WORD_ROW);
         }
-        fetch(SPAN);
+        fetch_next(SPAN);
     }
 
     // queries is [steps, count, STEP_BYTES], and scores [panels of positions, count, PANEL].

@@ -4,6 +4,7 @@
 #include "team.h"
 
 constexpr Int MOST_STAGED_ROWS = 128;  // their sums then take a third to a half of the L1 cache
+constexpr Int NEAR_BYTES = 1 << 13;     // of activations, which can be fetched into it at once
 
 struct Staged {
     char* inputs;
@@ -18,6 +19,7 @@ struct Staged {
     void fill(const Matrix& matrix, const char* prepared, Int row_bytes, const Int* own_rows, Int count) {
         const char* from[MOST_STAGED_ROWS];
         for (Int r = 0; r < count; r++) from[r] = prepared + own_rows[r] * row_bytes;
+        for (Int r = 0; r < count; r++) fetch(from[r], std::min(row_bytes, 2 * NEAR_BYTES / count));
         rows = count;
         if (matrix.form == BLOCKS) fill_blocks(from, matrix.padded_columns / BLOCK);
         else fill_steps(from, matrix.padded_columns * (matrix.form == HALVES ? sizeof(Half) : sizeof(float)) / STEP_BYTES);

@@ -96,6 +96,24 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats pinned(Floats value) { return value; }
 #endif
 
+// A compiler would call memset, which takes longer to start than these few stores do.
+INLINE void clear(Floats* vectors, Int count) {
+    for (Int n = 0; n < count; n++) vectors[n] = pinned(Floats{});
+}
+
+// Activations often lie in another core's cache. Asked for together, their lines arrive side by side.
+INLINE void fetch(const void* from, Int bytes) {
+    for (Int at = 0; at < bytes; at += LINE_BYTES) __builtin_prefetch((const char*)from + at);
+}
+
+INLINE void fetch_to_write(void* to, Int bytes) {
+#if defined(__AVX2__)
+    for (Int at = 0; at < bytes; at += LINE_BYTES) asm volatile("prefetchw (%0)" : : "r"((char*)to + at));
+#else
+    for (Int at = 0; at < bytes; at += LINE_BYTES) __builtin_prefetch((char*)to + at, 1);
+#endif
+}
+
 INLINE Words extend(Halves halves) {
 #if defined(__AVX512F__)  // GCC makes four shuffles of the portable line
     return (Words)_mm512_cvtepu16_epi32((__m256i)halves);
