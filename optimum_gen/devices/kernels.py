@@ -45,8 +45,8 @@ class Kernels:
         self.keeps_one_attention = False  # for prompts and decoding alike, where each form would round differently
         self.has_pages = False  # so decode steps take plain products, whatever else is fused
         self.takes_sinks_and_latents = False  # `attention` does, with values inside the keys, and caps scores
-        self.pick: Callable[..., Tensor] | None = None  # a sampler of the device's own
-        self.advances_states = False  # it has `advance_states`, for one token of a recurrent layer
+        self.sampling: Any = None  # the device's own versions of the sampler's functions
+        self.advance_states: Callable[..., Tensor] | None = None  # a recurrent layer's scan, on states in the cache
         self.uses_causal_mode = options.flash_attention_causal_mask
         self.recomputes = options.flash_attention_recompute
         self.fast_softmax = options.flash_attention_fast_softmax and options.dtype == "bfloat16"
@@ -84,6 +84,21 @@ class Kernels:
         return F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
         )
+
+    def silu(self, hidden: Tensor) -> Tensor:
+        return F.silu(hidden)
+
+    def convolve(self, window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """SiLU of a causal convolution by `weight` [channels, taps], over `window` [R, taps - 1 + T, channels]."""
+        taps = weight.T
+        query_len = window.shape[1] - len(taps) + 1
+        if query_len == 1:
+            total = (window * taps).sum(1, keepdim=True)
+        else:
+            total = window[:, :query_len] * taps[0]
+            for tap in range(1, len(taps)):
+                total = total + window[:, tap : tap + query_len] * taps[tap]
+        return F.silu(total if bias is None else total + bias)
 
     def experts(self, block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
         """For `hidden` [tokens, D], the sum of `block`'s own experts among `routing` [tokens, k], times `weights`."""

@@ -62,18 +62,13 @@ class Penalties:
         return self.biases.index_copy_(0, sampler_row, biases)
 
     def _apply(self, sampler_rows: Tensor, numbers: Tensor) -> Tensor:
-        """In vLLM's order, which puts the repetition penalty between the others."""
-        logits = self._logits[len(numbers)]
-        repetition, frequency, presence = numbers.split(1, dim=1)
-        seen, counts, biases = (each.index_select(0, sampler_rows) for each in (self._seen, self.counts, self.biases))
-        unpenalized = logits.clone()
-        counts = counts.float()
-        biased = functions.penalize(unpenalized + biases, seen, repetition)
-        logits.copy_(biased - counts * frequency - counts.clamp(max=1) * presence)
-        return unpenalized
+        apply = (self._programs.device.kernels.sampling or functions).apply_penalties
+        return apply(self._logits[len(numbers)], numbers, sampler_rows, self._seen, self.counts, self.biases)
 
     def _count(self, places: Tensor) -> Tensor:
         cells, sampler_rows = places
         tokens = self._history.index_select(0, cells)[:, None]
+        if not self._programs.device.builds_per_shape:  # so it may write single items, and not only whole rows
+            return self.counts.index_put_((sampler_rows[:, None], tokens.clamp(min=0)), (tokens >= 0).int(), True)
         is_picked = torch.arange(self._vocab_size, device=tokens.device) == tokens
         return self.counts.index_copy_(0, sampler_rows, self.counts.index_select(0, sampler_rows) + is_picked.int())

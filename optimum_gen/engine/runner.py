@@ -177,7 +177,7 @@ class Runner:
                 self.hook.swap_places(pairs)
 
     def _advances_all_states(self, shape: Shape) -> bool:
-        if not self.shapes.is_recurrent or shape.kind != "decode" or self.device.kernels.advances_states:
+        if not self.shapes.is_recurrent or shape.kind != "decode" or self.device.kernels.advance_states:
             return False
         return is_worth_advancing_all(shape.rows, self.shapes.states)
 

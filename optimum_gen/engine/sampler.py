@@ -1,6 +1,7 @@
 """The sampler's state on the device: the last logits, what each sequence has seen, and the tokens not yet read."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,9 +13,12 @@ from optimum_gen.engine.programs import Programs, weakly
 from optimum_gen.engine.sequence import Sequence
 from optimum_gen.engine.shapes.program_list import ranker_name, sampler_name
 from optimum_gen.parallel.group import Group
+from optimum_gen.params import MAX_TOP_LOGPROBS
 from optimum_gen.sampling import faults, functions, noise
 from optimum_gen.sampling.candidates import beam_candidates, candidates_needed
 from optimum_gen.sampling.masks import WORD_BITS, mask_bytes, set_bits
+
+FAULT_CODES = {"not_finite": faults.NOT_FINITE, "all_banned": faults.ALL_BANNED}
 
 
 class Sampler:
@@ -50,7 +54,9 @@ class Sampler:
         self._is_eos = self._flags({0: eos_ids}, rows=1)[0].to(where)
         self._halves = noise.token_halves(vocab_size).to(where)
         self._pick, self._rank = device.compile(functions.pick), device.compile(functions.rank)
-        self.describe = device.compile(functions.describe)
+        own = device.kernels.sampling
+        self.describe = partial(own.describe, most=MAX_TOP_LOGPROBS) if own else device.compile(functions.describe)
+        self._likeliest = partial(own.likeliest_allowed, **FAULT_CODES) if own else functions.likeliest_allowed
 
     def cell(self, sequence: Sequence, offset: int = 0) -> int:
         """Where in `history` its next token goes or, with an offset of -1, its last one is."""
@@ -197,9 +203,8 @@ class Sampler:
         cells, sampler_rows = places
         seen = self.seen.index_select(0, sampler_rows)
         logits, banned = self.logits[len(cells)], self.banned[len(cells)]
-        if (own := self.device.kernels.pick) is not None:
-            codes = faults.NOT_FINITE, faults.ALL_BANNED
-            tokens = own(logits, numbers, integers, seen, banned, self._is_eos, self._halves, *codes)
+        if (own := self.device.kernels.sampling) is not None:
+            tokens = own.pick(logits, numbers, integers, seen, banned, self._is_eos, self._halves, **FAULT_CODES)
         else:
             settings = functions.Settings.unpack(numbers, integers)
             tokens = self._pick(logits, settings, seen, self._is_eos, self._halves, candidates, banned)
@@ -212,7 +217,7 @@ class Sampler:
         return self.banned[len(words)].copy_(bits == 0)
 
     def _choose_allowed(self, cells: Tensor) -> Tensor:
-        tokens = functions.likeliest_allowed(self.logits[len(cells)], self.banned[len(cells)])
+        tokens = self._likeliest(self.logits[len(cells)], self.banned[len(cells)])
         self.group.broadcast(tokens)  # only rank 0 need have the masks
         return self._keep(tokens, cells)
 

@@ -80,7 +80,7 @@ def delta_net(mixer: Any, qkv: Tensor, gate: Tensor, rate: Tensor, decay: Tensor
     parts = (query * query.shape[3] ** -0.5, key, value, rate.float().sigmoid(), log_decay)
     mixed = _recur(mixer, parts, step, pair, corrects=True).to(gate.dtype)
     normed = mixer.kernels.rms_norm(mixed, mixer.norm.weight, mixer.layer_norm_epsilon).flatten(2)
-    return _repeat_last(normed.float() * F.silu(gate.float()), step).to(gate.dtype)
+    return _repeat_last(normed.float() * mixer.kernels.silu(gate.float()), step).to(gate.dtype)
 
 
 def mamba2(mixer: Any, projected: Tensor, step: Step, pair: Pair) -> Tensor:
@@ -94,25 +94,23 @@ def mamba2(mixer: Any, projected: Tensor, step: Step, pair: Pair) -> Tensor:
         delta = delta.clamp(*mixer.time_step_limit)
     mixed = _recur(mixer, (query, key, value, delta, -mixer.A_log.float().exp() * delta), step, pair, corrects=False)
     mixed = mixed + _in_parts(value, mixer.own_heads) * mixer.D.float()[:, None]
-    gated = _repeat_last(mixed.flatten(2) * F.silu(gate.float()), step)
+    gated = _repeat_last(mixed.flatten(2) * mixer.kernels.silu(gate.float()), step)
     return mixer.norm.weight * _norm_groups(mixer, _in_parts(gated, mixer.own_groups)).flatten(2).to(gate.dtype)
 
 
 def _convolve(mixer: Any, inputs: Tensor, step: Step, pair: Pair) -> Tensor:
     """In float32. It keeps each row's last real inputs for the next step."""
     assert step.states is not None
-    (rows, query_len, channels), taps = inputs.shape, mixer.conv1d.weight.float()[:, 0].T
+    (rows, query_len, channels), weight, bias = inputs.shape, mixer.conv1d.weight.float()[:, 0], mixer.conv1d.bias
     window = torch.cat((step.states.before[0].view(rows, -1, channels), inputs.float()), dim=1)
     if query_len == 1:
-        kept, total = window[:, 1:], (window * taps).sum(1, keepdim=True)
+        kept = window[:, 1:]
     else:
         first = torch.arange(rows, device=inputs.device) * window.shape[1] + real_tokens(step).sum(1)
-        last_real = first[:, None] + torch.arange(len(taps) - 1, device=inputs.device)
-        kept, total = window.flatten(0, 1).index_select(0, last_real.flatten()), window[:, :query_len] * taps[0]
-        for tap in range(1, len(taps)):
-            total = total + window[:, tap : tap + query_len] * taps[tap]
+        last_real = first[:, None] + torch.arange(weight.shape[1] - 1, device=inputs.device)
+        kept = window.flatten(0, 1).index_select(0, last_real.flatten())
     pair[0].index_copy_(0, step.states.writes, kept.reshape(rows, -1))
-    return F.silu(total if mixer.conv1d.bias is None else total + mixer.conv1d.bias.float())
+    return mixer.kernels.convolve(window, weight, None if bias is None else bias.float())
 
 
 def _recur(mixer: Any, parts: tuple[Tensor, ...], step: Step, pair: Pair, corrects: bool) -> Tensor:
@@ -127,12 +125,11 @@ def _recur(mixer: Any, parts: tuple[Tensor, ...], step: Step, pair: Pair, correc
     if states.owners is not None:
         return _advance_in_place(mixer, parts, buffer, states.owners, states.writes, corrects)
 
+    if mixer.kernels.advance_states is not None:
+        return mixer.kernels.advance_states(buffer, states.reads, states.writes, _in_heads(mixer, parts), corrects)
     terms = _by_head(mixer, parts)
-    if query_len == 1 and mixer.kernels.advances_states:
-        mixed = mixer.kernels.advance_states(buffer, states.reads, states.writes, terms, corrects)
-    else:
-        mixed, after = scan(terms, _matrices(states.before[1], terms), corrects)
-        buffer.index_copy_(0, states.writes, after.reshape(len(states.writes), -1))
+    mixed, after = scan(terms, _matrices(states.before[1], terms), corrects)
+    buffer.index_copy_(0, states.writes, after.reshape(len(states.writes), -1))
     return _by_token(mixer, mixed)
 
 
@@ -150,13 +147,18 @@ def _advance_in_place(
 
 def _by_head(mixer: Any, parts: tuple[Tensor, ...]) -> Terms:
     """The terms of every head of every row. A group's heads each get its query and its key."""
-    heads, groups = mixer.own_heads, mixer.own_groups
-    rows, query_len = parts[0].shape[:2]
+    heads, (rows, query_len) = mixer.own_heads, parts[0].shape[:2]
     terms = []
-    for part, count in zip(parts, (groups, groups, heads, heads, heads), strict=True):
-        own = _in_parts(part, count).transpose(1, 2)[:, :, None]
-        terms.append(own.expand(-1, -1, heads // count, -1, -1).reshape(rows * heads, query_len, -1))
+    for part in _in_heads(mixer, parts):
+        own = part.transpose(1, 2)[:, :, None]
+        terms.append(own.expand(-1, -1, heads // part.shape[2], -1, -1).reshape(rows * heads, query_len, -1))
     return Terms(*terms)
+
+
+def _in_heads(mixer: Any, parts: tuple[Tensor, ...]) -> list[Tensor]:
+    """Queries and keys as [R, T, groups, K], and the other terms as [R, T, heads, ...]."""
+    heads, groups = mixer.own_heads, mixer.own_groups
+    return [_in_parts(part, count) for part, count in zip(parts, (groups, groups, heads, heads, heads), strict=True)]
 
 
 def _by_token(mixer: Any, mixed: Tensor) -> Tensor:

@@ -138,8 +138,7 @@ class Decoder:
         """Read outside the layer: Gaudi would copy a whole buffer that one compiled graph reads and then writes."""
         if step.states is None or not isinstance(self._kinds[kind][0].state, Recurrent):
             return step
-        has_kernel = self.device.kernels.advances_states and step.tokens.shape[1] == 1
-        is_in_place = has_kernel or step.states.owners is not None
+        is_in_place = self.device.kernels.advance_states is not None or step.states.owners is not None
         before = tuple(buffer.index_select(0, step.states.reads) for buffer in (pair[:1] if is_in_place else pair))
         return step._replace(states=step.states._replace(before=before))
 

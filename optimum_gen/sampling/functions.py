@@ -108,6 +108,19 @@ def penalize(logits: Tensor, seen: Tensor, penalty: Tensor) -> Tensor:
     return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
+def apply_penalties(
+    logits: Tensor, numbers: Tensor, table_rows: Tensor, seen: Tensor, counts: Tensor, biases: Tensor
+) -> Tensor:
+    """Change `logits` in vLLM's order, which puts the repetition penalty between the others. Returns the old ones."""
+    repetition, frequency, presence = numbers.split(1, dim=1)
+    seen, counts, biases = (each.index_select(0, table_rows) for each in (seen, counts, biases))
+    unpenalized = logits.clone()
+    counts = counts.float()
+    biased = penalize(unpenalized + biases, seen, repetition)
+    logits.copy_(biased - counts * frequency - counts.clamp(max=1) * presence)
+    return unpenalized
+
+
 def _cutoff(scaled: Tensor, noisy: Tensor, settings: Settings, candidates: int) -> Tensor:
     """The lowest logit that top_k, top_p and min_p let through, given that the best is 0. Ties all get through."""
     is_wide = SHORTLIST < candidates == scaled.shape[1]

@@ -15,7 +15,7 @@ from optimum_gen.devices.cpu.buffers import Buffers
 from optimum_gen.devices.cpu.elements import elementwise
 from optimum_gen.devices.cpu.invariance import is_batch_invariant
 from optimum_gen.devices.cpu.launcher import Launcher
-from optimum_gen.devices.cpu.operations import Access, Operation, accesses, addresses
+from optimum_gen.devices.cpu.operations import NUMBERS, Access, Operation, accesses, addresses
 from optimum_gen.devices.cpu.replacements import REPLACEMENTS, copying
 
 aten = torch.ops.aten
@@ -23,6 +23,7 @@ Call = Callable[[], object]
 
 ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
 CONSTANTS = (aten.arange, aten.scalar_tensor, aten.full, aten.zeros, aten.ones)
+PLAIN_VIEWS = {aten.view.default, aten.transpose.int, aten.slice.Tensor, aten.unsqueeze.default}  # the commonest
 HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -71,13 +72,14 @@ class Recording(TorchDispatchMode):
         return self.buffers.empty(shape, dtype)
 
     def add(self, operation: Operation) -> None:
-        touched = list(accesses(operation))
-        waits = any(new.races_with(old) for old in self._unfinished for new in touched)
+        tensors = [each for each in operation.arguments if not (each is None or isinstance(each, NUMBERS))]
+        touched = list(accesses(operation, tensors))
+        waits = any(new.races_with(self._unfinished) for new in touched)
         self._unfinished = touched if waits else self._unfinished + touched
-        self._kept += [each for each in tensors_in(operation.arguments) if not self.buffers.holds(each)]
+        self._kept += [each for each in tensors if not self.buffers.holds(each)]
         self._operations.append(operation._replace(arguments=addresses(operation.arguments), writes=None))
         self._waits.append(waits)
-        if self.derived and _share_memory(self.derived[0], operation.writes or tensors_in(operation.arguments)):
+        if self.derived and _share_memory(self.derived[0], operation.writes or tensors):
             self.derived = None
 
     def add_call(self, call: Call, is_invariant: bool = False) -> None:
@@ -92,6 +94,8 @@ class Recording(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op in PLAIN_VIEWS:
+            return op(*args, **kwargs)
         if HOST_READS.intersection(op.tags):
             raise RuntimeError(f"{op} depends on tensor values, so a replay of it would be wrong")
         if op in REPLACEMENTS and (result := REPLACEMENTS[op](self._launcher, *args, **kwargs)) is not None:

@@ -73,7 +73,7 @@ class Gating(NamedTuple):
     """Makes a product the gate of a gated MLP: it is activated, and multiplies the product with `ups`."""
 
     ups: Matrices
-    sigmoid_terms: tuple[float, float]  # of the activation, as tuning.py has them
+    sigmoid_terms: tuple[float, float]  # of the activation, as activations.py has them
 
 
 class PackedLinear(nn.Module):

@@ -1,7 +1,6 @@
 """The engine's kernels, by the compiled library."""
 
 import ctypes
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,13 +8,15 @@ import torch
 from torch import Tensor
 
 from optimum_gen.devices.cpu import instruction_sets
+from optimum_gen.devices.cpu.activations import SILU, activate
 from optimum_gen.devices.cpu.attention import Pool, attend
 from optimum_gen.devices.cpu.experts import PackedExperts, linears_of
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.linear import PackedLinear
-from optimum_gen.devices.cpu.operations import Operation, by_rows, dense, is_dense
+from optimum_gen.devices.cpu.operations import Operation, by_rows, dense
 from optimum_gen.devices.cpu.packing import Packer
-from optimum_gen.devices.cpu.pick import pick
+from optimum_gen.devices.cpu.recurrence import advance_states, convolve
+from optimum_gen.devices.cpu.sampling import NativeSampling
 from optimum_gen.devices.kernels import Kernels
 from optimum_gen.devices.quantized import QuantizedWeight
 from optimum_gen.options import Options
@@ -24,9 +25,9 @@ from optimum_gen.options import Options
 class NativeKernels(Kernels):
     def __init__(self, options: Options, library: ctypes.CDLL) -> None:
         super().__init__(options)
-        self.fuses_attention = self.takes_sinks_and_latents = self.advances_states = True
+        self.fuses_attention = self.takes_sinks_and_latents = True
         self.launcher, self.instruction_set = Launcher(library), instruction_sets.chosen()
-        self.pick = partial(pick, self.launcher)
+        self.sampling, self.advance_states = NativeSampling(self.launcher), partial(advance_states, self.launcher)
         self.rounds = options.precision == "bfloat16" and not options.float32_activations
         self._packer = Packer(
             self.launcher,
@@ -62,21 +63,11 @@ class NativeKernels(Kernels):
         self.launcher.run(Operation("add_adapters", arguments, (output,), None, tokens * ranks * inputs))
         return output
 
-    def advance_states(
-        self, states: Tensor, reads: Tensor, writes: Tensor, terms: Sequence[Tensor], corrects: bool
-    ) -> Tensor:
-        """`scan` for one token a row, from rows `reads` of the flat `states` to rows `writes`."""
-        (count, _, key_size), value_size, rows = terms[0].shape, terms[2].shape[2], len(reads)
-        shapes = [(count, 1, size) for size in (key_size, key_size, value_size, 1, 1)]
-        fits = [each.shape for each in terms] == shapes and states.shape[1] * rows == count * key_size * value_size
-        if not (fits and is_dense(states) and writes.shape == (rows,)):
-            raise ValueError(f"states of {states.shape} do not fit {rows} rows of {[each.shape for each in terms]}")
-        output = self.launcher.empty((count, 1, value_size))
-        tensors = (states, reads.contiguous(), writes.contiguous(), *map(dense, terms), output)
-        sizes = (len(states), rows, count // rows, key_size, value_size, corrects)
-        work = count * key_size * value_size
-        self.launcher.run(Operation("advance_states", (*tensors, *sizes), (states, output), None, work))
-        return output
+    def convolve(self, window: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return convolve(self.launcher, window, weight, bias)
+
+    def silu(self, hidden: Tensor) -> Tensor:
+        return activate(self.launcher, *SILU, hidden)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         if weight.shape != hidden.shape[-1:]:

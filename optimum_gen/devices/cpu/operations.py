@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 Argument = Tensor | int | float | None
+NUMBERS = (int, float)
 PARALLEL_WORK = 1 << 17  # below this many multiplications, waking threads costs more than it saves
 
 
@@ -28,10 +29,14 @@ class Access(NamedTuple):
     writes: bool
     rows: int | None
 
-    def races_with(self, other: "Access") -> bool:
-        if not (self.writes or other.writes) or self.stop <= other.start or other.stop <= self.start:
-            return False
-        return self.rows is None or self.rows != other.rows or (self.rows > 1 and self[:2] != other[:2])
+    def races_with(self, others: Sequence["Access"]) -> bool:
+        start, stop, writes, rows = self
+        for other in others:
+            if stop <= other.start or other.stop <= start or not (writes or other.writes):
+                continue
+            if rows is None or rows != other.rows or (rows > 1 and self[:2] != other[:2]):
+                return True
+        return False
 
 
 class Library:
@@ -68,15 +73,20 @@ def encode(arguments: Sequence[Argument]) -> bytes:
 
 
 def addresses(arguments: Sequence[Argument]) -> list[int | float]:
-    return [0 if each is None else each.data_ptr() if isinstance(each, Tensor) else each for each in arguments]
+    # Numbers are asked about first, since `isinstance` is slow to say that something is no tensor.
+    return [each if isinstance(each, NUMBERS) else 0 if each is None else each.data_ptr() for each in arguments]
 
 
-def accesses(operation: Operation) -> Iterator[Access]:
-    for tensor in operation.arguments:
-        if isinstance(tensor, Tensor) and tensor.numel():
-            reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-            writes = operation.writes is None or any(tensor is each for each in operation.writes)
-            yield Access(tensor.data_ptr(), tensor.data_ptr() + reach * tensor.element_size(), writes, operation.rows)
+def accesses(operation: Operation, tensors: Sequence[Tensor]) -> Iterator[Access]:
+    """`tensors` are those among its arguments."""
+    written = set(map(id, tensors if operation.writes is None else operation.writes))
+    for tensor in tensors:
+        start, size = tensor.data_ptr(), tensor.nbytes
+        if size and not tensor.is_contiguous():
+            last = sum((count - 1) * stride for count, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            size = (last + 1) * tensor.element_size()
+        if size:
+            yield Access(start, start + size, id(tensor) in written, operation.rows)
 
 
 def dense(tensor: Tensor) -> Tensor:

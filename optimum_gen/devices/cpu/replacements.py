@@ -49,7 +49,7 @@ def _put_rows(launcher: Launcher, target: Tensor, axis: int, index: Tensor, sour
     if axis != 0 or not (fits and _are_rows(target, index) and source.is_contiguous()):
         return None
     is_few = source.numel() <= FEW_ITEMS
-    arguments = (len(source), target[0].nbytes, source, target, index, len(target), is_few)
+    arguments = (len(source), target.nbytes // len(target), source, target, index, len(target), is_few)
     launcher.run(Operation("put_rows", arguments, (target,), 1 if is_few else None, 0))
     return target
 
@@ -58,7 +58,7 @@ def _take_rows(launcher: Launcher, source: Tensor, axis: int, index: Tensor) -> 
     if axis != 0 or not (index.dim() and index.numel() and _are_rows(source, index)):
         return None
     output = launcher.empty((*index.shape, *source.shape[1:]), source.dtype)
-    arguments = (index.numel(), source[0].nbytes, source, index, output, len(source))
+    arguments = (index.numel(), source.nbytes // len(source), source, index, output, len(source))
     launcher.run(Operation("copy_rows", arguments, (output,), None if index.numel() > 1 else 1, output.numel()))
     return output
 

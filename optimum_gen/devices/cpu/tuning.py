@@ -1,20 +1,12 @@
 """Moves a loaded model onto the compiled kernels."""
 
-import math
 from functools import partial
 
-from torch import Tensor, nn
+from torch import nn
 
-from optimum_gen.devices.cpu.launcher import Launcher
+from optimum_gen.devices.cpu.activations import ACTIVATIONS, activate
 from optimum_gen.devices.cpu.linear import PackedLinear
 from optimum_gen.devices.cpu.native import NativeKernels
-from optimum_gen.devices.cpu.operations import by_rows, dense
-
-SILU, GELU_BY_TANH = (1.0, 0.0), (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
-# As x * sigmoid(a * x + b * x^3), by the names of their classes in torch and in the versions of transformers.
-ACTIVATIONS = dict.fromkeys(("SiLU", "SiLUActivation"), SILU) | dict.fromkeys(
-    ("GELUTanh", "PytorchGELUTanh", "NewGELUActivation", "FastGELUActivation"), GELU_BY_TANH
-)
 
 
 def pack_weights(model: nn.Module, kernels: NativeKernels) -> None:
@@ -31,10 +23,3 @@ def pack_weights(model: nn.Module, kernels: NativeKernels) -> None:
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if parameter.is_floating_point():
                     setattr(module, name, nn.Parameter(parameter.float(), requires_grad=False))
-
-
-def activate(launcher: Launcher, linear: float, cubic: float, hidden: Tensor) -> Tensor:
-    """torch's own rounds the last few numbers of a thread's share differently, so its result depends on the batch."""
-    output = launcher.empty(hidden.shape)
-    launcher.run(by_rows("activate", output, dense(hidden), output, linear, cubic, output=output))
-    return output

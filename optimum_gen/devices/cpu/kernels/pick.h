@@ -1,6 +1,6 @@
 // Samples one token a row, as sampling/functions.py does. Nothing is sorted, and few tokens get their noise in full.
 #pragma once
-#include "rows.h"
+#include "logits.h"
 
 struct Pick : Rows {
     struct Numbers {
@@ -9,7 +9,6 @@ struct Pick : Rows {
     struct Integers {
         int32_t samples, bans_eos, top_k, keys[4];
     };
-    typedef uint8_t Flags __attribute__((vector_size(LANES)));
     static constexpr int32_t HALF_BITS = 15, HALF_MASK = (1 << HALF_BITS) - 1, MULTIPLIERS[] = {40503, 52429, 47989, 60493};
 
     const float* logits;
@@ -31,11 +30,10 @@ struct Pick : Rows {
         const Integers& own = integers[row];
         Floats highest = splat(-INFINITY), best = highest;
         for (Int d = 0, at = row * size; d < size; d += LANES, at += LANES) {
-            auto is_set = [&](const uint8_t* flags) { return __builtin_convertvector(load<Flags>(flags, size - d), Ints); };
-            Floats x = lane_numbers(EVERY_LANE) < (int32_t)(size - d) ? load(logits + at, size - d) : splat(-INFINITY);
+            Floats x = load_logits(logits + at, size - d);
             highest = larger(x == x ? x : splat(INFINITY), highest);
-            x = is_set(seen + at) != 0 ? (x < 0 ? x * penalty : x / penalty) : x;
-            x = (is_set(banned + at) | (is_set(is_eos + d) & own.bans_eos)) != 0 ? splat(-INFINITY) : x;
+            x = penalized(x, load_flags(seen + at, size - d), penalty);
+            x = (load_flags(banned + at, size - d) | (load_flags(is_eos + d, size - d) & own.bans_eos)) != 0 ? splat(-INFINITY) : x;
             store(scores + d, x), best = larger(x, best);
         }
         float peak = largest(best);
