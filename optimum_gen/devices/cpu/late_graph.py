@@ -16,7 +16,7 @@ from optimum_gen.devices.cpu.graph import HOST_READS, Call, CpuGraph, Recording,
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.operations import Operation
 
-RECORDED_RUN = 3  # recording costs about what a few replays save
+RECORDED_RUN = 2  # recording costs about what two replays save
 SHARED_BYTES = 64 << 20  # for the kernels' intermediates, which all of these graphs keep in the same memory
 OWN_BYTES, ALL_OWN_BYTES = 16 << 20, 64 << 20  # for the results of torch's operations: of one graph, and of all
 

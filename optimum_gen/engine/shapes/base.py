@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 
 from optimum_gen.cache.pages import WHOLE_SEQUENCE, PageTable
 from optimum_gen.engine.shapes.program_list import PAGE_COPY, PAGE_RESET, ProgramList
-from optimum_gen.engine.shapes.shape import Shape, Span, in_warm_up_order, ladder, power_of_two
+from optimum_gen.engine.shapes.shape import Shape, Span, in_warm_up_order, ladder, power_of_two, round_up
 
 if TYPE_CHECKING:
     from optimum_gen.engine.warm_up import Workload
@@ -20,7 +20,7 @@ BackendName = Literal["slots", "walked_slots", "in_place", "page_list", "page_ta
 
 CAPACITY_UNIT = 64  # without buckets, so that similar jobs share a cache and its graphs
 SHORTEST_QUERY = 8
-QUERY_UNIT = 32
+QUERY_UNIT, FINE_QUERY_UNIT = 32, 16
 SCORE_TOKENS = 128  # the most positions whose full-vocabulary logits exist at once
 KEY_SPAN = 128  # positions that the CPU kernel sums at once. Skipping only whole spans leaves its sums as they are
 MASK_LIMIT = 2**31  # bytes in one row's mask, at which an offset in Gaudi's fused attention overflows and gives NaN
@@ -163,7 +163,9 @@ class Shapes(ABC):
         return self.prefill_chunk
 
     def _laddered_query_len(self, span: Span) -> int:
-        if span.length > 2 * QUERY_UNIT:
+        if self.is_unmasked and span.length > FINE_QUERY_UNIT:  # a CPU pays for padding in full, and little for a shape
+            query_len = round_up(span.length, FINE_QUERY_UNIT)
+        elif span.length > 2 * QUERY_UNIT:
             query_len = ladder(span.length, QUERY_UNIT)
         else:  # short chunks cost little whatever their padding, so they need few rungs
             query_len = max(SHORTEST_QUERY, power_of_two(span.length))
