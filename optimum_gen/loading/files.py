@@ -205,7 +205,7 @@ class ModelFiles(Repository):
         checkpoint, wrapper = self.open_whole_checkpoint(), self.wrapper_config
         if wrapper is None:
             return checkpoint
-        if wrapper.model_type == "qwen3_vl_moe" and stored_format(wrapper) is None:
+        if wrapper.model_type == wrappers.RELEASED_TRANSPOSED and stored_format(wrapper) is None:
             checkpoint = wrappers.with_upright_experts(checkpoint, wrapper.text_config)
         return wrappers.text_tensors(checkpoint)
 

@@ -10,6 +10,7 @@ from optimum_gen.diagnostics import tiny
 from support.checker import random_prompts
 
 PAGES = {"page_size": 4, "batch_size": 2}
+NO_DRAFTS = {"prompt_lookup_num_tokens": 0}  # a CPU paces them by the clock, so its count of graphs would vary
 
 
 @functools.cache
@@ -49,6 +50,7 @@ def mixed(old, tensors):
 
 def check_update(old, new, tensors=None, **options):
     """After the update, every bit of the answers is a new generator's, and no graph is built. Returns the generator."""
+    options = NO_DRAFTS | options
     generator = Generator(old, **options)
     before = answers(generator)
     graphs = generator.graphs_built

@@ -13,7 +13,7 @@ from optimum_gen.cache.pool import Cache
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics.tiny import ascii_tokenizer, tiny_model
 from support.drafts import CONSTANT, save_with_head
-from support.updating import PAGES, answers, old_and_new
+from support.updating import NO_DRAFTS, PAGES, answers, old_and_new
 
 
 @pytest.fixture(params=["discarding", "as a card"])
@@ -46,7 +46,7 @@ def check_sleep(generator):
 )
 @pytest.mark.parametrize("model_type", ["llama", "deepseek_v3", "granitemoehybrid"])
 def test_answers_are_the_same_afterwards(either_way, model_type, cache):
-    check_sleep(Generator(old_and_new(model_type)[0], device="cpu", **cache))
+    check_sleep(Generator(old_and_new(model_type)[0], device="cpu", **NO_DRAFTS, **cache))
 
 
 def test_with_drafts(either_way, tmp_path):
@@ -92,7 +92,7 @@ def test_no_request_runs_while_asleep():
 
 def test_a_cpu_gives_the_memory_back_and_keeps_its_graphs():
     model = tiny_model("llama", num_key_value_heads=8, head_dim=128, max_position_embeddings=512)
-    generator = Generator(model, device="cpu", batch_size=8, max_length=512)
+    generator = Generator(model, device="cpu", batch_size=8, max_length=512, **NO_DRAFTS)
     before = answers(generator)
     size = sum(tensor.nbytes for tensor in itertools.chain(*generator.past_key_values))
     assert size == 64 << 20

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from optimum_gen import Generator, InputError, SamplingParams
+from optimum_gen.devices.cpu.late_graph import RECORDED_RUN
 from optimum_gen.diagnostics.tiny import tiny_model, tiny_variants
 from support.adapters import write_adapter
 from support.checker import check_generator
@@ -60,6 +61,19 @@ def test_random_subsets_one_after_another(seed):
         generator.update_weights(rng.choice([dict, list, iter])(tensors.items()))
         model = mixed(model, tensors)
         assert answers(generator) == answers(Generator(model, **options))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss", "deepseek_v3", "granitemoehybrid"])
+def test_recorded_prompt_steps_read_the_new_weights(model_type):
+    old, new = old_and_new(model_type)
+    generator = Generator(old, dtype="bfloat16", **TUNED)
+    for _ in range(RECORDED_RUN):
+        answers(generator)
+    assert generator.device._late_memory.recordings
+    generator.sleep()
+    generator.update_weights(new.state_dict())
+    generator.wake()
+    assert answers(generator) == answers(Generator(new, dtype="bfloat16", **TUNED))
 
 
 def test_the_updated_model_matches_transformers():
