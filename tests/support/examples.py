@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 FENCE = re.compile(r"^( *)```(.*)\n((?s:.*?))^\1```$", re.MULTILINE)
 DATA_LANGUAGES = ("text", "json", "yaml")  # output and files, which are not run
+COMMAND = re.compile(r"^(optimum-gen|python|pip|make|curl) ", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -35,4 +36,5 @@ def examples_of(page):
             examples += [Example(language, line.strip()) for line in lines if shlex.split(line, comments=True)]
         else:
             assert language in DATA_LANGUAGES, f"Mark {page}'s block of {language!r} as sh, python or {DATA_LANGUAGES}."
+            assert not COMMAND.search(block), f"{page} has a command in a block of {language}. Mark it as sh."
     return examples
