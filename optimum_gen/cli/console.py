@@ -17,6 +17,7 @@ SECRETS = ("token", "api_key", "api_keys", "metrics_key")
 # The libraries read these as they are imported. A variable that the user has set stays as it is.
 QUIET = dict.fromkeys(("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"), "error")
 NO_BARS = dict.fromkeys(("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"), "1")
+PASSING_BARS = {"TQDM_LEAVE": ""}  # a finished bar that stayed below one of ours would be half overwritten
 VERBOSE = {"LOGLEVEL": "INFO"}  # Neural Compressor's, which is otherwise held at ERROR
 
 
@@ -32,7 +33,7 @@ def console(
 ) -> Iterator[None]:
     """The loggers that `libraries` names are written in the same form as ours."""
     speaks = read_placement().rank == 0 or getattr(args, "verbose_workers", False)
-    quiet = QUIET if speaks and sys.stderr.isatty() else QUIET | NO_BARS  # on a terminal, a download shows its bar
+    quiet = QUIET | (PASSING_BARS if speaks and sys.stderr.isatty() else NO_BARS)  # a download shows its bar
     variables = VERBOSE if speaks and getattr(args, "verbose", False) else quiet
     # Each timed call tokenizes again, and would repeat its warnings.
     repeats = functools.lru_cache(4096)(lambda message: itertools.count())

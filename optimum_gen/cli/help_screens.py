@@ -33,7 +33,8 @@ class HelpScreens(argparse.ArgumentParser):
     """`examples` are lines for a shell. `common` names the flags that `--help` shows; without it, it shows all."""
 
     def __init__(self, *, examples: Sequence[str] = (), common: Collection[str] = (), **keywords: Any) -> None:
-        super().__init__(**keywords | {"formatter_class": _Formatter, "add_help": False})
+        keywords.update(formatter_class=_Formatter, add_help=False)  # also over those of lm-eval's subcommands
+        super().__init__(**keywords)
         self.examples = examples
         self.common = common
         self.add_argument("-h", "--help", action="help", help="show examples and the common flags")

@@ -46,7 +46,7 @@ def speed(timing: Timing) -> str:
 
 def figures(timing: Timing, generator: Generator) -> str:
     parts = [speed(timing), f"{generator.options.precision} on {generator.device.name}"]
-    if (stats := generator.session.stats()).drafted:
+    if generator.options.draft_tokens and (stats := generator.session.stats()).drafted:
         parts.append(f"{stats.acceptance_rate:.0%} of draft tokens accepted")
     if any(completion.finish_reason == "length" for completion in timing.completions):
         parts.append("cut at the length limit")

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from cli.typing_in import chat, piped
 from standin.child import Launch
+from transformers import OlmoConfig, OlmoForCausalLM
 
 from optimum_gen import Generator, SamplingParams
 from optimum_gen.cli.main import main
@@ -106,6 +107,18 @@ def test_each_turn_is_the_answer_to_the_whole_chat_and_reuses_its_prefix(tiny, t
         expected = plain_greedy(tiny[1], TOKENIZER.encode(prompt, add_special_tokens=False), 6)
         assert messages[end]["content"] == TOKENIZER.decode(expected, skip_special_tokens=True)
     assert int(re.findall(r"(\d+) cached", err)[-1]) >= len(lines[0])
+
+
+@pytest.mark.parametrize("model_type", ["granitemoehybrid", "olmo"], ids=["recurrent layers", "no family"])
+def test_other_kinds_of_model_hold_a_chat(tmp_path, model_type):
+    if model_type == "olmo":
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        OlmoForCausalLM(OlmoConfig(vocab_size=len(TOKENIZER), eos_token_id=2, **sizes)).save_pretrained(tmp_path)
+        TOKENIZER.save_pretrained(tmp_path)
+    else:
+        save_tiny(tmp_path, model_type)
+    _, err = chat(["one", "two"], str(tmp_path), "-d", "cpu", "--max_new_tokens", "3", "--ignore_eos")
+    assert err.count("[3 tokens, ") == 2
 
 
 def test_slash_commands(tiny, tmp_path, monkeypatch):

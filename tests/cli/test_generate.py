@@ -15,6 +15,7 @@ import pytest
 
 from optimum_gen import SamplingParams
 from optimum_gen.cli import generate, refused_flags
+from optimum_gen.cli.commands import COMMANDS
 from optimum_gen.cli.main import main
 from optimum_gen.cli.main import run as run_module
 from optimum_gen.cli.timing import timed_call
@@ -343,7 +344,7 @@ def test_a_failed_write_keeps_the_earlier_results(run, checkpoint, monkeypatch):
     assert json.loads(Path("out/results.json").read_text(encoding="utf-8")) == before
 
 
-@pytest.mark.parametrize("command", ["generate", "spawn", "check", "eval", "serve", "calibrate", "quantize", "plan"])
+@pytest.mark.parametrize("command", COMMANDS)
 def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "optimum_gen", command, "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)
