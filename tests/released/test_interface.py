@@ -42,6 +42,10 @@ for name in ("generate", "plan", "run_lm_eval.py"):
     for flag in ("--max_new_tokens", "--num_beams"):
         FLAGS[name]["flags"][flag]["default"] = "None"
 FLAGS["generate"]["flags"]["--batch_size"]["default"] = "None"  # a job now batches
+# Unset, a server's batch is now what fits on a card. As in vLLM, it takes several names.
+for name in ("serve", "run_server.py"):
+    FLAGS[name]["flags"]["--batch_size"]["default"] = "None"
+    FLAGS[name]["flags"]["--served_model_name"]["takes"] = "+"
 # Unset, prompt lookup now runs on a CPU while it pays, except in optimum-habana's scripts. It changes no answer.
 for command in FLAGS.values():
     if "--prompt_lookup_num_tokens" in command["flags"]:
