@@ -48,6 +48,7 @@ class DefaultLookup(LookupProposer):
         self._times = StepTimes(step_overhead)
         self._is_exact = False  # known once a step has been captured
         self._started, self._is_replay = 0.0, False  # of the running step
+        self._resting = 0  # steps until it looks again
         # By rows and query length: the plain steps that a graph would have saved, had it been captured.
         self._forgone: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
 
@@ -72,29 +73,47 @@ class DefaultLookup(LookupProposer):
         rows = shapes.row_rung(len(rooms))
         if not self._is_exact or rows > MOST_ROWS:
             return 1, {}
+        if self._resting:
+            self._resting -= 1
+            return 1, {}
+        self._resting = len(rooms) - 1  # unless drafts promise a saving. So looking costs a batch what it costs one row
         drafts = self._drafts(rooms)
-        if not any(draft.tokens for draft in drafts.values()) or not (seconds := self._times.plain_seconds(rows)):
+        if not any(draft.tokens for draft in drafts.values()):
+            return 1, {}
+        plain_seconds = self._times.plain_seconds(rows)
+        if not plain_seconds or not (savings := self._savings(drafts, shapes, rows)):
             return 1, {}
 
-        doubts = [self._lookups[sequence].doubt for sequence in drafts]
-        savings, captured = {}, {1: 0.0}
-        for query_len in shapes.draft_query_lens:
-            steps = self._steps_done(list(drafts.values()), doubts, query_len, shapes)
-            if (saving := steps - self._times.cost(rows, query_len)) >= LEAST_SAVING:
-                savings[query_len] = saving / steps  # for each token, so that widths can be compared
-                length = max(each.length + len(draft.tokens[: query_len - 1]) for each, draft in drafts.items())
-                if shapes.decode_shape(length, capacity, query_len, [[]] * len(drafts)) in self._programs:
-                    captured[query_len] = savings[query_len]
-        query_len = max(captured, key=captured.__getitem__)
-        query_len = self._worth_capturing(rows, savings, captured[query_len], seconds) or query_len
+        self._resting = 0
+        captured = [query_len for query_len in savings if self._is_captured(drafts, query_len, shapes, capacity)]
+        query_len = max(captured, key=savings.__getitem__, default=1)
+        query_len = self._worth_capturing(rows, savings, savings.get(query_len, 0.0), plain_seconds) or query_len
         return query_len, {sequence: draft.tokens[: query_len - 1] for sequence, draft in drafts.items()}
 
-    def _steps_done(self, drafts: list[Draft], doubts: list[float], query_len: int, shapes: Shapes) -> float:
-        """How many plain steps a draft step should be worth.
+    def _savings(self, drafts: dict[Sequence, Draft], shapes: Shapes, rows: int) -> dict[int, float]:
+        """For each query length that promises to pay, the share of the time that it should save."""
+        offers = [(draft, self._lookups[sequence].doubt) for sequence, draft in drafts.items()]
+        savings = {}
+        for query_len in shapes.draft_query_lens:
+            steps = self._steps_done(offers, query_len, shapes)
+            saved_steps = steps - self._times.cost(rows, query_len)
+            if saved_steps < 0:  # each further token is less likely to be kept
+                break
+            if saved_steps >= LEAST_SAVING:
+                savings[query_len] = saved_steps / steps
+        return savings
+
+    def _is_captured(self, drafts: dict[Sequence, Draft], query_len: int, shapes: Shapes, capacity: int) -> bool:
+        longest = max(sequence.length + len(draft.tokens[: query_len - 1]) for sequence, draft in drafts.items())
+        tables: list[list[int]] = [[] for _ in drafts]  # on the tuned path only their count matters
+        return shapes.decode_shape(longest, capacity, query_len, tables) in self._programs
+
+    def _steps_done(self, offers: list[tuple[Draft, float]], query_len: int, shapes: Shapes) -> float:
+        """How many plain steps a draft step should be worth. Each offer is a row's draft and its doubt.
 
         The weights are read until the slowest row ends, and so is every slot. Only the rest is saved row by row.
         """
-        gains = [draft.expected_gain(query_len - 1, doubt) for draft, doubt in zip(drafts, doubts, strict=True)]
+        gains = [draft.expected_gain(query_len - 1, doubt) if draft.tokens else 0.0 for draft, doubt in offers]
         shared = 1.0 if shapes.has_slots else self._step_overhead / (self._step_overhead + len(gains))
         return 1 + shared * min(gains) + (1 - shared) * sum(gains) / len(gains)
 

@@ -30,6 +30,9 @@ class Draft(NamedTuple):
         return sum(accumulate((max(1 - doubt * miss_chance(run), 0) for run in runs), mul))
 
 
+NO_DRAFT = Draft([], 0)
+
+
 def miss_chance(match: int) -> float:
     """The usual chance that a repeat of this many tokens ends here. A longer one is likelier to go on."""
     return 2 / (match + 2)
@@ -43,7 +46,7 @@ class PromptLookup:
         self._prompt_length = len(prompt)
         self._after_pair: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._indexed = 2
-        self._last = Draft([], 0)
+        self._last = NO_DRAFT
         self._misses = self._usual_misses = PRIOR_MISSES
 
     @property
@@ -61,11 +64,14 @@ class PromptLookup:
         for position in range(self._indexed, len(tokens)):
             self._after_pair[tokens[position - 2], tokens[position - 1]].append(position)
         self._indexed = max(self._indexed, len(tokens))
-        starts = self._after_pair.get((tokens[-2], tokens[-1]), [])[-RECENT_OCCURRENCES:]
-        match, start = max(((self._match_length(start), start) for start in starts), default=(0, len(tokens)))
-        # A repeat that runs into the end of the text is a loop, which goes round again.
-        self._last = Draft(list(islice(cycle(tokens[start : start + most]), most)), match)
+        starts = self._after_pair.get((tokens[-2], tokens[-1]))
+        self._last = self._after_longest_match(starts[-RECENT_OCCURRENCES:], most) if starts else NO_DRAFT
         return self._last
+
+    def _after_longest_match(self, starts: list[int], most: int) -> Draft:
+        match, start = max((self._match_length(start), start) for start in starts)
+        # A repeat that runs into the end of the text is a loop, which goes round again.
+        return Draft(list(islice(cycle(self._tokens[start : start + most]), most)), match)
 
     def _match_length(self, start: int) -> int:
         length, limit = 2, min(start, LONGEST_MATCH)
