@@ -34,7 +34,7 @@ class _Program:
 
     @functools.cached_property
     def input_memory(self) -> memoryview:
-        return memoryview(self.inputs[0].numpy()).cast("B").cast("q")
+        return self.inputs[0].numpy().data.cast("B").cast("q")
 
 
 class _Key(NamedTuple):
