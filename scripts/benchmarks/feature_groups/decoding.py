@@ -59,13 +59,12 @@ def constraints(bench: Bench) -> Iterator[Row]:
 
 def beams(bench: Bench) -> Iterator[Row]:
     for size in (Size(1, 23, 60), Size(3, 300, 40)):
-        generator = bench.generator(size.rows * BEAMS)
         prompts = bench.prompts(size.rows, size.prompt)
         # The beams share a prompt, so greedy decoding fills their other rows with prompts of one token.
         fillers = bench.prompts(size.rows * (BEAMS - 1), 1)
         runs = {
-            f"{BEAMS} beams": _generating(generator, prompts, size.new, num_beams=BEAMS),
-            "greedy": _generating(generator, prompts + fillers, size.new),
+            f"{BEAMS} beams": _generating(bench.generator(size.rows), prompts, size.new, num_beams=BEAMS),
+            "greedy": _generating(bench.generator(size.rows * BEAMS), prompts + fillers, size.new),
         }
         yield from _rows(runs, "greedy", str(size), size.rows * size.new)
 
