@@ -100,6 +100,16 @@ class Cache:
         for _, _, kind, buffer in self._per_token(self.buffers):
             buffer.index_copy_(0, target_rows[kind.heads], buffer.index_select(0, source_rows[kind.heads]))
 
+    def clear_host_page(self, page: int, start: int = 0) -> None:
+        """As `clear_page`, through slices. In host memory that is several times faster, but no graph can hold it."""
+        for *_, pages in self._per_token(self._views):
+            pages[page, :, start:].zero_()
+
+    def copy_host_page(self, source: int, target: int) -> None:
+        """As `copy_page`, for one page and through slices."""
+        for *_, pages in self._per_token(self._views):
+            pages[target].copy_(pages[source])
+
     def move_matrices(self, sources: Tensor, targets: Tensor) -> None:
         """Copy the recurrent layers' matrices from rows `sources` to rows `targets`, all at once."""
         for layout, pair in zip(self._layouts, self.buffers, strict=True):

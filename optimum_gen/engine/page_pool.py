@@ -24,6 +24,7 @@ class PagePool:
         self.prefix = WINDOWED if is_windowed else ""  # of the names of its programs and its columns
         self.cache: Cache | None = None
         self.placement = Placement()
+        self._is_on_host = programs.device.name == "cpu" and not programs.device.builds_per_shape
 
     def release(self) -> None:
         self.cache = None
@@ -55,7 +56,7 @@ class PagePool:
         for copy in batch.copies:
             if copy.is_windowed == self.is_windowed:
                 source, target = self.placement.places([copy.source, copy.target])
-                self._copy(PAGE_COPY, [source], [target])
+                self._copy_one(source, target)
                 if copy.length < size:
                     self._clear(target, copy.length)
         for work in batch.rows.values():
@@ -84,12 +85,23 @@ class PagePool:
         if name == self.prefix + PAGE_RESET:
             self._clear(SCRATCH)
         elif name == self.prefix + PAGE_COPY:
-            self._copy(PAGE_COPY, [SCRATCH], [SCRATCH])
+            self._copy_one(SCRATCH, SCRATCH)
         elif name == self.prefix + PAGE_SWAP:
             self.swap([(SCRATCH, SCRATCH)])
 
     def _clear(self, place: int, start: int = 0) -> None:
-        self._launch(PAGE_RESET, self._clear_page, {"page": [place], "start": [start]})
+        assert self.cache is not None
+        if self._is_on_host:
+            self.cache.clear_host_page(place, start)
+        else:
+            self._launch(PAGE_RESET, self._clear_page, {"page": [place], "start": [start]})
+
+    def _copy_one(self, source: int, target: int) -> None:
+        assert self.cache is not None
+        if self._is_on_host:
+            self.cache.copy_host_page(source, target)
+        else:
+            self._copy(PAGE_COPY, [source], [target])
 
     def _copy(self, name: str, sources: list[int], targets: list[int]) -> None:
         self._launch(name, self._copy_page, {"source": sources, "target": targets})

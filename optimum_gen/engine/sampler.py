@@ -170,8 +170,15 @@ class Sampler:
         self.programs.run(sampler_name(rows, candidates), function, *self._settings(picks, rows), capture=capture)
 
     def _options(self, beams: Mapping[int, Sequence], rows: int, count: int) -> Results:
-        function, capture = weakly(self._best, min(count, self.vocab_size)), self.device.should_capture(is_decode=True)
-        ranked = self.programs.run(ranker_name(rows, count), function, *self._settings(beams, rows), capture=capture)
+        # Where each program must be built ahead, one serves every request. Warm-up has no beams.
+        if beams and not self.device.builds_per_shape and not any(map(_alters_scores, beams.values())):
+            ranked = functions.rank_unrestricted(self.logits[rows], min(count, self.vocab_size))
+            self.group.broadcast(ranked)
+        else:
+            function = weakly(self._best, min(count, self.vocab_size))
+            capture = self.device.should_capture(is_decode=True)
+            inputs = self._settings(beams, rows)
+            ranked = self.programs.run(ranker_name(rows, count), function, *inputs, capture=capture)
         options = ranked.cpu().tolist()
         return {
             beam: [TokenResult(int(token), logprob, score=score) for token, score, logprob in options[row]]
@@ -237,6 +244,12 @@ class Sampler:
     def _keep(self, tokens: Tensor, cells: Tensor) -> Tensor:
         self.history.index_copy_(0, cells, tokens)
         return tokens
+
+
+def _alters_scores(beam: Sequence) -> bool:
+    params = beam.params
+    bans_eos = beam.num_sampled < (params.min_new_tokens or 0)
+    return bans_eos or beam.bans_tokens or beam.is_constrained or (params.repetition_penalty or 1.0) != 1.0
 
 
 def token_result(token: int, details: list[float]) -> TokenResult:

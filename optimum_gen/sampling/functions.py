@@ -97,6 +97,12 @@ def rank(logits: Tensor, settings: Settings, seen: Tensor, is_eos: Tensor, count
     return torch.stack((best.indices.float(), best.values, logprobs.gather(1, best.indices)), dim=-1)
 
 
+def rank_unrestricted(logits: Tensor, count: int) -> Tensor:
+    """What `rank` gives rows that have no penalty and no bans, for a fraction of the work."""
+    best = logits.log_softmax(-1).topk(count)
+    return torch.stack((best.indices.float(), best.values, best.values), dim=-1)
+
+
 def _restrict(scores: Tensor, settings: Settings, seen: Tensor, is_eos: Tensor, banned: Tensor | None) -> Tensor:
     forbidden = is_eos & settings.bans_eos
     return penalize(scores, seen, settings.penalty).masked_fill(

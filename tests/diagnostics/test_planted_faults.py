@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from optimum_gen.cache.pool import Cache
 from optimum_gen.devices import open_device
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import self_check, trials
@@ -98,7 +99,7 @@ def test_nan_that_spreads_to_another_row(fails):
 def test_a_merge_of_pages_that_takes_the_wrong_totals_or_a_copy_that_is_lost(fails, monkeypatch):
     assert not fails("pages, graphs", {})
     assert fails("pages, graphs", {aten.logsumexp.default: lambda scores, axes: scores.amax(axes)})
-    monkeypatch.setattr("optimum_gen.cache.pool.Cache.copy_page", lambda cache, _, target: cache.clear_page(target))
+    monkeypatch.setattr(Cache, "copy_host_page", lambda cache, _, target: cache.clear_host_page(target))
     assert fails("pages, graphs", {})
 
 
