@@ -1,6 +1,7 @@
 """What keeps the start short, and that it leaves a user's own program as it was."""
 
 import gc
+import importlib.util
 import json
 import subprocess
 import sys
@@ -47,7 +48,8 @@ def report_of(start, *arguments):
 
 def test_a_command_imports_no_extras_of_transformers_and_collects_no_garbage_meanwhile(folder):
     report = report_of(COMMAND, folder, "--device=cpu")
-    assert report["imported"] == [] and report["importable"] == list(UNUSED_EXTRAS)
+    assert report["imported"] == []
+    assert report["importable"] == [name for name in UNUSED_EXTRAS if importlib.util.find_spec(name)]
     assert report["collections"] == 0 and report["is_collecting"] and report["has_frozen"]
 
 
