@@ -90,11 +90,12 @@ def measure(
         workloads = {name: work for name, work in (LARGE_WORKLOADS if is_large else WORKLOADS).items() if name in only}
         contest = Contest(each, size, workloads, 1 if is_large else rounds, limits, peaks)
         present = able[each][size]
+        started = time.monotonic()
         for group in [{name: program} for name, program in present.items()] if is_large else [present]:
             contest.run(group)
         latest = contest.figures()
         figures |= latest
-        print(table(latest), file=sys.stderr, flush=True)  # a long run shows its progress
+        print(f"{table(latest)}\nThat took {time.monotonic() - started:.0f} s.", file=sys.stderr, flush=True)
     return figures
 
 

@@ -94,7 +94,7 @@ def _against_limits(bench: Bench, name: str, folder: Path, has_integer_weights: 
 def _decode_row(bench: Bench, label: str, generator: Generator, rows: int, step_seconds: float) -> Row:
     """The cache counts whole, since it has no more room than the texts need."""
     cache_bytes = sum(tensor.nbytes for layer in generator.past_key_values or [] for tensor in layer)
-    least = (weight_bytes(generator.model, rows) + cache_bytes) / bench.limits.bandwidth()
+    least = (weight_bytes(generator.model, rows) + cache_bytes) / bench.bandwidth()
     return Row(label, rows / step_seconds, least / step_seconds, BANDWIDTH)
 
 

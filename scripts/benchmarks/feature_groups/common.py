@@ -35,6 +35,7 @@ class Bench:
     def __init__(self, model: str) -> None:
         self.model = model
         self._generators: dict[int, Generator] = {}
+        self._bandwidth = 0.0
 
     def generator(self, rows: int) -> Generator:
         if rows not in self._generators:
@@ -46,13 +47,18 @@ class Bench:
         starts = (997 * row % (len(self._prose) - length) for row in range(rows))
         return [self._prose[start : start + length] for start in starts]
 
+    def bandwidth(self) -> float:
+        """The best reading so far, since one on a shared host can be far too low."""
+        self._bandwidth = max(self._bandwidth, self._limits.bandwidth())
+        return self._bandwidth
+
     @cached_property
-    def limits(self) -> Limits:
+    def _limits(self) -> Limits:
         return Limits()
 
     @cached_property
     def peaks(self) -> dict[str, float]:
-        return self.limits.peaks()
+        return self._limits.peaks()
 
     @cached_property
     def _prose(self) -> list[int]:
