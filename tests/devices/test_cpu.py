@@ -139,7 +139,7 @@ def test_kernels_are_built_once_for_a_processor_and_again_if_damaged(tmp_path, m
 
 def test_the_instruction_set_is_the_best_that_the_processor_and_the_cap_allow(monkeypatch):
     monkeypatch.setattr(cpuinfo, "field", lambda *_: "avx2 fma avx512f avx512bw avx512dq avx512vl avx512_bf16")
-    for cap, chosen in (("", "avx512"), ("avx512_bf16", "avx512"), ("avx2", "avx2"), ("portable", "portable")):
+    for cap, chosen in (("", "avx512"), ("avx512_bf16", "avx512"), ("avx_vnni", "avx2"), ("portable", "portable")):
         monkeypatch.setenv(instruction_sets.CAP, cap)
         assert instruction_sets.chosen() == chosen
     monkeypatch.setenv(instruction_sets.CAP, "sse")

@@ -4,7 +4,7 @@
 
 #if defined(__AVX2__)
 // The instructions want one side unsigned, so the weights are read this much too high.
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool HAS_VNNI = true;
 #else
 constexpr bool HAS_VNNI = false;

@@ -12,7 +12,7 @@ using Bytes = decltype(X86(set1_epi8)(0));
 template <Codec CODEC, bool SHIFTED = false>
 struct IntegerPanel {
     static constexpr int QUADS = BLOCK / 4, BLOCK_BYTES = (CODEC == INT4 ? QUADS / 2 : QUADS) * WORD_ROW;
-    static constexpr int WIDTH = LANES == 16 ? 2 : 1, TALL = LANES == 16 ? 4 : 2;
+    static constexpr int WIDTH = LANES == 16 ? 2 : 1, TALL = HAS_VNNI || LANES == 16 ? 4 : 2;
 
     static INLINE Bytes quad(const char* at, int index, Words lift) {
         if constexpr (CODEC == INT4) return (Bytes)((load<Words>(at + index / 2 * WORD_ROW) >> index % 2 * 4 & 0x0F0F0F0F) + lift);
@@ -23,6 +23,8 @@ struct IntegerPanel {
 #if defined(__AVX512VNNI__)
         asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));  // as in step.h
         return sum;
+#elif defined(__AVXVNNI__)
+        return pinned(_mm256_dpbusd_avx_epi32(sum, weights, x));
 #else
         // These sums may wrap on the way, but a whole block's fit in 16 bits.
         if constexpr (CODEC == INT4) return pinned(X86(add_epi16)(sum, X86(maddubs_epi16)(weights, x)));
