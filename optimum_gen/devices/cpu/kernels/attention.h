@@ -153,7 +153,7 @@ class Attending {
             if (current->first_token != task.first_token || current->kv_head != task.kv_head || current->span != index)
                 locate(*current, task, index);
             index + 1 < task.spans.stop ? locate(*next, task, index + 1) : locate(*next, following, following.spans.first);
-            span.lay_out(current->places, next->places);
+            span.start(current->places, next->places, count <= PASS);
             for (Int first = 0; first < count; first += PASS) pass(first, std::min(PASS, count - first));
         }
         for (Int n = 0; n < count && !parts.kept; n++) {
@@ -200,20 +200,21 @@ class Attending {
         Range range = Attend::united(visit.seen, of.tokens);
         places.range = Attend::in_panels(range);
         if (range.first >= range.stop) return;
-        for (Int s = places.range.first; s < range.first; s++) places.keys[s] = places.values[s] = (const char*)zeros;
-        for (Int s = range.stop; s < places.range.stop; s++) places.keys[s] = places.values[s] = (const char*)zeros;
-        const Cached keys = call.keys, values = call.values;
-        for (Int s = range.first, size = call.page_size; s < range.stop;) {
-            Int listed = (start + s) / size, page = call.table ? call.table[row * (call.prefix / size) + listed] : row;
-            auto at = [&](Cached side) {
-                return side.data + page * side.page_bytes + of.kv_head * side.head_bytes + (start + s - listed * size) * side.position_bytes;
+        auto fill_with_zeros = [&](Int first, Int stop) {
+            for (const char** side : {places.keys, places.values}) Places::fill(side + first, (const char*)zeros, 0, stop - first);
+        };
+        fill_with_zeros(places.range.first, range.first);
+        const Int size = call.page_size, *table = call.table ? call.table + row * (call.prefix / size) : nullptr;
+        for (Int s = range.first, listed = (start + s) / size; s < range.stop; listed++) {
+            Int page = table ? table[listed] : row, stop = std::min(range.stop, (listed + 1) * size - start);
+            auto fill = [&](const char** to, const Cached& side) {
+                const char* head = side.data + page * side.page_bytes + of.kv_head * side.head_bytes;
+                Places::fill(to + s, head + (start + s - listed * size) * side.position_bytes, side.position_bytes, stop - s);
             };
-            const char *key = at(keys), *value = at(values);
-            for (Int stop = std::min(range.stop, (listed + 1) * size - start); s < stop; s++) {
-                places.keys[s] = key, places.values[s] = value;
-                key += keys.position_bytes, value += values.position_bytes;
-            }
+            fill(places.keys, call.keys), fill(places.values, call.values);
+            s = stop;
         }
+        fill_with_zeros(range.stop, places.range.stop);
     }
 
     APART void pass(Int first, Int count) {

@@ -6,8 +6,16 @@ constexpr Int SPAN = 128;  // spans start at its multiples, so neither pages, ch
 
 // Where the positions of a span lie in the cache.
 struct Places {
-    const char *keys[SPAN], *values[SPAN];
+    typedef Int Addresses __attribute__((vector_size(VECTOR_BYTES)));
+    const char *keys[SPAN + LANES], *values[SPAN + LANES];
     Range range = {};
+
+    // It may write a few more than `count`.
+    static INLINE void fill(const char** places, const char* first, Int stride, Int count) {
+        Addresses some;
+        UNROLLED for (int n = 0; n < LANES / 2; n++) some[n] = (Int)first + n * stride;
+        for (Int n = 0; n < count; n += LANES / 2, some += LANES / 2 * stride) store(places + n, some);
+    }
 };
 
 template <typename Format>
@@ -28,48 +36,65 @@ struct Span {
         value_panels = scratch.take<char>(divide_up(value_size, PANEL) * VALUE_PANEL_BYTES);
     }
 
-    // Here and below, ranges are in whole panels of positions. Meanwhile it fetches the span that comes `next`.
-    APART void lay_out(const Places& places, const Places& next) {
-        Int fetched = next.range.first;
-        auto fetch_next = [&, key_bytes = key_size * (Int)sizeof(Item), value_bytes = value_size * (Int)sizeof(Item)](Int count) INLINED {
-            for (Int stop = std::min(fetched + count, next.range.stop); fetched < stop; fetched++) {
-                for (Int b = 0; b < key_bytes; b += LINE_BYTES) __builtin_prefetch(next.keys[fetched] + b, 0, 2);
-                for (Int b = 0; b < value_bytes; b += LINE_BYTES) __builtin_prefetch(next.values[fetched] + b, 0, 2);
-            }
-        };
-        for (Int s = places.range.first; s < places.range.stop; s += LANES) {
-            fetch_next(LANES / 2);
-            lay_out_keys((const Item* const*)places.keys + s, key_panels + s / PANEL * key_words * WORD_ROW + s % PANEL * 4);
-            fetch_next(LANES / 2);
-            lay_out_values((const Item* const*)places.values + s, value_panels + s / PER_WORD * WORD_ROW);
-        }
-        fetch_next(SPAN);
+    // Here and below, ranges are in whole panels of positions.
+    // A span that is read only once is laid out piece by piece as it is multiplied, in memory that stays in the L1 cache.
+    APART void start(const Places& own, const Places& next, bool is_read_once) {
+        places = &own, upcoming = &next, unfetched = next.range, is_laid_out = !is_read_once;
+        pace = 8 * LINE_BYTES * divide_up(next.range.stop - next.range.first, std::max<Int>(own.range.stop - own.range.first, 1));
+        for (Int s = own.range.first; s < own.range.stop && is_laid_out; s += LANES) lay_out_keys(s, key_place(s));
+        for (Int s = own.range.first; s < own.range.stop && is_laid_out; s += LANES) lay_out_values(s, value_place(s));
     }
 
     // queries is [steps, count, STEP_BYTES], and scores [panels of positions, count, PANEL].
-    APART void score(const char* queries, Int count, Range range, Floats* scores) const {
-        for (Int panel = range.first / PANEL; panel < range.stop / PANEL; panel++)
-            multiply(key_panels + panel * key_words * WORD_ROW, queries, divide_up(key_size, Format::STEP), count, scores + panel * count * PANEL_VECTORS);
+    APART void score(const char* queries, Int count, Range range, Floats* scores) {
+        for (Int s = range.first; s < range.stop; s += PANEL) {
+            for (Int n = 0; n < PANEL && !is_laid_out; n += LANES) lay_out_keys(s + n, key_place(n));
+            multiply(key_place(is_laid_out ? s : 0), queries, divide_up(key_size, Format::STEP), count, scores + s / LANES * count, true);
+        }
     }
 
     // weights is [steps of positions, count, STEP_BYTES], and mixed [panels of features, count, PANEL].
-    APART void mix(const char* weights, Int count, Range range, Floats* mixed) const {
-        const char* at = value_panels + range.first / PER_WORD * WORD_ROW;
-        weights += range.first / Format::STEP * count * STEP_BYTES;
-        for (Int d = 0; d < value_size; d += PANEL, at += VALUE_PANEL_BYTES, mixed += count * PANEL_VECTORS)
-            multiply(at, weights, (range.stop - range.first) / Format::STEP, count, mixed);
+    APART void mix(const char* weights, Int count, Range range, Floats* mixed) {
+        for (Int s = range.first, piece = is_laid_out ? range.stop - s : PANEL; s < range.stop; s += piece) {
+            for (Int n = 0; n < PANEL && !is_laid_out; n += LANES) lay_out_values(s + n, value_place(n));
+            const char *at = value_place(is_laid_out ? s : 0), *inputs = weights + s / Format::STEP * count * STEP_BYTES;
+            for (Int d = 0; d < value_size; d += PANEL, at += VALUE_PANEL_BYTES)
+                multiply(at, inputs, piece / Format::STEP, count, mixed + d / LANES * count, s == range.first);
+        }
     }
 
   private:
-    static APART void multiply(const char* panel, const char* inputs, Int steps, Int count, Floats* sums) {
-        multiply_dense_step<Format, Sums::START>(panel, inputs, count, sums);
-        for (Int step = 1; step < steps; step++)
-            multiply_dense_step<Format>(panel + step * Format::PANEL_STEP_BYTES, inputs + step * count * STEP_BYTES, count, sums);
+    const Places *places = nullptr, *upcoming = nullptr;
+    Range unfetched = {};
+    Int pace = 0;  // bytes that are fetched at a time
+    bool is_laid_out = false;
+
+    char* key_place(Int s) const { return key_panels + s / PANEL * key_words * WORD_ROW + s % PANEL * 4; }
+    char* value_place(Int s) const { return value_panels + s / PER_WORD * WORD_ROW; }
+
+    // The next span is fetched a little at a time throughout this one's work, so that memory is never idle.
+    INLINE void fetch_upcoming() {
+        const Int key_bytes = key_size * sizeof(Item), value_bytes = value_size * sizeof(Item);
+        for (Int bytes = 0; bytes < pace && unfetched.first < unfetched.stop; bytes += key_bytes + value_bytes) {
+            const char *key = upcoming->keys[unfetched.first], *value = upcoming->values[unfetched.first++];
+            for (Int b = 0; b < key_bytes; b += LINE_BYTES) __builtin_prefetch(key + b);
+            for (Int b = 0; b < value_bytes; b += LINE_BYTES) __builtin_prefetch(value + b);
+        }
     }
 
-    // This and the next take LANES positions.
-    INLINE void lay_out_keys(const Item* const* keys, char* to) const {
+    APART void multiply(const char* panel, const char* inputs, Int steps, Int count, Floats* sums, bool starts) {
+        for (Int step = 0; step < steps; step++, panel += Format::PANEL_STEP_BYTES, inputs += count * STEP_BYTES) {
+            fetch_upcoming();
+            if (starts && !step) multiply_dense_step<Format, Sums::START>(panel, inputs, count, sums);
+            else multiply_dense_step<Format>(panel, inputs, count, sums);
+        }
+    }
+
+    // This and the next take the LANES positions from `start` on.
+    APART void lay_out_keys(Int start, char* to) {
+        const Item* const* keys = (const Item* const*)places->keys + start;
         for (Int d = 0, size = key_size; d < size; d += LANES * PER_WORD, to += LANES * WORD_ROW) {
+            fetch_upcoming();
             Floats rows[LANES];
             if (d + LANES * PER_WORD <= size) {
                 UNROLLED for (int n = 0; n < LANES; n++) rows[n] = load(keys[n] + d);
@@ -83,8 +108,10 @@ struct Span {
         }
     }
 
-    INLINE void lay_out_values(const Item* const* values, char* to) const {
+    APART void lay_out_values(Int start, char* to) {
+        const Item* const* values = (const Item* const*)places->values + start;
         auto lay_out_panel = [&](Int first, Int size) INLINED {
+            fetch_upcoming();
             UNROLLED for (int s = 0; s < LANES; s += PER_WORD)
                 UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
                     Int d = first + v * LANES, left = size - v * LANES;

@@ -34,6 +34,8 @@ template <int TALL, typename Visit>
 INLINE void in_groups(Int rows, Visit visit) {
     Int row = 0;
     for (; row + TALL <= rows; row += TALL) visit(Constant<TALL>(), row);
+    if constexpr (TALL > 3)
+        if (row + 3 == rows) return visit(Constant<3>(), row);
     for (; row < rows; row++) visit(Constant<1>(), row);
 }
 
