@@ -165,6 +165,16 @@ def test_a_nan_fills_its_own_row_and_no_other(kernels, name):
     assert torch.equal(spoiled[1:], clean[1:])
 
 
+@pytest.mark.parametrize("size", [4, 12, 20, 36])
+@pytest.mark.parametrize("width", [1, 40])
+def test_what_an_earlier_call_left_in_the_working_memory_is_not_read(kernels, size, width):
+    earlier = random_texts(size=128, width=100)
+    for tensor in (earlier.query, earlier.keys, earlier.values):
+        tensor.fill_(torch.nan)
+    in_place(kernels, earlier)
+    assert_equals_torch(kernels, random_texts(size=size, width=width))
+
+
 def test_what_has_left_the_window_is_not_read(kernels):
     texts = random_texts(window=100)
     clean = kernels.walk_pages(*in_pages(texts, 16))

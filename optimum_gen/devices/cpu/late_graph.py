@@ -19,6 +19,7 @@ from optimum_gen.devices.cpu.operations import Operation
 RECORDED_RUN = 2  # recording costs about what two replays save
 SHARED_BYTES = 64 << 20  # for the kernels' intermediates, which all of these graphs keep in the same memory
 OWN_BYTES, ALL_OWN_BYTES = 16 << 20, 64 << 20  # for the results of torch's operations: of one graph, and of all
+OPERATION_BYTES = 512  # about what each kernel's entry takes, which bounds the number of graphs too
 
 
 class LateMemory:
@@ -79,6 +80,7 @@ class _BoundedRecording(Recording):
             self.derived = None  # nothing watches any longer whether it stays true
         else:
             super().add(operation)
+            self.own_bytes += OPERATION_BYTES
 
     def add_call(self, call: Call, is_invariant: bool = False) -> None:
         if not self.has_given_up:

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from optimum_gen.devices.cpu.buffers import LINE
 from optimum_gen.devices.cpu.discarding import discard
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.operations import Operation, dense, encode
-from optimum_gen.devices.cpu.packing import BLOCK, LINE, Form, Matrix, Packer
+from optimum_gen.devices.cpu.packing import BLOCK, Form, Matrix, Packer
 from optimum_gen.devices.overwriting import Writer
 
 BLOCK_BYTES = BLOCK + 16

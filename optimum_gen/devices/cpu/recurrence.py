@@ -25,9 +25,9 @@ def advance_states(
     ):
         raise ValueError(f"states of {states.shape} do not fit {len(reads)} rows of {[each.shape for each in terms]}")
     output = launcher.empty(terms[2].shape)
-    tensors = (states, reads.contiguous(), writes.contiguous(), *map(dense, terms), output)
-    arguments = (*tensors, len(states), rows, width, heads, groups, key_size, value_size, corrects)
-    launcher.run(Operation("advance_states", arguments, (states, output), None, output.numel() * key_size))
+    tensors = [states, reads.contiguous(), writes.contiguous(), *map(dense, terms), output]
+    counts = [len(states), rows, width, heads, groups, key_size, value_size, corrects]
+    launcher.run(Operation("advance_states", [*tensors, *counts], (states, output), None, output.numel() * key_size))
     return output
 
 

@@ -18,7 +18,7 @@ def pack_weights(model: nn.Module, kernels: NativeKernels) -> None:
         elif isinstance(module, nn.Linear):
             model.set_submodule(path, kernels.linear(module.weight, module.bias))
         elif terms := ACTIVATIONS.get(type(module).__name__):
-            module.forward, module.sigmoid_terms = partial(activate, kernels.launcher, *terms), terms
+            vars(module).update(forward=partial(activate, kernels.launcher, *terms), sigmoid_terms=terms)
         elif not isinstance(module, PackedLinear):
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if parameter.is_floating_point():

@@ -31,7 +31,7 @@ struct Span {
     }
 
     Span(Int key_size, Int value_size, Scratch& scratch)
-        : key_size(key_size), value_size(value_size), key_words(round_up(divide_up(key_size, PER_WORD), LANES)) {
+        : key_size(key_size), value_size(value_size), key_words(round_up(key_size, std::max<Int>(LANES * PER_WORD, Format::STEP)) / PER_WORD) {
         key_panels = scratch.take<char>(SPAN * key_words * 4);
         value_panels = scratch.take<char>(divide_up(value_size, PANEL) * VALUE_PANEL_BYTES);
     }
@@ -93,7 +93,7 @@ struct Span {
     // This and the next take the LANES positions from `start` on.
     APART void lay_out_keys(Int start, char* to) {
         const Item* const* keys = (const Item* const*)places->keys + start;
-        for (Int d = 0, size = key_size; d < size; d += LANES * PER_WORD, to += LANES * WORD_ROW) {
+        for (Int d = 0, size = key_size; d < key_words * PER_WORD; d += LANES * PER_WORD, to += LANES * WORD_ROW) {
             fetch_upcoming();
             Floats rows[LANES];
             if (d + LANES * PER_WORD <= size) {
