@@ -1,7 +1,7 @@
 """This product's server and llama-server under traffic, one after the other, each with 16 slots of 4,096 tokens.
 
 Both have the same bfloat16 weights and get the same seeded token ids. Answers are greedy, streamed and of a fixed
-length, which is checked. No workload shares a prefix with another.
+length, which is checked. No workload shares a prefix with another. Neither server drafts tokens.
 
 lone   One request on the idle server, 128 tokens in and 128 out, best of three.
 chat   4 users take 5 turns each behind one system prompt of 1,024 tokens, with 32 in and 32 out a turn.
@@ -49,7 +49,8 @@ def measure(
 ) -> dict[str, float]:
     results = {}
     with tempfile.TemporaryDirectory() as folder:
-        commands = {OURS: our_command(model, batch_size=SLOTS, max_length=LENGTH)} if server != PEER else {}
+        ours = our_command(model, batch_size=SLOTS, max_length=LENGTH, prompt_lookup_num_tokens=0)
+        commands = {OURS: ours} if server != PEER else {}
         if server != OURS and (peer := _peer_command(model, Path(folder) / "model.gguf")):
             commands[PEER] = peer
         load_library()
