@@ -171,7 +171,8 @@ def _parse_list(parser: Parser, key: str, node: yaml.SequenceNode) -> dict[str, 
     for item in node.value:  # one at a time, since a value may begin with a dash
         for name, values in _parse_value(parser, key, _text(key, item)).items():
             if not isinstance(values, list):
-                cure = " For several keys, use api_key_file or api_keys." if name == "api_key" else ""
+                is_key = name in ("api_key", "api_keys")
+                cure = " For several keys, use api_key_file, or write `api_keys: KEY,KEY`." if is_key else ""
                 raise InputError(f"{key} takes one value, and not a list.{cure}")
             joined.setdefault(name, []).extend(values)
     return joined

@@ -34,9 +34,8 @@ LEAST_BATCH_SIZE = 8  # by default. A card gets more where they fit
 DEFAULTS = {"batch_size": None, "bucket_size": 128}
 FORMATTERS = {"text": TextFormatter, "json": JsonFormatter}
 EXTRA_MODULES = ("fastapi", "uvicorn", "pydantic", "prometheus_client")
-ORIGIN = re.compile(
-    r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:_\[\]-]+"
-)  # as a browser sends it: anything else would never match
+# As a browser sends it. Anything else would never match.
+ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:_\[\]-]+")
 IMAGE_HOST = re.compile(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?")
 
 
@@ -69,10 +68,23 @@ def build_parser() -> Parser:
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """The flags of the command line and of its config file."""
     _refuse_second_key(argv)
+    args = _parse_flags(argv)
+    # In `--served_model_name NAME MODEL` the flag takes both words, since it can take several names.
+    names = args.served_model_name or []
+    if len(names) > 1 and not _has_model(args) and "served_model_name" not in args.config_places:
+        *args.served_model_name, args.model = names
+    return args
+
+
+def _parse_flags(argv: Sequence[str]) -> argparse.Namespace:
     parser = build_parser()
     args = parse_with_config(parser, argv)
     args.needless_flags = list(dict.fromkeys(parser.ignored))
     return args
+
+
+def _has_model(args: argparse.Namespace) -> bool:
+    return args.model is not None or args.model_name_or_path is not None
 
 
 def _refuse_second_key(argv: Sequence[str]) -> None:
@@ -81,8 +93,8 @@ def _refuse_second_key(argv: Sequence[str]) -> None:
         words = list(itertools.takewhile(lambda word: not word.startswith("-"), argv[index + 1 :]))
         if with_underscores(flag) != "--api_key" or len(words) < 2:
             continue
-        others = parse([*argv[:index], *argv[index + 1 + len(words) :]])
-        if len(words) > 2 or others.model or others.model_name_or_path:  # or else the second word is MODEL
+        others = _parse_flags([*argv[:index], *argv[index + 1 + len(words) :]])
+        if len(words) > 2 or _has_model(others):  # or else the second word is MODEL
             raise InputError("--api_key takes one key. For several, use --api_key_file or --api_keys KEY,KEY.")
 
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from optimum_gen import InputError
-from optimum_gen.cli import config_file, generate, serve, tensor_parallel
+from optimum_gen.cli import config_file, generate, model_flags, serve, tensor_parallel
 from optimum_gen.cli.main import main
 
 
@@ -96,6 +96,28 @@ def test_a_second_api_key_is_neither_printed_nor_taken_for_the_model(config, cap
     assert values("--api_key", "one", "m") == values("m", "--config", config("api-key: [one]"))
 
 
+@pytest.mark.parametrize(
+    ("line", "in_config", "names"),
+    [
+        ("--served_model_name a org/model", "port: 0", ["a"]),
+        ("--served-model-name a b org/model --port 0", "port: 0", ["a", "b"]),
+        ("--served_model_name a b --api_key key org/model", "port: 0", ["a", "b"]),
+        ("org/model --served_model_name a b", "port: 0", ["a", "b"]),
+        ("--served_model_name a b --model org/model", "port: 0", ["a", "b"]),
+        ("--served_model_name a b", "model: org/model", ["a", "b"]),
+        ("--served_model_name a org/model", "served_model_name: [b, c]", ["a"]),
+    ],
+)
+def test_the_model_may_follow_its_served_names(config, line, in_config, names):
+    args = parsed(*line.split(), "--config", config(in_config))
+    assert (model_flags.model_name(args), serve.read_settings(args).model_names) == ("org/model", names)
+
+
+def test_a_served_name_of_a_config_is_never_taken_for_the_model(config):
+    with pytest.raises(InputError, match="Name one model"):
+        serve.read_options(parsed("--config", config("served_model_name: [a, b]")))
+
+
 def test_a_config_of_vllms_equals_its_command_line(config):
     path = config(
         """
@@ -153,6 +175,7 @@ def test_the_command_line_wins_wherever_it_stands(config):
         ("kv-cache-dtype: fp8", 1, "can only be auto"),
         ("api_key:\nport: 1", 1, "has no value"),
         ("api-key: [a, secret]", 1, "use api_key_file"),
+        ("api_keys: [a, secret]", 1, "api_keys: KEY,KEY"),
         ("api_key: null", 1, "is empty"),
         ("api_key_file: []", 1, "is empty"),
         ("config: other.yaml", 1, "cannot be set"),

@@ -42,7 +42,7 @@ for name in ("generate", "plan", "run_lm_eval.py"):
     for flag in ("--max_new_tokens", "--num_beams"):
         FLAGS[name]["flags"][flag]["default"] = "None"
 FLAGS["generate"]["flags"]["--batch_size"]["default"] = "None"  # a job now batches
-# Unset, a server's batch is now what fits on a card. As in vLLM, it takes several names.
+# Unset, a server's batch is now what fits on a card. As in vLLM, it takes several names, which MODEL may follow.
 for name in ("serve", "run_server.py"):
     FLAGS[name]["flags"]["--batch_size"]["default"] = "None"
     FLAGS[name]["flags"]["--served_model_name"]["takes"] = "+"
