@@ -55,7 +55,9 @@ class AuthMiddleware:
             kind = "metrics" if scope["path"] == METRICS_PATH and self._settings.metrics_key else "API"
             other_way = f" or `{route.key_header}: KEY`" if route and route.key_header else ""
             message = f"The {kind} key is missing or wrong. Send it as `Authorization: Bearer KEY`{other_way}."
-            return ApiError(message, status=401, code="invalid_api_key")
+            was_sent = bearer_key(scope) or _bare_key(scope, route)
+            reason = f"The {kind} key is wrong." if was_sent else f"No {kind} key was sent."
+            return ApiError(message, status=401, code="invalid_api_key", reason=reason)
         scope["key_name"] = key_name
         return None
 
@@ -74,8 +76,11 @@ class AuthMiddleware:
         keyring = self._metrics_keyring if scope["path"] == METRICS_PATH else self._keyring
         if keyring is None or scope["path"] == OPEN_PATH:
             return ""
-        if route is not None and route.key_header is not None:
-            bare_key = dict(scope["headers"]).get(route.key_header.lower().encode(), b"")
-            if name := keyring.name_of(bare_key.strip()):
-                return name
-        return keyring.name_of(bearer_key(scope))
+        return keyring.name_of(_bare_key(scope, route)) or keyring.name_of(bearer_key(scope))
+
+
+def _bare_key(scope: Scope, route: Route | None) -> bytes:
+    """The key in the protocol's own header, such as Anthropic's x-api-key. It is empty if there is none."""
+    if route is None or route.key_header is None:
+        return b""
+    return dict(scope["headers"]).get(route.key_header.lower().encode(), b"").strip()

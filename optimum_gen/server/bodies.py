@@ -78,7 +78,8 @@ def validate(kind: type[AnyBody], given: dict[str, Any], names: KeyNames) -> Any
         key = names[str(outer)]
         path = key + "".join(f"[{part}]" if isinstance(part, int) else f".{part:.80}" for part in inner)
         problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
-        raise ApiError(f"{path}: {problem}.", key, reason=without_client_text(f"{problem}.")) from error
+        reason = f"{path}: " + without_client_text(f"{problem}.")
+        raise ApiError(f"{path}: {problem}.", key, reason=reason) from error
 
 
 def has_too_many_items(data: bytes, token_ids: int = 0) -> bool:

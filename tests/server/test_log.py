@@ -136,7 +136,10 @@ def test_an_id_is_made_where_none_is_usable(server, log, given):
         (COMPLETIONS, None, {}, {"method": "GET", "status": 405, "reason": "Method Not Allowed"}),
         ("/api/v1/chat", None, {}, {"path": "/api/v1/chat", "status": 404}),
         (f"/{KEY}/v1/{PRIVATE}", None, {}, {"path": "/*/v1/*", "status": 404}),
-        ("/metrics", None, {"headers": {}}, {"status": 401, "code": "invalid_api_key"}),
+        ("/metrics", None, {"headers": {}}, {"status": 401, "code": "invalid_api_key", "reason": "No API key was"}),
+        ("/version", None, {"headers": {"Authorization": "Bearer x"}}, {"status": 401, "reason": "key is wrong"}),
+        ("/v1/messages", {}, {"headers": {"x-api-key": "x"}}, {"status": 401, "reason": "key is wrong"}),
+        (CHAT, {"messages": [{"role": "x"}]}, {}, {"param": "messages", "reason": "messages[0].role: Input should"}),
         ("/version", None, {"headers": {"Origin": "http://other"}}, {"status": 403, "code": "origin_not_allowed"}),
     ],
 )
