@@ -13,7 +13,8 @@ from collections.abc import Iterable, Iterator
 from optimum_gen.parallel.placement import read_placement
 from optimum_gen.progress import bars_cleared
 
-SECRETS = ("token", "api_key", "api_keys", "metrics_key")
+SERVER_KEYS = ("api_key", "api_keys", "metrics_key")
+SECRETS = ("token", *SERVER_KEYS)
 # The libraries read these as they are imported. A variable that the user has set stays as it is.
 QUIET = dict.fromkeys(("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY", "DATASETS_VERBOSITY"), "error")
 NO_BARS = dict.fromkeys(("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"), "1")

@@ -4,6 +4,7 @@ import argparse
 import functools
 
 from optimum_gen.cli import model_flags
+from optimum_gen.cli.console import SERVER_KEYS
 from optimum_gen.cli.parsing import add_declared
 from optimum_gen.keywords.declaring import declared
 from optimum_gen.options import HUB_KEYWORDS, Options
@@ -25,7 +26,7 @@ def start(args: argparse.Namespace, options: Options, is_live: bool = False) -> 
         return model_flags.start(args, options)
     from optimum_gen.startup.replicated import open_replicated
 
-    without_keys = vars(args) | dict.fromkeys(("api_key", "api_keys", "metrics_key"))
+    without_keys = vars(args) | dict.fromkeys(SERVER_KEYS)
     start_one = functools.partial(model_flags.start, argparse.Namespace(**without_keys))
     hub = {name: getattr(args, name) for name in HUB_KEYWORDS}
     return open_replicated(
