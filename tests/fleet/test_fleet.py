@@ -276,3 +276,15 @@ def test_routing_finds_no_common_prefix_between_keys():
         driver.fleet.submit(number, dataclasses.replace(request, ticket=Ticket(key)))
     first, second, third = (set(flight.item.blocks) for flight in driver.fleet._flights.values())
     assert first and first == second and not first & third
+
+
+def test_replicas_refuse_to_sleep_and_go_on_answering():
+    driver = Driver(small())
+    request = driver.processor.request("A text.", SAMPLED)
+    [before] = driver.finish(request)
+    with pytest.raises(InputError, match="Replicas cannot sleep"):
+        driver.session.sleep()
+    assert not driver.session.is_asleep
+    driver.session.wake()
+    [after] = driver.finish(request)
+    assert after.unwrap()[0].token_ids == before.unwrap()[0].token_ids

@@ -89,7 +89,7 @@ def test_missing_launchers_are_named(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(InputError, match="needs mpirun"):
         commands.check_installed(Job("mpi", {"localhost": 2}, []))
-    with pytest.raises(InputError, match=r"optimum-gen\[deepspeed\]"):
+    with pytest.raises(InputError, match="pip install 'deepspeed>="):
         commands.check_installed(Job("deepspeed", {"localhost": 2}, []))
 
 

@@ -17,6 +17,9 @@ from optimum_gen.jobs.records import read_records
 from optimum_gen.parallel.join import join
 
 ANSWERS = stored("answers.json")
+# A count is now a counter, whose name Prometheus wants to end in _total. The changelog lists the new names.
+del ANSWERS["server"]["GET /metrics"]["optimum_gen_graphs_compiled"]
+ANSWERS["server"]["GET /metrics"]["optimum_gen_graphs_compiled_total"] = "counter"
 TOKENS = [5, 9, 3, 7, 11]
 
 

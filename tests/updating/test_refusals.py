@@ -10,6 +10,7 @@ from optimum_gen import Generator, InputError
 from optimum_gen.devices.cpu.packing import Packer
 from optimum_gen.diagnostics import quantized
 from optimum_gen.diagnostics.tiny import tiny_config, tiny_model
+from optimum_gen.model import registry
 from optimum_gen.options import Options
 from optimum_gen.planning import fit
 from optimum_gen.startup.local import open_run
@@ -165,7 +166,12 @@ def test_runs_that_need_other_packages(part, message):
     assert updatable_weights(startup, mock.Mock()).startswith(f"update_weights cannot change {message}")
 
 
-def test_a_repository_s_own_code():
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [("transformers_modules.remote", "its repository's own code"), ("optimum.habana.transformers", "optimum-habana")],
+)
+def test_a_model_that_runs_through_other_code(module, message, monkeypatch):
+    monkeypatch.setattr(registry, "model_types", list)
     model = tiny_model("llama")
-    model.__class__ = type("Remote", (type(model),), {"__module__": "transformers_modules.remote"})
-    check_refused(Generator(model, device="cpu"), "its repository's own code")
+    model.__class__ = type("Other", (type(model),), {"__module__": module})
+    check_refused(Generator(model, device="cpu"), message)

@@ -20,7 +20,8 @@ from optimum_gen.loading.updating import checks
 from optimum_gen.loading.updating.catalog import Catalog, Pieces, Target, whole
 from optimum_gen.model.config_fields import Config
 
-HELD_AT_ONCE = (dict, type({}.items()), list, tuple)  # containers whose tensors all exist side by side
+# Containers whose tensors all exist side by side.
+HELD_AT_ONCE: tuple[type, ...] = (dict, type({}.items()), list, tuple)
 MEMORY_REMEDY = "Call sleep() first, or give the tensors on the CPU."
 
 
