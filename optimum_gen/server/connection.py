@@ -7,6 +7,8 @@ idle connections would lock everyone else out.
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import socket
 from typing import cast
 
 from starlette.types import Scope
@@ -44,7 +46,15 @@ class Connection(H11Protocol):
     def on_response_complete(self) -> None:
         self.cycle.body = bytearray()  # what was sent of a refused upload
         self._wait_anew()
+        if not self.cycle.keep_alive:
+            self._stop_reading()
         super().on_response_complete()
+
+    def shutdown(self) -> None:
+        is_idle = self.cycle is None or self.cycle.response_complete
+        if is_idle and not self.transport.is_closing():
+            self._stop_reading()
+        super().shutdown()
 
     def pause_writing(self) -> None:
         self._wait_anew()
@@ -57,6 +67,15 @@ class Connection(H11Protocol):
     def drop(self) -> None:
         self.connections.discard(self)
         self.transport.abort()  # `close` would wait until the client has read everything
+
+    def _stop_reading(self) -> None:
+        """Let a TLS connection close without the client's close_notify, which one that is idle in a pool never sends.
+
+        What the socket has been handed is still sent. What TLS holds back for a slow reader would not be.
+        """
+        if self.scheme == "https" and not self.transport.get_write_buffer_size():
+            with contextlib.suppress(OSError):  # the client has gone already
+                self.transport.get_extra_info("socket").shutdown(socket.SHUT_RD)
 
     def _waits_for_client(self) -> bool:
         return self.cycle is None or self.cycle.response_complete or self.flow.write_paused

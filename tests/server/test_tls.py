@@ -5,6 +5,7 @@ import http.client
 import json
 import ssl
 import subprocess
+import threading
 
 import pytest
 from server.in_process import serving
@@ -51,6 +52,26 @@ def test_both_ports_speak_https_and_nothing_else(generator, files):
         assert "vllm:prompt_tokens_total" in fetch(server.metrics_port, trusting, "/metrics")
         with pytest.raises((OSError, http.client.HTTPException)):
             server.ask("/health")
+
+
+@pytest.mark.parametrize("is_streaming", [False, True])
+def test_a_client_that_keeps_its_connection_does_not_delay_the_end(generator, files, is_streaming, caplog):
+    settings = files(ssl_certfile="server.pem", ssl_keyfile="server.key")
+    context = ssl.create_default_context(cafile=settings["ssl_certfile"])
+    body = {"prompt": "a", "max_tokens": 100, "ignore_eos": True, "stream": True, "logprobs": 5}
+    answers = []
+    with serving(generator, **settings) as server:
+        connection = http.client.HTTPSConnection("127.0.0.1", server.port, context=context)
+        connection.request("POST", COMPLETIONS, json.dumps(body))
+        response = connection.getresponse()
+        reader = threading.Timer(0.3 if is_streaming else 0, lambda: answers.append(response.read()))
+        reader.start()
+        if not is_streaming:
+            reader.join()
+    reader.join()
+    connection.close()
+    assert answers[0].endswith(b"data: [DONE]\n\n")
+    assert "graceful shutdown exceeded" not in caplog.text
 
 
 def test_a_required_certificate_keeps_other_clients_out(generator, files):
