@@ -15,7 +15,7 @@ KV cache. That of a prompt is the peak rate of products: int8 ones for integer w
 attention, bfloat16 ones where the processor has them and float32 ones where it does not.
 
 The 3B model has random weights, and is too slow and too large for all that. Its rows have 32 tokens in and 16 out, and
-the runners are loaded one after another, for one round. Its exports take 45 GB of disk, and 15 GB more while they are
+the runners are loaded one after another, for one round. Its exports take 41 GB of disk, and 15 GB more while they are
 made.
 """
 
@@ -39,6 +39,7 @@ SIZES = ("bf16", "int8", "int4")
 PEERS = ("llama.cpp", "OpenVINO", "ONNX-Runtime")
 DECODE, LIMIT, OVER_BEST = "decode", "share of the limit", "over the best peer"
 MAX_ROUNDS, ROUND_SECONDS = 3, 10
+PROMPT_WARM_UPS = 3  # we record a prompt's graph at its third run
 REST_SECONDS = 0.05  # for the last runner's threads to stop spinning
 CACHE_ITEM_BYTES = 2
 
@@ -163,13 +164,17 @@ class Contest:
 
     def _take_turns(self, workers: dict[str, Worker], work: Workload) -> None:
         times_decode = work.rows == 1 and work.new > 1
+        prompt_alone = replace(work, new=1)
+        if times_decode:
+            # The prompt's time is taken off the whole, so neither may hold a cost that only early calls have.
+            for worker, _ in itertools.product(workers.values(), range(PROMPT_WARM_UPS)):
+                self._time(worker, prompt_alone)
         deadline = time.monotonic() + ROUND_SECONDS
         for _ in range(self._rounds):
             if times_decode and OURS in workers:
                 self._bandwidth = max(self._bandwidth, self._limits.bandwidth())
             for name, worker in workers.items():
-                # The prompt runs twice, so that no cost of a first call is taken off the time of the whole.
-                for part in [replace(work, new=1), replace(work, new=1), work] if times_decode else [work]:
+                for part in [prompt_alone, work] if times_decode else [work]:
                     best = self._best.setdefault(part, {})
                     best[name] = min(self._time(worker, part), best.get(name, float("inf")))
             if time.monotonic() > deadline:

@@ -117,7 +117,8 @@ def _rows(runs: Mapping[str, Run], reference: str, size: str, tokens: int) -> It
 
 
 def _params(new_tokens: int, **settings: Any) -> SamplingParams:
-    return SamplingParams(max_new_tokens=new_tokens, **({"ignore_eos": True} | settings))
+    settings.setdefault("ignore_eos", True)
+    return SamplingParams(max_new_tokens=new_tokens, **settings)
 
 
 def _generating(generator: Generator, prompts: list[list[int]], new_tokens: int, **settings: Any) -> Run:
