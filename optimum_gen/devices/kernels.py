@@ -85,6 +85,10 @@ class Kernels:
             query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=True
         )
 
+    def pack_heads(self, weights: Tensor) -> Any:
+        """The device's own module for [heads, outputs, inputs], in which each head has its matrix. Most have none."""
+        return None
+
     def silu(self, hidden: Tensor) -> Tensor:
         return F.silu(hidden)
 

@@ -26,19 +26,32 @@ def equip(attention: Any) -> None:
 
 
 def _cut_expansion(attention: Any) -> None:
-    parts = _keys_and_values(attention, getattr(attention, EXPANSION).weight)
+    to_keys, to_values = _keys_and_values(attention, getattr(attention, EXPANSION).weight)
+    delattr(attention, EXPANSION)
+    if (packed := attention.kernels.pack_heads(to_keys.mT)) is not None:
+        attention.to_keys, attention.to_values = packed, attention.kernels.pack_heads(to_values)
+        return
     # Copies, since Gaudi would take a view afresh in every step.
     attention.to_keys, attention.to_values = (
-        nn.Parameter(part.clone(memory_format=torch.contiguous_format), requires_grad=False) for part in parts
+        nn.Parameter(part.clone(memory_format=torch.contiguous_format), requires_grad=False)
+        for part in (to_keys, to_values)
     )
-    delattr(attention, EXPANSION)
+
+
+def _is_packed(attention: Any) -> bool:
+    """Packed matrices serve only the absorbed form. With them it is the faster one for prompts too."""
+    return isinstance(attention.to_keys, nn.Module)
 
 
 def _expansion_writer(attention: Any, name: str) -> Writer | None:
     def write(weight: Tensor) -> None:
         to_keys, to_values = _keys_and_values(attention, weight)
-        overwrite(attention.to_keys, to_keys)
-        overwrite(attention.to_values, to_values)
+        if _is_packed(attention):
+            attention.to_keys.write(to_keys.mT)
+            attention.to_values.write(to_values)
+        else:
+            overwrite(attention.to_keys, to_keys)
+            overwrite(attention.to_values, to_values)
 
     return write if name == f"{EXPANSION}.weight" else None
 
@@ -53,7 +66,7 @@ def attend_latent(attention: Any, query: Tensor, latent: Tensor, shared: Tensor,
     """`query` is [R, T, heads * (plain + rotary)], `latent` [R, T, rank] and `shared` [R, T, rotary]."""
     assert step.rotation is not None
     rows, query_len = step.tokens.shape
-    heads, plain_size, _ = attention.to_keys.shape
+    heads, plain_size = attention.qkv_heads[0], attention.qk_nope_head_dim
     query = query.reshape(rows, query_len, heads, -1)
     plain, turned, shared = query[..., :plain_size], query[..., plain_size:], shared[:, :, None]
     turned, shared = (
@@ -61,7 +74,7 @@ def attend_latent(attention: Any, query: Tensor, latent: Tensor, shared: Tensor,
     )
     new = torch.cat((latent, shared[:, :, 0]), dim=-1).flatten(0, 1)
     cached = attention.k_cache(pair[0], new, 0, step, step.mask.shape[-1])
-    form = _expanded if _should_expand(attention, step) else _absorbed
+    form = _expanded if not _is_packed(attention) and _should_expand(attention, step) else _absorbed
     return form(attention, plain, turned, cached, step).reshape(rows, query_len, -1)
 
 
@@ -74,10 +87,12 @@ def _should_expand(attention: Any, step: Step) -> bool:
 
 def _absorbed(attention: Any, plain: Tensor, turned: Tensor, cached: Tensor, step: Step) -> Tensor:
     """The queries go into the latent's space and the results come out of it, so all heads read the same rows."""
-    rank = attention.to_keys.shape[2]
-    query = torch.cat((_by_head(plain, attention.to_keys), turned), dim=-1)
+    rank, is_packed = attention.kv_lora_rank, _is_packed(attention)
+    absorbed = attention.to_keys(plain) if is_packed else _by_head(plain, attention.to_keys)
+    query = torch.cat((absorbed, turned), dim=-1)
     mixed = step.attention.attend(attention, query.transpose(1, 2), cached, cached[..., :rank], step, may_fuse=False)
-    return _by_head(mixed.transpose(1, 2), attention.to_values.transpose(1, 2))
+    mixed = mixed.transpose(1, 2)
+    return attention.to_values(mixed) if is_packed else _by_head(mixed, attention.to_values.transpose(1, 2))
 
 
 def _by_head(features: Tensor, matrices: Tensor) -> Tensor:

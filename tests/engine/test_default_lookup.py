@@ -109,7 +109,7 @@ def test_it_drafts_only_for_models_whose_logits_keep_their_bits(model_type, vari
     expected = logits_of_each_token(generator)
     if model_type in ("llama", "gpt2", "gemma4_text", "mixtral", "qwen3"):
         assert proposer._is_exact
-    if model_type in ("bloom", "gpt_oss", "deepseek_v3"):  # by an exact GELU, a sigmoid and latent attention
+    if model_type in ("bloom", "gpt_oss", "deepseek_v3"):  # by an exact GELU, and by sigmoids
         assert not proposer._is_exact
     if proposer._is_exact:
         tokens = expected.argmax(-1).tolist()

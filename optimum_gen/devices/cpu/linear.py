@@ -101,9 +101,9 @@ class PackedLinear(nn.Module):
         return self._alone.multiply(hidden, gating=Gating(up._alone, activation.sigmoid_terms))
 
     def weight_writer(self, name: str) -> Writer | None:
-        return self._pack_again if name == "weight" else None
+        return self.pack_again if name == "weight" else None
 
-    def _pack_again(self, weight: Tensor) -> None:
+    def pack_again(self, weight: Tensor) -> None:
         """Into new memory, since the size of a packed weight may depend on its values."""
         old = self.matrix
         self.matrix = self._packer.plain(weight.cpu(), self.bias)

@@ -11,6 +11,7 @@ from optimum_gen.devices.cpu import instruction_sets
 from optimum_gen.devices.cpu.activations import SILU, activate
 from optimum_gen.devices.cpu.attention import Pool, attend
 from optimum_gen.devices.cpu.experts import PackedExperts, linears_of
+from optimum_gen.devices.cpu.heads import PackedHeads
 from optimum_gen.devices.cpu.launcher import Launcher
 from optimum_gen.devices.cpu.linear import PackedLinear
 from optimum_gen.devices.cpu.operations import Operation, by_rows, dense
@@ -40,6 +41,9 @@ class NativeKernels(Kernels):
             self._packer.plain(weight, bias) if isinstance(weight, Tensor) else self._packer.quantized(weight, bias)
         )
         return PackedLinear(matrix, self.launcher, self._packer)
+
+    def pack_heads(self, weights: Tensor) -> PackedHeads:
+        return PackedHeads([self.linear(weight, None) for weight in weights], self.launcher)
 
     def experts(self, block: Any, hidden: Tensor, routing: Tensor, weights: Tensor) -> Tensor:
         packed = getattr(block, "packed_experts", None)

@@ -66,8 +66,9 @@ def shapes_for(
 
 
 def _is_plainly_causal(kind: AttentionKind) -> bool:
-    """Whether the layer needs no mask. Latent attention does, since it gathers a prompt's context to expand it."""
-    return kind.window is None and kind.alibi is None and not isinstance(kind.state, Latent)
+    """Whether the layer needs no mask. Sparse attention chooses its keys among those that the mask shows."""
+    is_sparse = isinstance(kind.state, Latent) and kind.state.index_width > 0
+    return kind.window is None and kind.alibi is None and not is_sparse
 
 
 def _layer_window(architecture: Architecture, max_length: int | None) -> int | None:

@@ -27,12 +27,14 @@ struct AdvanceStates {
             for (Int row = 0; row < rows; row++) before[row] = state(reads[row]);
             float* copy = copies;
             for (Int row : siblings) std::copy_n(before[row], size, copy), before[row] = copy, copy += size;
-            for (Int row = 0; row < rows; row++) {
-                Int d = 0;
-                for (; d + WIDE * LANES <= value_size; d += WIDE * LANES) advance<WIDE>(row, head, d, before[row], state(writes[row]));
-                for (; d < value_size; d += LANES) advance<1>(row, head, d, before[row], state(writes[row]));
-            }
+            for (Int row = 0; row < rows; row++) advance_from<WIDE>(0, row, head, before[row], state(writes[row]));
         });
+    }
+
+    template <int VECTORS>
+    void advance_from(Int first, Int row, Int head, const float* before, float* after) const {
+        for (; first + (VECTORS > 1 ? VECTORS * LANES : 1) <= value_size; first += VECTORS * LANES) advance<VECTORS>(row, head, first, before, after);
+        if constexpr (VECTORS > 1) advance_from<VECTORS - 1>(first, row, head, before, after);
     }
 
     // VECTORS of the state's columns, from `first` on.
