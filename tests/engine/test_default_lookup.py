@@ -10,6 +10,8 @@ from optimum_gen import Generator, SamplingParams
 from optimum_gen.diagnostics.tiny import tiny_model, tiny_variants
 from optimum_gen.engine.speculative.default_lookup import DefaultLookup
 from optimum_gen.engine.speculative.prompt_lookup import PromptLookup
+from support.traffic import interrupted
+from support.updating import changed
 
 VOCABULARY = 6  # so few tokens that a text keeps repeating itself
 LONG = SamplingParams(max_new_tokens=200, ignore_eos=True)
@@ -88,6 +90,22 @@ def test_answers_keep_their_bits(model, cache):
         assert generator.session.stats().accepted > before.accepted, settings
     beams = SamplingParams(max_new_tokens=20, num_beams=2)
     assert generator.generate([[5, 5, 5]], beams) == plain.generate([[5, 5, 5]], beams)
+
+
+def test_answers_keep_their_bits_through_preemption_a_sleep_and_an_update(model):
+    options = {"device": "cpu", "dtype": "bfloat16", "batch_size": 2, "page_size": 4}
+    generator, params = Generator(model, **options), dataclasses.replace(LONG, max_new_tokens=60)
+    Processor(generator)
+    intruder = generator.processor.request([1], dataclasses.replace(LONG, max_new_tokens=2))
+    for weights in (model, changed(model)):
+        generator.sleep()
+        generator.update_weights(weights.state_dict())
+        generator.wake()
+        before = generator.session.stats()
+        tokens = interrupted(generator.session, generator.processor.requests(PROMPTS, params), intruder)
+        assert tokens == [each.token_ids for each in Generator(weights, **options, **OFF).generate(PROMPTS, params)]
+        after = generator.session.stats()
+        assert after.accepted > before.accepted and after.preempted > before.preempted and not after.pages_held
 
 
 def logits_of_each_token(generator):
