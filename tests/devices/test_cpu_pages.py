@@ -120,6 +120,14 @@ def test_scores_are_capped_before_the_mask(kernels, cap):
     torch.testing.assert_close(walked, by_torch(texts, cap=cap), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("scale", [0.0, -SCALE])
+def test_the_scale_need_not_be_positive(kernels, scale):
+    texts = random_texts(width=2)
+    *arguments, _ = in_pages(texts, 16)
+    expected = by_torch(replace(texts, query=texts.query * scale / SCALE), cap=3.0)
+    torch.testing.assert_close(kernels.walk_pages(*arguments, scale, None, 3.0), expected, atol=1e-5, rtol=0)
+
+
 def test_a_cache_that_does_not_fit_the_queries_is_refused(kernels):
     texts = random_texts()
     for change in ({"keys": texts.keys[..., :8]}, {"values": texts.values[:, :, :9]}, {"query": texts.query[:, :3]}):

@@ -51,6 +51,8 @@ def attend(
     ):
         raise ValueError(f"queries of {list(query.shape)} do not fit a cache of {list(keys.shape)}")
     mask = None if mask is None else dense(mask.expand(rows, mask_heads, width, prefix))
+    if scale <= 0:  # the kernel finds the best score and hides keys before it scales, so the sign goes to the queries
+        query, scale = (-query, -scale) if scale else (query * 0, 1.0)
 
     wanted_tasks = TASKS_PER_THREAD * torch.get_num_threads()
     task_queries = min(max(rows * heads * width // wanted_tasks, FEWEST_TASK_QUERIES), MOST_TASK_QUERIES)
