@@ -112,6 +112,17 @@ def test_a_tapes_constant_is_fresh_in_each_replay(kernels):
     assert [tape(values).tolist() for _ in range(3)] == [[1, 1, 1]] * 3
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis", "is_invariant"),
+    [((2, 3, 8), -1, True), ((2, 3, 8), 2, True), ((2, 3, 8), 1, False), ((1, 40_000), -1, False)],
+)
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean, torch.softmax])
+def test_only_reductions_of_short_rows_count_as_batch_invariant(kernels, reduce, shape, axis, is_invariant):
+    graph = CpuGraph(lambda values: reduce(values, axis), kernels.launcher)
+    graph(torch.randn(shape))
+    assert graph.is_batch_invariant == is_invariant
+
+
 def test_a_tape_refuses_to_freeze_a_value(kernels):
     with pytest.raises(RuntimeError, match="depends on tensor values"):
         CpuGraph(lambda values: values * values.sum().item(), kernels.launcher)(torch.ones(2))
