@@ -134,7 +134,9 @@ class Programs:
         is_step, capture = capture is not None, bool(capture) and (limit is None or self.graphs < limit)
         inputs = [torch.empty_like(values, device=device.torch_device) for values in host_inputs]
         uncaptured = function if capture and uses_cache else None
-        runs = device.capture(function) if capture else device.capture_if_repeated(function) if is_step else function
+        runs = function
+        if is_step:
+            runs = device.capture(function) if capture else device.capture_if_repeated(function)
         program = _Program(runs, inputs, capture or runs is not function, uncaptured)
         started = time.perf_counter()
         result = self._launch(program, host_inputs)

@@ -38,6 +38,8 @@ class LateMemory:
 
 
 class LateGraph:
+    """Runs a step as Python until its RECORDED_RUN, and replays it from then on if that recording could be kept."""
+
     def __init__(self, function: Callable[..., Tensor], launcher: Launcher, memory: LateMemory) -> None:
         self._function, self._launcher, self._memory = function, launcher, memory
         self._runs = 0

@@ -24,7 +24,7 @@ class Matrices:
         self.outputs, self._columns = matrices[0].outputs, max(each.padded_columns for each in matrices)
         self._fields = bytearray(b"".join(map(encode, matrices)))
         self._structs = torch.frombuffer(self._fields, dtype=torch.long)
-        # Inputs that are gathered may be fewer than the columns, or more. A recording tape would refuse torch's max.
+        # Inputs that are gathered may be fewer than the columns, or more. A recording would refuse torch's max.
         orders = [each.order.numpy() for each in matrices if each.order is not None]
         self._least_inputs = max((int(order.max()) + 1 for order in orders), default=0)
         self._exact_inputs = {each.columns for each in matrices if each.order is None}

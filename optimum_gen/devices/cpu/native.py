@@ -115,5 +115,5 @@ class NativeKernels(Kernels):
     ) -> Tensor:
         """Attention over the flat pool, through each row's page table."""
         pool = Pool(keys.unflatten(0, step.grid), values.unflatten(0, step.grid), step.page_table, step.positions)
-        mask = step.mask if step.mask.stride(-1) else None  # `empty_mask`
+        mask = step.mask if step.mask.stride(-1) else None  # one zero, expanded, hides nothing: see `empty_mask`
         return attend(self.launcher, query, pool, mask, scale, sinks, cap, self.rounds)

@@ -8,7 +8,7 @@ from optimum_gen.devices.cpu.operations import Operation, dense
 
 
 class NativeSampling:
-    """`not_finite` and `all_banned` are what a faulty row gets in place of a token."""
+    """The sampler's kernels. `not_finite` and `all_banned` are what a faulty row gets in place of a token."""
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher

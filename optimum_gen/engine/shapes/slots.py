@@ -131,7 +131,7 @@ class SlotShapes(Shapes):
         return Shape("prefill", 1, query_len, min(ladder(reach, self.prefill_chunk), capacity), capacity)
 
     def _row_counts(self, shape: Shape, available: int, is_brief: bool = False) -> list[int]:
-        """Powers of two, so that no row is padding. Later chunks of long prompts go alone, which saves graphs."""
+        """Powers of two, so that no row is padding. Masked chunks after a prompt's first go alone, to save graphs."""
         if shape.kind == "prefill" and not (shape.causal or self.is_unmasked):
             return [1]
         most = min(available, self.max_rows, self._budget(shape.kind == "score") // shape.query_len)
