@@ -173,6 +173,7 @@ def entry_point_defaults() -> str:
             script.batch_size,
         ),
         ("KV cache", "slots", "slots; paged in a job or `chat`", "paged", "slots; paged in a job"),
+        ("Prompt lookup on a CPU", "on", "on", "on", "off"),
         ("Decoding", "greedy", "greedy", "sampling", "greedy"),
         ("New tokens", budget, budget, served_budget, script.max_new_tokens),
         ("New tokens in a chat", *["all that fit\\*"] * 3, script.max_new_tokens),
@@ -190,7 +191,7 @@ def device_defaults() -> str:
 
     rows = [
         ("Fast path", "HPU graphs, or `hpu_backend` in eager mode", "C++ kernels", "CUDA graphs"),
-        ("Fused attention", "prefill, unless FP8", "always", "always"),
+        ("Fused attention", "prefill, unless FP8", "every step", "every step"),
         ("`page_size`", *by_device(CpuDevice.default_page_size, Device.default_page_size)),
         ("`prefill_chunk`", *by_device(CpuDevice.default_prefill_chunk, Device.default_prefill_chunk)),
         ("`prefill_chunk` to embed or rerank", *by_device(pooling.CPU_STEP, pooling.CARD_STEP)),
