@@ -39,7 +39,7 @@ SIZES = ("bf16", "int8", "int4")
 PEERS = ("llama.cpp", "OpenVINO", "ONNX-Runtime")
 DECODE, LIMIT, OVER_BEST = "decode", "share of the limit", "over the best peer"
 MAX_ROUNDS, ROUND_SECONDS = 3, 10
-PROMPT_WARM_UPS = 3  # we record a prompt's graph at its third run
+PROMPT_WARM_UPS = 2  # we record a prompt's graph at its second run
 REST_SECONDS = 0.05  # for the last runner's threads to stop spinning
 CACHE_ITEM_BYTES = 2
 

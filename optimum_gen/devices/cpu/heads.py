@@ -1,6 +1,7 @@
 """A matrix for each attention head, on the tuned CPU path. As with experts, one product takes each row to its own."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy
 import torch
@@ -13,7 +14,7 @@ from optimum_gen.devices.cpu.linear import PackedLinear, matrices_of
 class PackedHeads(nn.Module):
     def __init__(self, linears: Sequence[PackedLinear], launcher: Launcher) -> None:
         super().__init__()
-        self.linears = nn.ModuleList(linears)
+        self.linears: Any = nn.ModuleList(linears)
         self._matrices = matrices_of(linears, launcher)
 
     def forward(self, features: Tensor) -> Tensor:
