@@ -76,7 +76,10 @@ class EngineCore:
     @property
     def past_key_values(self) -> list[list[Tensor]] | None:
         cache = self.runner.cache
-        return cache.pairs if cache is not None and self.scheduler.shapes.has_slots else None
+        if cache is None or not self.scheduler.shapes.has_slots:
+            return None
+        self.proposer.note_cache_exposed()
+        return cache.pairs
 
     def stats(self) -> Stats:
         scheduler = self.scheduler

@@ -108,6 +108,24 @@ def test_answers_keep_their_bits_through_preemption_a_sleep_and_an_update(model)
         assert after.accepted > before.accepted and after.preempted > before.preempted and not after.pages_held
 
 
+@pytest.mark.parametrize("edited_after", [30, 31, 32])
+def test_a_change_to_the_cache_takes_effect_at_the_next_token(model, edited_after):
+    params = SamplingParams(max_new_tokens=40, ignore_eos=True, allowed_token_ids=[1])
+    plain, generator = Generator(model, device="cpu", **OFF), Generator(model, device="cpu")
+    Processor(generator)
+
+    def logits_of(each):
+        logits = []
+        for _ in each.steps(each.processor.requests(PROMPTS[:1], params)):
+            logits += [token.logits for token in each.session.last_logits().values()]
+            if len(logits) == edited_after:
+                each.past_key_values[0][1].neg_()
+        return torch.stack(logits)
+
+    assert torch.equal(logits_of(generator), logits_of(plain))
+    assert generator.session.stats().accepted > 0
+
+
 def logits_of_each_token(generator):
     logits = []
     for _ in generator.steps(generator.processor.requests(PROMPTS[:1], dataclasses.replace(LONG, max_new_tokens=24))):

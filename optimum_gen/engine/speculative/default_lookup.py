@@ -52,6 +52,10 @@ class DefaultLookup(LookupProposer):
         # By rows and query length: the plain steps that a graph would have saved, had it been captured.
         self._forgone: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
 
+    def note_cache_exposed(self) -> None:
+        """Drafted tokens would miss a change to the cache, so the clock would decide when it takes effect."""
+        self.has_withdrawn = True
+
     def start(self, runner: Runner) -> None:
         self._programs = runner.programs
 
@@ -71,7 +75,7 @@ class DefaultLookup(LookupProposer):
 
     def propose(self, rooms: Mapping[Sequence, int], shapes: Shapes, capacity: int) -> tuple[int, Drafts]:
         rows = shapes.row_rung(len(rooms))
-        if not self._is_exact or rows > MOST_ROWS:
+        if self.has_withdrawn or not self._is_exact or rows > MOST_ROWS:
             return 1, {}
         if self._resting:
             self._resting -= 1

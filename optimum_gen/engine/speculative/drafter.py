@@ -30,6 +30,8 @@ class Drafter:
 
     def still_agreeing(self, batch: Batch) -> dict[int, Work]:
         """The rows whose newest token is the drafted one, so that the next column's logits are theirs already."""
+        if self.proposer.has_withdrawn:
+            return {}
         agreeing: dict[int, Work] = {}
         for row, sequence in batch.picks.items():
             work = batch.rows[row]

@@ -27,6 +27,7 @@ class Proposer(ABC):
     """
 
     needs_tokens = True  # whether the host must read each token as soon as it is picked
+    has_withdrawn = False  # it drafts no more, and what is left of its last drafts is dropped
 
     @abstractmethod
     def propose(self, rooms: Mapping[Sequence, int], shapes: Shapes, capacity: int) -> tuple[int, Drafts]:
@@ -38,6 +39,9 @@ class Proposer(ABC):
 
     def judge(self, sequence: Sequence, is_kept: bool) -> None:
         """The verdict on each drafted token in turn, up to the first that is not kept."""
+
+    def note_cache_exposed(self) -> None:
+        """The user has been given the model's cache, and may from now on change it between any two tokens."""
 
     # The rest is for those that run on the device.
 
