@@ -31,6 +31,7 @@ class _Program:
     inputs: list[Tensor]
     is_graph: bool
     uncaptured: Callable[..., Tensor] | None  # what a graph that holds the KV cache was made of
+    is_late: bool = False  # a graph that the device may make by itself, once the program is repeated
 
     @functools.cached_property
     def input_memory(self) -> memoryview:
@@ -102,6 +103,7 @@ class Programs:
     def release_cache_graphs(self) -> None:
         """Free the graphs that hold the KV cache, and keep what it takes to capture them again."""
         self.device.synchronize()  # a graph may still be running
+        self._programs = {key: program for key, program in self._programs.items() if not program.is_late}
         for program in self._programs.values():
             if program.uncaptured is not None:
                 program.function = program.uncaptured
@@ -137,7 +139,8 @@ class Programs:
         runs = function
         if is_step:
             runs = device.capture(function) if capture else device.capture_if_repeated(function)
-        program = _Program(runs, inputs, capture or runs is not function, uncaptured)
+        is_late = not capture and runs is not function
+        program = _Program(runs, inputs, capture or is_late, uncaptured, is_late)
         started = time.perf_counter()
         result = self._launch(program, host_inputs)
         self._programs[key] = program

@@ -10,6 +10,7 @@ from optimum_gen.cache.pool import Cache
 from optimum_gen.devices import open_device
 from optimum_gen.devices.cpu.device import CpuDevice
 from optimum_gen.diagnostics import self_check, trials
+from optimum_gen.engine import sampler
 from optimum_gen.engine.sampler import Sampler
 from optimum_gen.layers.backends.page_list import PageListAttention
 from optimum_gen.options import Options
@@ -50,6 +51,7 @@ def fails(monkeypatch):
             patch.setattr(CpuDevice, "should_capture", lambda device, *_, **__: device.captures)
             patch.setattr(CpuDevice, "capture", capture or with_wrong_ops)
             patch.setattr(CpuDevice, "read_interval", 8)
+            patch.setattr(sampler, "_alters_scores", lambda _: True)  # as on a card, a graph ranks all beams
             outcome = self_check.run_path(PATHS[name], "cpu")
         causes = ("Mismatch", "GenerationError", "BannedError", "the logits")
         assert outcome.error is None or outcome.error.startswith(causes), outcome

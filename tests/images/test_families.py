@@ -143,7 +143,7 @@ def test_the_released_settings_of_qwen2_5_vl_load(tmp_path):
 def test_text_needs_neither_pillow_nor_a_recent_transformers():
     checkpoint("gemma3")
     for lack, reason in (
-        (mock.patch.dict(sys.modules, PIL=None), "vision extra"),
+        (mock.patch.dict(sys.modules, PIL=None), "Pillow is missing. Run `pip install"),
         (mock.patch.object(vision, "NEEDS_TRANSFORMERS", (99, 0)), "needs transformers 99.0"),
     ):
         with lack:

@@ -93,7 +93,8 @@ def test_results_match_transformers_in_input_order(job, checkpoint, capsys):
         {"id": 2, "prompt": None, "messages": CHAT} | expected(model, encode("<user>Hi</s><assistant>"), 4),
         {"id": 3, "prompt": "plain"} | expected(model, encode("plain"), 4),
     ]
-    assert "3/3" in output.err
+    assert "3 of 3 answers were cut" in output.err
+    assert "\r" not in output.err  # a log gets no progress bar
 
 
 def test_a_job_stops_at_eos(job, checkpoint, tmp_path):

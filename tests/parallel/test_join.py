@@ -101,5 +101,5 @@ def test_incomplete_variables_are_refused(variables, message):
 def test_missing_deepspeed_names_both_ways_out(monkeypatch):
     os.environ.update(WORLD_SIZE="2", RANK="0")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(InputError, match=r"optimum-gen\[deepspeed\].*--parallel_strategy tp"):
+    with pytest.raises(InputError, match=r"pip install 'deepspeed.*--parallel_strategy tp"):
         join("gloo")
