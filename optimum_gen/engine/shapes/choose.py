@@ -33,13 +33,15 @@ def shapes_for(
     refuse_rewinding(options, architecture)
     windows = [kind.window for kind in architecture.layers]
     window = max(filter(None, windows)) if all(windows) else None
+    # A prediction head hides the first position from the others.
+    needs_mask = options.use_mtp or not all(map(_is_plainly_causal, architecture.layers))
     fields: dict[str, Any] = {
         "reread_length": architecture.reread_length,
         "trained_length": architecture.trained_length,
         "mask_itemsize": 4 if options.precision == "float32" else 2,
         "is_recurrent": architecture.is_recurrent,
         "prompt_window": window if device.walks_pages else None,
-        "is_unmasked": device.hides_later_keys and all(map(_is_plainly_causal, architecture.layers)),
+        "is_unmasked": device.hides_later_keys and not needs_mask,
     }
     if options.page_size is None:
         return dataclasses.replace(SlotShapes.from_options(options, device.default_prefill_chunk), **fields)
