@@ -8,6 +8,7 @@ from optimum_gen.planning.plan import Plan
 from optimum_gen.planning.sizes import in_units
 
 COLUMNS = ("rank", "query heads", "KV heads", "weights", "cache", "logits", "graphs", "other", "headroom")
+MOST_LISTED_GRAPHS = 10  # a server has dozens, which would push the memory table off the screen
 
 
 def describe(plan: Plan) -> list[str]:
@@ -31,11 +32,11 @@ def _job(plan: Plan) -> list[str]:
 def _kept(plan: Plan) -> list[str]:
     own = max(plan.footprints, key=lambda each: each.cache(plan.shapes, plan.capacity))
     counts = Counter(filter(None, own.values_per_position))
-    layers = " and ".join(f"{values} values in {count} layer{'s' * (count > 1)}" for values, count in counts.items())
-    lines = [f"On a card, a token keeps {layers}."] if counts else []
+    layers = " and ".join(f"{count} x {values}" for values, count in counts.items())
+    lines = [f"On each card, one token's KV cache is {layers} values (layers x width)."] if counts else []
     if own.state_per_text:
         each, count = in_units(own.state_per_text), own.states(plan.shapes) // own.state_per_text
-        lines.append(f"Recurrent layers keep {each} for a text of any length, and the cache holds {count} such states.")
+        lines.append(f"Recurrent layers keep a state of {each} for each sequence, and the cache holds {count} of them.")
     return lines
 
 
@@ -43,14 +44,15 @@ def _cache(plan: Plan) -> str:
     if plan.pool is None:
         return f"The cache holds {plan.shapes.max_rows} x {plan.capacity} positions."
     pages, size = plan.shapes.pool_pages(plan.capacity), plan.shapes.page_size
-    line = f"The cache is a pool of {pages} pages of {size} tokens: {_texts(plan, pages * size)}."
+    line = f"The cache is a pool of {pages} pages of {size} tokens: {_sequences(plan, pages * size)}."
     if plan.shapes.layer_window:
         line += f" The windowed layers keep {plan.shapes.window_pool_pages(plan.capacity)} pages."
     return line
 
 
-def _texts(plan: Plan, tokens: int) -> str:
-    return f"{tokens} tokens, or {plan.texts_within(tokens)} texts of {plan.prompt_tokens + plan.new_tokens}"
+def _sequences(plan: Plan, tokens: int) -> str:
+    length = plan.prompt_tokens + plan.new_tokens
+    return f"{tokens} tokens, or {plan.texts_within(tokens)} sequences of {length} tokens"
 
 
 def _memory(plan: Plan) -> list[str]:
@@ -69,7 +71,7 @@ def _memory(plan: Plan) -> list[str]:
         lines.append(f"Of the headroom, the pages that a step gathers take up to {in_units(gathered)}.")
         if (refusal := pool.refusal) or not (plan.weights_load and plan.texts_within(pool.tokens)):
             lines.append(f"This run does not fit. {refusal or ''}".rstrip())
-        return [*lines, f"Largest pool that leaves room for activations: {_texts(plan, pool.most_tokens)}"]
+        return [*lines, f"Largest pool that leaves room for activations: {_sequences(plan, pool.most_tokens)}"]
     largest = plan.largest_batch()
     if largest < plan.options.batch_size:
         lines.append("This run does not fit.")
@@ -90,7 +92,11 @@ def _span(heads: range) -> str:
 def _graphs(plan: Plan) -> list[str]:
     graphs = plan.graphs()
     hint = "" if plan.options.wants_graphs else " (they are turned off)"
-    lines = [f"Graphs that warm-up builds on each card: {len(graphs)}{hint}", *(f"  {name}" for name in graphs)]
+    lines = [f"Graphs that warm-up builds on each card: {len(graphs)}{hint}"]
+    if len(graphs) <= MOST_LISTED_GRAPHS or plan.options.verbose:
+        lines += [f"  {name}" for name in graphs]
+    else:
+        lines.append("  --verbose lists them.")
     if plan.options.wants_graphs and (uncaptured := len(plan.programs) - len(graphs)):
         lines.append(f"Shapes that run uncaptured, to save memory: {uncaptured}")
     return lines

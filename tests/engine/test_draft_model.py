@@ -155,9 +155,7 @@ def test_the_command_takes_optimum_habanas_flag(tmp_path, capsys):
     assert re.search(
         r"Draft tokens accepted.* [1-9] of \d+ \(\d+%\).*no token differs", capsys.readouterr().out, re.DOTALL
     )
-    assert (
-        main(["plan", str(tmp_path / "model"), "--assistant_model", str(tmp_path / "model"), "--use_hpu_graphs"]) == 0
-    )
+    assert main(["plan", str(tmp_path / "model"), "--assistant_model", str(tmp_path / "model"), "--verbose"]) == 0
     assert "for drafting: decode 1 x 1" in capsys.readouterr().out
 
 

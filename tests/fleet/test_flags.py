@@ -58,10 +58,12 @@ def test_replicas_refuse_a_launcher(monkeypatch, capsys):
             "--cards 128 --batch_size 64 --max_input_tokens 3900",
             "--replicas 32 --ranks_per_replica 4",
         ),
-        ((80, 8192, 28672, 64), "--cards 1", "No split fits"),
+        # Two cards hold this model, but leave a server a batch of only 16.
+        ((80, 8192, 28672, 64), "--cards 8 --server", "--replicas 2 --ranks_per_replica 4"),
+        ((80, 8192, 28672, 64), "--cards 1", "use more --cards"),
     ],
 )
-def test_plan_recommends_the_fewest_ranks_that_fit(shape, flags, advice, tmp_path, capsys):
+def test_plan_recommends_the_fewest_ranks_that_fit_well(shape, flags, advice, tmp_path, capsys):
     names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
     fields = dict(
         zip(names, shape, strict=True), num_key_value_heads=8, vocab_size=128256, max_position_embeddings=8192
@@ -70,6 +72,7 @@ def test_plan_recommends_the_fewest_ranks_that_fit(shape, flags, advice, tmp_pat
     assert main(["plan", str(tmp_path), *flags.split()]) == 0
     text = capsys.readouterr().out
     assert advice in text.splitlines()[-1] and "This run does not fit" not in text
+    assert len(text.splitlines()) < 50
     assert re.findall(r"on (\d+) x gaudi2", text) == re.findall(r"ranks_per_replica (\d+)", advice)
 
 

@@ -185,6 +185,6 @@ def test_a_servers_plan_counts_the_encoder(capsys):
     plans = []
     for flags in ([], ["--skip_vision"]):
         line = ["plan", checkpoint("qwen3_vl").folder, "--card", "gaudi2", "--server", "--max_input_tokens", "16"]
-        assert main([*line, *flags]) == 0
+        assert main([*line, "--verbose", *flags]) == 0
         plans.append(capsys.readouterr().out)
     assert ["vision encoder" in plan for plan in plans] == [True, False]

@@ -153,7 +153,7 @@ def planned_server(folder, capsys, model, *flags):
 
 @pytest.mark.parametrize(("model", "ranks", "batch"), [("starcoder2-15b", 1, 128), ("llama-3-70b", 4, 64)])
 def test_the_default_server_fits(tmp_path, capsys, model, ranks, batch):
-    lines, graphs, headroom = planned_server(tmp_path, capsys, model, "--world_size", str(ranks))
+    lines, graphs, headroom = planned_server(tmp_path, capsys, model, "--world_size", str(ranks), "--verbose")
     assert any(line.startswith(f"Batch {batch},") for line in lines)
     assert not any("does not fit" in line for line in lines)
     assert graphs > 0 and headroom > 9.5  # a tenth of the card is kept for activations
@@ -179,7 +179,7 @@ def test_a_server_has_slots_when_its_flags_mean_them(tmp_path, capsys):
 
 def test_a_large_servers_pool_is_what_memory_leaves(tmp_path, capsys):
     lines, _, headroom = planned_server(tmp_path, capsys, "llama-2-7b", "--batch_size", "256")
-    [pool, largest] = (re.search(r": (\d+) tokens, or", line)[1] for line in lines if "texts of 228" in line)
+    [pool, largest] = (re.search(r": (\d+) tokens, or", line)[1] for line in lines if "sequences of 228" in line)
     [gathered] = (float(line.split()[-2]) for line in lines if "a step gathers" in line)
     assert pool == largest and headroom - gathered == pytest.approx(9.6, abs=0.2)
     lines, _, _ = planned_server(tmp_path, capsys, "llama-3-70b")

@@ -25,7 +25,7 @@ def cache_bytes(plan):
 @pytest.mark.parametrize("ranks", [1, 8])
 def test_deepseek_v3_keeps_576_values_a_token_and_layer_on_every_rank(ranks):
     plan = plan_for(AutoConfig.for_model("deepseek_v3", n_routed_experts=16), ranks)  # fewer experts list faster
-    assert "On a card, a token keeps 576 values in 61 layers." in describe(plan)
+    assert "On each card, one token's KV cache is 61 x 576 values (layers x width)." in describe(plan)
     assert cache_bytes(plan) == [4 * 1024 * 61 * 576 * 2] * ranks
 
 
@@ -36,7 +36,7 @@ def test_a_hybrids_cache_grows_only_in_its_attention_layers():
         assert cache_bytes(plan_for(config, prompt=prompt)) == [4 * (prompt + 24) * token + (4 + 2) * state]
     paged = plan_for(config, ranks=2, cache_tokens=4096)
     assert cache_bytes(paged) == [((4096 + 128) * token + (4 + 8 + 2) * state) // 2] * 2
-    assert "Recurrent layers keep 37.69 MiB for a text of any length, and the cache holds 14 such states." in describe(
+    assert "Recurrent layers keep a state of 37.69 MiB for each sequence, and the cache holds 14 of them." in describe(
         paged
     )
 
