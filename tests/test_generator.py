@@ -220,6 +220,7 @@ def test_the_whole_context_can_be_used_and_no_more():
         (lambda g: g.generate([[1, 9999]]), "9999, outside the vocabulary"),
         (lambda g: g.generate([[-1]]), "outside the vocabulary"),
         (lambda g: g.generate([1, 2, 3]), "string or a list of token ids"),
+        (lambda g: g.generate([[{"role": "user", "content": "Hi"}]]), "encode_chat"),
         (lambda g: g.generate([[1.5]]), "string or a list of token ids"),
         (lambda g: g.generate([b"bytes"]), "string or a list of token ids"),
         (lambda g: g.generate(["\udc80"]), "not valid Unicode"),

@@ -76,7 +76,8 @@ def run(args: argparse.Namespace, options: Options) -> int:
             generator.session.warm_up(outline.workload(), progress=startup.group.rank == 0)
             job.totals.warmup_seconds = time.perf_counter() - started
         if startup.group.rank == 0:
-            with generator.session.leading() if generator else contextlib.nullcontext():
+            leading = generator.session.leading() if generator else contextlib.nullcontext()
+            with job.explaining_interrupts(startup), leading:
                 job.generate(generator)
         elif generator is not None:
             generator.session.follow()
@@ -148,6 +149,18 @@ class _BatchRun:
                 model |= startup.beside_model(sampled_fingerprint)
             self.output.check_model(model, is_vouched=args.same_model)
         return planner.outline
+
+    @contextlib.contextmanager
+    def explaining_interrupts(self, startup: Startup) -> Iterator[None]:
+        """After a Ctrl-C, say what is kept and how to go on."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            measures = startup.fp8 is not None and startup.fp8.measures
+            if isinstance(self.output, OutputFile) and not measures:
+                done, total = len(self.output), len(self.records)
+                logger.info("%d of %d prompts are done. Run the same command with --resume to go on.", done, total)
+            raise
 
     def generate(self, generator: Generator | None) -> None:
         """There is no generator when nothing is left that can run."""

@@ -107,4 +107,7 @@ def as_ids(prompt: Any, label: str) -> list[int]:
             return [operator.index(token) for token in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
     except TypeError:
         pass
-    raise InputError(f"{label} must be a string or a list of token ids; got {prompt!r:.60}.")
+    problem = f"{label} must be a string or a list of token ids; got {prompt!r:.60}."
+    if isinstance(prompt, list) and any(isinstance(each, abc.Mapping) and "role" in each for each in prompt):
+        problem += " For a chat, pass generator.processor.encode_chat(messages), and set is_chat=True in the params."
+    raise InputError(problem)

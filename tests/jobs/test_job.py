@@ -146,7 +146,7 @@ def test_truncation_is_recorded(job):
     assert [each.get("truncated_prompt") for each in results()] == ["abc", None, None]
 
 
-def test_samples_depend_on_neither_batching_nor_resuming(job, monkeypatch):
+def test_samples_depend_on_neither_batching_nor_resuming(job, monkeypatch, capsys):
     flags = "--prompt_file in.jsonl --do_sample --ignore_eos --output_file"
     assert job(f"{flags} whole.jsonl", SAMPLED) == 0
     assert len({tuple(each["token_ids"][:3]) for each in results("whole.jsonl")}) == len(SAMPLED)
@@ -165,6 +165,7 @@ def test_samples_depend_on_neither_batching_nor_resuming(job, monkeypatch):
 
     monkeypatch.setattr(EngineCore, "step", interrupted_step)
     assert job(f"{flags} out.jsonl --batch_size 2") == 130
+    assert f"4 of {len(SAMPLED)} prompts are done. Run the same command with --resume" in capsys.readouterr().err
     assert results() == []
     monkeypatch.setattr(EngineCore, "step", counted_step)
     assert job(f"{flags} out.jsonl --batch_size 2") == 2
