@@ -16,6 +16,7 @@ RUNNERS = {
     "optimum_gen": (Path(sys.executable), ROOT / "tests/devices/with_optimum_habana/our_counts.py"),
     "optimum-habana": (ROOT / ".venv-4.55/bin/python", ROOT / "tests/standin/optimum_habana_peer.py"),
 }
+IMPORTED = ("tests/gaudi_standin", "tests")  # the stand-in, and the tests' support package
 COUNTS = ("graphs", "syncs", "cpu_fallbacks", "ops_per_decode_step")
 
 
@@ -23,7 +24,7 @@ def measure(model: str) -> dict[str, float]:
     from optimum_gen.diagnostics.tiny import tiny_model
 
     figures: dict[str, float] = {}
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests/gaudi_standin")}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(str(ROOT / each) for each in IMPORTED)}
     with tempfile.TemporaryDirectory() as folder:
         tiny_model("llama", eos_token_id=130).save_pretrained(folder)
         for attention, flags in (("plain attention", []), ("flash attention", ["--use_flash_attention"])):
