@@ -34,8 +34,8 @@ def console(
 ) -> Iterator[None]:
     """The loggers that `libraries` names are written in the same form as ours."""
     speaks = read_placement().rank == 0 or getattr(args, "verbose_workers", False)
-    quiet = QUIET | (PASSING_BARS if speaks and sys.stderr.isatty() else NO_BARS)  # a download shows its bar
-    variables = VERBOSE if speaks and getattr(args, "verbose", False) else quiet
+    bars = PASSING_BARS if speaks and sys.stderr.isatty() else NO_BARS  # a download shows its bar
+    variables = bars | (VERBOSE if speaks and getattr(args, "verbose", False) else QUIET)
     # Each timed call tokenizes again, and would repeat its warnings.
     repeats = functools.lru_cache(4096)(lambda message: itertools.count())
     handler = _HandlerAboveBars(sys.stderr)

@@ -145,6 +145,10 @@ def case_verbose_verify_and_profiling_work_on_the_card():
     from contextlib import redirect_stderr, redirect_stdout
     from io import StringIO
 
+    import transformers
+
+    # A command does this by a variable, which transformers has already read here.
+    transformers.logging.disable_progress_bar()
     out, err, folder = StringIO(), StringIO(), tempfile.mkdtemp()
     save_tiny(folder)
     os.chdir(folder)
