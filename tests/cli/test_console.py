@@ -37,7 +37,7 @@ def test_verbose_and_the_users_own_variables_let_libraries_speak(monkeypatch):
     for name in VARIABLES:
         monkeypatch.delenv(name, raising=False)
     with console(argparse.Namespace(verbose=True)):
-        assert VARIABLES.keys() & os.environ.keys() == {"LOGLEVEL"}
+        assert VARIABLES.keys() & os.environ.keys() == {"LOGLEVEL", *NO_BARS}  # even a verbose log gets no bars
     monkeypatch.setenv("TRANSFORMERS_VERBOSITY", "info")
     with console(argparse.Namespace()):
         assert (os.environ["TRANSFORMERS_VERBOSITY"], os.environ["HF_HUB_VERBOSITY"]) == ("info", "error")
