@@ -14,9 +14,9 @@ The limit of decoding is the memory's bandwidth, measured between the turns, ove
 KV cache. That of a prompt is the peak rate of products: int8 ones for integer weights, and otherwise, as for
 attention, bfloat16 ones where the processor has them and float32 ones where it does not.
 
-The 3B model has random weights, and is too slow and too large for all that. Its rows have 32 tokens in and 16 out, and
-the runners are loaded one after another, for one round. Its exports take 41 GB of disk, and 15 GB more while they are
-made.
+The 3B model has random weights, and is too slow and too large for all that. Its rows have 32 tokens in and 16 out. In
+16 bits the runners do not fit in memory together, so they are loaded one after another, for one round. Its exports
+take 41 GB of disk, and 15 GB more while they are made.
 """
 
 import contextlib
@@ -89,10 +89,11 @@ def measure(
     for each, size in itertools.product(chosen, weights):
         is_large = each == RANDOM_3B
         workloads = {name: work for name, work in (LARGE_WORKLOADS if is_large else WORKLOADS).items() if name in only}
-        contest = Contest(each, size, workloads, 1 if is_large else rounds, limits, peaks)
+        runs_alone = is_large and size == "bf16"
+        contest = Contest(each, size, workloads, 1 if runs_alone else rounds, limits, peaks)
         present = able[each][size]
         started = time.monotonic()
-        for group in [{name: program} for name, program in present.items()] if is_large else [present]:
+        for group in [{name: program} for name, program in present.items()] if runs_alone else [present]:
             contest.run(group)
         latest = contest.figures()
         figures |= latest
