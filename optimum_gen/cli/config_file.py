@@ -45,7 +45,7 @@ def parse_with_config(parser: Parser, argv: Sequence[str] | None) -> argparse.Na
     args.config_places = {}
     if args.config is None:
         return args
-    overridden = {SAME_SETTING.get(name, name) for name in _set_by(parser, argv)}
+    overridden = {SAME_SETTING.get(name, name) for name in parser.values_set_by(argv)}
     for name, setting in read_config(parser, args.config).items():
         if SAME_SETTING.get(name, name) not in overridden:
             setattr(args, name, setting.value)
@@ -161,7 +161,7 @@ def _parse_switch(parser: Parser, key: str, node: yaml.Node) -> dict[str, Any]:
     flag = f"--{key}"
     if not is_on and NEGATION.match(flag):
         return {}
-    return _set_by(parser, [flag if is_on else negated(flag)])
+    return parser.values_set_by([flag if is_on else negated(flag)])
 
 
 def _parse_list(parser: Parser, key: str, node: yaml.SequenceNode) -> dict[str, Any]:
@@ -182,7 +182,7 @@ def _parse_value(parser: Parser, key: str, text: str) -> dict[str, Any]:
     if (allowed := parser.needless.get(with_underscores(f"--{key}"))) and text not in allowed:
         raise InputError(parser.refusal(f"--{key}", key))
     try:
-        return _set_by(parser, [f"--{key}={text}"])
+        return parser.values_set_by([f"--{key}={text}"])
     except InputError as error:
         problem = re.sub(r"^argument \S+: |\. See --help\.$", "", str(error))
         raise InputError(f"{key}: {problem:.200}.") from error
@@ -208,14 +208,3 @@ def _unknown(parser: Parser, key: str) -> str:
         return refusal
     near = difflib.get_close_matches(with_underscores(f"--{key}"), parser.long_flags(), n=1, cutoff=0.8)
     return f"{refusal} Did you mean {near[0][2:]}?" if near else refusal
-
-
-def _set_by(parser: Parser, argv: Sequence[str] | None) -> dict[str, Any]:
-    """Only the values that these arguments set, even if one of them equals its default."""
-    unset: list[Any] = []  # a list, since a flag that takes several values extends a copy of it
-    names = {action.dest for action in parser._actions} | set(parser._defaults)
-    args = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(names, unset)))
-    given = {name: value for name, value in vars(args).items() if value is not unset}
-    if given.get("model") is None:  # argparse always sets a positional argument
-        given.pop("model", None)
-    return given

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NoReturn
@@ -29,6 +29,16 @@ class Parser(TranslatingParser, HelpScreens):
         if any(self.advice(flag) or with_underscores(flag) in self.needless for flag in flags):
             raise InputError("\n".join(self.refusal(flag, flag) for flag in flags))
         return parsed, unknown
+
+    def values_set_by(self, argv: Sequence[str] | None) -> dict[str, Any]:
+        """Only the values that these arguments set, even if one of them equals its default."""
+        unset: list[Any] = []  # a list, since a flag that takes several values extends a copy of it
+        names = {action.dest for action in self._actions} | set(self._defaults)
+        args = self.parse_args(argv, argparse.Namespace(**dict.fromkeys(names, unset)))
+        given = {name: value for name, value in vars(args).items() if value is not unset}
+        if given.get("model") is None:  # argparse always sets a positional argument
+            given.pop("model", None)
+        return given
 
     def refusal(self, flag: str, as_written: str) -> str:
         """Why an unknown flag cannot be used, and what to do about it."""

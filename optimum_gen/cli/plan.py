@@ -117,7 +117,7 @@ def main(argv: list[str] | None = None) -> int:
         if splits:
             print("", *splits, sep="\n")
         if plan is not None and fits(plan):
-            typed = planned_command.given_values(parser, argv)
+            typed = parser.values_set_by(argv)  # even a default counts, since it may not be the other command's
             print(f"\n{'Recommended' if args.cards else 'To run it'}:")
             print(f"  {planned_command.command_for(args, typed, len(plan.footprints))}")
     return 0

@@ -12,12 +12,6 @@ JOB_FILES = ("--prompt_file", "prompts.txt", "--output_file", "results.jsonl")
 NAMES_OF_THE_MODEL = ("model", "model_name_or_path")
 
 
-def given_values(parser: argparse.ArgumentParser, argv: list[str] | None) -> dict[str, Any]:
-    """The flags that were typed, even those with their default value, which may not be another command's default."""
-    unset = argparse.Namespace(**{action.dest: None for action in parser._actions})
-    return {name: value for name, value in vars(parser.parse_args(argv, unset)).items() if value is not None}
-
-
 def command_for(args: argparse.Namespace, given: dict[str, Any], ranks: int) -> str:
     """A server with `--server`, else a batch job with `--cards`, else a timed run. It leaves out the Hub token."""
     name = model_flags.model_name(args)
@@ -34,7 +28,7 @@ def command_for(args: argparse.Namespace, given: dict[str, Any], ranks: int) -> 
     if not args.server:
         actions += idle_flags.added(argparse.ArgumentParser(), sampling_flags.add_sampling_flags)
     for action in actions:
-        if action.dest in given and action.dest not in (*SECRETS, *NAMES_OF_THE_MODEL):
+        if given.get(action.dest) is not None and action.dest not in (*SECRETS, *NAMES_OF_THE_MODEL):
             words += _words_of(action, given[action.dest])
 
     replicas = args.cards // ranks if args.cards else 1
