@@ -37,8 +37,8 @@ constexpr Int AHEAD = 4096;  // far enough to hide the memory's latency
 
 // Fetching into L2 is faster than into L1, which has fewer slots for it.
 template <int BYTES>
-INLINE void fetch_ahead(const char* weights, Int ahead = AHEAD) {
-    UNROLLED for (int line = 0; line < BYTES; line += LINE_BYTES) __builtin_prefetch(weights + ahead + line, 0, 2);
+INLINE void fetch_ahead(const char* weights) {
+    UNROLLED for (int line = 0; line < BYTES; line += LINE_BYTES) __builtin_prefetch(weights + AHEAD + line, 0, 2);
 }
 
 struct Group {

@@ -77,8 +77,7 @@ struct Span {
         const Int key_bytes = key_size * sizeof(Item), value_bytes = value_size * sizeof(Item);
         for (Int bytes = 0; bytes < pace && unfetched.first < unfetched.stop; bytes += key_bytes + value_bytes) {
             const char *key = upcoming->keys[unfetched.first], *value = upcoming->values[unfetched.first++];
-            for (Int b = 0; b < key_bytes; b += LINE_BYTES) __builtin_prefetch(key + b);
-            for (Int b = 0; b < value_bytes; b += LINE_BYTES) __builtin_prefetch(value + b);
+            fetch(key, key_bytes), fetch(value, value_bytes);
         }
     }
 

@@ -101,7 +101,7 @@ INLINE void clear(Floats* vectors, Int count) {
     for (Int n = 0; n < count; n++) vectors[n] = pinned(Floats{});
 }
 
-// Activations often lie in another core's cache. Asked for together, their lines arrive side by side.
+// For what lies in memory or in another core's cache. Asked for together, its lines arrive side by side.
 INLINE void fetch(const void* from, Int bytes) {
     for (Int at = 0; at < bytes; at += LINE_BYTES) __builtin_prefetch((const char*)from + at);
 }
